@@ -1,0 +1,189 @@
+#include "base/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+bool rq_file_stat(rq_file *file, const char *path, rq_error *error) {
+    struct stat status;
+    if (stat(path, &status) != 0)
+        return rq_fail_errno(error, path, "open");
+    if (!S_ISREG(status.st_mode))
+        return rq_fail(error, "%s: not a regular file", path);
+    *file = (rq_file){path, (uint64_t)status.st_size, status.st_mtim};
+    return true;
+}
+
+static bool check_unchanged(const rq_file *file, int fd, rq_error *error) {
+    struct stat now;
+    if (fstat(fd, &now) != 0)
+        return rq_fail_errno(error, file->path, "read");
+    if ((uint64_t)now.st_size != file->size || now.st_mtim.tv_sec != file->modified.tv_sec ||
+        now.st_mtim.tv_nsec != file->modified.tv_nsec)
+        return rq_fail(error, "%s: the file changed while it was being read", file->path);
+    return true;
+}
+
+bool rq_file_read(const rq_file *file, uint64_t offset, size_t size, void *data, rq_error *error) {
+    const int fd = open(file->path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return rq_fail_errno(error, file->path, "open");
+    const bool ok =
+        rq_read_at(fd, file->path, offset, size, data, error) && check_unchanged(file, fd, error);
+    close(fd);
+    return ok;
+}
+
+char *rq_read_whole(rq_arena *arena, const char *path, size_t limit, size_t *size,
+                    rq_error *error) {
+    rq_file file;
+    if (!rq_file_stat(&file, path, error))
+        return NULL;
+    if (file.size > limit) {
+        rq_fail(error, "%s: %s is past the limit of %s for this kind of file", path,
+                rq_size_label(file.size).text, rq_size_label(limit).text);
+        return NULL;
+    }
+    char *data = rq_arena_alloc(arena, file.size + 1, 1, error);
+    *size = file.size;
+    return data && rq_file_read(&file, 0, file.size, data, error) ? data : NULL;
+}
+
+bool rq_read_at(int fd, const char *path, uint64_t offset, size_t size, void *data,
+                rq_error *error) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t count =
+            TEMP_FAILURE_RETRY(pread(fd, (char *)data + done, size - done, (off_t)(offset + done)));
+        if (count < 0)
+            return rq_fail_errno(error, path, "read");
+        if (count == 0)
+            return rq_fail(error, "%s: the file shrank while it was being read", path);
+        done += (size_t)count;
+    }
+    return true;
+}
+
+bool rq_write_at(int fd, const char *path, uint64_t offset, size_t size, const void *data,
+                 rq_error *error) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t count = TEMP_FAILURE_RETRY(
+            pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done)));
+        if (count < 0)
+            return rq_fail_errno(error, path, "write");
+        done += (size_t)count;
+    }
+    return true;
+}
+
+static bool sync_descriptor(int fd, const char *path, rq_error *error) {
+    /* EINVAL: this file system has nothing to flush, as some say of directories. */
+    return fsync(fd) == 0 || errno == EINVAL || rq_fail_errno(error, path, "sync");
+}
+
+bool rq_write_new(const char *path, const void *data, size_t size, rq_error *error) {
+    const int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return rq_fail_errno(error, path, "create");
+    const bool ok = rq_write_at(fd, path, 0, size, data, error) && sync_descriptor(fd, path, error);
+    close(fd);
+    return ok;
+}
+
+bool rq_sync(const char *path, rq_error *error) {
+    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return rq_fail_errno(error, path, "open");
+    const bool ok = sync_descriptor(fd, path, error);
+    close(fd);
+    return ok;
+}
+
+bool rq_exists(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
+bool rq_is_directory(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+char *rq_path_join(rq_arena *arena, const char *directory, const char *name, rq_error *error) {
+    return rq_arena_printf(arena, error, "%s%s%s", directory,
+                           rq_ends_with(directory, "/") ? "" : "/", name);
+}
+
+char *rq_path_parent(rq_arena *arena, const char *path, rq_error *error) {
+    char *copy = rq_arena_printf(arena, error, "%s", path);
+    return copy ? rq_arena_printf(arena, error, "%s", dirname(copy)) : NULL;
+}
+
+char *rq_path_resolve(rq_arena *arena, const char *path, rq_error *error) {
+    char resolved[PATH_MAX];
+    if (!realpath(path, resolved)) {
+        rq_fail_errno(error, path, "open");
+        return NULL;
+    }
+    return rq_arena_printf(arena, error, "%s", resolved);
+}
+
+const char *rq_path_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool rq_is_plain_name(const char *name) {
+    return *name && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
+}
+
+bool rq_names_add(rq_names *list, rq_arena *arena, const char *name, rq_error *error) {
+    const char **names = rq_arena_grow(arena, list->names, list->count, sizeof *names, error);
+    if (!names)
+        return false;
+    list->names = names;
+    names[list->count] = rq_arena_printf(arena, error, "%s", name);
+    if (!names[list->count])
+        return false;
+    list->count++;
+    return true;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+void rq_names_sort(rq_names *list) {
+    if (!list->count)
+        return;
+    qsort(list->names, list->count, sizeof *list->names, compare_names);
+    size_t kept = 1;
+    for (size_t i = 1; i < list->count; i++)
+        if (strcmp(list->names[i], list->names[kept - 1]) != 0)
+            list->names[kept++] = list->names[i];
+    list->count = kept;
+}
+
+bool rq_names_contain(const rq_names *list, const char *name) {
+    return list->count && bsearch(&name, list->names, list->count, sizeof name, compare_names);
+}
+
+bool rq_list_directory(rq_names *list, rq_arena *arena, const char *path, rq_error *error) {
+    *list = (rq_names){0};
+    DIR *directory = opendir(path);
+    if (!directory)
+        return rq_fail_errno(error, path, "list");
+    bool ok = true;
+    for (const struct dirent *entry; ok && (entry = readdir(directory));)
+        if (rq_is_plain_name(entry->d_name))
+            ok = rq_names_add(list, arena, entry->d_name, error);
+    closedir(directory);
+    rq_names_sort(list);
+    return ok;
+}

@@ -1,0 +1,61 @@
+/* Files and directories. Every error names the path and the system's reason. */
+#pragma once
+
+#include <sys/stat.h>
+
+#include "base/arena.h"
+
+/* A regular file as it was when first seen. It holds no descriptor: each read opens the file
+ * again, so any number of shards fit any limit on open files, and a change is noticed. */
+typedef struct rq_file {
+    const char *path;
+    uint64_t size;
+    struct timespec modified;
+} rq_file;
+
+/* `path` must outlive the file. */
+bool rq_file_stat(rq_file *file, const char *path, rq_error *error);
+bool rq_file_read(const rq_file *file, uint64_t offset, size_t size, void *data, rq_error *error);
+
+/* The whole file and a terminating zero. A file of more than `limit` bytes is refused. */
+char *rq_read_whole(rq_arena *arena, const char *path, size_t limit, size_t *size, rq_error *error);
+
+/* pread and pwrite that finish the job. `path` is for the message. */
+bool rq_read_at(int fd, const char *path, uint64_t offset, size_t size, void *data,
+                rq_error *error);
+bool rq_write_at(int fd, const char *path, uint64_t offset, size_t size, const void *data,
+                 rq_error *error);
+
+/* Creates a file that must not exist, and syncs it. */
+bool rq_write_new(const char *path, const void *data, size_t size, rq_error *error);
+
+/* Flushes a file or a directory to the disk. */
+bool rq_sync(const char *path, rq_error *error);
+
+/* True for a dangling link too, so that reading it reports the cause. */
+bool rq_exists(const char *path);
+bool rq_is_directory(const char *path);
+
+char *rq_path_join(rq_arena *arena, const char *directory, const char *name, rq_error *error);
+char *rq_path_parent(rq_arena *arena, const char *path, rq_error *error);
+/* The absolute path with no links in it. */
+char *rq_path_resolve(rq_arena *arena, const char *path, rq_error *error);
+/* What follows the last slash. */
+const char *rq_path_name(const char *path);
+
+/* Whether a name that came from a file stays inside the directory that it is joined to. */
+bool rq_is_plain_name(const char *name);
+
+typedef struct rq_names {
+    const char **names;
+    size_t count;
+} rq_names;
+
+bool rq_names_add(rq_names *list, rq_arena *arena, const char *name, rq_error *error);
+/* Sorts by bytes and drops repeats. */
+void rq_names_sort(rq_names *list);
+/* In a sorted list. */
+bool rq_names_contain(const rq_names *list, const char *name);
+
+/* A directory's entries, sorted, without "." and "..". */
+bool rq_list_directory(rq_names *list, rq_arena *arena, const char *path, rq_error *error);

@@ -1,0 +1,58 @@
+/* requant's public interface: open any checkpoint and read its tensors as floats.
+ *
+ * No function prints, exits or keeps global state. An open checkpoint may be read from any
+ * number of threads at once. */
+#ifndef REQUANT_H
+#define REQUANT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The values are also the tools' exit codes. */
+typedef enum rq_status {
+    RQ_OK = 0,
+    RQ_CHECK_FAILED = 1,
+    RQ_BAD_USAGE = 2,
+    RQ_BAD_INPUT = 3, /* or an I/O, memory or device error */
+} rq_status;
+
+/* Filled in by a function that returns false or NULL. The message names the file, the tensor and
+ * the cause. It may quote a checkpoint, so escape it before it reaches a terminal or a page. */
+typedef struct rq_error {
+    rq_status status;
+    char message[1020];
+} rq_error;
+
+typedef struct rq_checkpoint rq_checkpoint;
+typedef struct rq_tensor rq_tensor; /* owned by its checkpoint */
+
+const char *rq_version(void);
+
+/* Opens a directory, a file or one shard of a set. Only headers are read. */
+rq_checkpoint *rq_checkpoint_open(const char *path, rq_error *error);
+void rq_checkpoint_close(rq_checkpoint *checkpoint);
+
+size_t rq_checkpoint_tensor_count(const rq_checkpoint *checkpoint);
+/* Both return NULL where there is no such tensor. */
+const rq_tensor *rq_checkpoint_tensor(const rq_checkpoint *checkpoint, size_t index);
+const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name);
+
+const char *rq_tensor_name(const rq_tensor *tensor);
+/* Returns the rank, and points `dims` at that many sizes. */
+int rq_tensor_shape(const rq_tensor *tensor, const uint64_t **dims);
+
+/* Decodes `count` rows into `values`. A row is the last axis, and rows are numbered through all
+ * the axes before it. */
+bool rq_tensor_read(const rq_tensor *tensor, uint64_t first_row, uint64_t count, float *values,
+                    rq_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,43 @@
+"""Runs the programs of the build that REQUANT_BUILD names."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+BUILD = Path(os.environ.get("REQUANT_BUILD", "build")).resolve()
+ISAS = ["scalar", "avx2", "avx512"]
+
+# A sanitizer's own exit code would pass for "a check failed".
+SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
+
+
+def execute(command, *, code=0, env=None, **options):
+    result = subprocess.run(
+        [str(word) for word in command],
+        capture_output=True,
+        encoding="utf-8",
+        env=os.environ | SANITIZERS | (env or {}),
+        timeout=600,
+        **options,
+    )
+    assert code is None or result.returncode == code, result.stdout + result.stderr
+    return result
+
+
+def tool_path(name):
+    return BUILD / "bin" / f"requant-{name}"
+
+
+def tool(name, *arguments, **options):
+    """Runs requant-NAME, and asserts its exit code."""
+    return execute([tool_path(name), *arguments], **options)
+
+
+def tool_json(name, *arguments, **options):
+    return json.loads(tool(name, *arguments, "--json", **options).stdout)
+
+
+def driver(name, *arguments, **options):
+    """Runs the program built from tests/drivers/NAME.c."""
+    return execute([BUILD / "tests" / name, *arguments], **options)
