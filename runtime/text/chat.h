@@ -1,0 +1,11 @@
+/* The prompt for one question to a chat model. */
+#pragma once
+
+#include "runtime/text/tokenizer.h"
+
+/* The text of transformers' apply_chat_template with add_generation_prompt, to be tokenized
+ * without `add_specials`. A NULL `system` leaves the template's default in place.
+ *
+ * Sets `*prompt` to NULL, and succeeds, where the model has no chat template. */
+bool rq_chat_prompt(const char *directory, const rq_tokenizer *tokenizer, const char *system,
+                    const char *user, rq_arena *arena, const char **prompt, rq_error *error);

@@ -1,0 +1,31 @@
+/* Byte-level BPE from a tokenizer.json, with the same ids as the `tokenizers` library. */
+#pragma once
+
+#include "base/arena.h"
+
+/* Never changes once open, so any number of threads may share one. */
+typedef struct rq_tokenizer rq_tokenizer;
+
+typedef struct rq_tokens {
+    int32_t *ids; /* in the caller's arena */
+    size_t count;
+} rq_tokens;
+
+/* Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json where present. */
+rq_tokenizer *rq_tokenizer_open(const char *directory, rq_error *error);
+/* Takes NULL. */
+void rq_tokenizer_close(rq_tokenizer *tokenizer);
+
+/* `text` is UTF-8, and may hold zeros. `add_specials` adds what the post-processor puts around a
+ * text, except a BOS that the text already starts with. */
+bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, bool add_specials,
+                 rq_arena *arena, rq_tokens *tokens, rq_error *error);
+
+/* Raw bytes, which may be part of a character, and then a zero. An id that the tokenizer lacks,
+ * as in a padded vocabulary, has size 0. */
+const char *rq_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *size);
+bool rq_token_is_special(const rq_tokenizer *tokenizer, int32_t id);
+
+/* Each is -1 where the tokenizer names none. */
+int32_t rq_tokenizer_bos(const rq_tokenizer *tokenizer);
+int32_t rq_tokenizer_eos(const rq_tokenizer *tokenizer);
