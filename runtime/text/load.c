@@ -1,0 +1,176 @@
+#include <string.h>
+
+#include "base/file.h"
+#include "runtime/text/pipeline.h"
+
+typedef bool step_loader(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error);
+
+/* A stage is absent, one step, or a Sequence that lists stages under `list_key`. */
+static bool load_steps(rq_tokenizer *tokenizer, const cJSON *stage, const char *list_key,
+                       step_loader *load_step, rq_error *error) {
+    if (!stage)
+        return true;
+    if (!rq_json_string(stage, "type"))
+        return rq_fail(error, "a step has no type");
+    if (!rq_json_string_is(stage, "type", "Sequence"))
+        return load_step(tokenizer, stage, error);
+    const cJSON *list = rq_json_get(stage, list_key);
+    if (!cJSON_IsArray(list))
+        return rq_fail(error, "a Sequence has no list of %s", list_key);
+    for (const cJSON *step = list->child; step; step = step->next)
+        if (!load_steps(tokenizer, step, list_key, load_step, error))
+            return false;
+    return true;
+}
+
+static bool load_stage(rq_tokenizer *tokenizer, const cJSON *json, const char *key,
+                       const char *list_key, step_loader *load_step, rq_error *error) {
+    return load_steps(tokenizer, rq_json_get(json, key), list_key, load_step, error) ||
+           rq_fail_in(error, "%s", key);
+}
+
+static bool refuse_step(const cJSON *step, const char *supported, rq_error *error) {
+    return rq_fail(error, "%.100s is not supported, only %s", rq_json_string(step, "type"),
+                   supported);
+}
+
+static bool load_normalizer(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
+    tokenizer->nfc = rq_json_string_is(step, "type", "NFC");
+    return tokenizer->nfc || refuse_step(step, "NFC", error);
+}
+
+static bool load_pre_tokenizer(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
+    return rq_splitter_add(&tokenizer->splitter, step, error);
+}
+
+static bool check_decoder(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
+    (void)tokenizer;
+    return rq_json_string_is(step, "type", "ByteLevel") || refuse_step(step, "ByteLevel", error);
+}
+
+/* Appends the ids that a piece of a TemplateProcessing step stands for. */
+static bool load_special(rq_tokenizer *tokenizer, const cJSON *step, const cJSON *piece,
+                         rq_tokens *side, rq_error *error) {
+    enum { MAX_SPECIALS = 64 };
+    const char *name = rq_json_string(rq_json_get(piece, "SpecialToken"), "id");
+    const cJSON *special = name ? rq_json_get(rq_json_get(step, "special_tokens"), name) : NULL;
+    const cJSON *ids = rq_json_get(special, "ids");
+    if (!cJSON_IsArray(ids) || !ids->child)
+        return rq_fail(error, "the template has a piece that special_tokens does not define");
+    for (const cJSON *item = ids->child; item; item = item->next) {
+        uint64_t id;
+        if (!rq_json_uint(item, &id) || !rq_vocabulary_token(&tokenizer->vocabulary, (int64_t)id))
+            return rq_fail(error, "the id of %.100s is not in the vocabulary", name);
+        if (side->count == MAX_SPECIALS)
+            return rq_fail(error, "the template adds more than %d tokens", MAX_SPECIALS);
+        if (!rq_tokens_append(side, &(int32_t){(int32_t)id}, 1, &tokenizer->arena, error))
+            return false;
+    }
+    return true;
+}
+
+static bool load_post_processor(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
+    if (rq_json_string_is(step, "type", "ByteLevel"))
+        return true; /* it changes only offsets */
+    if (!rq_json_string_is(step, "type", "TemplateProcessing"))
+        return refuse_step(step, "ByteLevel and TemplateProcessing", error);
+    if (tokenizer->prefix.count || tokenizer->suffix.count)
+        return rq_fail(error, "a second TemplateProcessing is not supported");
+
+    const cJSON *pieces = rq_json_get(step, "single"), *piece;
+    size_t texts = 0;
+    cJSON_ArrayForEach(piece, pieces) {
+        rq_tokens *side = texts ? &tokenizer->suffix : &tokenizer->prefix;
+        if (rq_json_get(piece, "Sequence"))
+            texts++;
+        else if (!load_special(tokenizer, step, piece, side, error))
+            return false;
+    }
+    return texts == 1 || rq_fail(error, "the template must hold the text once");
+}
+
+static bool check_model_type(const cJSON *model, rq_error *error) {
+    /* Old files have no type, and are known by their merges. */
+    const char *type = rq_json_string(model, "type");
+    if (type && strcmp(type, "BPE") != 0)
+        return refuse_step(model, "byte-level BPE", error);
+    if (!type && !rq_json_get(model, "merges"))
+        return rq_fail(error, "it has no merges, and only byte-level BPE is supported");
+    if (cJSON_IsTrue(rq_json_get(model, "byte_fallback")))
+        return rq_fail(error,
+                       "SentencePiece's byte_fallback is not supported, only byte-level BPE");
+    return true;
+}
+
+static bool load_pipeline(rq_tokenizer *tokenizer, const cJSON *json, rq_error *error) {
+    const cJSON *model = rq_json_get(json, "model"), *added = rq_json_get(json, "added_tokens");
+    if (!check_model_type(model, error))
+        return rq_fail_in(error, "model");
+    if (!load_stage(tokenizer, json, "normalizer", "normalizers", load_normalizer, error) ||
+        !load_stage(tokenizer, json, "pre_tokenizer", "pretokenizers", load_pre_tokenizer, error) ||
+        !load_stage(tokenizer, json, "decoder", "decoders", check_decoder, error))
+        return false;
+    if (!tokenizer->splitter.is_byte_level)
+        return rq_fail(error, "BPE without a ByteLevel pre_tokenizer is not supported");
+
+    rq_arena *arena = &tokenizer->arena;
+    rq_vocabulary *vocabulary = &tokenizer->vocabulary;
+    return rq_vocabulary_load(vocabulary, rq_json_get(model, "vocab"),
+                              (size_t)cJSON_GetArraySize(added), arena, error) &&
+           rq_merges_load(&tokenizer->merges, model, vocabulary, arena, error) &&
+           rq_added_load(&tokenizer->added, added, tokenizer->nfc, vocabulary, arena, error) &&
+           load_stage(tokenizer, json, "post_processor", "processors", load_post_processor, error);
+}
+
+static bool load_tokenizer_json(rq_tokenizer *tokenizer, const char *directory, rq_error *error) {
+    const char *path = rq_path_join(&tokenizer->arena, directory, "tokenizer.json", error);
+    cJSON *json = path ? rq_json_load(path, error) : NULL;
+    const bool ok =
+        json && (load_pipeline(tokenizer, json, error) || rq_fail_in(error, "%s", path));
+    cJSON_Delete(json);
+    return ok;
+}
+
+/* Sets `*id`, unless an earlier file has. The token is a string, or an object with a content. */
+static bool find_role(const rq_tokenizer *tokenizer, const cJSON *config, const char *role,
+                      int32_t *id, rq_error *error) {
+    const cJSON *token = rq_json_get(config, role);
+    const char *content =
+        cJSON_IsString(token) ? token->valuestring : rq_json_string(token, "content");
+    if (*id >= 0 || !content || !*content)
+        return true;
+    *id = rq_vocabulary_find(&tokenizer->vocabulary, rq_span_of(content));
+    return *id >= 0 || rq_fail(error, "the %s \"%.100s\" is not in tokenizer.json", role, content);
+}
+
+static bool load_roles(rq_tokenizer *tokenizer, const char *directory, const char *name,
+                       rq_error *error) {
+    cJSON *config;
+    if (!rq_json_load_optional(directory, name, &config, error))
+        return false;
+    const bool ok = find_role(tokenizer, config, "bos_token", &tokenizer->bos, error) &&
+                    find_role(tokenizer, config, "eos_token", &tokenizer->eos, error);
+    cJSON_Delete(config);
+    return ok || rq_fail_in(error, "%s/%s", directory, name);
+}
+
+rq_tokenizer *rq_tokenizer_open(const char *directory, rq_error *error) {
+    rq_arena arena = {0};
+    rq_tokenizer *tokenizer = rq_arena_alloc(&arena, 1, sizeof *tokenizer, error);
+    if (!tokenizer)
+        return NULL;
+    *tokenizer = (rq_tokenizer){.arena = arena, .bos = -1, .eos = -1};
+    if (load_tokenizer_json(tokenizer, directory, error) &&
+        load_roles(tokenizer, directory, "tokenizer_config.json", error) &&
+        load_roles(tokenizer, directory, "special_tokens_map.json", error))
+        return tokenizer;
+    rq_tokenizer_close(tokenizer);
+    return NULL;
+}
+
+void rq_tokenizer_close(rq_tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    rq_splitter_free(&tokenizer->splitter);
+    rq_arena_free(&tokenizer->arena);
+}

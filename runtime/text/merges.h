@@ -1,0 +1,31 @@
+/* Byte-pair encoding: a word starts as its bytes, and neighbours merge in the order of a list. */
+#pragma once
+
+#include "runtime/text/pairs.h"
+#include "runtime/text/tokenizer.h"
+#include "runtime/text/vocabulary.h"
+
+typedef struct rq_merges {
+    const rq_vocabulary *vocabulary;
+    int32_t byte_ids[256]; /* -1 for a byte that is dropped */
+    rq_pairs ranks;        /* of two ids, from 1 */
+    int32_t *merged_ids;   /* by rank */
+    bool prefers_whole_words;
+} rq_merges;
+
+/* Reads all of the "model" but its vocabulary, which must outlive the merges. */
+bool rq_merges_load(rq_merges *merges, const cJSON *model, const rq_vocabulary *vocabulary,
+                    rq_arena *arena, rq_error *error);
+
+/* Memory that one word leaves to the next. Starts zeroed. */
+typedef struct rq_merge_space {
+    size_t capacity;
+    struct rq_symbol *symbols;
+    struct rq_candidate *heap;
+    char *spelling;
+    int32_t *ids;
+} rq_merge_space;
+
+/* The ids last until `space` is used again. */
+bool rq_merge_word(const rq_merges *merges, rq_span word, rq_merge_space *space, rq_arena *arena,
+                   rq_tokens *tokens, rq_error *error);

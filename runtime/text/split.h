@@ -1,0 +1,25 @@
+/* The pre-tokenizer, which cuts a text into the words that merges stay inside. */
+#pragma once
+
+#include "base/json.h"
+#include "runtime/text/pattern.h"
+#include "runtime/text/unicode.h"
+
+enum { RQ_MAX_SPLIT_PATTERNS = 16 };
+
+/* Starts zeroed. Each pattern cuts the pieces that the one before it left, around each match. */
+typedef struct rq_splitter {
+    pcre2_code *patterns[RQ_MAX_SPLIT_PATTERNS];
+    size_t count;
+    bool is_byte_level;
+} rq_splitter;
+
+/* Appends one step of the "pre_tokenizer". */
+bool rq_splitter_add(rq_splitter *splitter, const cJSON *step, rq_error *error);
+void rq_splitter_free(rq_splitter *splitter);
+
+typedef bool rq_word_sink(void *context, rq_span word, rq_error *error);
+
+/* Hands each word of `text`, which is valid UTF-8, to `sink`. No word is empty. */
+bool rq_split(const rq_splitter *splitter, rq_span text, rq_word_sink *sink, void *context,
+              rq_error *error);

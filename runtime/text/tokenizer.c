@@ -1,0 +1,111 @@
+#include "runtime/text/tokenizer.h"
+
+#include "runtime/text/pipeline.h"
+
+typedef struct encoder {
+    const rq_tokenizer *tokenizer;
+    rq_arena scratch;
+    rq_merge_space space;
+    rq_tokens tokens;
+} encoder;
+
+bool rq_tokens_append(rq_tokens *tokens, const int32_t *ids, size_t count, rq_arena *arena,
+                      rq_error *error) {
+    for (size_t i = 0; i < count; i++) {
+        tokens->ids = rq_arena_grow(arena, tokens->ids, tokens->count, sizeof *ids, error);
+        if (!tokens->ids)
+            return false;
+        tokens->ids[tokens->count++] = ids[i];
+    }
+    return true;
+}
+
+static bool encode_word(void *context, rq_span word, rq_error *error) {
+    encoder *job = context;
+    rq_tokens merged;
+    return rq_merge_word(&job->tokenizer->merges, word, &job->space, &job->scratch, &merged,
+                         error) &&
+           rq_tokens_append(&job->tokens, merged.ids, merged.count, &job->scratch, error);
+}
+
+typedef bool text_encoder(encoder *job, rq_span text, rq_error *error);
+
+/* Encodes the added tokens of one form, and leaves the text between them to `encode_rest`. */
+static bool encode_added(encoder *job, rq_span text, rq_text_form form, text_encoder *encode_rest,
+                         rq_error *error) {
+    rq_added_search search = {.added = &job->tokenizer->added, .form = form, .text = text};
+    for (;;) {
+        rq_span before;
+        const int32_t id = rq_added_next(&search, &before);
+        if (before.size && !encode_rest(job, before, error))
+            return false;
+        if (id < 0)
+            return true;
+        if (!rq_tokens_append(&job->tokens, &id, 1, &job->scratch, error))
+            return false;
+    }
+}
+
+static bool split_and_encode(encoder *job, rq_span text, rq_error *error) {
+    return rq_split(&job->tokenizer->splitter, text, encode_word, job, error);
+}
+
+static bool normalize_and_encode(encoder *job, rq_span text, rq_error *error) {
+    rq_arena normalized = {0};
+    const bool ok = (!job->tokenizer->nfc || rq_normalize_nfc(&text, &normalized, error)) &&
+                    encode_added(job, text, RQ_TEXT_NORMALIZED, split_and_encode, error);
+    rq_arena_free(&normalized);
+    return ok;
+}
+
+/* The post-processor's prefix, less a BOS that the text has already. */
+static rq_tokens missing_prefix(const rq_tokenizer *tokenizer, rq_tokens text) {
+    const rq_tokens prefix = tokenizer->prefix;
+    const bool repeats = prefix.count && text.count && prefix.ids[0] == text.ids[0];
+    return repeats ? (rq_tokens){prefix.ids + 1, prefix.count - 1} : prefix;
+}
+
+static bool post_process(const rq_tokenizer *tokenizer, rq_tokens text, bool add_specials,
+                         rq_arena *arena, rq_tokens *tokens, rq_error *error) {
+    const rq_tokens none = {0};
+    const rq_tokens parts[] = {add_specials ? missing_prefix(tokenizer, text) : none, text,
+                               add_specials ? tokenizer->suffix : none};
+    const size_t count = parts[0].count + parts[1].count + parts[2].count;
+    *tokens = (rq_tokens){.ids = rq_arena_alloc(arena, count, sizeof(int32_t), error)};
+    if (!tokens->ids)
+        return false;
+    for (size_t part = 0; part < 3; part++)
+        for (size_t i = 0; i < parts[part].count; i++)
+            tokens->ids[tokens->count++] = parts[part].ids[i];
+    return true;
+}
+
+bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, bool add_specials,
+                 rq_arena *arena, rq_tokens *tokens, rq_error *error) {
+    const rq_span span = {text, size};
+    encoder job = {.tokenizer = tokenizer};
+    const bool ok = rq_check_utf8(span, "the text", error) &&
+                    encode_added(&job, span, RQ_TEXT_AS_GIVEN, normalize_and_encode, error) &&
+                    post_process(tokenizer, job.tokens, add_specials, arena, tokens, error);
+    rq_arena_free(&job.scratch);
+    return ok;
+}
+
+const char *rq_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *size) {
+    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
+    *size = token ? token->bytes.size : 0;
+    return token ? token->bytes.data : "";
+}
+
+bool rq_token_is_special(const rq_tokenizer *tokenizer, int32_t id) {
+    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
+    return token && token->is_special;
+}
+
+int32_t rq_tokenizer_bos(const rq_tokenizer *tokenizer) {
+    return tokenizer->bos;
+}
+
+int32_t rq_tokenizer_eos(const rq_tokenizer *tokenizer) {
+    return tokenizer->eos;
+}

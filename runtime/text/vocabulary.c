@@ -1,0 +1,126 @@
+#include "runtime/text/vocabulary.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+#include "base/hash.h"
+#include "runtime/text/pairs.h"
+
+/* Bounds the table of ids by the size of the file. */
+enum { MAX_UNUSED_IDS = 1 << 16 };
+
+/* Printable Latin-1 spells itself. The other bytes take the characters from U+0100 on, in order. */
+static int32_t character_of(uint8_t byte) {
+    if (byte <= ' ')
+        return 0x100 + byte;
+    if (byte >= 0x7F && byte <= 0xA0)
+        return 0x121 + byte - 0x7F;
+    return byte == 0xAD ? 0x143 : byte;
+}
+
+/* -1 for a character that spells no byte. */
+static int32_t byte_of(int32_t character) {
+    if (character < 0x100)
+        return character_of((uint8_t)character) == character ? character : -1;
+    if (character < 0x121)
+        return character - 0x100;
+    if (character < 0x143)
+        return character - 0x121 + 0x7F;
+    return character == 0x143 ? 0xAD : -1;
+}
+
+rq_span rq_spell(rq_span bytes, char *buffer) {
+    char *end = buffer;
+    for (size_t i = 0; i < bytes.size; i++)
+        end += utf8proc_encode_char(character_of((uint8_t)bytes.data[i]), (uint8_t *)end);
+    return (rq_span){buffer, (size_t)(end - buffer)};
+}
+
+/* A spelling with any other character stands for itself. */
+static rq_span unspell(rq_span spelling, char *buffer) {
+    size_t size = 0;
+    for (size_t at = 0; at < spelling.size;) {
+        const int32_t byte = byte_of(rq_next_character(spelling, &at));
+        if (byte < 0)
+            return spelling;
+        buffer[size++] = (char)byte;
+    }
+    return (rq_span){buffer, size};
+}
+
+/* The spelling's slot, or the empty one where it belongs. */
+static const rq_token **slot_of(const rq_vocabulary *vocabulary, rq_span spelling) {
+    for (size_t at = XXH3_64bits(spelling.data, spelling.size);; at++) {
+        const rq_token **slot = &vocabulary->slots[at & vocabulary->mask];
+        if (!*slot || rq_span_equals((*slot)->spelling, spelling))
+            return slot;
+    }
+}
+
+static bool insert(rq_vocabulary *vocabulary, size_t id, rq_span spelling, bool is_added,
+                   rq_arena *arena, rq_error *error) {
+    if (!rq_check_utf8(spelling, "a token", error))
+        return false;
+    rq_token *token = &vocabulary->tokens[id];
+    const rq_token **slot = slot_of(vocabulary, spelling);
+    if (*slot)
+        return rq_fail(error, "the token \"%s\" is listed twice", (*slot)->spelling.data);
+    if (token->spelling.data)
+        return rq_fail(error, "two tokens have the id %zu", id);
+
+    char *copy = rq_arena_alloc(arena, 2, spelling.size + 1, error);
+    if (!copy)
+        return false;
+    token->spelling = (rq_span){memcpy(copy, spelling.data, spelling.size), spelling.size};
+    token->bytes = is_added ? token->spelling : unspell(token->spelling, copy + spelling.size + 1);
+    token->is_added = is_added;
+    *slot = token;
+    vocabulary->count++;
+    return true;
+}
+
+bool rq_vocabulary_load(rq_vocabulary *vocabulary, const cJSON *vocab, size_t added,
+                        rq_arena *arena, rq_error *error) {
+    if (!cJSON_IsObject(vocab) || !vocab->child)
+        return rq_fail(error, "the model has no vocab");
+    const size_t listed = (size_t)cJSON_GetArraySize(vocab), count = listed + added;
+    *vocabulary = (rq_vocabulary){.id_limit = count + MAX_UNUSED_IDS, .mask = rq_table_mask(count)};
+    vocabulary->tokens = rq_arena_alloc(arena, vocabulary->id_limit, sizeof(rq_token), error);
+    vocabulary->slots = rq_arena_alloc(arena, vocabulary->mask + 1, sizeof(rq_token *), error);
+    if (!vocabulary->tokens || !vocabulary->slots)
+        return false;
+
+    for (const cJSON *entry = vocab->child; entry; entry = entry->next) {
+        uint64_t id;
+        if (!rq_json_uint(entry, &id) || id >= vocabulary->id_limit)
+            return rq_fail(error, "the id of \"%.100s\" does not fit a vocabulary of %zu tokens",
+                           entry->string, listed);
+        if (!insert(vocabulary, id, rq_span_of(entry->string), false, arena, error))
+            return false;
+    }
+    return true;
+}
+
+bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_span content, int32_t *id, rq_arena *arena,
+                       rq_error *error) {
+    *id = rq_vocabulary_find(vocabulary, content);
+    if (*id >= 0)
+        return true;
+    *id = (int32_t)vocabulary->count;
+    return insert(vocabulary, vocabulary->count, content, true, arena, error);
+}
+
+int32_t rq_vocabulary_find(const rq_vocabulary *vocabulary, rq_span spelling) {
+    const rq_token *token = *slot_of(vocabulary, spelling);
+    return token ? (int32_t)(token - vocabulary->tokens) : -1;
+}
+
+int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_span spelling) {
+    const int32_t id = rq_vocabulary_find(vocabulary, spelling);
+    return id >= 0 && !vocabulary->tokens[id].is_added ? id : -1;
+}
+
+const rq_token *rq_vocabulary_token(const rq_vocabulary *vocabulary, int64_t id) {
+    const bool in_range = id >= 0 && (uint64_t)id < vocabulary->id_limit;
+    return in_range && vocabulary->tokens[id].spelling.data ? &vocabulary->tokens[id] : NULL;
+}
