@@ -1,0 +1,107 @@
+/* vector.h on AVX-512. */
+#pragma once
+
+#include <immintrin.h>
+
+#define RQ_SIMD(name) name##_avx512
+#define RQ_SIMD_ISA RQ_ISA_AVX512
+enum { LANES = 16, REGISTERS = 32 };
+
+typedef __m512 vf;
+typedef __m512d vd; /* LANES / 2 doubles */
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+
+/* clang-format off */
+static inline vf vf_splat(float x) { return _mm512_set1_ps(x); }
+static inline vf vf_load(const float *from) { return _mm512_loadu_ps(from); }
+static inline void vf_store(float *to, vf x) { _mm512_storeu_ps(to, x); }
+static inline vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+static inline vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); } /* a < b ? a : b */
+static inline vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); } /* a > b ? a : b */
+static inline vf vf_abs(vf x) { return _mm512_abs_ps(x); }
+static inline vf vf_round(vf x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
+static inline vf vf_ceil(vf x) { return _mm512_ceil_ps(x); }
+static inline vf vf_from_int(vi x) { return _mm512_cvtepi32_ps((__m512i)x); }
+static inline float vf_sum(vf x) { return _mm512_reduce_add_ps(x); }
+static inline float vf_largest(vf x) { return _mm512_reduce_max_ps(x); }
+
+static inline vi vi_splat(int32_t x) { return (vi)_mm512_set1_epi32(x); }
+static inline vi vi_load(const void *from) { return (vi)_mm512_loadu_si512(from); }
+static inline vi vi_round(vf x) { return (vi)_mm512_cvtps_epi32(x); }
+static inline vi vi_max(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+static inline vi vi_load_i8(const void *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+static inline vi vi_load_u8(const void *from) { return (vi)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+static inline vi vi_from_u16(vh x) { return (vi)_mm512_cvtepu16_epi32((__m256i)x); }
+static inline void vi_store_low_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+static inline vh vh_load_i8(const void *from) { return (vh)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+static inline vf vf_widen(vh x) { return _mm512_cvtph_ps((__m256i)x); }
+static inline vh vf_narrow(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+static inline vd vd_low(vf x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
+static inline vd vd_high(vf x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
+static inline vd vd_fma(vd a, vd b, vd c) { return _mm512_fmadd_pd(a, b, c); }
+/* clang-format on */
+
+static inline vf vf_load_bf16(const void *from) {
+    return (vf)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
+}
+
+/* a < b ? then : otherwise */
+static inline vf vf_if_less(vf a, vf b, vf then, vf otherwise) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
+}
+
+/* Bit i is set where lane i is below zero. */
+static inline unsigned vf_negative_lanes(vf x) {
+    return _mm512_cmp_ps_mask(x, vf_splat(0), _CMP_LT_OQ);
+}
+
+static inline vf vf_negate_lanes(vf x, unsigned lanes) {
+    return _mm512_mask_xor_ps(x, (__mmask16)lanes, x, vf_splat(-0.0f));
+}
+
+/* Even lanes are the low nibbles. */
+static inline vi vi_load_nibbles(const void *from) {
+    const __m128i bytes = _mm_loadl_epi64(from);
+    return (vi)_mm512_cvtepu8_epi32(_mm_unpacklo_epi8(bytes, _mm_srli_epi16(bytes, 4))) & 15;
+}
+
+static inline void vi_store_nibbles(void *to, vi x) {
+    _mm_storel_epi64(to, _mm512_cvtepi64_epi8((__m512i)x | _mm512_srli_epi64((__m512i)x, 28)));
+}
+
+/* Each lane of `sums` gains four products of bytes: of codes below 16 with signed inputs. */
+static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
+    return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
+}
+
+/* The same for signed codes, each of which counts as DOT_I8_BIAS more than it is. */
+enum { DOT_I8_BIAS = 128 };
+static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
+    return vi_dot_u4(sums, codes ^ (int32_t)0x80808080, inputs);
+}
+
+static inline void vf_transpose(vf rows[LANES]) {
+    vf pairs[LANES], quads[LANES];
+    for (int i = 0; i < LANES; i += 2) {
+        pairs[i] = _mm512_unpacklo_ps(rows[i], rows[i + 1]);
+        pairs[i + 1] = _mm512_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    for (int i = 0; i < LANES; i += 4)
+        for (int j = 0; j < 2; j++) {
+            quads[i + 2 * j] = _mm512_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0x44);
+            quads[i + 2 * j + 1] = _mm512_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0xEE);
+        }
+    for (int j = 0; j < 4; j++) {
+        const vf top_even = _mm512_shuffle_f32x4(quads[j], quads[j + 4], 0x88);
+        const vf top_odd = _mm512_shuffle_f32x4(quads[j], quads[j + 4], 0xDD);
+        const vf bottom_even = _mm512_shuffle_f32x4(quads[j + 8], quads[j + 12], 0x88);
+        const vf bottom_odd = _mm512_shuffle_f32x4(quads[j + 8], quads[j + 12], 0xDD);
+        rows[j] = _mm512_shuffle_f32x4(top_even, bottom_even, 0x88);
+        rows[j + 4] = _mm512_shuffle_f32x4(top_odd, bottom_odd, 0x88);
+        rows[j + 8] = _mm512_shuffle_f32x4(top_even, bottom_even, 0xDD);
+        rows[j + 12] = _mm512_shuffle_f32x4(top_odd, bottom_odd, 0xDD);
+    }
+}

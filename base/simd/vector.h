@@ -1,0 +1,41 @@
+/* The few vector operations that our kernels are written in, so that one source serves every
+ * instruction set. `vf` and `vi` hold LANES floats and 32-bit integers; `vf` takes + - * and /.
+ * Loads and stores need no alignment. Each operation rounds exactly as its scalar form does. */
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512VNNI__)
+#include "base/simd/avx512.h"
+#elif defined(__AVX2__)
+#include "base/simd/avx2.h"
+#else
+#error "the files in a simd/ folder need an instruction set's flags"
+#endif
+
+/* NaN becomes `low`. */
+static inline vf vf_clamp(vf x, float low, float high) {
+    return vf_min(vf_max(x, vf_splat(low)), vf_splat(high));
+}
+
+static inline vf vf_round_to_f16(vf x) {
+    return vf_widen(vf_narrow(x));
+}
+
+static inline vf vf_load_f16(const void *from) {
+    vh halves;
+    memcpy(&halves, from, sizeof halves);
+    return vf_widen(halves);
+}
+
+static inline void vf_store_f16(void *to, vf x) {
+    const vh halves = vf_narrow(x);
+    memcpy(to, &halves, sizeof halves);
+}
+
+/* E4M3 is f16 with one exponent bit less, so moving its bits gives its value over 256. The two
+ * NaN codes come out as numbers. */
+static inline vf vf_load_fp8_over_256(const void *from) {
+    return vf_widen((vh_load_i8(from) << 7) & 0xBFFF);
+}

@@ -1,0 +1,68 @@
+#include "quant/band.h"
+
+#include "quant/codec.h"
+
+enum { PART_ALIGNMENT = 64 };
+
+size_t rq_band_part_offset(const rq_band *band, int part) {
+    const rq_part layout = rq_part_of(band->encoding, part, band->cols);
+    return band->first_row / layout.rows_shared * layout.row_bytes;
+}
+
+size_t rq_band_part_bytes(const rq_band *band, int part) {
+    const rq_part layout = rq_part_of(band->encoding, part, band->cols);
+    const size_t end = rq_ceil_div(band->first_row + band->rows, layout.rows_shared);
+    return end * layout.row_bytes - rq_band_part_offset(band, part);
+}
+
+size_t rq_band_bytes(const rq_band *band) {
+    size_t bytes = 0;
+    for (int part = 0; part < rq_part_count(band->encoding); part++)
+        bytes += rq_round_up(rq_band_part_bytes(band, part), PART_ALIGNMENT);
+    return bytes;
+}
+
+void rq_band_place(rq_band *band, void *memory) {
+    uint8_t *next = memory;
+    for (int part = 0; part < rq_part_count(band->encoding); part++) {
+        band->parts[part] = next;
+        next += rq_round_up(rq_band_part_bytes(band, part), PART_ALIGNMENT);
+    }
+}
+
+rq_band rq_band_slice(const rq_band *band, size_t first, size_t rows) {
+    rq_band slice = *band;
+    slice.first_row += first;
+    slice.rows = rq_min(rows, band->rows - first);
+    for (int part = 0; part < rq_part_count(band->encoding); part++)
+        slice.parts[part] = (uint8_t *)band->parts[part] +
+                            (rq_band_part_offset(&slice, part) - rq_band_part_offset(band, part));
+    return slice;
+}
+
+size_t rq_encode_step(rq_encoding encoding) {
+    size_t step = 1;
+    for (int part = 0; part < rq_part_count(encoding); part++)
+        step = rq_max(step, rq_part_of(encoding, part, 0).rows_shared);
+    return step;
+}
+
+void rq_decode(const rq_band *band, float *values, rq_isa isa) {
+    const rq_kernels *const *kernels = band->encoding.codec->kernels;
+    const size_t cols = band->cols, whole = cols - cols % RQ_SIMD_STEP;
+    for (size_t row = 0; row < band->rows; row++) {
+        kernels[isa]->decode(band, (rq_span){row, 0, whole}, values + row * cols);
+        kernels[RQ_ISA_SCALAR]->decode(band, (rq_span){row, whole, cols}, values + row * cols);
+    }
+}
+
+void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+    const rq_kernels *const *kernels = band->encoding.codec->kernels;
+    const size_t cols = band->cols, whole = cols - cols % RQ_SIMD_STEP;
+    if (kernels[isa]->fit)
+        kernels[isa]->fit(band, values, method);
+    for (size_t row = 0; row < band->rows; row++) {
+        kernels[isa]->round(band, (rq_span){row, 0, whole}, values + row * cols);
+        kernels[RQ_ISA_SCALAR]->round(band, (rq_span){row, whole, cols}, values + row * cols);
+    }
+}

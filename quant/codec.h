@@ -1,0 +1,72 @@
+/* What an encoding's file provides. Only quant/ needs this header. */
+#pragma once
+
+#include "base/arith.h"
+#include "base/half.h"
+#include "quant/band.h"
+
+typedef struct rq_part_layout {
+    const char *suffix;
+    rq_dtype dtype;
+    enum { RQ_PER_WEIGHT, RQ_PER_GROUP, RQ_PER_ROW, RQ_PER_BLOCK } kind;
+    unsigned size; /* bits a weight; values a group; nothing; the side of a block */
+} rq_part_layout;
+
+/* Columns [begin, end) of one row of a band. A SIMD kernel gets a span from 0 to a multiple of
+ * RQ_SIMD_STEP, and the reference gets the rest, so that only the reference has ragged ends. */
+typedef struct rq_span {
+    size_t row, begin, end;
+} rq_span;
+
+enum { RQ_SIMD_STEP = 32, RQ_MAX_GROUP = 128 };
+
+/* Encoding is two steps: `fit` chooses a band's scales, and `round` finds the codes for them.
+ * A span's `values` point at the start of its row. */
+typedef struct rq_kernels {
+    void (*decode)(const rq_band *band, rq_span span, float *values);
+    void (*fit)(const rq_band *band, const float *values, rq_method method);
+    void (*round)(const rq_band *band, rq_span span, const float *values);
+} rq_kernels;
+
+struct rq_codec {
+    const char *name;
+    enum { RQ_NO_OPTION, RQ_GROUP_OPTION, RQ_MAGNITUDE_OPTION } option_kind;
+    unsigned default_option;
+    rq_part_layout parts[RQ_MAX_PARTS];
+    const rq_kernels *kernels[RQ_ISA_COUNT];
+};
+
+/* The helpers below are the arithmetic that the reference encoders share. simd/scale.h mirrors
+ * them lane by lane. */
+
+/* The nearest whole number in [low, high]. NaN becomes `low`. */
+static inline float rq_nearest_code(float x, float low, float high) {
+    x = x > low ? x : low;
+    return rintf(x < high ? x : high);
+}
+
+/* A scale of zero gives codes of zero. */
+static inline float rq_inverse(float scale) {
+    return 0 < fabsf(scale) ? 1 / scale : 0;
+}
+
+/* The f16 for a scale that is not negative. A subnormal has too few digits to round down: that
+ * would clip the largest values, or lose the group. */
+static inline float rq_storable_scale(float scale) {
+    if (scale < RQ_F16_MIN_NORMAL)
+        return ceilf(scale * 0x1p24f) * RQ_F16_MIN_SUBNORMAL;
+    return rq_round_to_f16(scale);
+}
+
+static inline size_t rq_group_count(const rq_band *band) {
+    return rq_ceil_div(band->cols, band->encoding.option);
+}
+
+static inline void rq_extremes(const float *x, size_t size, float *low, float *high) {
+    *low = INFINITY;
+    *high = -INFINITY;
+    for (size_t k = 0; k < size; k++) {
+        *low = x[k] < *low ? x[k] : *low;
+        *high = x[k] > *high ? x[k] : *high;
+    }
+}

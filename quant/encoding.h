@@ -1,0 +1,49 @@
+/* An encoding's name, and the parts in which it stores a tensor. */
+#pragma once
+
+#include "base/error.h"
+#include "quant/dtype.h"
+
+enum { RQ_MAX_PARTS = 4 };
+
+typedef struct rq_codec rq_codec;
+extern const rq_codec rq_plain, rq_int8, rq_int4, rq_fp8, rq_unary;
+
+typedef struct rq_encoding {
+    const rq_codec *codec;
+    unsigned option; /* int8, int4: the group. unary: the largest magnitude. plain: the dtype. */
+} rq_encoding;
+
+static inline rq_encoding rq_plain_encoding(rq_dtype dtype) {
+    return (rq_encoding){&rq_plain, dtype};
+}
+
+static inline bool rq_encoding_equal(rq_encoding a, rq_encoding b) {
+    return a.codec == b.codec && a.option == b.option;
+}
+
+/* "int4", "int4:g32", "bf16" and so on. The error lists the choices. */
+bool rq_encoding_parse(const char *name, rq_encoding *encoding, rq_error *error);
+/* The full name: "int4:g64". */
+rq_label rq_encoding_label(rq_encoding encoding);
+
+/* False for integers and other plain types that are carried along, never converted. */
+bool rq_encoding_is_real(rq_encoding encoding);
+/* Whether floats can be turned into it. */
+bool rq_encoding_is_writable(rq_encoding encoding);
+
+/* One part of a tensor, or of a matrix with `cols` columns. */
+typedef struct rq_part {
+    const char *suffix; /* follows the tensor's name: ".q8", or "" for a plain tensor */
+    rq_dtype dtype;
+    size_t row_bytes;
+    size_t rows_shared; /* how many rows of weights share one stored row */
+} rq_part;
+
+int rq_part_count(rq_encoding encoding);
+rq_part rq_part_of(rq_encoding encoding, int part, size_t cols);
+
+/* A tensor that is not plain has rank 2, or rank 3 if it is a stack of matrices. */
+rq_shape rq_part_shape(rq_encoding encoding, int part, const rq_shape *tensor);
+uint64_t rq_part_bytes(rq_encoding encoding, int part, const rq_shape *tensor);
+uint64_t rq_encoded_bytes(rq_encoding encoding, const rq_shape *tensor);

@@ -1,0 +1,122 @@
+#include "quant/int4.h"
+
+struct grid {
+    float scale, offset;
+};
+
+static struct grid stored_grid(const rq_band *band, size_t row, size_t col) {
+    const uint16_t *pair = rq_int4_grids(band, row) + col / band->encoding.option * 2;
+    return (struct grid){rq_f16_to_float(pair[0]), rq_f16_to_float(pair[1])};
+}
+
+static void decode(const rq_band *band, rq_span span, float *values) {
+    const uint8_t *codes = rq_int4_codes(band, span.row);
+    for (size_t k = span.begin; k < span.end; k++) {
+        const struct grid grid = stored_grid(band, span.row, k);
+        values[k] = (float)(codes[k / 2] >> k % 2 * 4 & 15) * grid.scale + grid.offset;
+    }
+}
+
+static float code_of(float x, struct grid grid) {
+    const float inverse = rq_inverse(grid.scale);
+    return rq_nearest_code(fmaf(x, inverse, -grid.offset * inverse), 0, 15);
+}
+
+/* A group's values less their minimum, which keeps the sums below from cancelling. */
+struct group {
+    float x[RQ_MAX_GROUP];
+    size_t size;
+    float low, sum;
+};
+
+/* The least-squares grid for the codes that `start` gives. `merit` grows with the share of the
+ * group's variance that it explains, and is NaN where all codes are equal. */
+static struct grid refit(const struct group *group, struct grid start, float *merit) {
+    float sum_q = 0, sum_qq = 0, sum_qx = 0;
+    for (size_t k = 0; k < group->size; k++) {
+        const float q = code_of(group->x[k], start);
+        sum_q += q;
+        sum_qq = fmaf(q, q, sum_qq);
+        sum_qx = fmaf(q, group->x[k], sum_qx);
+    }
+    const float n = (float)group->size, covariance = n * sum_qx - sum_q * group->sum;
+    const float scale = covariance / (n * sum_qq - sum_q * sum_q);
+    *merit = covariance * scale;
+    return (struct grid){scale, (group->sum - scale * sum_q) / n};
+}
+
+static struct grid storable(const struct group *group, struct grid fitted) {
+    return (struct grid){rq_storable_scale(fabsf(fitted.scale)),
+                         rq_round_to_f16(group->low + fitted.offset)};
+}
+
+static float squared_error(const struct group *group, struct grid stored) {
+    stored.offset -= group->low;
+    float sum = 0;
+    for (size_t k = 0; k < group->size; k++) {
+        const float x = group->x[k];
+        const float miss = fmaf(code_of(x, stored), stored.scale, stored.offset) - x;
+        sum = fmaf(miss, miss, sum);
+    }
+    return sum;
+}
+
+static struct grid fit_group(const float *x, size_t size, rq_method method) {
+    struct group group = {.size = size};
+    float high;
+    rq_extremes(x, size, &group.low, &high);
+    const float range = high - group.low;
+    struct grid best = {range / 15, 0};
+    const struct grid plain = storable(&group, best);
+    if (method == RQ_RTN)
+        return plain;
+
+    for (size_t k = 0; k < size; k++) {
+        group.x[k] = x[k] - group.low;
+        group.sum += group.x[k];
+    }
+    float merit, best_merit = 0;
+    for (size_t i = 0; i < RQ_COUNT(rq_int4_trials); i++) {
+        const float low = rq_int4_trials[i].low, kept = 1 - low - rq_int4_trials[i].high;
+        const struct grid fitted =
+            refit(&group, (struct grid){range * (kept / 15), range * low}, &merit);
+        if (best_merit < merit) {
+            best_merit = merit;
+            best = fitted;
+        }
+    }
+    /* Refitting moves some values to other codes, so a second round gains 0.05 dB. */
+    const struct grid found = storable(&group, refit(&group, best, &merit));
+    return squared_error(&group, found) < squared_error(&group, plain) ? found : plain;
+}
+
+static void fit(const rq_band *band, const float *values, rq_method method) {
+    const size_t size = band->encoding.option, cols = band->cols;
+    for (size_t row = 0; row < band->rows; row++) {
+        uint16_t *pair = rq_int4_grids(band, row);
+        for (size_t k = 0; k < cols; k += size, pair += 2) {
+            const struct grid grid =
+                fit_group(values + row * cols + k, rq_min(size, cols - k), method);
+            pair[0] = rq_float_to_f16(grid.scale);
+            pair[1] = rq_float_to_f16(grid.offset);
+        }
+    }
+}
+
+static void round_span(const rq_band *band, rq_span span, const float *values) {
+    uint8_t *codes = rq_int4_codes(band, span.row);
+    for (size_t k = span.begin; k < span.end; k++) {
+        const unsigned code = (unsigned)code_of(values[k], stored_grid(band, span.row, k));
+        codes[k / 2] = (uint8_t)(k % 2 ? codes[k / 2] | code << 4 : code);
+    }
+}
+
+static const rq_kernels reference = {decode, fit, round_span};
+
+const rq_codec rq_int4 = {
+    .name = "int4",
+    .option_kind = RQ_GROUP_OPTION,
+    .default_option = 64,
+    .parts = {{".q4", RQ_U8, RQ_PER_WEIGHT, 4}, {".sm", RQ_F16, RQ_PER_GROUP, 2}},
+    .kernels = RQ_VARIANTS(&reference, &rq_int4),
+};

@@ -1,0 +1,39 @@
+#include "quant/fp8.h"
+
+#include "base/simd/vector.h"
+
+static void decode(const rq_band *band, rq_span span, float *values) {
+    const uint8_t *codes = rq_fp8_codes(band, span.row);
+    const float *scales = rq_fp8_scales(band, span.row);
+    for (size_t k = 0; k < span.end; k += LANES) {
+        const vf code = vf_load_fp8_over_256(codes + k) * 256.0f;
+        const vf checked = vf_if_less(vf_splat(RQ_FP8_MAX), vf_abs(code), vf_splat(NAN), code);
+        vf_store(values + k, checked * scales[k / RQ_FP8_BLOCK]);
+    }
+}
+
+static void fit(const rq_band *band, const float *values, rq_method method) {
+    (void)method;
+    rq_fp8_fit(band, values, RQ_SIMD_ISA);
+}
+
+static vi float_to_fp8(vf value) {
+    const vf magnitude = vf_min(vf_abs(value), vf_splat(RQ_FP8_MAX));
+    const vi bits = (vi)magnitude - ((127 - 7) << 23);
+    const vi normal = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+    const vi subnormal = vi_round(magnitude * 0x1p9f);
+    const vf code = vf_if_less(magnitude, vf_splat(RQ_FP8_MIN_NORMAL), (vf)subnormal, (vf)normal);
+    return (vi)code | ((vi)value >> 24 & 0x80);
+}
+
+static void round_span(const rq_band *band, rq_span span, const float *values) {
+    uint8_t *codes = rq_fp8_codes(band, span.row);
+    const float *scales = rq_fp8_scales(band, span.row);
+    for (size_t k = 0; k < span.end; scales++) {
+        const float inverse = rq_inverse(*scales);
+        for (const size_t end = rq_min(k + RQ_FP8_BLOCK, span.end); k < end; k += LANES)
+            vi_store_low_bytes(codes + k, float_to_fp8(vf_load(values + k) * inverse));
+    }
+}
+
+const rq_kernels RQ_SIMD(rq_fp8) = {decode, fit, round_span};

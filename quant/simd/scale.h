@@ -1,0 +1,72 @@
+/* Fitting scales with one group a lane. Each lane then adds up its group in the reference's
+ * order, which is what makes the bytes the same on every instruction set. */
+#pragma once
+
+#include "base/simd/vector.h"
+#include "quant/codec.h"
+
+static inline vf vf_inverse(vf scale) {
+    const vf zero = vf_splat(0);
+    return vf_if_less(zero, vf_abs(scale), 1.0f / scale, zero);
+}
+
+static inline vf vf_storable_scale(vf scale) {
+    return vf_if_less(scale, vf_splat(RQ_F16_MIN_NORMAL),
+                      vf_ceil(scale * 0x1p24f) * RQ_F16_MIN_SUBNORMAL, vf_round_to_f16(scale));
+}
+
+static inline vf vf_nearest_code(vf x, float low, float high) {
+    return vf_round(vf_clamp(x, low, high));
+}
+
+static inline vf vf_splat_f16(uint16_t half) {
+    return vf_widen((vh){0} + half);
+}
+
+/* The same group of LANES rows: x[k] holds element k of each. */
+struct tile {
+    vf x[RQ_MAX_GROUP];
+    size_t size;  /* of the group */
+    size_t lanes; /* that hold rows of the band; the others repeat its last */
+};
+
+static inline void load_tile(struct tile *tile, const rq_band *band, const float *values,
+                             size_t row, size_t group) {
+    const size_t first = group * band->encoding.option;
+    const size_t size = tile->size = rq_min(band->encoding.option, band->cols - first);
+    tile->lanes = rq_min(LANES, band->rows - row);
+
+    const float *rows[LANES];
+    for (size_t lane = 0; lane < LANES; lane++)
+        rows[lane] = values + (row + rq_min(lane, tile->lanes - 1)) * band->cols + first;
+
+    size_t k = 0;
+    for (; k + LANES <= size; k += LANES) {
+        vf square[LANES];
+        for (size_t lane = 0; lane < LANES; lane++)
+            square[lane] = vf_load(rows[lane] + k);
+        vf_transpose(square);
+        for (size_t i = 0; i < LANES; i++)
+            tile->x[k + i] = square[i];
+    }
+    for (; k < size; k++)
+        for (size_t lane = 0; lane < LANES; lane++)
+            tile->x[k][lane] = rows[lane][k];
+}
+
+static inline void tile_extremes(const struct tile *tile, vf *low, vf *high) {
+    vf least = vf_splat(INFINITY), most = -least;
+    for (size_t k = 0; k < tile->size; k++) {
+        least = vf_min(tile->x[k], least);
+        most = vf_max(tile->x[k], most);
+    }
+    *low = least;
+    *high = most;
+}
+
+/* Gives each of the tile's rows its lane of `x`, as f16, `stride` values apart. */
+static inline void scatter_f16(const struct tile *tile, uint16_t *to, size_t stride, vf x) {
+    const vh halves = vf_narrow(x);
+    for (size_t lane = 0; lane < tile->lanes; lane++)
+        to[lane * stride] = halves[lane];
+}

@@ -1,0 +1,47 @@
+#include "quant/unary.h"
+
+#include "quant/simd/scale.h"
+
+static void decode(const rq_band *band, rq_span span, float *values) {
+    const uint8_t *magnitudes = rq_unary_magnitudes(band, span.row);
+    const uint8_t *signs = rq_unary_signs(band, span.row);
+    const float scale = *rq_unary_scale(band, span.row);
+    for (size_t k = 0; k < span.end; k += LANES) {
+        unsigned negative = 0;
+        memcpy(&negative, signs + k / 8, LANES / 8);
+        vf_store(values + k,
+                 vf_negate_lanes(vf_from_int(vi_load_u8(magnitudes + k)) * scale, negative));
+    }
+}
+
+void RQ_SIMD(rq_unary_misses)(const float *x, size_t size, float inverse, float largest,
+                              float sums[RQ_SUM_LANES]) {
+    vf totals[RQ_SUM_LANES / LANES];
+    memcpy(totals, sums, sizeof totals);
+    for (size_t k = 0; k < size; k += RQ_SUM_LANES)
+        for (size_t i = 0; i < RQ_COUNT(totals); i++) {
+            const vf steps = vf_abs(vf_load(x + k + i * LANES)) * inverse;
+            const vf miss = steps - vf_round(vf_min(steps, vf_splat(largest)));
+            totals[i] = vf_fma(miss, miss, totals[i]);
+        }
+    memcpy(sums, totals, sizeof totals);
+}
+
+static void fit(const rq_band *band, const float *values, rq_method method) {
+    rq_unary_fit(band, values, method, RQ_SIMD_ISA);
+}
+
+static void round_span(const rq_band *band, rq_span span, const float *values) {
+    uint8_t *magnitudes = rq_unary_magnitudes(band, span.row);
+    uint8_t *signs = rq_unary_signs(band, span.row);
+    const float inverse = rq_inverse(*rq_unary_scale(band, span.row));
+    const float largest = (float)band->encoding.option;
+    for (size_t k = 0; k < span.end; k += LANES) {
+        const vf code = vf_nearest_code(vf_load(values + k) * inverse, -largest, largest);
+        const unsigned negative = vf_negative_lanes(code);
+        vi_store_low_bytes(magnitudes + k, vi_round(vf_abs(code)));
+        memcpy(signs + k / 8, &negative, LANES / 8);
+    }
+}
+
+const rq_kernels RQ_SIMD(rq_unary) = {decode, fit, round_span};

@@ -1,0 +1,31 @@
+/* unary: a weight is ± a magnitude times its row's scale, for engines that add an input that many
+ * times instead of multiplying. Each row also records its largest magnitude. */
+#pragma once
+
+#include "quant/codec.h"
+#include "quant/stats.h"
+
+static inline uint8_t *rq_unary_magnitudes(const rq_band *band, size_t row) {
+    return (uint8_t *)band->parts[0] + row * band->cols;
+}
+
+static inline size_t rq_unary_sign_bytes(const rq_band *band) {
+    return rq_ceil_div(band->cols, 64) * 8;
+}
+
+/* The words are little-endian, so column k is bit k mod 8 of byte k / 8. */
+static inline uint8_t *rq_unary_signs(const rq_band *band, size_t row) {
+    return (uint8_t *)band->parts[1] + row * rq_unary_sign_bytes(band);
+}
+
+static inline float *rq_unary_scale(const rq_band *band, size_t row) {
+    return (float *)band->parts[2] + row;
+}
+
+/* Adds each value's squared distance from its magnitude, in steps, to sums[k mod RQ_SUM_LANES]. */
+typedef void rq_unary_misses(const float *x, size_t size, float inverse, float largest,
+                             float sums[RQ_SUM_LANES]);
+RQ_DECLARE_SIMD(rq_unary_misses, rq_unary_misses);
+
+void rq_unary_fit(const rq_band *band, const float *values, rq_method method, rq_isa isa);
+RQ_DECLARE_SIMD(extern const rq_kernels, rq_unary);
