@@ -6,14 +6,11 @@
 #include <xxh_x86dispatch.h> /* redirects the calls to the widest vectors that the CPU has */
 #endif
 
-#include "base/error.h"
+#include "base/file.h"
 
 /* A state that is ready for XXH3_64bits_update. Free it with XXH3_freeState. */
-static inline XXH3_state_t *rq_hash_begin(rq_error *error) {
-    XXH3_state_t *state = XXH3_createState();
-    if (state)
-        XXH3_64bits_reset(state);
-    else
-        rq_fail_memory(error);
-    return state;
-}
+XXH3_state_t *rq_hash_begin(rq_error *error);
+
+/* Hashes a stretch of a file. The same bytes are fed to `also`, unless it is NULL. */
+bool rq_hash_extent(const rq_file *file, uint64_t offset, uint64_t size, uint64_t *hash,
+                    XXH3_state_t *also, rq_error *error);

@@ -1,0 +1,99 @@
+#include "formats/checkpoint.h"
+
+#include <string.h>
+
+#include "formats/config.h"
+#include "formats/directory.h"
+#include "formats/hf.h"
+#include "formats/names.h"
+
+static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_error *error) {
+    const char *converted;
+    checkpoint->path = rq_arena_printf(&checkpoint->arena, error, "%s", path);
+    if (!checkpoint->path || !rq_directory_locate(path, &checkpoint->arena, &converted, error))
+        return false;
+    return converted ? rq_directory_read(checkpoint, converted, error)
+                     : rq_hf_read(checkpoint, error);
+}
+
+rq_checkpoint *rq_checkpoint_open(const char *path, rq_error *error) {
+    rq_arena arena = {0};
+    rq_checkpoint *checkpoint = rq_arena_alloc(&arena, 1, sizeof *checkpoint, error);
+    if (!checkpoint)
+        return NULL;
+    checkpoint->arena = arena;
+    if (read_any_format(checkpoint, path, error))
+        return checkpoint;
+    rq_checkpoint_close(checkpoint);
+    return NULL;
+}
+
+void rq_checkpoint_close(rq_checkpoint *checkpoint) {
+    if (!checkpoint)
+        return;
+    cJSON_Delete(checkpoint->config);
+    rq_arena_free(&checkpoint->arena);
+}
+
+bool rq_checkpoint_add(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error) {
+    rq_tensor *tensors = rq_arena_grow(&checkpoint->arena, checkpoint->tensors,
+                                       checkpoint->tensor_count, sizeof *tensors, error);
+    if (!tensors)
+        return false;
+    checkpoint->tensors = tensors;
+    tensors[checkpoint->tensor_count++] = *tensor;
+    return true;
+}
+
+static int compare_tensors(const void *a, const void *b) {
+    return strverscmp(((const rq_tensor *)a)->name, ((const rq_tensor *)b)->name);
+}
+
+bool rq_checkpoint_sort(rq_checkpoint *checkpoint, rq_error *error) {
+    rq_tensor *tensors = checkpoint->tensors;
+    if (!checkpoint->tensor_count)
+        return rq_fail(error, "%s: holds no tensors", checkpoint->path);
+    qsort(tensors, checkpoint->tensor_count, sizeof *tensors, compare_tensors);
+    for (size_t i = 1; i < checkpoint->tensor_count; i++)
+        if (strcmp(tensors[i - 1].name, tensors[i].name) == 0)
+            return rq_fail(error, "%s is stored twice, in %s and in %s", tensors[i].name,
+                           rq_tensor_path(&tensors[i - 1]), rq_tensor_path(&tensors[i]));
+    return true;
+}
+
+size_t rq_checkpoint_tensor_count(const rq_checkpoint *checkpoint) {
+    return checkpoint->tensor_count;
+}
+
+const rq_tensor *rq_checkpoint_tensor(const rq_checkpoint *checkpoint, size_t index) {
+    return index < checkpoint->tensor_count ? &checkpoint->tensors[index] : NULL;
+}
+
+const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name) {
+    return bsearch(&(rq_tensor){.name = name}, checkpoint->tensors, checkpoint->tensor_count,
+                   sizeof(rq_tensor), compare_tensors);
+}
+
+const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name) {
+    const rq_tensor *tensor = rq_checkpoint_find(checkpoint, name);
+    if (tensor || !rq_config_ties_embeddings(checkpoint->config))
+        return tensor;
+    if (strcmp(name, RQ_HEAD_NAME) == 0)
+        return rq_checkpoint_find(checkpoint, RQ_EMBEDDING_NAME);
+    return strcmp(name, RQ_EMBEDDING_NAME) == 0 ? rq_checkpoint_find(checkpoint, RQ_HEAD_NAME)
+                                                : NULL;
+}
+
+uint64_t rq_checkpoint_bytes(const rq_checkpoint *checkpoint) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        bytes += rq_tensor_bytes(&checkpoint->tensors[i]);
+    return bytes;
+}
+
+uint64_t rq_checkpoint_parameters(const rq_checkpoint *checkpoint) {
+    uint64_t count = 0;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        count += rq_shape_count(&checkpoint->tensors[i].shape);
+    return count;
+}

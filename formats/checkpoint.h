@@ -1,0 +1,29 @@
+/* Every source opens as one checkpoint: a config, side files and logical tensors under Hugging
+ * Face's names. Formats differ only in the reader that fills it in. */
+#pragma once
+
+#include "base/json.h"
+#include "formats/tensor.h"
+
+struct rq_checkpoint {
+    rq_arena arena; /* holds everything here but the config */
+    const char *path;
+    const char *format;
+    const char *name;      /* the model's, with no path in it */
+    const char *directory; /* of the side files */
+    rq_names side_files;
+    cJSON *config;      /* NULL if there is none */
+    rq_tensor *tensors; /* by name, with numbers in numeric order */
+    size_t tensor_count;
+};
+
+uint64_t rq_checkpoint_bytes(const rq_checkpoint *checkpoint);
+uint64_t rq_checkpoint_parameters(const rq_checkpoint *checkpoint);
+
+/* Like rq_checkpoint_find, but where the config ties the embedding and the head and only one of
+ * them is stored, that one answers to both names. */
+const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name);
+
+/* For readers: each adds its tensors, then sorts them, which refuses a repeated name. */
+bool rq_checkpoint_add(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error);
+bool rq_checkpoint_sort(rq_checkpoint *checkpoint, rq_error *error);

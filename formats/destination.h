@@ -1,0 +1,18 @@
+/* Where a conversion may write: nothing of the user's is ever replaced. */
+#pragma once
+
+#include "formats/checkpoint.h"
+
+/* Where files are moved in one by one, they are built in a folder of the first name, and the
+ * manifest waits under the second until they have all arrived. */
+#define RQ_STAGING_NAME ".requant-partial"
+#define RQ_PENDING_NAME ".requant-pending"
+
+/* Succeeds if `path` is absent or empty or, with `force`, a converted model and nothing else. */
+bool rq_destination_check(const char *path, bool force, rq_error *error);
+
+/* Refuses a destination that is the source, or holds any of its files. */
+bool rq_destination_check_apart(const char *path, const rq_checkpoint *source, rq_error *error);
+
+/* Whether a directory entry is one that even an empty destination may have. */
+bool rq_destination_ignores(const char *name);

@@ -1,0 +1,144 @@
+#include "formats/directory.h"
+
+#include <string.h>
+
+#include "base/hash.h"
+#include "formats/manifest.h"
+#include "formats/safetensors.h"
+
+static const char *const own_files[] = {
+    RQ_MANIFEST_NAME, "config.json", "globals*.safetensors", "layer[0-9]*.safetensors", NULL,
+};
+
+bool rq_directory_locate(const char *path, rq_arena *arena, const char **directory,
+                         rq_error *error) {
+    *directory = NULL;
+    const bool is_directory = rq_is_directory(path);
+    if (!is_directory && !(rq_exists(path) && rq_matches_any(rq_path_name(path), own_files)))
+        return true;
+    const char *candidate = is_directory ? rq_arena_printf(arena, error, "%s", path)
+                                         : rq_path_parent(arena, path, error);
+    const char *manifest =
+        candidate ? rq_path_join(arena, candidate, RQ_MANIFEST_NAME, error) : NULL;
+    const char *globals = manifest ? rq_path_join(arena, candidate, RQ_GLOBALS_NAME, error) : NULL;
+    if (!globals)
+        return false;
+
+    /* Other programs write a manifest.json too, and either of our two signs may be damaged. */
+    bool ours = rq_exists(manifest);
+    if (ours && !rq_exists(globals)) {
+        cJSON *json = rq_json_load(manifest, &(rq_error){0});
+        ours = rq_json_string_is(json, "format", "requant");
+        cJSON_Delete(json);
+    }
+    if (ours)
+        *directory = candidate;
+    return true;
+}
+
+static bool locate_parts(rq_tensor *tensor, const rq_safetensors *header, const rq_file *file,
+                         rq_error *error) {
+    for (int part = 0; part < rq_part_count(tensor->encoding); part++) {
+        const rq_part layout = rq_part_of(tensor->encoding, part, 0);
+        const rq_shape shape = rq_part_shape(tensor->encoding, part, &tensor->shape);
+        const rq_entry *entry = rq_safetensors_find(header, tensor->name, layout.suffix);
+        if (!entry || entry->dtype != layout.dtype || !rq_shape_equal(&entry->shape, &shape))
+            return rq_fail(error, "%s: the manifest disagrees: it expects %s%s as %s %s",
+                           file->path, tensor->name, layout.suffix, rq_dtype_name(layout.dtype),
+                           rq_shape_label(&shape).text);
+        tensor->parts[part] = (rq_extent){file, entry->offset};
+    }
+    return true;
+}
+
+static int name_against_tensor(const void *name, const void *tensor) {
+    return strverscmp(name, ((const rq_listed_tensor *)tensor)->name);
+}
+
+/* Parts alone cannot tell an int4 width of 7 from one of 8, so the file repeats each shape. */
+static bool check_metadata(const rq_listed_tensor *tensors, size_t count,
+                           const rq_safetensors *header, const rq_file *file, rq_error *error) {
+    if (!rq_json_get(header->metadata, RQ_FILE_MARK))
+        return rq_fail(error, "%s: not a file of a converted model", file->path);
+    size_t described = 0;
+    for (const cJSON *item = header->metadata->child; item; item = item->next) {
+        const rq_listed_tensor *tensor =
+            bsearch(item->string, tensors, count, sizeof *tensors, name_against_tensor);
+        if (!tensor)
+            continue;
+        const rq_label expected = rq_describe(tensor->encoding, &tensor->shape);
+        if (!cJSON_IsString(item) || strcmp(item->valuestring, expected.text) != 0)
+            return rq_fail(error, "%s: the manifest disagrees: it calls %s %s", file->path,
+                           tensor->name, expected.text);
+        described++;
+    }
+    return described == count ||
+           rq_fail(error,
+                   "%s: the manifest disagrees: it lists tensors that are not described here",
+                   file->path);
+}
+
+static bool add_tensors(rq_checkpoint *checkpoint, const rq_listed_tensor *listed, size_t count,
+                        const rq_safetensors *header, const rq_file *file, rq_error *error) {
+    size_t parts = 0;
+    for (size_t i = 0; i < count; i++) {
+        rq_tensor tensor = {listed[i].name, listed[i].shape, listed[i].encoding,
+                            .xxh3 = listed[i].xxh3};
+        if (!locate_parts(&tensor, header, file, error) ||
+            !rq_checkpoint_add(checkpoint, &tensor, error))
+            return false;
+        parts += (size_t)rq_part_count(tensor.encoding);
+    }
+    if (parts != header->count)
+        return rq_fail(error,
+                       "%s: the manifest disagrees: it lists %zu parts, and the file holds %zu",
+                       file->path, parts, header->count);
+    return check_metadata(listed, count, header, file, error);
+}
+
+/* A changed config or tokenizer would give wrong answers in silence, so these are hashed at once.
+ */
+static bool add_side_file(rq_checkpoint *checkpoint, const rq_listed_file *listed,
+                          const rq_file *file, rq_error *error) {
+    uint64_t hash;
+    if (!rq_hash_extent(file, 0, file->size, &hash, NULL, error))
+        return false;
+    if (hash != listed->xxh3)
+        return rq_fail(error,
+                       "%s: damaged or edited: its hash is not the manifest's; convert again",
+                       file->path);
+    return rq_names_add(&checkpoint->side_files, &checkpoint->arena, listed->name, error);
+}
+
+static bool read_file(rq_checkpoint *checkpoint, const rq_manifest *manifest,
+                      const rq_listed_file *entry, rq_error *error) {
+    const char *path = rq_path_join(&checkpoint->arena, checkpoint->directory, entry->name, error);
+    rq_file *file = rq_arena_alloc(&checkpoint->arena, 1, sizeof *file, error);
+    if (!path || !file || !rq_file_stat(file, path, error))
+        return false;
+    size_t count;
+    const rq_listed_tensor *listed = rq_manifest_tensors_in(manifest, entry->name, &count);
+    if (!count && !rq_ends_with(path, ".safetensors"))
+        return add_side_file(checkpoint, entry, file, error);
+
+    rq_safetensors header = {0};
+    const bool ok = rq_safetensors_read(&header, file, error) &&
+                    add_tensors(checkpoint, listed, count, &header, file, error);
+    rq_safetensors_free(&header);
+    return ok;
+}
+
+bool rq_directory_read(rq_checkpoint *checkpoint, const char *directory, rq_error *error) {
+    rq_manifest manifest;
+    const char *path = rq_path_join(&checkpoint->arena, directory, RQ_MANIFEST_NAME, error);
+    if (!path || !rq_manifest_read(&manifest, &checkpoint->arena, path, error))
+        return false;
+    checkpoint->format = "requant";
+    checkpoint->name = manifest.source_name;
+    checkpoint->directory = directory;
+    for (size_t i = 0; i < manifest.file_count; i++)
+        if (!read_file(checkpoint, &manifest, &manifest.files[i], error))
+            return false;
+    return rq_checkpoint_sort(checkpoint, error) &&
+           rq_json_load_optional(directory, "config.json", &checkpoint->config, error);
+}

@@ -1,0 +1,165 @@
+#include "formats/hf.h"
+
+#include <string.h>
+
+#include "formats/config.h"
+#include "formats/manifest.h"
+#include "formats/names.h"
+#include "formats/safetensors.h"
+
+static const char *const side_files[] = {
+    "config.json",       "*_config.json",
+    "tokenizer.*",       "special_tokens_map.json",
+    "added_tokens.json", "vocab.*",
+    "merges.txt",        "*.model",
+    "*.tiktoken",        "tekken.json",
+    "params.json",       "chat_template.*",
+    "LICEN[CS]E*",       "[Ll]icen[cs]e*",
+    "NOTICE*",           "Notice*",
+    "USE_POLICY*",       NULL,
+};
+
+/* Parts of a quantized weight, which would be nonsense if taken for weights themselves. */
+static const char *const packed_parts[] = {
+    "*.qweight", "*.weight_packed", "*.weight_scale", "*_scale_inv", "*.biases",
+    "*.absmax",  "*.SCB",           "*_proj_blocks",  NULL,
+};
+
+static bool refuse_quantized_config(const rq_checkpoint *checkpoint, rq_error *error) {
+    const cJSON *settings = rq_config_get(checkpoint->config, "quantization_config");
+    if (!cJSON_IsObject(settings))
+        settings = rq_config_get(checkpoint->config, "quantization");
+    if (!cJSON_IsObject(settings) || !settings->child)
+        return true;
+    const char *method = rq_json_string(settings, "quant_method");
+    if (!method)
+        method = rq_json_get(settings, "group_size") ? "MLX" : "an unnamed method";
+    return rq_fail(error,
+                   "%s: quantized with %s, which this version does not read; start from the "
+                   "unquantized checkpoint",
+                   checkpoint->path, method);
+}
+
+static bool refuse_packed(const rq_entry *entry, const rq_file *file, rq_error *error) {
+    const bool integer_weight = !rq_dtype_is_float(entry->dtype) && entry->shape.rank >= 2 &&
+                                rq_ends_with(entry->name, ".weight");
+    if (integer_weight || rq_dtype_is_code(entry->dtype) ||
+        rq_matches_any(entry->name, packed_parts))
+        return rq_fail(error,
+                       "%s: %s (%s) belongs to a quantization that this version does not read; "
+                       "start from the unquantized checkpoint",
+                       file->path, entry->name, rq_dtype_name(entry->dtype));
+    return true;
+}
+
+static bool add_entries(rq_checkpoint *checkpoint, const rq_safetensors *header,
+                        const rq_file *file, rq_error *error) {
+    if (rq_json_get(header->metadata, RQ_FILE_MARK))
+        return rq_fail(error, "%s: not a finished model: no manifest.json beside it lists it",
+                       file->path);
+    for (const rq_entry *entry = header->entries; entry < header->entries + header->count;
+         entry++) {
+        const rq_tensor tensor = {
+            .name = rq_logical_name(&checkpoint->arena, entry->name, error),
+            .shape = entry->shape,
+            .encoding = rq_plain_encoding(entry->dtype),
+            .parts = {{file, entry->offset}},
+        };
+        if (!tensor.name || !refuse_packed(entry, file, error) ||
+            !rq_checkpoint_add(checkpoint, &tensor, error))
+            return false;
+    }
+    return true;
+}
+
+static bool read_shard(rq_checkpoint *checkpoint, const char *name, rq_error *error) {
+    const char *path = rq_path_join(&checkpoint->arena, checkpoint->directory, name, error);
+    rq_file *file = rq_arena_alloc(&checkpoint->arena, 1, sizeof *file, error);
+    rq_safetensors header = {0};
+    const bool ok = path && file && rq_file_stat(file, path, error) &&
+                    rq_safetensors_read(&header, file, error) &&
+                    add_entries(checkpoint, &header, file, error);
+    rq_safetensors_free(&header);
+    return ok;
+}
+
+static bool check_index(rq_checkpoint *checkpoint, const rq_hf_files *files, rq_error *error) {
+    const cJSON *item;
+    cJSON_ArrayForEach(item, rq_json_get(files->index, "weight_map")) {
+        const char *name = rq_logical_name(&checkpoint->arena, item->string, error);
+        if (!name)
+            return false;
+        if (!rq_checkpoint_find_tied(checkpoint, name))
+            return rq_fail(error,
+                           "%s: it puts %s in %s, but no shard holds it; the index looks stale",
+                           files->index_path, item->string, item->valuestring);
+    }
+    return true;
+}
+
+static bool read_weights(rq_checkpoint *checkpoint, const rq_names *listing, const char *chosen,
+                         rq_error *error) {
+    rq_hf_files files = {0};
+    bool ok =
+        rq_hf_find_files(&files, &checkpoint->arena, checkpoint->directory, listing, chosen, error);
+    for (size_t i = 0; ok && i < files.shards.count; i++)
+        ok = read_shard(checkpoint, files.shards.names[i], error);
+    ok = ok && rq_checkpoint_sort(checkpoint, error) && check_index(checkpoint, &files, error);
+    cJSON_Delete(files.index);
+    return ok;
+}
+
+static bool list_side_files(rq_checkpoint *checkpoint, const rq_names *listing, rq_error *error) {
+    for (size_t i = 0; i < listing->count; i++) {
+        const char *name = listing->names[i];
+        if (name[0] == '.' || !rq_matches_any(name, side_files) ||
+            rq_ends_with(name, ".safetensors") ||
+            rq_utf8_valid_prefix(name, strlen(name)) < strlen(name))
+            continue;
+        const char *path = rq_path_join(&checkpoint->arena, checkpoint->directory, name, error);
+        if (!path || (!rq_is_directory(path) &&
+                      !rq_names_add(&checkpoint->side_files, &checkpoint->arena, name, error)))
+            return false;
+    }
+    return true;
+}
+
+/* The directory's name or, in a cache's "models--ORG--NAME/snapshots/COMMIT", the repository's. */
+static const char *directory_title(rq_checkpoint *checkpoint, rq_error *error) {
+    char *path = rq_path_resolve(&checkpoint->arena, checkpoint->directory, error);
+    if (!path)
+        return NULL;
+    char *repository = strstr(path, "/models--");
+    char *snapshots = repository ? strstr(repository, "/snapshots/") : NULL;
+    if (!snapshots)
+        return rq_path_name(path);
+    *snapshots = '\0';
+    const char *name = repository + strlen("/models--"), *dashes = strstr(name, "--");
+    return rq_path_name(dashes ? dashes + 2 : name);
+}
+
+bool rq_hf_read(rq_checkpoint *checkpoint, rq_error *error) {
+    const char *path = checkpoint->path, *chosen = NULL;
+    checkpoint->format = "safetensors";
+    checkpoint->directory = path;
+    if (!rq_is_directory(path)) {
+        chosen = rq_path_name(path);
+        checkpoint->directory = rq_path_parent(&checkpoint->arena, path, error);
+        if (!checkpoint->directory || !rq_file_stat(&(rq_file){0}, path, error))
+            return false;
+    }
+    rq_names listing;
+    if (!rq_list_directory(&listing, &checkpoint->arena, checkpoint->directory, error) ||
+        !rq_json_load_optional(checkpoint->directory, "config.json", &checkpoint->config, error) ||
+        !refuse_quantized_config(checkpoint, error) ||
+        !read_weights(checkpoint, &listing, chosen, error))
+        return false;
+
+    /* A lone file's neighbours have nothing to do with it. */
+    if (chosen && !checkpoint->config) {
+        checkpoint->name = chosen;
+        return true;
+    }
+    checkpoint->name = directory_title(checkpoint, error);
+    return checkpoint->name && list_side_files(checkpoint, &listing, error);
+}

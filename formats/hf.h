@@ -1,0 +1,18 @@
+/* Hugging Face checkpoints: one safetensors file, or shards with an index. */
+#pragma once
+
+#include "formats/checkpoint.h"
+
+/* Fills in a checkpoint from its `path`. */
+bool rq_hf_read(rq_checkpoint *checkpoint, rq_error *error);
+
+/* The files in a directory that make up one model. */
+typedef struct rq_hf_files {
+    rq_names shards;
+    const char *index_path; /* NULL for a single file */
+    cJSON *index;           /* the caller deletes it, after a failure too */
+} rq_hf_files;
+
+/* `chosen` is the file that the user named, or NULL. `listing` is the directory's. */
+bool rq_hf_find_files(rq_hf_files *files, rq_arena *arena, const char *directory,
+                      const rq_names *listing, const char *chosen, rq_error *error);

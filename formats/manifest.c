@@ -1,0 +1,215 @@
+#include "formats/manifest.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "formats/safetensors.h"
+#include "formats/tiling.h"
+
+enum { HASH_DIGITS = 16 };
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const rq_listed_file *)a)->name, ((const rq_listed_file *)b)->name);
+}
+
+static int by_file(const void *left, const void *right) {
+    const rq_listed_tensor *a = left, *b = right;
+    const int order = strcmp(a->file, b->file);
+    return order ? order : strverscmp(a->name, b->name);
+}
+
+static bool parse_hash(const cJSON *json, uint64_t *hash) {
+    const char *digits = cJSON_GetStringValue(json);
+    if (!digits || strspn(digits, "0123456789abcdef") != HASH_DIGITS || digits[HASH_DIGITS])
+        return false;
+    *hash = strtoull(digits, NULL, 16);
+    return true;
+}
+
+static bool check_readable(const cJSON *json, rq_error *error) {
+    uint64_t version;
+    if (!rq_json_string_is(json, "format", "requant") ||
+        !rq_json_uint(rq_json_get(json, "version"), &version) || !version)
+        return rq_fail(error, "not a requant manifest");
+    if (version > RQ_FORMAT_VERSION)
+        return rq_fail(error, "format version %" PRIu64 " needs a newer requant", version);
+    const cJSON *features = rq_json_get(json, "requires");
+    if (!cJSON_IsArray(features))
+        return rq_fail(error, "it has no list under 'requires'");
+    if (features->child)
+        return rq_fail(error, "the feature '%s' needs a newer requant",
+                       cJSON_IsString(features->child) ? features->child->valuestring : "?");
+    return true;
+}
+
+static bool parse_files(rq_manifest *manifest, rq_arena *arena, const cJSON *json,
+                        rq_error *error) {
+    if (!cJSON_IsObject(json))
+        return rq_fail(error, "it lists no files");
+    manifest->files =
+        rq_arena_alloc(arena, (size_t)cJSON_GetArraySize(json), sizeof(rq_listed_file), error);
+    if (!manifest->files)
+        return false;
+    for (const cJSON *item = json->child; item; item = item->next) {
+        rq_listed_file *file = &manifest->files[manifest->file_count++];
+        if (!(file->name = rq_arena_printf(arena, error, "%s", item->string)))
+            return false;
+        if (!rq_is_plain_name(file->name))
+            return rq_fail(error, "the file '%s' is not inside the directory", file->name);
+        if (!rq_json_uint(rq_json_get(item, "bytes"), &file->bytes) ||
+            !parse_hash(rq_json_get(item, "xxh3"), &file->xxh3))
+            return rq_fail(error, "%s: its size or hash is malformed", file->name);
+    }
+    qsort(manifest->files, manifest->file_count, sizeof(rq_listed_file), by_name);
+    for (size_t i = 1; i < manifest->file_count; i++)
+        if (by_name(&manifest->files[i - 1], &manifest->files[i]) == 0)
+            return rq_fail(error, "%s is listed twice", manifest->files[i].name);
+    return true;
+}
+
+static bool is_quantizable(const rq_shape *shape) {
+    return (shape->rank == 2 || shape->rank == 3) && rq_shape_count(shape) &&
+           shape->dims[shape->rank - 1] <= RQ_MAX_COLS;
+}
+
+static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, const cJSON *json,
+                         rq_error *error) {
+    const rq_listed_file key = {.name = rq_json_string(json, "file")}, *file = NULL;
+    if (key.name)
+        file = bsearch(&key, manifest->files, manifest->file_count, sizeof key, by_name);
+    if (!file)
+        return rq_fail(error, "its file is not among the manifest's files");
+    tensor->file = file->name;
+
+    const char *encoding = rq_json_string(json, "encoding");
+    if (!rq_encoding_parse(encoding ? encoding : "", &tensor->encoding, error) ||
+        !rq_shape_from_json(rq_json_get(json, "shape"), &tensor->shape, error))
+        return false;
+    if (tensor->encoding.codec != &rq_plain && !is_quantizable(&tensor->shape))
+        return rq_fail(error, "%s is impossible",
+                       rq_describe(tensor->encoding, &tensor->shape).text);
+
+    const cJSON *hashes = rq_json_get(json, "xxh3");
+    const int parts = rq_part_count(tensor->encoding);
+    bool ok = cJSON_IsArray(hashes) && cJSON_GetArraySize(hashes) == parts;
+    for (int part = 0; ok && part < parts; part++)
+        ok = parse_hash(cJSON_GetArrayItem(hashes, part), &tensor->xxh3[part]);
+    return ok || rq_fail(error, "it needs one hash for each of its %d parts", parts);
+}
+
+static bool parse_tensors(rq_manifest *manifest, rq_arena *arena, const cJSON *json,
+                          rq_error *error) {
+    if (!cJSON_IsObject(json))
+        return rq_fail(error, "it lists no tensors");
+    manifest->tensors =
+        rq_arena_alloc(arena, (size_t)cJSON_GetArraySize(json), sizeof(rq_listed_tensor), error);
+    if (!manifest->tensors)
+        return false;
+    for (const cJSON *item = json->child; item; item = item->next) {
+        rq_listed_tensor *tensor = &manifest->tensors[manifest->tensor_count++];
+        tensor->name = rq_arena_printf(arena, error, "%s", item->string);
+        if (!tensor->name || !parse_tensor(tensor, manifest, item, error))
+            return rq_fail_in(error, "%.200s", item->string);
+    }
+    qsort(manifest->tensors, manifest->tensor_count, sizeof(rq_listed_tensor), by_file);
+    return true;
+}
+
+bool rq_manifest_read(rq_manifest *manifest, rq_arena *arena, const char *path, rq_error *error) {
+    *manifest = (rq_manifest){0};
+    cJSON *json = rq_json_load(path, error);
+    if (!json)
+        return false;
+    const char *name = rq_json_string(rq_json_get(json, "source"), "name");
+    const bool ok = check_readable(json, error) &&
+                    parse_files(manifest, arena, rq_json_get(json, "files"), error) &&
+                    parse_tensors(manifest, arena, rq_json_get(json, "tensors"), error) &&
+                    (manifest->source_name = rq_arena_printf(arena, error, "%s", name ? name : ""));
+    cJSON_Delete(json);
+    return ok || rq_fail_in(error, "%s", path);
+}
+
+const rq_listed_tensor *rq_manifest_tensors_in(const rq_manifest *manifest, const char *file,
+                                               size_t *count) {
+    size_t first = 0;
+    for (size_t end = manifest->tensor_count; first < end;) {
+        const size_t middle = (first + end) / 2;
+        if (strcmp(manifest->tensors[middle].file, file) < 0)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    const rq_listed_tensor *run = manifest->tensors + first;
+    for (*count = 0;
+         first + *count < manifest->tensor_count && strcmp(run[*count].file, file) == 0;)
+        ++*count;
+    return run;
+}
+
+rq_label rq_describe(rq_encoding encoding, const rq_shape *shape) {
+    rq_label label;
+    snprintf(label.text, sizeof label.text, "%.30s %.150s", rq_encoding_label(encoding).text,
+             rq_shape_label(shape).text);
+    return label;
+}
+
+void rq_stats_to_json(rq_json_builder *json, cJSON *parent, const rq_stats *stats) {
+    rq_json_add_number(json, parent, "sqnr_db", rq_sqnr_db(stats));
+    rq_json_add_number(json, parent, "max_abs_error", rq_max_abs_error(stats));
+}
+
+static void add_hash(rq_json_builder *json, cJSON *parent, const char *key, uint64_t hash) {
+    char digits[HASH_DIGITS + 1];
+    snprintf(digits, sizeof digits, "%016" PRIx64, hash);
+    rq_json_add_string(json, parent, key, digits);
+}
+
+static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {
+    cJSON *source = rq_json_add_object(json, json->root, "source");
+    rq_json_add_string(json, source, "format", manifest->source_format);
+    rq_json_add_string(json, source, "name", manifest->source_name);
+    cJSON *recipe = rq_json_add_object(json, json->root, "recipe");
+    rq_json_add_string(json, recipe, "preset", manifest->preset);
+    cJSON *rules = rq_json_add_array(json, recipe, "rules");
+    for (size_t i = 0; i < manifest->rule_count; i++)
+        rq_json_add_string(json, rules, NULL, manifest->rules[i]);
+    rq_json_add_string(json, recipe, "method", manifest->method);
+}
+
+static void add_tensor(rq_json_builder *json, cJSON *tensors, const rq_listed_tensor *tensor) {
+    cJSON *item = rq_json_add_object(json, tensors, tensor->name);
+    rq_json_add_string(json, item, "file", tensor->file);
+    rq_shape_to_json(json, item, &tensor->shape);
+    rq_json_add_string(json, item, "encoding", rq_encoding_label(tensor->encoding).text);
+    cJSON *hashes = rq_json_add_array(json, item, "xxh3");
+    for (int part = 0; part < rq_part_count(tensor->encoding); part++)
+        add_hash(json, hashes, NULL, tensor->xxh3[part]);
+    rq_stats_to_json(json, item, &tensor->stats);
+}
+
+bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error) {
+    rq_json_builder json = rq_json_begin();
+    rq_json_add_string(&json, json.root, "format", "requant");
+    rq_json_add_uint(&json, json.root, "version", RQ_FORMAT_VERSION);
+    rq_json_add_array(&json, json.root, "requires");
+    add_origin(&json, manifest);
+
+    qsort(manifest->files, manifest->file_count, sizeof(rq_listed_file), by_name);
+    cJSON *files = rq_json_add_object(&json, json.root, "files");
+    for (size_t i = 0; i < manifest->file_count; i++) {
+        cJSON *item = rq_json_add_object(&json, files, manifest->files[i].name);
+        rq_json_add_uint(&json, item, "bytes", manifest->files[i].bytes);
+        add_hash(&json, item, "xxh3", manifest->files[i].xxh3);
+    }
+    cJSON *tensors = rq_json_add_object(&json, json.root, "tensors");
+    for (size_t i = 0; i < manifest->tensor_count; i++)
+        add_tensor(&json, tensors, &manifest->tensors[i]);
+
+    rq_arena scratch = {0};
+    const char *text = rq_json_finish(&json, true, &scratch, error);
+    const bool ok = text && rq_write_new(path, text, strlen(text), error);
+    rq_arena_free(&scratch);
+    return ok;
+}

@@ -1,0 +1,53 @@
+/* manifest.json: the one description of a converted directory. docs/format.md specifies it. */
+#pragma once
+
+#include "base/file.h"
+#include "base/json.h"
+#include "quant/encoding.h"
+#include "quant/stats.h"
+
+#define RQ_MANIFEST_NAME "manifest.json"
+#define RQ_GLOBALS_NAME "globals.safetensors"
+/* The key in `__metadata__` that marks a safetensors file as ours. The others are tensors'. */
+#define RQ_FILE_MARK "__requant__"
+
+enum { RQ_FORMAT_VERSION = 1 };
+
+typedef struct rq_listed_file {
+    const char *name;
+    uint64_t bytes, xxh3;
+} rq_listed_file;
+
+typedef struct rq_listed_tensor {
+    const char *name, *file;
+    rq_shape shape;
+    rq_encoding encoding;
+    uint64_t xxh3[RQ_MAX_PARTS];
+    rq_stats stats; /* written, and not read back */
+} rq_listed_tensor;
+
+typedef struct rq_manifest {
+    const char *source_format, *source_name;
+    const char *preset, *method; /* the recipe is written, and not read back */
+    const char *const *rules;
+    size_t rule_count;
+    rq_listed_file *files; /* by name */
+    size_t file_count;
+    rq_listed_tensor *tensors; /* when read: by file */
+    size_t tensor_count;
+} rq_manifest;
+
+/* Everything is allocated in `arena`. On success, each tensor's file is among `files`. */
+bool rq_manifest_read(rq_manifest *manifest, rq_arena *arena, const char *path, rq_error *error);
+/* Sorts `files`, and syncs what it writes. */
+bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error);
+
+/* The run of tensors that a file holds, in a manifest that was read. */
+const rq_listed_tensor *rq_manifest_tensors_in(const rq_manifest *manifest, const char *file,
+                                               size_t *count);
+
+/* What a file's `__metadata__` says of a tensor: "int4:g64 [1536, 576]". */
+rq_label rq_describe(rq_encoding encoding, const rq_shape *shape);
+
+/* Adds `sqnr_db`, which is null where nothing was lost, and `max_abs_error`. */
+void rq_stats_to_json(rq_json_builder *json, cJSON *parent, const rq_stats *stats);

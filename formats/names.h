@@ -1,0 +1,28 @@
+/* What a tensor's name says about it. */
+#pragma once
+
+#include "formats/tensor.h"
+
+#define RQ_LAYER_PREFIX "model.layers."
+#define RQ_EMBEDDING_NAME "model.embed_tokens.weight"
+#define RQ_HEAD_NAME "lm_head.weight"
+
+/* Gives the language model the prefix "model.", whatever a multimodal wrapper calls it. */
+const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error);
+
+typedef enum rq_role {
+    RQ_LINEAR,
+    RQ_EXPERT,    /* a routed expert's matrix, or a stack of them */
+    RQ_EMBEDDING, /* or the head */
+    RQ_DELICATE,  /* a matrix that presets keep: a router, a gate, a table that is no weight */
+    RQ_OTHER,     /* not a matrix of real numbers, so never quantized */
+} rq_role;
+
+rq_role rq_role_of(const rq_tensor *tensor);
+
+/* Masks and clamps may hold infinities; weights may not. */
+bool rq_may_be_infinite(const rq_tensor *tensor);
+
+/* The number after "model.layers." or, with `any_prefix`, the name's first number that stands
+ * between dots. -1 if there is none. */
+long rq_layer_of(const char *name, bool any_prefix);

@@ -1,0 +1,35 @@
+/* The header of a safetensors file: a little-endian u64 length, then that much JSON. */
+#pragma once
+
+#include "base/file.h"
+#include "base/json.h"
+#include "quant/dtype.h"
+
+enum { RQ_MAX_HEADER_BYTES = 100000000, RQ_MAX_NAME_BYTES = 1024 };
+
+typedef struct rq_entry {
+    const char *name;
+    rq_dtype dtype;
+    rq_shape shape;
+    uint64_t offset, bytes; /* from the start of the file */
+} rq_entry;
+
+typedef struct rq_safetensors {
+    rq_entry *entries; /* by name */
+    size_t count;
+    const cJSON *metadata;
+    cJSON *json;
+} rq_safetensors;
+
+/* Trusts nothing: on success, each entry's size fits its shape, and together they cover the rest
+ * of the file exactly. Call rq_safetensors_free either way. */
+bool rq_safetensors_read(rq_safetensors *header, const rq_file *file, rq_error *error);
+void rq_safetensors_free(rq_safetensors *header);
+
+/* The entry named `name` followed by `suffix`, or NULL. */
+const rq_entry *rq_safetensors_find(const rq_safetensors *header, const char *name,
+                                    const char *suffix);
+
+/* Refuses a shape whose size in bits, in any encoding, could overflow. */
+bool rq_shape_from_json(const cJSON *json, rq_shape *shape, rq_error *error);
+void rq_shape_to_json(rq_json_builder *json, cJSON *parent, const rq_shape *shape);

@@ -1,0 +1,127 @@
+#include "formats/tensor.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/hash.h"
+
+const char *rq_tensor_name(const rq_tensor *tensor) {
+    return tensor->name;
+}
+
+int rq_tensor_shape(const rq_tensor *tensor, const uint64_t **dims) {
+    *dims = tensor->shape.dims;
+    return tensor->shape.rank;
+}
+
+bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,
+                  rq_band *band, rq_error *error) {
+    *band = rq_window_band(window, tensor->encoding);
+    if (!rq_scratch_reserve(scratch, rq_band_bytes(band), error))
+        return false;
+    rq_band_place(band, scratch->data);
+    for (int part = 0; part < rq_part_count(tensor->encoding); part++) {
+        const rq_extent *extent = &tensor->parts[part];
+        const uint64_t offset = extent->offset + rq_window_offset(window, tensor->encoding, part);
+        if (!rq_file_read(extent->file, offset, rq_band_part_bytes(band, part), band->parts[part],
+                          error))
+            return false;
+    }
+    return true;
+}
+
+bool rq_tensor_read(const rq_tensor *tensor, uint64_t first_row, uint64_t count, float *values,
+                    rq_error *error) {
+    rq_shape leading = tensor->shape;
+    const size_t cols = leading.rank ? leading.dims[--leading.rank] : 1;
+    const size_t rows = rq_shape_count(&leading);
+    if (first_row > rows || count > rows - first_row)
+        return rq_fail_usage(error,
+                             "%s has %zu rows, so %" PRIu64 " cannot be read from row %" PRIu64,
+                             tensor->name, rows, count, first_row);
+
+    rq_window window = {.matrix_rows = leading.rank ? leading.dims[leading.rank - 1] : 1,
+                        .cols = cols};
+    const rq_isa isa = rq_isa_best();
+    rq_scratch scratch = {0};
+    bool ok = true;
+    for (size_t done = 0; ok && cols && done < count; done += window.rows) {
+        window.matrix = (first_row + done) / window.matrix_rows;
+        window.first_row = (first_row + done) % window.matrix_rows;
+        window.rows = rq_min(rq_min(count - done, window.matrix_rows - window.first_row),
+                             rq_ceil_div(RQ_MAX_COLS, cols));
+        rq_band band;
+        ok = rq_read_band(tensor, &window, &scratch, &band, error);
+        if (ok)
+            rq_decode(&band, values + done * cols, isa);
+    }
+    free(scratch.data);
+    return ok;
+}
+
+bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *context,
+                      rq_error *error) {
+    const rq_tiling tiling = rq_tiling_of(&tensor->shape, tensor->encoding, tensor->encoding);
+    const int hashed = tensor->xxh3 ? rq_part_count(tensor->encoding) : 0;
+    XXH3_state_t *hashes[RQ_MAX_PARTS] = {0};
+    rq_scratch scratch = {0};
+    bool ok = true;
+    for (int part = 0; ok && part < hashed; part++)
+        ok = (hashes[part] = rq_hash_begin(error));
+
+    for (size_t i = 0; ok && i < tiling.count; i++) {
+        const rq_window window = rq_tiling_window(&tiling, i);
+        rq_band band;
+        ok = rq_read_band(tensor, &window, &scratch, &band, error) &&
+             visit(context, &window, &band, error);
+        for (int part = 0; ok && part < hashed; part++)
+            XXH3_64bits_update(hashes[part], band.parts[part], rq_band_part_bytes(&band, part));
+    }
+
+    for (int part = 0; part < hashed; part++) {
+        if (ok && XXH3_64bits_digest(hashes[part]) != tensor->xxh3[part])
+            ok = rq_fail(error, "%s: %s is damaged: its hash is not the manifest's",
+                         rq_tensor_path(tensor), tensor->name);
+        XXH3_freeState(hashes[part]);
+    }
+    free(scratch.data);
+    return ok;
+}
+
+struct decoding {
+    float *values;
+    rq_isa isa;
+};
+
+static bool decode_band(void *context, const rq_window *window, const rq_band *band,
+                        rq_error *error) {
+    (void)error;
+    const struct decoding *decoding = context;
+    rq_decode(band, decoding->values + rq_window_start(window), decoding->isa);
+    return true;
+}
+
+bool rq_decode_tensor(const rq_tensor *tensor, float *values, rq_isa isa, rq_error *error) {
+    return rq_stream_tensor(tensor, decode_band, &(struct decoding){values, isa}, error);
+}
+
+bool rq_tensors_identical(const rq_tensor *a, const rq_tensor *b, bool *identical,
+                          rq_error *error) {
+    *identical =
+        rq_shape_equal(&a->shape, &b->shape) && rq_encoding_equal(a->encoding, b->encoding);
+    const rq_tiling tiling = rq_tiling_of(&a->shape, a->encoding, a->encoding);
+    rq_scratch scratch[2] = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && *identical && i < tiling.count; i++) {
+        const rq_window window = rq_tiling_window(&tiling, i);
+        rq_band bands[2];
+        ok = rq_read_band(a, &window, &scratch[0], &bands[0], error) &&
+             rq_read_band(b, &window, &scratch[1], &bands[1], error);
+        for (int part = 0; ok && part < rq_part_count(a->encoding); part++)
+            *identical &= memcmp(bands[0].parts[part], bands[1].parts[part],
+                                 rq_band_part_bytes(&bands[0], part)) == 0;
+    }
+    free(scratch[0].data);
+    free(scratch[1].data);
+    return ok;
+}

@@ -1,0 +1,33 @@
+/* How a tensor is cut into bands. The cut depends on the tensor alone, never on the thread count,
+ * so sums over bands come out the same everywhere. */
+#pragma once
+
+#include "quant/band.h"
+
+/* The widest matrix that is quantized, since a band holds whole rows. */
+enum { RQ_MAX_COLS = 1 << 20 };
+
+/* Rows of one matrix of a tensor. */
+typedef struct rq_window {
+    size_t matrix, matrix_rows;
+    size_t first_row, rows, cols;
+} rq_window;
+
+typedef struct rq_tiling {
+    size_t matrix_rows, cols;
+    size_t band_rows;
+    size_t strip_rows; /* a band is worked on in strips, which fit the cache as floats */
+    size_t count;
+} rq_tiling;
+
+/* A cut that suits a tensor of this shape in both encodings. Bands start on multiples of 32 rows.
+ * Between plain types, a tensor that is not a matrix of ordinary width is recut as one. */
+rq_tiling rq_tiling_of(const rq_shape *shape, rq_encoding a, rq_encoding b);
+rq_window rq_tiling_window(const rq_tiling *tiling, size_t index);
+
+/* The window's band, with its parts not yet placed. */
+rq_band rq_window_band(const rq_window *window, rq_encoding encoding);
+/* Where the window's share of a part starts within the whole tensor's. */
+uint64_t rq_window_offset(const rq_window *window, rq_encoding encoding, int part);
+/* How many values of the tensor come before the window. */
+uint64_t rq_window_start(const rq_window *window);
