@@ -1,0 +1,148 @@
+#include "runtime/text/chat.h"
+
+#include <string.h>
+
+#include "base/arith.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "runtime/text/jinja/render.h"
+#include "runtime/text/unicode.h"
+
+enum { MAX_TEMPLATE_BYTES = 1 << 20 };
+
+typedef struct chat_template {
+    const char *path;
+    rq_span source; /* NULL data where there is none */
+} chat_template;
+
+/* "chat_template" is a string, or a list of named ones of which "default" is for plain turns. */
+static const char *default_source(const cJSON *templates) {
+    const cJSON *entry;
+    cJSON_ArrayForEach(entry, templates) {
+        if (rq_json_string_is(entry, "name", "default"))
+            return rq_json_string(entry, "template");
+    }
+    return cJSON_GetStringValue(templates);
+}
+
+static bool read_from_json(chat_template *found, rq_arena *arena, rq_error *error) {
+    cJSON *json = rq_json_load(found->path, error);
+    const cJSON *templates = rq_json_get(json, "chat_template");
+    const char *source = default_source(templates);
+    bool ok = json;
+    if (source) {
+        found->source = (rq_span){rq_arena_printf(arena, error, "%s", source), strlen(source)};
+        ok = found->source.data;
+    } else if (templates) {
+        ok = rq_fail(error, "%s: chat_template has no default; use --raw to do without it",
+                     found->path);
+    }
+    cJSON_Delete(json);
+    return ok;
+}
+
+static bool read_from_jinja(chat_template *found, rq_arena *arena, rq_error *error) {
+    found->source.data =
+        rq_read_whole(arena, found->path, MAX_TEMPLATE_BYTES, &found->source.size, error);
+    return found->source.data;
+}
+
+static bool find_template(chat_template *found, const char *directory, rq_arena *arena,
+                          rq_error *error) {
+    static const struct {
+        const char *name;
+        bool (*read)(chat_template *found, rq_arena *arena, rq_error *error);
+    } places[] = {{"chat_template.jinja", read_from_jinja},
+                  {"tokenizer_config.json", read_from_json},
+                  {"chat_template.json", read_from_json}};
+    for (size_t i = 0; i < RQ_COUNT(places) && !found->source.data; i++) {
+        found->path = rq_path_join(arena, directory, places[i].name, error);
+        if (!found->path || (rq_exists(found->path) && !places[i].read(found, arena, error)))
+            return false;
+    }
+    return true;
+}
+
+static bool check_template(const chat_template *found, rq_error *error) {
+    if (found->source.size > MAX_TEMPLATE_BYTES)
+        return rq_fail(error, "it is longer than %d bytes", MAX_TEMPLATE_BYTES);
+    if (memchr(found->source.data, 0, found->source.size))
+        return rq_fail(error, "it holds zero bytes, so it is damaged or not UTF-8");
+    return rq_check_utf8(found->source, "it", error);
+}
+
+static rq_value add_message(rq_heap *heap, rq_value messages, const char *role,
+                            const char *content) {
+    if (!content)
+        return messages;
+    rq_binding *fields = rq_bind(heap, NULL, "role", rq_value_string(role));
+    fields = rq_bind(heap, fields, "content", rq_value_string(content));
+    return rq_value_append(heap, messages,
+                           (rq_value){.kind = RQ_VALUE_DICTIONARY, .fields = fields});
+}
+
+static rq_value token_text(rq_heap *heap, const rq_tokenizer *tokenizer, int32_t id) {
+    rq_span bytes;
+    bytes.data = rq_token_bytes(tokenizer, id, &bytes.size);
+    if (rq_utf8_valid_prefix(bytes.data, bytes.size) < bytes.size)
+        return rq_refusal(heap, "the token %d is not text", id);
+    return id < 0 ? (rq_value){0} : rq_value_string(bytes.data);
+}
+
+/* What transformers gives a template. */
+static rq_binding *bind_variables(rq_heap *heap, const rq_tokenizer *tokenizer, const char *system,
+                                  const char *user) {
+    static const char *const other_tokens[] = {"unk_token", "sep_token", "pad_token", "cls_token",
+                                               "mask_token"};
+    rq_binding *variables = NULL;
+    for (size_t i = 0; i < RQ_COUNT(other_tokens); i++)
+        variables = rq_bind(heap, variables, other_tokens[i],
+                            rq_refusal(heap, "%s is not supported", other_tokens[i]));
+
+    const rq_value messages =
+        add_message(heap, (rq_value){.kind = RQ_VALUE_LIST}, "system", system);
+    const rq_binding given[] = {
+        {.name = "messages", .value = add_message(heap, messages, "user", user)},
+        {.name = "add_generation_prompt", .value = rq_value_boolean(true)},
+        {.name = "tools", .value = {.kind = RQ_VALUE_NONE}},
+        {.name = "documents", .value = {.kind = RQ_VALUE_NONE}},
+        {.name = "bos_token", .value = token_text(heap, tokenizer, rq_tokenizer_bos(tokenizer))},
+        {.name = "eos_token", .value = token_text(heap, tokenizer, rq_tokenizer_eos(tokenizer))},
+    };
+    for (size_t i = 0; i < RQ_COUNT(given); i++)
+        variables = rq_bind(heap, variables, given[i].name, given[i].value);
+    return variables;
+}
+
+static const char *render(const chat_template *found, rq_binding *variables, rq_heap *heap,
+                          rq_error *error) {
+    const char *text = NULL;
+    rq_error cause;
+    if (check_template(found, &cause))
+        text = rq_jinja_render(found->source.data, variables, heap, &cause);
+    if (!text)
+        rq_fail(error,
+                "%s: unknown chat template (%s). ChatML, Llama 3, DeepSeek-R1 and others in plain "
+                "Jinja are known; with --raw, you can write the prompt in full",
+                found->path, cause.message);
+    return text;
+}
+
+bool rq_chat_prompt(const char *directory, const rq_tokenizer *tokenizer, const char *system,
+                    const char *user, rq_arena *arena, const char **prompt, rq_error *error) {
+    *prompt = NULL;
+    rq_heap heap = {0};
+    chat_template found = {0};
+    bool ok = rq_check_utf8(rq_span_of(user), "the prompt", error) &&
+              (!system || rq_check_utf8(rq_span_of(system), "the system prompt", error)) &&
+              find_template(&found, directory, &heap.arena, error);
+    if (ok && found.source.data) {
+        const char *text =
+            render(&found, bind_variables(&heap, tokenizer, system, user), &heap, error);
+        *prompt = text ? rq_arena_printf(arena, error, "%s", text) : NULL;
+        ok = *prompt;
+    }
+    rq_arena_free(&heap.arena);
+    return ok;
+}

@@ -1,0 +1,153 @@
+#include "runtime/text/jinja/builtins.h"
+
+#include <string.h>
+#include <time.h>
+
+#include "base/arith.h"
+#include "base/text.h"
+#include "runtime/text/jinja/lexer.h"
+#include "runtime/text/unicode.h"
+
+#define KIND(name) (1u << RQ_VALUE_##name)
+#define ANY_KIND (~0u)
+
+static rq_value argument(const rq_call *call, size_t index) {
+    return call->arguments.items[index];
+}
+
+static rq_value make_namespace(rq_heap *heap, const rq_call *call) {
+    /* The first field has no name, and never changes place, so every copy sees fields added later.
+     */
+    return (rq_value){.kind = RQ_VALUE_NAMESPACE,
+                      .fields = rq_bind(heap, call->keywords, "", (rq_value){0})};
+}
+
+static rq_value raise_exception(rq_heap *heap, const rq_call *call) {
+    return rq_refusal(heap, "the template says \"%s\"", argument(call, 0).text);
+}
+
+static rq_value strftime_now(rq_heap *heap, const rq_call *call) {
+    const char *format = argument(call, 0).text;
+    static const char *const only_python[] = {"*%[fzZ:]*", NULL};
+    const time_t now = time(NULL);
+    struct tm local;
+    char text[256];
+    if (rq_matches_any(format, only_python) || !localtime_r(&now, &local) ||
+        !strftime(text, sizeof text, format, &local))
+        return rq_refusal(heap, "the date format \"%s\" is not supported", format);
+    return rq_value_format(heap, RQ_VALUE_STRING, "%s", text);
+}
+
+static rq_value starts_with(rq_heap *heap, const rq_call *call) {
+    (void)heap;
+    return rq_value_boolean(rq_starts_with(call->subject.text, argument(call, 0).text));
+}
+
+static rq_value ends_with(rq_heap *heap, const rq_call *call) {
+    (void)heap;
+    return rq_value_boolean(rq_ends_with(call->subject.text, argument(call, 0).text));
+}
+
+static rq_value strip(rq_heap *heap, const rq_call *call) {
+    rq_span text = rq_strip_start(rq_span_of(call->subject.text), rq_is_python_space);
+    text = rq_strip_end(text, rq_is_python_space);
+    return rq_value_format(heap, RQ_VALUE_STRING, "%.*s", (int)text.size, text.data);
+}
+
+static rq_value get(rq_heap *heap, const rq_call *call) {
+    (void)heap;
+    const rq_binding *binding = rq_binding_find(call->subject.fields, argument(call, 0).text);
+    return binding ? binding->value : (rq_value){.kind = RQ_VALUE_NONE};
+}
+
+static rq_value length(rq_heap *heap, const rq_call *call) {
+    (void)heap;
+    if (call->subject.kind != RQ_VALUE_STRING)
+        return rq_value_integer((int64_t)call->subject.count);
+    const rq_span text = rq_span_of(call->subject.text);
+    int64_t characters = 0;
+    for (size_t at = 0; at < text.size; characters++)
+        rq_next_character(text, &at);
+    return rq_value_integer(characters);
+}
+
+static rq_value or_default(rq_heap *heap, const rq_call *call) {
+    (void)heap;
+    return call->subject.kind == RQ_VALUE_UNDEFINED ? argument(call, 0) : call->subject;
+}
+
+static const struct builtin {
+    rq_call_kind kind;
+    const char *name;
+    unsigned subject_kinds;
+    unsigned argument_kinds; /* of the one argument, or zero where it takes none */
+    rq_value (*apply)(rq_heap *heap, const rq_call *call);
+} BUILTINS[] = {
+    {RQ_CALL_FUNCTION, "namespace", KIND(FUNCTION), 0, make_namespace},
+    {RQ_CALL_FUNCTION, "raise_exception", KIND(FUNCTION), KIND(STRING), raise_exception},
+    {RQ_CALL_FUNCTION, "strftime_now", KIND(FUNCTION), KIND(STRING), strftime_now},
+    {RQ_CALL_METHOD, "startswith", KIND(STRING), KIND(STRING), starts_with},
+    {RQ_CALL_METHOD, "endswith", KIND(STRING), KIND(STRING), ends_with},
+    {RQ_CALL_METHOD, "strip", KIND(STRING), 0, strip},
+    {RQ_CALL_METHOD, "get", KIND(DICTIONARY), KIND(STRING), get},
+    {RQ_CALL_FILTER, "trim", KIND(STRING), 0, strip},
+    {RQ_CALL_FILTER, "length", KIND(STRING) | KIND(LIST) | KIND(UNDEFINED), 0, length},
+    {RQ_CALL_FILTER, "default", ANY_KIND, ANY_KIND, or_default},
+};
+
+static bool is_among(rq_value value, unsigned kinds) {
+    return kinds >> value.kind & 1;
+}
+
+static bool accepts(const struct builtin *builtin, const rq_call *call) {
+    const size_t count = builtin->argument_kinds != 0;
+    return builtin->kind == call->kind && strcmp(builtin->name, call->name) == 0 &&
+           is_among(call->subject, builtin->subject_kinds) && call->arguments.count == count &&
+           (!count || is_among(argument(call, 0), builtin->argument_kinds)) &&
+           (!call->keywords || builtin->apply == make_namespace);
+}
+
+rq_value rq_builtin_call(rq_heap *heap, const rq_call *call) {
+    static const char *const by_kind[] = {"function", "method", "filter"};
+    if (call->subject.kind == RQ_VALUE_REFUSAL)
+        return call->subject;
+    if (call->arguments.kind == RQ_VALUE_REFUSAL)
+        return call->arguments;
+    for (size_t i = 0; i < RQ_COUNT(BUILTINS); i++)
+        if (accepts(&BUILTINS[i], call))
+            return BUILTINS[i].apply(heap, call);
+    return rq_refusal(heap, "this use of the %s %s is not supported", by_kind[call->kind],
+                      call->name);
+}
+
+rq_value rq_builtin_test(rq_heap *heap, const char *name, rq_value subject) {
+    static const struct {
+        const char *name;
+        unsigned kinds;
+    } tests[] = {
+        {"defined", ~KIND(UNDEFINED)},
+        {"undefined", KIND(UNDEFINED)},
+        {"none", KIND(NONE)},
+        {"string", KIND(STRING)},
+        {"mapping", KIND(DICTIONARY)},
+        {"iterable", KIND(UNDEFINED) | KIND(STRING) | KIND(LIST) | KIND(DICTIONARY) | KIND(LOOP)},
+    };
+    if (subject.kind == RQ_VALUE_REFUSAL)
+        return subject;
+    if (strcmp(name, "true") == 0 || strcmp(name, "false") == 0)
+        return rq_value_boolean(subject.kind == RQ_VALUE_BOOLEAN &&
+                                subject.number == (*name == 't'));
+    for (size_t i = 0; i < RQ_COUNT(tests); i++)
+        if (strcmp(tests[i].name, name) == 0)
+            return rq_value_boolean(is_among(subject, tests[i].kinds));
+    return rq_refusal(heap, "the test %s is not supported", name);
+}
+
+rq_value rq_builtin_global(const char *name) {
+    static const char *const functions[] = {
+        "namespace", "raise_exception", "strftime_now", "range", "dict",
+        "lipsum",    "cycler",          "joiner",       NULL};
+    if (rq_matches_any(name, functions))
+        return (rq_value){.kind = RQ_VALUE_FUNCTION, .text = name};
+    return (rq_value){0};
+}

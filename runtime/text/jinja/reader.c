@@ -1,0 +1,64 @@
+#include "runtime/text/jinja/reader.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MAX_DEPTH = 100, WORK_OF_A_LEXEME = 1024 };
+
+void rq_reader_fail(rq_reader *in, const char *format, ...) {
+    if (in->has_failed)
+        return;
+    char reason[400];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    rq_fail(in->error, "line %zu: %s", in->next->line, reason);
+    in->has_failed = true;
+}
+
+void rq_reader_unexpected(rq_reader *in) {
+    rq_reader_fail(in, "\"%s\" is not supported here", in->next->text);
+}
+
+const char *rq_reader_take(rq_reader *in, rq_lexeme_kind kind) {
+    if (!rq_heap_charge(in->heap, in->next->kind == kind ? WORK_OF_A_LEXEME : 0))
+        rq_reader_fail(in, RQ_HEAP_EXHAUSTED);
+    if (in->has_failed || in->next->kind != kind || kind == RQ_LEXEME_END)
+        return NULL;
+    return in->next++->text;
+}
+
+bool rq_reader_sees(const rq_reader *in, size_t ahead, const char *word) {
+    const rq_lexeme *lexeme = in->next;
+    for (; ahead && lexeme->kind != RQ_LEXEME_END; ahead--)
+        lexeme++;
+    const bool is_word = lexeme->kind == RQ_LEXEME_NAME || lexeme->kind == RQ_LEXEME_SYMBOL;
+    return !in->has_failed && is_word && strcmp(lexeme->text, word) == 0;
+}
+
+bool rq_reader_accept(rq_reader *in, const char *word) {
+    return rq_reader_sees(in, 0, word) && rq_reader_take(in, in->next->kind);
+}
+
+void rq_reader_expect(rq_reader *in, const char *word) {
+    if (!rq_reader_accept(in, word))
+        rq_reader_fail(in, "expected \"%s\", not \"%s\"", word, in->next->text);
+}
+
+const char *rq_reader_expect_name(rq_reader *in) {
+    const char *name = rq_reader_take(in, RQ_LEXEME_NAME);
+    if (!name)
+        rq_reader_unexpected(in);
+    return name ? name : "";
+}
+
+void rq_reader_enter(rq_reader *in) {
+    if (++in->depth > MAX_DEPTH)
+        rq_reader_fail(in, "it is nested too deeply");
+}
+
+void rq_reader_leave(rq_reader *in) {
+    in->depth--;
+}

@@ -1,0 +1,32 @@
+/* A template that is being run. It is evaluated as it is parsed, so there is no syntax tree. */
+#pragma once
+
+#include "runtime/text/jinja/lexer.h"
+#include "runtime/text/jinja/value.h"
+
+typedef struct rq_reader {
+    const rq_lexeme *next;
+    rq_binding *variables;
+    rq_heap *heap;
+    size_t depth;
+    /* After the first failure no lexeme matches, so every loop ends without a check of its own. */
+    bool has_failed;
+    rq_error *error;
+} rq_reader;
+
+RQ_PRINTF(2) void rq_reader_fail(rq_reader *in, const char *format, ...);
+void rq_reader_unexpected(rq_reader *in);
+
+/* Moves over the next lexeme if it is of this kind, and returns its text. Otherwise NULL. */
+const char *rq_reader_take(rq_reader *in, rq_lexeme_kind kind);
+
+/* Each looks for a name or a symbol. The last two move over it, and the last fails without it. */
+bool rq_reader_sees(const rq_reader *in, size_t ahead, const char *word);
+bool rq_reader_accept(rq_reader *in, const char *word);
+void rq_reader_expect(rq_reader *in, const char *word);
+/* Never NULL. */
+const char *rq_reader_expect_name(rq_reader *in);
+
+/* Around each recursion, to bound the stack. */
+void rq_reader_enter(rq_reader *in);
+void rq_reader_leave(rq_reader *in);

@@ -1,0 +1,201 @@
+#include "runtime/text/jinja/render.h"
+
+#include <string.h>
+
+#include "runtime/text/jinja/expression.h"
+
+/* Each run_ function appends what it prints to `output`, a list of strings. */
+static void run_body(rq_reader *in, rq_value *output);
+
+/* A refusal that reaches a statement ends the run. */
+static rq_value checked(rq_reader *in, rq_value value) {
+    if (value.kind == RQ_VALUE_REFUSAL)
+        rq_reader_fail(in, "%s", value.text);
+    return value;
+}
+
+static bool sees_statement(const rq_reader *in, const char *keyword) {
+    return rq_reader_sees(in, 0, "{%") && rq_reader_sees(in, 1, keyword);
+}
+
+static bool accept_statement(rq_reader *in, const char *keyword) {
+    return sees_statement(in, keyword) && rq_reader_accept(in, "{%") &&
+           rq_reader_accept(in, keyword);
+}
+
+static void expect_end(rq_reader *in, const char *keyword) {
+    if (!accept_statement(in, keyword))
+        rq_reader_fail(in, "expected {%% %s %%}", keyword);
+    rq_reader_expect(in, "%}");
+}
+
+static bool sees_block_start(const rq_reader *in) {
+    return sees_statement(in, "if") || sees_statement(in, "for") || sees_statement(in, "macro");
+}
+
+static bool sees_block_end(const rq_reader *in) {
+    return sees_statement(in, "endif") || sees_statement(in, "endfor") ||
+           sees_statement(in, "endmacro");
+}
+
+static bool sees_body_end(const rq_reader *in) {
+    return sees_block_end(in) || sees_statement(in, "elif") || sees_statement(in, "else");
+}
+
+/* Moves to the tag that ends the body, from inside it or from the tag that starts it. */
+static void skip_body(rq_reader *in) {
+    for (size_t depth = 0; depth || !sees_body_end(in);) {
+        if (sees_statement(in, "raw")) /* it may hold tags that are not tags */
+            rq_reader_fail(in, "{%% raw %%} is not supported");
+        depth += sees_block_start(in);
+        depth -= sees_block_end(in);
+        if (!rq_reader_take(in, in->next->kind))
+            return;
+    }
+}
+
+/* Returns whether the branch was taken. */
+static bool run_branch(rq_reader *in, bool has_condition, rq_value *output) {
+    const bool is_taken =
+        !has_condition || rq_value_is_true(checked(in, rq_read_unconditional(in)));
+    rq_reader_expect(in, "%}");
+    if (is_taken)
+        run_body(in, output);
+    else
+        skip_body(in);
+    return is_taken;
+}
+
+static void run_if(rq_reader *in, rq_value *output) {
+    bool is_done = run_branch(in, true, output);
+    for (;;) {
+        const bool is_elif = accept_statement(in, "elif");
+        if (!is_elif && !accept_statement(in, "else"))
+            break;
+        if (is_done)
+            skip_body(in);
+        else
+            is_done = run_branch(in, is_elif, output);
+    }
+    expect_end(in, "endif");
+}
+
+static rq_value loop_variable(rq_heap *heap, size_t index, size_t count) {
+    rq_binding *fields = rq_bind(heap, NULL, "index0", rq_value_integer((int64_t)index));
+    fields = rq_bind(heap, fields, "index", rq_value_integer((int64_t)index + 1));
+    fields = rq_bind(heap, fields, "first", rq_value_boolean(index == 0));
+    fields = rq_bind(heap, fields, "last", rq_value_boolean(index + 1 == count));
+    return (rq_value){.kind = RQ_VALUE_LOOP, .fields = fields};
+}
+
+static void run_for(rq_reader *in, rq_value *output) {
+    const char *name = rq_reader_expect_name(in);
+    rq_reader_expect(in, "in");
+    const rq_value list = checked(in, rq_read_unconditional(in));
+    if (list.kind != RQ_VALUE_LIST && list.kind != RQ_VALUE_UNDEFINED)
+        rq_reader_fail(in, "a loop over %s is not supported", rq_value_description(list));
+    rq_reader_expect(in, "%}");
+
+    const rq_lexeme *body = in->next;
+    rq_binding *outer = in->variables; /* what one pass sets is gone by the next */
+    for (size_t i = 0; i < list.count && !in->has_failed; i++) {
+        in->next = body;
+        in->variables = rq_bind(in->heap, outer, "loop", loop_variable(in->heap, i, list.count));
+        in->variables = rq_bind(in->heap, in->variables, name, list.items[i]);
+        run_body(in, output);
+    }
+    in->variables = outer;
+    skip_body(in); /* of an empty loop */
+    expect_end(in, "endfor");
+}
+
+static void run_set(rq_reader *in) {
+    const char *name = rq_reader_expect_name(in);
+    rq_binding **scope = &in->variables;
+    if (rq_reader_accept(in, ".")) {
+        const rq_value owner = rq_read_variable(in, name);
+        if (owner.kind == RQ_VALUE_NAMESPACE && owner.fields)
+            scope = &owner.fields->older;
+        else
+            rq_reader_fail(in, "%s is not a namespace", name);
+        name = rq_reader_expect_name(in);
+    }
+    rq_reader_expect(in, "=");
+    const rq_value value = checked(in, rq_read_expression(in));
+    *scope = rq_bind(in->heap, *scope, name, value);
+    rq_reader_expect(in, "%}");
+}
+
+/* Templates define macros for tools, so only a call is refused. */
+static void skip_macro(rq_reader *in) {
+    const char *name = rq_reader_expect_name(in);
+    in->variables = rq_bind(in->heap, in->variables, name,
+                            rq_refusal(in->heap, "macros, such as %s, are not supported", name));
+    skip_body(in);
+    expect_end(in, "endmacro");
+}
+
+static void run_statement(rq_reader *in, rq_value *output) {
+    if (rq_reader_accept(in, "if"))
+        run_if(in, output);
+    else if (rq_reader_accept(in, "for"))
+        run_for(in, output);
+    else if (rq_reader_accept(in, "set"))
+        run_set(in);
+    else if (rq_reader_accept(in, "macro"))
+        skip_macro(in);
+    else
+        rq_reader_unexpected(in);
+}
+
+static void print(rq_reader *in, rq_value value, rq_value *output) {
+    const rq_value printed = rq_value_print(in->heap, value);
+    *output = checked(in, rq_value_append(in->heap, *output, printed));
+}
+
+static void run_body(rq_reader *in, rq_value *output) {
+    rq_reader_enter(in);
+    while (!sees_body_end(in)) {
+        const char *text = rq_reader_take(in, RQ_LEXEME_TEXT);
+        if (text) {
+            print(in, rq_value_string(text), output);
+        } else if (rq_reader_accept(in, "{{")) {
+            print(in, rq_read_expression(in), output);
+            rq_reader_expect(in, "}}");
+        } else if (rq_reader_accept(in, "{%")) {
+            run_statement(in, output);
+        } else {
+            break;
+        }
+    }
+    rq_reader_leave(in);
+}
+
+static const char *concatenate(rq_reader *in, rq_value strings) {
+    size_t size = 1;
+    for (size_t i = 0; i < strings.count && !in->heap->is_exhausted; i++) {
+        const size_t length = strlen(strings.items[i].text);
+        rq_heap_charge(in->heap, length);
+        size += length;
+    }
+    if (in->heap->is_exhausted) {
+        rq_reader_fail(in, RQ_HEAP_EXHAUSTED);
+        return NULL;
+    }
+    char *const text = rq_arena_alloc(&in->heap->arena, size, 1, in->error), *end = text;
+    for (size_t i = 0; text && i < strings.count; i++)
+        end = stpcpy(end, strings.items[i].text);
+    return text;
+}
+
+const char *rq_jinja_render(const char *source, rq_binding *variables, rq_heap *heap,
+                            rq_error *error) {
+    rq_reader in = {rq_jinja_lex(source, &heap->arena, error), variables, heap, .error = error};
+    if (!in.next)
+        return NULL;
+    rq_value output = {.kind = RQ_VALUE_LIST};
+    run_body(&in, &output);
+    if (in.next->kind != RQ_LEXEME_END)
+        rq_reader_fail(&in, "this tag belongs to no block");
+    return in.has_failed ? NULL : concatenate(&in, output);
+}

@@ -1,0 +1,79 @@
+/* Shows runtime/text to the tests, as lines of JSON.
+ *
+ *   tokenize encode|encode-plain DIRECTORY FILE    the ids of each text; 0xFF ends a text
+ *   tokenize vocabulary DIRECTORY COUNT            BOS and EOS, then [hex, special] from id -1 on
+ *   tokenize chat DIRECTORY USER [SYSTEM]          the prompt */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "runtime/text/chat.h"
+
+static bool print_ids(const rq_tokenizer *tokenizer, const char *path, bool add_specials,
+                      rq_arena *arena, rq_error *error) {
+    size_t size;
+    const char *text = rq_read_whole(arena, path, 1 << 30, &size, error);
+    if (!text)
+        return false;
+    for (const char *end = text + size, *stop; text < end; text = stop + 1) {
+        stop = memchr(text, 0xFF, (size_t)(end - text));
+        stop = stop ? stop : end;
+        rq_tokens tokens;
+        if (!rq_tokenize(tokenizer, text, (size_t)(stop - text), add_specials, arena, &tokens,
+                         error))
+            return false;
+        putchar('[');
+        for (size_t i = 0; i < tokens.count; i++)
+            printf("%s%d", i ? "," : "", tokens.ids[i]);
+        puts("]");
+    }
+    return true;
+}
+
+static bool print_vocabulary(const rq_tokenizer *tokenizer, long count) {
+    printf("[%d,%d]\n", rq_tokenizer_bos(tokenizer), rq_tokenizer_eos(tokenizer));
+    for (int32_t id = -1; id < count; id++) {
+        size_t size;
+        const char *bytes = rq_token_bytes(tokenizer, id, &size);
+        printf("[\"");
+        for (size_t i = 0; i < size; i++)
+            printf("%02x", (uint8_t)bytes[i]);
+        printf("\",%s]\n", rq_token_is_special(tokenizer, id) ? "true" : "false");
+    }
+    return true;
+}
+
+static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, const char *user,
+                         const char *system, rq_arena *arena, rq_error *error) {
+    const char *prompt;
+    if (!rq_chat_prompt(directory, tokenizer, system, user, arena, &prompt, error))
+        return false;
+    rq_json_builder json = rq_json_begin();
+    rq_json_add_string(&json, json.root, "prompt", prompt);
+    const char *line = rq_json_finish(&json, false, arena, error);
+    return line && puts(line) >= 0;
+}
+
+static bool run(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_error *error) {
+    if (strcmp(argv[1], "chat") == 0)
+        return print_prompt(tokenizer, argv[2], argv[3], argv[4], arena, error);
+    if (strcmp(argv[1], "vocabulary") == 0)
+        return print_vocabulary(tokenizer, strtol(argv[3], NULL, 10));
+    return print_ids(tokenizer, argv[3], strcmp(argv[1], "encode") == 0, arena, error);
+}
+
+int main(int argc, char **argv) {
+    if (argc < 4)
+        return RQ_BAD_USAGE;
+    rq_error error = {0};
+    rq_arena arena = {0};
+    rq_tokenizer *tokenizer = rq_tokenizer_open(argv[2], &error);
+    const bool ok = tokenizer && run(tokenizer, argv, &arena, &error);
+    rq_tokenizer_close(tokenizer);
+    rq_arena_free(&arena);
+    if (!ok)
+        fprintf(stderr, "%s\n", error.message);
+    return (int)error.status;
+}
