@@ -6,7 +6,7 @@
 enum { MAX_TOKEN_BYTES = 512 };
 
 typedef struct rq_added_token {
-    rq_span pattern;
+    rq_string pattern;
     rq_text_form form;
     int32_t id;
     bool single_word, lstrip, rstrip;
@@ -19,9 +19,9 @@ static bool is_set(const cJSON *entry, const char *key) {
 static bool read_token(added_token *token, const cJSON *entry, bool nfc, rq_vocabulary *vocabulary,
                        rq_arena *arena, rq_error *error) {
     const char *content = rq_json_string(entry, "content");
-    if (!content || !*content || rq_span_of(content).size > MAX_TOKEN_BYTES)
+    if (!content || !*content || rq_string_of(content).size > MAX_TOKEN_BYTES)
         return rq_fail(error, "its content must be 1 to %d bytes of text", MAX_TOKEN_BYTES);
-    if (!rq_vocabulary_add(vocabulary, rq_span_of(content), &token->id, arena, error))
+    if (!rq_vocabulary_add(vocabulary, rq_string_of(content), &token->id, arena, error))
         return false;
     vocabulary->tokens[token->id].is_special |= is_set(entry, "special");
     token->pattern = vocabulary->tokens[token->id].spelling;
@@ -82,13 +82,13 @@ static const added_token *longest_at(const rq_added_search *search, size_t start
     return longest;
 }
 
-static bool touches_a_word(rq_span text, size_t start, size_t end) {
+static bool touches_a_word(rq_string text, size_t start, size_t end) {
     return (start > 0 && rq_is_word(rq_previous_character(text, &start))) ||
            (end < text.size && rq_is_word(rq_next_character(text, &end)));
 }
 
-int32_t rq_added_next(rq_added_search *search, rq_span *before) {
-    const rq_span text = search->text;
+int32_t rq_added_next(rq_added_search *search, rq_string *before) {
+    const rq_string text = search->text;
     while (search->searched < text.size) {
         const size_t start = search->searched;
         const added_token *token = longest_at(search, start);
@@ -101,15 +101,16 @@ int32_t rq_added_next(rq_added_search *search, rq_span *before) {
         const size_t taken = search->taken;
         search->taken = search->searched;
         if (token->rstrip) {
-            const rq_span rest = rq_span_slice(text, rq_max(search->searched, taken), text.size);
+            const rq_string rest =
+                rq_string_slice(text, rq_max(search->searched, taken), text.size);
             search->taken = text.size - rq_strip_start(rest, rq_is_space).size;
         }
-        *before = rq_span_slice(text, taken, rq_max(start, taken));
+        *before = rq_string_slice(text, taken, rq_max(start, taken));
         if (token->lstrip)
             *before = rq_strip_end(*before, rq_is_space);
         if (!token->lstrip || search->taken > taken)
             return token->id;
     }
-    *before = rq_span_slice(text, search->taken, text.size);
+    *before = rq_string_slice(text, search->taken, text.size);
     return -1;
 }

@@ -23,9 +23,9 @@ bool rq_added_load(rq_added *added, const cJSON *list, bool nfc, rq_vocabulary *
 typedef struct rq_added_search {
     const rq_added *added;
     rq_text_form form;
-    rq_span text;
+    rq_string text;
     size_t searched, taken;
 } rq_added_search;
 
 /* Finds the next token and the text before it. Where none is left, returns -1 and the rest. */
-int32_t rq_added_next(rq_added_search *search, rq_span *before);
+int32_t rq_added_next(rq_added_search *search, rq_string *before);

@@ -13,7 +13,7 @@ enum { MAX_TEMPLATE_BYTES = 1 << 20 };
 
 typedef struct chat_template {
     const char *path;
-    rq_span source; /* NULL data where there is none */
+    rq_string source; /* NULL data where there is none */
 } chat_template;
 
 /* "chat_template" is a string, or a list of named ones of which "default" is for plain turns. */
@@ -32,7 +32,7 @@ static bool read_from_json(chat_template *found, rq_arena *arena, rq_error *erro
     const char *source = default_source(templates);
     bool ok = json;
     if (source) {
-        found->source = (rq_span){rq_arena_printf(arena, error, "%s", source), strlen(source)};
+        found->source = (rq_string){rq_arena_printf(arena, error, "%s", source), strlen(source)};
         ok = found->source.data;
     } else if (templates) {
         ok = rq_fail(error, "%s: chat_template has no default; use --raw to do without it",
@@ -83,7 +83,7 @@ static rq_value add_message(rq_heap *heap, rq_value messages, const char *role,
 }
 
 static rq_value token_text(rq_heap *heap, const rq_tokenizer *tokenizer, int32_t id) {
-    rq_span bytes;
+    rq_string bytes;
     bytes.data = rq_token_bytes(tokenizer, id, &bytes.size);
     if (rq_utf8_valid_prefix(bytes.data, bytes.size) < bytes.size)
         return rq_refusal(heap, "the token %d is not text", id);
@@ -134,8 +134,8 @@ bool rq_chat_prompt(const char *directory, const rq_tokenizer *tokenizer, const 
     *prompt = NULL;
     rq_heap heap = {0};
     chat_template found = {0};
-    bool ok = rq_check_utf8(rq_span_of(user), "the prompt", error) &&
-              (!system || rq_check_utf8(rq_span_of(system), "the system prompt", error)) &&
+    bool ok = rq_check_utf8(rq_string_of(user), "the prompt", error) &&
+              (!system || rq_check_utf8(rq_string_of(system), "the system prompt", error)) &&
               find_template(&found, directory, &heap.arena, error);
     if (ok && found.source.data) {
         const char *text =

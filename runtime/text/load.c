@@ -139,7 +139,7 @@ static bool find_role(const rq_tokenizer *tokenizer, const cJSON *config, const 
         cJSON_IsString(token) ? token->valuestring : rq_json_string(token, "content");
     if (*id >= 0 || !content || !*content)
         return true;
-    *id = rq_vocabulary_find(&tokenizer->vocabulary, rq_span_of(content));
+    *id = rq_vocabulary_find(&tokenizer->vocabulary, rq_string_of(content));
     return *id >= 0 || rq_fail(error, "the %s \"%.100s\" is not in tokenizer.json", role, content);
 }
 

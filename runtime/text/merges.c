@@ -18,10 +18,10 @@ static bool find_bytes(rq_merges *merges, const cJSON *model, rq_error *error) {
     const char *unknown = rq_json_string(model, "unk_token");
     for (int value = 0; value < 256; value++) {
         char byte = (char)value, buffer[2];
-        int32_t id =
-            rq_vocabulary_find_in_model(merges->vocabulary, rq_spell((rq_span){&byte, 1}, buffer));
+        int32_t id = rq_vocabulary_find_in_model(merges->vocabulary,
+                                                 rq_spell((rq_string){&byte, 1}, buffer));
         if (id < 0 && unknown) {
-            id = rq_vocabulary_find_in_model(merges->vocabulary, rq_span_of(unknown));
+            id = rq_vocabulary_find_in_model(merges->vocabulary, rq_string_of(unknown));
             if (id < 0)
                 return rq_fail(error, "the unk_token \"%.100s\" is not in the vocab", unknown);
             if (cJSON_IsTrue(rq_json_get(model, "fuse_unk")))
@@ -33,25 +33,25 @@ static bool find_bytes(rq_merges *merges, const cJSON *model, rq_error *error) {
 }
 
 /* A merge is "left right" or ["left", "right"]. */
-static bool read_sides(const cJSON *merge, rq_span *left, rq_span *right) {
+static bool read_sides(const cJSON *merge, rq_string *left, rq_string *right) {
     if (cJSON_IsString(merge)) {
         const char *text = merge->valuestring, *space = strchr(text, ' ');
         if (!space)
             return false;
-        *left = (rq_span){text, (size_t)(space - text)};
-        *right = rq_span_of(space + 1);
+        *left = (rq_string){text, (size_t)(space - text)};
+        *right = rq_string_of(space + 1);
         return true;
     }
     if (cJSON_GetArraySize(merge) != 2 || !cJSON_IsString(merge->child) ||
         !cJSON_IsString(merge->child->next))
         return false;
-    *left = rq_span_of(merge->child->valuestring);
-    *right = rq_span_of(merge->child->next->valuestring);
+    *left = rq_string_of(merge->child->valuestring);
+    *right = rq_string_of(merge->child->next->valuestring);
     return true;
 }
 
 static bool add_merge(rq_merges *merges, const cJSON *merge, int32_t rank, rq_error *error) {
-    rq_span left, right;
+    rq_string left, right;
     if (!read_sides(merge, &left, &right))
         return rq_fail(error, "merge %d is not two tokens", rank);
     char joined[MAX_MERGED_BYTES];
@@ -59,7 +59,7 @@ static bool add_merge(rq_merges *merges, const cJSON *merge, int32_t rank, rq_er
         return rq_fail(error, "merge %d is longer than %zu bytes", rank, sizeof joined);
     memcpy(mempcpy(joined, left.data, left.size), right.data, right.size);
 
-    const rq_span spellings[] = {left, right, {joined, left.size + right.size}};
+    const rq_string spellings[] = {left, right, {joined, left.size + right.size}};
     int32_t ids[3];
     for (size_t i = 0; i < 3; i++) {
         ids[i] = rq_vocabulary_find_in_model(merges->vocabulary, spellings[i]);
@@ -182,7 +182,7 @@ static bool reserve(rq_merge_space *space, size_t size, rq_arena *arena, rq_erro
     return space->symbols && space->heap && space->spelling && space->ids;
 }
 
-bool rq_merge_word(const rq_merges *merges, rq_span word, rq_merge_space *space, rq_arena *arena,
+bool rq_merge_word(const rq_merges *merges, rq_string word, rq_merge_space *space, rq_arena *arena,
                    rq_tokens *tokens, rq_error *error) {
     if (!reserve(space, word.size, arena, error))
         return false;

@@ -27,5 +27,5 @@ typedef struct rq_merge_space {
 } rq_merge_space;
 
 /* The ids last until `space` is used again. */
-bool rq_merge_word(const rq_merges *merges, rq_span word, rq_merge_space *space, rq_arena *arena,
+bool rq_merge_word(const rq_merges *merges, rq_string word, rq_merge_space *space, rq_arena *arena,
                    rq_tokens *tokens, rq_error *error);

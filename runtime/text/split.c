@@ -65,7 +65,7 @@ typedef struct splitting {
     void *context;
 } splitting;
 
-static bool split_from(const splitting *job, size_t step, rq_span text, rq_error *error) {
+static bool split_from(const splitting *job, size_t step, rq_string text, rq_error *error) {
     if (text.size == 0)
         return true;
     if (step == job->splitter->count)
@@ -84,17 +84,17 @@ static bool split_from(const splitting *job, size_t step, rq_span text, rq_error
                    rq_fail_in(error, "the tokenizer's pattern cannot split the text");
         const PCRE2_SIZE *found = pcre2_get_ovector_pointer(job->match);
         const size_t start = found[0], end = found[1];
-        if (!split_from(job, step + 1, rq_span_slice(text, taken, start), error) ||
-            !split_from(job, step + 1, rq_span_slice(text, start, end), error))
+        if (!split_from(job, step + 1, rq_string_slice(text, taken, start), error) ||
+            !split_from(job, step + 1, rq_string_slice(text, start, end), error))
             return false;
         searched = taken = end;
         if (start == end && end < text.size)
             rq_next_character(text, &searched);
     }
-    return split_from(job, step + 1, rq_span_slice(text, taken, text.size), error);
+    return split_from(job, step + 1, rq_string_slice(text, taken, text.size), error);
 }
 
-bool rq_split(const rq_splitter *splitter, rq_span text, rq_word_sink *sink, void *context,
+bool rq_split(const rq_splitter *splitter, rq_string text, rq_word_sink *sink, void *context,
               rq_error *error) {
     const splitting job = {splitter, pcre2_match_data_create(1, NULL),
                            pcre2_match_context_create(NULL), sink, context};

@@ -18,8 +18,8 @@ typedef struct rq_splitter {
 bool rq_splitter_add(rq_splitter *splitter, const cJSON *step, rq_error *error);
 void rq_splitter_free(rq_splitter *splitter);
 
-typedef bool rq_word_sink(void *context, rq_span word, rq_error *error);
+typedef bool rq_word_sink(void *context, rq_string word, rq_error *error);
 
 /* Hands each word of `text`, which is valid UTF-8, to `sink`. No word is empty. */
-bool rq_split(const rq_splitter *splitter, rq_span text, rq_word_sink *sink, void *context,
+bool rq_split(const rq_splitter *splitter, rq_string text, rq_word_sink *sink, void *context,
               rq_error *error);

@@ -20,7 +20,7 @@ bool rq_tokens_append(rq_tokens *tokens, const int32_t *ids, size_t count, rq_ar
     return true;
 }
 
-static bool encode_word(void *context, rq_span word, rq_error *error) {
+static bool encode_word(void *context, rq_string word, rq_error *error) {
     encoder *job = context;
     rq_tokens merged;
     return rq_merge_word(&job->tokenizer->merges, word, &job->space, &job->scratch, &merged,
@@ -28,14 +28,14 @@ static bool encode_word(void *context, rq_span word, rq_error *error) {
            rq_tokens_append(&job->tokens, merged.ids, merged.count, &job->scratch, error);
 }
 
-typedef bool text_encoder(encoder *job, rq_span text, rq_error *error);
+typedef bool text_encoder(encoder *job, rq_string text, rq_error *error);
 
 /* Encodes the added tokens of one form, and leaves the text between them to `encode_rest`. */
-static bool encode_added(encoder *job, rq_span text, rq_text_form form, text_encoder *encode_rest,
+static bool encode_added(encoder *job, rq_string text, rq_text_form form, text_encoder *encode_rest,
                          rq_error *error) {
     rq_added_search search = {.added = &job->tokenizer->added, .form = form, .text = text};
     for (;;) {
-        rq_span before;
+        rq_string before;
         const int32_t id = rq_added_next(&search, &before);
         if (before.size && !encode_rest(job, before, error))
             return false;
@@ -46,11 +46,11 @@ static bool encode_added(encoder *job, rq_span text, rq_text_form form, text_enc
     }
 }
 
-static bool split_and_encode(encoder *job, rq_span text, rq_error *error) {
+static bool split_and_encode(encoder *job, rq_string text, rq_error *error) {
     return rq_split(&job->tokenizer->splitter, text, encode_word, job, error);
 }
 
-static bool normalize_and_encode(encoder *job, rq_span text, rq_error *error) {
+static bool normalize_and_encode(encoder *job, rq_string text, rq_error *error) {
     rq_arena normalized = {0};
     const bool ok = (!job->tokenizer->nfc || rq_normalize_nfc(&text, &normalized, error)) &&
                     encode_added(job, text, RQ_TEXT_NORMALIZED, split_and_encode, error);
@@ -82,7 +82,7 @@ static bool post_process(const rq_tokenizer *tokenizer, rq_tokens text, bool add
 
 bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, bool add_specials,
                  rq_arena *arena, rq_tokens *tokens, rq_error *error) {
-    const rq_span span = {text, size};
+    const rq_string span = {text, size};
     encoder job = {.tokenizer = tokenizer};
     const bool ok = rq_check_utf8(span, "the text", error) &&
                     encode_added(&job, span, RQ_TEXT_AS_GIVEN, normalize_and_encode, error) &&

@@ -6,26 +6,26 @@
 
 #include "base/text.h"
 
-rq_span rq_span_of(const char *text) {
-    return (rq_span){text, strlen(text)};
+rq_string rq_string_of(const char *text) {
+    return (rq_string){text, strlen(text)};
 }
 
-rq_span rq_span_slice(rq_span text, size_t start, size_t end) {
-    return (rq_span){text.data + start, end - start};
+rq_string rq_string_slice(rq_string text, size_t start, size_t end) {
+    return (rq_string){text.data + start, end - start};
 }
 
-bool rq_span_equals(rq_span a, rq_span b) {
+bool rq_string_equals(rq_string a, rq_string b) {
     return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
 
-int32_t rq_next_character(rq_span text, size_t *at) {
+int32_t rq_next_character(rq_string text, size_t *at) {
     int32_t character;
     *at += (size_t)utf8proc_iterate((const uint8_t *)text.data + *at,
                                     (utf8proc_ssize_t)(text.size - *at), &character);
     return character;
 }
 
-int32_t rq_previous_character(rq_span text, size_t *at) {
+int32_t rq_previous_character(rq_string text, size_t *at) {
     do
         --*at;
     while ((text.data[*at] & 0xC0) == 0x80);
@@ -56,21 +56,21 @@ bool rq_is_word(int32_t character) {
            utf8proc_category(character) == UTF8PROC_CATEGORY_PC || is_joiner || is_enclosed_letter;
 }
 
-rq_span rq_strip_start(rq_span text, rq_character_class *is_stripped) {
+rq_string rq_strip_start(rq_string text, rq_character_class *is_stripped) {
     size_t start = 0, next = 0;
     while (start < text.size && is_stripped(rq_next_character(text, &next)))
         start = next;
-    return rq_span_slice(text, start, text.size);
+    return rq_string_slice(text, start, text.size);
 }
 
-rq_span rq_strip_end(rq_span text, rq_character_class *is_stripped) {
+rq_string rq_strip_end(rq_string text, rq_character_class *is_stripped) {
     size_t end = text.size, previous = text.size;
     while (end > 0 && is_stripped(rq_previous_character(text, &previous)))
         end = previous;
-    return rq_span_slice(text, 0, end);
+    return rq_string_slice(text, 0, end);
 }
 
-bool rq_check_utf8(rq_span text, const char *what, rq_error *error) {
+bool rq_check_utf8(rq_string text, const char *what, rq_error *error) {
     const size_t valid = rq_utf8_valid_prefix(text.data, text.size);
     return valid == text.size || rq_fail(error, "%s is not UTF-8: byte 0x%02X at offset %zu", what,
                                          (uint8_t)text.data[valid], valid);
@@ -110,7 +110,7 @@ static bool is_ascii(int32_t character) {
 }
 
 /* utf8proc_map does all this in one call, but sorts a run of marks in quadratic time. */
-bool rq_normalize_nfc(rq_span *text, rq_arena *arena, rq_error *error) {
+bool rq_normalize_nfc(rq_string *text, rq_arena *arena, rq_error *error) {
     if (rq_strip_start(*text, is_ascii).size == 0)
         return true;
     /* Two bytes decompose into three characters at most. */

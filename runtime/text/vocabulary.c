@@ -29,15 +29,15 @@ static int32_t byte_of(int32_t character) {
     return character == 0x143 ? 0xAD : -1;
 }
 
-rq_span rq_spell(rq_span bytes, char *buffer) {
+rq_string rq_spell(rq_string bytes, char *buffer) {
     char *end = buffer;
     for (size_t i = 0; i < bytes.size; i++)
         end += utf8proc_encode_char(character_of((uint8_t)bytes.data[i]), (uint8_t *)end);
-    return (rq_span){buffer, (size_t)(end - buffer)};
+    return (rq_string){buffer, (size_t)(end - buffer)};
 }
 
 /* A spelling with any other character stands for itself. */
-static rq_span unspell(rq_span spelling, char *buffer) {
+static rq_string unspell(rq_string spelling, char *buffer) {
     size_t size = 0;
     for (size_t at = 0; at < spelling.size;) {
         const int32_t byte = byte_of(rq_next_character(spelling, &at));
@@ -45,19 +45,19 @@ static rq_span unspell(rq_span spelling, char *buffer) {
             return spelling;
         buffer[size++] = (char)byte;
     }
-    return (rq_span){buffer, size};
+    return (rq_string){buffer, size};
 }
 
 /* The spelling's slot, or the empty one where it belongs. */
-static const rq_token **slot_of(const rq_vocabulary *vocabulary, rq_span spelling) {
+static const rq_token **slot_of(const rq_vocabulary *vocabulary, rq_string spelling) {
     for (size_t at = XXH3_64bits(spelling.data, spelling.size);; at++) {
         const rq_token **slot = &vocabulary->slots[at & vocabulary->mask];
-        if (!*slot || rq_span_equals((*slot)->spelling, spelling))
+        if (!*slot || rq_string_equals((*slot)->spelling, spelling))
             return slot;
     }
 }
 
-static bool insert(rq_vocabulary *vocabulary, size_t id, rq_span spelling, bool is_added,
+static bool insert(rq_vocabulary *vocabulary, size_t id, rq_string spelling, bool is_added,
                    rq_arena *arena, rq_error *error) {
     if (!rq_check_utf8(spelling, "a token", error))
         return false;
@@ -71,7 +71,7 @@ static bool insert(rq_vocabulary *vocabulary, size_t id, rq_span spelling, bool 
     char *copy = rq_arena_alloc(arena, 2, spelling.size + 1, error);
     if (!copy)
         return false;
-    token->spelling = (rq_span){memcpy(copy, spelling.data, spelling.size), spelling.size};
+    token->spelling = (rq_string){memcpy(copy, spelling.data, spelling.size), spelling.size};
     token->bytes = is_added ? token->spelling : unspell(token->spelling, copy + spelling.size + 1);
     token->is_added = is_added;
     *slot = token;
@@ -95,13 +95,13 @@ bool rq_vocabulary_load(rq_vocabulary *vocabulary, const cJSON *vocab, size_t ad
         if (!rq_json_uint(entry, &id) || id >= vocabulary->id_limit)
             return rq_fail(error, "the id of \"%.100s\" does not fit a vocabulary of %zu tokens",
                            entry->string, listed);
-        if (!insert(vocabulary, id, rq_span_of(entry->string), false, arena, error))
+        if (!insert(vocabulary, id, rq_string_of(entry->string), false, arena, error))
             return false;
     }
     return true;
 }
 
-bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_span content, int32_t *id, rq_arena *arena,
+bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_string content, int32_t *id, rq_arena *arena,
                        rq_error *error) {
     *id = rq_vocabulary_find(vocabulary, content);
     if (*id >= 0)
@@ -110,12 +110,12 @@ bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_span content, int32_t *id, 
     return insert(vocabulary, vocabulary->count, content, true, arena, error);
 }
 
-int32_t rq_vocabulary_find(const rq_vocabulary *vocabulary, rq_span spelling) {
+int32_t rq_vocabulary_find(const rq_vocabulary *vocabulary, rq_string spelling) {
     const rq_token *token = *slot_of(vocabulary, spelling);
     return token ? (int32_t)(token - vocabulary->tokens) : -1;
 }
 
-int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_span spelling) {
+int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_string spelling) {
     const int32_t id = rq_vocabulary_find(vocabulary, spelling);
     return id >= 0 && !vocabulary->tokens[id].is_added ? id : -1;
 }

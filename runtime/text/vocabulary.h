@@ -5,8 +5,8 @@
 #include "runtime/text/unicode.h"
 
 typedef struct rq_token {
-    rq_span spelling; /* NULL data for an id that is not in use */
-    rq_span bytes;
+    rq_string spelling; /* NULL data for an id that is not in use */
+    rq_string bytes;
     bool is_added, is_special;
 } rq_token;
 
@@ -23,15 +23,15 @@ bool rq_vocabulary_load(rq_vocabulary *vocabulary, const cJSON *vocab, size_t ad
                         rq_arena *arena, rq_error *error);
 
 /* Gives `content` the next id unless it has one. The library does so whatever the file says. */
-bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_span content, int32_t *id, rq_arena *arena,
+bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_string content, int32_t *id, rq_arena *arena,
                        rq_error *error);
 
 /* Each returns -1 where there is no such token. The second passes over added tokens. */
-int32_t rq_vocabulary_find(const rq_vocabulary *vocabulary, rq_span spelling);
-int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_span spelling);
+int32_t rq_vocabulary_find(const rq_vocabulary *vocabulary, rq_string spelling);
+int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_string spelling);
 
 /* NULL for an id that is not in use. */
 const rq_token *rq_vocabulary_token(const rq_vocabulary *vocabulary, int64_t id);
 
 /* `buffer` takes up to twice the bytes. */
-rq_span rq_spell(rq_span bytes, char *buffer);
+rq_string rq_spell(rq_string bytes, char *buffer);

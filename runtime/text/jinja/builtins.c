@@ -49,7 +49,7 @@ static rq_value ends_with(rq_heap *heap, const rq_call *call) {
 }
 
 static rq_value strip(rq_heap *heap, const rq_call *call) {
-    rq_span text = rq_strip_start(rq_span_of(call->subject.text), rq_is_python_space);
+    rq_string text = rq_strip_start(rq_string_of(call->subject.text), rq_is_python_space);
     text = rq_strip_end(text, rq_is_python_space);
     return rq_value_format(heap, RQ_VALUE_STRING, "%.*s", (int)text.size, text.data);
 }
@@ -64,7 +64,7 @@ static rq_value length(rq_heap *heap, const rq_call *call) {
     (void)heap;
     if (call->subject.kind != RQ_VALUE_STRING)
         return rq_value_integer((int64_t)call->subject.count);
-    const rq_span text = rq_span_of(call->subject.text);
+    const rq_string text = rq_string_of(call->subject.text);
     int64_t characters = 0;
     for (size_t at = 0; at < text.size; characters++)
         rq_next_character(text, &at);

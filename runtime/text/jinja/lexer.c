@@ -21,8 +21,8 @@ bool rq_is_python_space(int32_t character) {
     return rq_is_space(character) || (character >= 0x1C && character <= 0x1F);
 }
 
-static rq_span between(const char *start, const char *end) {
-    return (rq_span){start, (size_t)(end - start)};
+static rq_string between(const char *start, const char *end) {
+    return (rq_string){start, (size_t)(end - start)};
 }
 
 static void move_to(lexer *in, const char *position) {
@@ -35,7 +35,7 @@ static void skip_spaces(lexer *in) {
 }
 
 /* Returns the lexeme's own copy of the text. */
-static char *emit(lexer *in, rq_lexeme_kind kind, rq_span text) {
+static char *emit(lexer *in, rq_lexeme_kind kind, rq_string text) {
     char *copy = rq_arena_alloc(in->arena, text.size + 1, 1, in->error);
     in->lexemes = rq_arena_grow(in->arena, in->lexemes, in->count, sizeof(rq_lexeme), in->error);
     if (!copy || !in->lexemes)
@@ -45,7 +45,7 @@ static char *emit(lexer *in, rq_lexeme_kind kind, rq_span text) {
 }
 
 static bool take(lexer *in, rq_lexeme_kind kind, size_t size) {
-    const bool ok = emit(in, kind, (rq_span){in->at, size});
+    const bool ok = emit(in, kind, (rq_string){in->at, size});
     move_to(in, in->at + size);
     return ok;
 }
@@ -109,12 +109,12 @@ static bool lex_comment(lexer *in) {
 
 static bool lex_code(lexer *in, const char *open, const char *close) {
     const size_t line = in->line;
-    if (!emit(in, RQ_LEXEME_SYMBOL, rq_span_of(open)))
+    if (!emit(in, RQ_LEXEME_SYMBOL, rq_string_of(open)))
         return false;
     long braces = 0; /* those of dictionaries close no tag */
     for (skip_spaces(in); in->at < in->end; skip_spaces(in)) {
         if (braces == 0 && rq_starts_with(in->at + is_sign(*in->at), close)) {
-            const bool ok = emit(in, RQ_LEXEME_SYMBOL, rq_span_of(close));
+            const bool ok = emit(in, RQ_LEXEME_SYMBOL, rq_string_of(close));
             close_tag(in);
             return ok;
         }
@@ -129,14 +129,14 @@ static bool is_indentation(int32_t character) {
     return character != '\n' && rq_is_python_space(character);
 }
 
-static rq_span text_before(const lexer *in, const char *tag) {
-    const rq_span text = between(in->at, tag);
+static rq_string text_before(const lexer *in, const char *tag) {
+    const rq_string text = between(in->at, tag);
     if (tag == in->end || tag[2] == '+')
         return text;
     if (tag[2] == '-')
         return rq_strip_end(text, rq_is_python_space);
     /* Jinja's lstrip_blocks. */
-    const rq_span stripped = rq_strip_end(text, is_indentation);
+    const rq_string stripped = rq_strip_end(text, is_indentation);
     const char *indentation = stripped.data + stripped.size;
     const bool starts_line = indentation == in->start || indentation[-1] == '\n';
     return starts_line && tag[1] != '{' ? stripped : text;
@@ -172,5 +172,5 @@ const rq_lexeme *rq_jinja_lex(const char *source, rq_arena *arena, rq_error *err
     while (in.at < in.end)
         if (!lex_text_and_tag(&in))
             return NULL;
-    return emit(&in, RQ_LEXEME_END, rq_span_of("the end")) ? in.lexemes : NULL;
+    return emit(&in, RQ_LEXEME_END, rq_string_of("the end")) ? in.lexemes : NULL;
 }
