@@ -1,0 +1,78 @@
+# Short commands around the CMake build. Their settings are in Makefile.inc.
+#
+#   make            build the tools into build/bin
+#   make demo       fetch a small chat model, convert it, verify it and ask it a question
+#   make test       run the tests, plain and under AddressSanitizer and UBSan
+#   make lint       check format, warnings and types
+#   make bench      time conversion and decoding
+#   make gpu-check  compare the CUDA kernels with the reference
+#   make clean      remove the builds
+#
+# demo, test, lint and bench first install what they need, and say so.
+
+include Makefile.inc
+
+.PHONY: all demo test test-builds lint bench gpu-check clean
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+INSTALL = PYTHON=$(PYTHON) requirements/install.sh $(VENV)
+SOURCES = $(shell find base quant formats runtime verify convert tools include bench tests \
+	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+DEMO_SOURCE = $(BUILD)/demo/$(notdir $(DEMO_MODEL))
+DEMO_OUTPUT = $(DEMO_SOURCE)-$(DEMO_PRESET)
+
+# $(call build,DIRECTORY,CMAKE OPTIONS)
+define build
+cmake -S . -B $1 -DREQUANT_WERROR=$(WERROR) -DCMAKE_PREFIX_PATH="$(PREFIX)" $(CMAKE_FLAGS) $2
+cmake --build $1 --parallel $(JOBS)
+endef
+
+# $(call run_tests,DIRECTORY,PYTEST OPTIONS)
+define run_tests
+ctest --test-dir $1 --parallel $(JOBS) --output-on-failure --no-tests=error
+REQUANT_BUILD=$1 $(VENV)/bin/pytest --numprocesses $(JOBS) --maxprocesses 4 $2 $(PYTEST_FLAGS)
+endef
+
+all:
+	$(call build,$(BUILD))
+
+demo:
+	@$(INSTALL) demo $(MAKE) all
+	$(VENV)/bin/hf download $(DEMO_MODEL) --local-dir $(DEMO_SOURCE) \
+		--include '*.json' --include '*.jinja' --include '*.safetensors'
+	$(BUILD)/bin/requant-convert $(DEMO_SOURCE) $(DEMO_OUTPUT) --preset $(DEMO_PRESET) --force
+	$(BUILD)/bin/requant-verify $(DEMO_OUTPUT) --source $(DEMO_SOURCE) --kernels
+	$(BUILD)/bin/requant-run $(DEMO_OUTPUT) --temperature 0 -n 100 -p "$(DEMO_QUESTION)"
+
+test-builds:
+	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
+	$(call build,$(SANITIZED_BUILD),-DREQUANT_TESTS=ON -DREQUANT_SANITIZE=ON -DREQUANT_CUDA=OFF)
+
+test:
+	@$(INSTALL) test $(MAKE) test-builds
+	$(call run_tests,$(BUILD))
+	$(call run_tests,$(SANITIZED_BUILD),-m 'not slow')
+
+lint: WERROR = ON
+lint:
+	@$(INSTALL) lint
+	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
+	@echo $(CLANG_FORMAT)
+	@$(CLANG_FORMAT) --dry-run --Werror $(SOURCES)
+	@echo $(CLANG_TIDY)
+	@echo $(filter %.c,$(SOURCES)) | xargs -n 4 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+bench:
+	@$(INSTALL) bench
+	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
+	REQUANT_BUILD=$(BUILD) $(VENV)/bin/python -m bench.run $(BENCH_FLAGS)
+
+gpu-check: all
+	cmake --build $(BUILD) --target gpu-check
+
+clean:
+	rm -rf $(BUILD) $(SANITIZED_BUILD)

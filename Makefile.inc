@@ -1,0 +1,27 @@
+# Settings of the Makefile. Change them here, or for one command: make test JOBS=4
+
+BUILD = build
+SANITIZED_BUILD = build-asan
+JOBS = $(shell nproc)
+# ON makes compiler warnings errors.
+WERROR = OFF
+# Where CMake looks for libraries that are not the system's, such as a conda environment.
+PREFIX =
+# More options for CMake, such as -DREQUANT_CUDA=OFF.
+CMAKE_FLAGS =
+
+# Python 3.10 or later. Only the demo's download, the tests, lint and the benchmark use it.
+PYTHON = python3
+VENV = .venv
+# More options for pytest, such as -k rope.
+PYTEST_FLAGS =
+
+CLANG_FORMAT = clang-format
+CLANG_TIDY = clang-tidy
+
+DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_PRESET = int8
+DEMO_QUESTION = What is the capital of France, and what is it known for?
+
+# More options for the benchmark.
+BENCH_FLAGS =

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Usage: install.sh VENV GROUP [COMMAND...]
+#
+# Installs a group's Debian packages, and then its Python packages into VENV. COMMAND needs only
+# the former, so it runs while pip does.
+set -euo pipefail
+
+venv=$1
+group=$2
+shift 2
+requirements=$(dirname "$0")/$group.txt
+
+packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson-dev libxxhash-dev
+    zlib1g-dev libopenblas-openmp-dev libpcre2-dev libutf8proc-dev)
+case $group in
+demo) ;;
+bench) packages+=(libcmocka-dev) ;;
+test) packages+=(libcmocka-dev strace) ;;
+lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev) ;;
+esac
+
+missing=()
+if command -v dpkg-query >/dev/null; then
+    for package in "${packages[@]}"; do
+        status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>&1) || true
+        [[ $status == installed* ]] || missing+=("$package")
+    done
+    echo "Debian packages to install with apt-get: ${missing[*]:-none}"
+else
+    echo "This is not Debian or Ubuntu, so install your system's equivalents of: ${packages[*]}"
+fi
+echo "Python packages to install into $venv: $(grep -o '^[a-z][a-z0-9_-]*' "$requirements" | xargs)"
+
+if ((${#missing[@]})); then
+    apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    "${apt[@]}" update
+    "${apt[@]}" install --no-install-recommends "${missing[@]}"
+fi
+
+[[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+"$venv/bin/pip" install --quiet --no-compile --requirement "$requirements" &
+pip=$!
+trap 'kill $pip 2>/dev/null' EXIT
+"$@"
+trap - EXIT
+wait $pip
