@@ -4,8 +4,7 @@
 #include "runtime/text/pairs.h"
 #include "runtime/text/vocabulary.h"
 
-/* Some tokens are sought in the text as given, the others in what normalization makes of the rest.
- */
+/* A token is sought either in the text as given, or in what normalization makes of the rest. */
 typedef enum rq_text_form { RQ_TEXT_AS_GIVEN, RQ_TEXT_NORMALIZED } rq_text_form;
 
 /* A trie with one root for each form, so that a search costs the same for any number of tokens. */

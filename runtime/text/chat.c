@@ -11,6 +11,8 @@
 
 enum { MAX_TEMPLATE_BYTES = 1 << 20 };
 
+#define ADVICE "with --raw, you can write the prompt in full"
+
 typedef struct chat_template {
     const char *path;
     rq_string source; /* NULL data where there is none */
@@ -26,7 +28,7 @@ static const char *default_source(const cJSON *templates) {
     return cJSON_GetStringValue(templates);
 }
 
-static bool read_from_json(chat_template *found, rq_arena *arena, rq_error *error) {
+static bool read_from_config(chat_template *found, rq_arena *arena, rq_error *error) {
     cJSON *json = rq_json_load(found->path, error);
     const cJSON *templates = rq_json_get(json, "chat_template");
     const char *source = default_source(templates);
@@ -35,36 +37,29 @@ static bool read_from_json(chat_template *found, rq_arena *arena, rq_error *erro
         found->source = (rq_string){rq_arena_printf(arena, error, "%s", source), strlen(source)};
         ok = found->source.data;
     } else if (templates) {
-        ok = rq_fail(error, "%s: chat_template has no default; use --raw to do without it",
-                     found->path);
+        ok = rq_fail(error, "%s: chat_template has no default; " ADVICE, found->path);
     }
     cJSON_Delete(json);
     return ok;
 }
 
-static bool read_from_jinja(chat_template *found, rq_arena *arena, rq_error *error) {
-    found->source.data =
-        rq_read_whole(arena, found->path, MAX_TEMPLATE_BYTES, &found->source.size, error);
-    return found->source.data;
-}
-
 static bool find_template(chat_template *found, const char *directory, rq_arena *arena,
                           rq_error *error) {
-    static const struct {
-        const char *name;
-        bool (*read)(chat_template *found, rq_arena *arena, rq_error *error);
-    } places[] = {{"chat_template.jinja", read_from_jinja},
-                  {"tokenizer_config.json", read_from_json},
-                  {"chat_template.json", read_from_json}};
-    for (size_t i = 0; i < RQ_COUNT(places) && !found->source.data; i++) {
-        found->path = rq_path_join(arena, directory, places[i].name, error);
-        if (!found->path || (rq_exists(found->path) && !places[i].read(found, arena, error)))
-            return false;
+    found->path = rq_path_join(arena, directory, "chat_template.jinja", error);
+    if (!found->path)
+        return false;
+    if (rq_exists(found->path)) {
+        found->source.data =
+            rq_read_whole(arena, found->path, MAX_TEMPLATE_BYTES, &found->source.size, error);
+        return found->source.data;
     }
-    return true;
+    found->path = rq_path_join(arena, directory, "tokenizer_config.json", error);
+    return found->path && (!rq_exists(found->path) || read_from_config(found, arena, error));
 }
 
 static bool check_template(const chat_template *found, rq_error *error) {
+    if (found->source.size == 0)
+        return rq_fail(error, "it is empty");
     if (found->source.size > MAX_TEMPLATE_BYTES)
         return rq_fail(error, "it is longer than %d bytes", MAX_TEMPLATE_BYTES);
     if (memchr(found->source.data, 0, found->source.size))
@@ -122,10 +117,7 @@ static const char *render(const chat_template *found, rq_binding *variables, rq_
     if (check_template(found, &cause))
         text = rq_jinja_render(found->source.data, variables, heap, &cause);
     if (!text)
-        rq_fail(error,
-                "%s: unknown chat template (%s). ChatML, Llama 3, DeepSeek-R1 and others in plain "
-                "Jinja are known; with --raw, you can write the prompt in full",
-                found->path, cause.message);
+        rq_fail(error, "%s: cannot use the chat template: %s; " ADVICE, found->path, cause.message);
     return text;
 }
 

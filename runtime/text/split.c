@@ -8,13 +8,14 @@
 static const char GPT2_PATTERN[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
-static bool add_pattern(rq_splitter *splitter, const char *pattern, rq_error *error) {
-    if (splitter->count == RQ_MAX_SPLIT_PATTERNS)
-        return rq_fail(error, "more than %d steps are not supported", RQ_MAX_SPLIT_PATTERNS);
+static bool add_pattern(rq_splitter *splitter, const char *pattern, bool keeps_gaps,
+                        rq_error *error) {
+    if (splitter->count == RQ_MAX_SPLIT_STEPS)
+        return rq_fail(error, "more than %d steps are not supported", RQ_MAX_SPLIT_STEPS);
     pcre2_code *code = rq_pattern_compile(pattern, error);
     if (!code)
         return rq_fail_in(error, "the pattern %.300s", pattern);
-    splitter->patterns[splitter->count++] = code;
+    splitter->steps[splitter->count++] = (rq_split_step){code, keeps_gaps};
     return true;
 }
 
@@ -23,10 +24,12 @@ static bool add_split(rq_splitter *splitter, const cJSON *step, rq_error *error)
     const char *behavior = rq_json_string(step, "behavior");
     if (!pattern || !behavior)
         return rq_fail(error, "a Split without a Regex and a behavior is not supported");
-    /* Matches and the text between them are treated alike, so "invert" changes nothing. */
-    if (strcmp(behavior, "Isolated") != 0)
+    const bool keeps_gaps = strcmp(behavior, "Isolated") == 0;
+    const bool drops_gaps =
+        strcmp(behavior, "Removed") == 0 && cJSON_IsTrue(rq_json_get(step, "invert"));
+    if (!keeps_gaps && !drops_gaps)
         return rq_fail(error, "a Split with the behavior %.100s is not supported", behavior);
-    return add_pattern(splitter, pattern, error);
+    return add_pattern(splitter, pattern, keeps_gaps, error);
 }
 
 static bool add_byte_level(rq_splitter *splitter, const cJSON *step, rq_error *error) {
@@ -34,7 +37,7 @@ static bool add_byte_level(rq_splitter *splitter, const cJSON *step, rq_error *e
         return rq_fail(error, "ByteLevel with add_prefix_space is not supported");
     splitter->is_byte_level = true;
     return cJSON_IsFalse(rq_json_get(step, "use_regex")) ||
-           add_pattern(splitter, GPT2_PATTERN, error);
+           add_pattern(splitter, GPT2_PATTERN, true, error);
 }
 
 bool rq_splitter_add(rq_splitter *splitter, const cJSON *step, rq_error *error) {
@@ -47,14 +50,14 @@ bool rq_splitter_add(rq_splitter *splitter, const cJSON *step, rq_error *error) 
         return add_split(splitter, step, error);
     if (strcmp(type, "Digits") == 0) {
         const bool singly = cJSON_IsTrue(rq_json_get(step, "individual_digits"));
-        return add_pattern(splitter, singly ? "\\p{N}" : "\\p{N}+", error);
+        return add_pattern(splitter, singly ? "\\p{N}" : "\\p{N}+", true, error);
     }
     return rq_fail(error, "%.100s is not supported, only ByteLevel, Split and Digits", type);
 }
 
 void rq_splitter_free(rq_splitter *splitter) {
     while (splitter->count)
-        pcre2_code_free(splitter->patterns[--splitter->count]);
+        pcre2_code_free(splitter->steps[--splitter->count].pattern);
 }
 
 typedef struct splitting {
@@ -71,12 +74,12 @@ static bool split_from(const splitting *job, size_t step, rq_string text, rq_err
     if (step == job->splitter->count)
         return job->sink(job->context, text, error);
 
+    const rq_split_step *cut = &job->splitter->steps[step];
     size_t taken = 0;
     for (size_t searched = 0; searched < text.size;) {
         /* PCRE2 would otherwise check all the rest of the text at each match. */
-        const int status =
-            pcre2_match(job->splitter->patterns[step], (PCRE2_SPTR)text.data, text.size, searched,
-                        PCRE2_NO_UTF_CHECK, job->match, job->limits);
+        const int status = pcre2_match(cut->pattern, (PCRE2_SPTR)text.data, text.size, searched,
+                                       PCRE2_NO_UTF_CHECK, job->match, job->limits);
         if (status == PCRE2_ERROR_NOMATCH)
             break;
         if (status < 0)
@@ -84,14 +87,17 @@ static bool split_from(const splitting *job, size_t step, rq_string text, rq_err
                    rq_fail_in(error, "the tokenizer's pattern cannot split the text");
         const PCRE2_SIZE *found = pcre2_get_ovector_pointer(job->match);
         const size_t start = found[0], end = found[1];
-        if (!split_from(job, step + 1, rq_string_slice(text, taken, start), error) ||
-            !split_from(job, step + 1, rq_string_slice(text, start, end), error))
+        if (cut->keeps_gaps &&
+            !split_from(job, step + 1, rq_string_slice(text, taken, start), error))
+            return false;
+        if (!split_from(job, step + 1, rq_string_slice(text, start, end), error))
             return false;
         searched = taken = end;
         if (start == end && end < text.size)
             rq_next_character(text, &searched);
     }
-    return split_from(job, step + 1, rq_string_slice(text, taken, text.size), error);
+    return !cut->keeps_gaps ||
+           split_from(job, step + 1, rq_string_slice(text, taken, text.size), error);
 }
 
 bool rq_split(const rq_splitter *splitter, rq_string text, rq_word_sink *sink, void *context,

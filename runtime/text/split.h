@@ -5,11 +5,16 @@
 #include "runtime/text/pattern.h"
 #include "runtime/text/unicode.h"
 
-enum { RQ_MAX_SPLIT_PATTERNS = 16 };
+enum { RQ_MAX_SPLIT_STEPS = 16 };
 
-/* Starts zeroed. Each pattern cuts the pieces that the one before it left, around each match. */
+typedef struct rq_split_step {
+    pcre2_code *pattern;
+    bool keeps_gaps; /* the text between the matches */
+} rq_split_step;
+
+/* Starts zeroed. Each step cuts the pieces that the one before it left, around each match. */
 typedef struct rq_splitter {
-    pcre2_code *patterns[RQ_MAX_SPLIT_PATTERNS];
+    rq_split_step steps[RQ_MAX_SPLIT_STEPS];
     size_t count;
     bool is_byte_level;
 } rq_splitter;

@@ -76,6 +76,8 @@ bool rq_check_utf8(rq_string text, const char *what, rq_error *error) {
                                          (uint8_t)text.data[valid], valid);
 }
 
+static const utf8proc_option_t NFC = UTF8PROC_STABLE | UTF8PROC_COMPOSE;
+
 typedef struct mark {
     size_t position;
     int32_t character, combining_class;
@@ -105,6 +107,22 @@ static bool sort_marks(int32_t *characters, size_t count, rq_error *error) {
     return true;
 }
 
+/* Overwrites decomposed characters with the UTF-8 of their composition. utf8proc takes U+11A7 for
+ * a final consonant, and drops it after a syllable, so each one starts a run of its own. */
+static rq_string compose(int32_t *characters, size_t count) {
+    uint8_t *const bytes = (uint8_t *)characters;
+    size_t size = 0;
+    for (size_t start = 0, end = 1; start < count; start = end++) {
+        while (end < count && characters[end] != 0x11A7)
+            end++;
+        int32_t *run = characters + start;
+        const ptrdiff_t length = utf8proc_normalize_utf32(run, (ptrdiff_t)(end - start), NFC);
+        for (ptrdiff_t i = 0; i < length; i++)
+            size += (size_t)utf8proc_encode_char(run[i], bytes + size);
+    }
+    return (rq_string){(const char *)bytes, size};
+}
+
 static bool is_ascii(int32_t character) {
     return character < 0x80;
 }
@@ -119,11 +137,10 @@ bool rq_normalize_nfc(rq_string *text, rq_arena *arena, rq_error *error) {
     if (!characters)
         return false;
 
-    const utf8proc_option_t nfc = UTF8PROC_STABLE | UTF8PROC_COMPOSE;
     size_t count = 0;
     for (size_t at = 0; at < text->size;)
         count += (size_t)utf8proc_decompose_char(rq_next_character(*text, &at), characters + count,
-                                                 (utf8proc_ssize_t)(capacity - count), nfc, NULL);
+                                                 (utf8proc_ssize_t)(capacity - count), NFC, NULL);
 
     for (size_t start = 0, end = 0; start < count; start = ++end) {
         while (end < count && combining_class(characters[end]))
@@ -131,7 +148,6 @@ bool rq_normalize_nfc(rq_string *text, rq_arena *arena, rq_error *error) {
         if (end - start > 1 && !sort_marks(characters + start, end - start, error))
             return false;
     }
-    text->size = (size_t)utf8proc_reencode(characters, (utf8proc_ssize_t)count, nfc);
-    text->data = (const char *)characters;
+    *text = compose(characters, count);
     return true;
 }

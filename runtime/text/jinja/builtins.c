@@ -16,8 +16,7 @@ static rq_value argument(const rq_call *call, size_t index) {
 }
 
 static rq_value make_namespace(rq_heap *heap, const rq_call *call) {
-    /* The first field has no name, and never changes place, so every copy sees fields added later.
-     */
+    /* Fields are added behind a nameless first one, so that every copy sees them. */
     return (rq_value){.kind = RQ_VALUE_NAMESPACE,
                       .fields = rq_bind(heap, call->keywords, "", (rq_value){0})};
 }
