@@ -91,7 +91,7 @@ def test_a_list_of_templates_needs_a_default(llama):
 SUPPORTED = {
     "white space": "  {% if true %}\n a \n\t{%+ if true +%}\n b {%- endif -%} \n c\n  {% endif %}\n"
     "  {# note #}\n  {{ 1 }} {{- 2 -}} \n {#- note -#} d\n\n",
-    "line endings": "a\r\n{% if true %}\r\nb\r{{ 'c\r\nd' }}{% endif %}\r\ne\r\n",
+    "line endings": "\ufeffa\r\n{% if true %}\r\nb\r{{ 'c\r\nd' }}{% endif %}\r\ne\r\n",
     "strings": r"""{{ 'a\n\t\\\'' + "\"}}" ~ 1 ~ missing }}{{ {'a': {'b': 'c'}}.a['b'] }}""",
     "numbers": "{{ 1 + 7 % 4 - -2 }} {{ -7 % 3 }} {{ 1 ~ 5 % 3 }} {{ true + 1 }}",
     "comparisons": "{% for x in [1 < 2, 2 <= 2, 1 > 2, 1 >= 2, 1 == true, 'a' != 'a', none == 0, "
@@ -129,6 +129,10 @@ REFUSED = {
     "printing a list": "{{ messages }}",
     "pad_token is not supported": "{{ pad_token }}",
     "the attribute revindex": "{% for m in messages %}{{ loop.revindex }}{% endfor %}",
+    "the attribute pop": "{{ {'pop': 1}.pop }}",
+    "self is not supported": "{{ self }}",
+    "setting eos_token": "{% for m in messages %}{{ eos_token }}{% endfor %}"
+    "{% set eos_token = 'a' %}",
     "a loop over a string": "{% for c in 'ab' %}{{ c }}{% endfor %}",
     'not "<"': "{{ 'a' if 3 > 2 < 2 }}",
     '"include" is not supported': "{% include 'other' %}",
@@ -143,7 +147,7 @@ REFUSED = {
     "zero bytes": "a\0b",
     "nested too deeply": "{{" + "(" * 10000 + "}}",
     "too much time or memory": "{% set a = 'a' %}" + "{% set a = a + a %}" * 64,
-    "it takes too much time": "{% for a in [1, 2] %}" * 64 + "{% endfor %}" * 64,
+    "it takes too much time": "{% for a in [1, 2] %}" * 40 + "{% endfor %}" * 40,
 }
 
 

@@ -146,6 +146,8 @@ rq_value rq_builtin_global(const char *name) {
     static const char *const functions[] = {
         "namespace", "raise_exception", "strftime_now", "range", "dict",
         "lipsum",    "cycler",          "joiner",       NULL};
+    if (strcmp(name, "self") == 0)
+        return (rq_value){.kind = RQ_VALUE_REFUSAL, .text = "self is not supported"};
     if (rq_matches_any(name, functions))
         return (rq_value){.kind = RQ_VALUE_FUNCTION, .text = name};
     return (rq_value){0};

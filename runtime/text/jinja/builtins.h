@@ -16,5 +16,5 @@ typedef struct rq_call {
 rq_value rq_builtin_call(rq_heap *heap, const rq_call *call);
 /* subject is name */
 rq_value rq_builtin_test(rq_heap *heap, const char *name, rq_value subject);
-/* What a name means where no variable has it: a function, or nothing. */
+/* What a name means where no variable has it: a function, a refusal or nothing. */
 rq_value rq_builtin_global(const char *name);

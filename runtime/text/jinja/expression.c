@@ -82,8 +82,11 @@ static rq_value read_call(rq_reader *in, rq_call_kind kind, const char *name, rq
 }
 
 rq_value rq_read_variable(rq_reader *in, const char *name) {
-    const rq_binding *variable = rq_binding_find(in->variables, name);
-    return variable ? variable->value : rq_builtin_global(name);
+    rq_binding *variable = rq_binding_find(in->variables, name);
+    if (!variable)
+        return rq_builtin_global(name);
+    variable->read_depths |= UINT64_C(1) << in->loop_depth;
+    return variable->value;
 }
 
 static rq_value read_name(rq_reader *in) {

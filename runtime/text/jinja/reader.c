@@ -4,7 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_DEPTH = 100, WORK_OF_A_LEXEME = 1024 };
+/* The depth fits the bits of a binding's read_depths. */
+enum { MAX_DEPTH = 60, WORK_OF_A_LEXEME = 1024 };
 
 void rq_reader_fail(rq_reader *in, const char *format, ...) {
     if (in->has_failed)

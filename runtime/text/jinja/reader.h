@@ -7,8 +7,9 @@
 typedef struct rq_reader {
     const rq_lexeme *next;
     rq_binding *variables;
+    rq_binding *given; /* the variables that it started with */
     rq_heap *heap;
-    size_t depth;
+    size_t depth, loop_depth;
     /* After the first failure no lexeme matches, so every loop ends without a check of its own. */
     bool has_failed;
     rq_error *error;

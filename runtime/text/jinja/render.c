@@ -102,11 +102,20 @@ static void run_for(rq_reader *in, rq_value *output) {
         in->next = body;
         in->variables = rq_bind(in->heap, outer, "loop", loop_variable(in->heap, i, list.count));
         in->variables = rq_bind(in->heap, in->variables, name, list.items[i]);
+        in->loop_depth++;
         run_body(in, output);
+        in->loop_depth--;
     }
     in->variables = outer;
     skip_body(in); /* of an empty loop */
     expect_end(in, "endfor");
+}
+
+/* Jinja may hide a given variable from the loops that come before an assignment to its name. */
+static void check_not_hidden(rq_reader *in, const char *name) {
+    const rq_binding *given = rq_binding_find(in->given, name);
+    if (given && !(given->read_depths & 1) && given->read_depths >> in->loop_depth > 1)
+        rq_reader_fail(in, "setting %s after a loop that reads it is not supported", name);
 }
 
 static void run_set(rq_reader *in) {
@@ -119,6 +128,8 @@ static void run_set(rq_reader *in) {
         else
             rq_reader_fail(in, "%s is not a namespace", name);
         name = rq_reader_expect_name(in);
+    } else {
+        check_not_hidden(in, name);
     }
     rq_reader_expect(in, "=");
     const rq_value value = checked(in, rq_read_expression(in));
@@ -190,7 +201,8 @@ static const char *concatenate(rq_reader *in, rq_value strings) {
 
 const char *rq_jinja_render(const char *source, rq_binding *variables, rq_heap *heap,
                             rq_error *error) {
-    rq_reader in = {rq_jinja_lex(source, &heap->arena, error), variables, heap, .error = error};
+    rq_reader in = {.variables = variables, .given = variables, .heap = heap, .error = error};
+    in.next = rq_jinja_lex(source, &heap->arena, error);
     if (!in.next)
         return NULL;
     rq_value output = {.kind = RQ_VALUE_LIST};

@@ -84,7 +84,7 @@ rq_binding *rq_bind(rq_heap *heap, rq_binding *fields, const char *name, rq_valu
     rq_binding *binding = allocate(heap, sizeof *binding);
     if (!binding)
         return fields;
-    *binding = (rq_binding){name, value, fields};
+    *binding = (rq_binding){.name = name, .value = value, .older = fields};
     return binding;
 }
 
@@ -108,8 +108,9 @@ rq_value rq_value_append(rq_heap *heap, rq_value list, rq_value item) {
 
 static rq_value field(rq_heap *heap, rq_value container, const char *name) {
     /* Python finds a dictionary's methods under these names, and a loop has more than is bound. */
-    static const char *const methods[] = {"items", "keys",     "values", "get",
-                                          "copy",  "fromkeys", NULL};
+    static const char *const methods[] = {"items",  "keys",     "values",     "get",
+                                          "copy",   "fromkeys", "pop",        "popitem",
+                                          "update", "clear",    "setdefault", NULL};
     const rq_binding *binding = rq_binding_find(container.fields, name);
     if (rq_matches_any(name, methods) || (!binding && container.kind == RQ_VALUE_LOOP))
         return rq_refusal(heap, "the attribute %s is not supported", name);

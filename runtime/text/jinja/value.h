@@ -33,6 +33,7 @@ typedef struct rq_binding {
     const char *name;
     rq_value value;
     struct rq_binding *older;
+    uint64_t read_depths; /* bit n is set once it is read inside n loops */
 } rq_binding;
 
 /* Holds the values, and bounds the time and memory that a template may take. Starts zeroed. */
