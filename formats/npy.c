@@ -1,23 +1,29 @@
 #include "formats/npy.h"
 
-#include <stdio.h>
+#include <string.h>
 
-bool rq_npy_write(const char *path, const float *values, size_t rows, size_t cols,
-                  rq_error *error) {
-    /* The magic, version 1.0, and the length of a description that pads the header to 128 bytes. */
-    enum { DESCRIPTION_BYTES = 118 };
-    static const unsigned char preamble[] = {0x93, 'N', 'U', 'M', 'P', 'Y', 1, 0, DESCRIPTION_BYTES,
-                                             0};
-    char description[DESCRIPTION_BYTES];
+FILE *rq_npy_create(const char *path, rq_dtype dtype, const rq_shape *shape, rq_error *error) {
+    /* The magic, version 1.0, and the length of a description that pads the header to 256 bytes. */
+    enum { LENGTH = 246 };
+    static const unsigned char preamble[] = {0x93, 'N', 'U', 'M', 'P', 'Y', 1, 0, LENGTH, 0};
+    const rq_label list = rq_shape_label(shape);
+    char description[2 * LENGTH];
     snprintf(description, sizeof description,
-             "{'descr': '<f4', 'fortran_order': False, 'shape': (%zu, %zu), }", rows, cols);
+             "{'descr': '<f%u', 'fortran_order': False, 'shape': (%.*s%s)}",
+             rq_dtype_bits(dtype) / 8, (int)strlen(list.text) - 2, list.text + 1,
+             shape->rank == 1 ? "," : "");
 
     FILE *file = fopen(path, "wbe");
-    if (!file)
-        return rq_fail_errno(error, path, "create");
+    if (!file) {
+        rq_fail_errno(error, path, "create");
+        return NULL;
+    }
     fwrite(preamble, 1, sizeof preamble, file);
-    fprintf(file, "%-*s\n", DESCRIPTION_BYTES - 1, description);
-    fwrite(values, sizeof *values, rows * cols, file);
+    fprintf(file, "%-*s\n", LENGTH - 1, description);
+    return file;
+}
+
+bool rq_npy_close(FILE *file, const char *path, rq_error *error) {
     const bool failed = ferror(file);
     return (fclose(file) == 0 && !failed) || rq_fail_errno(error, path, "write");
 }

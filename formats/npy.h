@@ -1,7 +1,13 @@
 /* NumPy's .npy files. */
 #pragma once
 
-#include "base/error.h"
+#include <stdio.h>
 
-/* Writes an f32 matrix, replacing any file at `path`. */
-bool rq_npy_write(const char *path, const float *values, size_t rows, size_t cols, rq_error *error);
+#include "base/error.h"
+#include "quant/dtype.h"
+
+/* Replaces any file at `path` with a header for f32 or f16. The caller writes the values. */
+FILE *rq_npy_create(const char *path, rq_dtype dtype, const rq_shape *shape, rq_error *error);
+
+/* Reports any write that failed. */
+bool rq_npy_close(FILE *file, const char *path, rq_error *error);

@@ -14,6 +14,17 @@ int rq_tensor_shape(const rq_tensor *tensor, const uint64_t **dims) {
     return tensor->shape.rank;
 }
 
+rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index) {
+    rq_tensor matrix = *tensor;
+    if (tensor->shape.rank == 2)
+        return matrix;
+    matrix.shape = (rq_shape){2, {tensor->shape.dims[1], tensor->shape.dims[2]}};
+    matrix.xxh3 = NULL;
+    for (int part = 0; part < rq_part_count(matrix.encoding); part++)
+        matrix.parts[part].offset += index * rq_part_bytes(matrix.encoding, part, &matrix.shape);
+    return matrix;
+}
+
 bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,
                   rq_band *band, rq_error *error) {
     *band = rq_window_band(window, tensor->encoding);

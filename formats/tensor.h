@@ -26,6 +26,9 @@ static inline const char *rq_tensor_path(const rq_tensor *tensor) {
     return tensor->parts[0].file->path;
 }
 
+/* One matrix of a tensor of rank 3, or a matrix itself. Only the latter keeps its hashes. */
+rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index);
+
 /* Reads a window as it is stored. The band's parts point into `scratch`. */
 bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,
                   rq_band *band, rq_error *error);

@@ -23,7 +23,6 @@ rq_tiling rq_tiling_of(const rq_shape *shape, rq_encoding a, rq_encoding b) {
         tiling.cols = shape->dims[shape->rank - 1];
         tiling.matrix_rows = shape->dims[shape->rank - 2];
     }
-    tiling.strip_rows = rq_max(rq_encode_step(b), STRIP_ROWS);
     const size_t step = rq_max(BAND_STEP, rq_max(rq_encode_step(a), rq_encode_step(b)));
     tiling.band_rows = rq_max(BAND_VALUES / tiling.cols / step, 1) * step;
     const size_t matrices = values / tiling.cols / tiling.matrix_rows;
@@ -41,6 +40,10 @@ rq_window rq_tiling_window(const rq_tiling *tiling, size_t index) {
         .rows = rq_min(tiling->band_rows, tiling->matrix_rows - first_row),
         .cols = tiling->cols,
     };
+}
+
+size_t rq_strip_rows(rq_encoding encoding) {
+    return rq_max(rq_encode_step(encoding), STRIP_ROWS);
 }
 
 rq_band rq_window_band(const rq_window *window, rq_encoding encoding) {

@@ -16,7 +16,6 @@ typedef struct rq_window {
 typedef struct rq_tiling {
     size_t matrix_rows, cols;
     size_t band_rows;
-    size_t strip_rows; /* a band is worked on in strips, which fit the cache as floats */
     size_t count;
 } rq_tiling;
 
@@ -24,6 +23,9 @@ typedef struct rq_tiling {
  * Between plain types, a tensor that is not a matrix of ordinary width is recut as one. */
 rq_tiling rq_tiling_of(const rq_shape *shape, rq_encoding a, rq_encoding b);
 rq_window rq_tiling_window(const rq_tiling *tiling, size_t index);
+
+/* A band is worked on in strips of this many rows, which fit the cache as floats. */
+size_t rq_strip_rows(rq_encoding encoding);
 
 /* The window's band, with its parts not yet placed. */
 rq_band rq_window_band(const rq_window *window, rq_encoding encoding);

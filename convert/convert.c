@@ -1,0 +1,98 @@
+#include "convert/convert.h"
+
+#include "base/hash.h"
+#include "convert/pipeline.h"
+#include "formats/destination.h"
+#include "formats/staging.h"
+#include "verify/integrity.h"
+
+enum { MAX_SIDE_FILE_BYTES = 1 << 30 };
+
+static bool copy_side_file(const char *from, const char *to, rq_listed_file *file,
+                           rq_error *error) {
+    rq_arena arena = {0};
+    const char *old_path = rq_path_join(&arena, from, file->name, error);
+    const char *new_path = rq_path_join(&arena, to, file->name, error);
+    size_t size = 0;
+    const char *data = old_path && new_path
+                           ? rq_read_whole(&arena, old_path, MAX_SIDE_FILE_BYTES, &size, error)
+                           : NULL;
+    const bool ok = data && rq_write_new(new_path, data, size, error);
+    file->bytes = size;
+    file->xxh3 = XXH3_64bits(data, size);
+    rq_arena_free(&arena);
+    return ok;
+}
+
+/* Each file is synced only after the next is written, by when the disk has caught up with it. */
+static bool write_weights(const rq_plan *plan, const char *directory, rq_listed_file *listed,
+                          const rq_observer *observer, rq_arena *arena, rq_error *error) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < plan->file_count; i++)
+        for (size_t j = 0; j < plan->files[i].count; j++)
+            total += rq_tensor_bytes(plan->files[i].sources[j]);
+    rq_progress progress = rq_progress_begin(observer, "converting", total);
+
+    rq_writer *previous = NULL;
+    bool ok = true;
+    for (size_t i = 0; ok && i < plan->file_count; i++) {
+        const rq_planned_file *file = &plan->files[i];
+        const char *path = rq_path_join(arena, directory, file->name, error);
+        rq_writer *writer =
+            path ? rq_convert_file(file, path, plan->recipe->method, &progress, error) : NULL;
+        ok = writer && (!previous || rq_writer_sync(previous, error));
+        listed[i].name = file->name;
+        if (ok)
+            rq_writer_describe(writer, &listed[i]);
+        rq_writer_close(previous);
+        previous = writer;
+    }
+    ok = ok && rq_writer_sync(previous, error);
+    rq_writer_close(previous);
+    return ok;
+}
+
+static bool write_directory(const rq_plan *plan, const char *directory, const rq_observer *observer,
+                            rq_arena *arena, rq_error *error) {
+    const rq_checkpoint *source = plan->source;
+    const size_t side_count = source->side_files.count, count = side_count + plan->file_count;
+    rq_listed_file *files = rq_arena_alloc(arena, count, sizeof *files, error);
+    const char *path = rq_path_join(arena, directory, RQ_MANIFEST_NAME, error);
+    if (!files || !path)
+        return false;
+    for (size_t i = 0; i < side_count; i++) {
+        files[i].name = source->side_files.names[i];
+        if (!copy_side_file(source->directory, directory, &files[i], error))
+            return false;
+    }
+    rq_manifest manifest = {
+        .source_format = source->format,
+        .source_name = source->name,
+        .preset = plan->recipe->preset,
+        .method = plan->recipe->method_name,
+        .rules = plan->recipe->rule_texts.names,
+        .rule_count = plan->recipe->rule_texts.count,
+        .files = files,
+        .file_count = count,
+        .tensors = plan->tensors,
+        .tensor_count = plan->tensor_count,
+    };
+    return write_weights(plan, directory, files + side_count, observer, arena, error) &&
+           rq_manifest_write(&manifest, path, error);
+}
+
+bool rq_convert(const rq_plan *plan, const char *destination, bool force,
+                const rq_observer *observer, rq_error *error) {
+    /* Damage in the source would otherwise come out under fresh hashes. */
+    if (!rq_destination_check_apart(destination, plan->source, error) ||
+        !rq_require_intact(plan->source->path, observer, error))
+        return false;
+    rq_staging staging;
+    rq_arena arena = {0};
+    const bool ok = rq_staging_begin(&staging, destination, force, rq_plan_bytes(plan), error) &&
+                    write_directory(plan, staging.path, observer, &arena, error) &&
+                    rq_staging_commit(&staging, observer, error);
+    rq_staging_end(&staging);
+    rq_arena_free(&arena);
+    return ok;
+}

@@ -1,0 +1,105 @@
+#include "convert/pipeline.h"
+
+#include <math.h>
+#include <stdatomic.h>
+
+#include "convert/transcode.h"
+
+struct stream {
+    const rq_planned_file *file;
+    rq_writer *writer;
+    rq_progress *progress;
+    rq_error *error;
+    atomic_bool failed;
+};
+
+static rq_tiling tiling_of(const rq_planned_file *file, size_t tensor) {
+    return rq_tiling_of(&file->tensors[tensor].shape, file->sources[tensor]->encoding,
+                        file->tensors[tensor].encoding);
+}
+
+static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
+    const rq_band band = rq_window_band(window, source->encoding);
+    return rq_band_bytes(&band);
+}
+
+/* Hashes and error sums need the bands in order. Only they wait: the rest runs side by side. */
+static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_t tensor,
+                         const rq_window *window) {
+    const rq_tensor *source = stream->file->sources[tensor];
+    rq_listed_tensor *target = &stream->file->tensors[tensor];
+    rq_band band;
+    rq_stats stats;
+    rq_error error;
+    if (atomic_load(&stream->failed))
+        return;
+    const bool ok =
+        rq_transcode(transcoder, source, window, target->encoding, &band, &stats, &error) &&
+        rq_writer_put(stream->writer, tensor, window, &band, &error);
+#pragma omp ordered
+    if (!atomic_load(&stream->failed)) {
+        if (ok && rq_writer_hash(stream->writer, tensor, &band, &error)) {
+            rq_stats_add(&target->stats, &stats);
+            rq_progress_add(stream->progress, stored_bytes(source, window));
+        } else {
+            *stream->error = error;
+            atomic_store(&stream->failed, true);
+        }
+    }
+}
+
+static bool convert_bands(struct stream *stream, rq_method method) {
+    const rq_planned_file *file = stream->file;
+    size_t bands = 0;
+    for (size_t i = 0; i < file->count; i++) {
+        file->tensors[i].stats = (rq_stats){0};
+        bands += tiling_of(file, i).count;
+    }
+#pragma omp parallel
+    {
+        rq_transcoder transcoder = {.method = method, .isa = rq_isa_best()};
+        size_t next_tensor = 0, first_band = 0;
+        rq_tiling tiling = {0};
+#pragma omp for schedule(dynamic) ordered
+        for (size_t band = 0; band < bands; band++) {
+            while (band >= first_band + tiling.count) {
+                first_band += tiling.count;
+                tiling = tiling_of(file, next_tensor++);
+            }
+            const rq_window window = rq_tiling_window(&tiling, band - first_band);
+            convert_band(stream, &transcoder, next_tensor - 1, &window);
+        }
+        rq_transcoder_free(&transcoder);
+    }
+    return !atomic_load(&stream->failed);
+}
+
+static bool keep_overflowed(const rq_planned_file *file, const rq_observer *observer) {
+    bool any = false;
+    for (size_t i = 0; i < file->count; i++) {
+        rq_listed_tensor *tensor = &file->tensors[i];
+        if (isfinite(tensor->stats.noise))
+            continue;
+        rq_warn(observer, "%s is kept as %s: its values are too large for %s", tensor->name,
+                rq_encoding_label(file->sources[i]->encoding).text,
+                rq_encoding_label(tensor->encoding).text);
+        tensor->encoding = file->sources[i]->encoding;
+        any = true;
+    }
+    return any;
+}
+
+/* Overflow is rare and changes the header, so the file is then simply written again. */
+rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, rq_method method,
+                           rq_progress *progress, rq_error *error) {
+    for (const uint64_t done = progress->done;; progress->done = done) {
+        rq_writer *writer = rq_writer_open(path, file->tensors, file->count, error);
+        const bool ok =
+            writer && convert_bands(&(struct stream){file, writer, progress, error, false}, method);
+        if (ok && !keep_overflowed(file, progress->observer))
+            return writer;
+        rq_writer_close(writer);
+        if (!ok)
+            return NULL;
+    }
+}

@@ -1,0 +1,10 @@
+/* Streams one planned file: all threads read, encode, measure and write its bands. */
+#pragma once
+
+#include "convert/plan.h"
+#include "formats/writer.h"
+
+/* Fills in the tensors' hashes and statistics. A tensor whose values its encoding cannot hold is
+ * kept instead, with a warning. Returns the writer of the complete file, not yet synced. */
+rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, rq_method method,
+                           rq_progress *progress, rq_error *error);

@@ -1,0 +1,169 @@
+#include "convert/plan.h"
+
+#include "formats/config.h"
+#include "formats/names.h"
+
+static const uint64_t max_file_bytes = 4ULL << 30;
+
+struct item {
+    const rq_tensor *source;
+    long layer; /* -1 for the globals */
+};
+
+static bool check_rules(const rq_plan *plan, const rq_observer *observer, rq_error *error) {
+    const rq_recipe *recipe = plan->recipe;
+    for (size_t i = 0; i < recipe->rule_texts.count; i++) {
+        bool matches = false, applies = false;
+        for (size_t j = 0; !applies && j < plan->source->tensor_count; j++) {
+            matches |= rq_rule_matches(&recipe->rules[i], &plan->source->tensors[j]);
+            applies = rq_rule_applies(&recipe->rules[i], &plan->source->tensors[j]);
+        }
+        const char *text = recipe->rule_texts.names[i];
+        if (!matches)
+            return rq_fail_usage(error,
+                                 "--rule '%s' matches no tensor. A glob must match a whole name, "
+                                 "as in '*.mlp.*'; requant-inspect lists the names",
+                                 text);
+        if (!applies)
+            rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix of weights", text);
+    }
+    return true;
+}
+
+/* A tied head that only repeats the embedding, or NULL. */
+static bool find_repeat(const rq_checkpoint *source, const rq_tensor **repeat, rq_error *error) {
+    const rq_tensor *embedding = rq_checkpoint_find(source, RQ_EMBEDDING_NAME);
+    const rq_tensor *head = rq_checkpoint_find(source, RQ_HEAD_NAME);
+    bool identical = false;
+    const bool ok = !embedding || !head || !rq_config_ties_embeddings(source->config) ||
+                    rq_tensors_identical(embedding, head, &identical, error);
+    *repeat = identical ? head : NULL;
+    return ok;
+}
+
+static int by_layer(const void *left, const void *right) {
+    const struct item *a = left, *b = right;
+    if (a->layer != b->layer)
+        return a->layer < b->layer ? -1 : 1;
+    return (a->source > b->source) - (a->source < b->source);
+}
+
+static size_t list_items(struct item *items, const rq_checkpoint *source, const rq_tensor *repeat) {
+    bool usual_names = false;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        usual_names |= rq_layer_of(source->tensors[i].name, false) >= 0;
+    size_t count = 0;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        if (&source->tensors[i] != repeat)
+            items[count++] = (struct item){&source->tensors[i],
+                                           rq_layer_of(source->tensors[i].name, !usual_names)};
+    qsort(items, count, sizeof *items, by_layer);
+    return count;
+}
+
+static rq_encoding choose_encoding(const rq_recipe *recipe, const rq_tensor *tensor,
+                                   const rq_observer *observer) {
+    const rq_encoding encoding = rq_recipe_choose(recipe, tensor);
+    if (encoding.codec == &rq_plain || tensor->shape.dims[tensor->shape.rank - 1] <= RQ_MAX_COLS)
+        return encoding;
+    rq_warn(observer, "%s is kept: its rows are past the limit of %d values", tensor->name,
+            RQ_MAX_COLS);
+    return tensor->encoding;
+}
+
+static void warn_of_waste(const rq_plan *plan, const struct item *items,
+                          const rq_observer *observer) {
+    const char *first_grown = NULL;
+    size_t grown = 0, rounded_again = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const rq_tensor *source = items[i].source;
+        const rq_encoding encoding = plan->tensors[i].encoding;
+        if (rq_encoded_bytes(encoding, &source->shape) > rq_tensor_bytes(source) && !grown++)
+            first_grown = source->name;
+        rounded_again += source->encoding.codec != &rq_plain &&
+                         !rq_encoding_equal(encoding, source->encoding) &&
+                         !rq_encoding_equal(encoding, rq_plain_encoding(RQ_F32));
+    }
+    if (grown)
+        rq_warn(observer, "%zu of the tensors will grow, such as %s; --rule '%s=keep' keeps it",
+                grown, first_grown, first_grown);
+    if (rounded_again)
+        rq_warn(observer,
+                "%zu of the tensors are already quantized and will be rounded again; the "
+                "unquantized checkpoint would give a better result",
+                rounded_again);
+}
+
+static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first,
+                       const rq_tensor **sources, rq_arena *arena, rq_error *error) {
+    const char *stem = layer < 0 ? "globals" : rq_arena_printf(arena, error, "layer%02ld", layer);
+    if (stem && piece > 1)
+        stem = rq_arena_printf(arena, error, "%s-%zu", stem, piece);
+    const char *name = stem ? rq_arena_printf(arena, error, "%s.safetensors", stem) : NULL;
+    plan->files[plan->file_count++] =
+        (rq_planned_file){name, plan->tensors + first, sources + first, 0};
+    return name;
+}
+
+/* The globals' file is written even when it is empty: it marks the directory as ours. */
+static bool assign_files(rq_plan *plan, const struct item *items, rq_arena *arena,
+                         rq_error *error) {
+    const rq_tensor **sources =
+        rq_arena_alloc(arena, plan->tensor_count, sizeof(const rq_tensor *), error);
+    plan->files = rq_arena_alloc(arena, plan->tensor_count + 1, sizeof *plan->files, error);
+    long layer = -1;
+    size_t piece = 1;
+    if (!sources || !plan->files || !start_file(plan, layer, piece, 0, sources, arena, error))
+        return false;
+    uint64_t used = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        rq_listed_tensor *tensor = &plan->tensors[i];
+        const uint64_t bytes = rq_encoded_bytes(tensor->encoding, &tensor->shape);
+        if (items[i].layer != layer || (used && used + bytes > max_file_bytes)) {
+            piece = items[i].layer == layer ? piece + 1 : 1;
+            layer = items[i].layer;
+            used = 0;
+            if (!start_file(plan, layer, piece, i, sources, arena, error))
+                return false;
+        }
+        rq_planned_file *file = &plan->files[plan->file_count - 1];
+        file->sources[file->count++] = items[i].source;
+        tensor->file = file->name;
+        used += bytes;
+    }
+    return true;
+}
+
+bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *recipe,
+                  const rq_observer *observer, rq_arena *arena, rq_error *error) {
+    *plan = (rq_plan){.source = source, .recipe = recipe};
+    struct item *items = rq_arena_alloc(arena, source->tensor_count, sizeof *items, error);
+    plan->tensors = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->tensors, error);
+    const rq_tensor *repeat;
+    if (!items || !plan->tensors || !check_rules(plan, observer, error) ||
+        !find_repeat(source, &repeat, error))
+        return false;
+    plan->tensor_count = list_items(items, source, repeat);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        plan->tensors[i] = (rq_listed_tensor){
+            .name = items[i].source->name,
+            .shape = items[i].source->shape,
+            .encoding = choose_encoding(recipe, items[i].source, observer),
+        };
+    warn_of_waste(plan, items, observer);
+    return assign_files(plan, items, arena, error);
+}
+
+uint64_t rq_plan_bytes(const rq_plan *plan) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        bytes += rq_encoded_bytes(plan->tensors[i].encoding, &plan->tensors[i].shape);
+    return bytes;
+}
+
+uint64_t rq_plan_parameters(const rq_plan *plan) {
+    uint64_t count = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        count += rq_shape_count(&plan->tensors[i].shape);
+    return count;
+}

@@ -1,0 +1,30 @@
+/* What a conversion will write: each tensor's encoding and file. */
+#pragma once
+
+#include "base/observer.h"
+#include "convert/recipe.h"
+#include "formats/checkpoint.h"
+#include "formats/manifest.h"
+
+/* A file, and the run of the plan's tensors that it holds. */
+typedef struct rq_planned_file {
+    const char *name;
+    rq_listed_tensor *tensors;
+    const rq_tensor **sources; /* of each */
+    size_t count;
+} rq_planned_file;
+
+typedef struct rq_plan {
+    const rq_checkpoint *source;
+    const rq_recipe *recipe;
+    rq_listed_tensor *tensors; /* converting fills in their hashes and statistics */
+    size_t tensor_count;
+    rq_planned_file *files;
+    size_t file_count;
+} rq_plan;
+
+bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *recipe,
+                  const rq_observer *observer, rq_arena *arena, rq_error *error);
+
+uint64_t rq_plan_bytes(const rq_plan *plan);
+uint64_t rq_plan_parameters(const rq_plan *plan);

@@ -1,0 +1,28 @@
+/* Which encoding each tensor gets: a preset by role, then rules by name. */
+#pragma once
+
+#include "formats/tensor.h"
+
+typedef struct rq_rule {
+    const char *glob;
+    rq_encoding encoding; /* no codec stands for `keep` */
+} rq_rule;
+
+typedef struct rq_recipe {
+    /* As the user spelt them. */
+    const char *preset, *method_name;
+    rq_names rule_texts;
+
+    rq_method method;
+    rq_encoding linear, expert, embedding;
+    rq_rule *rules;
+} rq_recipe;
+
+/* Fills in the rest from the user's words. */
+bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error);
+
+bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor);
+/* Whether it matches, and its encoding can hold such a tensor. */
+bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor);
+
+rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor);

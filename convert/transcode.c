@@ -1,0 +1,89 @@
+#include "convert/transcode.h"
+
+#include <math.h>
+
+#include "formats/names.h"
+
+/* Encoded values are decoded and measured in pieces that stay in the first-level cache. */
+enum { MEASURED_VALUES = 4096 };
+
+/* Fails at the first value that the tensor may not hold. `start` places `values` in it. */
+static bool check_values(const rq_tensor *tensor, const float *values, size_t count, uint64_t start,
+                         rq_error *error) {
+    const bool may_be_infinite = rq_may_be_infinite(tensor);
+    size_t i = 0;
+    while (i < count && (isfinite(values[i]) || (may_be_infinite && isinf(values[i]))))
+        i++;
+    if (i == count)
+        return true;
+    rq_shape position = tensor->shape;
+    uint64_t rest = start + i;
+    for (int axis = position.rank; axis-- > 0; rest /= tensor->shape.dims[axis])
+        position.dims[axis] = rest % tensor->shape.dims[axis];
+    return rq_fail(error, "%s: %s holds %s at %s", rq_tensor_path(tensor), tensor->name,
+                   isnan(values[i]) ? "NaN" : "infinity", rq_shape_label(&position).text);
+}
+
+static size_t measured_rows(size_t cols) {
+    return rq_ceil_div(MEASURED_VALUES, cols);
+}
+
+static void encode_strip(const rq_transcoder *transcoder, const rq_band *strip, const float *values,
+                         rq_stats *stats) {
+    rq_encode(strip, values, transcoder->method, transcoder->isa);
+    const size_t cols = strip->cols, step = measured_rows(cols);
+    for (size_t row = 0; row < strip->rows; row += step) {
+        const rq_band piece = rq_band_slice(strip, row, step);
+        rq_decode(&piece, transcoder->decoded.data, transcoder->isa);
+        rq_measure(stats, values + row * cols, transcoder->decoded.data, piece.rows, cols,
+                   transcoder->isa);
+    }
+}
+
+bool rq_transcode(rq_transcoder *transcoder, const rq_tensor *source, const rq_window *window,
+                  rq_encoding encoding, rq_band *band, rq_stats *stats, rq_error *error) {
+    *stats = (rq_stats){0};
+    rq_band stored;
+    if (!rq_read_band(source, window, &transcoder->stored, &stored, error))
+        return false;
+    *band = stored;
+    if (!rq_encoding_is_real(encoding))
+        return true;
+
+    const bool copied = rq_encoding_equal(encoding, source->encoding);
+    const size_t cols = window->cols, row_bytes = cols * sizeof(float);
+    const size_t strip_rows = rq_min(rq_strip_rows(encoding), window->rows);
+    if (!rq_scratch_reserve(&transcoder->values, strip_rows * row_bytes, error))
+        return false;
+    if (!copied) {
+        *band = rq_window_band(window, encoding);
+        if (!rq_scratch_reserve(&transcoder->encoded, rq_band_bytes(band), error) ||
+            !rq_scratch_reserve(&transcoder->decoded, measured_rows(cols) * row_bytes, error))
+            return false;
+        rq_band_place(band, transcoder->encoded.data);
+    }
+
+    float *values = transcoder->values.data;
+    for (size_t row = 0; row < window->rows; row += strip_rows) {
+        const rq_band from = rq_band_slice(&stored, row, strip_rows);
+        const rq_band to = rq_band_slice(band, row, strip_rows);
+        rq_decode(&from, values, transcoder->isa);
+        const size_t count = from.rows * cols;
+        const bool finite = isfinite(rq_peak(values, count, transcoder->isa));
+        if (!finite &&
+            !check_values(source, values, count, rq_window_start(window) + row * cols, error))
+            return false;
+        if (!copied && finite)
+            encode_strip(transcoder, &to, values, stats);
+        else if (!copied)
+            stats->noise = NAN;
+    }
+    return true;
+}
+
+void rq_transcoder_free(rq_transcoder *transcoder) {
+    free(transcoder->stored.data);
+    free(transcoder->encoded.data);
+    free(transcoder->values.data);
+    free(transcoder->decoded.data);
+}

@@ -1,0 +1,19 @@
+/* One band's way from the source to its new encoding. */
+#pragma once
+
+#include "formats/tensor.h"
+#include "quant/stats.h"
+
+/* A thread's buffers. It starts zeroed but for the first two fields. */
+typedef struct rq_transcoder {
+    rq_method method;
+    rq_isa isa;
+    rq_scratch stored, encoded, values, decoded;
+} rq_transcoder;
+
+/* `band` stays valid until the next call. A source value that is not finite is an error; where the
+ * encoding cannot hold the values, the noise in `stats` is not finite instead. */
+bool rq_transcode(rq_transcoder *transcoder, const rq_tensor *source, const rq_window *window,
+                  rq_encoding encoding, rq_band *band, rq_stats *stats, rq_error *error);
+
+void rq_transcoder_free(rq_transcoder *transcoder);

@@ -1,0 +1,147 @@
+#include "verify/integrity.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/hash.h"
+#include "base/parallel.h"
+#include "formats/directory.h"
+#include "formats/manifest.h"
+#include "formats/safetensors.h"
+
+struct job {
+    rq_report *report;
+    const char *directory;
+    rq_manifest manifest;
+    rq_progress progress;
+};
+
+struct hashes {
+    rq_safetensors header; /* empty for a side file, or where it is too damaged to read */
+    uint64_t *entries;     /* of each in the header */
+    uint64_t whole;
+};
+
+static int by_offset(const void *left, const void *right) {
+    const rq_entry *a = *(const rq_entry *const *)left, *b = *(const rq_entry *const *)right;
+    return (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+static bool hash_file(struct hashes *hashes, const rq_file *file, rq_progress *progress,
+                      rq_arena *arena, rq_error *error) {
+    const rq_safetensors *header = &hashes->header;
+    const rq_entry **order = rq_arena_alloc(arena, header->count, sizeof(rq_entry *), error);
+    hashes->entries = rq_arena_alloc(arena, header->count, sizeof(uint64_t), error);
+    if (!order || !hashes->entries)
+        return false;
+    for (size_t i = 0; i < header->count; i++)
+        order[i] = &header->entries[i];
+    qsort(order, header->count, sizeof(rq_entry *), by_offset);
+
+    XXH3_state_t *whole = rq_hash_begin(error);
+    const uint64_t data_start = header->count ? order[0]->offset : file->size;
+    bool ok = whole && rq_hash_extent(file, 0, data_start, &(uint64_t){0}, whole, error);
+    rq_progress_add(progress, data_start);
+    for (size_t i = 0; ok && i < header->count; i++) {
+        ok = rq_hash_extent(file, order[i]->offset, order[i]->bytes,
+                            &hashes->entries[order[i] - header->entries], whole, error);
+        rq_progress_add(progress, order[i]->bytes);
+    }
+    if (ok)
+        hashes->whole = XXH3_64bits_digest(whole);
+    XXH3_freeState(whole);
+    return ok;
+}
+
+/* A part that the header lacks is left to the file's hash, or to the directory's reader. */
+static bool is_damaged(const rq_listed_tensor *tensor, const struct hashes *hashes) {
+    for (int part = 0; hashes->header.count && part < rq_part_count(tensor->encoding); part++) {
+        const char *suffix = rq_part_of(tensor->encoding, part, 0).suffix;
+        const rq_entry *entry = rq_safetensors_find(&hashes->header, tensor->name, suffix);
+        if (entry && hashes->entries[entry - hashes->header.entries] != tensor->xxh3[part])
+            return true;
+    }
+    return false;
+}
+
+static bool compare_hashes(struct job *job, const rq_listed_file *listed, const char *path,
+                           const struct hashes *hashes, rq_error *error) {
+    size_t count, damaged = 0;
+    const rq_listed_tensor *tensors = rq_manifest_tensors_in(&job->manifest, listed->name, &count);
+    rq_failure failure = {.check = "hash", .file = listed->name};
+    for (size_t i = 0; i < count; i++) {
+        if (!is_damaged(&tensors[i], hashes))
+            continue;
+        damaged++;
+        failure.tensor = tensors[i].name;
+        if (!rq_report_failure(job->report, failure, error,
+                               "%s: %s is damaged: its hash is not the manifest's", path,
+                               failure.tensor))
+            return false;
+    }
+    return damaged || hashes->whole == listed->xxh3 ||
+           rq_report_failure(job->report, failure, error,
+                             "%s: damaged: its hash is not the manifest's", path);
+}
+
+static bool check_file(struct job *job, const rq_listed_file *listed, struct hashes *hashes,
+                       rq_arena *arena, rq_error *error) {
+    const char *path = rq_path_join(arena, job->directory, listed->name, error);
+    rq_file file;
+    rq_error cause;
+    if (!path)
+        return false;
+    if (!rq_file_stat(&file, path, &cause))
+        return rq_report_failure(job->report,
+                                 (rq_failure){.check = "missing", .file = listed->name}, error,
+                                 "%s", cause.message);
+    if (file.size != listed->bytes) {
+        const rq_failure failure = {"size", listed->name, .measured = true,
+                                    .value = (double)file.size, .limit = (double)listed->bytes};
+        return rq_report_failure(job->report, failure, error,
+                                 "%s: it has %" PRIu64 " bytes, and should have %" PRIu64, path,
+                                 file.size, listed->bytes);
+    }
+    if (rq_ends_with(path, ".safetensors") && !rq_safetensors_read(&hashes->header, &file, &cause))
+        rq_safetensors_free(&hashes->header);
+    return hash_file(hashes, &file, &job->progress, arena, error) &&
+           compare_hashes(job, listed, path, hashes, error);
+}
+
+static bool check_file_at(void *context, size_t index, rq_error *error) {
+    struct job *job = context;
+    struct hashes hashes = {0};
+    rq_arena arena = {0};
+    const bool ok = check_file(job, &job->manifest.files[index], &hashes, &arena, error);
+    rq_safetensors_free(&hashes.header);
+    rq_arena_free(&arena);
+    return ok;
+}
+
+bool rq_verify_files(rq_report *report, const char *path, const rq_observer *observer,
+                     rq_error *error) {
+    struct job job = {.report = report};
+    if (!rq_directory_locate(path, &report->arena, &job.directory, error))
+        return false;
+    if (!job.directory)
+        return true;
+    const char *manifest = rq_path_join(&report->arena, job.directory, RQ_MANIFEST_NAME, error);
+    if (!manifest || !rq_manifest_read(&job.manifest, &report->arena, manifest, error))
+        return false;
+    report->file_count = job.manifest.file_count;
+    uint64_t total = 0;
+    for (size_t i = 0; i < report->file_count; i++)
+        total += job.manifest.files[i].bytes;
+    job.progress = rq_progress_begin(observer, "hashing", total);
+    return rq_parallel_for(report->file_count, check_file_at, &job, error);
+}
+
+bool rq_require_intact(const char *path, const rq_observer *observer, rq_error *error) {
+    rq_report report = {0};
+    bool ok = rq_verify_files(&report, path, observer, error);
+    rq_report_sort(&report);
+    if (ok && report.failure_count)
+        ok = rq_fail(error, "%s", report.failures[0].message);
+    rq_arena_free(&report.arena);
+    return ok;
+}

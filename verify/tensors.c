@@ -1,0 +1,131 @@
+#include "verify/tensors.h"
+
+#include <math.h>
+
+#include "base/parallel.h"
+#include "formats/names.h"
+
+struct job {
+    rq_report *report;
+    const rq_checkpoint *source;
+    rq_progress progress;
+};
+
+static rq_failure failure_of(const char *check, const rq_tensor *tensor) {
+    return (rq_failure){check, rq_path_name(rq_tensor_path(tensor)), .tensor = tensor->name};
+}
+
+static bool measure(const rq_tensor *const pair[2], rq_stats *stats, rq_error *error) {
+    const rq_tiling tiling = rq_tiling_of(&pair[0]->shape, pair[0]->encoding, pair[1]->encoding);
+    const size_t strip_rows = rq_min(rq_strip_rows(rq_plain_encoding(RQ_F32)), tiling.matrix_rows);
+    const rq_isa isa = rq_isa_best();
+    rq_scratch stored[2] = {0}, values[2] = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < tiling.count; i++) {
+        const rq_window window = rq_tiling_window(&tiling, i);
+        rq_band bands[2];
+        for (int side = 0; ok && side < 2; side++)
+            ok = rq_read_band(pair[side], &window, &stored[side], &bands[side], error) &&
+                 rq_scratch_reserve(&values[side], strip_rows * window.cols * sizeof(float), error);
+        rq_stats band_stats = {0};
+        for (size_t row = 0; ok && row < window.rows; row += strip_rows) {
+            rq_band strip;
+            for (int side = 0; side < 2; side++) {
+                strip = rq_band_slice(&bands[side], row, strip_rows);
+                rq_decode(&strip, values[side].data, isa);
+            }
+            rq_measure(&band_stats, values[0].data, values[1].data, strip.rows, strip.cols, isa);
+        }
+        rq_stats_add(stats, &band_stats);
+    }
+    for (int side = 0; side < 2; side++) {
+        free(stored[side].data);
+        free(values[side].data);
+    }
+    return ok;
+}
+
+/* Floats cannot compare large integers or the infinities of a mask, so bytes settle those. */
+static bool compare_tensor(void *context, size_t index, rq_error *error) {
+    struct job *job = context;
+    rq_stats *stats = &job->report->tensors[index].stats;
+    const rq_tensor *tensor = job->report->tensors[index].tensor;
+    const rq_tensor *original =
+        job->source ? rq_checkpoint_find_tied(job->source, tensor->name) : tensor;
+    const bool real = rq_encoding_is_real(tensor->encoding);
+    bool identical = false;
+    if ((!real || rq_may_be_infinite(tensor)) &&
+        !rq_tensors_identical(original, tensor, &identical, error))
+        return false;
+    if (!identical && !measure((const rq_tensor *[]){original, tensor}, stats, error))
+        return false;
+    rq_progress_add(&job->progress, rq_tensor_bytes(tensor));
+
+    if (!real && !identical && rq_encoding_equal(original->encoding, tensor->encoding)) {
+        stats->noise = NAN;
+        return rq_report_failure(job->report, failure_of("values", tensor), error,
+                                 "%s holds other values than the source's", tensor->name);
+    }
+    return isfinite(stats->noise) ||
+           rq_report_failure(job->report, failure_of("finite", tensor), error,
+                             "%s holds NaN or infinity%s", tensor->name,
+                             job->source ? ", in the model or in the source" : "");
+}
+
+static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpoint *source,
+                    rq_error *error) {
+    const rq_tensor *original = source ? rq_checkpoint_find_tied(source, tensor->name) : tensor;
+    if (!original)
+        return rq_report_failure(report, failure_of("missing", tensor), error,
+                                 "%s is not in the source", tensor->name);
+    if (!rq_shape_equal(&tensor->shape, &original->shape))
+        return rq_report_failure(report, failure_of("shape", tensor), error,
+                                 "%s is %s, and %s in the source", tensor->name,
+                                 rq_shape_label(&tensor->shape).text,
+                                 rq_shape_label(&original->shape).text);
+    report->tensors[report->tensor_count++].tensor = tensor;
+    return true;
+}
+
+static bool find_missing(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
+                         rq_error *error) {
+    for (size_t i = 0; i < source->tensor_count; i++) {
+        const char *name = source->tensors[i].name;
+        if (!rq_checkpoint_find_tied(model, name) &&
+            !rq_report_failure(report, (rq_failure){.check = "missing", .tensor = name}, error,
+                               "%s is in the source, and not in the model", name))
+            return false;
+    }
+    return true;
+}
+
+bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
+                       const rq_observer *observer, rq_error *error) {
+    report->tensors =
+        rq_arena_alloc(&report->arena, model->tensor_count, sizeof *report->tensors, error);
+    bool ok = report->tensors && (!source || find_missing(report, model, source, error));
+    for (size_t i = 0; ok && i < model->tensor_count; i++)
+        ok = pair_up(report, &model->tensors[i], source, error);
+
+    struct job job = {
+        report, source,
+        rq_progress_begin(observer, source ? "comparing" : "scanning", rq_checkpoint_bytes(model))};
+    ok = ok && rq_parallel_for(report->tensor_count, compare_tensor, &job, error);
+    if (!source)
+        report->tensor_count = 0;
+    return ok;
+}
+
+bool rq_verify_min_sqnr(rq_report *report, double limit, rq_error *error) {
+    for (size_t i = 0; i < report->tensor_count; i++) {
+        rq_failure failure = failure_of("min-sqnr", report->tensors[i].tensor);
+        failure.measured = true;
+        failure.value = rq_sqnr_db(&report->tensors[i].stats);
+        failure.limit = limit;
+        if (!(failure.value >= limit) &&
+            !rq_report_failure(report, failure, error, "%s has %.2f dB, below the limit of %g",
+                               failure.tensor, failure.value, limit))
+            return false;
+    }
+    return true;
+}
