@@ -1,0 +1,88 @@
+#include "runtime/architecture.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/arith.h"
+#include "formats/config.h"
+#include "runtime/rope.h"
+
+enum { MAX_LAYERS = 4096, MAX_HEADS = 4096, MAX_WIDTH = 1 << 20, MAX_ITEMS = 1 << 30 };
+
+/* What sets a family apart, and the defaults that transformers gives it. */
+static const struct family {
+    const char *name;
+    bool qkv_bias, head_norms, reads_mlp_bias, reads_window;
+    size_t head_dim, max_context; /* a head_dim of zero is hidden / heads */
+} families[] = {
+    {"llama", .reads_mlp_bias = true, .max_context = 2048},
+    {"qwen2", .qkv_bias = true, .reads_window = true, .max_context = 32768},
+    {"qwen3", .head_norms = true, .reads_window = true, .head_dim = 128, .max_context = 32768},
+};
+
+static const struct family *find_family(const cJSON *config, rq_error *error) {
+    const char *name = rq_config_architecture(config);
+    for (size_t i = 0; name && i < RQ_COUNT(families); i++)
+        if (strcmp(families[i].name, name) == 0)
+            return &families[i];
+    if (name)
+        rq_fail(error,
+                "the architecture '%s' converts, but does not run (llama, qwen2 and qwen3 do)",
+                name);
+    else
+        rq_fail(error, "it has no model_type");
+    return NULL;
+}
+
+static bool read_sizes(rq_architecture *a, const struct family *family, const cJSON *config,
+                       rq_error *error) {
+    if (!rq_config_size(config, "num_hidden_layers", 0, MAX_LAYERS, &a->layers, error) ||
+        !rq_config_size(config, "hidden_size", 0, MAX_WIDTH, &a->hidden, error) ||
+        !rq_config_size(config, "intermediate_size", 0, MAX_WIDTH, &a->intermediate, error) ||
+        !rq_config_size(config, "vocab_size", 0, MAX_ITEMS, &a->vocabulary, error) ||
+        !rq_config_size(config, "num_attention_heads", 0, MAX_HEADS, &a->heads, error) ||
+        !rq_config_size(config, "num_key_value_heads", a->heads, MAX_HEADS, &a->kv_heads, error) ||
+        !rq_config_size(config, "head_dim",
+                        family->head_dim ? family->head_dim : a->hidden / a->heads, RQ_MAX_HEAD_DIM,
+                        &a->head_dim, error) ||
+        !rq_config_size(config, "max_position_embeddings", family->max_context, MAX_ITEMS,
+                        &a->max_context, error))
+        return false;
+    if (a->heads % a->kv_heads)
+        return rq_fail(error, "num_key_value_heads must divide num_attention_heads");
+    return (a->head_dim % 2 == 0 && a->heads * a->head_dim <= MAX_WIDTH) ||
+           rq_fail(error, "head_dim must be even, and all heads at most %d wide", MAX_WIDTH);
+}
+
+/* Within its window, sliding attention is full attention. */
+static bool limit_to_window(rq_architecture *a, const cJSON *config, rq_error *error) {
+    if (!cJSON_IsTrue(rq_config_get(config, "use_sliding_window")))
+        return true;
+    size_t window;
+    if (!rq_config_size(config, "sliding_window", 4096, MAX_ITEMS, &window, error))
+        return false;
+    a->max_context = rq_min(a->max_context, window);
+    return true;
+}
+
+bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *error) {
+    *a = (rq_architecture){0};
+    const struct family *family = find_family(config, error);
+    double epsilon = 1e-6;
+    if (!family || !read_sizes(a, family, config, error) ||
+        !rq_config_positive(config, "rms_norm_eps", &epsilon, error) ||
+        !rq_rope_read(a, config, error) ||
+        (family->reads_window && !limit_to_window(a, config, error)))
+        return false;
+    const char *activation = cJSON_GetStringValue(rq_config_get(config, "hidden_act"));
+    if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
+        return rq_fail(error, "the activation '%s' does not run (silu does)", activation);
+
+    a->norm_epsilon = (float)fmin(epsilon, 1e30);
+    a->head_norms = family->head_norms;
+    a->output_bias = !family->qkv_bias && cJSON_IsTrue(rq_config_get(config, "attention_bias"));
+    a->qkv_bias = family->qkv_bias || a->output_bias;
+    a->feed_forward_bias =
+        family->reads_mlp_bias && cJSON_IsTrue(rq_config_get(config, "mlp_bias"));
+    return true;
+}

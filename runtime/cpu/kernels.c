@@ -1,0 +1,51 @@
+#include "runtime/cpu/kernels.h"
+
+#include <math.h>
+
+static void product(const rq_panels *panels, size_t panel, const rq_inputs *inputs, float *outputs,
+                    size_t stride) {
+    for (size_t lane = 0; lane < RQ_PANEL; lane++) {
+        for (size_t i = 0; i < inputs->count; i++)
+            outputs[i * stride + lane] = 0;
+        for (size_t block = 0; block < panels->blocks; block++) {
+            float weights[RQ_BLOCK];
+            rq_panels_unpack_block(panels, panel * RQ_PANEL + lane, block, weights);
+            for (size_t i = 0; i < inputs->count; i++) {
+                const float *x = inputs->values + (i * inputs->stride + block) * RQ_BLOCK;
+                float sum = 0;
+#pragma omp simd reduction(+ : sum)
+                for (size_t k = 0; k < RQ_BLOCK; k++)
+                    sum += weights[k] * x[k];
+                outputs[i * stride + lane] += sum;
+            }
+        }
+    }
+}
+
+/* The product above takes its inputs as they are. */
+static void round_nothing(rq_rounded *rounded, const float *values, size_t blocks) {
+    (void)rounded, (void)values, (void)blocks;
+}
+
+static void gate(float *to, const float *gates, const float *ups) {
+    for (size_t k = 0; k < RQ_BLOCK; k++)
+        to[k] = gates[k] / (1 + expf(-gates[k])) * ups[k];
+}
+
+static float exponentiate(float *scores, size_t blocks) {
+    float largest = -INFINITY, total = 0;
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
+        largest = scores[i] > largest ? scores[i] : largest;
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
+        total += scores[i] = expf(scores[i] - largest);
+    return total;
+}
+
+const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
+    static rq_product *const products[RQ_PANEL_KINDS] = {product, product, product, product,
+                                                         product, product, product};
+    static const rq_cpu_kernels reference = {products, round_nothing, gate, exponentiate};
+    static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
+        RQ_VARIANTS(&reference, &rq_cpu_kernels);
+    return variants[isa];
+}

@@ -1,0 +1,36 @@
+/* The CPU back end's inner loops: a plain C reference, and a variant for each instruction set. */
+#pragma once
+
+#include "runtime/cpu/panels.h"
+
+/* A block of inputs, rounded for the integer kernels. */
+typedef struct rq_rounded {
+    int8_t codes[RQ_BLOCK];
+    float scale;  /* NaN if any input is not finite */
+    float sum;    /* of the rounded inputs, for int4's offsets */
+    int32_t bias; /* what undoes the bias that an instruction set gives int8 codes */
+} rq_rounded;
+
+/* Vectors, each padded with zeros to whole blocks. Only integer panels read `rounded`. */
+typedef struct rq_inputs {
+    size_t count, stride; /* the stride is in blocks */
+    float *values;
+    rq_rounded *rounded;
+} rq_inputs;
+
+/* Writes the 32 products of one panel with input i to outputs + i * stride. */
+typedef void rq_product(const rq_panels *panels, size_t panel, const rq_inputs *inputs,
+                        float *outputs, size_t stride);
+
+typedef struct rq_cpu_kernels {
+    rq_product *const *products; /* by kind */
+    void (*round)(rq_rounded *rounded, const float *values, size_t blocks);
+    /* One block of silu(gate) * up. */
+    void (*gate)(float *to, const float *gate, const float *up);
+    /* Turns whole blocks of scores into exp(score − the largest), and returns their sum. */
+    float (*exponentiate)(float *scores, size_t blocks);
+} rq_cpu_kernels;
+
+const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa);
+
+RQ_DECLARE_SIMD(extern const rq_cpu_kernels, rq_cpu_kernels);

@@ -1,0 +1,57 @@
+#include <math.h>
+
+#include "runtime/cpu/simd/products.h"
+
+static void round_blocks(rq_rounded *rounded, const float *values, size_t blocks) {
+    for (; blocks--; rounded++, values += RQ_BLOCK) {
+        vf peaks = vf_splat(0), sums = vf_splat(0);
+        for (size_t k = 0; k < RQ_BLOCK; k += LANES)
+            peaks = vf_max(peaks, vf_abs(vf_load(values + k)));
+        const float peak = vf_largest(peaks), inverse = peak > 1e-36f ? 127 / peak : 0;
+        for (size_t k = 0; k < RQ_BLOCK; k += LANES) {
+            const vf codes = vf_round(vf_load(values + k) * inverse);
+            vi_store_low_bytes(rounded->codes + k, vi_round(codes));
+            sums += codes;
+        }
+        const float sum = vf_sum(sums);
+        rounded->scale = isnan(sum) ? NAN : peak / 127;
+        rounded->sum = sum * rounded->scale;
+        rounded->bias = isnan(sum) ? 0 : -DOT_I8_BIAS * (int32_t)sum;
+    }
+}
+
+/* 2^n · e^r with |r| ≤ ln 2 / 2, to 3e-7. What would soon be subnormal, and slow, becomes zero. */
+static inline vf vf_exp(vf x) {
+    const vf least = vf_splat(-60), bounded = vf_min(vf_splat(88), vf_max(least, x));
+    const vf n = vf_round(bounded * (float)M_LOG2E);
+    const vf r = vf_fma(n, vf_splat(2.12194440e-4f), vf_fma(n, vf_splat(-0.693359375f), bounded));
+    static const float taylor[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+    vf series = vf_splat(1 / 720.0f);
+    for (size_t i = 0; i < sizeof taylor / sizeof *taylor; i++)
+        series = vf_fma(series, r, vf_splat(taylor[i]));
+    const vf power = (vf)(((vi_round(n) + 127) & 0xFF) << 23);
+    return vf_if_less(x, least, vf_splat(0), series * power);
+}
+
+static void gate(float *to, const float *gates, const float *ups) {
+    for (size_t k = 0; k < RQ_BLOCK; k += LANES) {
+        const vf x = vf_load(gates + k);
+        vf_store(to + k, x / (1 + vf_exp(-x)) * vf_load(ups + k));
+    }
+}
+
+static float exponentiate(float *scores, size_t blocks) {
+    vf peaks = vf_splat(-INFINITY), sums = vf_splat(0);
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
+        peaks = vf_max(peaks, vf_load(scores + i));
+    const float largest = vf_largest(peaks);
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES) {
+        const vf weights = vf_exp(vf_load(scores + i) - largest);
+        vf_store(scores + i, weights);
+        sums += weights;
+    }
+    return vf_sum(sums);
+}
+
+const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {RQ_SIMD(rq_products), round_blocks, gate,
+                                                exponentiate};

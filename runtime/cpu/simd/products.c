@@ -1,0 +1,182 @@
+/* A panel times a tile of inputs, with all its sums in registers. The kind and the tile's size are
+ * constants wherever these functions are inlined, so each pair becomes its own unrolled loop. */
+#include "runtime/cpu/simd/products.h"
+
+#include "base/arith.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (size_t i = 0; i < (count); i++)
+
+enum {
+    VECTORS = RQ_PANEL / LANES,
+    INTEGER_TILE = REGISTERS / 2 / VECTORS,
+    FLOAT_TILE = REGISTERS * 3 / 4 / VECTORS,
+    STEP_BYTES = 4 * RQ_PANEL, /* four bytes of each row */
+    PREFETCH_BYTES = 4096,
+};
+
+/* The hardware's own prefetching stops at each page, and a lone input leaves little to wait on. */
+INLINE void prefetch(const uint8_t *next, size_t bytes, size_t tile) {
+    if (tile == 1)
+        UNROLLED (line, bytes / 64)
+            __builtin_prefetch(next + PREFETCH_BYTES + 64 * line);
+}
+
+INLINE vi four_codes(const rq_rounded *x, size_t step) {
+    int32_t word;
+    memcpy(&word, x->codes + 4 * step, sizeof word);
+    return vi_splat(word);
+}
+
+INLINE void integer_block(rq_panel_kind kind, size_t tile, const uint8_t *header,
+                          const uint8_t *block, const rq_rounded *x, size_t stride,
+                          vf totals[][VECTORS]) {
+    const bool nibbles = kind == RQ_PANEL_INT4;
+    vi sums[INTEGER_TILE][VECTORS];
+    UNROLLED (t, tile)
+        UNROLLED (v, VECTORS)
+            sums[t][v] = vi_splat(!nibbles && DOT_I8_BIAS != 0 ? x[t * stride].bias : 0);
+
+    UNROLLED (step, RQ_BLOCK / 4) {
+        vi codes[VECTORS];
+        UNROLLED (v, VECTORS) {
+            codes[v] = vi_load(block + (nibbles ? step % 4 : step) * STEP_BYTES + v * sizeof(vi));
+            if (nibbles)
+                codes[v] = codes[v] >> (step < 4 ? 0 : 4) & 0x0F0F0F0F;
+        }
+        UNROLLED (t, tile) {
+            const vi inputs = four_codes(&x[t * stride], step);
+            UNROLLED (v, VECTORS)
+                sums[t][v] = nibbles ? vi_dot_u4(sums[t][v], codes[v], inputs)
+                                     : vi_dot_i8(sums[t][v], codes[v], inputs);
+        }
+    }
+
+    UNROLLED (v, VECTORS) {
+        const vf scale = vf_load_f16(header + v * sizeof(vh));
+        const vf offset = nibbles ? vf_load_f16(header + (VECTORS + v) * sizeof(vh)) : scale;
+        UNROLLED (t, tile) {
+            vf total = vf_fma(vf_from_int(sums[t][v]), scale * x[t * stride].scale, totals[t][v]);
+            totals[t][v] = nibbles ? vf_fma(offset, vf_splat(x[t * stride].sum), total) : total;
+        }
+    }
+}
+
+INLINE vf float_weights(rq_panel_kind kind, const uint8_t *block, size_t k, size_t v) {
+    const size_t i = k * RQ_PANEL + v * LANES;
+    switch (kind) {
+    case RQ_PANEL_FP8:
+        return vf_load_fp8_over_256(block + i);
+    case RQ_PANEL_UNARY:
+        return vf_negate_lanes(vf_from_int(vi_load_u8(block + i)),
+                               ((const uint32_t *)(block + RQ_BLOCK_VALUES))[k] >> v * LANES);
+    case RQ_PANEL_F16:
+        return vf_load_f16(block + 2 * i);
+    case RQ_PANEL_BF16:
+        return vf_load_bf16(block + 2 * i);
+    default:
+        return vf_load((const float *)block + i);
+    }
+}
+
+INLINE vf float_scale(rq_panel_kind kind, const uint8_t *header, size_t v) {
+    if (kind == RQ_PANEL_UNARY)
+        return vf_load((const float *)header + v * LANES);
+    return vf_splat(kind == RQ_PANEL_FP8 ? 256 * *(const float *)header : 1);
+}
+
+/* A lone input has too few sums to hide their latency, so it keeps even and odd columns apart. */
+INLINE void float_group(rq_panel_kind kind, size_t tile, const uint8_t *header, size_t blocks,
+                        const float *x, size_t stride, vf totals[][VECTORS]) {
+    const size_t block_bytes = rq_panel_layouts[kind].block_bytes;
+    const uint8_t *block = header + rq_panel_layouts[kind].header_bytes;
+    vf sums[FLOAT_TILE][VECTORS];
+    UNROLLED (t, FLOAT_TILE)
+        UNROLLED (v, VECTORS)
+            sums[t][v] = vf_splat(0);
+
+    for (size_t b = 0; b < blocks; b++, block += block_bytes, x += RQ_BLOCK)
+        for (size_t first = 0; first < RQ_BLOCK; first += 4) {
+            prefetch(block + first * block_bytes / RQ_BLOCK, 4 * block_bytes / RQ_BLOCK, tile);
+            UNROLLED (k, 4)
+                UNROLLED (v, VECTORS) {
+                    const vf weights = float_weights(kind, block, first + k, v);
+                    UNROLLED (t, tile) {
+                        vf *sum = &sums[tile == 1 ? k % 2 : t][v];
+                        *sum = vf_fma(weights, vf_splat(x[t * stride + first + k]), *sum);
+                    }
+                }
+        }
+
+    if (tile == 1)
+        UNROLLED (v, VECTORS)
+            sums[0][v] += sums[1][v];
+    UNROLLED (t, tile)
+        UNROLLED (v, VECTORS)
+            totals[t][v] = vf_fma(sums[t][v], float_scale(kind, header, v), totals[t][v]);
+}
+
+INLINE bool is_integer(rq_panel_kind kind) {
+    return kind == RQ_PANEL_INT8 || kind == RQ_PANEL_INT4;
+}
+
+INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *panels, size_t panel,
+                          const rq_inputs *inputs, size_t first, float *outputs, size_t stride) {
+    const size_t block_bytes = rq_panel_layouts[kind].block_bytes;
+    vf totals[FLOAT_TILE][VECTORS];
+    UNROLLED (t, tile)
+        UNROLLED (v, VECTORS)
+            totals[t][v] = vf_splat(0);
+
+    const uint8_t *header = panels->data + panel * panels->panel_bytes;
+    for (size_t done = 0; done < panels->blocks; done += panels->group_blocks) {
+        const size_t blocks = rq_min(panels->group_blocks, panels->blocks - done);
+        const size_t at = first * inputs->stride + done;
+        const uint8_t *block = header + rq_panel_layouts[kind].header_bytes;
+        prefetch(header, rq_panel_layouts[kind].header_bytes, tile);
+        if (is_integer(kind))
+            for (size_t b = 0; b < blocks; b++) {
+                prefetch(block + b * block_bytes, block_bytes, tile);
+                integer_block(kind, tile, header, block + b * block_bytes, inputs->rounded + at + b,
+                              inputs->stride, totals);
+            }
+        else
+            float_group(kind, tile, header, blocks, inputs->values + at * RQ_BLOCK,
+                        inputs->stride * RQ_BLOCK, totals);
+        header = block + blocks * block_bytes;
+    }
+
+    UNROLLED (t, tile)
+        UNROLLED (v, VECTORS)
+            vf_store(outputs + (first + t) * stride + v * LANES, totals[t][v]);
+}
+
+INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
+                     const rq_inputs *inputs, float *outputs, size_t stride) {
+    const size_t widest = is_integer(kind) ? INTEGER_TILE : FLOAT_TILE;
+    size_t done = 0;
+    for (; done + widest <= inputs->count; done += widest)
+        multiply_tile(kind, widest, panels, panel, inputs, done, outputs, stride);
+    for (; widest > 4 && done + 4 <= inputs->count; done += 4)
+        multiply_tile(kind, 4, panels, panel, inputs, done, outputs, stride);
+    for (; widest > 2 && done + 2 <= inputs->count; done += 2)
+        multiply_tile(kind, 2, panels, panel, inputs, done, outputs, stride);
+    if (done < inputs->count)
+        multiply_tile(kind, 1, panels, panel, inputs, done, outputs, stride);
+}
+
+#define PRODUCT(name, kind)                                                          \
+    static void name(const rq_panels *panels, size_t panel, const rq_inputs *inputs, \
+                     float *outputs, size_t stride) {                                \
+        multiply(kind, panels, panel, inputs, outputs, stride);                      \
+    }
+
+PRODUCT(int8, RQ_PANEL_INT8)
+PRODUCT(int4, RQ_PANEL_INT4)
+PRODUCT(fp8, RQ_PANEL_FP8)
+PRODUCT(unary, RQ_PANEL_UNARY)
+PRODUCT(f16, RQ_PANEL_F16)
+PRODUCT(bf16, RQ_PANEL_BF16)
+PRODUCT(f32, RQ_PANEL_F32)
+
+rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {int8, int4, fp8, unary, f16, bf16, f32};

@@ -1,0 +1,6 @@
+#pragma once
+
+#include "base/simd/vector.h"
+#include "runtime/cpu/kernels.h"
+
+extern rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS];

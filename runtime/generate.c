@@ -1,0 +1,105 @@
+#include "runtime/generate.h"
+
+#include "base/random.h"
+#include "formats/config.h"
+
+static bool append(rq_tokens *tokens, int32_t id, rq_arena *arena, rq_error *error) {
+    tokens->ids = rq_arena_grow(arena, tokens->ids, tokens->count, sizeof id, error);
+    if (tokens->ids)
+        tokens->ids[tokens->count++] = id;
+    return tokens->ids;
+}
+
+static bool add_stops(rq_tokens *stops, const cJSON *config, rq_arena *arena, rq_error *error) {
+    const cJSON *ids = rq_config_get(config, "eos_token_id");
+    const bool list = cJSON_IsArray(ids);
+    for (const cJSON *item = list ? ids->child : ids; item; item = list ? item->next : NULL) {
+        uint64_t id;
+        if (rq_json_uint(item, &id) && id <= INT32_MAX && !append(stops, (int32_t)id, arena, error))
+            return false;
+    }
+    return true;
+}
+
+bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokenizer, rq_arena *arena,
+                    rq_tokens *stops, rq_error *error) {
+    *stops = (rq_tokens){0};
+    cJSON *generation = NULL;
+    const bool ok = rq_json_load_optional(checkpoint->directory, "generation_config.json",
+                                          &generation, error) &&
+                    add_stops(stops, checkpoint->config, arena, error) &&
+                    add_stops(stops, generation, arena, error) &&
+                    (!tokenizer || append(stops, rq_tokenizer_eos(tokenizer), arena, error));
+    cJSON_Delete(generation);
+    return ok;
+}
+
+static bool contains(const rq_tokens *tokens, int32_t id) {
+    for (size_t i = 0; i < tokens->count; i++)
+        if (tokens->ids[i] == id)
+            return true;
+    return false;
+}
+
+static float draw(rq_random *random) {
+    return (float)(rq_random_bits(random) >> 40) * 0x1p-24f;
+}
+
+static bool prefill(rq_model *model, const rq_request *request, rq_batch batch, rq_error *error) {
+    const size_t total = request->prompt.count, vocabulary = model->architecture.vocabulary;
+    const size_t step = rq_min(total, model->backend->max_batch);
+    int32_t *next = batch.next;
+    rq_scratch logits = {0};
+    bool ok = !request->on_logits ||
+              rq_scratch_reserve(&logits, step * vocabulary * sizeof(float), error);
+    batch.logits = logits.data;
+    for (; ok && batch.position < total; batch.position += step) {
+        batch.tokens = request->prompt.ids + batch.position;
+        batch.count = rq_min(step, total - batch.position);
+        batch.next = batch.position + batch.count == total ? next : NULL;
+        ok = rq_model_run(model, &batch, error);
+        if (ok && request->on_logits)
+            request->on_logits(request->context, batch.logits, batch.count * vocabulary);
+    }
+    free(logits.data);
+    return ok;
+}
+
+bool rq_generate(rq_model *model, const rq_request *request, rq_arena *arena, rq_reply *reply,
+                 rq_error *error) {
+    *reply = (rq_reply){.end = RQ_ENDED_BY_LENGTH};
+    rq_random random = {request->seed};
+    int32_t last, next = -1;
+    rq_batch batch = {.next = &next, .sampling = request->sampling, .draw = draw(&random)};
+    const double started = rq_now();
+    if (!prefill(model, request, batch, error))
+        return false;
+    const double prefilled = rq_now();
+
+    batch.tokens = &last;
+    batch.count = 1;
+    for (batch.position = request->prompt.count; reply->tokens.count < request->max_tokens;
+         batch.position++) {
+        if (contains(&request->stops, last = next)) {
+            reply->end = RQ_ENDED_BY_TOKEN;
+            break;
+        }
+        if (!append(&reply->tokens, last, arena, error))
+            return false;
+        if (request->on_token)
+            request->on_token(request->context, last);
+        if (reply->tokens.count == request->max_tokens)
+            break;
+        if (batch.position == model->context) {
+            reply->end = RQ_ENDED_BY_CONTEXT;
+            break;
+        }
+        batch.draw = draw(&random);
+        if (!rq_model_run(model, &batch, error))
+            return false;
+    }
+    const size_t steps = batch.position - request->prompt.count;
+    reply->prefill_rate = (double)request->prompt.count / (prefilled - started);
+    reply->decode_rate = steps ? (double)steps / (rq_now() - prefilled) : NAN;
+    return true;
+}
