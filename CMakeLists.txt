@@ -63,6 +63,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND simd_sources)
   endforeach()
 endif()
 
+# The tools: one main each, and what they share.
+set(tools inspect convert verify run)
+file(GLOB cli_sources CONFIGURE_DEPENDS tools/*.c)
+list(JOIN tools "|" mains)
+list(FILTER cli_sources EXCLUDE REGEX "/(${mains})\\.c$")
+add_library(requant_cli STATIC ${cli_sources})
+target_link_libraries(requant_cli PUBLIC requant)
+foreach(tool ${tools})
+  add_executable(requant-${tool} tools/${tool}.c)
+  target_link_libraries(requant-${tool} requant_cli)
+endforeach()
+
 if(REQUANT_TESTS)
   enable_testing()
   add_subdirectory(tests)

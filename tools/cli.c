@@ -1,0 +1,120 @@
+#include "tools/cli.h"
+
+#include <omp.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <string.h>
+
+enum { MAX_THREADS = 1024 };
+
+void cli_note(cli *tool, const char *format, ...) {
+    char note[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(note, sizeof note, format, arguments);
+    va_end(arguments);
+    cli_meter_clear(&tool->meter);
+    if (!tool->quiet)
+        cli_line(stderr, "%s", note);
+}
+
+const rq_backend *cli_backend(cli *tool, rq_error *error) {
+    rq_error why = {0};
+    const rq_backend *backend = rq_backend_choose(tool->device, &why, error);
+    if (backend && strcmp(tool->device, "auto") == 0)
+        cli_note(tool, *why.message ? "device: %s (%s)" : "device: %s%s", backend->name,
+                 why.message);
+    return backend;
+}
+
+static bool check_device(const char *name, rq_error *error) {
+    static const char *const devices[] = {"auto", "cpu", "cuda", "reference", NULL};
+    return rq_matches_any(name, devices) ||
+           rq_fail_usage(error, "unknown device '%s' (known: auto, cpu, cuda, reference)", name);
+}
+
+static bool print_help(const cli_tool *definition, const cli_option *const *tables) {
+    printf("usage: %s %s [options]\n\n%s\n\n", definition->name, definition->operands,
+           definition->summary);
+    for (; *tables; tables++)
+        cli_print_options(*tables);
+    puts("\nExit codes: 0 done; 1 a check failed; 2 wrong usage; 3 bad input, or an I/O or device "
+         "error.");
+    return true;
+}
+
+static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char **argv,
+                          rq_error *error) {
+    bool help = false, version = false;
+    uint64_t threads = 0;
+    const cli_option device[] = {
+        {"device", "D", "auto (the default), cpu, cuda or reference", .text = &tool->device}, {0}};
+    const cli_option common[] = {
+        {"json", NULL, "print the result as one JSON object", .flag = &tool->wants_json},
+        {"threads", "N", "default: one for each processor", .count = &threads, .min = 1,
+         .max = MAX_THREADS},
+        {"quiet", NULL, "no progress or notes", 'q', .flag = &tool->quiet},
+        {"help", NULL, "print this page", 'h', .flag = &help},
+        {"version", NULL, "print the version", .flag = &version},
+        {0},
+    };
+    const cli_option *tables[] = {definition->options, device + !definition->takes_device, common,
+                                  NULL};
+    rq_names operands = {0};
+    if (!cli_parse(tables, argc, argv, &operands, &tool->arena, error))
+        return false;
+    if (help) {
+        tool->wants_json = false;
+        return print_help(definition, tables);
+    }
+    if (version) {
+        rq_json_add_string(&tool->json, tool->json.root, "version", rq_version());
+        return tool->wants_json || printf("%s %s\n", definition->name, rq_version());
+    }
+    if (operands.count != definition->operand_count)
+        return rq_fail_usage(error, "expected %s, and got %zu arguments", definition->operands,
+                             operands.count);
+    for (size_t i = 0; i < operands.count; i++)
+        if (!*operands.names[i])
+            return rq_fail_usage(error, "a path is empty");
+    if (threads)
+        omp_set_num_threads((int)threads);
+    tool->operands = operands.names;
+    tool->meter = (cli_meter){.tool = definition->name, .quiet = tool->quiet};
+    tool->observer = cli_observer(&tool->meter);
+    return rq_isa_check_environment(error) && check_device(tool->device, error) &&
+           definition->run(tool, error);
+}
+
+static int complain(const cli_tool *definition, const rq_error *error) {
+    cli_line(stderr, "%s: %s", definition->name, error->message);
+    if (error->status == RQ_BAD_USAGE)
+        cli_line(stderr, "%s --help lists the options.", definition->name);
+    return (int)error->status;
+}
+
+static bool print_result(cli *tool, rq_error *error) {
+    const char *text = rq_json_finish(&tool->json, false, &tool->arena, error);
+    if (text && tool->wants_json)
+        puts(text);
+    return text && ((fflush(stdout) == 0 && !ferror(stdout)) ||
+                    rq_fail_errno(error, "standard output", "write"));
+}
+
+int cli_main(const cli_tool *definition, int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit is then an error like any other */
+    setvbuf(stderr, NULL, _IOLBF, 0);
+    cli tool = {.device = "auto", .json = rq_json_begin()};
+    rq_error error;
+    int code = 0;
+    if (!parse_and_run(definition, &tool, argc, argv, &error)) {
+        cli_meter_clear(&tool.meter);
+        fflush(stdout);
+        rq_json_add_string(&tool.json, tool.json.root, "error", error.message);
+        code = complain(definition, &error);
+    }
+    if (!print_result(&tool, &error))
+        code = complain(definition, &error);
+    rq_arena_free(&tool.arena);
+    return code;
+}

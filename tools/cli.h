@@ -1,0 +1,33 @@
+/* What all tools share: the common options, the JSON result, and the exit code. */
+#pragma once
+
+#include "base/json.h"
+#include "runtime/backend.h"
+#include "tools/options.h"
+#include "tools/terminal.h"
+
+typedef struct cli {
+    const char *const *operands;
+    bool wants_json, quiet;
+    const char *device;
+    rq_json_builder json; /* printed if --json asks for it, even after a failure */
+    rq_observer observer;
+    cli_meter meter;
+    rq_arena arena;
+} cli;
+
+typedef struct cli_tool {
+    const char *name, *operands, *summary;
+    size_t operand_count;
+    const cli_option *options;
+    bool takes_device;
+    bool (*run)(cli *tool, rq_error *error);
+} cli_tool;
+
+int cli_main(const cli_tool *definition, int argc, char **argv);
+
+/* A line on standard error, unless --quiet. */
+RQ_PRINTF(2) void cli_note(cli *tool, const char *format, ...);
+
+/* The back end that --device names. For "auto", a note says which and why. */
+const rq_backend *cli_backend(cli *tool, rq_error *error);

@@ -1,0 +1,67 @@
+/* requant-inspect: what a checkpoint holds, from its headers alone. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "formats/checkpoint.h"
+#include "formats/config.h"
+#include "formats/safetensors.h"
+#include "tools/cli.h"
+
+static void list_as_json(rq_json_builder *json, const rq_checkpoint *checkpoint) {
+    rq_json_add_string(json, json->root, "format", checkpoint->format);
+    rq_json_add_string(json, json->root, "architecture",
+                       rq_config_architecture(checkpoint->config));
+    rq_json_add_uint(json, json->root, "parameters", rq_checkpoint_parameters(checkpoint));
+    rq_json_add_uint(json, json->root, "bytes", rq_checkpoint_bytes(checkpoint));
+    cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        const rq_tensor *tensor = &checkpoint->tensors[i];
+        cJSON *item = rq_json_add_object(json, tensors, NULL);
+        rq_json_add_string(json, item, "name", tensor->name);
+        rq_shape_to_json(json, item, &tensor->shape);
+        rq_json_add_string(json, item, "encoding", rq_encoding_label(tensor->encoding).text);
+        rq_json_add_uint(json, item, "bytes", rq_tensor_bytes(tensor));
+    }
+}
+
+static void list_as_text(const rq_checkpoint *checkpoint) {
+    size_t width = 0;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        width = rq_max(width, rq_min(strlen(checkpoint->tensors[i].name), 72));
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        const rq_tensor *tensor = &checkpoint->tensors[i];
+        cli_line(stdout, "%-*s  %-18s %-10s %9s", (int)width, tensor->name,
+                 rq_shape_label(&tensor->shape).text, rq_encoding_label(tensor->encoding).text,
+                 rq_size_label(rq_tensor_bytes(tensor)).text);
+    }
+    const char *architecture = rq_config_architecture(checkpoint->config);
+    cli_line(stdout, "%s: %s, %s, %zu tensors, %" PRIu64 " parameters, %s", checkpoint->name,
+             checkpoint->format, architecture ? architecture : "unknown architecture",
+             checkpoint->tensor_count, rq_checkpoint_parameters(checkpoint),
+             rq_size_label(rq_checkpoint_bytes(checkpoint)).text);
+}
+
+static bool inspect(cli *tool, rq_error *error) {
+    rq_checkpoint *checkpoint = rq_checkpoint_open(tool->operands[0], error);
+    if (!checkpoint)
+        return false;
+    if (tool->wants_json)
+        list_as_json(&tool->json, checkpoint);
+    else
+        list_as_text(checkpoint);
+    rq_checkpoint_close(checkpoint);
+    return true;
+}
+
+int main(int argc, char **argv) {
+    static const cli_option options[] = {{0}};
+    static const cli_tool definition = {
+        .name = "requant-inspect",
+        .operands = "SRC",
+        .summary = "Lists a checkpoint's tensors, from its headers alone.",
+        .operand_count = 1,
+        .options = options,
+        .run = inspect,
+    };
+    return cli_main(&definition, argc, argv);
+}
