@@ -1,7 +1,11 @@
+import shutil
 from pathlib import Path
 
 import pytest
+from checkpoints import convert
 from huggingface_hub import snapshot_download
+
+from fixtures.tiny_models import write_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -10,3 +14,24 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def real_model():
     patterns = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download(REAL_MODEL, allow_patterns=patterns))
+
+
+@pytest.fixture(scope="session")
+def pristine(tmp_path_factory):
+    """A directory with a tiny Llama in source/, and its default conversion in converted/."""
+    directory = tmp_path_factory.mktemp("pristine")
+    write_model(directory / "source", "llama", tokenizer=True)
+    convert(directory / "source", directory / "converted")
+    return directory
+
+
+@pytest.fixture
+def source(pristine, tmp_path):
+    """A tiny Llama with a tokenizer, which the test may change."""
+    return shutil.copytree(pristine / "source", tmp_path / "source")
+
+
+@pytest.fixture
+def converted(pristine, tmp_path):
+    """The default conversion of `source`, which the test may change."""
+    return shutil.copytree(pristine / "converted", tmp_path / "converted")

@@ -10,6 +10,8 @@ ISAS = ["scalar", "avx2", "avx512"]
 
 # A sanitizer's own exit code would pass for "a check failed".
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
+# Tests run side by side, so an idle thread must not spin.
+OPENMP = {"OMP_WAIT_POLICY": "passive"}
 
 
 def execute(command, *, code=0, env=None, **options):
@@ -17,7 +19,7 @@ def execute(command, *, code=0, env=None, **options):
         [str(word) for word in command],
         capture_output=True,
         encoding="utf-8",
-        env=os.environ | SANITIZERS | (env or {}),
+        env=os.environ | SANITIZERS | OPENMP | (env or {}),
         timeout=600,
         **options,
     )

@@ -1,0 +1,133 @@
+"""Makes, changes and measures checkpoints."""
+
+import json
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from programs import driver, tool, tool_json
+
+from fixtures.tiny_models import write_json, write_weights
+
+PRESETS = ["int8", "int4", "mixed", "fp8", "unary"]
+ENCODINGS = [
+    *(f"{kind}:g{group}" for kind in ("int8", "int4") for group in (32, 64, 128)),
+    "fp8",
+    *(f"unary:{largest}" for largest in (1, 15, 255)),
+    *("f32", "f16", "bf16"),
+]
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+UP = "model.layers.0.mlp.up_proj.weight"
+
+# An override of a config that removes the key.
+ABSENT = object()
+
+
+def gaussian(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).normal(0, 0.02, shape).astype(dtype)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(512, size=count).tolist()
+
+
+def write_tensors(directory, tensors):
+    """Writes a checkpoint that has no config."""
+    directory.mkdir(parents=True, exist_ok=True)
+    write_weights(directory, tensors)
+    return directory
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def update_json(path, **changes):
+    merged = (read_json(path) if path.exists() else {}) | changes
+    write_json(path, {key: value for key, value in merged.items() if value is not ABSENT})
+
+
+def split_safetensors(path):
+    """The header's JSON, and the offset of the data."""
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:start]), start
+
+
+def contents(directory):
+    """Everything under a directory, hidden or not, for comparison."""
+    return {
+        str(path.relative_to(directory)): path.read_bytes() if path.is_file() else None
+        for path in directory.rglob("*")
+    }
+
+
+def differing_files(before, after):
+    return sorted(n for n in before.keys() | after.keys() if before.get(n, 0) != after.get(n, 0))
+
+
+def convert(source, destination, *arguments, **options):
+    tool("convert", source, destination, *arguments, **options)
+    return destination
+
+
+def encode(source, destination, encoding, *arguments, **options):
+    """Converts with one encoding for every matrix but the norms and biases."""
+    return convert(
+        source, destination, "--rule", f"*_proj.weight={encoding}", *arguments, **options
+    )
+
+
+def by_name(items):
+    return {item["name"]: item for item in items}
+
+
+def library_values(model, **options):
+    """Every tensor, as the C interface decodes it."""
+    with tempfile.NamedTemporaryFile() as out:
+        listing = driver("decode", model, out.name, **options).stdout
+        values = np.fromfile(out.name, np.float32)
+    tensors = {}
+    for line in listing.splitlines():
+        name, *dims = line.split("\t")
+        shape = [int(dim) for dim in dims]
+        head, values = np.split(values, [math.prod(shape)])
+        tensors[name] = head.reshape(shape)
+    return tensors
+
+
+def run(model, tokens, *arguments, **options):
+    return tool_json("run", model, "--tokens", ",".join(map(str, tokens)), *arguments, **options)
+
+
+def logits(model, tokens, device, *arguments, **options):
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "logits.npy"
+        run(model, tokens, "--device", device, "-n", 1, "--logits", path, *arguments, **options)
+        return np.load(path)
+
+
+def log_softmax(values):
+    shifted = values.astype(np.float64) - values.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def sqnr_db(original, decoded):
+    original = original.astype(np.float64)
+    return 10 * np.log10(np.sum(original**2) / np.sum((original - decoded) ** 2))
+
+
+def transformers_logits(model, tokens):
+    # Imported here, since it takes seconds and the sanitizer pass has no use for it.
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network, problems = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(problems.values()), problems
+    with torch.no_grad():
+        return network(torch.tensor([tokens])).logits[0].numpy()

@@ -1,0 +1,107 @@
+"""A second reader of the converted directory, which shares nothing with the first.
+
+It follows the format's description, and opens files with the stock safetensors library.
+"""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+DTYPES = {
+    "BOOL": np.bool_,
+    "I8": np.int8,
+    "U8": np.uint8,
+    "I32": np.int32,
+    "I64": np.int64,
+    "U64": np.uint64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F32": np.float32,
+    "F64": np.float64,
+}
+
+
+def load_file(path):
+    return {
+        name: np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in safetensors.deserialize(path.read_bytes())
+    }
+
+
+def load_manifest(directory):
+    return json.loads((directory / "manifest.json").read_text(encoding="utf-8"))
+
+
+def part_layouts(encoding, shape):
+    """The suffix, dtype and shape of each part, in the order of the manifest's hashes."""
+    kind, _, setting = encoding.partition(":")
+    if kind not in ("int8", "int4", "fp8", "unary"):
+        return [("", kind.upper(), shape)]
+    *stack, n, k = shape
+
+    def cells(length, step):
+        return -(-length // step)
+
+    match kind:
+        case "int8":
+            parts = [(".q8", "I8", [n, k]), (".s", "F16", [n, cells(k, int(setting[1:]))])]
+        case "int4":
+            groups = cells(k, int(setting[1:]))
+            parts = [(".q4", "U8", [n, cells(k, 2)]), (".sm", "F16", [n, groups, 2])]
+        case "fp8":
+            blocks = [cells(n, 128), cells(k, 128)]
+            parts = [(".f8", "F8_E4M3", [n, k]), (".scale_inv", "F32", blocks)]
+        case "unary":
+            parts = [(".mags", "U8", [n, k]), (".signs", "U64", [n, cells(k, 64)])]
+            parts += [(".scales", "F32", [n]), (".rmm", "U8", [n])]
+    return [(suffix, dtype, stack + dims) for suffix, dtype, dims in parts]
+
+
+def load_parts(directory):
+    """Maps each tensor's name to its entry in the manifest and its parts."""
+    entries = load_manifest(directory)["tensors"]
+    files = {file: load_file(directory / file) for file in {e["file"] for e in entries.values()}}
+    tensors = {}
+    for name, entry in entries.items():
+        parts = []
+        for suffix, dtype, shape in part_layouts(entry["encoding"], entry["shape"]):
+            part = files[entry["file"]].pop(name + suffix)
+            assert (part.dtype, list(part.shape)) == (DTYPES[dtype], shape), name + suffix
+            parts.append(part)
+        tensors[name] = entry, parts
+    assert not any(files.values()), "the files hold parts that belong to no tensor"
+    return tensors
+
+
+def _decode(encoding, shape, parts):
+    kind, _, setting = encoding.partition(":")
+    if len(parts) == 1:
+        return parts[0].astype(np.float32)
+    n, k = np.arange(shape[-2]), np.arange(shape[-1])
+    match kind:
+        case "int8":
+            q, s = (part.astype(np.float32) for part in parts)
+            return q * s[..., k // int(setting[1:])]
+        case "int4":
+            q = parts[0][..., k // 2] >> (4 * (k % 2)) & 15
+            sm = parts[1].astype(np.float32)[..., k // int(setting[1:]), :]
+            return q.astype(np.float32) * sm[..., 0] + sm[..., 1]
+        case "fp8":
+            f8, scale_inv = parts
+            return f8.astype(np.float32) * scale_inv[..., n[:, None] // 128, k // 128]
+        case "unary":
+            mags, signs, scales, _ = parts
+            negative = np.unpackbits(signs.view(np.uint8), axis=-1, bitorder="little")[..., k]
+            values = mags.astype(np.float32) * scales[..., None]
+            return np.where(negative, -values, values)
+
+
+def decode(directory):
+    """Maps each tensor's name to its values in f32."""
+    return {
+        name: _decode(entry["encoding"], entry["shape"], parts)
+        for name, (entry, parts) in load_parts(directory).items()
+    }

@@ -1,0 +1,207 @@
+"""Sampling, stopping, prompts and output of requant-run, on models whose answers are known."""
+
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+from checkpoints import (
+    ABSENT,
+    EMBEDDING,
+    HEAD,
+    convert,
+    log_softmax,
+    logits,
+    random_tokens,
+    read_json,
+    run,
+    update_json,
+    write_tensors,
+)
+from programs import tool, tool_json
+from tokenizers import Tokenizer
+
+from fixtures.tiny_models import write_model
+
+SMALL = {"hidden_size": 36, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2}
+DRAWS = 3000
+
+
+def tokenizer_of(model):
+    return Tokenizer.from_file(str(model / "tokenizer.json"))
+
+
+def write_reciter(directory, script):
+    """Writes a model that follows each token of the script with the next."""
+    assert len(set(script)) == len(script)
+    tensors = write_model(directory, "llama", tokenizer=True, dtype=np.float32, **SMALL)
+    for name, tensor in tensors.items():
+        tensor[:] = name.endswith("norm.weight")
+    for step, (token, successor) in enumerate(itertools.pairwise(script)):
+        tensors[EMBEDDING][token, step] = tensors[HEAD][successor, step] = 10
+    return write_tensors(directory, tensors)
+
+
+@pytest.fixture(scope="module")
+def die(tmp_path_factory):
+    """A model whose tokens all have one embedding, so that every step has the same logits."""
+    directory = tmp_path_factory.mktemp("die")
+    tensors = write_model(directory, "llama", max_position_embeddings=4096, **SMALL)
+    tensors[EMBEDDING][:] = tensors[EMBEDDING][0]
+    return write_tensors(directory, tensors)
+
+
+def roll(die, count, *arguments):
+    return run(die, [1], "--device", "reference", "-n", count, *arguments)["tokens"]
+
+
+def probabilities(scores, temperature, top_k, top_p):
+    """Temperature, then top-k, then the fewest tokens that reach top-p."""
+    order = np.argsort(-scores)[: top_k or None]
+    kept = np.exp(log_softmax(scores[order] / temperature))
+    kept[np.cumsum(kept) - kept >= top_p] = 0
+    result = np.zeros(len(scores))
+    result[order] = kept / kept.sum()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"),
+    [(1, 0, 1), (0.5, 0, 1), (2.5, 0, 1), (1, 5, 1), (1, 9999, 1), (0.8, 0, 0.6), (1.5, 20, 0.7)],
+)
+def test_tokens_follow_the_distribution(die, temperature, top_k, top_p):
+    expected = DRAWS * probabilities(logits(die, [1], "reference")[0], temperature, top_k, top_p)
+    settings = ["--temperature", temperature, "--top-k", top_k, "--top-p", top_p, "--seed", 1]
+    counts = np.bincount(roll(die, DRAWS, *settings), minlength=len(expected))
+    assert counts.sum() == DRAWS
+    assert not counts[expected == 0].any()
+    assert counts[expected > 15].all()
+    # The Kolmogorov-Smirnov bound at a level of 0.001, with tokens in order of probability.
+    order = np.argsort(expected)
+    assert np.abs(np.cumsum((counts - expected)[order])).max() < 1.95 * np.sqrt(DRAWS)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "--temperature 0",
+        "--temperature 1e-30",
+        "--temperature 3 --top-k 1",
+        "--temperature 3 --top-p 1e-9",
+    ],
+)
+def test_greedy(die, settings):
+    assert roll(die, 30, *settings.split()) == [logits(die, [1], "reference").argmax()] * 30
+
+
+def test_seed_decides_the_tokens(die):
+    first, again, other = (roll(die, 50, "--temperature", 1, "--seed", seed) for seed in (7, 7, 8))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("config", "generation_config", "stop"),
+    [(13, None, 13), ([15, 12], None, 12), (15, 13, 13), (12, [14, 15], 12), (None, [16, 14], 14)],
+)
+def test_any_end_of_text_stops(tmp_path, config, generation_config, stop):
+    model = write_reciter(tmp_path / "model", range(10, 20))
+    update_json(model / "config.json", eos_token_id=config)
+    update_json(model / "generation_config.json", eos_token_id=generation_config)
+    for path in (model, convert(model, tmp_path / "out")):
+        report = run(path, [10], "-n", 8, "--temperature", 0)
+        assert report["tokens"] in (list(range(11, stop)), list(range(11, stop + 1)))
+        assert report["text"] == tokenizer_of(model).decode(list(range(11, stop)))
+
+
+def test_characters_split_across_tokens_are_printed_whole(source, tmp_path):
+    answer = "ñ🦊ж語"
+    start, *pieces = tokenizer_of(source).encode("Q" + answer, add_special_tokens=False).ids
+    assert len(pieces) > len(answer)
+    end = read_json(source / "config.json")["eos_token_id"]
+    model = write_reciter(tmp_path / "model", [start, *pieces, end])
+    arguments = [model, "-p", "Q", "--raw", "--temperature", 0]
+    assert tool("run", *arguments).stdout == answer + "\n"
+    assert tool_json("run", *arguments)["text"] == answer
+    # Both decode as UTF-8 although the last character is cut short.
+    assert tool("run", *arguments, "-n", 4).stdout.startswith("ñ")
+    assert tool_json("run", *arguments, "-n", 4)["text"].startswith("ñ")
+
+
+def test_token_beyond_the_tokenizer_has_no_text(source, tmp_path):
+    first, second = (tokenizer_of(source).token_to_id(letter) for letter in "ab")
+    model = write_reciter(tmp_path / "model", [1, first, 520, second])
+    assert run(model, [1], "-n", 3, "--temperature", 0)["text"] == "ab"
+
+
+def prompt_tokens(model, *arguments):
+    return tool_json("run", model, "-n", 1, *arguments)["prompt_tokens"]
+
+
+@pytest.mark.parametrize("config_bos", [3, None])
+def test_prompt_has_the_tokenizers_bos_once(source, config_bos):
+    update_json(source / "config.json", bos_token_id=config_bos)
+    tokenizer = tokenizer_of(source)
+    bos = tokenizer.token_to_id("<|begin_of_text|>")
+    assert prompt_tokens(source, "-p", "Ahoy", "--raw") == tokenizer.encode("Ahoy").ids
+    chat = prompt_tokens(source, "-p", "Ahoy")
+    assert (chat[0], chat.count(bos)) == (bos, 1)
+
+
+@pytest.mark.parametrize("template_file", [False, True])
+def test_chat_prompt(tmp_path, template_file):
+    model = tmp_path / "model"
+    write_model(model, "qwen2", tokenizer=True)
+    if template_file:
+        settings = model / "tokenizer_config.json"
+        (model / "chat_template.jinja").write_text(read_json(settings)["chat_template"])
+        update_json(settings, chat_template=ABSENT)
+    out = convert(model, tmp_path / "out")
+    for system, arguments in (("You are a tiny model.", []), ("Be brief.", ["--system=Be brief."])):
+        text = (
+            f"<|im_start|>system\n{system}<|im_end|>\n"
+            "<|im_start|>user\nAhoy<|im_end|>\n<|im_start|>assistant\n"
+        )
+        assert prompt_tokens(out, "-p", "Ahoy", *arguments) == tokenizer_of(model).encode(text).ids
+
+
+def test_tokenizer_from_elsewhere(source, tmp_path):
+    bare = shutil.copytree(source, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert "--tokenizer" in tool("run", bare, "-p", "Ahoy", code=3).stderr
+    supplied = prompt_tokens(bare, "-p", "Ahoy", "--tokenizer", source)
+    assert supplied == prompt_tokens(source, "-p", "Ahoy")
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_report(converted, device):
+    report = run(converted, [5, 6, 7], "--device", device, "-n", 4, "--temperature", 0)
+    assert (report["device"], report["prompt_tokens"]) == (device, [5, 6, 7])
+    assert len(report["tokens"]) == 4
+    assert isinstance(report["text"], str)
+    assert min(report[key] for key in ("prefill_tok_s", "decode_tok_s", "bytes_per_token")) > 0
+
+
+def test_bench_needs_no_tokenizer_and_ignores_end_of_text(tmp_path):
+    write_model(tmp_path, "qwen2", eos_token_id=[*range(16)], **SMALL | {"vocab_size": 16})
+    report = tool_json("run", tmp_path, "--bench", "--device", "cpu")
+    assert min(report["prefill_tok_s"], report["decode_tok_s"]) > 0
+    # With tied embeddings, a token reads nearly every weight.
+    assert report["bytes_per_token"] == pytest.approx(tool_json("inspect", tmp_path)["bytes"], 0.1)
+
+
+def test_context_bounds_prompt_and_answer(die):
+    assert len(run(die, random_tokens(10), "--context", 16, "-n", 100)["tokens"]) in (6, 7)
+    for length, arguments in ((17, ["--context", 16]), (4097, [])):
+        report = run(die, random_tokens(length), *arguments, code=2)
+        assert str(length) in report["error"]
+
+
+def test_sliding_window_is_never_taken_for_full_attention(tmp_path):
+    write_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=16, max_window_layers=0)
+    assert len(run(tmp_path, random_tokens(16), "-n", 1)["tokens"]) == 1
+    assert "16" in run(tmp_path, random_tokens(17), "-n", 1, code=2)["error"]
+    assert "16" in run(tmp_path, random_tokens(17), "--context", 64, code=2)["error"]
+
+
+def test_logits_that_cannot_be_written(converted, tmp_path):
+    path = tmp_path / "nowhere" / "logits.npy"
+    assert str(path) in run(converted, [1], "--logits", path, code=3)["error"]

@@ -1,0 +1,113 @@
+"""What all tools share: flags, output streams and exit codes."""
+
+import re
+import shlex
+
+import pytest
+from programs import execute, tool, tool_json, tool_path
+
+COMMON_FLAGS = "--json --threads --quiet --help --version"
+FLAGS = {
+    "inspect": "",
+    "convert": "--preset --rule --method --dry-run --force",
+    "verify": "--source --min-sqnr --kernels --device",
+    "run": "-p --tokens --system --raw -n --temperature --top-p --top-k --seed --context "
+    "--tokenizer --logits --bench --device",
+}
+COMMANDS = {
+    "inspect": "{}",
+    "convert": "{} out",
+    "verify": "{}",
+    "run": "{} --tokens 1,2 -n 2",
+}
+WRONG_EVERYWHERE = ["--bogus", "extra", "--threads 0", "--threads -1", "--threads 2x", "--threads"]
+WRONG = [
+    "convert source out --preset int3",
+    "convert source out --method magic",
+    "convert source out --rule int4",
+    "convert source out --rule '*=int4:g48'",
+    "convert source out --rule '*=unary:0'",
+    "convert source out --rule '*=unary:256'",
+    "convert source out --rule '*='",
+    "verify source --min-sqnr 20",
+    "verify source --source source --min-sqnr nan",
+    "verify source --kernels --device abacus",
+    "run source --tokens 1 --device abacus",
+    "run source --tokens 1 -p hello",
+    "run source --tokens ''",
+    "run source --tokens 1,,2",
+    "run source --tokens 1,x",
+    "run source --tokens 1,-2",
+    "run source --tokens 1,523",
+    "run source --tokens 1,4294967297",
+    "run source --tokens 1 -n -1",
+    "run source --tokens 1 --temperature -1",
+    "run source --tokens 1 --top-p 1.5",
+    "run source --tokens 1 --top-k -1",
+    "run source --tokens 1 --context 0",
+    *(f"{name} {COMMANDS[name].format('source')} {x}" for name in FLAGS for x in WRONG_EVERYWHERE),
+    *FLAGS,
+]
+
+each_tool = pytest.mark.parametrize("name", FLAGS)
+
+
+def arguments(name, model):
+    return COMMANDS[name].format(model).split()
+
+
+@each_tool
+def test_help_lists_every_flag(name):
+    result = tool(name, "--help")
+    assert set(f"{COMMON_FLAGS} {FLAGS[name]}".split()) <= set(re.split(r"[\s,]+", result.stdout))
+    assert result.stderr == ""
+
+
+@each_tool
+def test_version(name):
+    assert re.fullmatch(rf"requant-{name} \d+\.\d+\.\d+\n", tool(name, "--version").stdout)
+
+
+@each_tool
+def test_quiet_success_prints_one_object_and_nothing_else(name, source):
+    words = [*arguments(name, "source"), "--quiet", "--threads", 1]
+    assert "error" not in tool_json(name, *words, cwd=source.parent)
+    result = tool(name, *words, *["--force"] * (name == "convert"), cwd=source.parent)
+    assert result.stdout
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize("command", WRONG)
+def test_wrong_usage_exits_2(source, command):
+    name, *words = shlex.split(command)
+    result = tool(name, *words, code=2, cwd=source.parent)
+    assert result.stdout == ""
+    assert f"requant-{name}: " in result.stderr
+    assert not (source.parent / "out").exists()
+
+
+@each_tool
+def test_failure_is_json_too(name, tmp_path):
+    words = arguments(name, "nowhere")
+    assert "nowhere" in tool_json(name, *words, code=3, cwd=tmp_path)["error"]
+    assert "--bogus" in tool_json(name, *words, "--bogus", code=2, cwd=tmp_path)["error"]
+
+
+@each_tool
+def test_unknown_instruction_set_is_wrong_usage(name, source):
+    env = {"REQUANT_ISA": "sse9"}
+    result = tool(name, *arguments(name, "source"), code=2, env=env, cwd=source.parent)
+    assert "REQUANT_ISA" in result.stderr
+
+
+@each_tool
+def test_lost_output_is_an_error(name, source):
+    command = ["sh", "-c", '"$@" >/dev/full', "sh", tool_path(name), *arguments(name, "source")]
+    assert "standard output" in execute(command, code=3, cwd=source.parent).stderr
+
+
+@pytest.mark.parametrize("words", [["verify", "--kernels"], ["run", "--tokens", "1"]])
+def test_missing_gpu_is_a_device_error(converted, words):
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    result = tool(*words, converted, "--device", "cuda", code=3, env=env)
+    assert "cuda" in result.stderr.lower()
