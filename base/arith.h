@@ -23,6 +23,11 @@ static inline size_t rq_round_up(size_t n, size_t unit) {
     return rq_ceil_div(n, unit) * unit;
 }
 
+/* total · part / whole, without overflow. */
+static inline uint64_t rq_share(uint64_t total, uint64_t part, uint64_t whole) {
+    return whole ? (uint64_t)((unsigned __int128)total * part / whole) : 0;
+}
+
 static inline bool rq_checked_mul(uint64_t a, uint64_t b, uint64_t *product) {
     return !__builtin_mul_overflow(a, b, product);
 }

@@ -30,7 +30,7 @@ static bool write_weights(const rq_plan *plan, const char *directory, rq_listed_
     uint64_t total = 0;
     for (size_t i = 0; i < plan->file_count; i++)
         for (size_t j = 0; j < plan->files[i].count; j++)
-            total += rq_tensor_bytes(plan->files[i].sources[j]);
+            total += rq_tensor_bytes(plan->files[i].origins[j].tensor);
     rq_progress progress = rq_progress_begin(observer, "converting", total);
 
     rq_writer *previous = NULL;

@@ -14,19 +14,21 @@ struct stream {
 };
 
 static rq_tiling tiling_of(const rq_planned_file *file, size_t tensor) {
-    return rq_tiling_of(&file->tensors[tensor].shape, file->sources[tensor]->encoding,
+    return rq_tiling_of(&file->tensors[tensor].shape, file->origins[tensor].tensor->encoding,
                         file->tensors[tensor].encoding);
 }
 
 static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
-    const rq_band band = rq_window_band(window, source->encoding);
-    return rq_band_bytes(&band);
+    const uint64_t bytes = rq_tensor_bytes(source), values = rq_shape_count(&source->shape);
+    const uint64_t start = rq_window_start(window);
+    return rq_share(bytes, start + window->rows * window->cols, values) -
+           rq_share(bytes, start, values);
 }
 
 /* Hashes and error sums need the bands in order. Only they wait: the rest runs side by side. */
 static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_t tensor,
                          const rq_window *window) {
-    const rq_tensor *source = stream->file->sources[tensor];
+    const rq_tensor *source = stream->file->origins[tensor].tensor;
     rq_listed_tensor *target = &stream->file->tensors[tensor];
     rq_band band;
     rq_stats stats;
@@ -74,29 +76,33 @@ static bool convert_bands(struct stream *stream, rq_method method) {
     return !atomic_load(&stream->failed);
 }
 
-static bool keep_overflowed(const rq_planned_file *file, const rq_observer *observer) {
+/* Gives a safer encoding to each tensor that did not fit its own. */
+static bool replan_misfits(const rq_planned_file *file, const rq_observer *observer) {
     bool any = false;
     for (size_t i = 0; i < file->count; i++) {
         rq_listed_tensor *tensor = &file->tensors[i];
-        if (isfinite(tensor->stats.noise))
+        rq_origin *origin = &file->origins[i];
+        if (origin->kept ? tensor->stats.noise == 0 : isfinite(tensor->stats.noise))
             continue;
-        rq_warn(observer, "%s is kept as %s: its values are too large for %s", tensor->name,
-                rq_encoding_label(file->sources[i]->encoding).text,
-                rq_encoding_label(tensor->encoding).text);
-        tensor->encoding = file->sources[i]->encoding;
-        any = true;
+        const rq_label failed = rq_encoding_label(tensor->encoding);
+        tensor->encoding =
+            origin->kept ? rq_plain_encoding(RQ_F32) : rq_kept_encoding(origin->tensor);
+        rq_warn(observer, "%s is kept as %s: its %s for %s", tensor->name,
+                rq_encoding_label(tensor->encoding).text,
+                origin->kept ? "scales are too fine" : "values are too large", failed.text);
+        any = origin->kept = true;
     }
     return any;
 }
 
-/* Overflow is rare and changes the header, so the file is then simply written again. */
+/* A misfit is rare and changes the header, so the file is then simply written again. */
 rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, rq_method method,
                            rq_progress *progress, rq_error *error) {
     for (const uint64_t done = progress->done;; progress->done = done) {
         rq_writer *writer = rq_writer_open(path, file->tensors, file->count, error);
         const bool ok =
             writer && convert_bands(&(struct stream){file, writer, progress, error, false}, method);
-        if (ok && !keep_overflowed(file, progress->observer))
+        if (ok && !replan_misfits(file, progress->observer))
             return writer;
         rq_writer_close(writer);
         if (!ok)

@@ -2,6 +2,7 @@
 
 #include "formats/config.h"
 #include "formats/names.h"
+#include "quant/carry.h"
 
 static const uint64_t max_file_bytes = 4ULL << 30;
 
@@ -32,8 +33,8 @@ static bool check_rules(const rq_plan *plan, const rq_observer *observer, rq_err
 
 /* A tied head that only repeats the embedding, or NULL. */
 static bool find_repeat(const rq_checkpoint *source, const rq_tensor **repeat, rq_error *error) {
-    const rq_tensor *embedding = rq_checkpoint_find(source, RQ_EMBEDDING_NAME);
-    const rq_tensor *head = rq_checkpoint_find(source, RQ_HEAD_NAME);
+    const rq_tensor *embedding = rq_checkpoint_find_logical(source, RQ_EMBEDDING_NAME);
+    const rq_tensor *head = rq_checkpoint_find_logical(source, RQ_HEAD_NAME);
     bool identical = false;
     const bool ok = !embedding || !head || !rq_config_ties_embeddings(source->config) ||
                     rq_tensors_identical(embedding, head, &identical, error);
@@ -61,59 +62,77 @@ static size_t list_items(struct item *items, const rq_checkpoint *source, const 
     return count;
 }
 
-static rq_encoding choose_encoding(const rq_recipe *recipe, const rq_tensor *tensor,
-                                   const rq_observer *observer) {
-    const rq_encoding encoding = rq_recipe_choose(recipe, tensor);
-    if (encoding.codec == &rq_plain || tensor->shape.dims[tensor->shape.rank - 1] <= RQ_MAX_COLS)
-        return encoding;
-    rq_warn(observer, "%s is kept: its rows are past the limit of %d values", tensor->name,
-            RQ_MAX_COLS);
-    return tensor->encoding;
+static bool has_fp8(const rq_checkpoint *source) {
+    for (size_t i = 0; i < source->tensor_count; i++)
+        if (rq_starts_with(rq_tensor_label(&source->tensors[i]).text, "fp8"))
+            return true;
+    return false;
 }
 
-static void warn_of_waste(const rq_plan *plan, const struct item *items,
-                          const rq_observer *observer) {
-    const char *first_grown = NULL;
-    size_t grown = 0, rounded_again = 0;
+static void choose_encodings(rq_plan *plan, const struct item *items, const rq_observer *observer) {
+    const bool fp8_source = has_fp8(plan->source);
     for (size_t i = 0; i < plan->tensor_count; i++) {
-        const rq_tensor *source = items[i].source;
+        const rq_tensor *tensor = items[i].source;
+        rq_encoding encoding = rq_recipe_choose(plan->recipe, tensor, fp8_source);
+        if (encoding.codec && encoding.codec != &rq_plain && rq_tensor_cols(tensor) > RQ_MAX_COLS) {
+            rq_warn(observer, "%s is kept: its rows are past the limit of %d values", tensor->name,
+                    RQ_MAX_COLS);
+            encoding.codec = NULL;
+        }
+        plan->origins[i] = (rq_origin){tensor, !encoding.codec};
+        plan->tensors[i] = (rq_listed_tensor){
+            .name = tensor->name,
+            .shape = tensor->shape,
+            .encoding = encoding.codec ? encoding : rq_kept_encoding(tensor),
+        };
+    }
+}
+
+static void warn_of_waste(const rq_plan *plan, const rq_observer *observer) {
+    const rq_tensor *first_grown = NULL, *first_rounded = NULL;
+    size_t grown = 0, rounded = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const rq_tensor *source = plan->origins[i].tensor;
         const rq_encoding encoding = plan->tensors[i].encoding;
-        if (rq_encoded_bytes(encoding, &source->shape) > rq_tensor_bytes(source) && !grown++)
-            first_grown = source->name;
-        rounded_again += source->encoding.codec != &rq_plain &&
-                         !rq_encoding_equal(encoding, source->encoding) &&
-                         !rq_encoding_equal(encoding, rq_plain_encoding(RQ_F32));
+        const uint64_t kept_bytes = rq_encoded_bytes(rq_kept_encoding(source), &source->shape);
+        if (rq_encoded_bytes(encoding, &source->shape) > kept_bytes && !grown++)
+            first_grown = source;
+        if (rq_tensor_is_quantized(source) && !rq_encoding_equal(encoding, source->encoding) &&
+            !rq_encoding_equal(encoding, rq_plain_encoding(RQ_F32)) &&
+            !rq_carries(source->encoding, encoding) && !rounded++)
+            first_rounded = source;
     }
     if (grown)
         rq_warn(observer, "%zu of the tensors will grow, such as %s; --rule '%s=keep' keeps it",
-                grown, first_grown, first_grown);
-    if (rounded_again)
-        rq_warn(observer,
-                "%zu of the tensors are already quantized and will be rounded again; the "
-                "unquantized checkpoint would give a better result",
-                rounded_again);
+                grown, first_grown->name, first_grown->name);
+    if (!rounded)
+        return;
+    const rq_encoding fitting = rq_fitting_encoding(first_rounded->encoding);
+    rq_warn(observer,
+            "%zu of the tensors are already quantized and will be rounded again, such as %s (%s); "
+            "the encoding %s would change no value",
+            rounded, first_rounded->name, rq_tensor_label(first_rounded).text,
+            fitting.codec == &rq_plain ? "keep" : rq_encoding_label(fitting).text);
 }
 
-static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first,
-                       const rq_tensor **sources, rq_arena *arena, rq_error *error) {
+static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first, rq_arena *arena,
+                       rq_error *error) {
     const char *stem = layer < 0 ? "globals" : rq_arena_printf(arena, error, "layer%02ld", layer);
     if (stem && piece > 1)
         stem = rq_arena_printf(arena, error, "%s-%zu", stem, piece);
     const char *name = stem ? rq_arena_printf(arena, error, "%s.safetensors", stem) : NULL;
     plan->files[plan->file_count++] =
-        (rq_planned_file){name, plan->tensors + first, sources + first, 0};
+        (rq_planned_file){name, plan->tensors + first, plan->origins + first, 0};
     return name;
 }
 
 /* The globals' file is written even when it is empty: it marks the directory as ours. */
 static bool assign_files(rq_plan *plan, const struct item *items, rq_arena *arena,
                          rq_error *error) {
-    const rq_tensor **sources =
-        rq_arena_alloc(arena, plan->tensor_count, sizeof(const rq_tensor *), error);
     plan->files = rq_arena_alloc(arena, plan->tensor_count + 1, sizeof *plan->files, error);
     long layer = -1;
     size_t piece = 1;
-    if (!sources || !plan->files || !start_file(plan, layer, piece, 0, sources, arena, error))
+    if (!plan->files || !start_file(plan, layer, piece, 0, arena, error))
         return false;
     uint64_t used = 0;
     for (size_t i = 0; i < plan->tensor_count; i++) {
@@ -123,11 +142,11 @@ static bool assign_files(rq_plan *plan, const struct item *items, rq_arena *aren
             piece = items[i].layer == layer ? piece + 1 : 1;
             layer = items[i].layer;
             used = 0;
-            if (!start_file(plan, layer, piece, i, sources, arena, error))
+            if (!start_file(plan, layer, piece, i, arena, error))
                 return false;
         }
         rq_planned_file *file = &plan->files[plan->file_count - 1];
-        file->sources[file->count++] = items[i].source;
+        file->count++;
         tensor->file = file->name;
         used += bytes;
     }
@@ -139,18 +158,14 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
     *plan = (rq_plan){.source = source, .recipe = recipe};
     struct item *items = rq_arena_alloc(arena, source->tensor_count, sizeof *items, error);
     plan->tensors = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->tensors, error);
+    plan->origins = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->origins, error);
     const rq_tensor *repeat;
-    if (!items || !plan->tensors || !check_rules(plan, observer, error) ||
+    if (!items || !plan->tensors || !plan->origins || !check_rules(plan, observer, error) ||
         !find_repeat(source, &repeat, error))
         return false;
     plan->tensor_count = list_items(items, source, repeat);
-    for (size_t i = 0; i < plan->tensor_count; i++)
-        plan->tensors[i] = (rq_listed_tensor){
-            .name = items[i].source->name,
-            .shape = items[i].source->shape,
-            .encoding = choose_encoding(recipe, items[i].source, observer),
-        };
-    warn_of_waste(plan, items, observer);
+    choose_encodings(plan, items, observer);
+    warn_of_waste(plan, observer);
     return assign_files(plan, items, arena, error);
 }
 

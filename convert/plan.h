@@ -6,11 +6,16 @@
 #include "formats/checkpoint.h"
 #include "formats/manifest.h"
 
+typedef struct rq_origin {
+    const rq_tensor *tensor;
+    bool kept; /* no value may change */
+} rq_origin;
+
 /* A file, and the run of the plan's tensors that it holds. */
 typedef struct rq_planned_file {
     const char *name;
     rq_listed_tensor *tensors;
-    const rq_tensor **sources; /* of each */
+    rq_origin *origins; /* of each */
     size_t count;
 } rq_planned_file;
 
@@ -18,6 +23,7 @@ typedef struct rq_plan {
     const rq_checkpoint *source;
     const rq_recipe *recipe;
     rq_listed_tensor *tensors; /* converting fills in their hashes and statistics */
+    rq_origin *origins;
     size_t tensor_count;
     rq_planned_file *files;
     size_t file_count;

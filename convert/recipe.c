@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/names.h"
+#include "quant/carry.h"
 
 static const struct preset {
     const char *name, *linear, *expert, *embedding;
@@ -73,10 +74,13 @@ bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor) {
     return !rule->encoding.codec || rq_role_of(tensor) != RQ_OTHER;
 }
 
-static rq_encoding target_of(const rq_recipe *recipe, const rq_tensor *tensor) {
+rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor, bool fp8_source) {
     for (size_t i = recipe->rule_texts.count; i-- > 0;)
         if (rq_rule_applies(&recipe->rules[i], tensor))
             return recipe->rules[i].encoding;
+    /* Whoever made an FP8 checkpoint left some tensors alone for a reason. */
+    if (fp8_source && recipe->linear.codec == &rq_fp8 && !rq_tensor_is_quantized(tensor))
+        return (rq_encoding){0};
     switch (rq_role_of(tensor)) {
     case RQ_LINEAR:
         return recipe->linear;
@@ -89,7 +93,7 @@ static rq_encoding target_of(const rq_recipe *recipe, const rq_tensor *tensor) {
     }
 }
 
-rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor) {
-    const rq_encoding target = target_of(recipe, tensor);
-    return target.codec ? target : tensor->encoding;
+rq_encoding rq_kept_encoding(const rq_tensor *tensor) {
+    return tensor->encoding.codec == &rq_affine ? rq_fitting_encoding(tensor->encoding)
+                                                : tensor->encoding;
 }

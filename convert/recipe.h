@@ -25,4 +25,8 @@ bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor);
 /* Whether it matches, and its encoding can hold such a tensor. */
 bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor);
 
-rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor);
+/* No codec stands for `keep`. */
+rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor, bool fp8_source);
+
+/* What `keep` gives: the tensor's own encoding if a directory can hold that. */
+rq_encoding rq_kept_encoding(const rq_tensor *tensor);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "formats/names.h"
+#include "quant/carry.h"
 
 /* Encoded values are decoded and measured in pieces that stay in the first-level cache. */
 enum { MEASURED_VALUES = 4096 };
@@ -28,9 +29,12 @@ static size_t measured_rows(size_t cols) {
     return rq_ceil_div(MEASURED_VALUES, cols);
 }
 
-static void encode_strip(const rq_transcoder *transcoder, const rq_band *strip, const float *values,
-                         rq_stats *stats) {
-    rq_encode(strip, values, transcoder->method, transcoder->isa);
+static void encode_strip(const rq_transcoder *transcoder, const rq_band *strip, const rq_band *from,
+                         const float *values, rq_stats *stats) {
+    if (rq_carries(from->encoding, strip->encoding))
+        rq_carry(strip, from, values, transcoder->isa);
+    else
+        rq_encode(strip, values, transcoder->method, transcoder->isa);
     const size_t cols = strip->cols, step = measured_rows(cols);
     for (size_t row = 0; row < strip->rows; row += step) {
         const rq_band piece = rq_band_slice(strip, row, step);
@@ -74,7 +78,7 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_tensor *source, const rq_w
             !check_values(source, values, count, rq_window_start(window) + row * cols, error))
             return false;
         if (!copied && finite)
-            encode_strip(transcoder, &to, values, stats);
+            encode_strip(transcoder, &to, &from, values, stats);
         else if (!copied)
             stats->noise = NAN;
     }

@@ -4,6 +4,7 @@
 
 #include "formats/config.h"
 #include "formats/directory.h"
+#include "formats/experts.h"
 #include "formats/hf.h"
 #include "formats/names.h"
 
@@ -12,8 +13,9 @@ static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_erro
     checkpoint->path = rq_arena_printf(&checkpoint->arena, error, "%s", path);
     if (!checkpoint->path || !rq_directory_locate(path, &checkpoint->arena, &converted, error))
         return false;
-    return converted ? rq_directory_read(checkpoint, converted, error)
-                     : rq_hf_read(checkpoint, error);
+    if (converted)
+        return rq_directory_read(checkpoint, converted, error);
+    return rq_hf_read(checkpoint, error) && rq_stack_experts(checkpoint, error);
 }
 
 rq_checkpoint *rq_checkpoint_open(const char *path, rq_error *error) {
@@ -35,14 +37,24 @@ void rq_checkpoint_close(rq_checkpoint *checkpoint) {
     rq_arena_free(&checkpoint->arena);
 }
 
-bool rq_checkpoint_add(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error) {
-    rq_tensor *tensors = rq_arena_grow(&checkpoint->arena, checkpoint->tensors,
-                                       checkpoint->tensor_count, sizeof *tensors, error);
-    if (!tensors)
+static bool append(rq_arena *arena, rq_tensor **tensors, size_t *count, const rq_tensor *tensor,
+                   rq_error *error) {
+    rq_tensor *grown = rq_arena_grow(arena, *tensors, *count, sizeof *grown, error);
+    if (!grown)
         return false;
-    checkpoint->tensors = tensors;
-    tensors[checkpoint->tensor_count++] = *tensor;
+    *tensors = grown;
+    grown[(*count)++] = *tensor;
     return true;
+}
+
+bool rq_checkpoint_add(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error) {
+    return append(&checkpoint->arena, &checkpoint->tensors, &checkpoint->tensor_count, tensor,
+                  error);
+}
+
+bool rq_checkpoint_add_stored(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error) {
+    return append(&checkpoint->arena, &checkpoint->stored, &checkpoint->stored_count, tensor,
+                  error);
 }
 
 static int compare_tensors(const void *a, const void *b) {
@@ -69,19 +81,28 @@ const rq_tensor *rq_checkpoint_tensor(const rq_checkpoint *checkpoint, size_t in
     return index < checkpoint->tensor_count ? &checkpoint->tensors[index] : NULL;
 }
 
-const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name) {
+const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, const char *name) {
     return bsearch(&(rq_tensor){.name = name}, checkpoint->tensors, checkpoint->tensor_count,
                    sizeof(rq_tensor), compare_tensors);
 }
 
+const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name) {
+    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, name);
+    for (size_t i = 0; !tensor && i < checkpoint->stored_count; i++)
+        if (strcmp(checkpoint->stored[i].name, name) == 0)
+            tensor = &checkpoint->stored[i];
+    return tensor;
+}
+
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name) {
-    const rq_tensor *tensor = rq_checkpoint_find(checkpoint, name);
+    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, name);
     if (tensor || !rq_config_ties_embeddings(checkpoint->config))
         return tensor;
     if (strcmp(name, RQ_HEAD_NAME) == 0)
-        return rq_checkpoint_find(checkpoint, RQ_EMBEDDING_NAME);
-    return strcmp(name, RQ_EMBEDDING_NAME) == 0 ? rq_checkpoint_find(checkpoint, RQ_HEAD_NAME)
-                                                : NULL;
+        return rq_checkpoint_find_logical(checkpoint, RQ_EMBEDDING_NAME);
+    return strcmp(name, RQ_EMBEDDING_NAME) == 0
+               ? rq_checkpoint_find_logical(checkpoint, RQ_HEAD_NAME)
+               : NULL;
 }
 
 uint64_t rq_checkpoint_bytes(const rq_checkpoint *checkpoint) {

@@ -15,15 +15,21 @@ struct rq_checkpoint {
     cJSON *config;      /* NULL if there is none */
     rq_tensor *tensors; /* by name, with numbers in numeric order */
     size_t tensor_count;
+    rq_tensor *stored; /* those that also answer, as they are stored, to another name; unsorted */
+    size_t stored_count;
 };
 
 uint64_t rq_checkpoint_bytes(const rq_checkpoint *checkpoint);
 uint64_t rq_checkpoint_parameters(const rq_checkpoint *checkpoint);
 
-/* Like rq_checkpoint_find, but where the config ties the embedding and the head and only one of
+/* By its logical name alone, where rq_checkpoint_find also knows the stored ones. */
+const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, const char *name);
+
+/* The same, but where the config ties the embedding and the head and only one of
  * them is stored, that one answers to both names. */
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name);
 
 /* For readers: each adds its tensors, then sorts them, which refuses a repeated name. */
 bool rq_checkpoint_add(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error);
+bool rq_checkpoint_add_stored(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error);
 bool rq_checkpoint_sort(rq_checkpoint *checkpoint, rq_error *error);

@@ -70,8 +70,7 @@ static bool parse_files(rq_manifest *manifest, rq_arena *arena, const cJSON *jso
 }
 
 static bool is_quantizable(const rq_shape *shape) {
-    return (shape->rank == 2 || shape->rank == 3) && rq_shape_count(shape) &&
-           shape->dims[shape->rank - 1] <= RQ_MAX_COLS;
+    return shape->rank >= 2 && rq_shape_count(shape) && shape->dims[shape->rank - 1] <= RQ_MAX_COLS;
 }
 
 static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, const cJSON *json,

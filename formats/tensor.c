@@ -1,6 +1,7 @@
 #include "formats/tensor.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/hash.h"
@@ -14,23 +15,26 @@ int rq_tensor_shape(const rq_tensor *tensor, const uint64_t **dims) {
     return tensor->shape.rank;
 }
 
+rq_label rq_tensor_label(const rq_tensor *tensor) {
+    rq_label label = rq_encoding_label(tensor->encoding);
+    if (tensor->stored_as)
+        snprintf(label.text, sizeof label.text, "%s", tensor->stored_as);
+    return label;
+}
+
 rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index) {
     rq_tensor matrix = *tensor;
     if (tensor->shape.rank == 2)
         return matrix;
-    matrix.shape = (rq_shape){2, {tensor->shape.dims[1], tensor->shape.dims[2]}};
+    matrix.shape = (rq_shape){2, {rq_tensor_rows(tensor), rq_tensor_cols(tensor)}};
     matrix.xxh3 = NULL;
-    for (int part = 0; part < rq_part_count(matrix.encoding); part++)
-        matrix.parts[part].offset += index * rq_part_bytes(matrix.encoding, part, &matrix.shape);
+    matrix.stored_bytes = rq_share(tensor->stored_bytes, 1, tensor->shape.dims[0]);
+    matrix.first_matrix = index;
     return matrix;
 }
 
-bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,
-                  rq_band *band, rq_error *error) {
-    *band = rq_window_band(window, tensor->encoding);
-    if (!rq_scratch_reserve(scratch, rq_band_bytes(band), error))
-        return false;
-    rq_band_place(band, scratch->data);
+static bool read_parts(const rq_tensor *tensor, const rq_window *window, const rq_band *band,
+                       rq_error *error) {
     for (int part = 0; part < rq_part_count(tensor->encoding); part++) {
         const rq_extent *extent = &tensor->parts[part];
         const uint64_t offset = extent->offset + rq_window_offset(window, tensor->encoding, part);
@@ -39,6 +43,42 @@ bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *
             return false;
     }
     return true;
+}
+
+bool rq_fill_band(const rq_tensor *tensor, size_t matrix, const rq_band *band, rq_error *error) {
+    const rq_window window = {tensor->first_matrix + matrix, rq_tensor_rows(tensor),
+                              band->first_row, band->rows, band->cols};
+    return tensor->read ? tensor->read(tensor->state, window.matrix, band, error)
+                        : read_parts(tensor, &window, band, error);
+}
+
+/* A recut window of plain values covers whole rows, perhaps of several matrices. */
+static bool fill_recut(const rq_tensor *tensor, const rq_window *window, const rq_band *band,
+                       rq_error *error) {
+    const size_t cols = rq_tensor_cols(tensor), rows = rq_tensor_rows(tensor);
+    const uint64_t first = rq_window_start(window) / cols;
+    const rq_band all = {band->encoding, 0, band->rows * band->cols / cols, cols, {band->parts[0]}};
+    for (size_t done = 0; done < all.rows;) {
+        const size_t row = (first + done) % rows;
+        rq_band piece = rq_band_slice(&all, done, rows - row);
+        piece.first_row = row;
+        if (!rq_fill_band(tensor, (first + done) / rows, &piece, error))
+            return false;
+        done += piece.rows;
+    }
+    return true;
+}
+
+bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,
+                  rq_band *band, rq_error *error) {
+    *band = rq_window_band(window, tensor->encoding);
+    if (!rq_scratch_reserve(scratch, rq_band_bytes(band), error))
+        return false;
+    rq_band_place(band, scratch->data);
+    if (window->cols == rq_tensor_cols(tensor) && window->matrix_rows == rq_tensor_rows(tensor))
+        return rq_fill_band(tensor, window->matrix, band, error);
+    return tensor->read ? fill_recut(tensor, window, band, error)
+                        : read_parts(tensor, window, band, error);
 }
 
 bool rq_tensor_read(const rq_tensor *tensor, uint64_t first_row, uint64_t count, float *values,

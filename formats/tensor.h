@@ -10,24 +10,56 @@ typedef struct rq_extent {
     uint64_t offset;
 } rq_extent;
 
+/* Fills a band, whose parts are placed, with rows of one matrix of a tensor. */
+typedef bool rq_reader(const void *state, size_t matrix, const rq_band *band, rq_error *error);
+
+/* Its last two axes are a matrix, and those before them number the matrices. */
 struct rq_tensor {
     const char *name;
     rq_shape shape;
-    rq_encoding encoding;
-    rq_extent parts[RQ_MAX_PARTS];
-    const uint64_t *xxh3; /* of each part; NULL in a format that has no hashes */
+    rq_encoding encoding;          /* of its bands */
+    rq_extent parts[RQ_MAX_PARTS]; /* with a reader, only the first's file counts, for messages */
+    const uint64_t *xxh3;          /* of each part; NULL in a format that has no hashes */
+
+    /* Set where the parts do not lie in a file as the encoding has them. */
+    rq_reader *read;
+    const void *state;
+    uint64_t stored_bytes;
+    const char *stored_as; /* "mlx:4:g64"; NULL unless it is quantized, and not as `encoding` */
+
+    size_t first_matrix; /* of rq_tensor_matrix */
 };
 
+static inline size_t rq_tensor_cols(const rq_tensor *tensor) {
+    return tensor->shape.rank ? tensor->shape.dims[tensor->shape.rank - 1] : 1;
+}
+
+/* Of one matrix. */
+static inline size_t rq_tensor_rows(const rq_tensor *tensor) {
+    return tensor->shape.rank > 1 ? tensor->shape.dims[tensor->shape.rank - 2] : 1;
+}
+
+/* In the source's files. */
 static inline uint64_t rq_tensor_bytes(const rq_tensor *tensor) {
-    return rq_encoded_bytes(tensor->encoding, &tensor->shape);
+    return tensor->read ? tensor->stored_bytes : rq_encoded_bytes(tensor->encoding, &tensor->shape);
+}
+
+static inline bool rq_tensor_is_quantized(const rq_tensor *tensor) {
+    return tensor->stored_as || tensor->encoding.codec != &rq_plain;
 }
 
 static inline const char *rq_tensor_path(const rq_tensor *tensor) {
     return tensor->parts[0].file->path;
 }
 
+/* How it is stored, for people. */
+rq_label rq_tensor_label(const rq_tensor *tensor);
+
 /* One matrix of a tensor of rank 3, or a matrix itself. Only the latter keeps its hashes. */
 rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index);
+
+/* The tensor's own rq_reader. */
+bool rq_fill_band(const rq_tensor *tensor, size_t matrix, const rq_band *band, rq_error *error);
 
 /* Reads a window as it is stored. The band's parts point into `scratch`. */
 bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,

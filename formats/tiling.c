@@ -15,13 +15,17 @@ rq_tiling rq_tiling_of(const rq_shape *shape, rq_encoding a, rq_encoding b) {
         return (rq_tiling){0};
 
     rq_tiling tiling;
-    const bool plain = a.codec == &rq_plain && b.codec == &rq_plain;
-    if (plain && (shape->rank != 2 || shape->dims[1] > RQ_MAX_COLS)) {
-        tiling.cols = rq_min(values & -values, RECUT_COLS); /* a power of two that divides it */
-        tiling.matrix_rows = values / tiling.cols;
-    } else {
-        tiling.cols = shape->dims[shape->rank - 1];
+    tiling.cols = shape->rank ? shape->dims[shape->rank - 1] : 1;
+    if (a.codec != &rq_plain || b.codec != &rq_plain) {
         tiling.matrix_rows = shape->dims[shape->rank - 2];
+    } else {
+        if (tiling.cols > RQ_MAX_COLS)
+            tiling.cols = 1;
+        tiling.matrix_rows = values / tiling.cols;
+        for (; (shape->rank != 2 || tiling.cols != shape->dims[1]) && tiling.cols < RECUT_COLS &&
+               tiling.matrix_rows % 2 == 0;
+             tiling.matrix_rows /= 2)
+            tiling.cols *= 2;
     }
     const size_t step = rq_max(BAND_STEP, rq_max(rq_encode_step(a), rq_encode_step(b)));
     tiling.band_rows = rq_max(BAND_VALUES / tiling.cols / step, 1) * step;

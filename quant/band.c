@@ -56,13 +56,18 @@ void rq_decode(const rq_band *band, float *values, rq_isa isa) {
     }
 }
 
-void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+void rq_round(const rq_band *band, const float *values, rq_isa isa) {
     const rq_kernels *const *kernels = band->encoding.codec->kernels;
     const size_t cols = band->cols, whole = cols - cols % RQ_SIMD_STEP;
-    if (kernels[isa]->fit)
-        kernels[isa]->fit(band, values, method);
     for (size_t row = 0; row < band->rows; row++) {
         kernels[isa]->round(band, (rq_span){row, 0, whole}, values + row * cols);
         kernels[RQ_ISA_SCALAR]->round(band, (rq_span){row, whole, cols}, values + row * cols);
     }
+}
+
+void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+    const rq_kernels *kernels = band->encoding.codec->kernels[isa];
+    if (kernels->fit)
+        kernels->fit(band, values, method);
+    rq_round(band, values, isa);
 }

@@ -3,7 +3,7 @@
 
 #include "base/arith.h"
 #include "base/half.h"
-#include "quant/band.h"
+#include "quant/carry.h"
 
 typedef struct rq_part_layout {
     const char *suffix;
@@ -34,7 +34,22 @@ struct rq_codec {
     unsigned default_option;
     rq_part_layout parts[RQ_MAX_PARTS];
     const rq_kernels *kernels[RQ_ISA_COUNT];
+
+    /* For carrying codes over; each may be NULL. A source has the first two, and a target all. */
+    rq_lattice (*lattice)(unsigned option);
+    rq_grid (*grid)(const rq_band *band, size_t row, size_t col);
+    void (*set_grid)(const rq_band *band, size_t row, size_t col, rq_grid grid);
 };
+
+/* Finds the codes for scales that are already in the band. */
+void rq_round(const rq_band *band, const float *values, rq_isa isa);
+
+/* An option's low bits are its group, where it has one. */
+enum { RQ_GROUP_BITS = 24 };
+
+static inline size_t rq_group_in(unsigned option) {
+    return option & ((1U << RQ_GROUP_BITS) - 1);
+}
 
 /* The helpers below are the arithmetic that the reference encoders share. simd/scale.h mirrors
  * them lane by lane. */
@@ -59,7 +74,7 @@ static inline float rq_storable_scale(float scale) {
 }
 
 static inline size_t rq_group_count(const rq_band *band) {
-    return rq_ceil_div(band->cols, band->encoding.option);
+    return rq_ceil_div(band->cols, rq_group_in(band->encoding.option));
 }
 
 static inline void rq_extremes(const float *x, size_t size, float *low, float *high) {

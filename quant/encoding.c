@@ -69,7 +69,9 @@ bool rq_encoding_is_real(rq_encoding encoding) {
 }
 
 bool rq_encoding_is_writable(rq_encoding encoding) {
-    return encoding.codec != &rq_plain || encoding.option <= RQ_BF16;
+    if (encoding.codec == &rq_plain)
+        return encoding.option <= RQ_BF16;
+    return encoding.codec->kernels[RQ_ISA_SCALAR]->round;
 }
 
 int rq_part_count(rq_encoding encoding) {
@@ -92,7 +94,7 @@ static rq_shape row_shape(rq_encoding encoding, rq_part_layout layout, size_t co
         return (rq_shape){1, {rq_ceil_div(cols * layout.size, rq_dtype_bits(layout.dtype))}};
     case RQ_PER_GROUP:
         return (rq_shape){layout.size > 1 ? 2 : 1,
-                          {rq_ceil_div(cols, encoding.option), layout.size}};
+                          {rq_ceil_div(cols, rq_group_in(encoding.option)), layout.size}};
     case RQ_PER_BLOCK:
         return (rq_shape){1, {rq_ceil_div(cols, layout.size)}};
     default:

@@ -7,7 +7,7 @@
 enum { RQ_MAX_PARTS = 4 };
 
 typedef struct rq_codec rq_codec;
-extern const rq_codec rq_plain, rq_int8, rq_int4, rq_fp8, rq_unary;
+extern const rq_codec rq_plain, rq_int8, rq_int4, rq_fp8, rq_unary, rq_affine;
 
 typedef struct rq_encoding {
     const rq_codec *codec;

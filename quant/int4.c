@@ -111,6 +111,21 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
+static rq_lattice lattice(unsigned group) {
+    return (rq_lattice){group, 4, RQ_OFFSET};
+}
+
+static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
+    const struct grid grid = stored_grid(band, row, col);
+    return (rq_grid){grid.scale, grid.offset};
+}
+
+static void set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) {
+    uint16_t *pair = rq_int4_grids(band, row) + col / band->encoding.option * 2;
+    pair[0] = rq_float_to_f16(grid.scale);
+    pair[1] = rq_float_to_f16(grid.lowest);
+}
+
 static const rq_kernels reference = {decode, fit, round_span};
 
 const rq_codec rq_int4 = {
@@ -119,4 +134,7 @@ const rq_codec rq_int4 = {
     .default_option = 64,
     .parts = {{".q4", RQ_U8, RQ_PER_WEIGHT, 4}, {".sm", RQ_F16, RQ_PER_GROUP, 2}},
     .kernels = RQ_VARIANTS(&reference, &rq_int4),
+    .lattice = lattice,
+    .grid = grid_at,
+    .set_grid = set_grid,
 };

@@ -56,6 +56,19 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
+static rq_lattice lattice(unsigned group) {
+    return (rq_lattice){group, 8, RQ_SIGNED};
+}
+
+static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
+    const float scale = rq_f16_to_float(rq_int8_scales(band, row)[col / band->encoding.option]);
+    return (rq_grid){scale, -128 * scale};
+}
+
+static void set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) {
+    rq_int8_scales(band, row)[col / band->encoding.option] = rq_float_to_f16(grid.scale);
+}
+
 static const rq_kernels reference = {decode, fit, round_span};
 
 const rq_codec rq_int8 = {
@@ -64,4 +77,7 @@ const rq_codec rq_int8 = {
     .default_option = 128,
     .parts = {{".q8", RQ_I8, RQ_PER_WEIGHT, 8}, {".s", RQ_F16, RQ_PER_GROUP, 1}},
     .kernels = RQ_VARIANTS(&reference, &rq_int8),
+    .lattice = lattice,
+    .grid = grid_at,
+    .set_grid = set_grid,
 };

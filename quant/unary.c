@@ -93,6 +93,16 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
+static rq_lattice lattice(unsigned largest) {
+    return (rq_lattice){0, 33 - (unsigned)__builtin_clz(largest), RQ_SIGNED};
+}
+
+static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
+    (void)col;
+    const float scale = *rq_unary_scale(band, row);
+    return (rq_grid){scale, -ldexpf(scale, (int)lattice(band->encoding.option).bits - 1)};
+}
+
 static const rq_kernels reference = {decode, fit, round_span};
 
 const rq_codec rq_unary = {
@@ -104,4 +114,6 @@ const rq_codec rq_unary = {
               {".scales", RQ_F32, RQ_PER_ROW, 0},
               {".rmm", RQ_U8, RQ_PER_ROW, 0}},
     .kernels = RQ_VARIANTS(&reference, &rq_unary),
+    .lattice = lattice,
+    .grid = grid_at,
 };

@@ -4,6 +4,8 @@
 
 #include "base/parallel.h"
 #include "formats/names.h"
+#include "formats/view.h"
+#include "quant/carry.h"
 
 /* A tensor, and where its loaded form goes. */
 struct rq_slot {
@@ -106,6 +108,22 @@ bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint, const
     return binder.ok;
 }
 
+const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
+                                const rq_tensor *tensor, rq_error *error) {
+    const rq_encoding fitting = rq_fitting_encoding(tensor->encoding);
+    const rq_matrix *matrix = NULL;
+    /* A view would skip the hashes, and the reference must not depend on an encoder. */
+    if (!rq_encoding_is_writable(tensor->encoding) && fitting.codec != &rq_plain && !tensor->xxh3 &&
+        backend != &rq_reference_backend) {
+        rq_arena arena = {0};
+        rq_tensor carried = *tensor;
+        if (rq_view_carried(&carried, fitting, &arena, error))
+            matrix = backend->load_matrix(device, &carried, error);
+        rq_arena_free(&arena);
+    }
+    return matrix ? matrix : backend->load_matrix(device, tensor, error);
+}
+
 struct loading {
     const struct rq_slot *slots;
     const rq_backend *backend;
@@ -119,7 +137,7 @@ static bool load_slot(void *context, size_t index, rq_error *error) {
     const void *loaded;
     if (slot->matrix)
         loaded = *slot->matrix =
-            loading->backend->load_matrix(loading->device, slot->tensor, error);
+            rq_load_matrix(loading->backend, loading->device, slot->tensor, error);
     else
         loaded = *slot->vector =
             loading->backend->load_vector(loading->device, slot->tensor, error);

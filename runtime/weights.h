@@ -23,5 +23,10 @@ typedef struct rq_weights {
 bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
                      const rq_architecture *architecture, rq_arena *arena, rq_error *error);
 
+/* Another format's codes go to one of our encodings where no value changes, so that they run on a
+ * packed kernel. Otherwise the back end takes the tensor as it is. */
+const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
+                                const rq_tensor *tensor, rq_error *error);
+
 bool rq_weights_load(rq_weights *weights, const rq_backend *backend, rq_device *device,
                      const rq_observer *observer, rq_error *error);

@@ -19,7 +19,7 @@ static void list_as_json(rq_json_builder *json, const rq_checkpoint *checkpoint)
         cJSON *item = rq_json_add_object(json, tensors, NULL);
         rq_json_add_string(json, item, "name", tensor->name);
         rq_shape_to_json(json, item, &tensor->shape);
-        rq_json_add_string(json, item, "encoding", rq_encoding_label(tensor->encoding).text);
+        rq_json_add_string(json, item, "encoding", rq_tensor_label(tensor).text);
         rq_json_add_uint(json, item, "bytes", rq_tensor_bytes(tensor));
     }
 }
@@ -31,7 +31,7 @@ static void list_as_text(const rq_checkpoint *checkpoint) {
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         const rq_tensor *tensor = &checkpoint->tensors[i];
         cli_line(stdout, "%-*s  %-18s %-10s %9s", (int)width, tensor->name,
-                 rq_shape_label(&tensor->shape).text, rq_encoding_label(tensor->encoding).text,
+                 rq_shape_label(&tensor->shape).text, rq_tensor_label(tensor).text,
                  rq_size_label(rq_tensor_bytes(tensor)).text);
     }
     const char *architecture = rq_config_architecture(checkpoint->config);

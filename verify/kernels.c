@@ -6,6 +6,7 @@
 
 #include "base/random.h"
 #include "formats/names.h"
+#include "runtime/weights.h"
 
 /* The batch is a prime, so that it leaves every kernel a ragged tile. */
 enum { BATCH = 19 };
@@ -75,7 +76,7 @@ static bool check_matrix(struct check *check, const rq_tensor *matrix, rq_arena 
     for (size_t i = 0; i < BATCH * cols; i++)
         check->inputs[i] = rq_random_normal(&random);
     memset(check->stats, 0, sizeof check->stats);
-    check->matrix = check->backend->load_matrix(check->device, matrix, error);
+    check->matrix = rq_load_matrix(check->backend, check->device, matrix, error);
     return check->matrix && rq_stream_tensor(matrix, check_band, check, error) &&
            check_product(check, MATVEC, 1, rows, error) &&
            check_product(check, MATMUL, BATCH, rows, error);

@@ -54,7 +54,7 @@ static void warn_of_decoding(rq_device *device, const rq_tensor *tensor) {
     if (!device->store.warned) {
         device->store.warned = true;
         rq_warn(device->observer, "the cpu back end has no kernel for %s, and decodes it to f32",
-                rq_encoding_label(tensor->encoding).text);
+                rq_tensor_label(tensor).text);
     }
 }
 

@@ -1,0 +1,214 @@
+#include "formats/view.h"
+
+#include <string.h>
+
+#include "quant/carry.h"
+#include "quant/stats.h"
+
+struct view {
+    rq_tensor source;
+    const uint32_t *order;
+    size_t first;
+    float (*change)(float);
+};
+
+static bool wrap(rq_tensor *tensor, struct view settings, rq_reader *read, rq_arena *arena,
+                 rq_error *error) {
+    if (rq_tensor_cols(tensor) > RQ_MAX_COLS)
+        return rq_fail(error, "%s: %s: its rows are past the limit of %d values",
+                       rq_tensor_path(tensor), tensor->name, RQ_MAX_COLS);
+    struct view *view = rq_arena_alloc(arena, 1, sizeof *view, error);
+    if (!view)
+        return false;
+    *view = settings;
+    view->source = *tensor;
+    tensor->stored_bytes = rq_tensor_bytes(tensor);
+    tensor->read = read;
+    tensor->state = view;
+    tensor->first_matrix = 0;
+    tensor->xxh3 = NULL;
+    return true;
+}
+
+static void set_encoding(rq_tensor *tensor, rq_encoding encoding, const char *stored_as) {
+    if (!tensor->stored_as)
+        tensor->stored_as = stored_as;
+    tensor->encoding = encoding;
+}
+
+/* The source's rows for a band of the view, as stored and then as floats. */
+static bool read_source(const struct view *view, size_t matrix, const rq_band *band,
+                        rq_scratch scratch[2], rq_band *stored, rq_error *error) {
+    *stored = (rq_band){view->source.encoding, band->first_row, band->rows,
+                        rq_tensor_cols(&view->source), .parts = {0}};
+    if (!rq_scratch_reserve(&scratch[0], rq_band_bytes(stored), error) ||
+        !rq_scratch_reserve(&scratch[1], 2 * stored->rows * stored->cols * sizeof(float), error))
+        return false;
+    rq_band_place(stored, scratch[0].data);
+    if (!rq_fill_band(&view->source, matrix, stored, error))
+        return false;
+    rq_decode(stored, scratch[1].data, rq_isa_best());
+    return true;
+}
+
+static bool read_floats(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    rq_scratch scratch[2] = {0};
+    rq_band stored;
+    const bool ok = read_source(view, matrix, band, scratch, &stored, error);
+    for (size_t row = 0; ok && row < band->rows; row++) {
+        const float *from = (float *)scratch[1].data + row * stored.cols + view->first;
+        float *to = (float *)band->parts[0] + row * band->cols;
+        for (size_t k = 0; k < band->cols; k++)
+            to[k] = from[view->order ? view->order[k] : k];
+        for (size_t k = 0; view->change && k < band->cols; k++)
+            to[k] = view->change(to[k]);
+    }
+    free(scratch[0].data);
+    free(scratch[1].data);
+    return ok;
+}
+
+static bool view_as_floats(rq_tensor *tensor, struct view settings, rq_arena *arena,
+                           rq_error *error) {
+    const char *label = rq_arena_printf(arena, error, "%s", rq_tensor_label(tensor).text);
+    if (!label || !wrap(tensor, settings, read_floats, arena, error))
+        return false;
+    set_encoding(tensor, rq_plain_encoding(RQ_F32), rq_tensor_is_quantized(tensor) ? label : NULL);
+    return true;
+}
+
+bool rq_view_floats(rq_tensor *tensor, float (*change)(float), const uint32_t *order,
+                    rq_arena *arena, rq_error *error) {
+    return view_as_floats(tensor, (struct view){.order = order, .change = change}, arena, error);
+}
+
+static bool read_rows(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    for (size_t done = 0, run; done < band->rows; done += run) {
+        const size_t row = band->first_row + done;
+        const uint32_t *order = view->order ? view->order + row : NULL;
+        run = order ? 1 : band->rows;
+        while (order && done + run < band->rows && order[run] == order[0] + run)
+            run++;
+        rq_band piece = rq_band_slice(band, done, run);
+        piece.first_row = order ? *order : view->first + row;
+        if (!rq_fill_band(&view->source, matrix, &piece, error))
+            return false;
+    }
+    return true;
+}
+
+static bool select_rows(rq_tensor *tensor, struct view settings, size_t rows, rq_arena *arena,
+                        rq_error *error) {
+    const bool vector = tensor->shape.rank == 1;
+    uint64_t *axis = &tensor->shape.dims[vector ? 0 : tensor->shape.rank - 2];
+    /* Rows that share a scale must stay together. */
+    const size_t step = rq_encode_step(tensor->encoding);
+    if (step > 1 && (settings.order || settings.first % step) &&
+        !rq_view_floats(tensor, NULL, NULL, arena, error))
+        return false;
+    if (!(vector ? view_as_floats(tensor, settings, arena, error)
+                 : wrap(tensor, settings, read_rows, arena, error)))
+        return false;
+    tensor->stored_bytes = rq_share(tensor->stored_bytes, rows, *axis);
+    *axis = rows;
+    return true;
+}
+
+bool rq_view_rows(rq_tensor *tensor, const uint32_t *order, size_t rows, rq_arena *arena,
+                  rq_error *error) {
+    return select_rows(tensor, (struct view){.order = order}, rows, arena, error);
+}
+
+bool rq_view_slice(rq_tensor *tensor, size_t first, size_t rows, rq_arena *arena, rq_error *error) {
+    return select_rows(tensor, (struct view){.first = first}, rows, arena, error);
+}
+
+/* `first` is the view's rows in a matrix. */
+static bool read_reshaped(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    const size_t cols = rq_tensor_cols(&view->source), count = band->rows * band->cols;
+    const uint64_t start = (matrix * view->first + band->first_row) * band->cols;
+    const size_t rows = rq_ceil_div(start % cols + count, cols);
+    rq_scratch floats = {0};
+    const bool ok = rq_scratch_reserve(&floats, rows * cols * sizeof(float), error) &&
+                    rq_tensor_read(&view->source, start / cols, rows, floats.data, error);
+    if (ok)
+        memcpy(band->parts[0], (float *)floats.data + start % cols, count * sizeof(float));
+    free(floats.data);
+    return ok;
+}
+
+bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error) {
+    const rq_tensor result = {.shape = *shape};
+    if (rq_shape_count(shape) != rq_shape_count(&tensor->shape))
+        return rq_fail(error, "%s: %s is %s, which does not fit %s", rq_tensor_path(tensor),
+                       tensor->name, rq_shape_label(&tensor->shape).text,
+                       rq_shape_label(shape).text);
+    const bool same_rows = shape->rank >= 2 && rq_tensor_cols(&result) == rq_tensor_cols(tensor) &&
+                           rq_tensor_rows(&result) == rq_tensor_rows(tensor);
+    if (!same_rows && (tensor->read || tensor->encoding.codec != &rq_plain) &&
+        !(rq_view_floats(tensor, NULL, NULL, arena, error) &&
+          wrap(tensor, (struct view){.first = rq_tensor_rows(&result)}, read_reshaped, arena,
+               error)))
+        return false;
+    tensor->shape = *shape;
+    return true;
+}
+
+static bool read_stack(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    return rq_fill_band((const rq_tensor *)state + matrix, 0, band, error);
+}
+
+bool rq_view_stack(rq_tensor *tensor, rq_tensor *matrices, size_t count, rq_arena *arena,
+                   rq_error *error) {
+    bool alike = true;
+    for (size_t i = 1; i < count; i++)
+        alike &= rq_encoding_equal(matrices[i].encoding, matrices[0].encoding);
+    uint64_t bytes = 0;
+    const char *stored_as = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (!alike && !rq_view_floats(&matrices[i], NULL, NULL, arena, error))
+            return false;
+        bytes += rq_tensor_bytes(&matrices[i]);
+        stored_as = stored_as ? stored_as : matrices[i].stored_as;
+    }
+    *tensor = (rq_tensor){
+        .name = tensor->name,
+        .shape = {3, {count, matrices[0].shape.dims[0], matrices[0].shape.dims[1]}},
+        .encoding = matrices[0].encoding,
+        .parts = {matrices[0].parts[0]},
+        .read = read_stack,
+        .state = matrices,
+        .stored_as = stored_as,
+        .stored_bytes = bytes,
+    };
+    return true;
+}
+
+static bool read_carried(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    const rq_isa isa = rq_isa_best();
+    rq_scratch scratch[2] = {0};
+    rq_band stored;
+    rq_stats stats = {0};
+    const bool ok = read_source(view, matrix, band, scratch, &stored, error);
+    if (ok) {
+        float *values = scratch[1].data, *carried = values + band->rows * band->cols;
+        rq_carry(band, &stored, values, isa);
+        rq_decode(band, carried, isa);
+        rq_measure(&stats, values, carried, band->rows, band->cols, isa);
+    }
+    free(scratch[0].data);
+    free(scratch[1].data);
+    return ok && (stats.noise == 0 || rq_fail(error, "%s does not fit %s", view->source.name,
+                                              rq_encoding_label(band->encoding).text));
+}
+
+bool rq_view_carried(rq_tensor *tensor, rq_encoding encoding, rq_arena *arena, rq_error *error) {
+    if (!wrap(tensor, (struct view){.first = 0}, read_carried, arena, error))
+        return false;
+    tensor->encoding = encoding;
+    return true;
+}

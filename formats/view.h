@@ -1,0 +1,30 @@
+/* Tensors made from others without reading them: how a reader undoes what its format did.
+ *
+ * Each function turns `*tensor` into the view, under the same name. The source's rows are at most
+ * RQ_MAX_COLS wide. A view has no hashes. */
+#pragma once
+
+#include "formats/tensor.h"
+
+/* Row r of each matrix becomes row `order[r]` of the source's, for r below `rows`. For a vector,
+ * these are its elements. `order` must outlive the view. */
+bool rq_view_rows(rq_tensor *tensor, const uint32_t *order, size_t rows, rq_arena *arena,
+                  rq_error *error);
+
+/* The same for consecutive rows. */
+bool rq_view_slice(rq_tensor *tensor, size_t first, size_t rows, rq_arena *arena, rq_error *error);
+
+/* Gives f32, with each value put through `change`, and column k taken from column `order[k]`.
+ * Either may be NULL. */
+bool rq_view_floats(rq_tensor *tensor, float (*change)(float), const uint32_t *order,
+                    rq_arena *arena, rq_error *error);
+
+/* The same values in the same order. Codes become f32 unless the rows stay as they are. */
+bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error);
+
+/* Stacks matrices of one shape, which must outlive the view. `*tensor` gives only the name. */
+bool rq_view_stack(rq_tensor *tensor, rq_tensor *matrices, size_t count, rq_arena *arena,
+                   rq_error *error);
+
+/* The same values in an encoding that they carry to. Reading fails where one would change. */
+bool rq_view_carried(rq_tensor *tensor, rq_encoding encoding, rq_arena *arena, rq_error *error);

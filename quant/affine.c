@@ -1,0 +1,40 @@
+#include "quant/affine.h"
+
+enum { BITS_AT = RQ_GROUP_BITS, ANCHOR_AT = BITS_AT + 4 };
+
+rq_encoding rq_affine_encoding(rq_lattice lattice) {
+    return (rq_encoding){&rq_affine, (unsigned)lattice.group | lattice.bits << BITS_AT |
+                                         lattice.anchor << ANCHOR_AT};
+}
+
+static rq_lattice lattice(unsigned option) {
+    return (rq_lattice){rq_group_in(option), option >> BITS_AT & 15, option >> ANCHOR_AT};
+}
+
+static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
+    const rq_affine_grid grid =
+        rq_affine_grids(band, row)[col / rq_group_in(band->encoding.option)];
+    return (rq_grid){grid.scale, grid.offset - grid.zero * grid.scale};
+}
+
+/* Simple enough that the compiler's own vectors serve every instruction set. */
+static void decode(const rq_band *band, rq_span span, float *restrict values) {
+    const uint8_t *restrict codes = rq_affine_codes(band, span.row);
+    const size_t group = rq_group_in(band->encoding.option);
+    const rq_affine_grid *grids = rq_affine_grids(band, span.row);
+    for (size_t k = span.begin, g = k / group; k < span.end; g++) {
+        const rq_affine_grid grid = grids[g];
+        for (const size_t end = rq_min((g + 1) * group, span.end); k < end; k++)
+            values[k] = ((float)codes[k] - grid.zero) * grid.scale + grid.offset;
+    }
+}
+
+static const rq_kernels reference = {.decode = decode};
+
+const rq_codec rq_affine = {
+    .name = "affine",
+    .parts = {{".codes", RQ_U8, RQ_PER_WEIGHT, 8}, {".grids", RQ_F32, RQ_PER_GROUP, 3}},
+    .kernels = {&reference, &reference, &reference},
+    .lattice = lattice,
+    .grid = grid_at,
+};
