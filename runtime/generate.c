@@ -10,10 +10,13 @@ static bool append(rq_tokens *tokens, int32_t id, rq_arena *arena, rq_error *err
     return tokens->ids;
 }
 
-static bool add_stops(rq_tokens *stops, const cJSON *config, rq_arena *arena, rq_error *error) {
+static bool add_stops(rq_tokens *stops, const cJSON *config, const char *file, rq_arena *arena,
+                      rq_error *error) {
     const cJSON *ids = rq_config_get(config, "eos_token_id");
     const bool list = cJSON_IsArray(ids);
     for (const cJSON *item = list ? ids->child : ids; item; item = list ? item->next : NULL) {
+        if (!cJSON_IsNumber(item) && !cJSON_IsNull(item))
+            return rq_fail(error, "%s: eos_token_id must be a number, or a list of them", file);
         uint64_t id;
         if (rq_json_uint(item, &id) && id <= INT32_MAX && !append(stops, (int32_t)id, arena, error))
             return false;
@@ -27,8 +30,8 @@ bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokeniz
     cJSON *generation = NULL;
     const bool ok = rq_json_load_optional(checkpoint->directory, "generation_config.json",
                                           &generation, error) &&
-                    add_stops(stops, checkpoint->config, arena, error) &&
-                    add_stops(stops, generation, arena, error) &&
+                    add_stops(stops, checkpoint->config, "config.json", arena, error) &&
+                    add_stops(stops, generation, "generation_config.json", arena, error) &&
                     (!tokenizer || append(stops, rq_tokenizer_eos(tokenizer), arena, error));
     cJSON_Delete(generation);
     return ok;

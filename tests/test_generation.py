@@ -113,6 +113,12 @@ def test_any_end_of_text_stops(tmp_path, config, generation_config, stop):
         assert report["text"] == tokenizer_of(model).decode(list(range(11, stop)))
 
 
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_end_of_text_that_is_not_a_number_is_refused(source, file):
+    update_json(source / file, eos_token_id=["13"])
+    assert f"{file}: eos_token_id" in run(source, [1], code=3)["error"]
+
+
 def test_characters_split_across_tokens_are_printed_whole(source, tmp_path):
     answer = "ñ🦊ж語"
     start, *pieces = tokenizer_of(source).encode("Q" + answer, add_special_tokens=False).ids
