@@ -75,7 +75,7 @@ static bool compare_tensor(void *context, size_t index, rq_error *error) {
 static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpoint *source,
                     rq_error *error) {
     const rq_tensor *original = source ? rq_checkpoint_find_tied(source, tensor->name) : tensor;
-    if (!original)
+    if (source && !original)
         return rq_report_failure(report, failure_of("missing", tensor), error,
                                  "%s is not in the source", tensor->name);
     if (!rq_shape_equal(&tensor->shape, &original->shape))
