@@ -17,8 +17,8 @@ include Makefile.inc
 MAKEFLAGS += --no-print-directory
 
 INSTALL = PYTHON=$(PYTHON) requirements/install.sh $(VENV)
-SOURCES = $(shell find base quant formats runtime verify convert tools include bench tests \
-	-name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find * -path 'build*' -prune -o -path $(VENV) -prune -o \
+	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \) -print)
 DEMO_SOURCE = $(BUILD)/demo/$(notdir $(DEMO_MODEL))
 DEMO_OUTPUT = $(DEMO_SOURCE)-$(DEMO_PRESET)
 
@@ -47,7 +47,7 @@ demo:
 
 test-builds:
 	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
-	$(call build,$(SANITIZED_BUILD),-DREQUANT_TESTS=ON -DREQUANT_SANITIZE=ON -DREQUANT_CUDA=OFF)
+	$(call build,$(SANITIZED_BUILD),-DREQUANT_TESTS=ON -DREQUANT_SANITIZE=ON)
 
 test:
 	@$(INSTALL) test $(MAKE) test-builds
