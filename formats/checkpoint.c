@@ -6,11 +6,12 @@
 #include "formats/directory.h"
 #include "formats/experts.h"
 #include "formats/hf.h"
+#include "formats/hub_cache.h"
 #include "formats/names.h"
 
 static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_error *error) {
     const char *converted;
-    checkpoint->path = rq_arena_printf(&checkpoint->arena, error, "%s", path);
+    path = checkpoint->path = rq_locate_source(path, &checkpoint->arena, error);
     if (!checkpoint->path || !rq_directory_locate(path, &checkpoint->arena, &converted, error))
         return false;
     if (converted)

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-FILE *rq_npy_create(const char *path, rq_dtype dtype, const rq_shape *shape, rq_error *error) {
+bool rq_npy_begin(rq_output *output, const char *path, rq_dtype dtype, const rq_shape *shape,
+                  rq_error *error) {
     /* The magic, version 1.0, and the length of a description that pads the header to 256 bytes. */
     enum { LENGTH = 246 };
     static const unsigned char preamble[] = {0x93, 'N', 'U', 'M', 'P', 'Y', 1, 0, LENGTH, 0};
@@ -13,17 +14,9 @@ FILE *rq_npy_create(const char *path, rq_dtype dtype, const rq_shape *shape, rq_
              rq_dtype_bits(dtype) / 8, (int)strlen(list.text) - 2, list.text + 1,
              shape->rank == 1 ? "," : "");
 
-    FILE *file = fopen(path, "wbe");
-    if (!file) {
-        rq_fail_errno(error, path, "create");
-        return NULL;
-    }
-    fwrite(preamble, 1, sizeof preamble, file);
-    fprintf(file, "%-*s\n", LENGTH - 1, description);
-    return file;
-}
-
-bool rq_npy_close(FILE *file, const char *path, rq_error *error) {
-    const bool failed = ferror(file);
-    return (fclose(file) == 0 && !failed) || rq_fail_errno(error, path, "write");
+    if (!rq_output_begin(output, path, error))
+        return false;
+    fwrite(preamble, 1, sizeof preamble, output->file);
+    fprintf(output->file, "%-*s\n", LENGTH - 1, description);
+    return true;
 }

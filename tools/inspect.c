@@ -1,11 +1,23 @@
-/* requant-inspect: what a checkpoint holds, from its headers alone. */
+/* requant-inspect: what a checkpoint holds, or the values in a part of it. */
 #include <inttypes.h>
 #include <string.h>
 
 #include "formats/checkpoint.h"
 #include "formats/config.h"
 #include "formats/safetensors.h"
-#include "tools/cli.h"
+#include "tools/excerpt.h"
+
+static cli_excerpt excerpt = {.expert = CLI_ALL_EXPERTS};
+
+static const cli_option options[] = {
+    {"tensor", "NAME", "read this tensor, and print its statistics", .text = &excerpt.tensor},
+    {"expert", "E", "only this expert of a stack", .count = &excerpt.expert, .max = 1e15},
+    {"rows", "0,5,9-12", "only these rows; a range includes its end", .text = &excerpt.rows},
+    {"tile", "ROW,COL", "only the 512 x 256 tile that starts here", .text = &excerpt.tile},
+    {"dtype", "T", "f32 (the default) or f16", .text = &excerpt.dtype},
+    {"out", "X.npy", "write the values for NumPy", .text = &excerpt.out},
+    {0},
+};
 
 static void list_as_json(rq_json_builder *json, const rq_checkpoint *checkpoint) {
     rq_json_add_string(json, json->root, "format", checkpoint->format);
@@ -42,23 +54,28 @@ static void list_as_text(const rq_checkpoint *checkpoint) {
 }
 
 static bool inspect(cli *tool, rq_error *error) {
+    const char *narrowing = cli_excerpt_flag(&excerpt);
+    if (narrowing && !excerpt.tensor)
+        return rq_fail_usage(error, "%s needs --tensor", narrowing);
     rq_checkpoint *checkpoint = rq_checkpoint_open(tool->operands[0], error);
     if (!checkpoint)
         return false;
-    if (tool->wants_json)
+    bool ok = true;
+    if (excerpt.tensor)
+        ok = cli_show_excerpt(tool, checkpoint, &excerpt, error);
+    else if (tool->wants_json)
         list_as_json(&tool->json, checkpoint);
     else
         list_as_text(checkpoint);
     rq_checkpoint_close(checkpoint);
-    return true;
+    return ok;
 }
 
 int main(int argc, char **argv) {
-    static const cli_option options[] = {{0}};
     static const cli_tool definition = {
         .name = "requant-inspect",
         .operands = "SRC",
-        .summary = "Lists a checkpoint's tensors, from its headers alone.",
+        .summary = "Lists a checkpoint's tensors, from its headers alone, or reads a part of one.",
         .operand_count = 1,
         .options = options,
         .run = inspect,

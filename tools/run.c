@@ -41,7 +41,7 @@ struct session {
     rq_tokenizer *tokenizer; /* NULL if --tokens or --bench does without */
     rq_request request;
     rq_reply reply;
-    FILE *logits;
+    rq_output logits;
     FILE *text; /* grows `bytes` */
     char *bytes;
     size_t size, shown;
@@ -102,7 +102,7 @@ static bool prepare_prompt(struct session *session, rq_error *error) {
 }
 
 static void save_logits(void *self, const float *logits, size_t count) {
-    fwrite(logits, sizeof *logits, count, ((struct session *)self)->logits);
+    fwrite(logits, sizeof *logits, count, ((struct session *)self)->logits.file);
 }
 
 static void show_text(struct session *session, bool last) {
@@ -128,7 +128,7 @@ static bool answer(struct session *session, rq_error *error) {
     const rq_shape shape = {2, {request->prompt.count, session->model->architecture.vocabulary}};
     if (!(session->text = open_memstream(&session->bytes, &session->size)))
         return rq_fail_memory(error);
-    if (logits_path && !(session->logits = rq_npy_create(logits_path, RQ_F32, &shape, error)))
+    if (logits_path && !rq_npy_begin(&session->logits, logits_path, RQ_F32, &shape, error))
         return false;
     request->on_logits = logits_path ? save_logits : NULL;
     request->on_token = show_token;
@@ -136,8 +136,7 @@ static bool answer(struct session *session, rq_error *error) {
     show_text(session, true);
     if (session->shown)
         cli_text("\n", 1, true);
-    if (session->logits)
-        ok &= rq_npy_close(session->logits, logits_path, ok ? error : &(rq_error){0});
+    ok = rq_output_end(&session->logits, ok, error);
     if (ok && session->reply.end == RQ_ENDED_BY_CONTEXT)
         rq_warn(&session->tool->observer, "the context of %zu is full", session->model->context);
     return ok;

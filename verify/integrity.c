@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/parallel.h"
 #include "formats/directory.h"
+#include "formats/hub_cache.h"
 #include "formats/manifest.h"
 #include "formats/safetensors.h"
 
@@ -121,7 +122,8 @@ static bool check_file_at(void *context, size_t index, rq_error *error) {
 bool rq_verify_files(rq_report *report, const char *path, const rq_observer *observer,
                      rq_error *error) {
     struct job job = {.report = report};
-    if (!rq_directory_locate(path, &report->arena, &job.directory, error))
+    if (!(path = rq_locate_source(path, &report->arena, error)) ||
+        !rq_directory_locate(path, &report->arena, &job.directory, error))
         return false;
     if (!job.directory)
         return true;
