@@ -60,8 +60,8 @@ lint:
 	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
 	@echo $(CLANG_FORMAT)
 	@$(CLANG_FORMAT) --dry-run --Werror $(SOURCES)
-	@echo $(CLANG_TIDY)
-	@echo $(filter %.c,$(SOURCES)) | xargs -n 4 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
+	sed -n 's/.*"file": "\(.*\.c\)".*/\1/p' $(BUILD)/compile_commands.json | sort -u | \
+		xargs -d '\n' -n 4 -P $(JOBS) $(CLANG_TIDY) -p $(BUILD) --quiet
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
