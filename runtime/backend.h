@@ -53,6 +53,8 @@ typedef struct rq_backend {
                        const rq_observer *observer, rq_error *error);
     void (*close)(rq_device *device);
 
+    /* May be NULL. Fails, with the bytes needed and free, if this many cannot be loaded. */
+    bool (*has_room)(rq_device *device, uint64_t bytes, rq_error *error);
     /* Any number of threads may load at once. Both check the tensor's hashes. A matrix has rank 2,
      * at least one value, and any real encoding. */
     const rq_matrix *(*load_matrix)(rq_device *device, const rq_tensor *tensor, rq_error *error);

@@ -150,10 +150,15 @@ bool rq_weights_load(rq_weights *weights, const rq_backend *backend, rq_device *
     uint64_t total = 0;
     for (size_t i = 0; i < weights->slot_count; i++)
         total += rq_tensor_bytes(weights->slots[i].tensor);
+    if (backend->has_room && !backend->has_room(device, total, error))
+        return false;
+    const double start = rq_now();
     struct loading loading = {weights->slots, backend, device,
                               rq_progress_begin(observer, "loading", total)};
     if (!rq_parallel_for(weights->slot_count, load_slot, &loading, error))
         return false;
+    weights->loaded_bytes = total;
+    weights->load_seconds = rq_now() - start;
     if (!weights->head)
         weights->head = weights->embedding;
     return true;

@@ -14,6 +14,8 @@ typedef struct rq_weights {
     const float *norm;
     rq_layer *layers;
     uint64_t bytes_per_token; /* as stored: all but an embedding that is not also the head */
+    uint64_t loaded_bytes;
+    double load_seconds;
 
     struct rq_slot *slots;
     size_t slot_count;

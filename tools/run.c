@@ -175,7 +175,8 @@ static void add_tokens(rq_json_builder *json, const char *key, const rq_tokens *
 
 static void summarize(struct session *session) {
     const rq_reply *reply = &session->reply;
-    const uint64_t bytes = session->model->weights.bytes_per_token;
+    const rq_weights *weights = &session->model->weights;
+    const uint64_t bytes = weights->bytes_per_token;
     rq_json_builder *json = &session->tool->json;
     for (size_t i = 0; i < session->size; i++)
         if (!session->bytes[i])
@@ -187,6 +188,10 @@ static void summarize(struct session *session) {
     rq_json_add_number(json, json->root, "prefill_tok_s", reply->prefill_rate);
     rq_json_add_number(json, json->root, "decode_tok_s", reply->decode_rate);
     rq_json_add_uint(json, json->root, "bytes_per_token", bytes);
+    rq_json_add_uint(json, json->root, "load_bytes", weights->loaded_bytes);
+    rq_json_add_number(json, json->root, "load_seconds", weights->load_seconds);
+    cli_note(session->tool, "load: %s in %.2f s", rq_size_label(weights->loaded_bytes).text,
+             weights->load_seconds);
 
     char rates[160];
     const int used = snprintf(rates, sizeof rates, "prefill: %zu tokens at %.1f a second",
