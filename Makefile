@@ -18,7 +18,7 @@ MAKEFLAGS += --no-print-directory
 
 INSTALL = PYTHON=$(PYTHON) requirements/install.sh $(VENV)
 SOURCES = $(shell find * -path 'build*' -prune -o -path $(VENV) -prune -o \
-	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \) -print)
+	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \) -print)
 DEMO_SOURCE = $(BUILD)/demo/$(notdir $(DEMO_MODEL))
 DEMO_OUTPUT = $(DEMO_SOURCE)-$(DEMO_PRESET)
 
