@@ -50,7 +50,7 @@ list(FILTER simd_sources INCLUDE REGEX "/simd/[^/]*$")
 list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
 
 add_library(requant STATIC ${sources})
-target_link_libraries(requant PUBLIC PkgConfig::LIBS OpenMP::OpenMP_C m)
+target_link_libraries(requant PUBLIC PkgConfig::LIBS OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND simd_sources)
   set(avx2_flags -mavx2 -mfma -mf16c)
@@ -74,6 +74,8 @@ foreach(tool ${tools})
   add_executable(requant-${tool} tools/${tool}.c)
   target_link_libraries(requant-${tool} requant_cli)
 endforeach()
+
+add_subdirectory(runtime/cuda)
 
 if(REQUANT_TESTS)
   enable_testing()

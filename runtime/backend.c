@@ -1,16 +1,53 @@
 #include "runtime/backend.h"
 
+#include <dlfcn.h>
 #include <string.h>
 
+#include "runtime/plugin.h"
+
+/* REQUANT_CUDA_PLUGIN, or else the file in the lib directory beside the program's own. */
+static const char *plugin_path(rq_arena *arena, rq_error *error) {
+    const char *path = secure_getenv("REQUANT_CUDA_PLUGIN");
+    if (path && *path)
+        return path;
+    if (!(path = rq_path_resolve(arena, "/proc/self/exe", error)) ||
+        !(path = rq_path_parent(arena, path, error)) ||
+        !(path = rq_path_parent(arena, path, error)) ||
+        !(path = rq_path_join(arena, path, "lib/" RQ_PLUGIN_FILE, error)))
+        return NULL;
+    if (rq_exists(path))
+        return path;
+    rq_fail(error, "this build has no CUDA back end: there is no %s", path);
+    return NULL;
+}
+
+/* It stays loaded: the CUDA runtime cannot be unloaded safely. */
+static const rq_backend *load_plugin(const char *path, rq_error *error) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    const rq_plugin *plugin = library ? dlsym(library, RQ_PLUGIN_SYMBOL) : NULL;
+    if (!plugin)
+        rq_fail(error, "the CUDA back end does not load: %s", dlerror());
+    else if (strcmp(plugin->version, rq_version()) != 0 || plugin->layout != RQ_PLUGIN_LAYOUT)
+        rq_fail(error, "%s belongs to another build of requant (%s; this is %s)", path,
+                plugin->version, rq_version());
+    else
+        return plugin->find_backend(error);
+    return NULL;
+}
+
+static const rq_backend *load_cuda(rq_error *error) {
+    rq_arena arena = {0};
+    const char *path = plugin_path(&arena, error);
+    const rq_backend *backend = path ? load_plugin(path, error) : NULL;
+    rq_arena_free(&arena);
+    return backend;
+}
+
 const rq_backend *rq_backend_choose(const char *name, rq_error *why, rq_error *error) {
-    static const char no_cuda[] = "this build has no CUDA back end";
     if (strcmp(name, "reference") == 0)
         return &rq_reference_backend;
-    if (strcmp(name, "cuda") == 0) {
-        rq_fail(error, no_cuda);
-        return NULL;
-    }
-    if (strcmp(name, "auto") == 0)
-        rq_fail(why, no_cuda);
-    return &rq_cpu_backend;
+    if (strcmp(name, "cuda") == 0)
+        return load_cuda(error);
+    const rq_backend *cuda = strcmp(name, "auto") == 0 ? load_cuda(why) : NULL;
+    return cuda ? cuda : &rq_cpu_backend;
 }

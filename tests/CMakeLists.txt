@@ -16,3 +16,5 @@ foreach(source ${drivers})
   add_executable(${name} ${source})
   target_link_libraries(${name} requant)
 endforeach()
+
+add_subdirectory(cuda)

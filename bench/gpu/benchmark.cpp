@@ -1,0 +1,179 @@
+/* Decode and prefill of generated models, as a whole and kernel by kernel. */
+#include "bench/gpu/check.h"
+
+struct workload {
+    size_t prefill_tokens, decode_tokens;
+    int repeats;
+};
+
+/* Times work on the model's stream by events, and each time from a cold L2. */
+class stopwatch {
+  public:
+    stopwatch(session &owner, rq_device &device, int count)
+        : run(owner), gpu(device.gpu), repeats(count) {
+        cudaDeviceProp card;
+        run.require_cuda(cudaGetDeviceProperties(&card, 0));
+        evictor_bytes = 4 * size_t(card.l2CacheSize);
+        run.require(device.memory.allocate(&evictor, evictor_bytes, "clearing L2", &run.error));
+        run.require_cuda(cudaEventCreate(&start));
+        run.require_cuda(cudaEventCreate(&end));
+    }
+
+    ~stopwatch() {
+        cudaEventDestroy(start);
+        cudaEventDestroy(end);
+    }
+
+    template <class Work> double median_seconds(Work work) {
+        std::vector<float> milliseconds(repeats);
+        for (float &taken : milliseconds) {
+            run.require_cuda(cudaMemsetAsync(evictor, 1, evictor_bytes, gpu.stream));
+            run.require_cuda(cudaEventRecord(start, gpu.stream));
+            work();
+            run.require_cuda(cudaEventRecord(end, gpu.stream));
+            run.require(gpu.finish(&run.error));
+            run.require_cuda(cudaEventElapsedTime(&taken, start, end));
+        }
+        std::sort(milliseconds.begin(), milliseconds.end());
+        return milliseconds[repeats / 2] / 1e3;
+    }
+
+  private:
+    session &run;
+    rq::gpu &gpu;
+    int repeats;
+    uint8_t *evictor;
+    size_t evictor_bytes;
+    cudaEvent_t start, end;
+};
+
+struct measurement {
+    session &run;
+    rq_model *model;
+    workload work;
+    cJSON *entry;
+    stopwatch watch{run, *model->device, work.repeats};
+    std::vector<int32_t> tokens =
+        random_tokens(work.prefill_tokens, model->architecture.vocabulary);
+
+    void add(cJSON *parent, const char *key, double value) {
+        rq_json_add_number(&run.json, parent, key, value);
+    }
+
+    /* Skips the kernels of every other name. The sample then means nothing, so none is asked for.
+     */
+    void isolate(const char *kernel) {
+        model->device->gpu.only = kernel;
+        model->device->recorded_pass = nullptr;
+    }
+
+    void step(size_t count, size_t position) {
+        int32_t next;
+        const rq_batch batch = {tokens.data() + position,
+                                count,
+                                position,
+                                nullptr,
+                                model->device->gpu.only ? nullptr : &next,
+                                {0, 0, 1},
+                                0};
+        run.require(rq_model_run(model, &batch, &run.error));
+    }
+
+    /* As a user would see it: the host waits for each token. */
+    double decode_rate(size_t first_position) {
+        step(1, first_position);
+        return double(work.decode_tokens) / watch.median_seconds([&] {
+            for (size_t i = 0; i < work.decode_tokens; i++)
+                step(1, first_position + i);
+        });
+    }
+
+    void measure_prefill() {
+        const auto prefill = [&] { step(work.prefill_tokens, 0); };
+        prefill();
+        const double seconds = watch.median_seconds(prefill);
+        add(entry, "prefill_tok_s", double(work.prefill_tokens) / seconds);
+        add(entry, "decode_after_prefill_tok_s",
+            decode_rate(work.prefill_tokens - work.decode_tokens));
+
+        cJSON *kernels = rq_json_add_object(&run.json, entry, "prefill_kernel_ms");
+        const auto time_alone = [&](const char *kernel) {
+            isolate(kernel);
+            const double alone = watch.median_seconds(prefill);
+            add(kernels, kernel, alone * 1e3);
+            return alone;
+        };
+        const double cublas = time_alone("gemm"), dequantize = time_alone("dequantize");
+        for (const char *kernel : {"normalize", "prepare_heads", "attention", "apply_gate"})
+            time_alone(kernel);
+        isolate(nullptr);
+        add(entry, "prefill_share_of_cublas", cublas / seconds);
+        add(entry, "products_share_of_cublas", cublas / (cublas + dequantize));
+        printf("; prefill %.0f tokens/s, %.2f of bf16 cuBLAS\n",
+               double(work.prefill_tokens) / seconds, cublas / seconds);
+    }
+
+    /* A kernel's time is that of a graph of its launches in all layers. */
+    void measure_decode(double peak) {
+        const double rate = decode_rate(0), bytes = double(model->weights.bytes_per_token);
+        add(entry, "bytes_per_token", bytes);
+        add(entry, "decode_tok_s", rate);
+        add(entry, "decode_gb_s", rate * bytes / 1e9);
+        add(entry, "share_of_peak", rate * bytes / peak);
+        printf("decode %.1f tokens/s, %.0f GB/s, %.0f%% of peak", rate, rate * bytes / 1e9,
+               100 * rate * bytes / peak);
+
+        cJSON *kernels = rq_json_add_object(&run.json, entry, "decode_kernel_us");
+        for (const char *kernel :
+             {"embed", "qkv", "attention", "output", "gate_up", "down", "head", "sample"}) {
+            isolate(kernel);
+            step(1, work.decode_tokens / 2);
+            add(kernels, kernel, 1e6 * watch.median_seconds([&] {
+                run.require_cuda(cudaGraphLaunch(model->device->graph, model->device->gpu.stream));
+            }));
+        }
+        isolate(nullptr);
+    }
+};
+
+static void measure_model(session &run, cJSON *entry, const model_shape &shape,
+                          const model_recipe &recipe, workload work, double peak) {
+    rq_json_add_string(&run.json, entry, "shape", shape.name);
+    rq_json_add_string(&run.json, entry, "encoding", recipe.linear[0]);
+    printf("%s %s: ", shape.name, recipe.linear[0]);
+    generated_checkpoint generated(run);
+    const rq_checkpoint *checkpoint = generate_model(run, generated, shape, recipe);
+    constexpr uint64_t working_bytes = 1 << 30;
+    if (!run.quick &&
+        !rq::has_room(rq_checkpoint_bytes(checkpoint) + working_bytes, "this model", &run.error)) {
+        rq_json_add_string(&run.json, entry, "skipped", run.error.message);
+        printf("skipped: %s\n", run.error.message);
+        return;
+    }
+    const model_handle model = open_model(run, checkpoint, work.prefill_tokens);
+    run.require(rq_model_load(model.get(), run.backend, nullptr, &run.error));
+    measurement measured = {run, model.get(), work, entry};
+    measured.add(entry, "upload_bytes", double(model->weights.loaded_bytes));
+    measured.add(entry, "upload_seconds", model->weights.load_seconds);
+    measured.measure_decode(peak);
+    measured.measure_prefill();
+}
+
+void benchmark(session &run, double peak) {
+    static const model_shape shapes[] = {
+        {"Llama-3.2-1B", "llama", 16, 2048, 8192, 32, 8, 64, 128256, false, true},
+        {"Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256, false, false},
+    };
+    /* The embedding and the head are as the presets leave them. */
+    const model_recipe recipes[] = {{{"int8"}, "int8", true}, {{"int4"}, "int8", true},
+                                    {{"fp8"}, "bf16", true},  {{"unary"}, "f16", true},
+                                    {{"f16"}, "f16", true},   {{"bf16"}, "bf16", true}};
+    cJSON *entries = rq_json_add_array(&run.json, run.json.root, "benchmarks");
+    const auto entry = [&] { return rq_json_add_object(&run.json, entries, nullptr); };
+    if (run.quick)
+        return measure_model(run, entry(), {"tiny", "llama", 1, 64, 96, 2, 1, 32, 300, false, true},
+                             recipes[0], {8, 2, 1}, peak);
+    for (const model_shape &shape : shapes)
+        for (const model_recipe &recipe : recipes)
+            measure_model(run, entry(), shape, recipe, {2048, 128, 5}, peak);
+}

@@ -1,0 +1,94 @@
+/* gpu-check: holds the CUDA back end to the reference, and measures it. */
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/cuda/device.h"
+
+extern "C" {
+#include "base/random.h"
+#include "runtime/model.h"
+}
+
+struct session {
+    const rq_backend *backend;
+    bool quick; /* sizes for an emulator or a sanitizer */
+    rq_error error;
+    rq_json_builder json;
+    cJSON *checks;
+    int failures;
+
+    /* Throws the error. */
+    void require(bool ok) const;
+    void require_cuda(cudaError_t status);
+    /* Adds a check to the report. A NaN fails. */
+    void record(const std::string &name, double measured, double tolerance);
+};
+
+/* An fp8 matrix of random codes with this many rows has a NaN in some of them. */
+constexpr size_t nan_rows = 11;
+
+/* A checkpoint of generated tensors, in a temporary file. */
+class generated_checkpoint {
+  public:
+    explicit generated_checkpoint(session &run);
+    generated_checkpoint(const generated_checkpoint &) = delete;
+    ~generated_checkpoint();
+
+    /* Encodes normal values. From `distinct_rows` on, the rows repeat. */
+    rq_tensor store_normal(const rq_shape &shape, rq_encoding encoding, float mean, float deviation,
+                           size_t distinct_rows);
+    /* Random bits for codes, which reaches the ones that our encoders never write. */
+    rq_tensor store_any_codes(size_t rows, size_t cols, rq_encoding encoding);
+    void add(const std::string &name, rq_tensor tensor);
+    /* Nothing can be stored afterwards. */
+    const rq_checkpoint *finish(const std::string &config);
+
+  private:
+    rq_tensor store(const rq_shape &shape, const rq_band &band);
+
+    session &run;
+    FILE *stream = tmpfile();
+    std::string path;
+    rq_file file = {};
+    uint64_t size = 0;
+    rq_random random = {1};
+    rq_checkpoint checkpoint = {};
+};
+
+struct model_shape {
+    const char *name, *family;
+    size_t layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary;
+    bool biased, tied;
+};
+
+struct model_recipe {
+    std::vector<const char *> linear; /* encodings that the linear weights take in turn */
+    const char *ends;                 /* of the embedding and the head */
+    bool repeats;                     /* layers share their weights, to save time and disk */
+};
+
+const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,
+                                    const model_shape &shape, const model_recipe &recipe);
+
+using model_handle = std::unique_ptr<rq_model, void (*)(rq_model *)>;
+using device_handle = std::unique_ptr<rq_device, void (*)(rq_device *)>;
+
+model_handle open_model(session &run, const rq_checkpoint *checkpoint, size_t context);
+device_handle open_bare_device(session &run, const rq_backend &backend);
+rq_encoding encoding_named(session &run, const char *name);
+std::vector<int32_t> random_tokens(size_t count, size_t vocabulary);
+
+/* Σ (actual − expected)² / Σ expected² in the worst row, or NaN if either side has one. */
+double worst_row_error(const std::vector<float> &expected, const std::vector<float> &actual,
+                       size_t cols);
+
+void check_products(session &run);
+void check_sampling(session &run);
+void check_models(session &run);
+/* `peak` is the memory's bandwidth in bytes a second. */
+void benchmark(session &run, double peak);

@@ -1,0 +1,100 @@
+/* Whole models against the reference back end, by their logits on the same tokens. */
+#include "bench/gpu/check.h"
+
+/* Squared errors in the worst token's logits. Single tokens round the cache to f16, and batches
+ * also round the operands of products to bf16. */
+constexpr double token_tolerance = 1e-5, batch_tolerance = 2e-3;
+
+/* The size of each batch in turn. */
+using schedule = std::vector<size_t>;
+
+static std::vector<float> feed(session &run, rq_model *model, const std::vector<int32_t> &tokens,
+                               const schedule &batches) {
+    const size_t vocabulary = model->architecture.vocabulary;
+    std::vector<float> logits(tokens.size() * vocabulary, NAN);
+    for (size_t position = 0, turn = 0; position < tokens.size(); turn++) {
+        const size_t count = rq_min(batches[turn % batches.size()], tokens.size() - position);
+        const rq_batch batch = {&tokens[position], count, position, &logits[position * vocabulary],
+                                nullptr,           {},    0};
+        run.require(rq_model_run(model, &batch, &run.error));
+        position += count;
+    }
+    return logits;
+}
+
+/* How far below the reference's best the greedy token after a prompt is, with and without the
+ * prompt's logits, which take different kernels. */
+static double greedy_shortfall(session &run, rq_model *model, const std::vector<int32_t> &tokens,
+                               size_t count, const std::vector<float> &expected) {
+    const size_t vocabulary = model->architecture.vocabulary;
+    const float *last = &expected[(count - 1) * vocabulary];
+    std::vector<float> logits(count * vocabulary);
+    double shortfall = 0;
+    for (float *wanted : {logits.data(), static_cast<float *>(nullptr)}) {
+        int32_t next = -1;
+        const rq_batch batch = {tokens.data(), count, 0, wanted, &next, {0, 0, 1}, 0};
+        run.require(rq_model_run(model, &batch, &run.error));
+        shortfall += *std::max_element(last, last + vocabulary) - last[next];
+    }
+    return shortfall;
+}
+
+static void check_model(session &run, const model_shape &shape, const model_recipe &recipe,
+                        size_t single_tokens, size_t all_tokens) {
+    generated_checkpoint generated(run);
+    const rq_checkpoint *checkpoint = generate_model(run, generated, shape, recipe);
+    const model_handle reference = open_model(run, checkpoint, all_tokens);
+    const model_handle model = open_model(run, checkpoint, all_tokens);
+    run.require(rq_model_load(reference.get(), &rq_reference_backend, nullptr, &run.error) &&
+                rq_model_load(model.get(), run.backend, nullptr, &run.error));
+    std::vector<int32_t> tokens = random_tokens(all_tokens, shape.vocabulary);
+    std::vector<float> expected =
+        feed(run, reference.get(), tokens, {rq_reference_backend.max_batch});
+
+    /* Batches start and end inside tiles, and single tokens read the cache that they leave. */
+    const std::string name = std::string(shape.name) + " " + recipe.linear[0] +
+                             (recipe.linear.size() > 1 ? " and others" : "");
+    const schedule mixed = {7, 1, 131, 3, 1, run.backend->max_batch - 1, 1};
+    run.record("batches " + name,
+               worst_row_error(expected, feed(run, model.get(), tokens, mixed), shape.vocabulary),
+               batch_tolerance);
+    run.record("greedy " + name, greedy_shortfall(run, model.get(), tokens, 9, expected), 0.05);
+
+    tokens.resize(single_tokens);
+    expected.resize(single_tokens * shape.vocabulary);
+    run.record("tokens " + name,
+               worst_row_error(expected, feed(run, model.get(), tokens, {1}), shape.vocabulary),
+               token_tolerance);
+}
+
+void check_models(session &run) {
+    /* Between them: each width of head, and 1, 3 and 18 query heads to a KV head. */
+    static const model_shape ragged[] = {
+        {"biased llama", "llama", 2, 75, 101, 3, 1, 22, 131, true, false},
+        {"qwen2", "qwen2", 1, 64, 48, 2, 2, 128, 67, false, true},
+        {"qwen3", "qwen3", 1, 40, 33, 1, 1, 130, 67, false, false},
+        {"crowded llama", "llama", 1, 40, 33, 18, 1, 2, 67, false, false},
+    };
+    const model_recipe assorted = {
+        {"int4:g32", "int4:g128", "fp8", "unary", "int8:g32", "f16", "bf16", "f32"}, "int4", false};
+    if (run.quick) {
+        check_model(run, ragged[0], assorted, 35, 145);
+        check_model(run, ragged[1], {{"int8"}, "fp8", false}, 35, 145);
+        check_model(run, ragged[2], {{"fp8"}, "unary", false}, 35, 75);
+        check_model(run, ragged[3], {{"bf16"}, "f16", false}, 35, 35);
+        check_model(run, {"wide llama", "llama", 1, 4203, 9, 1, 1, 8, 11, true, true},
+                    {{"int4"}, "int8", false}, 2, 9);
+        check_model(run, {"deep llama", "llama", 1, 8, 16400, 1, 1, 8, 11, true, true},
+                    {{"int8"}, "bf16", false}, 1, 9);
+        return;
+    }
+    for (const model_shape &shape : ragged) {
+        check_model(run, shape, assorted, 2300, 2300);
+        for (const char *encoding : {"int8", "int4", "fp8", "unary", "f16", "bf16"})
+            check_model(run, shape, {{encoding}, encoding, false}, 300, 300);
+    }
+    /* Kernels overlap the most, and fill the GPU, at a real model's widths. */
+    for (const char *encoding : {"int8", "int4", "fp8"})
+        check_model(run, {"8B layers", "llama", 2, 4096, 14336, 32, 8, 128, 250, false, false},
+                    {{encoding}, "int8", true}, 200, 200);
+}

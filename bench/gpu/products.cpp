@@ -1,0 +1,154 @@
+/* Dequantization and products in every encoding, on ragged shapes. */
+#include <cstring>
+
+#include "bench/gpu/check.h"
+
+/* Squared errors: one input is rounded to 16-bit integers at most, and a batch to bf16. */
+constexpr double matvec_tolerance = 1e-7, matmul_tolerance = 5e-5;
+constexpr size_t batch = 5;
+
+static double worse(double a, double b) {
+    return std::isnan(a) || a > b ? a : b;
+}
+
+double worst_row_error(const std::vector<float> &expected, const std::vector<float> &actual,
+                       size_t cols) {
+    double worst = 0;
+    for (size_t start = 0; start < expected.size(); start += cols) {
+        double signal = 0, noise = 0;
+        for (size_t i = start; i < start + cols; i++) {
+            const double miss = double(actual[i]) - expected[i];
+            signal += double(expected[i]) * expected[i];
+            noise += miss * miss;
+        }
+        worst = worse(worst, noise / signal);
+    }
+    return worst;
+}
+
+struct errors {
+    double dequantize, matvec, matmul, hidden_nans;
+};
+
+/* A matrix on the device, and its values by the reference decoder. */
+struct subject {
+    session &run;
+    rq_device *device;
+    const rq_matrix *loaded;
+    size_t rows, cols;
+    std::vector<float> weights;
+
+    subject(session &owner, rq_device *on, const rq_tensor &tensor)
+        : run(owner), device(on), loaded(run.backend->load_matrix(device, &tensor, &run.error)),
+          rows(tensor.shape.dims[0]), cols(tensor.shape.dims[1]), weights(rows * cols) {
+        run.require(loaded && rq_decode_tensor(&tensor, weights.data(), RQ_ISA_SCALAR, &run.error));
+    }
+
+    /* How many values differ in a bit, or in being NaN. It takes two calls, to try an offset. */
+    double count_differences() const {
+        std::vector<float> values(rows * cols, 12345);
+        const size_t split = rows / 3;
+        run.require(run.backend->dequantize(device, loaded, 0, split, values.data(), &run.error) &&
+                    run.backend->dequantize(device, loaded, split, rows - split,
+                                            &values[split * cols], &run.error));
+        size_t count = 0;
+        for (size_t i = 0; i < values.size(); i++)
+            count += std::isnan(weights[i]) ? !std::isnan(values[i])
+                                            : memcmp(&weights[i], &values[i], sizeof(float)) != 0;
+        return double(count);
+    }
+
+    std::vector<float> multiply(const std::vector<float> &inputs) const {
+        std::vector<float> outputs(inputs.size() / cols * rows);
+        run.require(run.backend->multiply(device, loaded, inputs.data(), inputs.size() / cols,
+                                          outputs.data(), &run.error));
+        return outputs;
+    }
+
+    /* Against the sum of the squared terms, since an output may be small by chance. */
+    double product_error(size_t count, float gain) const {
+        rq_random random = {rows + cols};
+        std::vector<float> inputs(count * cols);
+        for (float &input : inputs)
+            input = gain * rq_random_normal(&random);
+        const std::vector<float> outputs = multiply(inputs);
+        double signal = 0, noise = 0;
+        for (size_t i = 0; i < outputs.size(); i++) {
+            const float *x = &inputs[i / rows * cols], *w = &weights[i % rows * cols];
+            double miss = outputs[i];
+            for (size_t k = 0; k < cols; k++) {
+                const double term = double(x[k]) * w[k];
+                miss -= term;
+                signal += term * term;
+            }
+            noise += miss * miss;
+        }
+        return noise == 0 ? 0 : noise / signal;
+    }
+
+    /* How many outputs are wrong about being NaN, from a NaN weight or with a NaN input. */
+    double count_hidden_nans(size_t count, bool nan_input) const {
+        std::vector<float> inputs(count * cols, 1);
+        for (size_t i = 0; nan_input && i < count; i++)
+            inputs[i * cols + cols / 2] = NAN;
+        const std::vector<float> outputs = multiply(inputs);
+        size_t wrong = 0;
+        for (size_t i = 0; i < outputs.size(); i++) {
+            bool expected = nan_input;
+            for (size_t k = 0; k < cols; k++)
+                expected |= std::isnan(weights[i % rows * cols + k]);
+            wrong += expected != std::isnan(outputs[i]);
+        }
+        return double(wrong);
+    }
+};
+
+static void check_matrix(const subject &matrix, errors &worst) {
+    worst.dequantize += matrix.count_differences();
+    if (matrix.rows == nan_rows) {
+        for (const bool nan_input : {false, true})
+            worst.hidden_nans +=
+                matrix.count_hidden_nans(1, nan_input) + matrix.count_hidden_nans(batch, nan_input);
+        return;
+    }
+    /* Small matrices also get inputs far outside the range of f16. */
+    for (const float gain : {1.0f, 1e9f, 1e-12f, 0.0f}) {
+        worst.matvec = worse(worst.matvec, matrix.product_error(1, gain));
+        worst.matmul = worse(worst.matmul, matrix.product_error(batch, gain));
+        if (matrix.weights.size() > 10000)
+            break;
+    }
+}
+
+static void check_encoding(session &run, rq_device *device, const std::string &name) {
+    /* They end inside an octet, a chunk, a group and a block, and take several rounds of a warp,
+     * several rounds of the grid, and several launches. */
+    std::vector<std::pair<size_t, size_t>> shapes = {
+        {1, 1}, {2, 7}, {3, 33}, {nan_rows, 45}, {259, 131}, {5, 4353}, {3, 16421}};
+    if (!run.quick)
+        shapes.insert(shapes.end(), {{4500, 4096}, {1025, 14336}, {4100, 16421}});
+    else if (name == "int4:g64")
+        shapes.push_back({67, 16421}); /* two slices of a small GPU's scratch */
+
+    generated_checkpoint generated(run);
+    for (const auto &[rows, cols] : shapes)
+        generated.add(std::to_string(rows) + " by " + std::to_string(cols),
+                      generated.store_any_codes(rows, cols, encoding_named(run, name.c_str())));
+    const rq_checkpoint *checkpoint = generated.finish("{}");
+    errors worst = {};
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        check_matrix(subject(run, device, checkpoint->tensors[i]), worst);
+        run.backend->unload(device);
+    }
+    run.record("dequantize " + name, worst.dequantize, 0);
+    run.record("matvec " + name, worst.matvec, matvec_tolerance);
+    run.record("matmul " + name, worst.matmul, matmul_tolerance);
+    run.record("NaN " + name, worst.hidden_nans, 0);
+}
+
+void check_products(session &run) {
+    const device_handle device = open_bare_device(run, *run.backend);
+    for (const char *name : {"int8:g32", "int8:g64", "int8:g128", "int4:g32", "int4:g64",
+                             "int4:g128", "fp8", "unary:255", "f16", "bf16", "f32", "f64"})
+        check_encoding(run, device.get(), name);
+}

@@ -1,0 +1,59 @@
+# The CUDA plug-in and gpu-check, or a message that says why they are left out.
+if(NOT REQUANT_CUDA)
+  set(left_out "REQUANT_CUDA is OFF")
+elseif(REQUANT_SANITIZE)
+  set(left_out "sanitizers run the emulated back end instead")
+else()
+  find_package(CUDAToolkit 12.8 QUIET)
+  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE OR NOT TARGET CUDA::cublas)
+    set(left_out "no CUDA Toolkit of version 12.8 or later, with cuBLAS, was found")
+  endif()
+endif()
+if(left_out)
+  message(STATUS "The CUDA back end is left out: ${left_out}")
+  add_custom_target(gpu-check
+    COMMAND ${CMAKE_COMMAND} -E echo "gpu-check: this build has no CUDA back end: ${left_out}"
+    COMMAND ${CMAKE_COMMAND} -E false
+    VERBATIM)
+  return()
+endif()
+
+# The PTX is sm_90's, which every later chip can compile.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90 100-real 120-real
+    CACHE STRING "The chips to compile for")
+endif()
+if(NOT DEFINED CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+include(sources.cmake)
+enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 17)
+
+add_library(requant_cuda OBJECT ${cuda_host_sources} ${cuda_kernel_sources})
+target_compile_definitions(requant_cuda PRIVATE RQ_CUDA_NAME="cuda")
+target_compile_options(requant_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+if(REQUANT_WERROR)
+  target_compile_options(requant_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
+endif()
+target_link_libraries(requant_cuda PUBLIC requant CUDA::cudart_static CUDA::cublas)
+
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
+add_cuda_plugin(requant-cuda requant_cuda)
+
+add_executable(requant-gpu-check ${gpu_check_sources})
+target_link_libraries(requant-gpu-check requant_cuda)
+set_target_properties(requant-gpu-check PROPERTIES
+  OUTPUT_NAME gpu-check RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bench)
+if(NOT REQUANT_TESTS)
+  set_target_properties(requant-gpu-check PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
+find_program(COMPUTE_SANITIZER compute-sanitizer HINTS ${CUDAToolkit_BIN_DIR})
+if(COMPUTE_SANITIZER)
+  set(sanitizer_option --sanitizer ${COMPUTE_SANITIZER})
+endif()
+add_custom_target(gpu-check
+  COMMAND requant-gpu-check --report ${CMAKE_BINARY_DIR}/gpu-check.json ${sanitizer_option}
+  USES_TERMINAL VERBATIM)

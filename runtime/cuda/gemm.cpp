@@ -1,0 +1,67 @@
+#include "runtime/cuda/gemm.h"
+
+#include <algorithm>
+#include <type_traits>
+
+extern "C" {
+#include "formats/tiling.h"
+}
+
+namespace rq {
+
+static bool succeeded(cublasStatus_t status, const char *action, rq_error *error) {
+    return status == CUBLAS_STATUS_SUCCESS ||
+           rq_fail(error, "cuBLAS cannot %s: %s", action, cublasGetStatusString(status));
+}
+
+bool gemm::open(gpu &gpu, gpu_arena &memory, rq_error *error) {
+    /* From one row of the widest matrix to 128 MiB, which holds any layer's of an 8B model. */
+    scratch_values = std::clamp<size_t>(gpu.memory / 256 / sizeof(bf16), RQ_MAX_COLS, 64 << 20);
+    return memory.allocate(&scratch, scratch_values, "dequantized weights", error) &&
+           succeeded(cublasCreate(&handle), "start", error) &&
+           succeeded(cublasSetStream(handle, gpu.stream), "start", error) &&
+           succeeded(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
+                     "start", error);
+}
+
+void gemm::close() {
+    if (handle)
+        cublasDestroy(handle);
+}
+
+/* Slices of about equal size, in whole tiles of cuBLAS where the scratch has room for one. */
+static int slice_rows(int rows, size_t room) {
+    const size_t tile = room >= 256 ? 256 : 1;
+    const size_t slices = rq_ceil_div(rows, room / tile * tile);
+    return int(rq_round_up(rq_ceil_div(rows, slices), tile));
+}
+
+template <class T>
+void gemm::multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
+                    bool adds) {
+    const bool in_place = weights.encoding == find_encoding("bf16");
+    const void *dense = in_place ? static_cast<void *>(weights.parts[0].data) : scratch;
+    const int pitch =
+        in_place ? weights.parts[0].pitch / int(sizeof(bf16)) : dequantized_pitch(weights.cols);
+    const int step = in_place ? weights.rows : slice_rows(weights.rows, scratch_values / pitch);
+    const float alpha = 1, beta = adds ? 1 : 0;
+    for (int first = 0; first < weights.rows; first += step) {
+        const int rows = std::min(step, weights.rows - first);
+        if (!in_place)
+            dequantize(gpu, weights, first, rows, scratch);
+        /* cuBLAS counts in columns, so to it each of our matrices is its transpose. */
+        if (gpu.wants("gemm"))
+            succeeded(cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, rows, count, weights.cols,
+                                   &alpha, dense, CUDA_R_16BF, pitch, inputs, CUDA_R_16BF,
+                                   int(padded(weights.cols)), &beta, outputs + first,
+                                   std::is_same_v<T, float> ? CUDA_R_32F : CUDA_R_16BF,
+                                   int(padded(weights.rows)), CUBLAS_COMPUTE_32F,
+                                   CUBLAS_GEMM_DEFAULT),
+                      "multiply", &gpu.failure);
+    }
+}
+
+template void gemm::multiply(gpu &, const matrix &, const bf16 *, int, float *, bool);
+template void gemm::multiply(gpu &, const matrix &, const bf16 *, int, bf16 *, bool);
+
+} // namespace rq

@@ -1,0 +1,27 @@
+/* Products with many inputs: dequantize a slice of rows, then cuBLAS.
+ *
+ * Operands are bf16, which no activation overflows, and sums are f32. */
+#pragma once
+
+#include <cublas_v2.h>
+
+#include "runtime/cuda/kernels/kernels.h"
+
+namespace rq {
+
+/* Starts zeroed. */
+struct gemm {
+    cublasHandle_t handle;
+    bf16 *scratch;
+    size_t scratch_values;
+
+    bool open(gpu &gpu, gpu_arena &memory, rq_error *error);
+    void close();
+
+    /* Both sides have padded rows. T is float or bf16. */
+    template <class T>
+    void multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
+                  bool adds);
+};
+
+} // namespace rq

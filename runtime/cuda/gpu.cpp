@@ -1,0 +1,116 @@
+#include "runtime/cuda/gpu.h"
+
+#include <cstdlib>
+#include <cstring>
+
+extern "C" {
+#include "base/text.h"
+}
+
+namespace rq {
+
+bool succeeded(cudaError_t status, const char *action, rq_error *error) {
+    return status == cudaSuccess || rq_fail(error, "CUDA cannot %s: %s (%s)", action,
+                                            cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+bool gpu::open(rq_error *error) {
+    cudaDeviceProp card;
+    if (!succeeded(cudaGetDeviceProperties(&card, 0), "describe the GPU", error))
+        return false;
+    processors = card.multiProcessorCount;
+    memory = card.totalGlobalMem;
+    chains_launches = card.major >= 9;
+    return succeeded(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "open the GPU",
+                     error);
+}
+
+void gpu::close() {
+    if (stream)
+        cudaStreamDestroy(stream);
+}
+
+bool gpu::wants(const char *name) const {
+    return failure.status == RQ_OK && (!only || strcmp(only, name) == 0);
+}
+
+void gpu::note(cudaError_t status, const char *action) {
+    if (failure.status == RQ_OK)
+        succeeded(status, action, &failure);
+}
+
+void gpu::copy_rows(void *to, size_t to_pitch, const void *from, size_t from_pitch,
+                    size_t row_bytes, size_t rows) {
+    note(cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, row_bytes, rows, cudaMemcpyDefault,
+                           stream),
+         "copy memory");
+}
+
+void gpu::copy(void *to, const void *from, size_t bytes) {
+    note(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy memory");
+}
+
+bool gpu::finish(rq_error *error) {
+    note(cudaStreamSynchronize(stream), "run the kernels");
+    if (failure.status == RQ_OK)
+        return true;
+    *error = failure;
+    failure.status = RQ_OK;
+    return false;
+}
+
+struct allocation {
+    allocation *older;
+    void *memory;
+};
+
+static bool fail_room(uint64_t needed, size_t available, const char *purpose, rq_error *error) {
+    return rq_fail(
+        error, "too little GPU memory for %s: %s (%zu bytes) needed, %s (%zu bytes) free", purpose,
+        rq_size_label(needed).text, size_t{needed}, rq_size_label(available).text, available);
+}
+
+static bool measure_room(size_t *available, rq_error *error) {
+    size_t total;
+    return succeeded(cudaMemGetInfo(available, &total), "measure the GPU's memory", error);
+}
+
+bool has_room(uint64_t bytes, const char *purpose, rq_error *error) {
+    size_t available;
+    return measure_room(&available, error) &&
+           (bytes <= available || fail_room(bytes, available, purpose, error));
+}
+
+void *gpu_arena::allocate_bytes(size_t bytes, const char *purpose, rq_error *error) {
+    void *memory;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    size_t available;
+    if (status == cudaErrorMemoryAllocation) {
+        cudaGetLastError(); /* or cuBLAS would take it for its own */
+        if (measure_room(&available, error))
+            fail_room(bytes, available, purpose, error);
+        return nullptr;
+    }
+    if (!succeeded(status, "allocate memory", error))
+        return nullptr;
+
+    auto *record = static_cast<allocation *>(malloc(sizeof(allocation)));
+    if (!record) {
+        cudaFree(memory);
+        rq_fail_memory(error);
+        return nullptr;
+    }
+    record->memory = memory;
+    record->older = __atomic_exchange_n(&newest, record, __ATOMIC_RELAXED);
+    return memory;
+}
+
+void gpu_arena::release() {
+    while (allocation *record = newest) {
+        newest = record->older;
+        cudaFree(record->memory);
+        free(record);
+    }
+}
+
+} // namespace rq

@@ -1,0 +1,54 @@
+/* The GPU as host code sees it: a stream of work, and the first error on it. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+extern "C" {
+#include "base/arith.h"
+#include "base/error.h"
+}
+
+namespace rq {
+
+/* Turns a status into "CUDA cannot <action>: <the reason>". */
+bool succeeded(cudaError_t status, const char *action, rq_error *error);
+
+struct gpu {
+    cudaStream_t stream;
+    int processors;
+    size_t memory;
+    bool chains_launches; /* programmatic dependent launch */
+    const char *only;     /* for profiling: unless NULL, kernels of any other name are skipped */
+    rq_error failure;     /* queueing work returns nothing, so `finish` reports this */
+
+    bool open(rq_error *error);
+    void close();
+    /* Whether work of this name is to be queued. */
+    bool wants(const char *name) const;
+    void note(cudaError_t status, const char *action);
+    /* Either side may be host memory, which must stay as it is until `finish`. */
+    void copy_rows(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes,
+                   size_t rows);
+    void copy(void *to, const void *from, size_t bytes);
+    /* Waits for all the work, and hands over the first error since the last call. */
+    bool finish(rq_error *error);
+};
+
+/* Device memory that is freed together. Starts zeroed. Any number of threads may allocate. */
+struct gpu_arena {
+    struct allocation *newest;
+
+    /* `purpose` is for the message. */
+    void *allocate_bytes(size_t bytes, const char *purpose, rq_error *error);
+    template <class T>
+    bool allocate(T **items, size_t count, const char *purpose, rq_error *error) {
+        *items = static_cast<T *>(allocate_bytes(count * sizeof(T), purpose, error));
+        return *items;
+    }
+    void release();
+};
+
+/* Fails with the bytes needed and the bytes free. */
+bool has_room(uint64_t bytes, const char *purpose, rq_error *error);
+
+} // namespace rq

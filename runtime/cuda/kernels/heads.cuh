@@ -1,0 +1,87 @@
+/* What both kinds of attention do to a head first. One warp works on one head. */
+#pragma once
+
+#include "runtime/cuda/kernels/common.cuh"
+
+namespace rq {
+
+/* The peak of no scores. It is finite, so that the difference of two is not NaN. */
+constexpr float no_peak = -FLT_MAX;
+
+/* Calls `visit` with the head's width as a type. */
+template <class Visitor> void with_width(int head_dim, Visitor visit) {
+    if (head_width(head_dim) == 64)
+        visit(std::integral_constant<int, 64>{});
+    else if (head_width(head_dim) == 128)
+        visit(std::integral_constant<int, 128>{});
+    else
+        visit(std::integral_constant<int, max_head_dim>{});
+}
+
+template <int width>
+RQ_DEVICE f16 *cached(const attention_job &job, f16 *cache, int kv_head, int position) {
+    return cache + (size_t(kv_head) * job.context + position) * width;
+}
+
+RQ_DEVICE void put(float *to, float value) {
+    *to = value;
+}
+
+RQ_DEVICE void put(f16 *to, float value) {
+    *to = f16(uint16_t(pack<f16>(value, 0)));
+}
+
+/* Writes a head, padded with zeros, after its norm and its rope. Either may be NULL. */
+template <int width, class T>
+RQ_DEVICE void turn_head(const attention_job &job, const float *head, const float *norm,
+                         const float *turns, float gain, T *out) {
+    constexpr int rounds = width / 2 / warp_size;
+    const int half = job.head_dim / 2;
+    float2 x[rounds] = {};
+    float squares = 0;
+#pragma unroll
+    for (int round = 0; round < rounds; round++) {
+        if (const int i = round * warp_size + lane_index(); i < half)
+            x[round] = {load_fresh(head + i), load_fresh(head + half + i)};
+        squares += x[round].x * x[round].x + x[round].y * x[round].y;
+    }
+    if (norm)
+        gain *= rsqrtf(__fdividef(sum_lanes(squares), float(job.head_dim)) + job.epsilon);
+#pragma unroll
+    for (int round = 0; round < rounds; round++)
+        if (const int i = round * warp_size + lane_index(); i < half) {
+            const float a = x[round].x * gain * (norm ? load_constant(norm + i) : 1);
+            const float b = x[round].y * gain * (norm ? load_constant(norm + half + i) : 1);
+            const float cosine = turns ? load_constant(turns + i) : 1;
+            const float sine = turns ? load_constant(turns + half + i) : 0;
+            put(out + i, a * cosine - b * sine);
+            put(out + half + i, b * cosine + a * sine);
+        }
+    for (int i = job.head_dim + lane_index(); i < width; i += warp_size)
+        put(out + i, 0);
+}
+
+RQ_DEVICE const float *turns_at(const attention_job &job, int position) {
+    return job.turns + size_t(position) * job.head_dim;
+}
+
+/* The query takes on the scale of the scores, and a factor that lets softmax use exp2. */
+template <int width, class T>
+RQ_DEVICE void prepare_query(const attention_job &job, int token, int position, int head, T *out) {
+    const float *row = job.queries + token * padded(job.heads * job.head_dim);
+    turn_head<width>(job, row + size_t(head) * job.head_dim, job.query_norm,
+                     turns_at(job, position), float(M_LOG2E) * rsqrtf(float(job.head_dim)), out);
+}
+
+template <int width>
+RQ_DEVICE void cache_head(const attention_job &job, int token, int position, int kv_head,
+                          bool is_key) {
+    const size_t start =
+        token * padded(job.kv_heads * job.head_dim) + size_t(kv_head) * job.head_dim;
+    turn_head<width>(
+        job, (is_key ? job.keys : job.values) + start, is_key ? job.key_norm : nullptr,
+        is_key ? turns_at(job, position) : nullptr, 1,
+        cached<width>(job, is_key ? job.key_cache : job.value_cache, kv_head, position));
+}
+
+} // namespace rq

@@ -1,0 +1,93 @@
+/* The inputs that meet one chunk of weights, as a matrix-vector product keeps them in shared
+ * memory. Each struct is an odd number of 16-byte units, so a warp reads without bank conflicts.
+ *
+ * Neighbouring lanes each `stage` one octet of a chunk's inputs, and whole warps call it together.
+ * `accumulate` adds the products with two rows, which share each load. */
+#pragma once
+
+#include "runtime/cuda/kernels/encodings.cuh"
+
+namespace rq {
+
+template <class Chunk> struct alignas(16) float_inputs {
+    static_assert(!Chunk::has_offset);
+    float values[Chunk::size + 4];
+
+    RQ_DEVICE void stage(int first, const floats &x) {
+        write_octet(values + first, x);
+    }
+
+    RQ_DEVICE void accumulate(const Chunk (&rows)[2], float (&sums)[2]) const {
+        float dots[2] = {};
+#pragma unroll
+        for (int first = 0; first < Chunk::size; first += octet) {
+            const floats x = read_octet(values + first);
+#pragma unroll
+            for (int i = 0; i < octet; i++) {
+                dots[0] += rows[0].code(first + i) * x.at[i];
+                dots[1] += rows[1].code(first + i) * x.at[i];
+            }
+        }
+        sums[0] += dots[0] * rows[0].scale();
+        sums[1] += dots[1] * rows[1].scale();
+    }
+};
+
+/* Inputs as 16-bit integers with a scale for each chunk. One instruction then multiplies two
+ * weights as they are stored, where floats would take three for each weight. */
+template <class Chunk> struct alignas(16) integer_inputs {
+    static constexpr int octets = Chunk::size / octet;
+    uint4 values[octets];
+    float step, sum;
+
+    RQ_DEVICE void stage(int first, const floats &x) {
+        /* Compared as bits, a NaN is the peak, and so reaches the product through `step`. */
+        uint32_t peak_bits = __float_as_uint(0x1p-100f);
+        float total = 0;
+#pragma unroll
+        for (float value : x.at) {
+            peak_bits = max(peak_bits, __float_as_uint(value) & 0x7FFFFFFF);
+            total += value;
+        }
+        const float peak = __uint_as_float(max_lanes<octets>(peak_bits));
+        if constexpr (Chunk::has_offset)
+            total = sum_lanes<octets>(total);
+
+        /* Adding 1.5 · 2^23 rounds to a whole number, and leaves it in the low bits. */
+        const float inverse = __fdividef(32767, peak);
+        const auto pair = [&](int byte) {
+            return pick_bytes(__float_as_uint(x.at[Chunk::order(byte)] * inverse + 0x1.8p23f),
+                              __float_as_uint(x.at[Chunk::order(byte + 1)] * inverse + 0x1.8p23f),
+                              0x5410);
+        };
+        values[first / octet] = {pair(0), pair(2), pair(4), pair(6)};
+        if (first == 0) {
+            step = peak * (1.0f / 32767);
+            sum = total;
+        }
+    }
+
+    RQ_DEVICE void accumulate(const Chunk (&rows)[2], float (&sums)[2]) const {
+        int dots[2] = {};
+#pragma unroll
+        for (int n = 0; n < octets; n++) {
+            const uint4 x = values[n];
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                dots[r] = dot_quad(rows[r].quad(2 * n), x.x, x.y, dots[r]);
+                dots[r] = dot_quad(rows[r].quad(2 * n + 1), x.z, x.w, dots[r]);
+            }
+        }
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            sums[r] += float(dots[r]) * step * rows[r].scale();
+            if constexpr (Chunk::has_offset)
+                sums[r] += sum * rows[r].offset();
+        }
+    }
+};
+
+template <class Chunk>
+using inputs_of = std::conditional_t<Chunk::is_integer, integer_inputs<Chunk>, float_inputs<Chunk>>;
+
+} // namespace rq

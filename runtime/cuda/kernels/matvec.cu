@@ -1,0 +1,198 @@
+/* Matrix-vector products on packed weights, which is where decoding spends its time.
+ *
+ * A job's matrices are stacked, and a warp takes a row from each half of the stack at once: for a
+ * gated pair, those are a gate row and its up row. Each block first stages the whole input. */
+#include "runtime/cuda/kernels/inputs.cuh"
+
+namespace rq {
+
+/* The share of a job that one launch does. */
+struct matvec_slice {
+    int rows; /* of the stack */
+    int first_chunk, cols;
+};
+
+/* A warp prefetches a segment of both its rows into L2 while it works on the one before, and its
+ * first segment while the previous kernel still runs. That keeps 64 KB on the way for each
+ * processor without taking registers. On 132 processors, it is also about as much as memory can
+ * deliver in the gap between two kernels. */
+constexpr int segment_bytes = 2048;
+
+/* How many chunks of each row a lane loads at once. More would not fit its registers. */
+constexpr int depth = 2;
+
+/* A warp stages this many columns at a time. */
+constexpr int warp_cols = warp_size * octet;
+
+struct stacked_row {
+    const matvec_job::product *product;
+    int row;
+};
+
+RQ_DEVICE stacked_row locate(const matvec_job &job, int row) {
+    int index = 0;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (index == i && row >= job.products[i].weights.rows) {
+            row -= job.products[i].weights.rows;
+            index++;
+        }
+    return {&job.products[index], row};
+}
+
+/* With an odd number of rows, the last pair repeats the last row, and drops its result. */
+RQ_DEVICE stacked_row locate_in_pair(const matvec_job &job, int rows, int pair, int side) {
+    return locate(job, min(pair + side * ceil_div(rows, 2), rows - 1));
+}
+
+/* A row's scales come along with its first segment. */
+template <class Chunk>
+RQ_DEVICE void prefetch_segment(const matvec_job &job, matvec_slice slice, int pair, int first) {
+    if (lane_index() >= 2 || pair >= ceil_div(slice.rows, 2))
+        return;
+    const stacked_row at = locate_in_pair(job, slice.rows, pair, lane_index());
+    const matrix &weights = at.product->weights;
+    const matrix_row row = row_of(weights, at.row);
+    const int offset = (slice.first_chunk + first) * int(sizeof Chunk::words);
+    prefetch(row.parts[0] + offset, min(weights.parts[0].pitch - offset, segment_bytes));
+#pragma unroll
+    for (int p = 1; p < matrix::max_parts; p++)
+        if (first == 0 && weights.parts[p].data)
+            prefetch(row.parts[p], min(weights.parts[p].pitch, segment_bytes));
+}
+
+RQ_DEVICE int next_pair(int pair) {
+    return pair + int(chained_warps * gridDim.x);
+}
+
+/* Returns the thread's sum of squares. The norm's weights are applied here and its scalar to the
+ * results, which saves a barrier. */
+template <class Chunk>
+RQ_DEVICE float stage_inputs(const matvec_job &job, matvec_slice slice, inputs_of<Chunk> *staged) {
+    constexpr int block_cols = chained_threads * octet, rounds = max_staged_cols / block_cols;
+    floats x[rounds];
+#pragma unroll
+    for (int round = 0; round < rounds; round++)
+        x[round] = load_octet(job.input, round * block_cols + int(threadIdx.x) * octet, slice.cols);
+    float squares = 0;
+#pragma unroll
+    for (int round = 0; round < rounds; round++) {
+        const int col = round * block_cols + int(threadIdx.x) * octet;
+        if (col / warp_cols * warp_cols >= slice.cols)
+            break;
+        if (job.norm) {
+            const floats norm = load_octet(job.norm, col, slice.cols);
+            squares += x[round].first(slice.cols - col).sum_of_squares();
+            x[round].multiply(norm);
+        }
+        staged[col / Chunk::size].stage(col % Chunk::size, x[round].first(slice.cols - col));
+    }
+    return squares;
+}
+
+/* Lanes below 16 get the first row's product, and the others the second's. */
+template <class Chunk>
+RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
+                         const inputs_of<Chunk> *staged) {
+    constexpr int segment = segment_bytes / sizeof Chunk::words;
+    const int skipped = slice.first_chunk, count = ceil_div(slice.cols, Chunk::size);
+    matrix_row rows[2];
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+        const stacked_row at = locate_in_pair(job, slice.rows, pair, side);
+        rows[side] = row_of(at.product->weights, at.row);
+    }
+
+    float sums[2] = {};
+#pragma unroll 1
+    for (int first = 0; first < count; first += depth * warp_size) {
+        if (first % segment == 0) {
+            const bool ends_row = first + segment >= count;
+            prefetch_segment<Chunk>(job, slice, ends_row ? next_pair(pair) : pair,
+                                    ends_row ? 0 : first + segment);
+        }
+        Chunk chunks[depth][2] = {};
+#pragma unroll
+        for (int d = 0; d < depth; d++)
+            if (const int index = first + d * warp_size + lane_index(); index < count) {
+                chunks[d][0].load(rows[0], skipped + index);
+                chunks[d][1].load(rows[1], skipped + index);
+            }
+#pragma unroll
+        for (int d = 0; d < depth; d++)
+            if (const int index = first + d * warp_size + lane_index(); index < count)
+                staged[index].accumulate(chunks[d], sums);
+    }
+    const bool second = lane_index() >= 16;
+    return sum_lanes<16>((second ? sums[1] : sums[0]) +
+                         shuffle_xor(second ? sums[0] : sums[1], 16));
+}
+
+RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float value) {
+    const int side = lane_index() / 16;
+    const stacked_row at = locate_in_pair(job, rows, pair, side);
+    if (at.product->bias)
+        value += load_constant(at.product->bias + at.row);
+    float *output = at.product->output + at.row;
+    if (job.end == matvec_job::gated_pair) {
+        const float up = shuffle_xor(value, 16);
+        if (lane_index() == 0)
+            *output = silu(value) * up;
+    } else if (lane_index() % 16 == 0 && pair + side * ceil_div(rows, 2) < rows) {
+        if (job.end == matvec_job::add)
+            atomicAdd(output, value); /* the only addition to it, but one that nobody waits for */
+        else
+            *output = job.end == matvec_job::gate ? silu(load_fresh(output)) * value : value;
+    }
+}
+
+template <class Chunk>
+RQ_CHAINED_KERNEL void matvec_kernel(const __grid_constant__ matvec_job job, matvec_slice slice) {
+    auto *squares = shared_memory<float>();
+    auto *staged = reinterpret_cast<inputs_of<Chunk> *>(squares + chained_warps);
+    const int first_pair = int(warp_index() * gridDim.x + blockIdx.x);
+
+    release_successor();
+    prefetch_segment<Chunk>(job, slice, first_pair, 0);
+    if (job.norm && blockIdx.x == 0 && threadIdx.x == 0)
+        prefetch(job.norm, int(padded(slice.cols) * sizeof(float)));
+    await_predecessor();
+
+    const float thread_squares = stage_inputs<Chunk>(job, slice, staged);
+    if (job.norm) {
+        const float warp_squares = sum_lanes(thread_squares);
+        if (lane_index() == 0)
+            squares[warp_index()] = warp_squares;
+    }
+    __syncthreads();
+    const float gain = job.norm ? inverse_rms<chained_warps>(squares, slice.cols, job.epsilon) : 1;
+
+    for (int pair = first_pair; pair < ceil_div(slice.rows, 2); pair = next_pair(pair))
+        finish_pair(job, slice.rows, pair, gain * dot_pair<Chunk>(job, slice, pair, staged));
+}
+
+void matvec(gpu &gpu, const char *name, const matvec_job &whole) {
+    matvec_job job = whole;
+    const matrix &first = job.products[0].weights;
+    int rows = 0;
+    for (int i = 0; i < job.count; i++)
+        rows += job.products[i].weights.rows;
+
+    for (int col = 0; col < first.cols; col += max_staged_cols) {
+        job.input = whole.input + col;
+        with_encoding(first, [&](auto chunk) {
+            using Chunk = decltype(chunk);
+            static_assert(sizeof(inputs_of<Chunk>) % 32 == 16);
+            const matvec_slice slice = {rows, col / Chunk::size,
+                                        int(rq_min(first.cols - col, max_staged_cols))};
+            const size_t chunks = rq_round_up(slice.cols, warp_cols) / Chunk::size;
+            const size_t shared = chained_warps * sizeof(float) + chunks * sizeof(inputs_of<Chunk>);
+            launch(gpu, name, matvec_kernel<Chunk>, chained_shape(gpu, shared), job, slice);
+        });
+        job.end = matvec_job::add;
+        for (matvec_job::product &product : job.products)
+            product.bias = nullptr;
+    }
+}
+
+} // namespace rq

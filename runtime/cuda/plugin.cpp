@@ -1,0 +1,65 @@
+/* The table of operations, and whether this machine can run it. */
+#include "runtime/cuda/device.h"
+
+extern "C" {
+#include "runtime/plugin.h"
+}
+
+namespace rq {
+
+static constexpr rq_backend make_backend() {
+    rq_backend table = {};
+    table.name = RQ_CUDA_NAME;
+    table.max_batch = batch_state::max_tokens;
+    table.open = open_device;
+    table.close = close_device;
+    table.has_room = [](rq_device *, uint64_t bytes, rq_error *error) {
+        return has_room(bytes, "the weights", error);
+    };
+    table.load_matrix = [](rq_device *device, const rq_tensor *tensor, rq_error *error) {
+        return device->weights.load_matrix(*tensor, device->observer, error);
+    };
+    table.load_vector = [](rq_device *device, const rq_tensor *tensor, rq_error *error) {
+        return device->weights.load_vector(*tensor, error);
+    };
+    table.unload = unload;
+    table.run = run;
+    table.embed = embed;
+    table.project = project;
+    table.attend = attend;
+    table.feed_forward = feed_forward;
+    table.predict = predict;
+    table.dequantize = dequantize_for_host;
+    table.multiply = multiply_for_host;
+    return table;
+}
+
+static constexpr rq_backend backend = make_backend();
+
+static bool has_usable_gpu(rq_error *error) {
+    int driver = 0, count = 0;
+    cudaDriverGetVersion(&driver); /* zero without one */
+    if (!driver)
+        return rq_fail(error, "CUDA needs an NVIDIA driver, and none is installed");
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaErrorInsufficientDriver)
+        return rq_fail(
+            error, "the NVIDIA driver is too old: it runs CUDA %d.%d, and this build needs %d.%d",
+            driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    cudaDeviceProp card;
+    if (!succeeded(status, "find a GPU", error) ||
+        !succeeded(cudaGetDeviceProperties(&card, 0), "describe the GPU", error))
+        return false;
+    return card.major >= 8 ||
+           rq_fail(error,
+                   "the GPU, %s, has compute capability %d.%d, and the CUDA back end needs 8.0",
+                   card.name, card.major, card.minor);
+}
+
+const rq_backend *find_backend(rq_error *error) {
+    return has_usable_gpu(error) ? &backend : nullptr;
+}
+
+} // namespace rq
+
+extern "C" const rq_plugin rq_cuda_plugin = {RQ_VERSION, RQ_PLUGIN_LAYOUT, rq::find_backend};

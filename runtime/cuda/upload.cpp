@@ -1,0 +1,228 @@
+#include "runtime/cuda/upload.h"
+
+#include <new>
+
+extern "C" {
+#include "quant/codec.h"
+}
+
+namespace rq {
+
+/* One loading thread's way to the GPU. Rows are padded into pinned memory, and copied from there
+ * while the thread reads and hashes the next. */
+struct channel {
+    static constexpr size_t capacity = RQ_MAX_COLS * sizeof(float); /* the widest row */
+    channel *next_idle;
+    cudaStream_t stream;
+    uint8_t *pinned;
+    size_t used;
+
+    bool open(rq_error *error) {
+        return (stream || succeeded(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+                                    "create a stream", error)) &&
+               (pinned || succeeded(cudaMallocHost(reinterpret_cast<void **>(&pinned), capacity),
+                                    "pin memory", error));
+    }
+
+    bool drain(rq_error *error) {
+        used = 0;
+        return succeeded(cudaStreamSynchronize(stream), "upload", error);
+    }
+
+    bool send(void *to, size_t pitch, const void *from, size_t row_bytes, size_t rows,
+              rq_error *error) {
+        for (size_t done = 0, count; done < rows; done += count) {
+            if (used + pitch > capacity && !drain(error))
+                return false;
+            count = rq_min(rows - done, (capacity - used) / pitch);
+            uint8_t *staged = pinned + used;
+            for (size_t row = done; row < done + count; row++, used += pitch) {
+                memcpy(pinned + used, static_cast<const uint8_t *>(from) + row * row_bytes,
+                       row_bytes);
+                memset(pinned + used + row_bytes, 0, pitch - row_bytes);
+            }
+            if (!succeeded(cudaMemcpyAsync(static_cast<uint8_t *>(to) + done * pitch, staged,
+                                           count * pitch, cudaMemcpyHostToDevice, stream),
+                           "upload", error))
+                return false;
+        }
+        return true;
+    }
+};
+
+/* Lends a channel to `job`, and waits for what it sent. */
+template <class Job> static bool with_channel(weight_store &store, rq_error *error, Job job) {
+    channel *lent;
+    {
+        const std::lock_guard guard(store.lock);
+        if ((lent = store.idle_channels))
+            store.idle_channels = lent->next_idle;
+    }
+    if (!lent && !(lent = new (std::nothrow) channel{}))
+        return rq_fail_memory(error);
+    bool ok = lent->open(error);
+    if (ok) {
+        rq_error later;
+        ok = job(*lent);
+        ok &= lent->drain(ok ? error : &later);
+    }
+    const std::lock_guard guard(store.lock);
+    lent->next_idle = store.idle_channels;
+    store.idle_channels = lent;
+    return ok;
+}
+
+/* The plug-in has its own copy of the library, which tells codecs apart by their addresses. */
+static bool adopt(const rq_tensor &foreign, rq_tensor *own, rq_error *error) {
+    *own = foreign;
+    if (strcmp(foreign.encoding.codec->name, rq_plain.name) != 0)
+        return rq_encoding_parse(rq_encoding_label(foreign.encoding).text, &own->encoding, error);
+    own->encoding.codec = &rq_plain;
+    return true;
+}
+
+static int kernel_encoding(rq_encoding encoding) {
+    return find_encoding(encoding.codec == &rq_plain ? rq_encoding_label(encoding).text
+                                                     : encoding.codec->name);
+}
+
+static bool allocate_parts(matrix &weights, rq_encoding encoding, gpu_arena &memory,
+                           const char *name, rq_error *error) {
+    weights.encoding = kernel_encoding(encoding);
+    if (encoding.codec->option_kind == rq_codec::RQ_GROUP_OPTION)
+        weights.group_shift = __builtin_ctz(encoding.option);
+    for (int p = 0; p < rq_part_count(encoding) && p < matrix::max_parts; p++) {
+        const rq_part stored = rq_part_of(encoding, p, weights.cols);
+        matrix::part &part = weights.parts[p];
+        part.pitch = int(rq_round_up(stored.row_bytes, matrix::row_alignment));
+        part.row_shift = __builtin_ctzl(stored.rows_shared);
+        if (!memory.allocate(&part.data, rq_ceil_div(weights.rows, stored.rows_shared) * part.pitch,
+                             name, error))
+            return false;
+    }
+    return true;
+}
+
+struct matrix_upload {
+    const matrix &weights;
+    channel &way;
+    bool decodes;
+    rq_scratch decoded;
+};
+
+static bool send_band(void *context, const rq_window *, const rq_band *stored, rq_error *error) {
+    auto &upload = *static_cast<matrix_upload *>(context);
+    rq_band band = *stored;
+    if (upload.decodes) {
+        if (!rq_scratch_reserve(&upload.decoded, band.rows * band.cols * sizeof(float), error))
+            return false;
+        rq_decode(stored, static_cast<float *>(upload.decoded.data), rq_isa_best());
+        band.encoding = rq_plain_encoding(RQ_F32);
+        band.parts[0] = upload.decoded.data;
+    }
+    for (int p = 0; p < matrix::max_parts && upload.weights.parts[p].data; p++) {
+        const matrix::part &part = upload.weights.parts[p];
+        const size_t row_bytes = rq_part_of(band.encoding, p, band.cols).row_bytes;
+        if (!upload.way.send(part.data + (band.first_row >> part.row_shift) * part.pitch,
+                             part.pitch, band.parts[p], row_bytes,
+                             rq_band_part_bytes(&band, p) / row_bytes, error))
+            return false;
+    }
+    return true;
+}
+
+static void warn_of_decoding(weight_store &store, const rq_observer *observer,
+                             rq_encoding encoding) {
+    const rq_label label = rq_encoding_label(encoding);
+    const std::lock_guard guard(store.lock);
+    if (strcmp(store.warned_of, label.text) != 0)
+        rq_warn(observer, "the CUDA back end has no kernel for %s, so it decodes that to f32",
+                strcpy(store.warned_of, label.text));
+}
+
+const rq_matrix *weight_store::load_matrix(const rq_tensor &foreign, const rq_observer *observer,
+                                           rq_error *error) {
+    constexpr uint64_t max_rows = 1 << 30;
+    rq_tensor tensor;
+    if (!adopt(foreign, &tensor, error))
+        return nullptr;
+    if (tensor.shape.dims[0] > max_rows || tensor.shape.dims[1] > RQ_MAX_COLS) {
+        rq_fail(error, "%s: %s is %s, and the CUDA back end takes at most [%zu, %d]",
+                rq_tensor_path(&tensor), tensor.name, rq_shape_label(&tensor.shape).text,
+                size_t{max_rows}, RQ_MAX_COLS);
+        return nullptr;
+    }
+    auto *weights = new (std::nothrow) rq_matrix{};
+    if (!weights) {
+        rq_fail_memory(error);
+        return nullptr;
+    }
+    weights->older = __atomic_exchange_n(&newest, weights, __ATOMIC_RELAXED);
+    weights->rows = int(tensor.shape.dims[0]);
+    weights->cols = int(tensor.shape.dims[1]);
+
+    const bool decodes = kernel_encoding(tensor.encoding) < 0;
+    if (decodes)
+        warn_of_decoding(*this, observer, tensor.encoding);
+    const bool ok = allocate_parts(*weights, decodes ? rq_plain_encoding(RQ_F32) : tensor.encoding,
+                                   memory, tensor.name, error) &&
+                    with_channel(*this, error, [&](channel &way) {
+                        matrix_upload upload = {*weights, way, decodes, {}};
+                        const bool sent = rq_stream_tensor(&tensor, send_band, &upload, error);
+                        free(upload.decoded.data);
+                        return sent;
+                    });
+    return ok ? weights : nullptr;
+}
+
+const float *weight_store::load_floats(gpu_arena &arena, const float *values, size_t count,
+                                       const char *purpose, rq_error *error) {
+    constexpr size_t piece = channel::capacity / sizeof(float);
+    float *copy;
+    const bool ok = arena.allocate(&copy, rq_round_up(count, octet), purpose, error) &&
+                    with_channel(*this, error, [&](channel &way) {
+                        bool sent = true;
+                        for (size_t done = 0; sent && done < count; done += piece) {
+                            const size_t bytes = rq_min(count - done, piece) * sizeof(float);
+                            sent = way.send(copy + done, bytes, values + done, bytes, 1, error);
+                        }
+                        return sent;
+                    });
+    return ok ? copy : nullptr;
+}
+
+const float *weight_store::load_vector(const rq_tensor &foreign, rq_error *error) {
+    const size_t count = rq_shape_count(&foreign.shape);
+    rq_tensor tensor;
+    rq_scratch scratch = {};
+    const float *loaded = nullptr;
+    if (adopt(foreign, &tensor, error) &&
+        rq_scratch_reserve(&scratch, count * sizeof(float), error)) {
+        auto *values = static_cast<float *>(scratch.data);
+        if (rq_decode_tensor(&tensor, values, rq_isa_best(), error))
+            loaded = load_floats(memory, values, count, tensor.name, error);
+    }
+    free(scratch.data);
+    return loaded;
+}
+
+void weight_store::unload() {
+    memory.release();
+    while (rq_matrix *weights = newest) {
+        newest = weights->older;
+        delete weights;
+    }
+}
+
+void weight_store::close() {
+    unload();
+    while (channel *idle = idle_channels) {
+        idle_channels = idle->next_idle;
+        if (idle->stream)
+            cudaStreamDestroy(idle->stream);
+        cudaFreeHost(idle->pinned);
+        delete idle;
+    }
+}
+
+} // namespace rq

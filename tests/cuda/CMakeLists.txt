@@ -1,0 +1,22 @@
+# The CUDA back end's own sources, compiled for the host against the emulator. No toolkit is needed.
+include(${PROJECT_SOURCE_DIR}/runtime/cuda/sources.cmake)
+
+set_source_files_properties(${cuda_kernel_sources} PROPERTIES LANGUAGE CXX)
+add_library(emulated_cuda OBJECT
+  ${cuda_host_sources} ${cuda_kernel_sources} emulator/kernel.cpp emulator/cuda_runtime.cpp)
+target_include_directories(emulated_cuda PUBLIC emulator)
+target_compile_definitions(emulated_cuda PRIVATE RQ_CUDA_NAME="cuda-emulated")
+# Kernels read memory through vector types, as CUDA allows.
+target_compile_options(emulated_cuda PUBLIC
+  -fno-strict-aliasing -fno-semantic-interposition -Wno-unknown-pragmas)
+target_link_libraries(emulated_cuda PUBLIC requant)
+
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests)
+add_cuda_plugin(requant-cuda-emulated emulated_cuda)
+
+add_executable(gpu-check-emulated ${gpu_check_sources})
+add_executable(emulator_faults emulator_faults.cpp)
+add_executable(token_logits token_logits.c)
+target_link_libraries(gpu-check-emulated emulated_cuda)
+target_link_libraries(emulator_faults emulated_cuda)
+target_link_libraries(token_logits requant)

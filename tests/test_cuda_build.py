@@ -1,0 +1,70 @@
+"""What nvcc built, and how the tools load it. None of it needs a GPU."""
+
+import re
+import shutil
+
+import pytest
+from programs import BUILD, execute, tool, tool_path
+
+PLUGIN = BUILD / "lib" / "librequant-cuda.so"
+CHIPS = {80, 86, 89, 90, 100, 120}
+
+needs_plugin = pytest.mark.skipif(not PLUGIN.exists(), reason="this build has no CUDA back end")
+needs_cuobjdump = pytest.mark.skipif(not shutil.which("cuobjdump"), reason="no cuobjdump on PATH")
+
+
+@pytest.mark.parametrize("name", ["inspect", "convert", "verify", "run"])
+def test_tools_link_no_cuda_library(name):
+    needed = re.findall(r"NEEDED +(\S+)", execute(["objdump", "-p", tool_path(name)]).stdout)
+    assert needed
+    assert not [library for library in needed if library.startswith(("libcu", "libnv"))]
+
+
+def test_tools_run_without_the_plugin(converted, tmp_path):
+    (tmp_path / "bin").mkdir()
+    command = [shutil.copy(tool_path("run"), tmp_path / "bin"), converted, "--tokens", 1, "-n", 1]
+    assert "device: cpu (this build has no CUDA back end" in execute(command).stderr
+    assert "no CUDA back end" in execute([*command, "--device", "cuda"], code=3).stderr
+
+
+def build_plugin(directory, source, *options):
+    (directory / "plugin.c").write_text(source)
+    path = directory / "plugin.so"
+    execute(["cc", "-shared", "-fPIC", directory / "plugin.c", "-o", path, *options])
+    return {"REQUANT_CUDA_PLUGIN": str(path)}
+
+
+def test_tools_run_without_the_libraries_of_the_plugin(converted, tmp_path):
+    build_plugin(tmp_path, "int absent;", "-Wl,-soname,libcublas-absent.so")
+    library = (tmp_path / "plugin.so").rename(tmp_path / "library.so")
+    env = build_plugin(tmp_path, "int rq_cuda_plugin;", "-Wl,--no-as-needed", library)
+    result = tool("run", converted, "--tokens", 1, "-n", 1, env=env)
+    assert "device: cpu (the CUDA back end does not load: libcublas-absent.so" in result.stderr
+
+
+def test_a_plugin_of_another_version_is_refused(converted, tmp_path):
+    env = build_plugin(tmp_path, 'const char *rq_cuda_plugin[3] = {"0.0.1"};')
+    result = tool("run", converted, "--tokens", 1, "--device", "cuda", code=3, env=env)
+    assert "another build of requant (0.0.1" in result.stderr
+
+
+@needs_plugin
+def test_plugin_loads_and_looks_for_a_gpu(converted):
+    result = tool("run", converted, "--tokens", 1, "-n", 1, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert re.search(r"device: cpu \(.*(NVIDIA driver|CUDA cannot find a GPU)", result.stderr)
+
+
+@needs_plugin
+def test_plugin_exports_one_symbol():
+    symbols = execute(["nm", "--dynamic", "--defined-only", "--just-symbols", PLUGIN]).stdout
+    assert symbols.split() == ["rq_cuda_plugin"]
+
+
+@needs_plugin
+@needs_cuobjdump
+def test_every_chip_is_compiled_for():
+    def chips(option):
+        listing = execute(["cuobjdump", option, PLUGIN]).stdout
+        return {int(chip) for chip in re.findall(r"\.sm_(\d+)\.", listing)}
+
+    assert (chips("--list-elf"), chips("--list-ptx")) == (CHIPS, {90})
