@@ -124,7 +124,7 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
         const rq_window window = rq_tiling_window(&tiling, i);
         rq_band band;
         ok = rq_read_band(tensor, &window, &scratch, &band, error) &&
-             visit(context, &window, &band, error);
+             (!visit || visit(context, &window, &band, error));
         for (int part = 0; ok && part < hashed; part++)
             XXH3_64bits_update(hashes[part], band.parts[part], rq_band_part_bytes(&band, part));
     }
@@ -137,6 +137,10 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
     }
     free(scratch.data);
     return ok;
+}
+
+bool rq_check_tensor(const rq_tensor *tensor, rq_error *error) {
+    return !tensor->xxh3 || rq_stream_tensor(tensor, NULL, NULL, error);
 }
 
 struct decoding {

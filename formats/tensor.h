@@ -72,6 +72,9 @@ typedef bool rq_band_visitor(void *context, const rq_window *window, const rq_ba
 bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *context,
                       rq_error *error);
 
+/* Streams it for nothing but its hashes, if it has any. */
+bool rq_check_tensor(const rq_tensor *tensor, rq_error *error);
+
 /* Streams the whole tensor into floats. */
 bool rq_decode_tensor(const rq_tensor *tensor, float *values, rq_isa isa, rq_error *error);
 

@@ -16,15 +16,15 @@ rq_tiling rq_tiling_of(const rq_shape *shape, rq_encoding a, rq_encoding b) {
 
     rq_tiling tiling;
     tiling.cols = shape->rank ? shape->dims[shape->rank - 1] : 1;
-    if (a.codec != &rq_plain || b.codec != &rq_plain) {
+    const bool matrices_stay = shape->rank == 2 || (shape->rank == 3 && shape->dims[1] > 1);
+    if (a.codec != &rq_plain || b.codec != &rq_plain ||
+        (matrices_stay && tiling.cols <= RQ_MAX_COLS)) {
         tiling.matrix_rows = shape->dims[shape->rank - 2];
     } else {
         if (tiling.cols > RQ_MAX_COLS)
             tiling.cols = 1;
         tiling.matrix_rows = values / tiling.cols;
-        for (; (shape->rank != 2 || tiling.cols != shape->dims[1]) && tiling.cols < RECUT_COLS &&
-               tiling.matrix_rows % 2 == 0;
-             tiling.matrix_rows /= 2)
+        for (; tiling.cols < RECUT_COLS && tiling.matrix_rows % 2 == 0; tiling.matrix_rows /= 2)
             tiling.cols *= 2;
     }
     const size_t step = rq_max(BAND_STEP, rq_max(rq_encode_step(a), rq_encode_step(b)));

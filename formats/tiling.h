@@ -20,8 +20,8 @@ typedef struct rq_tiling {
 } rq_tiling;
 
 /* A cut that suits a tensor of this shape in both encodings. Bands start on multiples of 32 rows.
- * Between plain types, a tensor that is not a matrix of ordinary width is recut as one, whose rows
- * join the tensor's unless those are wider than RQ_MAX_COLS. */
+ * Between plain types, what is not a matrix or a stack, of ordinary width, is recut as one, whose
+ * rows join the tensor's unless those are wider than RQ_MAX_COLS. */
 rq_tiling rq_tiling_of(const rq_shape *shape, rq_encoding a, rq_encoding b);
 rq_window rq_tiling_window(const rq_tiling *tiling, size_t index);
 

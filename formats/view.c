@@ -212,3 +212,18 @@ bool rq_view_carried(rq_tensor *tensor, rq_encoding encoding, rq_arena *arena, r
     tensor->encoding = encoding;
     return true;
 }
+
+static bool read_memory(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    (void)matrix, (void)error;
+    const rq_band rows = rq_band_slice(state, band->first_row, band->rows);
+    for (int part = 0; part < rq_part_count(band->encoding); part++)
+        memcpy(band->parts[part], rows.parts[part], rq_band_part_bytes(band, part));
+    return true;
+}
+
+rq_tensor rq_tensor_in_memory(const rq_tensor *like, const rq_band *band) {
+    rq_tensor tensor = {like->name,       {2, {band->rows, band->cols}}, band->encoding,
+                        {like->parts[0]}, .read = read_memory,           .state = band};
+    tensor.stored_bytes = rq_encoded_bytes(tensor.encoding, &tensor.shape);
+    return tensor;
+}

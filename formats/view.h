@@ -26,5 +26,8 @@ bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena,
 bool rq_view_stack(rq_tensor *tensor, rq_tensor *matrices, size_t count, rq_arena *arena,
                    rq_error *error);
 
+/* Not a view: a band in memory, which must outlive it, as a matrix under `like`'s name. */
+rq_tensor rq_tensor_in_memory(const rq_tensor *like, const rq_band *band);
+
 /* The same values in an encoding that they carry to. Reading fails where one would change. */
 bool rq_view_carried(rq_tensor *tensor, rq_encoding encoding, rq_arena *arena, rq_error *error);

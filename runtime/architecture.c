@@ -4,30 +4,42 @@
 #include <string.h>
 
 #include "base/arith.h"
+#include "base/text.h"
 #include "formats/config.h"
+#include "runtime/layers.h"
 #include "runtime/rope.h"
 
-enum { MAX_LAYERS = 4096, MAX_HEADS = 4096, MAX_WIDTH = 1 << 20, MAX_ITEMS = 1 << 30 };
+enum { MAX_HEADS = 4096, MAX_WIDTH = 1 << 20, MAX_ITEMS = 1 << 30 };
 
 /* What sets a family apart, and the defaults that transformers gives it. */
 static const struct family {
     const char *name;
-    bool qkv_bias, head_norms, reads_mlp_bias, reads_window;
-    size_t head_dim, max_context; /* a head_dim of zero is hidden / heads */
+    bool qkv_bias, head_norms, reads_mlp_bias, reads_window, mixture, hybrid;
+    size_t head_dim, max_context; /* zero stands for hidden / heads, and for 32,768 */
 } families[] = {
     {"llama", .reads_mlp_bias = true, .max_context = 2048},
-    {"qwen2", .qkv_bias = true, .reads_window = true, .max_context = 32768},
-    {"qwen3", .head_norms = true, .reads_window = true, .head_dim = 128, .max_context = 32768},
+    {"qwen2", .qkv_bias = true, .reads_window = true},
+    {"qwen3", .head_norms = true, .reads_window = true, .head_dim = 128},
+    {"qwen3_moe", .head_norms = true, .reads_window = true, .mixture = true},
+    {"qwen3_5", .head_norms = true, .hybrid = true, .head_dim = 256},
+    {"qwen3_5_moe", .head_norms = true, .mixture = true, .hybrid = true, .head_dim = 256},
 };
+
+/* A multimodal model's language part has "_text" after its name. */
+static bool is_named(const struct family *family, const char *name) {
+    const char *rest = rq_starts_with(name, family->name) ? name + strlen(family->name) : NULL;
+    return rest && (!*rest || (family->hybrid && strcmp(rest, "_text") == 0));
+}
 
 static const struct family *find_family(const cJSON *config, rq_error *error) {
     const char *name = rq_config_architecture(config);
     for (size_t i = 0; name && i < RQ_COUNT(families); i++)
-        if (strcmp(families[i].name, name) == 0)
+        if (is_named(&families[i], name))
             return &families[i];
     if (name)
         rq_fail(error,
-                "the architecture '%s' converts, but does not run (llama, qwen2 and qwen3 do)",
+                "the architecture '%s' converts, but does not run (llama, qwen2, qwen3, qwen3_moe, "
+                "qwen3_5 and qwen3_5_moe do)",
                 name);
     else
         rq_fail(error, "it has no model_type");
@@ -36,22 +48,36 @@ static const struct family *find_family(const cJSON *config, rq_error *error) {
 
 static bool read_sizes(rq_architecture *a, const struct family *family, const cJSON *config,
                        rq_error *error) {
-    if (!rq_config_size(config, "num_hidden_layers", 0, MAX_LAYERS, &a->layers, error) ||
+    if (!rq_config_size(config, "num_hidden_layers", 0, RQ_MAX_LAYERS, &a->layers, error) ||
         !rq_config_size(config, "hidden_size", 0, MAX_WIDTH, &a->hidden, error) ||
-        !rq_config_size(config, "intermediate_size", 0, MAX_WIDTH, &a->intermediate, error) ||
         !rq_config_size(config, "vocab_size", 0, MAX_ITEMS, &a->vocabulary, error) ||
         !rq_config_size(config, "num_attention_heads", 0, MAX_HEADS, &a->heads, error) ||
         !rq_config_size(config, "num_key_value_heads", a->heads, MAX_HEADS, &a->kv_heads, error) ||
         !rq_config_size(config, "head_dim",
                         family->head_dim ? family->head_dim : a->hidden / a->heads, RQ_MAX_HEAD_DIM,
                         &a->head_dim, error) ||
-        !rq_config_size(config, "max_position_embeddings", family->max_context, MAX_ITEMS,
+        !rq_config_size(config, "max_position_embeddings",
+                        family->max_context ? family->max_context : 32768, MAX_ITEMS,
                         &a->max_context, error))
         return false;
     if (a->heads % a->kv_heads)
         return rq_fail(error, "num_key_value_heads must divide num_attention_heads");
-    return (a->head_dim % 2 == 0 && a->heads * a->head_dim <= MAX_WIDTH) ||
-           rq_fail(error, "head_dim must be even, and all heads at most %d wide", MAX_WIDTH);
+    a->candidates = a->vocabulary;
+    return a->heads * a->head_dim <= MAX_WIDTH ||
+           rq_fail(error, "all heads together must be at most %d wide", MAX_WIDTH);
+}
+
+static bool read_layers(rq_architecture *a, const struct family *family, const cJSON *config,
+                        rq_error *error) {
+    if ((family->mixture && !rq_read_mixtures(a, config, family->hybrid, error)) ||
+        (family->hybrid && !rq_read_delta_nets(a, config, error)))
+        return false;
+    a->attention_layers = a->layers - a->delta.layers;
+    for (size_t i = 0; i < a->layers; i++)
+        if (!a->kinds[i].mixture)
+            return rq_config_size(config, "intermediate_size", 0, MAX_WIDTH, &a->intermediate,
+                                  error);
+    return true;
 }
 
 /* Within its window, sliding attention is full attention. */
@@ -71,7 +97,7 @@ bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *err
     double epsilon = 1e-6;
     if (!family || !read_sizes(a, family, config, error) ||
         !rq_config_positive(config, "rms_norm_eps", &epsilon, error) ||
-        !rq_rope_read(a, config, error) ||
+        !read_layers(a, family, config, error) || !rq_rope_read(a, config, family->hybrid, error) ||
         (family->reads_window && !limit_to_window(a, config, error)))
         return false;
     const char *activation = cJSON_GetStringValue(rq_config_get(config, "hidden_act"));
@@ -80,6 +106,7 @@ bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *err
 
     a->norm_epsilon = (float)fmin(epsilon, 1e30);
     a->head_norms = family->head_norms;
+    a->gated_attention = a->centred_norms = family->hybrid;
     a->output_bias = !family->qkv_bias && cJSON_IsTrue(rq_config_get(config, "attention_bias"));
     a->qkv_bias = family->qkv_bias || a->output_bias;
     a->feed_forward_bias =

@@ -3,20 +3,58 @@
 
 #include "base/json.h"
 
-enum { RQ_MAX_HEAD_DIM = 512 };
+enum {
+    RQ_MAX_LAYERS = 1024,
+    RQ_MAX_HEAD_DIM = 512,
+    RQ_MAX_EXPERTS = 1024,
+    RQ_MAX_ROUTES = 32,
+    RQ_MAX_TAPS = 8,
+};
+
+/* A layer is attention or a delta net, and then a dense block or a mixture of experts. */
+typedef struct rq_layer_kind {
+    bool delta, mixture;
+} rq_layer_kind;
+
+typedef struct rq_mixture_sizes {
+    size_t experts, routes; /* a token takes `routes` of the experts; both are 0 in a dense model */
+    size_t width, shared_width;
+    bool renormalize; /* the chosen experts' probabilities */
+} rq_mixture_sizes;
+
+typedef struct rq_delta_sizes {
+    size_t layers;
+    size_t key_heads, value_heads; /* the first divides the second */
+    size_t key_dim, value_dim, taps;
+    size_t channels; /* of the convolution: all queries, all keys, then all values */
+} rq_delta_sizes;
 
 typedef struct rq_architecture {
-    size_t layers, hidden, intermediate, vocabulary;
-    size_t heads, kv_heads, head_dim; /* kv_heads divides heads, and head_dim is even */
+    size_t layers, hidden, intermediate; /* the last is 0 where no block is dense */
+    size_t vocabulary, candidates;       /* the embedding's rows, and the head's */
+    size_t attention_layers;
+    size_t heads, kv_heads, head_dim; /* kv_heads divides heads */
     size_t max_context;
     float norm_epsilon;
     bool qkv_bias, output_bias, feed_forward_bias, head_norms;
+    bool gated_attention; /* each query head is followed by a gate for its result */
+    bool centred_norms;   /* their weights are stored less one */
 
-    /* Element i of a head turns with element i + head_dim / 2, through the f32 product of the
-     * position and frequency i. Both are then multiplied by the gain. */
+    /* Element i of a head turns with element i + rotary_dim / 2, through the f32 product of the
+     * position and frequency i. Both are then multiplied by the gain. The rest stay as they are. */
+    size_t rotary_dim;
     float rope_frequencies[RQ_MAX_HEAD_DIM / 2];
     float rope_gain;
+
+    rq_mixture_sizes mixture;
+    rq_delta_sizes delta;
+    rq_layer_kind kinds[RQ_MAX_LAYERS];
 } rq_architecture;
 
 /* An architecture, activation or rope type that we do not run is refused by name. */
 bool rq_architecture_read(rq_architecture *architecture, const cJSON *config, rq_error *error);
+
+/* From one head to the next in the query projection's outputs. */
+static inline size_t rq_query_stride(const rq_architecture *architecture) {
+    return architecture->head_dim * (architecture->gated_attention ? 2 : 1);
+}

@@ -11,6 +11,7 @@
  * activations that one operation leaves for the next. */
 typedef struct rq_device rq_device;
 typedef struct rq_matrix rq_matrix;
+typedef struct rq_stack rq_stack; /* a matrix for each expert */
 
 /* Here and below, floats lie in the device's memory. */
 typedef struct rq_linear {
@@ -19,7 +20,7 @@ typedef struct rq_linear {
 } rq_linear;
 
 typedef struct rq_attention {
-    size_t layer; /* whose cache it uses */
+    size_t layer; /* among those of its kind: whose cache it uses */
     const float *norm;
     rq_linear query, key, value, output;
     const float *query_norm, *key_norm; /* over each head, before rope; both NULL or neither */
@@ -30,15 +31,52 @@ typedef struct rq_feed_forward {
     rq_linear gate, up, down;
 } rq_feed_forward;
 
-/* Consecutive tokens, in host memory like their results. The cache holds every earlier position,
- * and whatever it holds from `position` on is stale. */
+typedef struct rq_delta {
+    size_t layer; /* among those of its kind: whose state it uses */
+    const float *norm;
+    rq_linear qkv, z, a, b, output;
+    const float *taps;                 /* [tap, channel]; the last is the current token's */
+    const float *log_rate, *step_bias; /* A_log and dt_bias, by value head */
+    const float *head_norm;
+} rq_delta;
+
+typedef struct rq_mixture {
+    const float *norm;
+    rq_linear router;
+    const rq_stack *gate, *up, *down;
+    rq_feed_forward shared; /* with no norm of its own; empty where shared_width is 0 */
+    rq_linear shared_share; /* one row, whose sigmoid weighs the shared expert */
+} rq_mixture;
+
+typedef struct rq_route {
+    uint32_t expert;
+    float weight;
+} rq_route;
+
+/* A product that the reference is about to take. */
+typedef struct rq_tapped {
+    const rq_tensor *tensor;
+    size_t expert;        /* in a stack */
+    const float *weights; /* [rows, cols] */
+    const float *inputs;  /* [count, cols] */
+    size_t count;
+} rq_tapped;
+
+/* Consecutive tokens, in host memory like their results. A batch starts a text at position 0, or
+ * goes on where the last one ended. */
 typedef struct rq_batch {
     const int32_t *tokens;
     size_t count, position;
-    float *logits; /* NULL, or receives [count, vocabulary] */
+    float *logits; /* NULL, or receives [count, candidates] */
     int32_t *next; /* NULL, or receives rq_sample of the last token's logits */
     rq_sampling sampling;
     float draw;
+
+    /* For one layer at a time, in place of all but `count` and `position` above. */
+    float *stream;    /* [count, hidden]: the residual stream before the pass, and after it */
+    rq_route *routes; /* NULL, or receives a mixture's [count, routes], likeliest first */
+    void (*tap)(void *context, const rq_tapped *product); /* only the reference calls it */
+    void *tap_context;
 } rq_batch;
 
 typedef void rq_pass(rq_device *device, const void *model);
@@ -63,7 +101,8 @@ typedef struct rq_backend {
     void (*unload)(rq_device *device);
 
     /* Runs a batch through `pass`, which calls the operations below, the same way for every batch
-     * of one model. So a back end may call it on all threads at once, or record it and replay. */
+     * of one model that has no `stream`. So a back end may call it on all threads at once, or
+     * record it and replay. */
     bool (*run)(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
                 rq_error *error);
 
@@ -84,6 +123,14 @@ typedef struct rq_backend {
                        float *values, rq_error *error);
     bool (*multiply)(rq_device *device, const rq_matrix *matrix, const float *inputs, size_t count,
                      float *outputs, rq_error *error);
+
+    /* Like load_matrix, for rank 3. The device keeps `resident` of the experts in its own memory,
+     * and reaches the others when they are needed, so the tensor must outlive the stack. */
+    const rq_stack *(*load_stack)(rq_device *device, const rq_tensor *tensor, size_t resident,
+                                  rq_error *error);
+    /* Each adds its block's result to the stream. */
+    void (*delta)(rq_device *device, const rq_delta *weights);
+    void (*mixture)(rq_device *device, const rq_mixture *weights);
 } rq_backend;
 
 extern const rq_backend rq_reference_backend, rq_cpu_backend;

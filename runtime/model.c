@@ -1,18 +1,36 @@
 #include "runtime/model.h"
 
+#include <math.h>
+
+#include "base/memory.h"
+#include "runtime/load.h"
+
 enum { DEFAULT_CONTEXT = 8192 };
+
+static void run_blocks(rq_device *device, const rq_model *model, size_t index, rq_blocks blocks) {
+    const rq_backend *backend = model->backend;
+    const rq_layer *layer = &model->weights.layers[index];
+    const rq_layer_kind kind = model->architecture.kinds[index];
+    if (blocks & RQ_FIRST_BLOCK && kind.delta) {
+        backend->delta(device, &layer->delta);
+    } else if (blocks & RQ_FIRST_BLOCK) {
+        backend->project(device, &layer->attention);
+        backend->attend(device, &layer->attention);
+    }
+    if (blocks & RQ_SECOND_BLOCK && kind.mixture)
+        backend->mixture(device, &layer->mixture);
+    else if (blocks & RQ_SECOND_BLOCK)
+        backend->feed_forward(device, &layer->feed_forward);
+}
 
 static void forward(rq_device *device, const void *context) {
     const rq_model *model = context;
-    const rq_backend *backend = model->backend;
     const rq_weights *weights = &model->weights;
-    backend->embed(device, weights->embedding);
-    for (size_t i = 0; i < model->architecture.layers; i++) {
-        backend->project(device, &weights->layers[i].attention);
-        backend->attend(device, &weights->layers[i].attention);
-        backend->feed_forward(device, &weights->layers[i].feed_forward);
-    }
-    backend->predict(device, weights->norm, weights->head);
+    model->backend->embed(device, weights->embedding);
+    for (size_t i = 0; i < model->architecture.layers; i++)
+        run_blocks(device, model, i, RQ_BOTH_BLOCKS);
+    model->backend->predict(device, weights->norm,
+                            weights->head ? weights->head : weights->embedding);
 }
 
 static bool describe(rq_model *model, size_t context, rq_error *error) {
@@ -27,7 +45,8 @@ static bool describe(rq_model *model, size_t context, rq_error *error) {
         return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu", context,
                              limit);
     model->context = context ? context : rq_min(limit, DEFAULT_CONTEXT);
-    return rq_weights_bind(&model->weights, checkpoint, &model->architecture, &model->arena, error);
+    return rq_weights_bind(&model->weights, checkpoint, checkpoint, &model->architecture,
+                           &model->arena, error);
 }
 
 rq_model *rq_model_open(const rq_checkpoint *checkpoint, size_t context, rq_error *error) {
@@ -42,12 +61,38 @@ rq_model *rq_model_open(const rq_checkpoint *checkpoint, size_t context, rq_erro
     return NULL;
 }
 
+bool rq_model_take_experts(rq_model *model, const rq_checkpoint *experts, rq_error *error) {
+    if (!model->architecture.mixture.experts)
+        return rq_fail_usage(error, "%s has no routed experts", model->checkpoint->path);
+    return rq_weights_bind(&model->weights, model->checkpoint, experts, &model->architecture,
+                           &model->arena, error);
+}
+
+static bool open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
+                        rq_error *error) {
+    if (!backend->mixture &&
+        (model->architecture.mixture.experts || model->architecture.gated_attention))
+        return rq_fail(error, "the %s back end does not run this architecture", backend->name);
+    model->backend = backend;
+    return (model->device = backend->open(&model->architecture, model->context, observer, error));
+}
+
 bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                    rq_error *error) {
-    model->backend = backend;
-    model->device = backend->open(&model->architecture, model->context, observer, error);
-    return model->device &&
-           rq_weights_load(&model->weights, backend, model->device, observer, error);
+    rq_weights *weights = &model->weights;
+    if (backend == &rq_cpu_backend)
+        rq_budget_experts(weights, &model->architecture, model->context,
+                          model->memory ? model->memory : rq_available_memory() / 8 * 7, observer);
+    for (size_t i = 0; i < weights->slot_count; i++)
+        model->loaded_bytes += rq_tensor_bytes(weights->slots[i].tensor);
+    if (!open_device(model, backend, observer, error) ||
+        (backend->has_room && !backend->has_room(model->device, model->loaded_bytes, error)))
+        return false;
+    const double started = rq_now();
+    const bool ok = rq_load_slots(weights->slots, weights->slot_count, backend, model->device,
+                                  observer, &model->loaded, error);
+    model->load_seconds = rq_now() - started;
+    return ok;
 }
 
 void rq_model_close(rq_model *model) {
@@ -55,6 +100,7 @@ void rq_model_close(rq_model *model) {
         return;
     if (model->device)
         model->backend->close(model->device);
+    rq_arena_free(&model->loaded);
     rq_arena_free(&model->arena);
 }
 
@@ -70,13 +116,80 @@ bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count
     return true;
 }
 
+/* A partial head's results go to its tokens' places, and all other tokens get a logit of −∞. */
+static bool run_partial(rq_model *model, const rq_batch *batch, rq_error *error) {
+    const size_t candidates = model->architecture.candidates;
+    const size_t vocabulary = model->architecture.vocabulary;
+    const int32_t *tokens = model->weights.candidates;
+    rq_scratch logits = {0};
+    bool ok = !batch->logits ||
+              rq_scratch_reserve(&logits, batch->count * candidates * sizeof(float), error);
+    rq_batch partial = *batch;
+    partial.logits = logits.data;
+    ok = ok && model->backend->run(model->device, &partial, forward, model, error);
+    for (size_t t = 0; ok && batch->logits && t < batch->count; t++) {
+        for (size_t id = 0; id < vocabulary; id++)
+            batch->logits[t * vocabulary + id] = -INFINITY;
+        for (size_t i = 0; i < candidates; i++)
+            batch->logits[t * vocabulary + (size_t)tokens[i]] = partial.logits[t * candidates + i];
+    }
+    if (ok && batch->next && *batch->next >= 0)
+        *batch->next = tokens[*batch->next];
+    free(logits.data);
+    return ok;
+}
+
 bool rq_model_run(rq_model *model, const rq_batch *batch, rq_error *error) {
     if (!rq_model_accepts(model, batch->tokens, batch->count, batch->position, error) ||
-        !model->backend->run(model->device, batch, forward, model, error))
+        !(model->weights.candidates
+              ? run_partial(model, batch, error)
+              : model->backend->run(model->device, batch, forward, model, error)))
         return false;
     return !batch->next || *batch->next >= 0 ||
            rq_fail(error,
                    "%s: the logits at position %zu are not finite; requant-verify looks for the "
                    "cause in the weights",
                    model->checkpoint->path, batch->position + batch->count - 1);
+}
+
+bool rq_model_stream(rq_model *model, const rq_backend *backend, const rq_observer *observer,
+                     rq_error *error) {
+    rq_architecture *a = &model->architecture;
+    a->attention_layers = rq_min(a->attention_layers, 1);
+    a->delta.layers = rq_min(a->delta.layers, 1);
+    for (size_t i = 0; i < a->layers; i++)
+        model->weights.layers[i].attention.layer = model->weights.layers[i].delta.layer = 0;
+    return open_device(model, backend, observer, error);
+}
+
+bool rq_model_load_layer(rq_model *model, size_t layer, rq_error *error) {
+    const rq_layer *wanted = &model->weights.layers[model->layer = layer];
+    model->backend->unload(model->device);
+    rq_arena_free(&model->loaded);
+    return rq_load_slots(model->weights.slots + wanted->first_slot, wanted->slot_count,
+                         model->backend, model->device, NULL, &model->loaded, error);
+}
+
+struct layer_pass {
+    const rq_model *model;
+    rq_blocks blocks;
+};
+
+static void forward_layer(rq_device *device, const void *context) {
+    const struct layer_pass *pass = context;
+    run_blocks(device, pass->model, pass->model->layer, pass->blocks);
+}
+
+bool rq_model_run_layer(rq_model *model, const rq_batch *batch, rq_blocks blocks, rq_error *error) {
+    const rq_architecture *a = &model->architecture;
+    rq_batch piece = *batch;
+    bool ok = true;
+    for (piece.position = 0; ok && piece.position < batch->count; piece.position += piece.count) {
+        piece.count = rq_min(batch->count - piece.position, model->backend->max_batch);
+        piece.stream = batch->stream + piece.position * a->hidden;
+        piece.routes = batch->routes ? batch->routes + piece.position * a->mixture.routes : NULL;
+        ok = model->backend->run(model->device, &piece, forward_layer,
+                                 &(struct layer_pass){model, blocks}, error);
+    }
+    return ok;
 }

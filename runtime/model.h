@@ -9,21 +9,43 @@ typedef struct rq_model {
     rq_architecture architecture;
     rq_weights weights;
     size_t context;
+    uint64_t memory; /* the CPU back end's budget; 0 takes what is available */
     const rq_backend *backend;
     rq_device *device;
+    rq_arena loaded;
+    uint64_t loaded_bytes;
+    double load_seconds;
+    size_t layer; /* the one that is loaded, in a model that is streamed */
 } rq_model;
 
 /* Checks that the checkpoint can run, from its headers. A `context` of zero takes the model's
  * limit, at most 8,192. The checkpoint must outlive the model. */
 rq_model *rq_model_open(const rq_checkpoint *checkpoint, size_t context, rq_error *error);
-bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
-                   rq_error *error);
 /* Takes NULL. */
 void rq_model_close(rq_model *model);
+
+/* Takes the routed experts from another checkpoint of the same model. */
+bool rq_model_take_experts(rq_model *model, const rq_checkpoint *experts, rq_error *error);
+
+bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
+                   rq_error *error);
 
 /* Whether the tokens are in the vocabulary, and fit the context from `position` on. */
 bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count, size_t position,
                       rq_error *error);
 
-/* The batch holds at most the back end's max_batch tokens. */
+/* The batch holds at most the back end's max_batch tokens. Its results are by token id, even where
+ * the head has only some tokens. */
 bool rq_model_run(rq_model *model, const rq_batch *batch, rq_error *error);
+
+/* Instead of rq_model_load: a device that holds one layer at a time, with that layer's cache. */
+bool rq_model_stream(rq_model *model, const rq_backend *backend, const rq_observer *observer,
+                     rq_error *error);
+/* Replaces the loaded layer. Each slot's tensor is read anew, so a caller may have swapped it. */
+bool rq_model_load_layer(rq_model *model, size_t layer, rq_error *error);
+
+typedef enum rq_blocks { RQ_FIRST_BLOCK = 1, RQ_SECOND_BLOCK = 2, RQ_BOTH_BLOCKS = 3 } rq_blocks;
+
+/* Takes the batch's `stream`, at most the context long and from position 0, through the loaded
+ * layer or one of its two blocks. */
+bool rq_model_run_layer(rq_model *model, const rq_batch *batch, rq_blocks blocks, rq_error *error);

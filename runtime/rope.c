@@ -22,7 +22,7 @@ static void stretch(rq_architecture *a, const struct rope *rope, size_t pair, do
 
 static bool scale_linear(rq_architecture *a, const struct rope *rope, rq_error *error) {
     (void)error;
-    for (size_t i = 0; i < a->head_dim / 2; i++)
+    for (size_t i = 0; i < a->rotary_dim / 2; i++)
         stretch(a, rope, i, 1);
     return true;
 }
@@ -32,7 +32,7 @@ static bool scale_llama3(rq_architecture *a, const struct rope *rope, rq_error *
     if (!rq_config_positive(rope->settings, "low_freq_factor", &low, error) ||
         !rq_config_positive(rope->settings, "high_freq_factor", &high, error))
         return false;
-    for (size_t i = 0; i < a->head_dim / 2; i++) {
+    for (size_t i = 0; i < a->rotary_dim / 2; i++) {
         const double turns = rope->original_context * a->rope_frequencies[i] / (2 * M_PI);
         stretch(a, rope, i, 1 - clamp_to_unit((turns - low) / (high - low)));
     }
@@ -41,7 +41,7 @@ static bool scale_llama3(rq_architecture *a, const struct rope *rope, rq_error *
 
 /* The pair that makes this many turns over the original context. */
 static double pair_with_turns(const rq_architecture *a, const struct rope *rope, double turns) {
-    return (double)a->head_dim * log(rope->original_context / (2 * M_PI * turns)) /
+    return (double)a->rotary_dim * log(rope->original_context / (2 * M_PI * turns)) /
            (2 * log(rope->theta));
 }
 
@@ -64,8 +64,8 @@ static bool scale_yarn(rq_architecture *a, const struct rope *rope, rq_error *er
         high = ceil(high);
     }
     low = fmax(low, 0);
-    high = fmin(high, (double)a->head_dim - 1);
-    for (size_t i = 0; i < a->head_dim / 2; i++)
+    high = fmin(high, (double)a->rotary_dim - 1);
+    for (size_t i = 0; i < a->rotary_dim / 2; i++)
         stretch(a, rope, i, clamp_to_unit(((double)i - low) / (high == low ? 1e-3 : high - low)));
     a->rope_gain = (float)gain;
     a->max_context =
@@ -94,28 +94,31 @@ static bool apply_scaling(rq_architecture *a, struct rope *rope, rq_error *error
                    type);
 }
 
-bool rq_rope_read(rq_architecture *a, const cJSON *config, rq_error *error) {
+bool rq_rope_read(rq_architecture *a, const cJSON *config, bool partial, rq_error *error) {
     struct rope rope = {rq_config_get(config, "rope_scaling"), 10000, 0, (double)a->max_context};
     if (!rope.settings || !rope.settings->child)
         rope.settings = rq_config_get(config, "rope_parameters");
-    double share = 1;
+    double share = partial ? 0.25 : 1;
     const cJSON *places[] = {config, rope.settings};
     for (size_t i = 0; i < RQ_COUNT(places); i++)
         if (!rq_config_positive(places[i], "rope_theta", &rope.theta, error) ||
             !rq_config_positive(places[i], "partial_rotary_factor", &share, error))
             return false;
-    if (share != 1)
-        return rq_fail(error, "a partial_rotary_factor other than 1 does not run");
+    if (share > 1 || (share < 1 && !partial))
+        return rq_fail(error, "a partial_rotary_factor of %g does not run", share);
+    a->rotary_dim = (size_t)((double)a->head_dim * share);
+    if (a->rotary_dim % 2)
+        return rq_fail(error, "the part of head_dim that rope turns must be even");
 
     /* In f32, as in transformers: at far positions, the last bit of a frequency shows. */
-    for (size_t i = 0; i < a->head_dim / 2; i++)
-        a->rope_frequencies[i] = 1 / powf((float)rope.theta, (float)(2 * i) / (float)a->head_dim);
+    for (size_t i = 0; i < a->rotary_dim / 2; i++)
+        a->rope_frequencies[i] = 1 / powf((float)rope.theta, (float)(2 * i) / (float)a->rotary_dim);
     a->rope_gain = 1;
     return apply_scaling(a, &rope, error);
 }
 
 void rq_rope_turns(const rq_architecture *a, size_t position, float *turns) {
-    const size_t half = a->head_dim / 2;
+    const size_t half = a->rotary_dim / 2;
     for (size_t i = 0; i < half; i++) {
         const float angle = (float)position * a->rope_frequencies[i];
         turns[i] = cosf(angle) * a->rope_gain;

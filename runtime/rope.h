@@ -3,14 +3,16 @@
 
 #include "runtime/architecture.h"
 
-/* Fills in the frequencies and the gain, once the sizes are known. */
-bool rq_rope_read(rq_architecture *architecture, const cJSON *config, rq_error *error);
+/* Fills in the frequencies and the gain, once the sizes are known. Only a `partial` family may
+ * turn less than a whole head. */
+bool rq_rope_read(rq_architecture *architecture, const cJSON *config, bool partial,
+                  rq_error *error);
 
-/* head_dim floats: the cosine of each pair's angle, then the sines, all times the gain. */
+/* rotary_dim floats: the cosine of each pair's angle, then the sines, all times the gain. */
 void rq_rope_turns(const rq_architecture *architecture, size_t position, float *turns);
 
-static inline void rq_rope_apply(float *head, const float *turns, size_t head_dim) {
-    const size_t half = head_dim / 2;
+static inline void rq_rope_apply(float *head, const float *turns, size_t rotary_dim) {
+    const size_t half = rotary_dim / 2;
     for (size_t i = 0; i < half; i++) {
         const float x = head[i], y = head[half + i];
         head[i] = x * turns[i] - y * turns[half + i];

@@ -2,37 +2,31 @@
 
 #include <stdio.h>
 
-#include "base/parallel.h"
+#include "formats/config.h"
 #include "formats/names.h"
-#include "formats/view.h"
-#include "quant/carry.h"
 
-/* A tensor, and where its loaded form goes. */
-struct rq_slot {
-    const rq_tensor *tensor;
-    const rq_matrix **matrix;
-    const float **vector;
-};
+#define PARTIAL_HEAD "lm_head_cand"
 
 /* After a failure, binding does nothing more, so that the lists below read straight through. */
 struct binder {
     rq_weights *weights;
-    const rq_checkpoint *checkpoint;
+    const rq_checkpoint *checkpoint, *experts;
+    const rq_architecture *a;
     rq_arena *arena;
     rq_error *error;
     char prefix[48];
     bool ok;
 };
 
-static bool add_slot(struct binder *binder, const char *name, const rq_shape *shape,
-                     struct rq_slot slot) {
+static bool add_slot(struct binder *binder, const char *name, const rq_shape *shape, rq_slot slot) {
     rq_weights *weights = binder->weights;
-    const rq_tensor *tensor = slot.tensor = rq_checkpoint_find_tied(binder->checkpoint, name);
+    const rq_checkpoint *checkpoint = slot.stack ? binder->experts : binder->checkpoint;
+    const rq_tensor *tensor = slot.tensor = rq_checkpoint_find_tied(checkpoint, name);
     if (!tensor)
-        return rq_fail(binder->error, "%s: it has no tensor %s", binder->checkpoint->path, name);
+        return rq_fail(binder->error, "%s: it has no tensor %s", checkpoint->path, name);
     if (!rq_shape_equal(&tensor->shape, shape) || !rq_encoding_is_real(tensor->encoding))
         return rq_fail(binder->error, "%s: %s is %s %s, but the config calls for weights of %s",
-                       rq_tensor_path(tensor), name, rq_encoding_label(tensor->encoding).text,
+                       rq_tensor_path(tensor), name, rq_tensor_label(tensor).text,
                        rq_shape_label(&tensor->shape).text, rq_shape_label(shape).text);
     weights->slots = rq_arena_grow(binder->arena, weights->slots, weights->slot_count, sizeof slot,
                                    binder->error);
@@ -42,44 +36,74 @@ static bool add_slot(struct binder *binder, const char *name, const rq_shape *sh
 }
 
 static void bind(struct binder *binder, const char *module, const char *kind, rq_shape shape,
-                 struct rq_slot slot) {
+                 rq_slot slot) {
     char name[128];
     snprintf(name, sizeof name, "%s%s.%s", binder->prefix, module, kind);
     binder->ok = binder->ok && add_slot(binder, name, &shape, slot);
 }
 
+static void bind_vector(struct binder *binder, const char *module, const char *kind, size_t size,
+                        const float **vector) {
+    bind(binder, module, kind, (rq_shape){1, {size}}, (rq_slot){.vector = vector});
+}
+
 static void bind_norm(struct binder *binder, const char *module, size_t size, const float **norm) {
-    bind(binder, module, "weight", (rq_shape){1, {size}}, (struct rq_slot){.vector = norm});
+    bind(binder, module, "weight", (rq_shape){1, {size}},
+         (rq_slot){.vector = norm, .form = binder->a->centred_norms ? RQ_PLUS_ONE : RQ_AS_STORED});
 }
 
 static void bind_matrix(struct binder *binder, const char *module, size_t rows, size_t cols,
                         const rq_matrix **matrix) {
-    bind(binder, module, "weight", (rq_shape){2, {rows, cols}}, (struct rq_slot){.matrix = matrix});
+    bind(binder, module, "weight", (rq_shape){2, {rows, cols}}, (rq_slot){.matrix = matrix});
 }
 
 static void bind_linear(struct binder *binder, const char *module, size_t rows, size_t cols,
                         bool biased, rq_linear *linear) {
     bind_matrix(binder, module, rows, cols, &linear->weight);
     if (biased)
-        bind(binder, module, "bias", (rq_shape){1, {rows}},
-             (struct rq_slot){.vector = &linear->bias});
+        bind_vector(binder, module, "bias", rows, &linear->bias);
 }
 
-static void bind_attention(struct binder *binder, const rq_architecture *a, rq_attention *to) {
-    const size_t queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
+static void bind_stack(struct binder *binder, const char *module, size_t rows, size_t cols,
+                       const rq_stack **stack) {
+    const size_t experts = binder->a->mixture.experts;
+    bind(binder, module, "weight", (rq_shape){3, {experts, rows, cols}},
+         (rq_slot){.stack = stack, .resident = experts});
+}
+
+static void bind_attention(struct binder *binder, rq_attention *to) {
+    const rq_architecture *a = binder->a;
+    const size_t queries = a->heads * rq_query_stride(a), keys = a->kv_heads * a->head_dim;
     bind_norm(binder, "input_layernorm", a->hidden, &to->norm);
     bind_linear(binder, "self_attn.q_proj", queries, a->hidden, a->qkv_bias, &to->query);
     bind_linear(binder, "self_attn.k_proj", keys, a->hidden, a->qkv_bias, &to->key);
     bind_linear(binder, "self_attn.v_proj", keys, a->hidden, a->qkv_bias, &to->value);
-    bind_linear(binder, "self_attn.o_proj", a->hidden, queries, a->output_bias, &to->output);
+    bind_linear(binder, "self_attn.o_proj", a->hidden, a->heads * a->head_dim, a->output_bias,
+                &to->output);
     if (a->head_norms) {
         bind_norm(binder, "self_attn.q_norm", a->head_dim, &to->query_norm);
         bind_norm(binder, "self_attn.k_norm", a->head_dim, &to->key_norm);
     }
 }
 
-static void bind_feed_forward(struct binder *binder, const rq_architecture *a,
-                              rq_feed_forward *to) {
+static void bind_delta(struct binder *binder, rq_delta *to) {
+    const rq_delta_sizes *d = &binder->a->delta;
+    const size_t hidden = binder->a->hidden, values = d->value_heads * d->value_dim;
+    bind_norm(binder, "input_layernorm", hidden, &to->norm);
+    bind_matrix(binder, "linear_attn.in_proj_qkv", d->channels, hidden, &to->qkv.weight);
+    bind_matrix(binder, "linear_attn.in_proj_z", values, hidden, &to->z.weight);
+    bind_matrix(binder, "linear_attn.in_proj_a", d->value_heads, hidden, &to->a.weight);
+    bind_matrix(binder, "linear_attn.in_proj_b", d->value_heads, hidden, &to->b.weight);
+    bind_matrix(binder, "linear_attn.out_proj", hidden, values, &to->output.weight);
+    bind(binder, "linear_attn.conv1d", "weight", (rq_shape){3, {d->channels, 1, d->taps}},
+         (rq_slot){.vector = &to->taps, .form = RQ_TRANSPOSED});
+    bind_vector(binder, "linear_attn", "A_log", d->value_heads, &to->log_rate);
+    bind_vector(binder, "linear_attn", "dt_bias", d->value_heads, &to->step_bias);
+    bind_vector(binder, "linear_attn.norm", "weight", d->value_dim, &to->head_norm);
+}
+
+static void bind_feed_forward(struct binder *binder, rq_feed_forward *to) {
+    const rq_architecture *a = binder->a;
     const bool biased = a->feed_forward_bias;
     bind_norm(binder, "post_attention_layernorm", a->hidden, &to->norm);
     bind_linear(binder, "mlp.gate_proj", a->intermediate, a->hidden, biased, &to->gate);
@@ -87,79 +111,91 @@ static void bind_feed_forward(struct binder *binder, const rq_architecture *a,
     bind_linear(binder, "mlp.down_proj", a->hidden, a->intermediate, biased, &to->down);
 }
 
-bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint, const rq_architecture *a,
-                     rq_arena *arena, rq_error *error) {
-    *weights = (rq_weights){.layers = rq_arena_alloc(arena, a->layers, sizeof(rq_layer), error)};
-    struct binder binder = {weights, checkpoint, arena, error, .ok = weights->layers};
-    const bool tied = rq_checkpoint_find_tied(checkpoint, RQ_HEAD_NAME) ==
-                      rq_checkpoint_find_tied(checkpoint, RQ_EMBEDDING_NAME);
-    bind_matrix(&binder, "model.embed_tokens", a->vocabulary, a->hidden, &weights->embedding);
-    if (!tied)
-        bind_matrix(&binder, "lm_head", a->vocabulary, a->hidden, &weights->head);
-    bind_norm(&binder, "model.norm", a->hidden, &weights->norm);
-    for (size_t i = 0; binder.ok && i < a->layers; i++) {
-        snprintf(binder.prefix, sizeof binder.prefix, RQ_LAYER_PREFIX "%zu.", i);
-        weights->layers[i].attention.layer = i;
-        bind_attention(&binder, a, &weights->layers[i].attention);
-        bind_feed_forward(&binder, a, &weights->layers[i].feed_forward);
+static void bind_mixture(struct binder *binder, rq_mixture *to) {
+    const rq_mixture_sizes *m = &binder->a->mixture;
+    const size_t hidden = binder->a->hidden, shared = m->shared_width;
+    bind_norm(binder, "post_attention_layernorm", hidden, &to->norm);
+    bind_matrix(binder, "mlp.gate", m->experts, hidden, &to->router.weight);
+    bind_stack(binder, "mlp.experts.gate_proj", m->width, hidden, &to->gate);
+    bind_stack(binder, "mlp.experts.up_proj", m->width, hidden, &to->up);
+    bind_stack(binder, "mlp.experts.down_proj", hidden, m->width, &to->down);
+    if (!shared)
+        return;
+    bind_matrix(binder, "mlp.shared_expert_gate", 1, hidden, &to->shared_share.weight);
+    bind_matrix(binder, "mlp.shared_expert.gate_proj", shared, hidden, &to->shared.gate.weight);
+    bind_matrix(binder, "mlp.shared_expert.up_proj", shared, hidden, &to->shared.up.weight);
+    bind_matrix(binder, "mlp.shared_expert.down_proj", hidden, shared, &to->shared.down.weight);
+}
+
+static void bind_layers(struct binder *binder) {
+    size_t attentions = 0, deltas = 0;
+    for (size_t i = 0; binder->ok && i < binder->a->layers; i++) {
+        rq_layer *layer = &binder->weights->layers[i];
+        snprintf(binder->prefix, sizeof binder->prefix, RQ_LAYER_PREFIX "%zu.", i);
+        layer->first_slot = binder->weights->slot_count;
+        if (binder->a->kinds[i].delta) {
+            layer->delta.layer = deltas++;
+            bind_delta(binder, &layer->delta);
+        } else {
+            layer->attention.layer = attentions++;
+            bind_attention(binder, &layer->attention);
+        }
+        if (binder->a->kinds[i].mixture)
+            bind_mixture(binder, &layer->mixture);
+        else
+            bind_feed_forward(binder, &layer->feed_forward);
+        layer->slot_count = binder->weights->slot_count - layer->first_slot;
     }
-    for (size_t i = !tied; binder.ok && i < weights->slot_count; i++)
-        weights->bytes_per_token += rq_tensor_bytes(weights->slots[i].tensor);
+}
+
+/* A speech model's head has only the end of text, and then a run of semantic tokens. */
+static bool list_candidates(rq_weights *weights, const cJSON *config, rq_architecture *a,
+                            rq_arena *arena, rq_error *error) {
+    static const char *const keys[] = {"eos_token_id", "semantic_start_token_id",
+                                       "semantic_end_token_id"};
+    uint64_t ids[RQ_COUNT(keys)];
+    for (size_t i = 0; i < RQ_COUNT(keys); i++)
+        if (!rq_json_uint(rq_config_get(config, keys[i]), &ids[i]) || ids[i] >= a->vocabulary ||
+            (i == 2 && ids[2] < ids[1]))
+            return rq_fail(error, PARTIAL_HEAD " needs a valid %s in the config", keys[i]);
+    a->candidates = 2 + ids[2] - ids[1];
+    int32_t *tokens = rq_arena_alloc(arena, a->candidates, sizeof *tokens, error);
+    for (size_t i = 0; tokens && i < a->candidates; i++)
+        tokens[i] = (int32_t)(i ? ids[1] + i - 1 : ids[0]);
+    return (weights->candidates = tokens);
+}
+
+bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
+                     const rq_checkpoint *experts, rq_architecture *a, rq_arena *arena,
+                     rq_error *error) {
+    *weights = (rq_weights){
+        .layers = rq_arena_alloc(arena, a->layers, sizeof(rq_layer), error),
+        .embedding_tensor = rq_checkpoint_find_tied(checkpoint, RQ_EMBEDDING_NAME),
+        .head_tensor = rq_checkpoint_find_logical(checkpoint, PARTIAL_HEAD ".weight"),
+    };
+    struct binder binder = {weights, checkpoint, experts, a, arena, error, .ok = weights->layers};
+    bind_norm(&binder, "model.norm", a->hidden, &weights->norm);
+    bind_matrix(&binder, "model.embed_tokens", a->vocabulary, a->hidden, &weights->embedding);
+    if (!weights->head_tensor)
+        weights->head_tensor = rq_checkpoint_find_tied(checkpoint, RQ_HEAD_NAME);
+    else if (binder.ok && !list_candidates(weights, checkpoint->config, a, arena, error))
+        return rq_fail_in(error, "%s", checkpoint->path);
+    if (weights->head_tensor != weights->embedding_tensor)
+        bind_matrix(&binder, weights->candidates ? PARTIAL_HEAD : "lm_head", a->candidates,
+                    a->hidden, &weights->head);
+    bind_layers(&binder);
     return binder.ok;
 }
 
-const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
-                                const rq_tensor *tensor, rq_error *error) {
-    const rq_encoding fitting = rq_fitting_encoding(tensor->encoding);
-    const rq_matrix *matrix = NULL;
-    /* A view would skip the hashes, and the reference must not depend on an encoder. */
-    if (!rq_encoding_is_writable(tensor->encoding) && fitting.codec != &rq_plain && !tensor->xxh3 &&
-        backend != &rq_reference_backend) {
-        rq_arena arena = {0};
-        rq_tensor carried = *tensor;
-        if (rq_view_carried(&carried, fitting, &arena, error))
-            matrix = backend->load_matrix(device, &carried, error);
-        rq_arena_free(&arena);
-    }
-    return matrix ? matrix : backend->load_matrix(device, tensor, error);
-}
-
-struct loading {
-    const struct rq_slot *slots;
-    const rq_backend *backend;
-    rq_device *device;
-    rq_progress progress;
-};
-
-static bool load_slot(void *context, size_t index, rq_error *error) {
-    struct loading *loading = context;
-    const struct rq_slot *slot = &loading->slots[index];
-    const void *loaded;
-    if (slot->matrix)
-        loaded = *slot->matrix =
-            rq_load_matrix(loading->backend, loading->device, slot->tensor, error);
-    else
-        loaded = *slot->vector =
-            loading->backend->load_vector(loading->device, slot->tensor, error);
-    rq_progress_add(&loading->progress, rq_tensor_bytes(slot->tensor));
-    return loaded;
-}
-
-bool rq_weights_load(rq_weights *weights, const rq_backend *backend, rq_device *device,
-                     const rq_observer *observer, rq_error *error) {
+uint64_t rq_bytes_per_token(const rq_weights *weights, const rq_architecture *a) {
     uint64_t total = 0;
-    for (size_t i = 0; i < weights->slot_count; i++)
-        total += rq_tensor_bytes(weights->slots[i].tensor);
-    if (backend->has_room && !backend->has_room(device, total, error))
-        return false;
-    const double start = rq_now();
-    struct loading loading = {weights->slots, backend, device,
-                              rq_progress_begin(observer, "loading", total)};
-    if (!rq_parallel_for(weights->slot_count, load_slot, &loading, error))
-        return false;
-    weights->loaded_bytes = total;
-    weights->load_seconds = rq_now() - start;
-    if (!weights->head)
-        weights->head = weights->embedding;
-    return true;
+    for (const rq_slot *slot = weights->slots; slot < weights->slots + weights->slot_count;
+         slot++) {
+        const uint64_t bytes = rq_tensor_bytes(slot->tensor);
+        if (slot->stack)
+            total += rq_share(bytes, a->mixture.routes, a->mixture.experts);
+        else if (slot->tensor != weights->embedding_tensor || slot->tensor == weights->head_tensor)
+            total += bytes;
+    }
+    return total;
 }

@@ -4,31 +4,40 @@
 #include "formats/checkpoint.h"
 #include "runtime/backend.h"
 
+/* The architecture's kinds say which two of these a layer has. */
 typedef struct rq_layer {
     rq_attention attention;
+    rq_delta delta;
     rq_feed_forward feed_forward;
+    rq_mixture mixture;
+    size_t first_slot, slot_count;
 } rq_layer;
+
+/* A tensor, and the one place where its loaded form goes. */
+typedef struct rq_slot {
+    const rq_tensor *tensor;
+    const rq_matrix **matrix;
+    const rq_stack **stack;
+    const float **vector;
+    enum { RQ_AS_STORED, RQ_PLUS_ONE, RQ_TRANSPOSED } form; /* of a vector */
+    size_t resident;                                        /* of a stack: see load_stack */
+} rq_slot;
 
 typedef struct rq_weights {
     const rq_matrix *embedding, *head;
     const float *norm;
     rq_layer *layers;
-    uint64_t bytes_per_token; /* as stored: all but an embedding that is not also the head */
-    uint64_t loaded_bytes;
-    double load_seconds;
-
-    struct rq_slot *slots;
+    const rq_tensor *embedding_tensor, *head_tensor; /* the same where they are tied */
+    rq_slot *slots;                                  /* the final norm's is the first */
     size_t slot_count;
+    const int32_t *candidates; /* the token of each row of a partial head, or NULL */
 } rq_weights;
 
-/* Finds each tensor and checks its shape, reading none. `weights` must not move afterwards. */
+/* Finds each tensor and checks its shape, reading none. Routed experts come from `experts`.
+ * `weights` must not move afterwards. */
 bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
-                     const rq_architecture *architecture, rq_arena *arena, rq_error *error);
+                     const rq_checkpoint *experts, rq_architecture *architecture, rq_arena *arena,
+                     rq_error *error);
 
-/* Another format's codes go to one of our encodings where no value changes, so that they run on a
- * packed kernel. Otherwise the back end takes the tensor as it is. */
-const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
-                                const rq_tensor *tensor, rq_error *error);
-
-bool rq_weights_load(rq_weights *weights, const rq_backend *backend, rq_device *device,
-                     const rq_observer *observer, rq_error *error);
+/* What decoding a token reads, as stored. */
+uint64_t rq_bytes_per_token(const rq_weights *weights, const rq_architecture *architecture);

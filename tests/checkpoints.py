@@ -126,7 +126,11 @@ def transformers_logits(model, tokens):
     from transformers import AutoModelForCausalLM
 
     network, problems = AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        model,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(problems.values()), problems
     with torch.no_grad():

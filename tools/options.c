@@ -43,6 +43,24 @@ static bool parse_number(const cli_option *option, const char *text, rq_error *e
     return true;
 }
 
+static bool parse_size(const cli_option *option, const char *text, rq_error *error) {
+    static const char prefixes[] = "KMGT";
+    char *unit;
+    double bytes = strtod(text, &unit);
+    unit += strspn(unit, " ");
+    const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
+    if (prefix) {
+        const bool binary = *++unit == 'i';
+        unit += binary;
+        bytes *= pow(binary ? 1024 : 1000, (double)(prefix - prefixes + 1));
+    }
+    if (!(bytes >= 1 && bytes < 0x1p63) || (*unit && strcasecmp(unit, "B") != 0))
+        return rq_fail_usage(error, "--%s takes a size such as 350MB or 4.5GiB, not '%s'",
+                             option->name, text);
+    *option->size = (uint64_t)(bytes + 0.5);
+    return true;
+}
+
 static bool store(const cli_option *option, const char *text, rq_arena *arena, rq_error *error) {
     if (option->flag)
         *option->flag = true;
@@ -50,6 +68,8 @@ static bool store(const cli_option *option, const char *text, rq_arena *arena, r
         *option->text = text;
     else if (option->texts)
         return rq_names_add(option->texts, arena, text, error);
+    else if (option->size)
+        return parse_size(option, text, error);
     else
         return parse_number(option, text, error);
     return true;

@@ -15,6 +15,7 @@ typedef struct cli_option {
     const char **text;
     rq_names *texts; /* for an option that may be repeated */
     uint64_t *count;
+    uint64_t *size; /* in bytes, given plain or with a unit */
     double *number;
     double min, max; /* of a count or a number; a max of zero sets no limit */
 } cli_option;

@@ -11,9 +11,10 @@
 
 enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
 
-static const char *prompt, *token_list, *system_prompt, *tokenizer_path, *logits_path;
+static const char *prompt, *token_list, *system_prompt, *tokenizer_path, *logits_path,
+    *experts_path;
 static bool raw, bench;
-static uint64_t max_tokens = 256, top_k, seed, context;
+static uint64_t max_tokens = 256, top_k, seed, context, ram;
 static double temperature, top_p = 1;
 
 static const cli_option options[] = {
@@ -27,6 +28,10 @@ static const cli_option options[] = {
     {"top-k", "K", "keep the K likeliest tokens; 0 keeps all", .count = &top_k, .max = UINT32_MAX},
     {"seed", "S", "default: a random one", .count = &seed},
     {"context", "N", "default: the model's limit, at most 8192", .count = &context, .min = 1},
+    {"experts-from", "SRC", "take the routed experts from another checkpoint of this model",
+     .text = &experts_path},
+    {"ram", "SIZE", "on the CPU, read experts on demand past this; default: what is available",
+     .size = &ram},
     {"tokenizer", "DIR", "take the tokenizer and chat template from here", .text = &tokenizer_path},
     {"logits", "X.npy", "write the prompt's logits as f32 [tokens, vocabulary]",
      .text = &logits_path},
@@ -36,7 +41,7 @@ static const cli_option options[] = {
 
 struct session {
     cli *tool;
-    rq_checkpoint *checkpoint;
+    rq_checkpoint *checkpoint, *experts;
     rq_model *model;
     rq_tokenizer *tokenizer; /* NULL if --tokens or --bench does without */
     rq_request request;
@@ -175,8 +180,8 @@ static void add_tokens(rq_json_builder *json, const char *key, const rq_tokens *
 
 static void summarize(struct session *session) {
     const rq_reply *reply = &session->reply;
-    const rq_weights *weights = &session->model->weights;
-    const uint64_t bytes = weights->bytes_per_token;
+    const rq_model *model = session->model;
+    const uint64_t bytes = rq_bytes_per_token(&model->weights, &model->architecture);
     rq_json_builder *json = &session->tool->json;
     for (size_t i = 0; i < session->size; i++)
         if (!session->bytes[i])
@@ -188,10 +193,10 @@ static void summarize(struct session *session) {
     rq_json_add_number(json, json->root, "prefill_tok_s", reply->prefill_rate);
     rq_json_add_number(json, json->root, "decode_tok_s", reply->decode_rate);
     rq_json_add_uint(json, json->root, "bytes_per_token", bytes);
-    rq_json_add_uint(json, json->root, "load_bytes", weights->loaded_bytes);
-    rq_json_add_number(json, json->root, "load_seconds", weights->load_seconds);
-    cli_note(session->tool, "load: %s in %.2f s", rq_size_label(weights->loaded_bytes).text,
-             weights->load_seconds);
+    rq_json_add_uint(json, json->root, "load_bytes", model->loaded_bytes);
+    rq_json_add_number(json, json->root, "load_seconds", model->load_seconds);
+    cli_note(session->tool, "load: %s in %.2f s", rq_size_label(model->loaded_bytes).text,
+             model->load_seconds);
 
     char rates[160];
     const int used = snprintf(rates, sizeof rates, "prefill: %zu tokens at %.1f a second",
@@ -213,6 +218,10 @@ static bool run_session(struct session *session, rq_error *error) {
         !(session->model = rq_model_open(session->checkpoint, context, error)) ||
         (!bench && !prepare_prompt(session, error)))
         return false;
+    if (experts_path && !((session->experts = rq_checkpoint_open(experts_path, error)) &&
+                          rq_model_take_experts(session->model, session->experts, error)))
+        return false;
+    session->model->memory = ram;
     const rq_backend *backend = cli_backend(tool, error);
     if (!backend || !rq_model_load(session->model, backend, &tool->observer, error) ||
         !(bench ? benchmark(session, error) : answer(session, error)))
@@ -236,6 +245,7 @@ static bool run(cli *tool, rq_error *error) {
     rq_tokenizer_close(session.tokenizer);
     rq_model_close(session.model);
     rq_checkpoint_close(session.checkpoint);
+    rq_checkpoint_close(session.experts);
     return ok;
 }
 
@@ -243,7 +253,7 @@ int main(int argc, char **argv) {
     static const cli_tool definition = {
         .name = "requant-run",
         .operands = "MODEL",
-        .summary = "Runs a Llama, Qwen2 or Qwen3 model, converted or not.",
+        .summary = "Runs a Llama, Qwen2, Qwen3 or Qwen3.5 model, converted or not.",
         .operand_count = 1,
         .options = options,
         .takes_device = true,

@@ -6,7 +6,7 @@
 
 #include "base/random.h"
 #include "formats/names.h"
-#include "runtime/weights.h"
+#include "runtime/load.h"
 
 /* The batch is a prime, so that it leaves every kernel a ragged tile. */
 enum { BATCH = 19 };

@@ -115,7 +115,8 @@ struct measurement {
 
     /* A kernel's time is that of a graph of its launches in all layers. */
     void measure_decode(double peak) {
-        const double rate = decode_rate(0), bytes = double(model->weights.bytes_per_token);
+        const double rate = decode_rate(0),
+                     bytes = double(rq_bytes_per_token(&model->weights, &model->architecture));
         add(entry, "bytes_per_token", bytes);
         add(entry, "decode_tok_s", rate);
         add(entry, "decode_gb_s", rate * bytes / 1e9);
@@ -153,8 +154,8 @@ static void measure_model(session &run, cJSON *entry, const model_shape &shape,
     const model_handle model = open_model(run, checkpoint, work.prefill_tokens);
     run.require(rq_model_load(model.get(), run.backend, nullptr, &run.error));
     measurement measured = {run, model.get(), work, entry};
-    measured.add(entry, "upload_bytes", double(model->weights.loaded_bytes));
-    measured.add(entry, "upload_seconds", model->weights.load_seconds);
+    measured.add(entry, "upload_bytes", double(model->loaded_bytes));
+    measured.add(entry, "upload_seconds", model->load_seconds);
     measured.measure_decode(peak);
     measured.measure_prefill();
 }

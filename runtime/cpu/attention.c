@@ -3,7 +3,6 @@
 
 #include "base/half.h"
 #include "runtime/cpu/device.h"
-#include "runtime/norm.h"
 #include "runtime/rope.h"
 
 static rq_panels cache_of(const rq_device *device, rq_panels cache, size_t layer, size_t kv_head) {
@@ -16,7 +15,7 @@ static void norm_and_turn(const rq_device *device, float *head, const float *nor
     const rq_architecture *a = device->architecture;
     if (norm)
         rq_norm(head, head, norm, a->head_dim, a->norm_epsilon);
-    rq_rope_apply(head, device->turns + token * a->head_dim, a->head_dim);
+    rq_rope_apply(head, device->turns + token * a->rotary_dim, a->rotary_dim);
 }
 
 void rq_cpu_project(rq_device *device, const rq_attention *attention) {
@@ -57,7 +56,7 @@ static void attend_tile(const rq_device *device, const rq_attention *attention, 
     for (size_t i = 0; i < count; i++) {
         const size_t token = (first + i) / sharing,
                      head = kv_head * sharing + (first + i) % sharing;
-        float *query = device->queries + (token * a->heads + head) * a->head_dim;
+        float *query = device->queries + (token * a->heads + head) * rq_query_stride(a);
         norm_and_turn(device, query, attention->query_norm, token);
         for (size_t k = 0; k < width; k++)
             vectors[i * width + k] = k < a->head_dim ? query[k] * scale : 0;
@@ -87,6 +86,9 @@ static void attend_tile(const rq_device *device, const rq_attention *attention, 
             device->mixed.values + token * device->mixed.stride * RQ_BLOCK + head * a->head_dim;
         for (size_t k = 0; k < a->head_dim; k++)
             mixed[k] = vectors[i * width + k] / totals[i];
+        const float *query = device->queries + (token * a->heads + head) * rq_query_stride(a);
+        for (size_t k = 0; a->gated_attention && k < a->head_dim; k++)
+            mixed[k] *= rq_sigmoid(query[a->head_dim + k]);
     }
 }
 

@@ -2,14 +2,54 @@
  * the forward pass, and the loops inside them share out the work. */
 #pragma once
 
-#include "runtime/backend.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/host.h"
 
 enum { RQ_CPU_BATCH = 192, RQ_QUERY_TILE = 24 };
 
 struct rq_matrix {
     rq_panels panels;
 };
+
+/* Room for one expert of a stack. */
+typedef struct rq_place {
+    uint32_t expert;
+    bool stale; /* its bytes are still another expert's */
+    uint64_t used;
+} rq_place;
+
+struct rq_stack {
+    const rq_tensor *tensor;
+    rq_panels layout; /* of the first place, which the others follow */
+    size_t places;
+    rq_place *place;
+    uint32_t *place_of; /* by expert: right only if that place agrees */
+};
+
+static inline rq_matrix rq_cpu_expert(const rq_stack *stack, size_t expert) {
+    rq_matrix matrix = {stack->layout};
+    matrix.panels.data += stack->place_of[expert] * stack->layout.count * stack->layout.panel_bytes;
+    return matrix;
+}
+
+/* A batch's routes get a row each, in the order of their experts. */
+typedef struct rq_cpu_routing {
+    float *logits, *shares, *shared; /* by token */
+    rq_route *routes;
+    uint32_t *order, *row_of; /* the route in each row, and the reverse */
+    uint32_t starts[RQ_MAX_EXPERTS + 1], active[RQ_MAX_EXPERTS];
+    size_t active_count;
+    rq_inputs gathered, gated;
+    float *results;
+    uint64_t clock;
+} rq_cpu_routing;
+
+typedef struct rq_cpu_delta_buffers {
+    float *channels, *gates, *rates, *strengths; /* by token */
+    rq_inputs mixed;
+    float *history; /* [layer, block of channels, tap, 32] */
+    float *states;  /* [layer, value head, panel of its values, key element, 32] */
+} rq_cpu_delta_buffers;
 
 /* Weights lie side by side in large slabs, which the system can back with huge pages. */
 typedef struct rq_store {
@@ -27,6 +67,8 @@ struct rq_device {
     const rq_architecture *architecture;
     size_t context, threads;
     const rq_batch *batch;
+    rq_error *error;
+    bool failed;
 
     /* A row for each token. */
     float *stream, *turns, *queries, *keys, *values;
@@ -37,10 +79,24 @@ struct rq_device {
     rq_panels key_cache, value_cache;
     float *scores; /* for each thread, a tile of queries by the context */
     float *logits;
+    rq_cpu_routing routing;
+    rq_cpu_delta_buffers delta;
 };
 
+bool rq_cpu_allocate(rq_device *device, rq_error *error);
+bool rq_cpu_allocate_inputs(rq_inputs *inputs, size_t count, size_t cols, rq_arena *arena,
+                            rq_error *error);
+
+/* Reads a matrix into zeroed panels. */
+bool rq_cpu_pack(const rq_panels *panels, const rq_tensor *matrix, rq_error *error);
+const rq_stack *rq_cpu_load_stack(rq_device *device, const rq_tensor *tensor, size_t resident,
+                                  rq_error *error);
 const rq_matrix *rq_cpu_load_matrix(rq_device *device, const rq_tensor *tensor, rq_error *error);
 const float *rq_cpu_load_vector(rq_device *device, const rq_tensor *tensor, rq_error *error);
+
+/* Makes these experts resident in each stack, which has places for them all. */
+void rq_cpu_page_in(rq_device *device, const rq_stack *const *stacks, size_t stack_count,
+                    const uint32_t *experts, size_t count);
 
 /* Norms the stream's rows into `normed`. */
 void rq_cpu_norm(rq_device *device, const float *weights);
@@ -57,6 +113,18 @@ typedef struct rq_cpu_target {
 void rq_cpu_apply(const rq_device *device, const rq_cpu_target *targets, size_t target_count,
                   rq_inputs inputs, size_t count);
 
+/* The gated block, on `normed`. */
+void rq_cpu_apply_block(const rq_device *device, const rq_feed_forward *weights, float *outputs,
+                        bool add);
+
+/* One thread's steps of the two functions above. */
+void rq_cpu_apply_panel(const rq_device *device, const rq_cpu_target *target, size_t panel,
+                        rq_inputs inputs);
+void rq_cpu_gate_panel(const rq_device *device, const rq_feed_forward *weights, size_t panel,
+                       rq_inputs inputs, rq_inputs gated);
+
+void rq_cpu_delta(rq_device *device, const rq_delta *weights);
+void rq_cpu_mixture(rq_device *device, const rq_mixture *weights);
 void rq_cpu_project(rq_device *device, const rq_attention *attention);
 void rq_cpu_attend(rq_device *device, const rq_attention *attention);
 void rq_cpu_feed_forward(rq_device *device, const rq_feed_forward *weights);

@@ -41,10 +41,23 @@ static float exponentiate(float *scores, size_t blocks) {
     return total;
 }
 
+static void delta(const rq_delta_step *step, float *state, float *values) {
+    for (size_t lane = 0; lane < RQ_PANEL; lane++) {
+        float recalled = 0, result = 0;
+        for (size_t i = 0; i < step->key_dim; i++)
+            recalled += (state[i * RQ_PANEL + lane] *= step->decay) * step->key[i];
+        const float change = step->strength * (values[lane] - recalled);
+        for (size_t i = 0; i < step->key_dim; i++)
+            result += (state[i * RQ_PANEL + lane] += step->key[i] * change) * step->query[i];
+        values[lane] = result;
+    }
+}
+
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
     static rq_product *const products[RQ_PANEL_KINDS] = {product, product, product, product,
                                                          product, product, product};
-    static const rq_cpu_kernels reference = {products, round_nothing, gate, exponentiate};
+    static const rq_cpu_kernels reference = {products,     round_nothing, gate,
+                                             exponentiate, delta,         false};
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);
     return variants[isa];

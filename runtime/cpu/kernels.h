@@ -18,6 +18,18 @@ typedef struct rq_inputs {
     rq_rounded *rounded;
 } rq_inputs;
 
+static inline rq_inputs rq_inputs_from(rq_inputs inputs, size_t first, size_t count) {
+    const size_t at = first * inputs.stride;
+    return (rq_inputs){count, inputs.stride, inputs.values + at * RQ_BLOCK, inputs.rounded + at};
+}
+
+/* One token's update of a delta net's head. */
+typedef struct rq_delta_step {
+    const float *query, *key;
+    size_t key_dim;
+    float decay, strength;
+} rq_delta_step;
+
 /* Writes the 32 products of one panel with input i to outputs + i * stride. */
 typedef void rq_product(const rq_panels *panels, size_t panel, const rq_inputs *inputs,
                         float *outputs, size_t stride);
@@ -25,10 +37,13 @@ typedef void rq_product(const rq_panels *panels, size_t panel, const rq_inputs *
 typedef struct rq_cpu_kernels {
     rq_product *const *products; /* by kind */
     void (*round)(rq_rounded *rounded, const float *values, size_t blocks);
-    /* One block of silu(gate) * up. */
+    /* One block of silu(gate) * up. `to` may be either. */
     void (*gate)(float *to, const float *gate, const float *up);
     /* Turns whole blocks of scores into exp(score − the largest), and returns their sum. */
     float (*exponentiate)(float *scores, size_t blocks);
+    /* Updates a panel of state, [key_dim, 32], and turns its 32 values into the head's results. */
+    void (*delta)(const rq_delta_step *step, float *state, float *values);
+    bool rounds; /* whether integer panels read rounded inputs */
 } rq_cpu_kernels;
 
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa);

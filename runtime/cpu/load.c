@@ -29,50 +29,78 @@ static void *take(rq_store *store, size_t size, rq_error *error) {
     return memory;
 }
 
+static bool has_kernel(rq_encoding encoding) {
+    return rq_panel_kind_of(encoding, &(rq_panel_kind){0});
+}
+
 struct packing {
     const rq_panels *panels;
-    bool decodes;
+    size_t matrices; /* that have room; the rest of a stack streams past for its hashes */
     rq_scratch floats;
 };
 
 static bool pack_band(void *context, const rq_window *window, const rq_band *band,
                       rq_error *error) {
     struct packing *packing = context;
+    if (window->matrix >= packing->matrices)
+        return true;
+    rq_panels panels = *packing->panels;
+    panels.data += window->matrix * panels.count * panels.panel_bytes;
     rq_band floats = rq_window_band(window, rq_plain_encoding(RQ_F32));
-    if (packing->decodes) {
+    if (!has_kernel(band->encoding)) {
         if (!rq_scratch_reserve(&packing->floats, rq_band_bytes(&floats), error))
             return false;
         rq_band_place(&floats, packing->floats.data);
         rq_decode(band, floats.parts[0], rq_isa_best());
+        band = &floats;
     }
-    rq_panels_pack(packing->panels, packing->decodes ? &floats : band);
+    rq_panels_pack(&panels, band);
     return true;
 }
 
-static void warn_of_decoding(rq_device *device, const rq_tensor *tensor) {
+static bool pack(const rq_panels *panels, const rq_tensor *tensor, size_t matrices,
+                 rq_error *error) {
+    struct packing packing = {panels, .matrices = matrices};
+    const bool ok = rq_stream_tensor(tensor, pack_band, &packing, error);
+    free(packing.floats.data);
+    return ok;
+}
+
+bool rq_cpu_pack(const rq_panels *panels, const rq_tensor *matrix, rq_error *error) {
+    return pack(panels, matrix, 1, error);
+}
+
+static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *tensor,
+                        size_t matrices, rq_error *error) {
+    const bool decodes = !has_kernel(tensor->encoding);
 #pragma omp critical(rq_cpu_store)
-    if (!device->store.warned) {
+    if (decodes && !device->store.warned) {
         device->store.warned = true;
         rq_warn(device->observer, "the cpu back end has no kernel for %s, and decodes it to f32",
                 rq_tensor_label(tensor).text);
     }
+    *panels = rq_panels_for(decodes ? rq_plain_encoding(RQ_F32) : tensor->encoding,
+                            rq_tensor_rows(tensor), rq_tensor_cols(tensor));
+    panels->data = take(&device->store, matrices * panels->count * panels->panel_bytes, error);
+    return panels->data && pack(panels, tensor, matrices, error);
 }
 
 const rq_matrix *rq_cpu_load_matrix(rq_device *device, const rq_tensor *tensor, rq_error *error) {
     rq_matrix *matrix = take(&device->store, sizeof *matrix, error);
-    if (!matrix)
+    return matrix && load_panels(device, &matrix->panels, tensor, 1, error) ? matrix : NULL;
+}
+
+const rq_stack *rq_cpu_load_stack(rq_device *device, const rq_tensor *tensor, size_t resident,
+                                  rq_error *error) {
+    rq_stack *stack = take(&device->store, sizeof *stack, error);
+    rq_place *place = take(&device->store, resident * sizeof *place, error);
+    uint32_t *place_of = take(&device->store, tensor->shape.dims[0] * sizeof *place_of, error);
+    if (!stack || !place || !place_of)
         return NULL;
-    rq_panels *panels = &matrix->panels;
-    struct packing packing = {panels,
-                              .decodes = !rq_panel_kind_of(tensor->encoding, &panels->kind)};
-    if (packing.decodes)
-        warn_of_decoding(device, tensor);
-    *panels = rq_panels_for(packing.decodes ? rq_plain_encoding(RQ_F32) : tensor->encoding,
-                            tensor->shape.dims[0], tensor->shape.dims[1]);
-    panels->data = take(&device->store, panels->count * panels->panel_bytes, error);
-    const bool ok = panels->data && rq_stream_tensor(tensor, pack_band, &packing, error);
-    free(packing.floats.data);
-    return ok ? matrix : NULL;
+    *stack = (rq_stack){tensor, .places = resident, .place = place, .place_of = place_of};
+    for (uint32_t expert = 0; expert < resident; expert++)
+        place[expert].expert = place_of[expert] = expert;
+    return load_panels(device, &stack->layout, tensor, resident, error) ? stack : NULL;
 }
 
 /* Padded to a whole panel, as the outputs that a bias is added to are. */

@@ -43,6 +43,10 @@ typedef struct rq_panels {
     uint8_t *data;
 } rq_panels;
 
+static inline bool rq_panel_is_integer(rq_panel_kind kind) {
+    return kind < RQ_PANEL_FP8;
+}
+
 /* False where an encoding has no kind of its own. */
 bool rq_panel_kind_of(rq_encoding encoding, rq_panel_kind *kind);
 

@@ -23,7 +23,7 @@ static bool within_limits(const rq_architecture &a, size_t context, rq_error *er
     } sizes[] = {{"hidden_size", a.hidden, max_staged_cols},
                  {"head_dim", a.head_dim, max_head_dim},
                  {"context", context, max_context},
-                 {"vocab_size", a.vocabulary, max_vocabulary}};
+                 {"vocab_size", a.candidates, max_vocabulary}};
     for (const auto &size : sizes)
         if (size.value > size.limit)
             return rq_fail(error, "the CUDA back end takes a %s of at most %zu, and this is %zu",
@@ -48,7 +48,7 @@ static bool allocate_activations(rq_device &device, rq_error *error) {
            allocate(&work.narrow, rows * rq_max(hidden, queries)) &&
            allocate(&work.gate, rows * intermediate) && allocate(&work.up, rows * intermediate) &&
            allocate(&work.turned, rows * a.heads * head_width(int(a.head_dim))) &&
-           allocate(&work.logits, work.logit_rows * padded(int(a.vocabulary))) &&
+           allocate(&work.logits, work.logit_rows * padded(int(a.candidates))) &&
            allocate(&device.exchange, 1) &&
            succeeded(cudaMallocHost(reinterpret_cast<void **>(&device.pinned), sizeof(exchange)),
                      "pin memory", error);
@@ -56,7 +56,8 @@ static bool allocate_activations(rq_device &device, rq_error *error) {
 
 static bool allocate_cache(rq_device &device, rq_error *error) {
     const rq_architecture &a = *device.architecture;
-    const size_t position_values = a.layers * 2 * a.kv_heads * head_width(int(a.head_dim));
+    const size_t position_values =
+        a.attention_layers * 2 * a.kv_heads * head_width(int(a.head_dim));
     split_scratch &splits = device.splits;
     const size_t partials =
         split_partials_bytes(device.gpu, int(a.heads), int(a.kv_heads), int(a.head_dim));
@@ -163,7 +164,7 @@ static bool run_whole(rq_device &device, const rq_batch &batch, rq_pass *pass, c
         gpu.note(cudaGraphLaunch(device.graph, gpu.stream), "launch a graph");
         if (batch.logits)
             gpu.copy(batch.logits, device.work.logits,
-                     device.architecture->vocabulary * sizeof(float));
+                     device.architecture->candidates * sizeof(float));
     } else {
         device.batch = &batch;
         pass(&device, model);
@@ -187,7 +188,7 @@ bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *mo
             return false;
         token.tokens++;
         if (token.logits)
-            token.logits += device->architecture->vocabulary;
+            token.logits += device->architecture->candidates;
     }
     return true;
 }

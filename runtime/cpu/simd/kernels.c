@@ -53,5 +53,29 @@ static float exponentiate(float *scores, size_t blocks) {
     return vf_sum(sums);
 }
 
+/* The result is linear in the update, so one pass over the old state gives both of its sums. */
+static void delta(const rq_delta_step *step, float *state, float *values) {
+    enum { VECTORS = RQ_PANEL / LANES };
+    vf recalled[VECTORS] = {0}, results[VECTORS] = {0}, changes[VECTORS];
+    float overlap = 0;
+    for (size_t i = 0; i < step->key_dim; i++) {
+        overlap += step->key[i] * step->query[i];
+        for (size_t v = 0; v < VECTORS; v++) {
+            const vf old = vf_load(state + i * RQ_PANEL + v * LANES);
+            recalled[v] = vf_fma(old, vf_splat(step->key[i]), recalled[v]);
+            results[v] = vf_fma(old, vf_splat(step->query[i]), results[v]);
+        }
+    }
+    for (size_t v = 0; v < VECTORS; v++) {
+        changes[v] = step->strength * (vf_load(values + v * LANES) - step->decay * recalled[v]);
+        vf_store(values + v * LANES, step->decay * results[v] + overlap * changes[v]);
+    }
+    for (size_t i = 0; i < step->key_dim; i++)
+        for (size_t v = 0; v < VECTORS; v++) {
+            float *at = state + i * RQ_PANEL + v * LANES;
+            vf_store(at, vf_fma(changes[v], vf_splat(step->key[i]), vf_load(at) * step->decay));
+        }
+}
+
 const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {RQ_SIMD(rq_products), round_blocks, gate,
-                                                exponentiate};
+                                                exponentiate,         delta,        true};

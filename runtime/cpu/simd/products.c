@@ -116,10 +116,6 @@ INLINE void float_group(rq_panel_kind kind, size_t tile, const uint8_t *header, 
             totals[t][v] = vf_fma(sums[t][v], float_scale(kind, header, v), totals[t][v]);
 }
 
-INLINE bool is_integer(rq_panel_kind kind) {
-    return kind == RQ_PANEL_INT8 || kind == RQ_PANEL_INT4;
-}
-
 INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *panels, size_t panel,
                           const rq_inputs *inputs, size_t first, float *outputs, size_t stride) {
     const size_t block_bytes = rq_panel_layouts[kind].block_bytes;
@@ -134,7 +130,7 @@ INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *pane
         const size_t at = first * inputs->stride + done;
         const uint8_t *block = header + rq_panel_layouts[kind].header_bytes;
         prefetch(header, rq_panel_layouts[kind].header_bytes, tile);
-        if (is_integer(kind))
+        if (rq_panel_is_integer(kind))
             for (size_t b = 0; b < blocks; b++) {
                 prefetch(block + b * block_bytes, block_bytes, tile);
                 integer_block(kind, tile, header, block + b * block_bytes, inputs->rounded + at + b,
@@ -153,7 +149,7 @@ INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *pane
 
 INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
                      const rq_inputs *inputs, float *outputs, size_t stride) {
-    const size_t widest = is_integer(kind) ? INTEGER_TILE : FLOAT_TILE;
+    const size_t widest = rq_panel_is_integer(kind) ? INTEGER_TILE : FLOAT_TILE;
     size_t done = 0;
     for (; done + widest <= inputs->count; done += widest)
         multiply_tile(kind, widest, panels, panel, inputs, done, outputs, stride);

@@ -1,0 +1,89 @@
+/* The activations, cache and recurrent state of a CPU device. Pages are touched only when used. */
+#include "runtime/cpu/device.h"
+
+/* After a failure it does nothing more, so that the lists below read straight through. */
+struct allocator {
+    rq_arena *arena;
+    rq_error *error;
+    bool ok;
+};
+
+static void *array(struct allocator *allocator, size_t rows, size_t row_bytes) {
+    void *memory =
+        allocator->ok ? rq_arena_buffer(allocator->arena, rows, row_bytes, allocator->error) : NULL;
+    allocator->ok = memory;
+    return memory;
+}
+
+static float *floats(struct allocator *allocator, size_t rows, size_t cols) {
+    return array(allocator, rows, cols * sizeof(float));
+}
+
+static rq_inputs inputs(struct allocator *allocator, size_t count, size_t cols) {
+    const size_t blocks = rq_ceil_div(cols, RQ_BLOCK);
+    return (rq_inputs){count, blocks, floats(allocator, count, blocks * RQ_BLOCK),
+                       array(allocator, count, blocks * sizeof(rq_rounded))};
+}
+
+bool rq_cpu_allocate_inputs(rq_inputs *result, size_t count, size_t cols, rq_arena *arena,
+                            rq_error *error) {
+    struct allocator allocator = {arena, error, true};
+    *result = inputs(&allocator, count, cols);
+    return allocator.ok;
+}
+
+static rq_panels cache(struct allocator *allocator, const rq_architecture *a, size_t rows,
+                       size_t cols) {
+    rq_panels panels = rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols);
+    panels.data =
+        array(allocator, a->attention_layers * a->kv_heads, panels.count * panels.panel_bytes);
+    return panels;
+}
+
+static void allocate_routing(struct allocator *allocator, rq_cpu_routing *routing,
+                             const rq_architecture *a, size_t batch) {
+    const size_t routes = batch * a->mixture.routes;
+    routing->logits = floats(allocator, batch, a->mixture.experts);
+    routing->shares = floats(allocator, batch, 1);
+    routing->routes = array(allocator, routes, sizeof(rq_route));
+    routing->order = array(allocator, routes, sizeof(uint32_t));
+    routing->row_of = array(allocator, routes, sizeof(uint32_t));
+    routing->gathered = inputs(allocator, routes, a->hidden);
+    routing->gated = inputs(allocator, routes, a->mixture.width);
+    routing->results = floats(allocator, routes, a->hidden);
+    routing->shared = floats(allocator, batch, a->hidden);
+}
+
+static void allocate_delta(struct allocator *allocator, rq_cpu_delta_buffers *delta,
+                           const rq_delta_sizes *d, size_t batch) {
+    delta->channels = floats(allocator, batch, d->channels);
+    delta->gates = floats(allocator, batch, d->value_heads * d->value_dim);
+    delta->rates = floats(allocator, batch, d->value_heads);
+    delta->strengths = floats(allocator, batch, d->value_heads);
+    delta->mixed = inputs(allocator, batch, d->value_heads * d->value_dim);
+    delta->history = floats(allocator, d->layers * d->taps, rq_round_up(d->channels, RQ_BLOCK));
+    delta->states = floats(allocator, d->layers * d->value_heads,
+                           rq_round_up(d->value_dim, RQ_PANEL) * d->key_dim);
+}
+
+bool rq_cpu_allocate(rq_device *device, rq_error *error) {
+    const rq_architecture *a = device->architecture;
+    const size_t context = device->context, batch = rq_min(context, RQ_CPU_BATCH);
+    struct allocator *allocator = &(struct allocator){&device->arena, error, true};
+    device->stream = floats(allocator, batch, a->hidden);
+    device->turns = floats(allocator, batch, a->rotary_dim);
+    device->queries = floats(allocator, batch, a->heads * rq_query_stride(a));
+    device->keys = floats(allocator, batch, a->kv_heads * a->head_dim);
+    device->values = floats(allocator, batch, a->kv_heads * a->head_dim);
+    device->normed = inputs(allocator, batch, a->hidden);
+    device->mixed = inputs(allocator, batch, a->heads * a->head_dim);
+    device->gated = inputs(allocator, batch, rq_max(a->intermediate, a->mixture.shared_width));
+    device->key_cache = cache(allocator, a, context, a->head_dim);
+    device->value_cache = cache(allocator, a, a->head_dim, context);
+    device->scores = floats(allocator, device->threads * RQ_QUERY_TILE,
+                            (device->key_cache.count | 1) * RQ_BLOCK);
+    device->logits = floats(allocator, 1, a->candidates);
+    allocate_routing(allocator, &device->routing, a, batch);
+    allocate_delta(allocator, &device->delta, &a->delta, batch);
+    return allocator->ok || rq_fail_in(error, "a context of %zu", context);
+}

@@ -1,0 +1,87 @@
+/* The gated delta net. Channels, and then heads, are independent, so each task takes one through
+ * the whole batch with its state in the cache. */
+#include <string.h>
+
+#include "runtime/cpu/device.h"
+
+static void convolve_block(const rq_device *device, const rq_delta *weights, size_t block) {
+    const rq_delta_sizes *d = &device->architecture->delta;
+    const rq_cpu_delta_buffers *delta = &device->delta;
+    const size_t first = block * RQ_BLOCK, size = rq_min(RQ_BLOCK, d->channels - first);
+    const size_t blocks = rq_ceil_div(d->channels, RQ_BLOCK);
+    float(*history)[RQ_BLOCK] =
+        (float(*)[RQ_BLOCK])delta->history + (weights->layer * blocks + block) * d->taps;
+    if (!device->batch->position)
+        memset(history, 0, d->taps * sizeof *history);
+
+    /* The history is a ring, in which position p has the place p mod taps. */
+    for (size_t t = 0; t < device->batch->count; t++) {
+        float *channels = delta->channels + t * d->channels + first;
+        size_t place = (device->batch->position + t) % d->taps;
+        memcpy(history[place], channels, size * sizeof(float));
+        float sums[RQ_BLOCK] = {0}, ones[RQ_BLOCK];
+        for (size_t tap = 0; tap < d->taps; tap++) {
+            place = place + 1 == d->taps ? 0 : place + 1;
+            for (size_t c = 0; c < size; c++)
+                sums[c] += weights->taps[tap * d->channels + first + c] * history[place][c];
+        }
+        for (size_t c = 0; c < RQ_BLOCK; c++)
+            ones[c] = 1;
+        device->kernels->gate(sums, sums, ones);
+        memcpy(channels, sums, size * sizeof(float));
+    }
+}
+
+static void run_head(const rq_device *device, const rq_delta *weights, size_t head) {
+    const rq_delta_sizes *d = &device->architecture->delta;
+    const rq_cpu_delta_buffers *delta = &device->delta;
+    const size_t size = d->value_dim, width = rq_round_up(size, RQ_PANEL);
+    float *state = delta->states + (weights->layer * d->value_heads + head) * width * d->key_dim;
+    if (!device->batch->position)
+        memset(state, 0, width * d->key_dim * sizeof(float));
+
+    float values[RQ_MAX_HEAD_DIM] = {0}, gates[RQ_MAX_HEAD_DIM] = {0};
+    for (size_t t = 0; t < device->batch->count; t++) {
+        const size_t at = t * d->value_heads + head;
+        const float *channels = delta->channels + t * d->channels;
+        const float *query = channels + head / (d->value_heads / d->key_heads) * d->key_dim;
+        const rq_delta_step step = {query, query + d->key_heads * d->key_dim, d->key_dim,
+                                    rq_delta_decay(weights, head, delta->rates[at]),
+                                    rq_sigmoid(delta->strengths[at])};
+        memcpy(values, channels + 2 * d->key_heads * d->key_dim + head * size,
+               size * sizeof(float));
+        memcpy(gates, delta->gates + at * size, size * sizeof(float));
+        for (size_t first = 0; first < width; first += RQ_PANEL)
+            device->kernels->delta(&step, state + first * d->key_dim, values + first);
+        rq_norm(values, values, weights->head_norm, size, device->architecture->norm_epsilon);
+        for (size_t first = 0; first < width; first += RQ_BLOCK)
+            device->kernels->gate(values + first, gates + first, values + first);
+        memcpy(rq_inputs_from(delta->mixed, t, 1).values + head * size, values,
+               size * sizeof(float));
+    }
+}
+
+void rq_cpu_delta(rq_device *device, const rq_delta *weights) {
+    const rq_delta_sizes *d = &device->architecture->delta;
+    const rq_cpu_delta_buffers *delta = &device->delta;
+    const size_t count = device->batch->count;
+    const rq_cpu_target targets[] = {{weights->qkv, delta->channels, false},
+                                     {weights->z, delta->gates, false},
+                                     {weights->a, delta->rates, false},
+                                     {weights->b, delta->strengths, false}};
+    rq_cpu_norm(device, weights->norm);
+    rq_cpu_apply(device, targets, RQ_COUNT(targets), device->normed, count);
+#pragma omp for
+    for (size_t block = 0; block < rq_ceil_div(d->channels, RQ_BLOCK); block++)
+        convolve_block(device, weights, block);
+#pragma omp for collapse(2)
+    for (size_t t = 0; t < count; t++)
+        for (size_t head = 0; head < 2 * d->key_heads; head++)
+            rq_delta_unit(d, delta->channels + t * d->channels, head);
+#pragma omp for
+    for (size_t head = 0; head < d->value_heads; head++)
+        run_head(device, weights, head);
+    rq_cpu_round(device, &delta->mixed, count);
+    rq_cpu_apply(device, &(rq_cpu_target){weights->output, device->stream, true}, 1, delta->mixed,
+                 count);
+}

@@ -1,0 +1,49 @@
+#include "runtime/host.h"
+
+#include <string.h>
+
+void rq_route_token(const rq_mixture_sizes *sizes, const float *logits, rq_route *routes) {
+    size_t chosen = 0;
+    for (uint32_t expert = 0; expert < sizes->experts; expert++) {
+        size_t place = chosen;
+        for (; place && logits[routes[place - 1].expert] < logits[expert]; place--)
+            if (place < sizes->routes)
+                routes[place] = routes[place - 1];
+        if (place < sizes->routes)
+            routes[place].expert = expert;
+        chosen = rq_min(chosen + 1, sizes->routes);
+    }
+
+    const float largest = logits[routes[0].expert];
+    float total = 0, of_chosen = 0;
+    for (size_t expert = 0; expert < sizes->experts; expert++)
+        total += expf(logits[expert] - largest);
+    for (size_t i = 0; i < chosen; i++)
+        of_chosen += routes[i].weight = expf(logits[routes[i].expert] - largest);
+    for (size_t i = 0; i < chosen; i++)
+        routes[i].weight /= sizes->renormalize && !isnan(total) ? of_chosen : total;
+}
+
+void rq_group_routes(const rq_route *routes, size_t count, size_t experts, uint32_t *starts,
+                     uint32_t *order) {
+    memset(starts, 0, (experts + 1) * sizeof *starts);
+    for (size_t i = 0; i < count; i++)
+        starts[routes[i].expert]++;
+    for (size_t expert = 0; expert < experts; expert++)
+        starts[expert + 1] += starts[expert];
+    for (size_t i = count; i-- > 0;)
+        order[--starts[routes[i].expert]] = (uint32_t)i;
+}
+
+void rq_delta_unit(const rq_delta_sizes *sizes, float *channels, size_t head) {
+    float *x = channels + head * sizes->key_dim;
+    const float length = head < sizes->key_heads ? 1 / sqrtf((float)sizes->key_dim) : 1;
+    const float scale = length / sqrtf(rq_sum_of_squares(x, sizes->key_dim) + 1e-6f);
+    for (size_t i = 0; i < sizes->key_dim; i++)
+        x[i] *= scale;
+}
+
+float rq_delta_decay(const rq_delta *weights, size_t head, float a) {
+    const float x = a + weights->step_bias[head];
+    return expf(-expf(weights->log_rate[head]) * (x > 20 ? x : log1pf(expf(x))));
+}

@@ -1,0 +1,134 @@
+#include "runtime/load.h"
+
+#include <string.h>
+
+#include "base/parallel.h"
+#include "formats/view.h"
+#include "quant/carry.h"
+
+/* The view, or NULL where the tensor is best taken as it is. A view would skip the hashes, and the
+ * reference must not depend on an encoder. */
+static const rq_tensor *carried(const rq_backend *backend, const rq_tensor *tensor,
+                                rq_arena *arena) {
+    const rq_encoding fitting = rq_fitting_encoding(tensor->encoding);
+    if (rq_encoding_is_writable(tensor->encoding) || fitting.codec == &rq_plain || tensor->xxh3 ||
+        backend == &rq_reference_backend)
+        return NULL;
+    rq_tensor *view;
+    rq_error ignored;
+#pragma omp critical(rq_load)
+    if ((view = rq_arena_alloc(arena, 1, sizeof *view, &ignored))) {
+        *view = *tensor;
+        view = rq_view_carried(view, fitting, arena, &ignored) ? view : NULL;
+    }
+    return view;
+}
+
+const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
+                                const rq_tensor *tensor, rq_error *error) {
+    rq_arena arena = {0};
+    const rq_tensor *view = carried(backend, tensor, &arena);
+    const rq_matrix *matrix = view ? backend->load_matrix(device, view, error) : NULL;
+    rq_arena_free(&arena);
+    return matrix ? matrix : backend->load_matrix(device, tensor, error);
+}
+
+bool rq_read_vector(const rq_slot *slot, float *values, rq_error *error) {
+    const size_t count = rq_shape_count(&slot->tensor->shape);
+    const size_t cols = slot->form == RQ_TRANSPOSED ? rq_tensor_cols(slot->tensor) : 1;
+    rq_scratch scratch = {0};
+    const bool ok = rq_scratch_reserve(&scratch, count * sizeof(float), error) &&
+                    rq_decode_tensor(slot->tensor, scratch.data, rq_isa_best(), error);
+    const float *stored = scratch.data;
+    for (size_t i = 0; ok && i < count; i++)
+        values[i % cols * (count / cols) + i / cols] = stored[i] + (slot->form == RQ_PLUS_ONE);
+    free(scratch.data);
+    return ok;
+}
+
+struct loading {
+    const rq_slot *slots;
+    const rq_backend *backend;
+    rq_device *device;
+    rq_arena *arena;
+    rq_progress progress;
+};
+
+static const float *load_vector(const struct loading *loading, const rq_slot *slot,
+                                rq_error *error) {
+    const size_t count = rq_shape_count(&slot->tensor->shape);
+    rq_scratch values = {0};
+    const float *vector = NULL;
+    if (rq_scratch_reserve(&values, count * sizeof(float), error) &&
+        rq_read_vector(slot, values.data, error)) {
+        const rq_band band = {rq_plain_encoding(RQ_F32), 0, 1, count, {values.data}};
+        rq_tensor tensor = rq_tensor_in_memory(slot->tensor, &band);
+        tensor.shape = (rq_shape){1, {count}};
+        vector = loading->backend->load_vector(loading->device, &tensor, error);
+    }
+    free(values.data);
+    return vector;
+}
+
+static const rq_stack *load_stack(const struct loading *loading, const rq_slot *slot,
+                                  rq_error *error) {
+    const rq_backend *backend = loading->backend;
+    const rq_tensor *view = carried(backend, slot->tensor, loading->arena);
+    const rq_stack *stack =
+        view ? backend->load_stack(loading->device, view, slot->resident, error) : NULL;
+    return stack ? stack
+                 : backend->load_stack(loading->device, slot->tensor, slot->resident, error);
+}
+
+static bool load_slot(void *context, size_t index, rq_error *error) {
+    struct loading *loading = context;
+    const rq_slot *slot = &loading->slots[index];
+    const void *loaded;
+    if (slot->matrix)
+        loaded = *slot->matrix =
+            rq_load_matrix(loading->backend, loading->device, slot->tensor, error);
+    else if (slot->stack)
+        loaded = *slot->stack = load_stack(loading, slot, error);
+    else
+        loaded = *slot->vector = load_vector(loading, slot, error);
+    rq_progress_add(&loading->progress, rq_tensor_bytes(slot->tensor));
+    return loaded;
+}
+
+bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend, rq_device *device,
+                   const rq_observer *observer, rq_arena *arena, rq_error *error) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += rq_tensor_bytes(slots[i].tensor);
+    struct loading loading = {slots, backend, device, arena,
+                              rq_progress_begin(observer, "loading", total)};
+    return rq_parallel_for(count, load_slot, &loading, error);
+}
+
+/* Codes that fit none of our encodings are held as f32. */
+static uint64_t loaded_bytes(const rq_tensor *tensor) {
+    const rq_encoding encoding = tensor->encoding;
+    if (rq_encoding_is_writable(encoding))
+        return rq_encoded_bytes(encoding, &tensor->shape);
+    return rq_encoded_bytes(
+        tensor->xxh3 ? rq_plain_encoding(RQ_F32) : rq_fitting_encoding(encoding), &tensor->shape);
+}
+
+void rq_budget_experts(rq_weights *weights, const rq_architecture *a, size_t context,
+                       uint64_t budget, const rq_observer *observer) {
+    uint64_t fixed =
+        2 * sizeof(uint16_t) * a->attention_layers * a->kv_heads * a->head_dim * context;
+    uint64_t routed = 0;
+    for (size_t i = 0; i < weights->slot_count; i++)
+        *(weights->slots[i].stack ? &routed : &fixed) += loaded_bytes(weights->slots[i].tensor);
+    if (!routed || fixed + routed <= budget)
+        return;
+    const size_t resident =
+        rq_max(rq_share(a->mixture.experts, budget - rq_min(fixed, budget), routed), 1);
+    for (size_t i = 0; i < weights->slot_count; i++)
+        weights->slots[i].resident = resident;
+    rq_warn(observer,
+            "%s of memory holds %zu of each layer's %zu experts; the others are read "
+            "when they are needed",
+            rq_size_label(budget).text, resident, a->mixture.experts);
+}

@@ -1,0 +1,20 @@
+/* Putting bound tensors on a device. */
+#pragma once
+
+#include "runtime/weights.h"
+
+/* Another format's codes go to one of our encodings where no value changes, so that they run on a
+ * packed kernel. Otherwise the back end takes the tensor as it is. */
+const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
+                                const rq_tensor *tensor, rq_error *error);
+
+/* On all threads. `arena` must last as long as what is loaded. `observer` may be NULL. */
+bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend, rq_device *device,
+                   const rq_observer *observer, rq_arena *arena, rq_error *error);
+
+/* A vector slot's values, in its form, in host memory. */
+bool rq_read_vector(const rq_slot *slot, float *values, rq_error *error);
+
+/* Lowers how many experts of each stack are resident, so that the CPU back end fits `budget`. */
+void rq_budget_experts(rq_weights *weights, const rq_architecture *architecture, size_t context,
+                       uint64_t budget, const rq_observer *observer);

@@ -1,0 +1,50 @@
+/* The back end that defines the others: f32 throughout, on dequantized weights. */
+#pragma once
+
+#include "runtime/host.h"
+
+enum { RQ_REFERENCE_BATCH = 512 };
+
+struct rq_matrix {
+    const rq_tensor *tensor;
+    size_t expert, rows, cols;
+    float *values;
+};
+
+/* An expert is decoded each time it is used, so that a stack takes no memory. */
+struct rq_stack {
+    const rq_tensor *tensor;
+};
+
+struct rq_device {
+    rq_arena arena, loaded;
+    const rq_architecture *architecture;
+    size_t context;
+    const rq_batch *batch;
+    rq_error *error;
+    bool failed;
+
+    /* A row for each token. */
+    float *stream, *normed, *queries, *mixed, *gates, *ups;
+    float *router_logits, *gathered, *results;
+    float *channels, *rates, *strengths;
+
+    float *keys, *values; /* [layer, position, head, element] */
+    float *history;       /* [layer, tap, channel]: the convolution's latest inputs */
+    float *states;        /* [layer, value head, key element, value element] */
+    float *scores, *logits, *expert;
+    rq_route *routes;
+    uint32_t *order;
+};
+
+/* outputs = inputs · weightᵀ + bias, or with `add`, outputs += that. */
+void rq_reference_apply(const rq_device *device, const rq_linear *linear, const float *inputs,
+                        size_t count, float *outputs, bool add);
+/* Norms the stream's rows into `normed`. */
+void rq_reference_norm(rq_device *device, const float *weights);
+
+void rq_reference_project(rq_device *device, const rq_attention *attention);
+void rq_reference_attend(rq_device *device, const rq_attention *attention);
+void rq_reference_delta(rq_device *device, const rq_delta *weights);
+void rq_reference_feed_forward(rq_device *device, const rq_feed_forward *weights);
+void rq_reference_mixture(rq_device *device, const rq_mixture *weights);
