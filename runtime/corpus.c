@@ -1,0 +1,73 @@
+#include "runtime/corpus.h"
+
+#include <string.h>
+
+#include "base/hash.h"
+
+enum { MAX_TEXT_BYTES = 256 << 20 };
+
+/* So that a text gives the same tokens whichever editor saved it. */
+static size_t make_plain(char *text, size_t size) {
+    static const char byte_order_mark[] = "\xEF\xBB\xBF";
+    size_t kept = 0;
+    for (size_t i = rq_starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0; i < size;
+         i++)
+        if (text[i] != '\r' || text[i + 1] != '\n')
+            text[kept++] = text[i] == '\r' ? '\n' : text[i];
+    return kept;
+}
+
+static bool mark_window_starts(rq_corpus *corpus, const rq_tokenizer *tokenizer, rq_arena *arena,
+                               rq_error *error) {
+    rq_tokens specials;
+    if (!rq_tokenize(tokenizer, "", 0, true, arena, &specials, error))
+        return false;
+    if (specials.count && specials.ids[0] == rq_tokenizer_bos(tokenizer))
+        for (size_t i = 0; i < corpus->tokens.count; i += corpus->window)
+            corpus->tokens.ids[i] = specials.ids[0];
+    return true;
+}
+
+bool rq_corpus_read(rq_corpus *corpus, const char *path, const rq_tokenizer *tokenizer,
+                    size_t max_tokens, size_t window, rq_arena *arena, rq_error *error) {
+    size_t size;
+    char *text = rq_read_whole(arena, path, MAX_TEXT_BYTES, &size, error);
+    if (!text)
+        return false;
+    if (memchr(text, 0, size))
+        return rq_fail(
+            error, "%s: it holds zero bytes, so it is UTF-16 or no text; save it as UTF-8", path);
+    size = make_plain(text, size);
+    *corpus = (rq_corpus){.window = window, .xxh3 = XXH3_64bits(text, size)};
+    if (!rq_tokenize(tokenizer, text, size, true, arena, &corpus->tokens, error))
+        return rq_fail_in(error, "%s", path);
+    corpus->tokens.count = rq_min(corpus->tokens.count, max_tokens);
+    if (corpus->tokens.count < 2)
+        return rq_fail(error, "%s: it has fewer than two tokens", path);
+    return mark_window_starts(corpus, tokenizer, arena, error);
+}
+
+bool rq_corpus_embed(const rq_corpus *corpus, const rq_model *model, const rq_tensor *embedding,
+                     float *stream, rq_error *error) {
+    const int32_t *ids = corpus->tokens.ids;
+    for (size_t i = 0; i < corpus->tokens.count; i++)
+        if (!rq_model_accepts(model, ids + i, 1, 0, error) ||
+            !rq_tensor_read(embedding, (uint64_t)ids[i], 1, stream + i * model->architecture.hidden,
+                            error))
+            return false;
+    return true;
+}
+
+bool rq_corpus_run_layer(const rq_corpus *corpus, rq_model *model, const rq_batch *whole,
+                         rq_blocks blocks, rq_error *error) {
+    const rq_architecture *a = &model->architecture;
+    rq_batch window = *whole;
+    for (size_t first = 0; first < corpus->tokens.count; first += corpus->window) {
+        window.count = rq_min(corpus->window, corpus->tokens.count - first);
+        window.stream = whole->stream + first * a->hidden;
+        window.routes = whole->routes ? whole->routes + first * a->mixture.routes : NULL;
+        if (!rq_model_run_layer(model, &window, blocks, error))
+            return false;
+    }
+    return true;
+}
