@@ -31,14 +31,21 @@ static bool check_unchanged(const rq_file *file, int fd, rq_error *error) {
     return true;
 }
 
-bool rq_file_read(const rq_file *file, uint64_t offset, size_t size, void *data, rq_error *error) {
+bool rq_file_gather(const rq_file *file, uint64_t offset, size_t size, size_t count,
+                    uint64_t stride, void *data, rq_error *error) {
     const int fd = open(file->path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return rq_fail_errno(error, file->path, "open");
-    const bool ok =
-        rq_read_at(fd, file->path, offset, size, data, error) && check_unchanged(file, fd, error);
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = rq_read_at(fd, file->path, offset + i * stride, size, (char *)data + i * size, error);
+    ok = ok && check_unchanged(file, fd, error);
     close(fd);
     return ok;
+}
+
+bool rq_file_read(const rq_file *file, uint64_t offset, size_t size, void *data, rq_error *error) {
+    return rq_file_gather(file, offset, size, 1, 0, data, error);
 }
 
 char *rq_read_whole(rq_arena *arena, const char *path, size_t limit, size_t *size,

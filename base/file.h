@@ -16,6 +16,9 @@ typedef struct rq_file {
 /* `path` must outlive the file. */
 bool rq_file_stat(rq_file *file, const char *path, rq_error *error);
 bool rq_file_read(const rq_file *file, uint64_t offset, size_t size, void *data, rq_error *error);
+/* Reads `count` pieces of `size` bytes that start `stride` apart, and joins them. */
+bool rq_file_gather(const rq_file *file, uint64_t offset, size_t size, size_t count,
+                    uint64_t stride, void *data, rq_error *error);
 
 /* The whole file and a terminating zero. A file of more than `limit` bytes is refused. */
 char *rq_read_whole(rq_arena *arena, const char *path, size_t limit, size_t *size, rq_error *error);
