@@ -1,5 +1,28 @@
 #include "quant/plain.h"
 
+#include "quant/fp8.h"
+
+/* These have no infinity, and their one NaN takes the place of −0. */
+static float fnuz_to_float(uint8_t code, int mantissa_bits) {
+    const int unit = 1 << mantissa_bits, exponent = (code & 0x7F) / unit, bias = 64 / unit;
+    const float value = ldexpf((float)(code % unit + (exponent ? unit : 0)),
+                               (exponent ? exponent : 1) - bias - mantissa_bits);
+    return code == 0x80 ? NAN : code & 0x80 ? -value : value;
+}
+
+static float byte_value(uint8_t byte, rq_dtype dtype) {
+    /* clang-format off */
+    switch (dtype) {
+    case RQ_F8_E4M3:     return rq_fp8_to_float(byte);
+    case RQ_F8_E5M2:     return rq_f16_to_float((uint16_t)(byte << 8));
+    case RQ_F8_E8M0:     return byte == 0xFF ? NAN : byte ? rq_bits_float(byte << 23) : 0x1p-127f;
+    case RQ_F8_E4M3FNUZ: return fnuz_to_float(byte, 3);
+    case RQ_F8_E5M2FNUZ: return fnuz_to_float(byte, 2);
+    default:             return byte;
+    }
+    /* clang-format on */
+}
+
 static float value_at(const void *data, rq_dtype dtype, size_t i) {
     /* clang-format off */
     switch (dtype) {
@@ -15,7 +38,7 @@ static float value_at(const void *data, rq_dtype dtype, size_t i) {
     case RQ_U64:  return (float)((const uint64_t *)data)[i];
     case RQ_I64:  return (float)((const int64_t *)data)[i];
     case RQ_C64:  return ((const float *)data)[2 * i]; /* the real part */
-    default:      return ((const uint8_t *)data)[i];
+    default:      return byte_value(((const uint8_t *)data)[i], dtype);
     }
     /* clang-format on */
 }
