@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-#include "formats/config.h"
 #include "formats/manifest.h"
 #include "formats/names.h"
+#include "formats/packed/unpack.h"
 #include "formats/safetensors.h"
 
 static const char *const side_files[] = {
@@ -19,54 +19,22 @@ static const char *const side_files[] = {
     "USE_POLICY*",       NULL,
 };
 
-/* Parts of a quantized weight, which would be nonsense if taken for weights themselves. */
-static const char *const packed_parts[] = {
-    "*.qweight", "*.weight_packed", "*.weight_scale", "*_scale_inv", "*.biases",
-    "*.absmax",  "*.SCB",           "*_proj_blocks",  NULL,
-};
-
-static bool refuse_quantized_config(const rq_checkpoint *checkpoint, rq_error *error) {
-    const cJSON *settings = rq_config_get(checkpoint->config, "quantization_config");
-    if (!cJSON_IsObject(settings))
-        settings = rq_config_get(checkpoint->config, "quantization");
-    if (!cJSON_IsObject(settings) || !settings->child)
-        return true;
-    const char *method = rq_json_string(settings, "quant_method");
-    if (!method)
-        method = rq_json_get(settings, "group_size") ? "MLX" : "an unnamed method";
-    return rq_fail(error,
-                   "%s: quantized with %s, which this version does not read; start from the "
-                   "unquantized checkpoint",
-                   checkpoint->path, method);
-}
-
-static bool refuse_packed(const rq_entry *entry, const rq_file *file, rq_error *error) {
-    const bool integer_weight = !rq_dtype_is_float(entry->dtype) && entry->shape.rank >= 2 &&
-                                rq_ends_with(entry->name, ".weight");
-    if (integer_weight || rq_dtype_is_code(entry->dtype) ||
-        rq_matches_any(entry->name, packed_parts))
-        return rq_fail(error,
-                       "%s: %s (%s) belongs to a quantization that this version does not read; "
-                       "start from the unquantized checkpoint",
-                       file->path, entry->name, rq_dtype_name(entry->dtype));
-    return true;
-}
-
 static bool add_entries(rq_checkpoint *checkpoint, const rq_safetensors *header,
                         const rq_file *file, rq_error *error) {
     if (rq_json_get(header->metadata, RQ_FILE_MARK))
         return rq_fail(error, "%s: not a finished model: no manifest.json beside it lists it",
                        file->path);
+    if (rq_json_string_is(header->metadata, "format", "mlx"))
+        checkpoint->format = "mlx";
     for (const rq_entry *entry = header->entries; entry < header->entries + header->count;
          entry++) {
         const rq_tensor tensor = {
-            .name = rq_logical_name(&checkpoint->arena, entry->name, error),
+            .name = rq_arena_printf(&checkpoint->arena, error, "%s", entry->name),
             .shape = entry->shape,
             .encoding = rq_plain_encoding(entry->dtype),
             .parts = {{file, entry->offset}},
         };
-        if (!tensor.name || !refuse_packed(entry, file, error) ||
-            !rq_checkpoint_add(checkpoint, &tensor, error))
+        if (!tensor.name || !rq_checkpoint_add(checkpoint, &tensor, error))
             return false;
     }
     return true;
@@ -84,8 +52,12 @@ static bool read_shard(rq_checkpoint *checkpoint, const char *name, rq_error *er
 }
 
 static bool check_index(rq_checkpoint *checkpoint, const rq_hf_files *files, rq_error *error) {
+    const rq_checkpoint stored = {.tensors = checkpoint->stored,
+                                  .tensor_count = checkpoint->stored_count};
     const cJSON *item;
     cJSON_ArrayForEach(item, rq_json_get(files->index, "weight_map")) {
+        if (rq_checkpoint_find_logical(&stored, item->string))
+            continue;
         const char *name = rq_logical_name(&checkpoint->arena, item->string, error);
         if (!name)
             return false;
@@ -104,7 +76,8 @@ static bool read_weights(rq_checkpoint *checkpoint, const rq_names *listing, con
         rq_hf_find_files(&files, &checkpoint->arena, checkpoint->directory, listing, chosen, error);
     for (size_t i = 0; ok && i < files.shards.count; i++)
         ok = read_shard(checkpoint, files.shards.names[i], error);
-    ok = ok && rq_checkpoint_sort(checkpoint, error) && check_index(checkpoint, &files, error);
+    ok = ok && rq_checkpoint_sort(checkpoint, error) && rq_unpack(checkpoint, error) &&
+         check_index(checkpoint, &files, error);
     cJSON_Delete(files.index);
     return ok;
 }
@@ -151,7 +124,6 @@ bool rq_hf_read(rq_checkpoint *checkpoint, rq_error *error) {
     rq_names listing;
     if (!rq_list_directory(&listing, &checkpoint->arena, checkpoint->directory, error) ||
         !rq_json_load_optional(checkpoint->directory, "config.json", &checkpoint->config, error) ||
-        !refuse_quantized_config(checkpoint, error) ||
         !read_weights(checkpoint, &listing, chosen, error))
         return false;
 

@@ -19,9 +19,19 @@ const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error
 }
 
 static const char *const embeddings[] = {
-    "*embed_tokens*.weight", "*embedding.weight", "*embeddings.weight", "*embed_positions.weight",
-    "*embed_in.weight",      "*embed_out.weight", "*wte.weight",        "*wpe.weight",
-    "*lm_head.weight",       "shared.weight",     "output.weight",      NULL,
+    "*embed_tokens*.weight",
+    "*embedding.weight",
+    "*embeddings.weight",
+    "*embed_positions.weight",
+    "*embed_in.weight",
+    "*embed_out.weight",
+    "*wte.weight",
+    "*wpe.weight",
+    "*lm_head.weight",
+    "shared.weight",
+    "output.weight",
+    RQ_PARTIAL_HEAD_NAME,
+    NULL,
 };
 
 static const char *const delicate[] = {
@@ -34,7 +44,8 @@ static const char *const buffers[] = {"*mask*", "*_min", "*_max", NULL};
 /* Most weights end in ".weight"; fused experts and LSTMs spell it otherwise. */
 static const char *const weights[] = {"*weight*", "*_proj", NULL};
 static const char *const not_weights[] = {
-    "*bias", "*_cached", "*inv_freq", "*freqs*", "*A_log", "*pos_embed*", "*_token", NULL,
+    "*bias",       "*_cached", "*inv_freq", "*freqs*", "*A_log",
+    "*pos_embed*", "*_token",  "*_scale",   NULL,
 };
 
 rq_role rq_role_of(const rq_tensor *tensor) {

@@ -6,6 +6,7 @@
 #define RQ_LAYER_PREFIX "model.layers."
 #define RQ_EMBEDDING_NAME "model.embed_tokens.weight"
 #define RQ_HEAD_NAME "lm_head.weight"
+#define RQ_PARTIAL_HEAD_NAME "lm_head_cand.weight" /* see rq_config_head_tokens */
 
 /* Gives the language model the prefix "model.", whatever a multimodal wrapper calls it. */
 const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error);

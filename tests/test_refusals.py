@@ -184,15 +184,10 @@ def test_lora_adapter(refuse, tmp_path):
     refuse(adapter, "LoRA", "merge")
 
 
-@pytest.mark.parametrize("method", ["bitsandbytes", "gptq", "awq", "fp8", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq", "aqlm", "quark", "bitnet"])
 def test_quantization_named_in_the_config(refuse, source, method):
     update_json(source / "config.json", quantization_config={"quant_method": method})
     refuse(source, method)
-
-
-def test_mlx_quantization(refuse, source):
-    update_json(source / "config.json", quantization={"group_size": 64, "bits": 4})
-    refuse(source, "MLX")
 
 
 @pytest.mark.parametrize(
