@@ -27,3 +27,8 @@ bool rq_may_be_infinite(const rq_tensor *tensor);
 /* The number after "model.layers." or, with `any_prefix`, the name's first number that stands
  * between dots. -1 if there is none. */
 long rq_layer_of(const char *name, bool any_prefix);
+
+/* Undoes the 1 that some formats fold into Qwen3.5's norms. */
+static inline float rq_less_one(float value) {
+    return value - 1;
+}

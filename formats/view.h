@@ -19,11 +19,6 @@ bool rq_view_slice(rq_tensor *tensor, size_t first, size_t rows, rq_arena *arena
 bool rq_view_floats(rq_tensor *tensor, float (*change)(float), const uint32_t *order,
                     rq_arena *arena, rq_error *error);
 
-/* A `change` for norms that are stored with their 1 folded in. */
-static inline float rq_less_one(float value) {
-    return value - 1;
-}
-
 /* The same values in the same order. Codes become f32 unless the rows stay as they are. */
 bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error);
 

@@ -2,8 +2,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from checkpoints import convert
+from checkpoints import contents, convert, differing_files
 from huggingface_hub import snapshot_download
+from programs import tool
 
 from fixtures.tiny_models import write_model
 
@@ -35,3 +36,20 @@ def source(pristine, tmp_path):
 def converted(pristine, tmp_path):
     """The default conversion of `source`, which the test may change."""
     return shutil.copytree(pristine / "converted", tmp_path / "converted")
+
+
+@pytest.fixture
+def refuse(tmp_path):
+    """Conversion fails with these words in its message, and writes nothing."""
+
+    def refuse(source, *words, to=(tmp_path / "out",)):
+        before = contents(tmp_path)
+        result = tool("convert", source, *to, code=3)
+        assert differing_files(before, contents(tmp_path)) == []
+        assert result.stdout == ""
+        # The directory is named after the test, and must not supply the words.
+        message = result.stderr.replace(str(tmp_path), "").lower()
+        for word in words:
+            assert str(word).lower() in message
+
+    return refuse

@@ -19,7 +19,6 @@ from checkpoints import (
     update_json,
     write_tensors,
 )
-from programs import tool
 from safetensors.numpy import save_file
 
 from fixtures.tiny_models import write_model
@@ -27,21 +26,6 @@ from fixtures.tiny_models import write_model
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARDS = [f"model-{number:05}-of-00003.safetensors" for number in (1, 2, 3)]
-
-
-@pytest.fixture
-def refuse(tmp_path):
-    def refuse(source, *words, to=(tmp_path / "out",)):
-        before = contents(tmp_path)
-        result = tool("convert", source, *to, code=3)
-        assert differing_files(before, contents(tmp_path)) == []
-        assert result.stdout == ""
-        # The directory is named after the test, and must not supply the words.
-        message = result.stderr.replace(str(tmp_path), "").lower()
-        for word in words:
-            assert str(word).lower() in message
-
-    return refuse
 
 
 @pytest.fixture

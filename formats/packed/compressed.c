@@ -18,7 +18,7 @@ static bool read_shape(rq_parts *parts, rq_packing *packing) {
     if (cols < 1 || cols > 2 * RQ_MAX_COLS ||
         dims[shape.rank - 2] != (float)rq_packing_rows(packing))
         return rq_parts_misfit(parts, part);
-    parts->taken[part - parts->stored.tensors] = true;
+    packing->stored_shape = part;
     shape.dims[shape.rank - 1] = (uint64_t)cols;
     return rq_parts_shape(parts, packing, &shape);
 }

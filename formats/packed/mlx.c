@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/config.h"
+#include "formats/names.h"
 #include "formats/packed/parts.h"
 #include "formats/view.h"
 

@@ -29,6 +29,7 @@ typedef struct rq_packing {
     bool centred; /* the zeros are stored, but all are 2^(bits − 1) */
 
     const rq_tensor *column_groups; /* I32 [K], where groups are not runs of columns */
+    const rq_tensor *stored_shape;  /* only counts towards the weight's size */
 
     rq_transposer *transposer; /* set if the codes, scales and zeros are stored transposed */
     bool interleaved;          /* AWQ: codes are packed like zeros, and both in its own order */

@@ -93,7 +93,10 @@ static rq_shape grid_of(const rq_packing *packing) {
         grid.dims[rank - 1] = grid.dims[rank];
         grid.rank = rank;
     }
-    while (grid.rank < rank)
+    if (grid.rank == rank - 2)
+        grid.dims[grid.rank++] = 1;
+    if (grid.rank == rank - 1 &&
+        (grid.dims[rank - 2] == 1 || grid.dims[rank - 2] == rq_packing_rows(packing)))
         grid.dims[grid.rank++] = 1;
     return grid;
 }
@@ -101,7 +104,8 @@ static rq_shape grid_of(const rq_packing *packing) {
 bool rq_parts_fit_blocks(const rq_parts *parts, rq_packing *packing) {
     const rq_dtype dtype = rq_dtype_of(packing->scales);
     const rq_shape grid = grid_of(packing);
-    const size_t height = grid.dims[grid.rank - 2], width = grid.dims[grid.rank - 1];
+    const int rank = packing->shape.rank;
+    const size_t height = grid.dims[rank - 2], width = grid.dims[rank - 1];
     const rq_shape expected = rq_parts_matrices(packing, height, width);
     packing->scale_type = dtype == RQ_U8 ? RQ_F8_E8M0 : dtype;
     packing->block_rows = rq_side_of(&parts->heights, rq_packing_rows(packing), height);
@@ -160,8 +164,9 @@ bool rq_parts_add(rq_parts *parts, rq_packing *packing, const char *ending) {
     rq_arena *arena = &parts->checkpoint->arena;
     rq_tensor weight = {
         .shape = packing->shape, .parts = {packing->codes->parts[0]}, .read = rq_packing_read};
-    const rq_tensor *all[] = {packing->codes,   packing->scales, packing->global,
-                              packing->offsets, packing->zeros,  packing->column_groups};
+    const rq_tensor *all[] = {packing->codes,       packing->scales, packing->global,
+                              packing->offsets,     packing->zeros,  packing->column_groups,
+                              packing->stored_shape};
     for (size_t i = 0; i < RQ_COUNT(all); i++)
         if (all[i]) {
             parts->taken[all[i] - parts->stored.tensors] = true;
