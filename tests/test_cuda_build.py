@@ -2,15 +2,21 @@
 
 import re
 import shutil
+import sysconfig
+from pathlib import Path
 
 import pytest
 from programs import BUILD, execute, tool, tool_path
 
 PLUGIN = BUILD / "lib" / "librequant-cuda.so"
 CHIPS = {80, 86, 89, 90, 100, 120}
+# Not every toolkit comes with it, so the test requirements bring one.
+CUOBJDUMP = shutil.which("cuobjdump") or shutil.which(
+    "cuobjdump", path=Path(sysconfig.get_path("purelib")) / "nvidia" / "cu13" / "bin"
+)
 
 needs_plugin = pytest.mark.skipif(not PLUGIN.exists(), reason="this build has no CUDA back end")
-needs_cuobjdump = pytest.mark.skipif(not shutil.which("cuobjdump"), reason="no cuobjdump on PATH")
+needs_cuobjdump = pytest.mark.skipif(not CUOBJDUMP, reason="cuobjdump is not installed")
 
 
 @pytest.mark.parametrize("name", ["inspect", "convert", "verify", "run"])
@@ -64,7 +70,16 @@ def test_plugin_exports_one_symbol():
 @needs_cuobjdump
 def test_every_chip_is_compiled_for():
     def chips(option):
-        listing = execute(["cuobjdump", option, PLUGIN]).stdout
+        listing = execute([CUOBJDUMP, option, PLUGIN]).stdout
         return {int(chip) for chip in re.findall(r"\.sm_(\d+)\.", listing)}
 
     assert (chips("--list-elf"), chips("--list-ptx")) == (CHIPS, {90})
+
+
+@needs_plugin
+@needs_cuobjdump
+def test_no_kernel_spills():
+    usage = execute([CUOBJDUMP, "--dump-resource-usage", PLUGIN]).stdout
+    stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
+    assert sum("matvec_kernel" in name for name, _ in stacks) >= 7 * len(CHIPS)
+    assert [name for name, size in stacks if int(size)] == []

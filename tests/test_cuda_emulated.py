@@ -9,7 +9,7 @@ from programs import BUILD, driver, tool, tool_json
 
 from fixtures.tiny_models import FAMILIES, write_model
 
-EMULATED = {"REQUANT_CUDA_PLUGIN": str(BUILD / "tests" / "librequant-cuda-emulated.so")}
+PLUGIN = BUILD / "tests" / "librequant-cuda-emulated.so"
 SANITIZED = "REQUANT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
 
 # Attention splits every 32 positions, so the last tokens take four splits.
@@ -19,6 +19,12 @@ TOKENS = random_tokens(100)
 SMALL = {"hidden_size": 70, "intermediate_size": 45, "head_dim": 10, "vocab_size": 37}
 
 
+def emulated(**gpu):
+    """The environment in which the tools find an emulated GPU of this description."""
+    settings = {f"EMULATED_{key.upper()}": str(value) for key, value in gpu.items()}
+    return settings | {"REQUANT_CUDA_PLUGIN": str(PLUGIN)}
+
+
 def assert_close(actual, expected, tolerance):
     """By the squared error at the worst position. A NaN on either side fails."""
     errors = np.sum((actual - expected) ** 2, axis=-1) / np.sum(expected**2, axis=-1)
@@ -26,8 +32,7 @@ def assert_close(actual, expected, tolerance):
 
 
 def fails_on_gpu(model, **gpu):
-    env = EMULATED | {f"EMULATED_{key.upper()}": str(value) for key, value in gpu.items()}
-    return run(model, [1], "--device", "cuda", code=3, env=env)["error"]
+    return run(model, [1], "--device", "cuda", code=3, env=emulated(**gpu))["error"]
 
 
 @pytest.mark.parametrize("part", ["products", "sampling", "models"])
@@ -47,7 +52,7 @@ def test_tokens_one_by_one_give_the_reference_logits(family, encoding, tmp_path)
     options = [word for glob in rules for word in ("--rule", f"{glob}={encoding}")]
     model = convert(tmp_path / "source", tmp_path / "model", *options)
     tokens = [token % SMALL["vocab_size"] for token in TOKENS]
-    result = driver("token_logits", model, "cuda", tmp_path / "logits", *tokens, env=EMULATED)
+    result = driver("token_logits", model, "cuda", tmp_path / "logits", *tokens, env=emulated())
     assert result.stdout == "cuda-emulated\n"
     actual = np.fromfile(tmp_path / "logits", np.float32).reshape(len(tokens), -1)
     assert_close(actual, logits(model, tokens, "reference"), 1e-5)
@@ -55,14 +60,23 @@ def test_tokens_one_by_one_give_the_reference_logits(family, encoding, tmp_path)
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_prefill_gives_the_reference_logits(converted, capability):
-    env = EMULATED | {"EMULATED_CAPABILITY": str(capability)}
+    env = emulated(capability=capability)
     actual = logits(converted, TOKENS[:21], "cuda", env=env)
     assert_close(actual, logits(converted, TOKENS[:21], "reference"), 2e-3)
 
 
+def test_decoding_continues_a_prefill_on_many_processors(tmp_path):
+    write_model(tmp_path, "qwen3", **SMALL, num_hidden_layers=1, num_attention_heads=2)
+    prompt = [token % SMALL["vocab_size"] for token in random_tokens(225)]
+    env = emulated(processors=132)
+    decoded = run(tmp_path, prompt, "--device", "cuda", "-n", 5, env=env)["tokens"]
+    expected = logits(tmp_path, prompt + decoded[:-1], "reference")[-5:]
+    assert np.all(expected.max(axis=-1) - expected[range(5), decoded] < 0.05)
+
+
 def test_sampling_follows_the_seed(converted):
     options = ["--temperature", 0.9, "--top-k", 20, "--top-p", 0.9, "--seed", 5, "-n", 6]
-    report = run(converted, [7, 8], "--device", "auto", *options, env=EMULATED)
+    report = run(converted, [7, 8], "--device", "auto", *options, env=emulated())
     assert report["device"] == "cuda-emulated"
     assert report["tokens"] == run(converted, [7, 8], "--device", "reference", *options)["tokens"]
     assert report["load_bytes"] == tool_json("inspect", converted)["bytes"]
@@ -72,7 +86,7 @@ def test_sampling_follows_the_seed(converted):
 def test_kernels_are_checked_on_a_model_larger_than_the_gpu(tmp_path):
     write_model(tmp_path, "llama", num_hidden_layers=5)
     scratch, weights = 2 << 20, tool_json("inspect", tmp_path)["bytes"]
-    env = EMULATED | {"EMULATED_MEMORY": str(scratch + weights // 2)}
+    env = emulated(memory=scratch + weights // 2)
     report = tool_json("verify", tmp_path, "--kernels", "--device", "cuda", env=env)
     assert (report["ok"], report["device"]) == (True, "cuda-emulated")
     assert "matvec bf16" in [kernel["name"] for kernel in report["kernels"]]
@@ -81,7 +95,7 @@ def test_kernels_are_checked_on_a_model_larger_than_the_gpu(tmp_path):
 def test_an_encoding_without_a_kernel_is_decoded(tmp_path):
     write_model(tmp_path, "qwen3", dtype=np.float64)
     arguments = [tmp_path, "--tokens", "1,2", "-n", 3, "--device"]
-    result = tool("run", *arguments, "cuda", env=EMULATED)
+    result = tool("run", *arguments, "cuda", env=emulated())
     assert result.stderr.count("no kernel for f64") == 1
     assert result.stdout == tool("run", *arguments, "reference").stdout
 
@@ -104,7 +118,7 @@ def test_upload_checks_hashes(converted):
 )
 def test_an_unusable_gpu_is_refused_or_passed_over(converted, gpu, message):
     assert message in fails_on_gpu(converted, **gpu)
-    env = EMULATED | {f"EMULATED_{key.upper()}": str(value) for key, value in gpu.items()}
+    env = emulated(**gpu)
     result = tool("run", converted, "--tokens", 1, "-n", 1, "--device", "auto", env=env)
     assert re.search(rf"device: cpu \(.*{message}", result.stderr)
 
@@ -137,7 +151,7 @@ def test_gpu_check_reports_times(tmp_path):
 
 
 def test_gpu_check_fails_without_a_gpu():
-    result = driver("gpu-check-emulated", code=3, env={"EMULATED_DRIVER": "0"})
+    result = driver("gpu-check-emulated", code=3, env=emulated(driver=0))
     assert "there is no GPU to check" in result.stderr
 
 

@@ -170,6 +170,11 @@ RQ_CHAINED_KERNEL void attend_token_kernel(const __grid_constant__ attention_job
         prefetch(cached<width>(job, threadIdx.x ? job.value_cache : job.key_cache, part.kv_head,
                                part.begin),
                  min(part.end - part.begin, lookahead) * width * int(sizeof(f16)));
+    if (const int i = int(threadIdx.x) * octet; i < job.head_dim) {
+        prefetch_sector(turns_at(job, position) + i);
+        if (job.query_norm)
+            prefetch_sector(job.query_norm + i), prefetch_sector(job.key_norm + i);
+    }
     await_predecessor();
 
     auto *splits = static_cast<partial<width> *>(scratch.partials);

@@ -101,6 +101,8 @@ RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
     for (int side = 0; side < 2; side++) {
         const stacked_row at = locate_in_pair(job, slice.rows, pair, side);
         rows[side] = row_of(at.product->weights, at.row);
+        pin(rows[side].parts[0]);
+        pin(rows[side].parts[1]);
     }
 
     float sums[2] = {};

@@ -59,7 +59,14 @@ RQ_DEVICE void prefetch_sector(const void *data) {
 #ifdef __CUDACC__
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(data)));
 #else
-    emulator::check_prefetch(data, 16);
+    emulator::check_device_range(data, 1);
+#endif
+}
+
+/* Keeps an address in registers, where the compiler would compute it again for each use. */
+template <class T> RQ_DEVICE void pin([[maybe_unused]] T *&address) {
+#ifdef __CUDACC__
+    asm volatile("" : "+l"(address));
 #endif
 }
 

@@ -151,7 +151,12 @@ cudaError_t cudaGetDeviceCount(int *count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
     const int capability = int(setting("EMULATED_CAPABILITY", 90));
-    *card = {"emulated GPU", total_memory(), capability / 10, capability % 10, 3, 1 << 16};
+    *card = {"emulated GPU",
+             total_memory(),
+             capability / 10,
+             capability % 10,
+             int(setting("EMULATED_PROCESSORS", 3)),
+             1 << 16};
     return cudaSuccess;
 }
 

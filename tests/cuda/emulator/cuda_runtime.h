@@ -1,7 +1,8 @@
 /* The part of the CUDA runtime that the back end uses, emulated.
  *
  * These variables of the environment describe the GPU, each as a whole number: EMULATED_DRIVER
- * (zero for none), EMULATED_CAPABILITY, EMULATED_MEMORY and EMULATED_MAX_THREADS. */
+ * (zero for none), EMULATED_CAPABILITY, EMULATED_PROCESSORS, EMULATED_MEMORY and
+ * EMULATED_MAX_THREADS. */
 #pragma once
 
 #include "kernel.h"
