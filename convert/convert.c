@@ -1,6 +1,7 @@
 #include "convert/convert.h"
 
 #include "base/hash.h"
+#include "convert/calibration/calibrator.h"
 #include "convert/pipeline.h"
 #include "formats/destination.h"
 #include "formats/staging.h"
@@ -33,13 +34,15 @@ static bool write_weights(const rq_plan *plan, const char *directory, rq_listed_
             total += rq_tensor_bytes(plan->files[i].origins[j].tensor);
     rq_progress progress = rq_progress_begin(observer, "converting", total);
 
+    rq_calibrator *calibrator = NULL;
     rq_writer *previous = NULL;
-    bool ok = true;
+    bool ok =
+        !plan->corpus || (calibrator = rq_calibrator_open(plan, plan->corpus, observer, error));
     for (size_t i = 0; ok && i < plan->file_count; i++) {
         const rq_planned_file *file = &plan->files[i];
         const char *path = rq_path_join(arena, directory, file->name, error);
-        rq_writer *writer =
-            path ? rq_convert_file(file, path, plan->recipe->method, &progress, error) : NULL;
+        ok = path && (!calibrator || rq_calibrator_prepare(calibrator, file, error));
+        rq_writer *writer = ok ? rq_convert_file(file, path, plan->recipe, &progress, error) : NULL;
         ok = writer && (!previous || rq_writer_sync(previous, error));
         listed[i].name = file->name;
         if (ok)
@@ -49,6 +52,7 @@ static bool write_weights(const rq_plan *plan, const char *directory, rq_listed_
     }
     ok = ok && rq_writer_sync(previous, error);
     rq_writer_close(previous);
+    rq_calibrator_close(calibrator);
     return ok;
 }
 
@@ -69,7 +73,10 @@ static bool write_directory(const rq_plan *plan, const char *directory, const rq
         .source_format = source->format,
         .source_name = source->name,
         .preset = plan->recipe->preset,
-        .method = plan->recipe->method_name,
+        .method = plan->corpus ? "calibrated" : plan->recipe->method_name,
+        .calibration_tokens = plan->corpus ? plan->corpus->tokens.count : 0,
+        .calibration_window = plan->corpus ? plan->corpus->window : 0,
+        .calibration_xxh3 = plan->corpus ? plan->corpus->xxh3 : 0,
         .rules = plan->recipe->rule_texts.names,
         .rule_count = plan->recipe->rule_texts.count,
         .files = files,

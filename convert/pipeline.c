@@ -28,7 +28,7 @@ static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
 /* Hashes and error sums need the bands in order. Only they wait: the rest runs side by side. */
 static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_t tensor,
                          const rq_window *window) {
-    const rq_tensor *source = stream->file->origins[tensor].tensor;
+    const rq_origin *origin = &stream->file->origins[tensor];
     rq_listed_tensor *target = &stream->file->tensors[tensor];
     rq_band band;
     rq_stats stats;
@@ -36,13 +36,13 @@ static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_
     if (atomic_load(&stream->failed))
         return;
     const bool ok =
-        rq_transcode(transcoder, source, window, target->encoding, &band, &stats, &error) &&
+        rq_transcode(transcoder, origin, window, target->encoding, &band, &stats, &error) &&
         rq_writer_put(stream->writer, tensor, window, &band, &error);
 #pragma omp ordered
     if (!atomic_load(&stream->failed)) {
         if (ok && rq_writer_hash(stream->writer, tensor, &band, &error)) {
             rq_stats_add(&target->stats, &stats);
-            rq_progress_add(stream->progress, stored_bytes(source, window));
+            rq_progress_add(stream->progress, stored_bytes(origin->tensor, window));
         } else {
             *stream->error = error;
             atomic_store(&stream->failed, true);
@@ -77,32 +77,41 @@ static bool convert_bands(struct stream *stream, rq_method method) {
 }
 
 /* Gives a safer encoding to each tensor that did not fit its own. */
-static bool replan_misfits(const rq_planned_file *file, const rq_observer *observer) {
-    bool any = false;
+static bool replan_misfits(const rq_planned_file *file, const rq_recipe *recipe,
+                           const rq_observer *observer, bool *any, rq_error *error) {
     for (size_t i = 0; i < file->count; i++) {
         rq_listed_tensor *tensor = &file->tensors[i];
         rq_origin *origin = &file->origins[i];
         if (origin->kept ? tensor->stats.noise == 0 : isfinite(tensor->stats.noise))
             continue;
         const rq_label failed = rq_encoding_label(tensor->encoding);
+        if (recipe->bounded)
+            return rq_fail(
+                error,
+                "%s does not fit %s, and keeping it would break the budget; add --rule '%s=%s'",
+                tensor->name, failed.text, tensor->name, origin->kept ? "f32" : "keep");
+        origin->result = NULL;
         tensor->encoding =
             origin->kept ? rq_plain_encoding(RQ_F32) : rq_kept_encoding(origin->tensor);
         rq_warn(observer, "%s is kept as %s: its %s for %s", tensor->name,
                 rq_encoding_label(tensor->encoding).text,
                 origin->kept ? "scales are too fine" : "values are too large", failed.text);
-        any = origin->kept = true;
+        *any = origin->kept = true;
     }
-    return any;
+    return true;
 }
 
 /* A misfit is rare and changes the header, so the file is then simply written again. */
-rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, rq_method method,
+rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, const rq_recipe *recipe,
                            rq_progress *progress, rq_error *error) {
     for (const uint64_t done = progress->done;; progress->done = done) {
         rq_writer *writer = rq_writer_open(path, file->tensors, file->count, error);
+        bool again = false;
         const bool ok =
-            writer && convert_bands(&(struct stream){file, writer, progress, error, false}, method);
-        if (ok && !replan_misfits(file, progress->observer))
+            writer &&
+            convert_bands(&(struct stream){file, writer, progress, error, false}, recipe->method) &&
+            replan_misfits(file, recipe, progress->observer, &again, error);
+        if (ok && !again)
             return writer;
         rq_writer_close(writer);
         if (!ok)

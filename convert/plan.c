@@ -1,5 +1,7 @@
 #include "convert/plan.h"
 
+#include <limits.h>
+
 #include "formats/config.h"
 #include "formats/names.h"
 #include "quant/carry.h"
@@ -45,7 +47,7 @@ static bool find_repeat(const rq_checkpoint *source, const rq_tensor **repeat, r
 static int by_layer(const void *left, const void *right) {
     const struct item *a = left, *b = right;
     if (a->layer != b->layer)
-        return a->layer < b->layer ? -1 : 1;
+        return (unsigned long)a->layer < (unsigned long)b->layer ? -1 : 1;
     return (a->source > b->source) - (a->source < b->source);
 }
 
@@ -79,7 +81,7 @@ static void choose_encodings(rq_plan *plan, const struct item *items, const rq_o
                     RQ_MAX_COLS);
             encoding.codec = NULL;
         }
-        plan->origins[i] = (rq_origin){tensor, !encoding.codec};
+        plan->origins[i] = (rq_origin){tensor, .kept = !encoding.codec};
         plan->tensors[i] = (rq_listed_tensor){
             .name = tensor->name,
             .shape = tensor->shape,
@@ -122,7 +124,7 @@ static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first, rq
         stem = rq_arena_printf(arena, error, "%s-%zu", stem, piece);
     const char *name = stem ? rq_arena_printf(arena, error, "%s.safetensors", stem) : NULL;
     plan->files[plan->file_count++] =
-        (rq_planned_file){name, plan->tensors + first, plan->origins + first, 0};
+        (rq_planned_file){name, layer, plan->tensors + first, plan->origins + first, 0};
     return name;
 }
 
@@ -130,9 +132,9 @@ static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first, rq
 static bool assign_files(rq_plan *plan, const struct item *items, rq_arena *arena,
                          rq_error *error) {
     plan->files = rq_arena_alloc(arena, plan->tensor_count + 1, sizeof *plan->files, error);
-    long layer = -1;
+    long layer = LONG_MIN;
     size_t piece = 1;
-    if (!plan->files || !start_file(plan, layer, piece, 0, arena, error))
+    if (!plan->files)
         return false;
     uint64_t used = 0;
     for (size_t i = 0; i < plan->tensor_count; i++) {
@@ -150,7 +152,7 @@ static bool assign_files(rq_plan *plan, const struct item *items, rq_arena *aren
         tensor->file = file->name;
         used += bytes;
     }
-    return true;
+    return layer == -1 || start_file(plan, -1, 1, plan->tensor_count, arena, error);
 }
 
 bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *recipe,

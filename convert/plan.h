@@ -8,12 +8,14 @@
 
 typedef struct rq_origin {
     const rq_tensor *tensor;
-    bool kept; /* no value may change */
+    bool kept;               /* no value may change */
+    const rq_tensor *result; /* NULL, or the tensor already encoded, by calibration */
 } rq_origin;
 
 /* A file, and the run of the plan's tensors that it holds. */
 typedef struct rq_planned_file {
     const char *name;
+    long layer; /* -1 for the globals, which come last, as the head does */
     rq_listed_tensor *tensors;
     rq_origin *origins; /* of each */
     size_t count;
@@ -22,7 +24,8 @@ typedef struct rq_planned_file {
 typedef struct rq_plan {
     const rq_checkpoint *source;
     const rq_recipe *recipe;
-    rq_listed_tensor *tensors; /* converting fills in their hashes and statistics */
+    const struct rq_corpus *corpus; /* NULL, or the text to calibrate on: the caller sets it */
+    rq_listed_tensor *tensors;      /* converting fills in their hashes and statistics */
     rq_origin *origins;
     size_t tensor_count;
     rq_planned_file *files;

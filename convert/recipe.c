@@ -18,6 +18,8 @@ static const struct preset {
     /* clang-format on */
 };
 
+static const char wildcards[] = "*?[\\";
+
 static bool parse_target(const char *name, rq_encoding *encoding, rq_error *error) {
     *encoding = (rq_encoding){0};
     if (strcmp(name, "keep") == 0)
@@ -45,10 +47,13 @@ static bool parse_rule(rq_rule *rule, const char *text, rq_arena *arena, rq_erro
     if (!equals || equals == text)
         return rq_fail_usage(error, "a rule is GLOB=ENCODING");
     rule->glob = rq_arena_printf(arena, error, "%.*s", (int)(equals - text), text);
+    rule->literal = !strpbrk(text, wildcards);
     return rule->glob && parse_target(equals + 1, &rule->encoding, error);
 }
 
 bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
+    recipe->preset = recipe->preset ? recipe->preset : "mixed";
+    recipe->method_name = recipe->method_name ? recipe->method_name : "search";
     recipe->method = strcmp(recipe->method_name, "rtn") == 0 ? RQ_RTN : RQ_SEARCH;
     if (recipe->method == RQ_SEARCH && strcmp(recipe->method_name, "search") != 0)
         return rq_fail_usage(error, "unknown method '%s' (known: search, rtn)",
@@ -62,8 +67,23 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
     return parse_preset(recipe, error);
 }
 
+bool rq_recipe_pin(rq_recipe *recipe, const rq_tensor *tensor, const char *encoding,
+                   rq_arena *arena, rq_error *error) {
+    char *text = rq_arena_alloc(arena, 2 * strlen(tensor->name) + strlen(encoding) + 2, 1, error);
+    if (!text)
+        return false;
+    char *end = text;
+    for (const char *letter = tensor->name; *letter; *end++ = *letter++)
+        if (strchr(wildcards, *letter))
+            *end++ = '\\';
+    *end = '=';
+    memcpy(end + 1, encoding, strlen(encoding) + 1);
+    return rq_names_add(&recipe->rule_texts, arena, text, error);
+}
+
 bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor) {
-    return fnmatch(rule->glob, tensor->name, 0) == 0;
+    return (rule->literal ? strcmp(rule->glob, tensor->name)
+                          : fnmatch(rule->glob, tensor->name, 0)) == 0;
 }
 
 bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor) {

@@ -30,11 +30,15 @@ static size_t measured_rows(size_t cols) {
 }
 
 static void encode_strip(const rq_transcoder *transcoder, const rq_band *strip, const rq_band *from,
-                         const float *values, rq_stats *stats) {
+                         const float *values) {
     if (rq_carries(from->encoding, strip->encoding))
         rq_carry(strip, from, values, transcoder->isa);
     else
         rq_encode(strip, values, transcoder->method, transcoder->isa);
+}
+
+static void measure_strip(const rq_transcoder *transcoder, const rq_band *strip,
+                          const float *values, rq_stats *stats) {
     const size_t cols = strip->cols, step = measured_rows(cols);
     for (size_t row = 0; row < strip->rows; row += step) {
         const rq_band piece = rq_band_slice(strip, row, step);
@@ -44,8 +48,9 @@ static void encode_strip(const rq_transcoder *transcoder, const rq_band *strip, 
     }
 }
 
-bool rq_transcode(rq_transcoder *transcoder, const rq_tensor *source, const rq_window *window,
+bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_window *window,
                   rq_encoding encoding, rq_band *band, rq_stats *stats, rq_error *error) {
+    const rq_tensor *source = origin->tensor;
     *stats = (rq_stats){0};
     rq_band stored;
     if (!rq_read_band(source, window, &transcoder->stored, &stored, error))
@@ -65,6 +70,8 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_tensor *source, const rq_w
             !rq_scratch_reserve(&transcoder->decoded, measured_rows(cols) * row_bytes, error))
             return false;
         rq_band_place(band, transcoder->encoded.data);
+        if (origin->result && !rq_fill_band(origin->result, window->matrix, band, error))
+            return false;
     }
 
     float *values = transcoder->values.data;
@@ -77,9 +84,13 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_tensor *source, const rq_w
         if (!finite &&
             !check_values(source, values, count, rq_window_start(window) + row * cols, error))
             return false;
-        if (!copied && finite)
-            encode_strip(transcoder, &to, &from, values, stats);
-        else if (!copied)
+        if (copied)
+            continue;
+        if (finite && !origin->result)
+            encode_strip(transcoder, &to, &from, values);
+        if (finite)
+            measure_strip(transcoder, &to, values, stats);
+        else
             stats->noise = NAN;
     }
     return true;

@@ -1,8 +1,7 @@
 /* One band's way from the source to its new encoding. */
 #pragma once
 
-#include "formats/tensor.h"
-#include "quant/stats.h"
+#include "convert/plan.h"
 
 /* A thread's buffers. It starts zeroed but for the first two fields. */
 typedef struct rq_transcoder {
@@ -13,7 +12,7 @@ typedef struct rq_transcoder {
 
 /* `band` stays valid until the next call. A source value that is not finite is an error; where the
  * encoding cannot hold the values, the noise in `stats` is not finite instead. */
-bool rq_transcode(rq_transcoder *transcoder, const rq_tensor *source, const rq_window *window,
+bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_window *window,
                   rq_encoding encoding, rq_band *band, rq_stats *stats, rq_error *error);
 
 void rq_transcoder_free(rq_transcoder *transcoder);

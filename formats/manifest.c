@@ -175,6 +175,12 @@ static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {
     for (size_t i = 0; i < manifest->rule_count; i++)
         rq_json_add_string(json, rules, NULL, manifest->rules[i]);
     rq_json_add_string(json, recipe, "method", manifest->method);
+    if (!manifest->calibration_tokens)
+        return;
+    cJSON *text = rq_json_add_object(json, recipe, "calibration");
+    add_hash(json, text, "xxh3", manifest->calibration_xxh3);
+    rq_json_add_uint(json, text, "tokens", manifest->calibration_tokens);
+    rq_json_add_uint(json, text, "context", manifest->calibration_window);
 }
 
 static void add_tensor(rq_json_builder *json, cJSON *tensors, const rq_listed_tensor *tensor) {

@@ -31,7 +31,8 @@ typedef struct rq_manifest {
     const char *preset, *method; /* the recipe is written, and not read back */
     const char *const *rules;
     size_t rule_count;
-    rq_listed_file *files; /* by name */
+    uint64_t calibration_xxh3, calibration_tokens, calibration_window; /* zeros without a text */
+    rq_listed_file *files;                                             /* by name */
     size_t file_count;
     rq_listed_tensor *tensors; /* when read: by file */
     size_t tensor_count;

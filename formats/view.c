@@ -216,8 +216,7 @@ bool rq_view_carried(rq_tensor *tensor, rq_encoding encoding, rq_arena *arena, r
 static bool read_memory(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
     (void)matrix, (void)error;
     const rq_band rows = rq_band_slice(state, band->first_row, band->rows);
-    for (int part = 0; part < rq_part_count(band->encoding); part++)
-        memcpy(band->parts[part], rows.parts[part], rq_band_part_bytes(band, part));
+    rq_band_copy(band, &rows);
     return true;
 }
 

@@ -40,6 +40,11 @@ rq_band rq_band_slice(const rq_band *band, size_t first, size_t rows) {
     return slice;
 }
 
+void rq_band_copy(const rq_band *to, const rq_band *from) {
+    for (int part = 0; part < rq_part_count(to->encoding); part++)
+        memcpy(to->parts[part], from->parts[part], rq_band_part_bytes(to, part));
+}
+
 size_t rq_encode_step(rq_encoding encoding) {
     size_t step = 1;
     for (int part = 0; part < rq_part_count(encoding); part++)

@@ -28,6 +28,9 @@ void rq_band_place(rq_band *band, void *memory);
 /* A view of up to `rows` rows, from the band's row `first`. */
 rq_band rq_band_slice(const rq_band *band, size_t first, size_t rows);
 
+/* Between bands of the same rows. */
+void rq_band_copy(const rq_band *to, const rq_band *from);
+
 /* A band that is encoded must start on a multiple of this many rows, and end on one or with its
  * matrix. */
 size_t rq_encode_step(rq_encoding encoding);

@@ -19,8 +19,9 @@ bool rq_carries(rq_encoding from, rq_encoding to) {
 
 rq_encoding rq_fitting_encoding(rq_encoding from) {
     /* zero · scale has more digits than f16, so a zero point never becomes an offset here. */
-    const rq_codec *const codecs[] = {&rq_int4, &rq_int8};
-    for (size_t i = lattice_of(from).anchor == RQ_ZERO_POINT; i < RQ_COUNT(codecs); i++)
+    const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6, &rq_int8};
+    const size_t last = RQ_COUNT(codecs) - 1;
+    for (size_t i = lattice_of(from).anchor == RQ_ZERO_POINT ? last : 0; i <= last; i++)
         for (unsigned group = RQ_MAX_GROUP; group >= 32; group /= 2)
             if (rq_carries(from, (rq_encoding){codecs[i], group}))
                 return (rq_encoding){codecs[i], group};

@@ -8,7 +8,8 @@
 #include "quant/codec.h"
 
 /* Plain types are not here: they go by their dtype's name. */
-static const rq_codec *const codecs[] = {&rq_int8, &rq_int4, &rq_fp8, &rq_unary};
+static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6,
+                                         &rq_int8, &rq_fp8,  &rq_unary};
 
 static bool option_is_valid(const rq_codec *codec, unsigned long option) {
     switch (codec->option_kind) {
@@ -43,7 +44,8 @@ bool rq_encoding_parse(const char *name, rq_encoding *encoding, rq_error *error)
         return true;
     }
     return rq_fail(error,
-                   "unknown encoding '%s' (known: int8 and int4, each with :g32, :g64 or :g128; "
+                   "unknown encoding '%s' (known: int3, int4, int5, int6 and int8, each with :g32, "
+                   ":g64 or :g128; "
                    "fp8; unary, with :1 to :255; f32, f16, bf16)",
                    name);
 }

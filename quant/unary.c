@@ -76,6 +76,15 @@ void rq_unary_fit(const rq_band *band, const float *values, rq_method method, rq
     }
 }
 
+void rq_unary_recount(const rq_band *band) {
+    for (size_t row = 0; row < band->rows; row++) {
+        size_t largest = 0;
+        for (size_t k = 0; k < band->cols; k++)
+            largest = rq_max(largest, rq_unary_magnitudes(band, row)[k]);
+        ((uint8_t *)band->parts[3])[row] = (uint8_t)largest;
+    }
+}
+
 static void fit(const rq_band *band, const float *values, rq_method method) {
     rq_unary_fit(band, values, method, RQ_ISA_SCALAR);
 }

@@ -71,3 +71,10 @@ bool rq_corpus_run_layer(const rq_corpus *corpus, rq_model *model, const rq_batc
     }
     return true;
 }
+
+const rq_backend *rq_float_backend(const rq_checkpoint *checkpoint) {
+    bool plain = rq_isa_best() != RQ_ISA_SCALAR;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        plain &= !rq_tensor_is_quantized(&checkpoint->tensors[i]);
+    return plain ? &rq_cpu_backend : &rq_reference_backend;
+}

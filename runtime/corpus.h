@@ -23,3 +23,6 @@ bool rq_corpus_embed(const rq_corpus *corpus, const rq_model *model, const rq_te
 /* Takes each window of a batch as long as the corpus through the model's loaded layer. */
 bool rq_corpus_run_layer(const rq_corpus *corpus, rq_model *model, const rq_batch *whole,
                          rq_blocks blocks, rq_error *error);
+
+/* The quickest back end that runs this checkpoint without rounding activations to int8. */
+const rq_backend *rq_float_backend(const rq_checkpoint *checkpoint);

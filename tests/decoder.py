@@ -38,7 +38,7 @@ def load_manifest(directory):
 def part_layouts(encoding, shape):
     """The suffix, dtype and shape of each part, in the order of the manifest's hashes."""
     kind, _, setting = encoding.partition(":")
-    if kind not in ("int8", "int4", "fp8", "unary"):
+    if kind not in ("int3", "int4", "int5", "int6", "int8", "fp8", "unary"):
         return [("", kind.upper(), shape)]
     *stack, n, k = shape
 
@@ -48,9 +48,9 @@ def part_layouts(encoding, shape):
     match kind:
         case "int8":
             parts = [(".q8", "I8", [n, k]), (".s", "F16", [n, cells(k, int(setting[1:]))])]
-        case "int4":
-            groups = cells(k, int(setting[1:]))
-            parts = [(".q4", "U8", [n, cells(k, 2)]), (".sm", "F16", [n, groups, 2])]
+        case "int3" | "int4" | "int5" | "int6":
+            bits, groups = int(kind[3]), cells(k, int(setting[1:]))
+            parts = [(f".q{bits}", "U8", [n, cells(k * bits, 8)]), (".sm", "F16", [n, groups, 2])]
         case "fp8":
             blocks = [cells(n, 128), cells(k, 128)]
             parts = [(".f8", "F8_E4M3", [n, k]), (".scale_inv", "F32", blocks)]
@@ -85,8 +85,9 @@ def _decode(encoding, shape, parts):
         case "int8":
             q, s = (part.astype(np.float32) for part in parts)
             return q * s[..., k // int(setting[1:])]
-        case "int4":
-            q = parts[0][..., k // 2] >> (4 * (k % 2)) & 15
+        case "int3" | "int4" | "int5" | "int6":
+            bits, stream = int(kind[3]), np.unpackbits(parts[0], axis=-1, bitorder="little")
+            q = sum(stream[..., k * bits + bit] << bit for bit in range(bits))
             sm = parts[1].astype(np.float32)[..., k // int(setting[1:]), :]
             return q.astype(np.float32) * sm[..., 0] + sm[..., 1]
         case "fp8":

@@ -25,6 +25,7 @@ SHAPES = [(1, 1), (3, 7), (5, 100), (17, 64), (2, 129), (130, 576), (257, 896), 
 
 # Least SQNR on Gaussian weights: 6 dB a bit, less what a group's range wastes.
 GAUSSIAN_DB = {"int8": 42, "int4": 19.5, "fp8": 31, "f16": 70, "bf16": 54}
+GAUSSIAN_DB |= {"int3": 14, "int5": 25.5, "int6": 31.5}
 GAUSSIAN_DB |= {"unary:1": 0.3, "unary:15": 22, "unary:255": 46}
 
 

@@ -3,7 +3,6 @@
 #include <omp.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_THREADS = 1024 };
@@ -32,18 +31,6 @@ static bool check_device(const char *name, rq_error *error) {
     static const char *const devices[] = {"auto", "cpu", "cuda", "reference", NULL};
     return rq_matches_any(name, devices) ||
            rq_fail_usage(error, "unknown device '%s' (known: auto, cpu, cuda, reference)", name);
-}
-
-/* OpenBLAS takes a processor that is newer than itself for a Haswell, at half the speed. Only a
- * build that chooses its kernels at run time has these. */
-__attribute__((weak)) void gotoblas_dynamic_quit(void), gotoblas_dynamic_init(void);
-
-static void use_wide_blas(void) {
-    if (!gotoblas_dynamic_init || !gotoblas_dynamic_quit || rq_isa_best() != RQ_ISA_AVX512)
-        return;
-    setenv("OPENBLAS_CORETYPE", "SkylakeX", false);
-    gotoblas_dynamic_quit();
-    gotoblas_dynamic_init();
 }
 
 static bool print_help(const cli_tool *definition, const cli_option *const *tables) {
@@ -92,7 +79,6 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
             return rq_fail_usage(error, "a path is empty");
     if (threads)
         omp_set_num_threads((int)threads);
-    use_wide_blas();
     tool->operands = operands.names;
     tool->meter = (cli_meter){.tool = definition->name, .quiet = tool->quiet};
     tool->observer = cli_observer(&tool->meter);

@@ -1,11 +1,18 @@
 /* requant-convert: requantizes a checkpoint into a manifest-driven directory. */
 #include "convert/convert.h"
 
+#include "convert/budget/budget.h"
+#include "convert/recipe_file.h"
 #include "formats/destination.h"
 #include "tools/cli.h"
 #include "tools/ranking.h"
 
-static rq_recipe recipe = {.preset = "mixed", .method_name = "search"};
+enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
+
+static rq_recipe recipe;
+static const char *text_path, *recipe_path, *saved_path;
+static uint64_t max_tokens, context, target_size;
+static double target_bits;
 static bool dry_run, force;
 
 static const cli_option options[] = {
@@ -14,6 +21,15 @@ static const cli_option options[] = {
      .texts = &recipe.rule_texts},
     {"method", "M", "search (the default) fits each scale; rtn takes it from the extremes",
      .text = &recipe.method_name},
+    {"calibrate", "TEXT", "round each layer so that its outputs on this text stay close",
+     .text = &text_path},
+    {"max-tokens", "N", "of that text (default 32768)", .count = &max_tokens, .min = 2},
+    {"context", "N", "the length of its windows (default 512)", .count = &context, .min = 2},
+    {"target-size", "SIZE", "choose each tensor's encoding to fit this, such as 4.5GiB",
+     .size = &target_size},
+    {"target-bits", "B", "the same in bits a weight", .number = &target_bits, .min = 1, .max = 64},
+    {"recipe", "X.json", "start from a saved recipe", .text = &recipe_path},
+    {"save-recipe", "X.json", "save the recipe, with what a budget chose", .text = &saved_path},
     {"dry-run", NULL, "print the plan, and write nothing", .flag = &dry_run},
     {"force", NULL, "replace a converted model at DST", .flag = &force},
     {0},
@@ -59,17 +75,46 @@ static void summarize_as_text(const rq_plan *plan, const char *destination, doub
     cli_print_ranking(&ranking);
 }
 
+static bool read_text(cli *tool, const rq_checkpoint *source, rq_corpus *corpus, rq_error *error) {
+    rq_model *model = rq_model_open(source, context, error);
+    rq_tokenizer *tokenizer = model ? rq_tokenizer_open(source->directory, error) : NULL;
+    const bool ok =
+        tokenizer &&
+        rq_corpus_read(corpus, text_path, tokenizer, max_tokens ? max_tokens : CALIBRATION_TOKENS,
+                       context ? context : rq_min(model->context, CALIBRATION_WINDOW), &tool->arena,
+                       error);
+    rq_tokenizer_close(tokenizer);
+    rq_model_close(model);
+    return ok || rq_fail_in(error, "--calibrate");
+}
+
+static bool make_plan(cli *tool, const rq_checkpoint *source, rq_corpus *corpus, rq_plan *plan,
+                      rq_error *error) {
+    const rq_observer *observer = &tool->observer;
+    if ((corpus && !read_text(tool, source, corpus, error)) ||
+        ((target_size || target_bits) && !rq_spend_budget(&recipe, source, target_size, target_bits,
+                                                          corpus, observer, &tool->arena, error)) ||
+        !rq_plan_make(plan, source, &recipe, observer, &tool->arena, error))
+        return false;
+    plan->corpus = corpus;
+    return !saved_path || rq_recipe_save(&recipe, saved_path, error);
+}
+
 static bool convert_source(cli *tool, const rq_checkpoint *source, double started,
                            rq_error *error) {
     const char *destination = tool->operands[1];
-    rq_plan plan;
-    if (!rq_plan_make(&plan, source, &recipe, &tool->observer, &tool->arena, error))
-        return false;
-    if (!dry_run && !rq_convert(&plan, destination, force, &tool->observer, error))
-        return false;
-    if (dry_run && !(rq_destination_check_apart(destination, source, error) &&
-                     rq_destination_check(destination, force, error)))
+    /* Before a budget's measurements, which take a while. */
+    if (!rq_destination_check_apart(destination, source, error) ||
+        !rq_destination_check(destination, force, error)) {
+        if (!dry_run)
+            return false;
         rq_warn(&tool->observer, "%s", error->message);
+    }
+    rq_corpus corpus;
+    rq_plan plan;
+    if (!make_plan(tool, source, text_path ? &corpus : NULL, &plan, error) ||
+        (!dry_run && !rq_convert(&plan, destination, force, &tool->observer, error)))
+        return false;
 
     cli_meter_clear(&tool->meter);
     if (tool->wants_json)
@@ -81,7 +126,12 @@ static bool convert_source(cli *tool, const rq_checkpoint *source, double starte
 
 static bool convert(cli *tool, rq_error *error) {
     const double started = rq_now();
-    if (!rq_recipe_parse(&recipe, &tool->arena, error))
+    if (target_size && target_bits)
+        return rq_fail_usage(error, "give --target-size or --target-bits, not both");
+    if (max_tokens && !text_path)
+        return rq_fail_usage(error, "--max-tokens needs --calibrate");
+    if ((recipe_path && !rq_recipe_load(&recipe, recipe_path, &tool->arena, error)) ||
+        !rq_recipe_parse(&recipe, &tool->arena, error))
         return false;
     rq_checkpoint *source = rq_checkpoint_open(tool->operands[0], error);
     const bool ok = source && convert_source(tool, source, started, error);
@@ -94,8 +144,9 @@ int main(int argc, char **argv) {
         .name = "requant-convert",
         .operands = "SRC DST",
         .summary = "Requantizes the checkpoint SRC into the directory DST.\n"
-                   "Encodings: int8 and int4 (each with :g32, :g64 or :g128), fp8, unary (with :1 "
-                   "to :255),\nf32, f16, bf16 and keep.",
+                   "Encodings: int3, int4, int5, int6 and int8 (each with :g32, :g64 or :g128), "
+                   "fp8,\nunary (with :1 "
+                   "to :255), f32, f16, bf16 and keep.",
         .operand_count = 2,
         .options = options,
         .run = convert,

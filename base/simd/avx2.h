@@ -92,7 +92,7 @@ static inline void vi_store_nibbles(void *to, vi x) {
     memcpy(to, &word, sizeof word);
 }
 
-static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
+static inline vi vi_dot_u6(vi sums, vi codes, vi inputs) {
     const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
     return sums + (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
@@ -100,7 +100,7 @@ static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
 /* A biased code could saturate the 16-bit pairs, so its sign moves to the input instead. */
 enum { DOT_I8_BIAS = 0 };
 static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
-    return vi_dot_u4(sums, (vi)_mm256_abs_epi8((__m256i)codes),
+    return vi_dot_u6(sums, (vi)_mm256_abs_epi8((__m256i)codes),
                      (vi)_mm256_sign_epi8((__m256i)inputs, (__m256i)codes));
 }
 

@@ -72,15 +72,15 @@ static inline void vi_store_nibbles(void *to, vi x) {
     _mm_storel_epi64(to, _mm512_cvtepi64_epi8((__m512i)x | _mm512_srli_epi64((__m512i)x, 28)));
 }
 
-/* Each lane of `sums` gains four products of bytes: of codes below 16 with signed inputs. */
-static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
+/* Each lane of `sums` gains four products of bytes: of codes below 64 with signed inputs. */
+static inline vi vi_dot_u6(vi sums, vi codes, vi inputs) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
 }
 
 /* The same for signed codes, each of which counts as DOT_I8_BIAS more than it is. */
 enum { DOT_I8_BIAS = 128 };
 static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
-    return vi_dot_u4(sums, codes ^ (int32_t)0x80808080, inputs);
+    return vi_dot_u6(sums, codes ^ (int32_t)0x80808080, inputs);
 }
 
 static inline void vf_transpose(vf rows[LANES]) {

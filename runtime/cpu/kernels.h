@@ -7,7 +7,7 @@
 typedef struct rq_rounded {
     int8_t codes[RQ_BLOCK];
     float scale;  /* NaN if any input is not finite */
-    float sum;    /* of the rounded inputs, for int4's offsets */
+    float sum;    /* of the rounded inputs, for the weights' offsets */
     int32_t bias; /* what undoes the bias that an instruction set gives int8 codes */
 } rq_rounded;
 

@@ -1,16 +1,17 @@
 #include "runtime/cpu/panels.h"
 
 #include "quant/fp8.h"
-#include "quant/int4.h"
 #include "quant/int8.h"
+#include "quant/offset.h"
 #include "quant/unary.h"
 
-enum { QUAD = 4, HALF_BLOCK = RQ_BLOCK / 2 };
+enum { QUAD = 4 };
 
 bool rq_panel_kind_of(rq_encoding encoding, rq_panel_kind *kind) {
     static const rq_encoding encodings[RQ_PANEL_KINDS] = {
-        {&rq_int8, 0},       {&rq_int4, 0},        {&rq_fp8, 0},        {&rq_unary, 0},
-        {&rq_plain, RQ_F16}, {&rq_plain, RQ_BF16}, {&rq_plain, RQ_F32},
+        {&rq_int3, 0},        {&rq_int4, 0},       {&rq_int5, 0},  {&rq_int6, 0},
+        {&rq_int8, 0},        {&rq_fp8, 0},        {&rq_unary, 0}, {&rq_plain, RQ_F16},
+        {&rq_plain, RQ_BF16}, {&rq_plain, RQ_F32},
     };
     if (encoding.codec != &rq_plain)
         encoding.option = 0;
@@ -62,14 +63,31 @@ static inline size_t woven_at(size_t lane, size_t k) {
     return k / QUAD * QUAD * RQ_PANEL + lane * QUAD + k % QUAD;
 }
 
-static void weave_nibbles(uint8_t *block, size_t lane, const uint8_t *pairs) {
-    uint8_t bytes[HALF_BLOCK];
-    for (size_t i = 0; i < HALF_BLOCK / 2; i++) {
-        const uint8_t early = pairs[i], late = pairs[HALF_BLOCK / 2 + i];
-        bytes[2 * i] = (uint8_t)((early & 15) | late << 4);
-        bytes[2 * i + 1] = (uint8_t)(early >> 4 | (late & 0xF0));
+static inline void weave_plane(uint8_t *plane, size_t lane, const uint32_t *quads, unsigned skipped,
+                               unsigned bits) {
+    const uint32_t mask = 0x01010101 * ((1U << bits) - 1);
+    for (size_t i = 0; i < bits; i++) {
+        uint32_t word = 0;
+        for (size_t quad = i; quad < RQ_BLOCK / QUAD; quad += bits)
+            word |= (quads[quad] >> skipped & mask) << (quad - i);
+        memcpy(plane + woven_at(lane, i * QUAD), &word, QUAD);
     }
-    weave(block, lane, bytes, HALF_BLOCK, QUAD);
+}
+
+static inline void weave_planes(rq_panel_kind kind, uint8_t *block, size_t lane,
+                                const uint8_t *stream) {
+    const unsigned *planes = rq_panel_layouts[kind].planes;
+    uint32_t quads[RQ_BLOCK / QUAD];
+    rq_spread_block((uint8_t *)quads, stream, planes[0] + planes[1]);
+    weave_plane(block, lane, quads, 0, planes[0]);
+    weave_plane(block + planes[0] * QUAD * RQ_PANEL, lane, quads, planes[0], planes[1]);
+}
+
+static unsigned plane_bits(const uint8_t *plane, size_t lane, size_t k, size_t bits) {
+    if (!bits)
+        return 0;
+    return plane[woven_at(lane, k % (QUAD * bits))] >> k / (QUAD * bits) * bits &
+           ((1U << bits) - 1);
 }
 
 /* The kernels read a NaN code as a number, so it spoils its group's scale instead. */
@@ -97,10 +115,14 @@ static void pack_block(rq_panel_kind kind, struct place at, const rq_band *band,
         weave(at.block, lane, codes, RQ_BLOCK, QUAD);
         halves[lane] = rq_int8_scales(band, row)[at.group];
         break;
-    case RQ_PANEL_INT4:
-        weave_nibbles(at.block, lane, codes);
-        halves[lane] = rq_int4_grids(band, row)[2 * at.group];
-        halves[RQ_PANEL + lane] = rq_int4_grids(band, row)[2 * at.group + 1];
+    case RQ_PANEL_INT3 ... RQ_PANEL_INT6:
+        /* The usual kind gets a loop of its own, with constant widths. */
+        if (kind == RQ_PANEL_INT4)
+            weave_planes(RQ_PANEL_INT4, at.block, lane, codes);
+        else
+            weave_planes(kind, at.block, lane, codes);
+        halves[lane] = rq_offset_grids(band, row)[2 * at.group];
+        halves[RQ_PANEL + lane] = rq_offset_grids(band, row)[2 * at.group + 1];
         break;
     case RQ_PANEL_FP8:
         pack_fp8(at, lane, codes, rq_fp8_scales(band, row)[at.group]);
@@ -140,8 +162,11 @@ static float value_at(rq_panel_kind kind, struct place at, size_t lane, size_t k
     switch (kind) {
     case RQ_PANEL_INT8:
         return (float)(int8_t)at.block[woven_at(lane, k)] * rq_f16_to_float(halves[lane]);
-    case RQ_PANEL_INT4: {
-        const int code = at.block[woven_at(lane, k % HALF_BLOCK)] >> k / HALF_BLOCK * 4 & 15;
+    case RQ_PANEL_INT3 ... RQ_PANEL_INT6: {
+        const unsigned *planes = rq_panel_layouts[kind].planes;
+        const unsigned code = plane_bits(at.block, lane, k, planes[0]) |
+                              plane_bits(at.block + planes[0] * QUAD * RQ_PANEL, lane, k, planes[1])
+                                  << planes[0];
         return (float)code * rq_f16_to_float(halves[lane]) +
                rq_f16_to_float(halves[RQ_PANEL + lane]);
     }

@@ -6,10 +6,13 @@
  *
  *   kind   header                     block
  *   int8   32 f16 scales              8 × [32 rows × 4 codes]
- *   int4   32 f16 scales, 32 offsets  4 × [32 rows × 4 bytes]; byte k holds columns k and k + 16
+ *   int3-6 32 f16 scales, 32 offsets  a plane of the codes' low bits, then one of the rest
  *   fp8    one f32 scale              32 × [32 rows]
  *   unary  32 f32 scales              32 × [32 rows], then a word of signs for each column
- *   floats none                       32 × [32 rows] */
+ *   floats none                       32 × [32 rows]
+ *
+ * A plane of w bits is w × [32 rows × 4 bytes], and a row's byte k holds columns k, k + 4w and so
+ * on, so that a shift and a mask give four columns of every row. */
 #pragma once
 
 #include "quant/band.h"
@@ -17,8 +20,11 @@
 enum { RQ_PANEL = 32, RQ_BLOCK = 32, RQ_BLOCK_VALUES = RQ_PANEL * RQ_BLOCK };
 
 typedef enum rq_panel_kind {
-    RQ_PANEL_INT8,
+    RQ_PANEL_INT3,
     RQ_PANEL_INT4,
+    RQ_PANEL_INT5,
+    RQ_PANEL_INT6,
+    RQ_PANEL_INT8,
     RQ_PANEL_FP8,
     RQ_PANEL_UNARY,
     RQ_PANEL_F16,
@@ -29,10 +35,13 @@ typedef enum rq_panel_kind {
 
 static const struct {
     size_t header_bytes, block_bytes;
+    unsigned planes[2]; /* their bits; none unless the codes have an offset */
 } rq_panel_layouts[RQ_PANEL_KINDS] = {
-    [RQ_PANEL_INT8] = {64, 1024},   [RQ_PANEL_INT4] = {128, 512}, [RQ_PANEL_FP8] = {64, 1024},
-    [RQ_PANEL_UNARY] = {128, 1152}, [RQ_PANEL_F16] = {0, 2048},   [RQ_PANEL_BF16] = {0, 2048},
-    [RQ_PANEL_F32] = {0, 4096},
+    [RQ_PANEL_INT3] = {128, 384, {2, 1}}, [RQ_PANEL_INT4] = {128, 512, {4, 0}},
+    [RQ_PANEL_INT5] = {128, 640, {4, 1}}, [RQ_PANEL_INT6] = {128, 768, {4, 2}},
+    [RQ_PANEL_INT8] = {64, 1024, {0}},    [RQ_PANEL_FP8] = {64, 1024, {0}},
+    [RQ_PANEL_UNARY] = {128, 1152, {0}},  [RQ_PANEL_F16] = {0, 2048, {0}},
+    [RQ_PANEL_BF16] = {0, 2048, {0}},     [RQ_PANEL_F32] = {0, 4096, {0}},
 };
 
 typedef struct rq_panels {

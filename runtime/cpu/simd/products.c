@@ -28,36 +28,53 @@ INLINE vi four_codes(const rq_rounded *x, size_t step) {
     return vi_splat(word);
 }
 
+/* One step's codes from a plane, moved up by `skipped` bits. */
+INLINE vi plane_codes(const uint8_t *plane, size_t step, int bits, int skipped) {
+    const vi word = vi_load(plane + step % (size_t)bits * STEP_BYTES);
+    const int shift = (int)step / bits * bits - skipped;
+    typedef uint32_t vu __attribute__((vector_size(sizeof word)));
+    const vu moved = shift < 0 ? (vu)word << -shift : (vu)word >> shift;
+    return (vi)moved & 0x01010101 * (((1 << bits) - 1) << skipped);
+}
+
+INLINE vi step_codes(rq_panel_kind kind, const uint8_t *block, size_t step) {
+    const int low = (int)rq_panel_layouts[kind].planes[0],
+              high = (int)rq_panel_layouts[kind].planes[1];
+    if (!low)
+        return vi_load(block + step * STEP_BYTES);
+    vi codes = plane_codes(block, step, low, 0);
+    if (high)
+        codes |= plane_codes(block + (size_t)low * STEP_BYTES, step, high, low);
+    return codes;
+}
+
 INLINE void integer_block(rq_panel_kind kind, size_t tile, const uint8_t *header,
                           const uint8_t *block, const rq_rounded *x, size_t stride,
                           vf totals[][VECTORS]) {
-    const bool nibbles = kind == RQ_PANEL_INT4;
+    const bool has_offset = kind != RQ_PANEL_INT8;
     vi sums[INTEGER_TILE][VECTORS];
     UNROLLED (t, tile)
         UNROLLED (v, VECTORS)
-            sums[t][v] = vi_splat(!nibbles && DOT_I8_BIAS != 0 ? x[t * stride].bias : 0);
+            sums[t][v] = vi_splat(!has_offset && DOT_I8_BIAS != 0 ? x[t * stride].bias : 0);
 
     UNROLLED (step, RQ_BLOCK / 4) {
         vi codes[VECTORS];
-        UNROLLED (v, VECTORS) {
-            codes[v] = vi_load(block + (nibbles ? step % 4 : step) * STEP_BYTES + v * sizeof(vi));
-            if (nibbles)
-                codes[v] = codes[v] >> (step < 4 ? 0 : 4) & 0x0F0F0F0F;
-        }
+        UNROLLED (v, VECTORS)
+            codes[v] = step_codes(kind, block + v * sizeof(vi), step);
         UNROLLED (t, tile) {
             const vi inputs = four_codes(&x[t * stride], step);
             UNROLLED (v, VECTORS)
-                sums[t][v] = nibbles ? vi_dot_u4(sums[t][v], codes[v], inputs)
-                                     : vi_dot_i8(sums[t][v], codes[v], inputs);
+                sums[t][v] = has_offset ? vi_dot_u6(sums[t][v], codes[v], inputs)
+                                        : vi_dot_i8(sums[t][v], codes[v], inputs);
         }
     }
 
     UNROLLED (v, VECTORS) {
         const vf scale = vf_load_f16(header + v * sizeof(vh));
-        const vf offset = nibbles ? vf_load_f16(header + (VECTORS + v) * sizeof(vh)) : scale;
+        const vf offset = has_offset ? vf_load_f16(header + (VECTORS + v) * sizeof(vh)) : scale;
         UNROLLED (t, tile) {
             vf total = vf_fma(vf_from_int(sums[t][v]), scale * x[t * stride].scale, totals[t][v]);
-            totals[t][v] = nibbles ? vf_fma(offset, vf_splat(x[t * stride].sum), total) : total;
+            totals[t][v] = has_offset ? vf_fma(offset, vf_splat(x[t * stride].sum), total) : total;
         }
     }
 }
@@ -167,12 +184,16 @@ INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
         multiply(kind, panels, panel, inputs, outputs, stride);                      \
     }
 
-PRODUCT(int8, RQ_PANEL_INT8)
+PRODUCT(int3, RQ_PANEL_INT3)
 PRODUCT(int4, RQ_PANEL_INT4)
+PRODUCT(int5, RQ_PANEL_INT5)
+PRODUCT(int6, RQ_PANEL_INT6)
+PRODUCT(int8, RQ_PANEL_INT8)
 PRODUCT(fp8, RQ_PANEL_FP8)
 PRODUCT(unary, RQ_PANEL_UNARY)
 PRODUCT(f16, RQ_PANEL_F16)
 PRODUCT(bf16, RQ_PANEL_BF16)
 PRODUCT(f32, RQ_PANEL_F32)
 
-rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {int8, int4, fp8, unary, f16, bf16, f32};
+rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {int3, int4,  int5, int6, int8,
+                                                          fp8,  unary, f16,  bf16, f32};

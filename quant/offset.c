@@ -1,32 +1,35 @@
-#include "quant/int4.h"
+#include "quant/offset.h"
 
 struct grid {
     float scale, offset;
 };
 
 static struct grid stored_grid(const rq_band *band, size_t row, size_t col) {
-    const uint16_t *pair = rq_int4_grids(band, row) + col / band->encoding.option * 2;
+    const uint16_t *pair = rq_offset_grids(band, row) + col / band->encoding.option * 2;
     return (struct grid){rq_f16_to_float(pair[0]), rq_f16_to_float(pair[1])};
 }
 
 static void decode(const rq_band *band, rq_span span, float *values) {
-    const uint8_t *codes = rq_int4_codes(band, span.row);
+    const uint8_t *codes = rq_offset_codes(band, span.row);
+    const unsigned bits = rq_offset_bits(band);
     for (size_t k = span.begin; k < span.end; k++) {
+        const size_t byte = k * bits / 8, shift = k * bits % 8;
+        const unsigned pair = codes[byte] | (shift + bits > 8 ? codes[byte + 1] << 8 : 0);
         const struct grid grid = stored_grid(band, span.row, k);
-        values[k] = (float)(codes[k / 2] >> k % 2 * 4 & 15) * grid.scale + grid.offset;
+        values[k] = (float)(pair >> shift & ((1U << bits) - 1)) * grid.scale + grid.offset;
     }
 }
 
-static float code_of(float x, struct grid grid) {
+static float code_of(float x, struct grid grid, float top) {
     const float inverse = rq_inverse(grid.scale);
-    return rq_nearest_code(fmaf(x, inverse, -grid.offset * inverse), 0, 15);
+    return rq_nearest_code(fmaf(x, inverse, -grid.offset * inverse), 0, top);
 }
 
 /* A group's values less their minimum, which keeps the sums below from cancelling. */
 struct group {
     float x[RQ_MAX_GROUP];
     size_t size;
-    float low, sum;
+    float low, sum, top;
 };
 
 /* The least-squares grid for the codes that `start` gives. `merit` grows with the share of the
@@ -34,7 +37,7 @@ struct group {
 static struct grid refit(const struct group *group, struct grid start, float *merit) {
     float sum_q = 0, sum_qq = 0, sum_qx = 0;
     for (size_t k = 0; k < group->size; k++) {
-        const float q = code_of(group->x[k], start);
+        const float q = code_of(group->x[k], start, group->top);
         sum_q += q;
         sum_qq = fmaf(q, q, sum_qq);
         sum_qx = fmaf(q, group->x[k], sum_qx);
@@ -55,18 +58,18 @@ static float squared_error(const struct group *group, struct grid stored) {
     float sum = 0;
     for (size_t k = 0; k < group->size; k++) {
         const float x = group->x[k];
-        const float miss = fmaf(code_of(x, stored), stored.scale, stored.offset) - x;
+        const float miss = fmaf(code_of(x, stored, group->top), stored.scale, stored.offset) - x;
         sum = fmaf(miss, miss, sum);
     }
     return sum;
 }
 
-static struct grid fit_group(const float *x, size_t size, rq_method method) {
-    struct group group = {.size = size};
+static struct grid fit_group(const float *x, size_t size, float top, rq_method method) {
+    struct group group = {.size = size, .top = top};
     float high;
     rq_extremes(x, size, &group.low, &high);
     const float range = high - group.low;
-    struct grid best = {range / 15, 0};
+    struct grid best = {range / top, 0};
     const struct grid plain = storable(&group, best);
     if (method == RQ_RTN)
         return plain;
@@ -76,10 +79,11 @@ static struct grid fit_group(const float *x, size_t size, rq_method method) {
         group.sum += group.x[k];
     }
     float merit, best_merit = 0;
-    for (size_t i = 0; i < RQ_COUNT(rq_int4_trials); i++) {
-        const float low = rq_int4_trials[i].low, kept = 1 - low - rq_int4_trials[i].high;
+    for (size_t i = 0; i < RQ_COUNT(rq_offset_trials); i++) {
+        const float low = rq_offset_trials[i].low / top,
+                    kept = 1 - low - rq_offset_trials[i].high / top;
         const struct grid fitted =
-            refit(&group, (struct grid){range * (kept / 15), range * low}, &merit);
+            refit(&group, (struct grid){range * (kept / top), range * low}, &merit);
         if (best_merit < merit) {
             best_merit = merit;
             best = fitted;
@@ -93,10 +97,10 @@ static struct grid fit_group(const float *x, size_t size, rq_method method) {
 static void fit(const rq_band *band, const float *values, rq_method method) {
     const size_t size = band->encoding.option, cols = band->cols;
     for (size_t row = 0; row < band->rows; row++) {
-        uint16_t *pair = rq_int4_grids(band, row);
+        uint16_t *pair = rq_offset_grids(band, row);
         for (size_t k = 0; k < cols; k += size, pair += 2) {
-            const struct grid grid =
-                fit_group(values + row * cols + k, rq_min(size, cols - k), method);
+            const struct grid grid = fit_group(values + row * cols + k, rq_min(size, cols - k),
+                                               rq_offset_top(band), method);
             pair[0] = rq_float_to_f16(grid.scale);
             pair[1] = rq_float_to_f16(grid.offset);
         }
@@ -104,15 +108,16 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
 }
 
 static void round_span(const rq_band *band, rq_span span, const float *values) {
-    uint8_t *codes = rq_int4_codes(band, span.row);
+    uint8_t *codes = rq_offset_codes(band, span.row);
+    const unsigned bits = rq_offset_bits(band);
     for (size_t k = span.begin; k < span.end; k++) {
-        const unsigned code = (unsigned)code_of(values[k], stored_grid(band, span.row, k));
-        codes[k / 2] = (uint8_t)(k % 2 ? codes[k / 2] | code << 4 : code);
+        const size_t byte = k * bits / 8, shift = k * bits % 8;
+        const unsigned code =
+            (unsigned)code_of(values[k], stored_grid(band, span.row, k), rq_offset_top(band));
+        codes[byte] = (uint8_t)((shift ? codes[byte] : 0) | code << shift);
+        if (shift + bits > 8)
+            codes[byte + 1] = (uint8_t)(code >> (8 - shift));
     }
-}
-
-static rq_lattice lattice(unsigned group) {
-    return (rq_lattice){group, 4, RQ_OFFSET};
 }
 
 static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
@@ -121,20 +126,29 @@ static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
 }
 
 static void set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) {
-    uint16_t *pair = rq_int4_grids(band, row) + col / band->encoding.option * 2;
+    uint16_t *pair = rq_offset_grids(band, row) + col / band->encoding.option * 2;
     pair[0] = rq_float_to_f16(grid.scale);
     pair[1] = rq_float_to_f16(grid.lowest);
 }
 
 static const rq_kernels reference = {decode, fit, round_span};
 
-const rq_codec rq_int4 = {
-    .name = "int4",
-    .option_kind = RQ_GROUP_OPTION,
-    .default_option = 64,
-    .parts = {{".q4", RQ_U8, RQ_PER_WEIGHT, 4}, {".sm", RQ_F16, RQ_PER_GROUP, 2}},
-    .kernels = RQ_VARIANTS(&reference, &rq_int4),
-    .lattice = lattice,
-    .grid = grid_at,
-    .set_grid = set_grid,
-};
+#define OFFSET_CODEC(bits)                                                                     \
+    static rq_lattice lattice##bits(unsigned group) {                                          \
+        return (rq_lattice){group, bits, RQ_OFFSET};                                           \
+    }                                                                                          \
+    const rq_codec rq_int##bits = {                                                            \
+        .name = "int" #bits,                                                                   \
+        .option_kind = RQ_GROUP_OPTION,                                                        \
+        .default_option = 64,                                                                  \
+        .parts = {{".q" #bits, RQ_U8, RQ_PER_WEIGHT, bits}, {".sm", RQ_F16, RQ_PER_GROUP, 2}}, \
+        .kernels = RQ_VARIANTS(&reference, &rq_offset),                                        \
+        .lattice = lattice##bits,                                                              \
+        .grid = grid_at,                                                                       \
+        .set_grid = set_grid,                                                                  \
+    }
+
+OFFSET_CODEC(3);
+OFFSET_CODEC(4);
+OFFSET_CODEC(5);
+OFFSET_CODEC(6);

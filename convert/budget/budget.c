@@ -1,0 +1,224 @@
+#include "convert/budget/budget.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "base/parallel.h"
+#include "convert/budget/sensitivity.h"
+#include "formats/names.h"
+#include "quant/carry.h"
+
+enum { SAMPLED_ROWS = 64, GROUPS = 3, KEEP = 5 * GROUPS, OPTIONS };
+
+/* A matrix whose encoding is open. */
+struct item {
+    const rq_tensor *tensor;
+    uint64_t bytes[OPTIONS];
+    double noise[OPTIONS], probe_noise; /* relative to its values */
+    double sensitivity;
+    size_t choice;
+};
+
+struct shopping {
+    struct item *items;
+    size_t count;
+    rq_method method;
+};
+
+static rq_encoding encoding_of(const struct item *item, size_t option) {
+    static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6, &rq_int8};
+    return option == KEEP ? rq_kept_encoding(item->tensor)
+                          : (rq_encoding){codecs[option / GROUPS], 128U >> option % GROUPS};
+}
+
+static bool sample_noise(struct item *item, rq_method method, rq_arena *arena, rq_error *error) {
+    const size_t cols = rq_tensor_cols(item->tensor);
+    const size_t total = rq_shape_count(&item->tensor->shape) / cols,
+                 rows = rq_min(total, SAMPLED_ROWS);
+    uint64_t chosen[SAMPLED_ROWS];
+    for (size_t i = 0; i < rows; i++)
+        chosen[i] = rq_share(total, i, rows);
+    float *values = rq_arena_buffer(arena, 4 * rows, (cols + 32) * sizeof(float), error);
+    if (!values || !rq_tensor_gather(item->tensor, chosen, rows, values, error))
+        return false;
+    const rq_isa isa = rq_isa_best();
+    if (!isfinite(rq_peak(values, rows * cols, isa)))
+        return true; /* converting it will say where */
+    float *decoded = values + rows * cols;
+    for (size_t option = 0; option < KEEP; option++) {
+        rq_band band = {encoding_of(item, option), 0, rows, cols, {0}};
+        rq_stats stats = {0};
+        rq_band_place(&band, decoded + rows * cols);
+        rq_encode(&band, values, method, isa);
+        rq_decode(&band, decoded, isa);
+        rq_measure(&stats, values, decoded, rows, cols, isa);
+        const bool exact = stats.noise == 0 || rq_carries(item->tensor->encoding, band.encoding);
+        item->noise[option] = exact ? 0 : fmin(stats.noise / stats.signal, 1);
+        if (rq_encoding_equal(band.encoding, RQ_PROBE_ENCODING))
+            item->probe_noise = item->noise[option];
+    }
+    return true;
+}
+
+static bool sample_item(void *context, size_t index, rq_error *error) {
+    const struct shopping *shopping = context;
+    rq_arena arena = {0};
+    const bool ok = sample_noise(&shopping->items[index], shopping->method, &arena, error);
+    rq_arena_free(&arena);
+    return ok;
+}
+
+/* What the text cannot measure keeps its prior, brought to the scale of what it can. */
+static bool weigh_items(const struct shopping *shopping, const rq_checkpoint *source,
+                        const rq_corpus *corpus, const rq_observer *observer, rq_arena *arena,
+                        rq_error *error) {
+    size_t layers = 0;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        layers = rq_max(layers, (size_t)(rq_layer_of(source->tensors[i].name, true) + 1));
+    rq_probe *probes = rq_arena_alloc(arena, shopping->count, sizeof *probes, error);
+    for (size_t i = 0; probes && i < shopping->count; i++)
+        probes[i] = (rq_probe){shopping->items[i].tensor, NAN};
+    if (!probes ||
+        (corpus && !rq_run_probes(probes, shopping->count, source, corpus, observer, error)))
+        return false;
+
+    double measured = 0, guessed = 0;
+    for (size_t i = 0; i < shopping->count; i++) {
+        struct item *item = &shopping->items[i];
+        item->sensitivity = rq_prior_sensitivity(item->tensor, source, layers);
+        probes[i].kl /= item->probe_noise;
+        if (isnormal(probes[i].kl) && probes[i].kl > 0) {
+            measured += probes[i].kl;
+            guessed += item->sensitivity;
+        }
+    }
+    for (size_t i = 0; measured && i < shopping->count; i++)
+        shopping->items[i].sensitivity = isnormal(probes[i].kl) && probes[i].kl > 0
+                                             ? probes[i].kl
+                                             : shopping->items[i].sensitivity * measured / guessed;
+    return true;
+}
+
+/* Each item takes the option with the least error plus `price` for each byte. */
+static uint64_t choose_at(const struct shopping *shopping, double price) {
+    uint64_t total = 0;
+    for (struct item *item = shopping->items; item < shopping->items + shopping->count; item++) {
+        double least = INFINITY;
+        for (size_t option = 0; option < OPTIONS; option++) {
+            const double cost =
+                item->sensitivity * item->noise[option] + price * (double)item->bytes[option];
+            if (cost < least) {
+                least = cost;
+                item->choice = option;
+            }
+        }
+        total += item->bytes[item->choice];
+    }
+    return total;
+}
+
+/* Takes the step that buys most for each byte, among those that fit. */
+static bool upgrade_one(const struct shopping *shopping, uint64_t *left) {
+    struct item *best = NULL;
+    size_t best_option = 0;
+    double best_gain = 0;
+    for (struct item *item = shopping->items; item < shopping->items + shopping->count; item++)
+        for (size_t option = 0; option < OPTIONS; option++) {
+            const double more = (double)item->bytes[option] - (double)item->bytes[item->choice];
+            const double gain =
+                item->sensitivity * (item->noise[item->choice] - item->noise[option]) / more;
+            if (more > 0 && more <= (double)*left && gain > best_gain) {
+                best = item;
+                best_option = option;
+                best_gain = gain;
+            }
+        }
+    if (best) {
+        *left -= best->bytes[best_option] - best->bytes[best->choice];
+        best->choice = best_option;
+    }
+    return best;
+}
+
+/* Finds the lowest price of a byte that fits, and then spends what that leaves. */
+static void choose(const struct shopping *shopping, uint64_t budget) {
+    double cheap = 1e-40, dear = 1e20;
+    for (int step = 0; step < 60; step++) {
+        const double price = sqrt(cheap * dear);
+        *(choose_at(shopping, price) <= budget ? &dear : &cheap) = price;
+    }
+    for (uint64_t left = budget - choose_at(shopping, dear); upgrade_one(shopping, &left);)
+        ;
+}
+
+static bool is_open(const rq_recipe *recipe, const rq_tensor *tensor) {
+    for (size_t i = 0; i < recipe->rule_texts.count; i++)
+        if (rq_rule_applies(&recipe->rules[i], tensor))
+            return false;
+    return rq_role_of(tensor) < RQ_DELICATE && rq_tensor_cols(tensor) <= RQ_MAX_COLS;
+}
+
+static int by_tensor(const void *left, const void *right) {
+    const rq_tensor *a = ((const struct item *)left)->tensor,
+                    *b = ((const struct item *)right)->tensor;
+    return (a > b) - (a < b);
+}
+
+/* Returns the bytes of all the other tensors, and adds the items' fewest to `*smallest`. */
+static uint64_t list_items(struct shopping *shopping, const rq_plan *plan, uint64_t *smallest) {
+    uint64_t fixed = rq_plan_bytes(plan);
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const rq_tensor *tensor = plan->origins[i].tensor;
+        if (!is_open(plan->recipe, tensor))
+            continue;
+        struct item *item = &shopping->items[shopping->count++];
+        item->tensor = tensor;
+        uint64_t fewest = UINT64_MAX;
+        for (size_t option = 0; option < OPTIONS; option++) {
+            item->bytes[option] = rq_encoded_bytes(encoding_of(item, option), &tensor->shape);
+            fewest = rq_min(fewest, item->bytes[option]);
+        }
+        *smallest += fewest;
+        fixed -= rq_encoded_bytes(plan->tensors[i].encoding, &tensor->shape);
+    }
+    qsort(shopping->items, shopping->count, sizeof(struct item), by_tensor);
+    return fixed;
+}
+
+bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t bytes, double bits,
+                     const rq_corpus *corpus, const rq_observer *observer, rq_arena *arena,
+                     rq_error *error) {
+    rq_plan plan;
+    struct shopping shopping = {
+        rq_arena_alloc(arena, source->tensor_count, sizeof(struct item), error), 0, recipe->method};
+    if (!shopping.items || !rq_plan_make(&plan, source, recipe, NULL, arena, error))
+        return false;
+    const double parameters = (double)rq_plan_parameters(&plan);
+    const uint64_t budget = bytes ? bytes : (uint64_t)(bits * parameters / 8);
+    uint64_t smallest = 0, spent = 0;
+    const uint64_t fixed = list_items(&shopping, &plan, &smallest);
+    if (budget < fixed + smallest)
+        return rq_fail_usage(error,
+                             "a budget of %" PRIu64 " bytes cannot be met: the smallest is %" PRIu64
+                             " bytes, or %.2f bits a weight",
+                             budget, fixed + smallest,
+                             ceil(800 * (double)(fixed + smallest) / parameters) / 100);
+    if (!rq_parallel_for(shopping.count, sample_item, &shopping, error) ||
+        !weigh_items(&shopping, source, corpus, observer, arena, error))
+        return false;
+    choose(&shopping, budget - fixed);
+
+    for (const struct item *item = shopping.items; item < shopping.items + shopping.count; item++) {
+        const rq_label label = rq_encoding_label(encoding_of(item, item->choice));
+        if (!rq_recipe_pin(recipe, item->tensor, item->choice == KEEP ? "keep" : label.text, arena,
+                           error))
+            return false;
+        spent += item->bytes[item->choice];
+    }
+    if (fixed + spent < budget - budget / 100)
+        rq_warn(observer, "%s of the budget is left: no step that fits would lower the error",
+                rq_size_label(budget - fixed - spent).text);
+    recipe->bounded = true;
+    return rq_recipe_parse(recipe, arena, error);
+}

@@ -1,0 +1,18 @@
+/* Takes a text through the source and through the quantized model side by side, a layer at a time,
+ * and quantizes each layer on what it is really given. */
+#pragma once
+
+#include "convert/plan.h"
+#include "runtime/corpus.h"
+
+typedef struct rq_calibrator rq_calibrator;
+
+/* Refuses a source that cannot run. The plan and the corpus must outlive it. */
+rq_calibrator *rq_calibrator_open(const rq_plan *plan, const rq_corpus *corpus,
+                                  const rq_observer *observer, rq_error *error);
+/* Takes NULL. */
+void rq_calibrator_close(rq_calibrator *calibrator);
+
+/* Gives the file's origins their results, which last until another layer's file is prepared. The
+ * layers' files must come in order, and the globals after them. */
+bool rq_calibrator_prepare(rq_calibrator *calibrator, const rq_planned_file *file, rq_error *error);

@@ -1,0 +1,101 @@
+#include "convert/calibration/draft.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "base/parallel.h"
+#include "convert/calibration/solve.h"
+#include "convert/transcode.h"
+#include "formats/view.h"
+
+struct drafting {
+    const rq_origin origin;
+    rq_encoding encoding;
+    rq_method method;
+    rq_tiling tiling;
+    const rq_band *bands; /* NULL only to check the values */
+    atomic_bool lossy, overflowed;
+};
+
+static bool encode_window(void *context, size_t index, rq_error *error) {
+    struct drafting *work = context;
+    const rq_window window = rq_tiling_window(&work->tiling, index);
+    rq_transcoder transcoder = {.method = work->method, .isa = rq_isa_best()};
+    rq_band band;
+    rq_stats stats;
+    const bool ok =
+        rq_transcode(&transcoder, &work->origin, &window, work->encoding, &band, &stats, error);
+    if (ok && work->bands) {
+        const rq_band rows =
+            rq_band_slice(&work->bands[window.matrix], window.first_row, window.rows);
+        rq_band_copy(&rows, &band);
+        work->lossy |= stats.noise != 0;
+        work->overflowed |= !isfinite(stats.noise);
+    }
+    rq_transcoder_free(&transcoder);
+    return ok;
+}
+
+static const rq_tensor *place_in_memory(const rq_tensor *source, rq_band *bands, size_t count,
+                                        rq_encoding encoding, rq_arena *arena, rq_error *error) {
+    rq_tensor *matrices = rq_arena_alloc(arena, count + 1, sizeof *matrices, error);
+    for (size_t i = 0; matrices && i < count; i++) {
+        bands[i] = (rq_band){encoding, 0, rq_tensor_rows(source), rq_tensor_cols(source), {0}};
+        void *memory = rq_arena_buffer(arena, rq_band_bytes(&bands[i]), 1, error);
+        if (!memory)
+            return NULL;
+        rq_band_place(&bands[i], memory);
+        matrices[i] = rq_tensor_in_memory(source, &bands[i]);
+    }
+    if (!matrices || source->shape.rank == 2)
+        return matrices;
+    matrices[count].name = source->name;
+    return rq_view_stack(&matrices[count], matrices, count, arena, error) ? &matrices[count] : NULL;
+}
+
+bool rq_draft_begin(rq_draft *draft, const rq_tensor *source, rq_encoding encoding,
+                    rq_method method, rq_arena *arena, rq_error *error) {
+    *draft = (rq_draft){source, source, NULL};
+    if (encoding.codec == &rq_plain) /* too little is lost to be worth the memory */
+        encoding = source->encoding;
+    struct drafting work = {{.tensor = source},
+                            encoding,
+                            method,
+                            .tiling = rq_tiling_of(&source->shape, source->encoding, encoding)};
+    rq_band *bands = NULL;
+    const rq_tensor *result = source;
+    if (!rq_encoding_equal(encoding, source->encoding)) {
+        const size_t count = source->shape.rank == 3 ? source->shape.dims[0] : 1;
+        work.bands = bands = rq_arena_alloc(arena, count, sizeof *bands, error);
+        if (!bands || !(result = place_in_memory(source, bands, count, encoding, arena, error)))
+            return false;
+    }
+    if (!rq_parallel_for(work.tiling.count, encode_window, &work, error))
+        return false;
+    if (!work.overflowed) {
+        draft->result = result;
+        draft->bands = work.lossy && rq_can_calibrate(encoding) ? bands : NULL;
+    }
+    return true;
+}
+
+bool rq_drafts_can_improve(const rq_draft *const *drafts, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (drafts[i]->bands)
+            return true;
+    return false;
+}
+
+bool rq_drafts_calibrate(const rq_draft *const *drafts, size_t count, size_t matrix,
+                         rq_moments *moments, float damping, rq_error *error) {
+    if (!rq_moments_factor(moments, damping, error))
+        return rq_fail_in(error, "%s: %s", rq_tensor_path(drafts[0]->source),
+                          drafts[0]->source->name);
+    for (size_t i = 0; i < count; i++) {
+        const rq_tensor weights = rq_tensor_matrix(drafts[i]->source, matrix);
+        if (drafts[i]->bands && !rq_solve(&weights, moments, &drafts[i]->bands[matrix], error))
+            return false;
+    }
+    return true;
+}

@@ -1,0 +1,87 @@
+#include "convert/calibration/moments.h"
+
+#include <cblas.h>
+#include <math.h>
+#include <stdlib.h>
+
+/* LAPACK's Cholesky factorization, which OpenBLAS has without a C header. */
+void spotrf_(const char *triangle, const int *size, float *matrix, const int *stride, int *failed);
+
+bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool through_weights,
+                      rq_arena *arena, rq_error *error) {
+    *moments = (rq_moments){
+        .size = size,
+        .gram = rq_arena_buffer(arena, size, size * sizeof(float), error),
+        .error_size = error_size,
+        .through_weights = through_weights,
+        .factor = rq_arena_buffer(arena, size, size * sizeof(float), error),
+        .order = rq_arena_alloc(arena, size, sizeof(uint32_t), error),
+    };
+    return moments->gram && moments->factor && moments->order &&
+           (!error_size ||
+            (moments->drift = rq_arena_buffer(arena, error_size, size * sizeof(float), error)));
+}
+
+void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count) {
+    const int size = (int)moments->size, error_size = (int)moments->error_size;
+    cblas_ssyrk(CblasRowMajor, CblasLower, CblasTrans, size, (int)count, 1, inputs, size, 1,
+                moments->gram, size);
+    if (moments->drift)
+        cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, error_size, size, (int)count, 1,
+                    errors, error_size, inputs, size, 1, moments->drift, size);
+    moments->count += count;
+}
+
+static int by_energy(const void *left, const void *right, void *context) {
+    const rq_moments *moments = context;
+    const uint32_t i = *(const uint32_t *)left, j = *(const uint32_t *)right;
+    const float a = moments->gram[i * (moments->size + 1)],
+                b = moments->gram[j * (moments->size + 1)];
+    return a == b ? (i > j) - (i < j) : a < b ? -1 : 1;
+}
+
+/* A few columns can hold nearly all the energy, so the floor follows the median and not the mean.
+ * It also gives a column that was never used a weight of its own. */
+static void damp(rq_moments *moments, float damping) {
+    const size_t size = moments->size;
+    const float median = moments->gram[moments->order[size / 2] * (size + 1)];
+    const float largest = moments->gram[moments->order[size - 1] * (size + 1)];
+    const float floor = fmaxf(fmaxf(median, 1e-6f * largest), 1e-20f);
+    for (size_t i = 0; i < size; i++)
+        moments->gram[i * (size + 1)] +=
+            damping * (0.5f * moments->gram[i * (size + 1)] + 0.5f * floor);
+}
+
+static bool factor(rq_moments *moments) {
+    const size_t size = moments->size;
+#pragma omp parallel for schedule(static, 16)
+    for (size_t i = 0; i < size; i++)
+        for (size_t j = 0; j <= i; j++)
+            moments->factor[i * size + j] =
+                moments->gram[moments->order[i] * size + moments->order[j]];
+    int failed;
+    spotrf_("U", &(int){(int)size}, moments->factor, &(int){(int)size}, &failed); /* by columns */
+    return !failed;
+}
+
+bool rq_moments_factor(rq_moments *moments, float damping, rq_error *error) {
+    enum { ATTEMPTS = 8 };
+    const size_t size = moments->size;
+    for (size_t i = 0; i < size; i++) {
+        if (!isfinite(moments->gram[i * (size + 1)]))
+            return rq_fail(error, "its inputs are not finite; requant-verify looks for the cause "
+                                  "in the weights");
+        moments->order[i] = (uint32_t)i;
+        for (size_t j = 0; j < i; j++)
+            moments->gram[j * size + i] = moments->gram[i * size + j];
+    }
+    qsort_r(moments->order, size, sizeof *moments->order, by_energy, moments);
+    /* The fewer inputs a column has, the more of what it shares with others is chance. */
+    damping += 0.25f * (float)size / (float)(moments->count + 1);
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++, damping *= 4) {
+        damp(moments, damping);
+        if (factor(moments))
+            return true;
+    }
+    return rq_fail(error, "its inputs' moments cannot be factored");
+}

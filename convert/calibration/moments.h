@@ -1,0 +1,34 @@
+/* What a text tells about a projection's inputs.
+ *
+ * With x̃ the inputs that the quantized layers before it give, the best weights Q make Q·x̃ nearest
+ * to what the source computes there. Up to a constant that is (Q − T)·H·(Q − T)ᵀ, where H = Σ x̃·x̃ᵀ
+ * and the target T is the source's weights, moved so as to undo the error that has built up. */
+#pragma once
+
+#include "base/arena.h"
+
+typedef struct rq_moments {
+    size_t size, count; /* of an input; of the inputs so far */
+    float *gram;        /* H */
+
+    /* Σ e·x̃ᵀ, for errors e of `error_size`, or NULL. They are the errors in the projection's
+     * outputs or, `through_weights`, in its inputs. */
+    float *drift;
+    size_t error_size;
+    bool through_weights;
+
+    /* Once factored: H is damped and whole, and L·Lᵀ is H with its columns in `order`, which rises
+     * by their energy. */
+    float *factor;
+    uint32_t *order;
+} rq_moments;
+
+/* An `error_size` of zero leaves the target at the source's weights. */
+bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool through_weights,
+                      rq_arena *arena, rq_error *error);
+
+/* `inputs` is [count, size] and `errors` is [count, error_size]. */
+void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count);
+
+/* `damping` is a share of each column's energy. It grows until the factorization succeeds. */
+bool rq_moments_factor(rq_moments *moments, float damping, rq_error *error);

@@ -1,0 +1,12 @@
+/* One matrix's calibrated codes. */
+#pragma once
+
+#include "convert/calibration/moments.h"
+#include "formats/tensor.h"
+
+/* Whether its values lie on evenly spaced grids. */
+bool rq_can_calibrate(rq_encoding encoding);
+
+/* Replaces the whole of `band`, which holds `matrix` as an uncalibrated method encodes it. */
+bool rq_solve(const rq_tensor *matrix, const rq_moments *moments, const rq_band *band,
+              rq_error *error);

@@ -1,0 +1,62 @@
+#include "convert/recipe_file.h"
+
+#include "base/json.h"
+#include "base/output.h"
+
+static bool take_text(const char **text, const cJSON *item, rq_arena *arena, rq_error *error) {
+    if (!cJSON_IsString(item))
+        return rq_fail(error, "a preset, a method and each rule must be a string");
+    return (*text = rq_arena_printf(arena, error, "%s", item->valuestring));
+}
+
+static bool read_recipe(rq_recipe *saved, const cJSON *json, rq_arena *arena, rq_error *error) {
+    const cJSON *preset = rq_json_get(json, "preset"), *method = rq_json_get(json, "method");
+    const cJSON *rules = rq_json_get(json, "rules");
+    if (!cJSON_IsArray(rules))
+        return rq_fail(error, "not a recipe: it has no list of rules");
+    if ((preset && !take_text(&saved->preset, preset, arena, error)) ||
+        (method && !take_text(&saved->method_name, method, arena, error)))
+        return false;
+    const char *text;
+    for (const cJSON *rule = rules->child; rule; rule = rule->next)
+        if (!take_text(&text, rule, arena, error) ||
+            !rq_names_add(&saved->rule_texts, arena, text, error))
+            return false;
+    return rq_recipe_parse(saved, arena, error);
+}
+
+bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_error *error) {
+    cJSON *json = rq_json_load(path, error);
+    if (!json)
+        return false;
+    rq_recipe saved = {0};
+    bool ok = read_recipe(&saved, json, arena, error);
+    cJSON_Delete(json);
+    if (!ok) {
+        error->status = RQ_BAD_INPUT;
+        return rq_fail_in(error, "%s", path);
+    }
+    for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
+        ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
+    recipe->rule_texts = saved.rule_texts;
+    recipe->preset = recipe->preset ? recipe->preset : saved.preset;
+    recipe->method_name = recipe->method_name ? recipe->method_name : saved.method_name;
+    return ok;
+}
+
+bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error) {
+    rq_json_builder json = rq_json_begin();
+    rq_json_add_string(&json, json.root, "preset", recipe->preset);
+    rq_json_add_string(&json, json.root, "method", recipe->method_name);
+    cJSON *rules = rq_json_add_array(&json, json.root, "rules");
+    for (size_t i = 0; i < recipe->rule_texts.count; i++)
+        rq_json_add_string(&json, rules, NULL, recipe->rule_texts.names[i]);
+    rq_arena arena = {0};
+    rq_output output = {0};
+    const char *text = rq_json_finish(&json, true, &arena, error);
+    const bool ok = text && rq_output_begin(&output, path, error);
+    if (ok)
+        fprintf(output.file, "%s\n", text);
+    rq_arena_free(&arena);
+    return rq_output_end(&output, ok, error);
+}

@@ -1,0 +1,8 @@
+/* A recipe as a JSON file: {"preset": ..., "rules": [...], "method": ...}. */
+#pragma once
+
+#include "convert/recipe.h"
+
+/* The file's rules go before the recipe's own, and its other settings fill those that are NULL. */
+bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_error *error);
+bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error);
