@@ -18,3 +18,7 @@ foreach(source ${drivers})
 endforeach()
 
 add_subdirectory(cuda)
+
+add_executable(read_rate ${PROJECT_SOURCE_DIR}/bench/read_rate.c)
+target_compile_options(read_rate PRIVATE -march=native)
+target_link_libraries(read_rate OpenMP::OpenMP_C)

@@ -1,0 +1,91 @@
+"""Times conversion and inference beside their physical limits, and beside llama.cpp."""
+
+import argparse
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bench import conversion, inference
+from bench.harness import BUILD, execute, shaped_model, tool
+
+PRESETS = ["int8", "int4", "fp8", "unary"]
+PARTS = ["convert", "run", "experts"]
+DENSE, MIXTURE = "qwen2.5-1.5b", "qwen3-30b-a3b"
+
+# The same bits as llama.cpp's Q8_0, and a little fewer than its Q4_0 with a Q6_K head.
+LIKE_PEER = {
+    "int8:g32": ["--rule", "*=int8:g32"],
+    "int4, int6 head": ["--preset", "int4", "--rule", "*embed*=int6"],
+}
+
+
+def _ggufs(source: Path, llama_cpp: Path, work: Path) -> dict[str, Path]:
+    paths = {kind: work / f"{kind}.gguf" for kind in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")}
+    for kind, path in paths.items():
+        if kind == "BF16" and not path.exists():
+            tool("export", source, path, "--to", "gguf")
+        elif not path.exists():
+            execute(llama_cpp / "llama-quantize", paths["BF16"], path, kind)
+    return paths
+
+
+def _converted(source: Path, out: Path, *recipe: str) -> Path:
+    tool("convert", source, out, "--force", *recipe)
+    return out
+
+
+def _time_inference(source: Path, ggufs: dict[str, Path], settings: argparse.Namespace) -> None:
+    recipes = {preset: ["--preset", preset] for preset in settings.presets}
+    jobs: dict[str, Callable[[], inference.Rates]] = {}
+    models = settings.work / "models"
+    for name, recipe in (recipes | (LIKE_PEER if ggufs else {})).items():
+        model = _converted(source, models / name, *recipe)
+        jobs[name] = partial(inference.ours, model, settings.deep and name in LIKE_PEER)
+    for kind in ("Q8_0", "Q4_0") if ggufs else ():
+        peer = partial(inference.llama_bench, settings.llama_cpp, ggufs[kind], settings.deep)
+        jobs[f"llama.cpp {kind}"] = peer
+    inference.compare(f"Running {DENSE}", jobs, settings.rounds)
+    shutil.rmtree(models)
+
+
+def _time_experts(dense: Path, work: Path, rounds: int) -> None:
+    source = shaped_model(work, MIXTURE)
+    conversion.compare(
+        f"Converting {MIXTURE}", conversion.jobs_for(source, ["mixed"]), work, rounds
+    )
+    models = {
+        f"{DENSE} int4": _converted(dense, work / "models" / DENSE, "--preset", "int4"),
+        f"{MIXTURE} mixed": _converted(source, work / "models" / MIXTURE),
+    }
+    jobs: dict[str, Callable[[], inference.Rates]]
+    jobs = {name: partial(inference.ours, model, False) for name, model in models.items()}
+    inference.compare(f"Running {MIXTURE}", jobs, rounds)
+    shutil.rmtree(work / "models")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=BUILD / "bench", help="for the large files")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:2])
+    parser.add_argument("--presets", nargs="*", choices=PRESETS, default=PRESETS)
+    parser.add_argument("--llama-cpp", type=Path, help="the bin directory of a native build")
+    parser.add_argument("--deep", action="store_true", help="also decode after 4096 tokens")
+    settings = parser.parse_args()
+
+    work, llama_cpp = settings.work, settings.llama_cpp
+    source = shaped_model(work, DENSE)
+    ggufs = _ggufs(source, llama_cpp, work) if llama_cpp else {}
+    if "convert" in settings.parts:
+        jobs = conversion.jobs_for(source, settings.presets)
+        jobs |= conversion.peer_jobs(llama_cpp, ggufs) if ggufs else {}
+        conversion.compare(f"Converting {DENSE}", jobs, work, settings.rounds)
+    if "run" in settings.parts:
+        _time_inference(source, ggufs, settings)
+    if "experts" in settings.parts:
+        _time_experts(source, work, settings.rounds)
+
+
+if __name__ == "__main__":
+    main()
