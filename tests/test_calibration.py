@@ -1,0 +1,212 @@
+"""--calibrate, --target-size and recipe files."""
+
+import decoder
+import numpy as np
+import pytest
+import xxhash
+from checkpoints import (
+    UP,
+    by_name,
+    contents,
+    convert,
+    differing_files,
+    gaussian,
+    log_softmax,
+    logits,
+    read_json,
+    write_tensors,
+)
+from programs import tool, tool_json
+from tokenizers import Tokenizer
+
+from fixtures.tiny_models import write_json, write_model
+
+WORDS = "the a river stone light runs under over quickly, and 12 7 (while) it's we They. \n".split(
+    " "
+)
+
+
+def prose(words, seed):
+    return " ".join(np.random.default_rng(seed).choice(WORDS, words))
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(prose(1500, 0))
+    return tmp_path / "text.txt"
+
+
+def calibrate(source, out, text, *options):
+    return convert(
+        source, out, "--calibrate", text, "--context", 128, "--max-tokens", 2000, *options
+    )
+
+
+def mean_kl(model, source):
+    """On other text of the same kind."""
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokens = tokenizer.encode(prose(200, 1)).ids[:128]
+    p, q = (log_softmax(logits(path, tokens, "reference")) for path in (source, model))
+    return np.mean(np.sum(np.exp(p) * (p - q), axis=-1))
+
+
+@pytest.mark.parametrize(
+    ("family", "encoding"),
+    [
+        *[("llama", kind) for kind in ("int3:g32", "int4", "int6:g128", "int8", "unary:7")],
+        *[(family, "int4") for family in ("qwen2", "qwen3_moe", "qwen3_5_moe_text")],
+    ],
+)
+def test_calibration_lowers_the_divergence(tmp_path, text, family, encoding):
+    source = tmp_path / "source"
+    write_model(source, family, tokenizer=True)
+    recipe = ["--rule", f"*proj*={encoding}", "--rule", "*embed*=keep"]
+    plain = convert(source, tmp_path / "plain", *recipe)
+    calibrated = calibrate(source, tmp_path / "calibrated", text, *recipe)
+    assert mean_kl(calibrated, source) < 0.7 * mean_kl(plain, source)
+
+    # Nothing but the codes and scales differs, and the manifest still tells the truth.
+    assert tool_json("inspect", calibrated) == tool_json("inspect", plain)
+    measured = by_name(tool_json("verify", calibrated, "--source", source)["tensors"])
+    listed = read_json(calibrated / "manifest.json")["tensors"]
+    assert {n: t["sqnr_db"] for n, t in listed.items()} == {
+        n: t["sqnr_db"] for n, t in measured.items()
+    }
+
+
+def test_unary_rows_record_their_largest_magnitude(source, tmp_path, text):
+    out = calibrate(source, tmp_path / "out", text, "--rule", "*proj*=unary:200")
+    _, (magnitudes, _, _, largest) = decoder.load_parts(out)[UP]
+    np.testing.assert_array_equal(magnitudes.max(axis=1), largest)
+
+
+def test_manifest_names_the_text_however_it_was_saved(source, tmp_path, text):
+    out = calibrate(source, tmp_path / "out", text, "--preset", "int4")
+    recipe = read_json(out / "manifest.json")["recipe"]
+    expected = {"xxh3": xxhash.xxh3_64_hexdigest(text.read_bytes()), "tokens": 2000, "context": 128}
+    assert (recipe["method"], recipe["calibration"]) == ("calibrated", expected)
+
+    text.write_text(text.read_text(), encoding="utf-8-sig", newline="\r\n")
+    again = calibrate(source, tmp_path / "again", text, "--preset", "int4")
+    assert not differing_files(contents(out), contents(again))
+
+
+def test_experts_that_the_text_never_reaches_are_listed_and_searched(tmp_path, text):
+    source = tmp_path / "source"
+    write_model(source, "qwen3_moe", tokenizer=True, num_experts=9, num_experts_per_tok=1)
+    result = tool("convert", source, tmp_path / "out", "--calibrate", text, "--max-tokens", 4)
+    line = next(line for line in result.stderr.splitlines() if "layers.0.mlp.experts" in line)
+    listed = [int(word) for word in line.split("reaches ")[1].split(", ")[:-1]]
+    name = "model.layers.0.mlp.experts.down_proj.weight"
+    ours, searched = (
+        decoder.decode(out)[name] for out in (tmp_path / "out", convert(source, tmp_path / "plain"))
+    )
+    assert listed == [e for e in range(9) if np.array_equal(ours[e], searched[e])]
+    assert 5 <= len(listed) < 9
+
+
+def test_singular_moments_and_dead_rows(tmp_path, text):
+    source = tmp_path / "source"
+    tensors = write_model(source, "llama", tokenizer=True)
+    tensors["model.layers.0.input_layernorm.weight"][:] = 0
+    tensors[UP][::2] = 0
+    write_tensors(source, tensors)
+    text.write_text("a" + " a" * 300)
+    out = convert(source, tmp_path / "out", "--preset", "int4", "--calibrate", text)
+    tool("verify", out, "--source", source, "--min-sqnr", 10)
+    assert not decoder.decode(out)[UP][::2].any()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "fewer than two"), ("words".encode("utf-16"), "UTF-16"), (b"caf\xe9 au lait", "UTF-8")],
+)
+def test_unusable_text(source, tmp_path, text, content, message):
+    text.write_bytes(content)
+    result = tool("convert", source, tmp_path / "out", "--calibrate", text, code=3)
+    assert message in result.stderr and text.name in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_nan_is_named_before_it_spreads(tmp_path, text):
+    source = tmp_path / "source"
+    tensors = write_model(source, "llama", tokenizer=True)
+    tensors[UP][3, 5] = np.nan
+    write_tensors(source, tensors)
+    result = tool("convert", source, tmp_path / "out", "--calibrate", text, code=3)
+    assert f"{UP} holds NaN at [3, 5]" in result.stderr
+
+
+@pytest.mark.parametrize("size", [290_000, 333_333, 400_000, 520_000])
+def test_budget_is_met_within_one_percent(source, tmp_path, size):
+    result = tool_json("convert", source, tmp_path / "out", "--target-size", size)
+    assert 0.99 * size <= result["bytes"] <= size
+    assert tool_json("inspect", tmp_path / "out")["bytes"] == result["bytes"]
+
+
+def test_budget_in_bits_and_units(source, tmp_path):
+    def plan(*options):
+        return tool_json("convert", source, tmp_path / "out", "--dry-run", *options)
+
+    assert 4.95 <= plan("--target-bits", 5)["bits_per_weight"] <= 5
+    assert plan("--target-size", "0.35MB")["bytes"] == plan("--target-size", 350_000)["bytes"]
+    assert plan("--target-size", "350 KiB")["bytes"] == plan("--target-size", 358_400)["bytes"]
+    pinned = by_name(plan("--target-bits", 5, "--rule", f"{UP}=fp8")["tensors"])
+    assert pinned[UP]["encoding"] == "fp8"
+    for wrong in ["big", "-5MB", "5MBs", "0", "nan"]:
+        tool("convert", source, tmp_path / "out", "--target-size", wrong, code=2)
+
+
+def test_impossible_budget_names_the_smallest(source, tmp_path):
+    message = tool("convert", source, tmp_path / "out", "--target-size", "1kB", code=2).stderr
+    smallest = int(message.split("the smallest is ")[1].split()[0])
+    tool("convert", source, tmp_path / "out", "--target-size", smallest - 1, code=2)
+    assert (
+        tool_json("convert", source, tmp_path / "out", "--target-size", smallest)["bytes"]
+        == smallest
+    )
+
+
+def test_budget_follows_the_measured_effect(tmp_path, text):
+    """One layer's block is made to matter, and the other's not, which no name or weight shows."""
+    source = tmp_path / "source"
+    tensors = write_model(source, "llama", tokenizer=True)
+    for loud in (0, 1):
+        gains = {f"model.layers.{i}.mlp.down_proj.weight": 2 if i == loud else 0.02 for i in (0, 1)}
+        write_tensors(
+            source, tensors | {n: tensors[n].astype(np.float32) * g for n, g in gains.items()}
+        )
+        options = ["--dry-run", "--target-bits", 5, "--calibrate", text]
+        plan = by_name(tool_json("convert", source, tmp_path / "out", *options)["tensors"])
+        sizes = [plan[f"model.layers.{i}.mlp.up_proj.weight"]["bytes"] for i in (loud, 1 - loud)]
+        assert sizes[0] > 1.3 * sizes[1]
+
+
+def test_overflow_under_a_budget_names_the_rule(tmp_path):
+    source = write_tensors(tmp_path / "source", {UP: gaussian(8, 64) * 1e12, "w": gaussian(64, 64)})
+    result = tool("convert", source, tmp_path / "out", "--target-bits", 4, code=3)
+    assert f"--rule '{UP}=keep'" in result.stderr
+    tool("convert", source, tmp_path / "out", "--target-bits", 7, "--rule", f"{UP}=keep")
+
+
+def test_saved_recipe_gives_the_same_model(tmp_path):
+    names = ["a[0].weight", "a0.weight", "b*=c.weight", "b\\?.weight"]
+    source = write_tensors(tmp_path / "source", {n: gaussian(32, 128, seed=len(n)) for n in names})
+    recipe = tmp_path / "recipe.json"
+    options = ["--target-bits", 5.1, "--method", "rtn", "--save-recipe", recipe]
+    first = convert(source, tmp_path / "first", *options)
+    second = convert(source, tmp_path / "second", "--recipe", recipe)
+    assert not differing_files(contents(first), contents(second))
+    changed = tool_json(
+        "convert", source, tmp_path / "third", "--recipe", recipe, "--rule", "a0*=fp8"
+    )
+    assert by_name(changed["tensors"])["a0.weight"]["encoding"] == "fp8"
+
+
+@pytest.mark.parametrize(
+    "content", [{}, {"rules": [1]}, {"rules": ["*=int7"]}, {"rules": [], "preset": "x"}]
+)
+def test_unusable_recipe(source, tmp_path, content):
+    write_json(tmp_path / "recipe.json", content)
+    result = tool("convert", source, tmp_path / "out", "--recipe", tmp_path / "recipe.json", code=3)
+    assert "recipe.json" in result.stderr
