@@ -49,6 +49,7 @@ set(simd_sources ${sources})
 list(FILTER simd_sources INCLUDE REGEX "/simd/[^/]*$")
 list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
 
+include(verify/page/embed.cmake)
 add_library(requant STATIC ${sources})
 target_link_libraries(requant PUBLIC PkgConfig::LIBS OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 

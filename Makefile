@@ -42,7 +42,9 @@ demo:
 	$(VENV)/bin/hf download $(DEMO_MODEL) --local-dir $(DEMO_SOURCE) \
 		--include '*.json' --include '*.jinja' --include '*.safetensors'
 	$(BUILD)/bin/requant-convert $(DEMO_SOURCE) $(DEMO_OUTPUT) --preset $(DEMO_PRESET) --force
-	$(BUILD)/bin/requant-verify $(DEMO_OUTPUT) --source $(DEMO_SOURCE) --kernels
+	$(BUILD)/bin/requant-verify $(DEMO_OUTPUT) --source $(DEMO_SOURCE) --kernels \
+		--text fixtures/demo.txt --report $(DEMO_OUTPUT).html
+	@echo "The report is in $(DEMO_OUTPUT).html"
 	$(BUILD)/bin/requant-run $(DEMO_OUTPUT) --temperature 0 -n 100 -p "$(DEMO_QUESTION)"
 
 test-builds:

@@ -15,7 +15,7 @@ packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson
 case $group in
 demo) ;;
 bench) packages+=(libcmocka-dev) ;;
-test) packages+=(libcmocka-dev strace) ;;
+test) packages+=(libcmocka-dev strace chromium) ;;
 lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev) ;;
 esac
 

@@ -30,11 +30,36 @@ bool rq_report_failure(rq_report *report, rq_failure failure, rq_error *error, c
 
 static int by_subject(const void *left, const void *right) {
     const rq_failure *a = left, *b = right;
-    const int order = strcmp(a->check, b->check);
+    int order = strcmp(a->check, b->check);
+    if (!order && strcmp(a->check, "min-sqnr") == 0)
+        order = rq_largest_first(-a->value, -b->value);
     return order ? order : strverscmp(a->message, b->message);
 }
 
 void rq_report_sort(rq_report *report) {
     if (report->failure_count)
         qsort(report->failures, report->failure_count, sizeof(rq_failure), by_subject);
+}
+
+static int by_tensor(const void *key, const void *entry) {
+    const rq_tensor *a = key, *b = ((const rq_tensor_error *)entry)->tensor;
+    return (a > b) - (a < b);
+}
+
+rq_tensor_error *rq_report_find(const rq_report *report, const rq_tensor *tensor) {
+    return bsearch(tensor, report->tensors, report->tensor_count, sizeof *report->tensors,
+                   by_tensor);
+}
+
+const char *rq_report_verdict(const rq_report *report) {
+    if (report->failure_count)
+        return "failed";
+    if (!report->model)
+        return "passed every check";
+    const double kl = report->model->kl_mean.value;
+    return kl == 0     ? "predicts exactly as its source does"
+           : kl < 0.01 ? "very close to its source"
+           : kl < 0.1  ? "close to its source, with a small loss"
+           : kl < 1    ? "clearly worse than its source"
+                       : "far from its source";
 }

@@ -1,8 +1,11 @@
 /* What the checks found. A check that finds a fault still succeeds: it records a failure here. */
 #pragma once
 
+#include <math.h>
+
 #include "base/arena.h"
 #include "base/text.h"
+#include "formats/checkpoint.h"
 #include "quant/stats.h"
 
 typedef struct rq_failure {
@@ -14,8 +17,15 @@ typedef struct rq_failure {
 } rq_failure;
 
 typedef struct rq_tensor_error {
-    const rq_tensor *tensor;
+    const rq_tensor *tensor, *original;
     rq_stats stats;
+    size_t worst_expert;
+    rq_stats worst; /* that expert's, in a stack */
+
+    /* With a text: what it does to the source when it alone is swapped in. */
+    rq_stats output;     /* of its product */
+    double stream_error; /* as rq_relative_error, right after its block */
+    double kl_share;     /* an estimate; the shares add up to 1 */
 } rq_tensor_error;
 
 typedef struct rq_kernel_error {
@@ -23,16 +33,64 @@ typedef struct rq_kernel_error {
     double error, tolerance; /* the worst tensor's squared error, over its squared values */
 } rq_kernel_error;
 
+typedef struct rq_estimate {
+    double value, standard_error;
+} rq_estimate;
+
+typedef struct rq_layer_error {
+    double drift; /* of the residual stream after it, as a fraction of each token's norm */
+    bool routed;
+    double rerouted; /* the fraction of tokens that reach another set of experts */
+} rq_layer_error;
+
+/* A place where the two models disagree, as text. */
+typedef struct rq_position {
+    size_t index; /* of the last token read */
+    double kl;
+    const char *before, *next, *source_choice, *model_choice;
+} rq_position;
+
+typedef struct rq_advice {
+    const char *rule; /* GLOB=ENCODING, with no quote in it */
+    uint64_t added_bytes;
+    double kl_saved; /* an estimate */
+} rq_advice;
+
+enum { RQ_KL_BINS = 40, RQ_WORST_POSITIONS = 8, RQ_MAX_ADVICE = 5 };
+
+/* Where a bin of the histogram starts. The first and the last bin also take what lies beyond. */
+static inline double rq_kl_bin_start(size_t bin) {
+    return pow(10, (double)bin / 4 - 8);
+}
+
+/* How the model's predictions of a text differ from the source's. */
+typedef struct rq_model_error {
+    const char *device;
+    size_t text_tokens, context, skip, sampled_tokens;
+    size_t tokens; /* that are scored */
+    rq_estimate kl_mean, kl_median, kl_p99, top1_agreement, perplexity, source_perplexity;
+    size_t histogram[RQ_KL_BINS];
+    rq_position worst[RQ_WORST_POSITIONS];
+    size_t worst_count;
+    rq_layer_error *layers;
+    size_t layer_count;
+    rq_tensor_error **ranking; /* those with a share, largest first */
+    size_t ranked_count;
+    rq_advice advice[RQ_MAX_ADVICE];
+    size_t advice_count;
+} rq_model_error;
+
 /* Starts zeroed. Release it with rq_arena_free. */
 typedef struct rq_report {
     rq_arena arena;
     size_t file_count; /* whose hashes were checked */
     rq_failure *failures;
     size_t failure_count;
-    rq_tensor_error *tensors;
+    rq_tensor_error *tensors; /* in the model's order */
     size_t tensor_count;
     rq_kernel_error *kernels;
     size_t kernel_count;
+    rq_model_error *model; /* NULL unless a text was measured */
 } rq_report;
 
 /* Safe on any number of threads. The failure's strings must outlive the report. */
@@ -42,3 +100,14 @@ bool rq_report_failure(rq_report *report, rq_failure failure, rq_error *error, c
 
 /* Puts the failures in an order that does not depend on which thread found them. */
 void rq_report_sort(rq_report *report);
+
+/* The entry of one of the model's tensors, or NULL if it was not compared. */
+rq_tensor_error *rq_report_find(const rq_report *report, const rq_tensor *tensor);
+
+/* The findings in a few words. */
+const char *rq_report_verdict(const rq_report *report);
+
+/* For qsort. A NaN counts as the largest of all. */
+static inline int rq_largest_first(double a, double b) {
+    return isnan(a) || isnan(b) ? !isnan(a) - !isnan(b) : (a < b) - (a > b);
+}

@@ -1,6 +1,7 @@
 #include "verify/tensors.h"
 
 #include <math.h>
+#include <stdio.h>
 
 #include "base/parallel.h"
 #include "formats/names.h"
@@ -15,11 +16,20 @@ static rq_failure failure_of(const char *check, const rq_tensor *tensor) {
     return (rq_failure){check, rq_path_name(rq_tensor_path(tensor)), .tensor = tensor->name};
 }
 
-static bool measure(const rq_tensor *const pair[2], rq_stats *stats, rq_error *error) {
+static void keep_worst(rq_tensor_error *entry, size_t expert, const rq_stats *stats) {
+    if (!expert || rq_largest_first(-rq_sqnr_db(stats), -rq_sqnr_db(&entry->worst)) < 0) {
+        entry->worst_expert = expert;
+        entry->worst = *stats;
+    }
+}
+
+static bool measure(rq_tensor_error *entry, rq_error *error) {
+    const rq_tensor *const pair[] = {entry->original, entry->tensor};
     const rq_tiling tiling = rq_tiling_of(&pair[0]->shape, pair[0]->encoding, pair[1]->encoding);
     const size_t strip_rows = rq_min(rq_strip_rows(rq_plain_encoding(RQ_F32)), tiling.matrix_rows);
     const rq_isa isa = rq_isa_best();
     rq_scratch stored[2] = {0}, values[2] = {0};
+    rq_stats matrix_stats = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < tiling.count; i++) {
         const rq_window window = rq_tiling_window(&tiling, i);
@@ -36,7 +46,12 @@ static bool measure(const rq_tensor *const pair[2], rq_stats *stats, rq_error *e
             }
             rq_measure(&band_stats, values[0].data, values[1].data, strip.rows, strip.cols, isa);
         }
-        rq_stats_add(stats, &band_stats);
+        rq_stats_add(&entry->stats, &band_stats);
+        rq_stats_add(&matrix_stats, &band_stats);
+        if (window.first_row + window.rows == window.matrix_rows) {
+            keep_worst(entry, window.matrix, &matrix_stats);
+            matrix_stats = (rq_stats){0};
+        }
     }
     for (int side = 0; side < 2; side++) {
         free(stored[side].data);
@@ -48,16 +63,15 @@ static bool measure(const rq_tensor *const pair[2], rq_stats *stats, rq_error *e
 /* Floats cannot compare large integers or the infinities of a mask, so bytes settle those. */
 static bool compare_tensor(void *context, size_t index, rq_error *error) {
     struct job *job = context;
-    rq_stats *stats = &job->report->tensors[index].stats;
-    const rq_tensor *tensor = job->report->tensors[index].tensor;
-    const rq_tensor *original =
-        job->source ? rq_checkpoint_find_tied(job->source, tensor->name) : tensor;
+    rq_tensor_error *entry = &job->report->tensors[index];
+    rq_stats *stats = &entry->stats;
+    const rq_tensor *tensor = entry->tensor, *original = entry->original;
     const bool real = rq_encoding_is_real(tensor->encoding);
     bool identical = false;
     if ((!real || rq_may_be_infinite(tensor)) &&
         !rq_tensors_identical(original, tensor, &identical, error))
         return false;
-    if (!identical && !measure((const rq_tensor *[]){original, tensor}, stats, error))
+    if (!identical && !measure(entry, error))
         return false;
     rq_progress_add(&job->progress, rq_tensor_bytes(tensor));
 
@@ -83,7 +97,7 @@ static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpo
                                  "%s is %s, and %s in the source", tensor->name,
                                  rq_shape_label(&tensor->shape).text,
                                  rq_shape_label(&original->shape).text);
-    report->tensors[report->tensor_count++].tensor = tensor;
+    report->tensors[report->tensor_count++] = (rq_tensor_error){tensor, .original = original};
     return true;
 }
 
@@ -118,13 +132,18 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
 
 bool rq_verify_min_sqnr(rq_report *report, double limit, rq_error *error) {
     for (size_t i = 0; i < report->tensor_count; i++) {
-        rq_failure failure = failure_of("min-sqnr", report->tensors[i].tensor);
+        const rq_tensor_error *entry = &report->tensors[i];
+        const bool stack = rq_is_expert_stack(entry->tensor);
+        char expert[48] = "";
+        if (stack)
+            snprintf(expert, sizeof expert, " in expert %zu", entry->worst_expert);
+        rq_failure failure = failure_of("min-sqnr", entry->tensor);
         failure.measured = true;
-        failure.value = rq_sqnr_db(&report->tensors[i].stats);
+        failure.value = rq_sqnr_db(stack ? &entry->worst : &entry->stats);
         failure.limit = limit;
         if (!(failure.value >= limit) &&
-            !rq_report_failure(report, failure, error, "%s has %.2f dB, below the limit of %g",
-                               failure.tensor, failure.value, limit))
+            !rq_report_failure(report, failure, error, "%s has %.2f dB%s, below the limit of %g",
+                               failure.tensor, failure.value, expert, limit))
             return false;
     }
     return true;

@@ -1,0 +1,192 @@
+"""requant-verify --report, as a headless browser shows it."""
+
+import html
+import json
+import re
+import shutil
+
+import pytest
+from checkpoints import UP, convert, gaussian, read_json, write_tensors
+from programs import execute, tool, tool_json
+
+from fixtures.tiny_models import write_json, write_model
+
+CHROMIUM = shutil.which("chromium")
+needs_browser = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
+
+MARKUP = "</script><script>document.title='ran'</script><img src=x><!--\x1b[31m\u202e"
+SHOWN = MARKUP.replace("\x1b", r"\u{1b}").replace("\u202e", r"\u{202e}")
+
+LISTENER = """<script>
+const errors = [];
+for (const type of ["error", "securitypolicyviolation"])
+  addEventListener(type, (event) => errors.push(event.message ?? type), true);
+</script>"""
+
+# Uses the page as a reader would, and leaves what it saw in the document.
+READER = """<script>
+const all = (selector) => [...document.querySelectorAll(selector)];
+const texts = (selector) => all(selector).map((node) => node.textContent);
+const names = () => texts("#tensors td:first-child");
+const cells = () =>
+  all(".map i").map((cell) => [cell.title, getComputedStyle(cell).backgroundColor]);
+const seen = {
+  sections: all("section").map((node) => node.id),
+  verdict: texts("h1")[0],
+  figures: texts("dt + dd"),
+  failures: texts("#failures li"),
+  rules: texts("#advice pre"),
+  positions: texts("#positions td:nth-child(2)"),
+  bars: all("#drift rect").map((bar) => bar.getBBox().height),
+  cells: cells(),
+  names: names(),
+  text: texts("main")[0],
+  title: document.title,
+  elements: all("script, img").length,
+  paper: getComputedStyle(document.body).backgroundColor,
+  overflows: document.documentElement.scrollWidth > innerWidth,
+};
+const weights = all("#tensors button").find((button) => button.textContent === "Weights");
+seen.sorted = [0, 1].map(() => (weights?.click(), names()));
+for (const choice of all("select")) {
+  choice.selectedIndex = choice.length - 1;
+  choice.dispatchEvent(new Event("change"));
+  seen.weight_cells = cells();
+}
+addEventListener("load", () => (document.body.textContent = JSON.stringify({ errors, ...seen })));
+</script>"""
+
+
+def read_page(page, *flags):
+    content = page.read_text(encoding="utf-8").replace("<style>", f"{LISTENER}<style>", 1)
+    copy = page.with_name("read.html")
+    copy.write_text(content.replace("</body>", f"{READER}</body>"), encoding="utf-8")
+    command = [
+        CHROMIUM,
+        "--headless",
+        "--no-sandbox",  # it has none for root
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={page.parent / 'profile'}",
+        *flags,
+    ]
+    document = execute([*command, "--dump-dom", copy.as_uri()]).stdout
+    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", document, re.DOTALL)[1]))
+    assert seen["errors"] == []
+    assert seen["elements"] == 4, "the page's two scripts, and the two above"
+    assert not re.search(r"undefined|null|NaN%|\[object", seen["text"])
+    assert not seen["overflows"]
+    return seen
+
+
+@pytest.fixture
+def page(tmp_path):
+    return tmp_path / "report.html"
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("A ferry crossed the river every twenty minutes. " * 4, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def marked(source, text):
+    """A source with markup and escapes in a tensor's name, and as a token that fills the text."""
+    tensors = write_model(source, "llama", tokenizer=True)
+    write_tensors(source, tensors | {f"model.layers.0.{MARKUP}.weight": gaussian(8, 64)})
+    tokenizer = read_json(source / "tokenizer.json")
+    last = tokenizer["added_tokens"][-1]
+    tokenizer["added_tokens"].append(last | {"id": last["id"] + 1, "content": MARKUP})
+    write_json(source / "tokenizer.json", tokenizer)
+    text.write_text(MARKUP * 12, encoding="utf-8")
+    return source
+
+
+@pytest.mark.slow
+@needs_browser
+def test_page_shows_the_report(tmp_path, text, page):
+    source = tmp_path / "source"
+    write_model(source, "qwen3_moe", tokenizer=True)
+    model = convert(source, tmp_path / "int4", "--preset", "int4")
+    words = ["--source", source, "--text", text, "--kernels", "--device", "cpu", "--report", page]
+    report = tool_json("verify", model, *words)
+    found, seen = report["model"], read_page(page)
+    expected = "figures advice heat drift histogram routing positions sizes kernels tensors"
+    assert seen["sections"] == expected.split()
+    assert seen["verdict"] == report["verdict"]
+    assert "cpu back end" in seen["text"]
+    assert float(seen["figures"][0]) == pytest.approx(found["kl_mean"], rel=5e-3)
+    assert seen["rules"] == [" ".join(f"--rule '{item['rule']}'" for item in found["advice"])]
+    drifts = [layer["drift"] for layer in found["layers"]]
+    assert seen["bars"] == pytest.approx([seen["bars"][0] * d / drifts[0] for d in drifts], 1e-3)
+
+    colours = {title.split(",")[0]: colour for title, colour in seen["cells"]}
+    ranked = [name for name in found["ranking"] if name.startswith("model.layers.")]
+    assert colours.keys() == set(ranked)
+    lightness = [float(re.match(r"oklab\((\S+)", colours[name])[1]) for name in ranked]
+    assert lightness == sorted(lightness)
+    assert lightness[0] < lightness[-1] - 0.3
+    assert all(title.endswith(" dB") for title, _ in seen["weight_cells"])
+
+    assert seen["names"][: len(found["ranking"])] == found["ranking"]
+    sqnr = {tensor["name"]: tensor["sqnr_db"] or float("inf") for tensor in report["tensors"]}
+    rising, falling = ([sqnr[name] for name in names] for names in seen["sorted"])
+    assert rising == falling[::-1] == sorted(sqnr.values())
+
+    dark = read_page(page, "--force-dark-mode", "--blink-settings=preferredColorScheme=0")
+    assert (seen["paper"], dark["paper"]) == ("rgb(255, 255, 255)", "rgb(20, 23, 28)")
+
+
+@pytest.mark.slow
+@needs_browser
+def test_markup_stays_text_in_the_page(marked, text, page, tmp_path):
+    model = convert(marked, tmp_path / "out")
+    words = ["--source", marked, "--text", text, "--min-sqnr", 99, "--report", page]
+    tool("verify", model, *words, code=1)
+    seen = read_page(page)
+    assert (seen["verdict"], seen["title"]) == ("failed", "source: failed")
+    assert f"model.layers.0.{SHOWN}.weight" in seen["names"]
+    for part in (seen["failures"], seen["positions"], [title for title, _ in seen["cells"]]):
+        assert any(SHOWN in item for item in part)
+
+
+def test_markup_stays_text_in_the_terminal_and_the_file(marked, text, page, tmp_path):
+    model = convert(marked, tmp_path / "out")
+    words = ["--source", marked, "--text", text, "--min-sqnr", 99, "--report", page]
+    result = tool("verify", model, *words, code=1)
+    assert "\x1b" not in result.stdout + result.stderr
+    assert r"<!--\x1b[31m" in result.stdout
+    content = page.read_text(encoding="utf-8")
+    assert content.count("<script") == content.count("</script") == 2
+    assert re.findall(r"https?://[^\"]*", content) == ["http://www.w3.org/2000/svg"]
+
+
+@pytest.mark.slow
+@needs_browser
+@pytest.mark.parametrize("case", ["no text", "nan", "damaged"])
+def test_page_with_less_to_show(source, converted, text, page, case):
+    if case == "nan":
+        tensors = write_model(source, "llama", tokenizer=True)
+        write_tensors(source, tensors | {UP: tensors[UP] * float("nan")})
+    if case == "damaged":
+        (converted / "layer00.safetensors").unlink()
+    words = ["--source", source, "--report", page, *["--text", text] * (case == "nan")]
+    report = tool_json("verify", converted, *words, code=int(case != "no text"))
+    seen = read_page(page)
+    assert seen["verdict"] == report["verdict"]
+    assert seen["failures"] == [f"{f['check']} {f['message']}" for f in report["failures"]]
+    assert ("heat" in seen["sections"]) == (case != "damaged")
+    assert seen["figures"][:4] == ["not finite"] * 4 * (case == "nan")
+
+
+def test_an_error_leaves_the_earlier_page(converted, page, tmp_path):
+    page.write_text("earlier")
+    tool("verify", converted, "--source", tmp_path / "nowhere", "--report", page, code=3)
+    assert [path.read_text() for path in tmp_path.glob("report*")] == ["earlier"]
+
+
+def test_unwritable_page_is_an_error(converted, tmp_path):
+    for page in (tmp_path / "nowhere" / "report.html", "/dev/full"):
+        assert str(page) in tool_json("verify", converted, "--report", page, code=3)["error"]

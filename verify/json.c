@@ -1,0 +1,131 @@
+#include "verify/json.h"
+
+#include <stdio.h>
+
+#include "formats/manifest.h"
+#include "verify/tensors.h"
+
+static void add_checkpoint(rq_json_builder *json, const char *key,
+                           const rq_checkpoint *checkpoint) {
+    if (!checkpoint)
+        return;
+    cJSON *item = rq_json_add_object(json, json->root, key);
+    rq_json_add_string(json, item, "name", checkpoint->name);
+    rq_json_add_string(json, item, "format", checkpoint->format);
+    rq_json_add_uint(json, item, "bytes", rq_checkpoint_bytes(checkpoint));
+    rq_json_add_uint(json, item, "parameters", rq_checkpoint_parameters(checkpoint));
+}
+
+static void add_failure(rq_json_builder *json, cJSON *item, const rq_failure *failure) {
+    rq_json_add_string(json, item, "check", failure->check);
+    rq_json_add_string(json, item, "file", failure->file);
+    rq_json_add_string(json, item, "tensor", failure->tensor);
+    rq_json_add_number(json, item, "value", failure->measured ? failure->value : NAN);
+    rq_json_add_number(json, item, "limit", failure->measured ? failure->limit : NAN);
+    rq_json_add_string(json, item, "message", failure->message);
+}
+
+static void add_tensor(rq_json_builder *json, cJSON *item, const rq_tensor_error *entry) {
+    rq_json_add_string(json, item, "name", entry->tensor->name);
+    rq_json_add_string(json, item, "encoding", rq_tensor_label(entry->tensor).text);
+    rq_json_add_uint(json, item, "bytes", rq_tensor_bytes(entry->tensor));
+    rq_json_add_bool(json, item, "exact", entry->stats.noise == 0);
+    rq_stats_to_json(json, item, &entry->stats);
+    if (rq_is_expert_stack(entry->tensor) && entry->stats.noise != 0) {
+        rq_json_add_uint(json, item, "worst_expert", entry->worst_expert);
+        rq_json_add_number(json, item, "worst_expert_sqnr_db", rq_sqnr_db(&entry->worst));
+    }
+    if (entry->output.noise != 0)
+        rq_json_add_number(json, item, "output_sqnr_db", rq_sqnr_db(&entry->output));
+    if (entry->stream_error != 0)
+        rq_json_add_number(json, item, "stream_error", sqrt(entry->stream_error));
+    if (entry->kl_share != 0)
+        rq_json_add_number(json, item, "kl_share", entry->kl_share);
+}
+
+static void add_estimate(rq_json_builder *json, cJSON *parent, const char *key,
+                         rq_estimate estimate) {
+    char error_key[64];
+    snprintf(error_key, sizeof error_key, "%s_se", key);
+    rq_json_add_number(json, parent, key, estimate.value);
+    rq_json_add_number(json, parent, error_key, estimate.standard_error);
+}
+
+static void add_positions(rq_json_builder *json, cJSON *parent, const rq_model_error *found) {
+    cJSON *histogram = rq_json_add_array(json, parent, "kl_histogram");
+    for (size_t bin = 0; bin < RQ_KL_BINS; bin++) {
+        cJSON *item = rq_json_add_object(json, histogram, NULL);
+        rq_json_add_number(json, item, "from", rq_kl_bin_start(bin));
+        rq_json_add_uint(json, item, "count", found->histogram[bin]);
+    }
+    cJSON *worst = rq_json_add_array(json, parent, "worst_positions");
+    for (const rq_position *at = found->worst; at < found->worst + found->worst_count; at++) {
+        cJSON *item = rq_json_add_object(json, worst, NULL);
+        rq_json_add_uint(json, item, "index", at->index);
+        rq_json_add_number(json, item, "kl", at->kl);
+        rq_json_add_string(json, item, "before", at->before);
+        rq_json_add_string(json, item, "next", at->next);
+        rq_json_add_string(json, item, "source_choice", at->source_choice);
+        rq_json_add_string(json, item, "model_choice", at->model_choice);
+    }
+}
+
+static void add_causes(rq_json_builder *json, cJSON *parent, const rq_model_error *found) {
+    cJSON *layers = rq_json_add_array(json, parent, "layers");
+    for (size_t i = 0; i < found->layer_count; i++) {
+        cJSON *item = rq_json_add_object(json, layers, NULL);
+        rq_json_add_number(json, item, "drift", found->layers[i].drift);
+        if (found->layers[i].routed)
+            rq_json_add_number(json, item, "rerouted", found->layers[i].rerouted);
+    }
+    cJSON *ranking = rq_json_add_array(json, parent, "ranking");
+    for (size_t i = 0; i < found->ranked_count; i++)
+        rq_json_add_string(json, ranking, NULL, found->ranking[i]->tensor->name);
+    cJSON *advice = rq_json_add_array(json, parent, "advice");
+    for (size_t i = 0; i < found->advice_count; i++) {
+        cJSON *item = rq_json_add_object(json, advice, NULL);
+        rq_json_add_string(json, item, "rule", found->advice[i].rule);
+        rq_json_add_uint(json, item, "added_bytes", found->advice[i].added_bytes);
+        rq_json_add_number(json, item, "kl_saved", found->advice[i].kl_saved);
+    }
+}
+
+static void add_model(rq_json_builder *json, const rq_model_error *found) {
+    cJSON *item = rq_json_add_object(json, json->root, "model");
+    rq_json_add_string(json, item, "device", found->device);
+    rq_json_add_uint(json, item, "tokens", found->tokens);
+    rq_json_add_uint(json, item, "text_tokens", found->text_tokens);
+    rq_json_add_uint(json, item, "sampled_tokens", found->sampled_tokens);
+    rq_json_add_uint(json, item, "context", found->context);
+    rq_json_add_uint(json, item, "skip", found->skip);
+    add_estimate(json, item, "kl_mean", found->kl_mean);
+    add_estimate(json, item, "kl_median", found->kl_median);
+    add_estimate(json, item, "kl_p99", found->kl_p99);
+    add_estimate(json, item, "top1_agreement", found->top1_agreement);
+    add_estimate(json, item, "perplexity", found->perplexity);
+    add_estimate(json, item, "source_perplexity", found->source_perplexity);
+    add_positions(json, item, found);
+    add_causes(json, item, found);
+}
+
+void rq_report_to_json(rq_json_builder *json, const rq_report *report, const rq_checkpoint *model,
+                       const rq_checkpoint *source) {
+    rq_json_add_string(json, json->root, "verdict", rq_report_verdict(report));
+    add_checkpoint(json, "checkpoint", model);
+    add_checkpoint(json, "source", source);
+    cJSON *failures = rq_json_add_array(json, json->root, "failures");
+    for (size_t i = 0; i < report->failure_count; i++)
+        add_failure(json, rq_json_add_object(json, failures, NULL), &report->failures[i]);
+    cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
+    for (size_t i = 0; i < report->tensor_count; i++)
+        add_tensor(json, rq_json_add_object(json, tensors, NULL), &report->tensors[i]);
+    cJSON *kernels = report->kernel_count ? rq_json_add_array(json, json->root, "kernels") : NULL;
+    for (size_t i = 0; i < report->kernel_count; i++) {
+        cJSON *item = rq_json_add_object(json, kernels, NULL);
+        rq_json_add_string(json, item, "name", report->kernels[i].name.text);
+        rq_json_add_number(json, item, "error", report->kernels[i].error);
+        rq_json_add_number(json, item, "tolerance", report->kernels[i].tolerance);
+    }
+    if (report->model)
+        add_model(json, report->model);
+}

@@ -1,0 +1,145 @@
+#include "verify/model.h"
+
+#include <string.h>
+
+#include "verify/advice.h"
+#include "verify/passes.h"
+#include "verify/scores.h"
+#include "verify/tokens.h"
+
+enum { DEFAULT_CONTEXT = 512 };
+
+static bool have_same_layers(const rq_model *a, const rq_model *b) {
+    const rq_architecture *x = &a->architecture, *y = &b->architecture;
+    bool same = x->layers == y->layers && x->hidden == y->hidden &&
+                x->vocabulary == y->vocabulary && x->candidates == y->candidates &&
+                x->mixture.routes == y->mixture.routes;
+    for (size_t i = 0; same && i < x->layers; i++) {
+        const rq_layer *ours = &a->weights.layers[i], *theirs = &b->weights.layers[i];
+        same = ours->slot_count == theirs->slot_count;
+        for (size_t j = 0; same && j < ours->slot_count; j++) {
+            const rq_tensor *left = a->weights.slots[ours->first_slot + j].tensor;
+            const rq_tensor *right = b->weights.slots[theirs->first_slot + j].tensor;
+            same =
+                strcmp(left->name, right->name) == 0 && rq_shape_equal(&left->shape, &right->shape);
+        }
+    }
+    return same;
+}
+
+static bool is_near(float a, float b) {
+    return fabsf(a - b) <= 1e-4f * fabsf(b);
+}
+
+static bool have_same_constants(const rq_architecture *a, const rq_architecture *b) {
+    bool same = is_near(a->norm_epsilon, b->norm_epsilon) && is_near(a->rope_gain, b->rope_gain) &&
+                a->rotary_dim == b->rotary_dim && a->mixture.renormalize == b->mixture.renormalize;
+    for (size_t i = 0; same && i < a->rotary_dim / 2; i++)
+        same = is_near(a->rope_frequencies[i], b->rope_frequencies[i]);
+    return same;
+}
+
+/* Leaves `pair->model` NULL where a failure takes the place of the measurement. */
+static bool open_models(rq_pair *pair, const rq_checkpoint *model, const rq_checkpoint *source,
+                        size_t context, rq_error *error) {
+    const rq_failure failure = {.check = "architecture"};
+    rq_error cause;
+    if (!(pair->source = rq_model_open(source, context, &cause)) ||
+        !(pair->model = rq_model_open(model, context, &cause))) {
+        /* An error would hide the failures that name each tensor at fault. */
+        if (pair->report->failure_count && cause.status != RQ_BAD_USAGE)
+            return rq_report_failure(pair->report, failure, error, "%s", cause.message);
+        *error = cause;
+        return false;
+    }
+    if (!have_same_layers(pair->model, pair->source)) {
+        rq_model_close(pair->model);
+        pair->model = NULL;
+        return rq_report_failure(pair->report, failure, error,
+                                 "%s has other layers or sizes than %s, so they were not run",
+                                 model->path, source->path);
+    }
+    if (!have_same_constants(&pair->model->architecture, &pair->source->architecture))
+        rq_warn(pair->observer, "the two configs differ in rope, the norms' epsilon or routing, "
+                                "which adds to the KL and is no tensor's fault");
+    return true;
+}
+
+static bool open_devices(rq_pair *pair, size_t context, const rq_backend *backend,
+                         rq_error *error) {
+    const rq_backend *reference = &rq_reference_backend;
+    pair->floats =
+        backend == reference ? pair->model : rq_model_open(pair->model->checkpoint, 0, error);
+    if (!pair->floats)
+        return false;
+    pair->source->context = pair->model->context = pair->floats->context = context;
+    return rq_model_stream(pair->source, reference, pair->observer, error) &&
+           rq_model_stream(pair->model, backend, pair->observer, error) &&
+           (pair->floats == pair->model || rq_model_stream(pair->floats, reference, NULL, error));
+}
+
+static bool measure(rq_pair *pair, const rq_text_check *check, rq_text *text, rq_arena *arena,
+                    rq_error *error) {
+    rq_report *report = pair->report;
+    const size_t context =
+        check->context
+            ? check->context
+            : rq_min(DEFAULT_CONTEXT, rq_min(pair->source->context, pair->model->context));
+    if (!rq_read_text(text, report, pair->model, pair->source, check->path, check->max_tokens,
+                      context, arena, error))
+        return false;
+    const size_t tokens = text->corpus.tokens.count, longest = rq_min(context, tokens);
+    if (check->skip >= longest - 1)
+        return rq_fail_usage(error, "skipping %zu positions leaves none to score in %zu tokens",
+                             check->skip, longest);
+
+    const size_t layers = pair->source->architecture.layers;
+    if (!(report->model = rq_arena_alloc(&report->arena, 1, sizeof *report->model, error)))
+        return false;
+    *report->model = (rq_model_error){
+        .device = check->backend->name,
+        .text_tokens = tokens,
+        .context = context,
+        .skip = check->skip,
+        .layers = rq_arena_alloc(&report->arena, layers, sizeof(rq_layer_error), error),
+        .layer_count = layers,
+    };
+    rq_outcomes outcomes;
+    return report->model->layers && open_devices(pair, longest, check->backend, error) &&
+           rq_run_passes(pair, &text->corpus, &outcomes, arena, error) &&
+           rq_score(report, &outcomes, text, error) && rq_advise(report, error);
+}
+
+bool rq_verify_model(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
+                     const rq_text_check *check, const rq_observer *observer, rq_error *error) {
+    rq_pair pair = {report, .observer = observer};
+    rq_text text = {0};
+    rq_arena arena = {0};
+    const bool ok = open_models(&pair, model, source, check->context, error) &&
+                    (!pair.model || measure(&pair, check, &text, &arena, error));
+    if (pair.floats != pair.model)
+        rq_model_close(pair.floats);
+    rq_model_close(pair.model);
+    rq_model_close(pair.source);
+    rq_tokenizer_close(text.tokenizer);
+    rq_arena_free(&arena);
+    return ok && (!report->model || !isnan(report->model->kl_mean.value) ||
+                  rq_report_failure(report, (rq_failure){.check = "finite"}, error,
+                                    "the logits hold NaN or infinity, in the model or in the "
+                                    "source"));
+}
+
+bool rq_verify_max_kl(rq_report *report, double limit, rq_error *error) {
+    rq_failure failure = {"max-kl", .measured = true, .value = NAN, .limit = limit};
+    if (!report->model)
+        return rq_report_failure(report, failure, error, "the KL could not be measured");
+    /* The text may never reach the expert or the token that holds it. */
+    for (size_t i = 0; i < report->failure_count; i++)
+        if (strcmp(report->failures[i].check, "finite") == 0)
+            return rq_report_failure(report, failure, error,
+                                     "NaN or infinity passes no limit on the KL");
+    failure.value = report->model->kl_mean.value;
+    return failure.value <= limit ||
+           rq_report_failure(report, failure, error, "the mean KL is %.4g, above the limit of %g",
+                             failure.value, limit);
+}

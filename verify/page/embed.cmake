@@ -1,0 +1,11 @@
+# Joins the page's three files, and writes the result as the bytes of a C array for page.c.
+set(page ${CMAKE_CURRENT_LIST_DIR}/page)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page}.html ${page}.css ${page}.js)
+file(READ ${page}.html html)
+file(READ ${page}.css STYLE)
+file(READ ${page}.js SCRIPT)
+string(CONFIGURE "${html}" html @ONLY)
+string(HEX "${html}" bytes)
+string(REGEX REPLACE ".." "0x\\0," bytes "${bytes}")
+file(CONFIGURE OUTPUT ${CMAKE_BINARY_DIR}/generated/page.inc CONTENT "${bytes}")
+set_property(SOURCE ${page}.c PROPERTY INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)

@@ -1,0 +1,9 @@
+/* A report as one HTML file that needs nothing else. */
+#pragma once
+
+#include "base/output.h"
+#include "verify/report.h"
+
+/* Either checkpoint may be NULL. A failed write surfaces in rq_output_end. */
+bool rq_write_page(const rq_output *output, const rq_report *report, const rq_checkpoint *model,
+                   const rq_checkpoint *source, rq_error *error);

@@ -1,0 +1,159 @@
+#include "verify/passes.h"
+
+#include <string.h>
+
+#include "verify/probe.h"
+
+/* A longer text goes through in rounds, so that the streams do not grow with it. */
+enum { ROUND_TOKENS = 16384 };
+
+struct passes {
+    const rq_pair *pair;
+    rq_model_error *found;
+    rq_outcomes *outcomes;
+    rq_progress progress;
+
+    /* Of a round. */
+    rq_corpus corpus;
+    size_t start;
+    rq_batch source, model;
+    int32_t *targets;
+    rq_probe *probe; /* in the first round alone */
+};
+
+static size_t count_rerouted(const struct passes *passes) {
+    const size_t routes = passes->pair->source->architecture.mixture.routes;
+    size_t rerouted = 0;
+    for (size_t t = 0; t < passes->corpus.tokens.count; t++) {
+        const rq_route *a = passes->source.routes + t * routes;
+        const rq_route *b = passes->model.routes + t * routes;
+        size_t shared = 0;
+        for (size_t i = 0; i < routes * routes; i++)
+            shared += a[i / routes].expert == b[i % routes].expert;
+        rerouted += shared != routes;
+    }
+    return rerouted;
+}
+
+static uint64_t layer_bytes(const rq_model *model, size_t index) {
+    const rq_layer *layer = &model->weights.layers[index];
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < layer->slot_count; i++)
+        bytes += rq_tensor_bytes(model->weights.slots[layer->first_slot + i].tensor);
+    return bytes;
+}
+
+static bool pass_layer(struct passes *passes, size_t layer, rq_error *error) {
+    const rq_pair *pair = passes->pair;
+    const rq_corpus *corpus = &passes->corpus;
+    const rq_architecture *a = &pair->source->architecture;
+    if (!rq_model_load_layer(pair->source, layer, error) ||
+        !rq_model_load_layer(pair->model, layer, error) ||
+        (passes->probe && !rq_probe_layer(passes->probe, passes->source.stream, error)) ||
+        !rq_corpus_run_layer(corpus, pair->source, &passes->source, RQ_BOTH_BLOCKS, error) ||
+        !rq_corpus_run_layer(corpus, pair->model, &passes->model, RQ_BOTH_BLOCKS, error))
+        return false;
+    rq_layer_error *sums = &passes->found->layers[layer];
+    sums->drift += rq_relative_error(passes->source.stream, passes->model.stream,
+                                     corpus->tokens.count, a->hidden);
+    if ((sums->routed = a->kinds[layer].mixture))
+        sums->rerouted += (double)count_rerouted(passes);
+    rq_progress_add(&passes->progress, layer_bytes(pair->source, layer));
+    return true;
+}
+
+/* Moves the scored positions to the front of both streams, so that the heads take only those. */
+static bool predict(struct passes *passes, rq_error *error) {
+    const rq_pair *pair = passes->pair;
+    const rq_corpus *corpus = &passes->corpus;
+    const size_t hidden = pair->source->architecture.hidden;
+    rq_outcomes *outcomes = passes->outcomes;
+    float *const streams[] = {passes->source.stream, passes->model.stream};
+    size_t count = 0;
+    for (size_t t = 0; t + 1 < corpus->tokens.count; t++) {
+        if (t % corpus->window < passes->found->skip || (t + 1) % corpus->window == 0)
+            continue;
+        for (size_t i = 0; i < RQ_COUNT(streams); i++)
+            memmove(streams[i] + count * hidden, streams[i] + t * hidden, hidden * sizeof(float));
+        outcomes->indices[outcomes->count + count] = passes->start + t;
+        passes->targets[count++] = corpus->tokens.ids[t + 1];
+    }
+    const rq_ending endings[] = {
+        {pair->source, pair->source->backend, streams[0], outcomes->source + outcomes->count, NULL},
+        {pair->model, pair->model->backend, streams[1], outcomes->model + outcomes->count, NULL},
+    };
+    outcomes->count += count;
+    if (!rq_compare_heads(endings, RQ_COUNT(endings), passes->targets, count, NULL, error))
+        return false;
+    rq_progress_add(&passes->progress, rq_tensor_bytes(pair->source->weights.head_tensor));
+    return true;
+}
+
+static bool embed(const rq_corpus *corpus, const rq_model *model, float *stream, rq_error *error) {
+    if (rq_corpus_embed(corpus, model, model->weights.embedding_tensor, stream, error))
+        return true;
+    error->status = RQ_BAD_INPUT; /* a token past the vocabulary is the tokenizer's fault */
+    return rq_fail_in(error, "%s", model->checkpoint->path);
+}
+
+static bool pass_round(struct passes *passes, rq_error *error) {
+    const rq_pair *pair = passes->pair;
+    float *source = passes->source.stream, *model = passes->model.stream;
+    bool ok = embed(&passes->corpus, pair->source, source, error) &&
+              embed(&passes->corpus, pair->model, model, error);
+    if (ok && passes->probe)
+        rq_probe_embedding(passes->probe, source, model);
+    for (size_t layer = 0; ok && layer < passes->found->layer_count; layer++)
+        ok = pass_layer(passes, layer, error);
+    return ok && (!passes->probe || rq_probe_head(passes->probe, source, model, error)) &&
+           predict(passes, error);
+}
+
+static bool allocate_batch(rq_batch *batch, const rq_architecture *a, size_t tokens,
+                           rq_arena *arena, rq_error *error) {
+    return (batch->stream = rq_arena_buffer(arena, tokens, a->hidden * sizeof(float), error)) &&
+           (!a->mixture.routes || (batch->routes = rq_arena_alloc(arena, tokens * a->mixture.routes,
+                                                                  sizeof(rq_route), error)));
+}
+
+bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_outcomes *outcomes,
+                   rq_arena *arena, rq_error *error) {
+    const rq_architecture *a = &pair->source->architecture;
+    const size_t tokens = corpus->tokens.count;
+    const size_t round = rq_min(rq_round_up(ROUND_TOKENS, corpus->window), tokens);
+    *outcomes = (rq_outcomes){
+        .indices = rq_arena_alloc(arena, tokens, sizeof(size_t), error),
+        .source = rq_arena_alloc(arena, tokens, sizeof(rq_prediction), error),
+        .model = rq_arena_alloc(arena, tokens, sizeof(rq_prediction), error),
+    };
+    struct passes passes = {
+        pair,
+        pair->report->model,
+        outcomes,
+        .corpus = {{corpus->tokens.ids, round}, .window = corpus->window},
+        .targets = rq_arena_alloc(arena, round, sizeof(int32_t), error),
+    };
+    if (!outcomes->indices || !outcomes->source || !outcomes->model || !passes.targets ||
+        !allocate_batch(&passes.source, a, round, arena, error) ||
+        !allocate_batch(&passes.model, a, round, arena, error) ||
+        !(passes.probe = rq_probe_open(pair, &passes.corpus, arena, error)))
+        return false;
+
+    uint64_t bytes = rq_tensor_bytes(pair->source->weights.head_tensor);
+    for (size_t layer = 0; layer < a->layers; layer++)
+        bytes += layer_bytes(pair->source, layer);
+    passes.progress =
+        rq_progress_begin(pair->observer, "running", bytes * rq_ceil_div(tokens, round));
+    for (; passes.start < tokens; passes.start += round, passes.probe = NULL) {
+        passes.corpus.tokens =
+            (rq_tokens){corpus->tokens.ids + passes.start, rq_min(round, tokens - passes.start)};
+        if (!pass_round(&passes, error))
+            return false;
+    }
+    for (size_t i = 0; i < a->layers; i++) {
+        rq_layer_error *layer = &passes.found->layers[i];
+        layer->drift = sqrt(layer->drift / (double)tokens);
+        layer->rerouted /= (double)tokens;
+    }
+    return true;
+}

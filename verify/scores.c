@@ -1,0 +1,113 @@
+#include "verify/scores.h"
+
+#include <stdlib.h>
+
+enum { CONTEXT_TOKENS = 24 };
+
+typedef double measurement(const rq_prediction *model, const rq_prediction *source);
+
+static double divergence(const rq_prediction *model, const rq_prediction *source) {
+    (void)source;
+    return model->kl;
+}
+
+static double agreement(const rq_prediction *model, const rq_prediction *source) {
+    return isnan(model->kl) ? NAN : (double)(model->top == source->top);
+}
+
+static double surprise(const rq_prediction *model, const rq_prediction *source) {
+    (void)source;
+    return -model->log_likelihood;
+}
+
+static rq_estimate mean(measurement *measure, const rq_prediction *model,
+                        const rq_prediction *source, size_t count) {
+    const double n = (double)count;
+    double sum = 0, squares = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += measure(model + i, source + i);
+    for (size_t i = 0; i < count; i++)
+        squares += pow(measure(model + i, source + i) - sum / n, 2);
+    return (rq_estimate){sum / n, sqrt(squares / (n - 1) / n)};
+}
+
+static rq_estimate perplexity(const rq_prediction *predictions, size_t count) {
+    const rq_estimate loss = mean(surprise, predictions, predictions, count);
+    return (rq_estimate){exp(loss.value), exp(loss.value) * loss.standard_error};
+}
+
+/* `sorted` has the largest KL first. Interpolates between neighbours. */
+static double kl_at(const rq_prediction *const *sorted, size_t count, double fraction) {
+    const double place = (1 - fmin(fmax(fraction, 0), 1)) * (double)(count - 1);
+    const double above = sorted[(size_t)place]->kl, below = sorted[(size_t)ceil(place)]->kl;
+    return isnan(sorted[0]->kl) ? NAN : above + (below - above) * (place - floor(place));
+}
+
+/* The fraction of a sample below the true quantile is binomial, which gives the error. */
+static rq_estimate quantile(const rq_prediction *const *sorted, size_t count, double fraction) {
+    const double spread = sqrt(fraction * (1 - fraction) / (double)count);
+    return (rq_estimate){
+        kl_at(sorted, count, fraction),
+        (kl_at(sorted, count, fraction + spread) - kl_at(sorted, count, fraction - spread)) / 2};
+}
+
+static int by_kl(const void *left, const void *right) {
+    const rq_prediction *a = *(const rq_prediction *const *)left;
+    const rq_prediction *b = *(const rq_prediction *const *)right;
+    const int order = rq_largest_first(a->kl, b->kl);
+    return order ? order : (a > b) - (a < b);
+}
+
+static const char *spell(const rq_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                         rq_arena *arena, rq_error *error) {
+    const char *text = "";
+    for (size_t i = 0; text && i < count; i++)
+        text = rq_arena_printf(arena, error, "%s%s", text,
+                               rq_token_bytes(tokenizer, ids[i], &(size_t){0}));
+    return text;
+}
+
+static bool describe(rq_position *position, const rq_outcomes *outcomes, size_t i,
+                     const rq_text *text, rq_arena *arena, rq_error *error) {
+    const size_t index = outcomes->indices[i];
+    const size_t seen = rq_min(index % text->corpus.window + 1, CONTEXT_TOKENS);
+    const int32_t *next = text->corpus.tokens.ids + index + 1;
+    *position = (rq_position){
+        index,
+        outcomes->model[i].kl,
+        spell(text->tokenizer, next - seen, seen, arena, error),
+        spell(text->tokenizer, next, 1, arena, error),
+        spell(text->tokenizer, &outcomes->source[i].top, 1, arena, error),
+        spell(text->tokenizer, &outcomes->model[i].top, 1, arena, error),
+    };
+    return position->before && position->next && position->source_choice && position->model_choice;
+}
+
+bool rq_score(rq_report *report, const rq_outcomes *outcomes, const rq_text *text,
+              rq_error *error) {
+    rq_model_error *found = report->model;
+    const size_t count = found->tokens = outcomes->count;
+    const rq_prediction **sorted =
+        rq_arena_alloc(&report->arena, count, sizeof(rq_prediction *), error);
+    if (!sorted)
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        sorted[i] = outcomes->model + i;
+        size_t bin = 0;
+        while (bin + 1 < RQ_KL_BINS && !(sorted[i]->kl < rq_kl_bin_start(bin + 1)))
+            bin++;
+        found->histogram[bin]++;
+    }
+    qsort(sorted, count, sizeof(rq_prediction *), by_kl);
+    found->kl_mean = mean(divergence, outcomes->model, outcomes->source, count);
+    found->kl_median = quantile(sorted, count, 0.5);
+    found->kl_p99 = quantile(sorted, count, 0.99);
+    found->top1_agreement = mean(agreement, outcomes->model, outcomes->source, count);
+    found->perplexity = perplexity(outcomes->model, count);
+    found->source_perplexity = perplexity(outcomes->source, count);
+    for (size_t i = 0; i < rq_min(count, RQ_WORST_POSITIONS) && sorted[i]->kl != 0; i++)
+        if (!describe(&found->worst[found->worst_count++], outcomes,
+                      (size_t)(sorted[i] - outcomes->model), text, &report->arena, error))
+            return false;
+    return true;
+}
