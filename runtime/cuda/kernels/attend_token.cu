@@ -24,7 +24,7 @@ template <int width> struct token_memory {
     static constexpr int strands = warp_size * octet / width;
     partial<width> partials[chained_warps * strands];
     float queries[chained_warps][width];
-    bool is_last;
+    unsigned earlier_splits;
 };
 
 struct merged {
@@ -143,15 +143,15 @@ RQ_DEVICE void attend_heads(const attention_job &job, int position, split part, 
 /* Whether every other split of the KV head is done, in which case their results are visible. */
 template <int width> RQ_DEVICE bool arrives_last(unsigned *arrivals, split part) {
     auto &shared = *shared_memory<token_memory<width>>();
+    const unsigned others = part.count - 1;
     __syncthreads();
     if (threadIdx.x == 0) {
-        const unsigned others = part.count - 1;
         __threadfence();
-        shared.is_last = atomicInc(arrivals + part.kv_head, others) == others; /* wraps to zero */
+        shared.earlier_splits = atomicInc(arrivals + part.kv_head, others); /* wraps to zero */
         __threadfence();
     }
     __syncthreads();
-    return shared.is_last;
+    return shared.earlier_splits == others;
 }
 
 template <int width>
