@@ -52,6 +52,8 @@ list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
 include(verify/page/embed.cmake)
 add_library(requant STATIC ${sources})
 target_link_libraries(requant PUBLIC PkgConfig::LIBS OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+# The CUDA plug-in calls the library of the program that loads it.
+target_link_options(requant INTERFACE LINKER:--export-dynamic)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND simd_sources)
   set(avx2_flags -mavx2 -mfma -mf16c)

@@ -7,7 +7,7 @@ import pytest
 from checkpoints import UP, convert, logits, random_tokens, read_json, run
 from programs import BUILD, driver, tool, tool_json
 
-from fixtures.tiny_models import FAMILIES, write_model
+from fixtures.tiny_models import write_model
 
 PLUGIN = BUILD / "tests" / "librequant-cuda-emulated.so"
 SANITIZED = "REQUANT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
@@ -45,7 +45,7 @@ def test_kernels_match_the_reference(part, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["int8", "int4", "fp8", "unary", "f16", "bf16", "f32"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_tokens_one_by_one_give_the_reference_logits(family, encoding, tmp_path):
     write_model(tmp_path / "source", family, **SMALL)
     rules = ["*_proj.weight", "*embed_tokens.weight"] + ["lm_head.weight"] * (family != "qwen2")

@@ -39,6 +39,23 @@ static double greedy_shortfall(session &run, rq_model *model, const std::vector<
     return shortfall;
 }
 
+/* The last layer alone, as verification and calibration run it. */
+static std::vector<float> run_layer(session &run, const rq_checkpoint *checkpoint,
+                                    const rq_backend *backend) {
+    rq_batch batch = {};
+    batch.count = 6;
+    const model_handle model = open_model(run, checkpoint, batch.count);
+    rq_random random = {1};
+    std::vector<float> stream(batch.count * model->architecture.hidden);
+    for (float &value : stream)
+        value = rq_random_normal(&random);
+    batch.stream = stream.data();
+    run.require(rq_model_stream(model.get(), backend, nullptr, &run.error) &&
+                rq_model_load_layer(model.get(), model->architecture.layers - 1, &run.error) &&
+                rq_model_run_layer(model.get(), &batch, RQ_BOTH_BLOCKS, &run.error));
+    return stream;
+}
+
 static void check_model(session &run, const model_shape &shape, const model_recipe &recipe,
                         size_t single_tokens, size_t all_tokens) {
     generated_checkpoint generated(run);
@@ -59,6 +76,10 @@ static void check_model(session &run, const model_shape &shape, const model_reci
                worst_row_error(expected, feed(run, model.get(), tokens, mixed), shape.vocabulary),
                batch_tolerance);
     run.record("greedy " + name, greedy_shortfall(run, model.get(), tokens, 9, expected), 0.05);
+    run.record("layer " + name,
+               worst_row_error(run_layer(run, checkpoint, &rq_reference_backend),
+                               run_layer(run, checkpoint, run.backend), shape.hidden),
+               batch_tolerance);
 
     tokens.resize(single_tokens);
     expected.resize(single_tokens * shape.vocabulary);

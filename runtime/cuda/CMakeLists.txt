@@ -40,7 +40,7 @@ endif()
 target_link_libraries(requant_cuda PUBLIC requant CUDA::cudart_static CUDA::cublas)
 
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
-add_cuda_plugin(requant-cuda requant_cuda)
+add_cuda_plugin(requant-cuda requant_cuda CUDA::cudart_static CUDA::cublas)
 
 add_executable(requant-gpu-check ${gpu_check_sources})
 target_link_libraries(requant-gpu-check requant_cuda)

@@ -178,8 +178,25 @@ static bool run_whole(rq_device &device, const rq_batch &batch, rq_pass *pass, c
     return true;
 }
 
+/* Part of a model, from and to a residual stream on the host. */
+static bool run_stream(rq_device &device, const rq_batch &batch, rq_pass *pass, const void *model,
+                       rq_error *error) {
+    const size_t hidden = device.architecture->hidden;
+    const size_t row_bytes = hidden * sizeof(float), pitch = padded(int(hidden)) * sizeof(float);
+    gpu &gpu = device.gpu;
+    device.pinned->batch.position = int(batch.position);
+    gpu.copy(&device.exchange->batch.position, &device.pinned->batch.position, sizeof(int));
+    gpu.copy_rows(device.work.stream, pitch, batch.stream, row_bytes, row_bytes, batch.count);
+    device.batch = &batch;
+    pass(&device, model);
+    gpu.copy_rows(batch.stream, row_bytes, device.work.stream, pitch, row_bytes, batch.count);
+    return gpu.finish(error);
+}
+
 bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
          rq_error *error) {
+    if (batch->stream)
+        return run_stream(*device, *batch, pass, model, error);
     if (batch->count > max_single_tokens)
         return run_whole(*device, *batch, pass, model, error);
     rq_batch token = *batch;

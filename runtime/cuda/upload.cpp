@@ -72,15 +72,6 @@ template <class Job> static bool with_channel(weight_store &store, rq_error *err
     return ok;
 }
 
-/* The plug-in has its own copy of the library, which tells codecs apart by their addresses. */
-static bool adopt(const rq_tensor &foreign, rq_tensor *own, rq_error *error) {
-    *own = foreign;
-    if (strcmp(foreign.encoding.codec->name, rq_plain.name) != 0)
-        return rq_encoding_parse(rq_encoding_label(foreign.encoding).text, &own->encoding, error);
-    own->encoding.codec = &rq_plain;
-    return true;
-}
-
 static int kernel_encoding(rq_encoding encoding) {
     return find_encoding(encoding.codec == &rq_plain ? rq_encoding_label(encoding).text
                                                      : encoding.codec->name);
@@ -140,12 +131,9 @@ static void warn_of_decoding(weight_store &store, const rq_observer *observer,
                 strcpy(store.warned_of, label.text));
 }
 
-const rq_matrix *weight_store::load_matrix(const rq_tensor &foreign, const rq_observer *observer,
+const rq_matrix *weight_store::load_matrix(const rq_tensor &tensor, const rq_observer *observer,
                                            rq_error *error) {
     constexpr uint64_t max_rows = 1 << 30;
-    rq_tensor tensor;
-    if (!adopt(foreign, &tensor, error))
-        return nullptr;
     if (tensor.shape.dims[0] > max_rows || tensor.shape.dims[1] > RQ_MAX_COLS) {
         rq_fail(error, "%s: %s is %s, and the CUDA back end takes at most [%zu, %d]",
                 rq_tensor_path(&tensor), tensor.name, rq_shape_label(&tensor.shape).text,
@@ -191,13 +179,11 @@ const float *weight_store::load_floats(gpu_arena &arena, const float *values, si
     return ok ? copy : nullptr;
 }
 
-const float *weight_store::load_vector(const rq_tensor &foreign, rq_error *error) {
-    const size_t count = rq_shape_count(&foreign.shape);
-    rq_tensor tensor;
+const float *weight_store::load_vector(const rq_tensor &tensor, rq_error *error) {
+    const size_t count = rq_shape_count(&tensor.shape);
     rq_scratch scratch = {};
     const float *loaded = nullptr;
-    if (adopt(foreign, &tensor, error) &&
-        rq_scratch_reserve(&scratch, count * sizeof(float), error)) {
+    if (rq_scratch_reserve(&scratch, count * sizeof(float), error)) {
         auto *values = static_cast<float *>(scratch.data);
         if (rq_decode_tensor(&tensor, values, rq_isa_best(), error))
             loaded = load_floats(memory, values, count, tensor.name, error);

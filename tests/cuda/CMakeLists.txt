@@ -12,7 +12,7 @@ target_compile_options(emulated_cuda PUBLIC
 target_link_libraries(emulated_cuda PUBLIC requant)
 
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests)
-add_cuda_plugin(requant-cuda-emulated emulated_cuda)
+add_cuda_plugin(requant-cuda-emulated emulated_cuda PkgConfig::LIBS)
 
 add_executable(gpu-check-emulated ${gpu_check_sources})
 add_executable(emulator_faults emulator_faults.cpp)
