@@ -7,6 +7,7 @@
 
 #include "formats/safetensors.h"
 #include "formats/tiling.h"
+#include "quant/gguf/gguf.h"
 
 enum { HASH_DIGITS = 16 };
 
@@ -69,8 +70,10 @@ static bool parse_files(rq_manifest *manifest, rq_arena *arena, const cJSON *jso
     return true;
 }
 
-static bool is_quantizable(const rq_shape *shape) {
-    return shape->rank >= 2 && rq_shape_count(shape) && shape->dims[shape->rank - 1] <= RQ_MAX_COLS;
+static bool is_quantizable(const rq_shape *shape, rq_encoding encoding) {
+    const uint64_t cols = shape->rank >= 2 ? shape->dims[shape->rank - 1] : 0;
+    return cols && rq_shape_count(shape) && cols <= RQ_MAX_COLS &&
+           cols % rq_gguf_block_values(encoding) == 0;
 }
 
 static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, const cJSON *json,
@@ -86,7 +89,7 @@ static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, 
     if (!rq_encoding_parse(encoding ? encoding : "", &tensor->encoding, error) ||
         !rq_shape_from_json(rq_json_get(json, "shape"), &tensor->shape, error))
         return false;
-    if (tensor->encoding.codec != &rq_plain && !is_quantizable(&tensor->shape))
+    if (tensor->encoding.codec != &rq_plain && !is_quantizable(&tensor->shape, tensor->encoding))
         return rq_fail(error, "%s is impossible",
                        rq_describe(tensor->encoding, &tensor->shape).text);
 

@@ -8,8 +8,8 @@
 typedef struct rq_part_layout {
     const char *suffix;
     rq_dtype dtype;
-    enum { RQ_PER_WEIGHT, RQ_PER_GROUP, RQ_PER_ROW, RQ_PER_BLOCK } kind;
-    unsigned size; /* bits a weight; values a group; nothing; the side of a block */
+    enum { RQ_PER_WEIGHT, RQ_PER_GROUP, RQ_PER_ROW, RQ_PER_BLOCK, RQ_GGUF_BLOCKS } kind;
+    unsigned size; /* bits a weight; values a group; nothing; the side of a block; nothing */
 } rq_part_layout;
 
 /* Columns [begin, end) of one row of a band. A SIMD kernel gets a span from 0 to a multiple of
@@ -30,7 +30,7 @@ typedef struct rq_kernels {
 
 struct rq_codec {
     const char *name;
-    enum { RQ_NO_OPTION, RQ_GROUP_OPTION, RQ_MAGNITUDE_OPTION } option_kind;
+    enum { RQ_NO_OPTION, RQ_GROUP_OPTION, RQ_MAGNITUDE_OPTION, RQ_GGUF_OPTION } option_kind;
     unsigned default_option;
     rq_part_layout parts[RQ_MAX_PARTS];
     const rq_kernels *kernels[RQ_ISA_COUNT];

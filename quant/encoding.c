@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "quant/codec.h"
+#include "quant/gguf/gguf.h"
 
-/* Plain types are not here: they go by their dtype's name. */
+/* Plain and GGUF types are not here: they go by the type's name. */
 static const rq_codec *const codecs[] = {&rq_int8, &rq_int4, &rq_fp8, &rq_unary};
 
 static bool option_is_valid(const rq_codec *codec, unsigned long option) {
@@ -33,10 +33,21 @@ static bool parse_as(const rq_codec *codec, const char *name, rq_encoding *encod
     return option_is_valid(codec, option) && strcmp(name, rq_encoding_label(*encoding).text) == 0;
 }
 
+static bool parse_gguf(const char *name, rq_encoding *encoding) {
+    for (unsigned id = 0; rq_starts_with(name, rq_gguf.name) && id < RQ_GGUF_TYPE_COUNT; id++) {
+        *encoding = rq_gguf_type_of(id) ? rq_gguf_encoding(id) : rq_plain_encoding(RQ_F32);
+        if (strcmp(name, rq_encoding_label(*encoding).text) == 0)
+            return true;
+    }
+    return false;
+}
+
 bool rq_encoding_parse(const char *name, rq_encoding *encoding, rq_error *error) {
     for (size_t i = 0; i < RQ_COUNT(codecs); i++)
         if (parse_as(codecs[i], name, encoding))
             return true;
+    if (parse_gguf(name, encoding))
+        return true;
     rq_dtype dtype;
     if (rq_dtype_parse(name, &dtype) && !rq_dtype_is_code(dtype)) {
         *encoding = rq_plain_encoding(dtype);
@@ -57,6 +68,9 @@ rq_label rq_encoding_label(rq_encoding encoding) {
             label.text[i] = (char)tolower(name[i]);
     } else if (codec->option_kind == RQ_NO_OPTION) {
         snprintf(label.text, sizeof label.text, "%s", codec->name);
+    } else if (codec->option_kind == RQ_GGUF_OPTION) {
+        snprintf(label.text, sizeof label.text, "%s:%s", codec->name,
+                 rq_gguf_type_of(encoding.option)->name);
     } else {
         snprintf(label.text, sizeof label.text, "%s:%s%u", codec->name,
                  codec->option_kind == RQ_GROUP_OPTION ? "g" : "", encoding.option);
@@ -97,6 +111,10 @@ static rq_shape row_shape(rq_encoding encoding, rq_part_layout layout, size_t co
                           {rq_ceil_div(cols, rq_group_in(encoding.option)), layout.size}};
     case RQ_PER_BLOCK:
         return (rq_shape){1, {rq_ceil_div(cols, layout.size)}};
+    case RQ_GGUF_BLOCKS: {
+        const rq_gguf_type *type = rq_gguf_type_of(encoding.option);
+        return (rq_shape){1, {cols / type->values * type->bytes}};
+    }
     default:
         return (rq_shape){0};
     }

@@ -7,11 +7,12 @@
 enum { RQ_MAX_PARTS = 4 };
 
 typedef struct rq_codec rq_codec;
-extern const rq_codec rq_plain, rq_int8, rq_int4, rq_fp8, rq_unary, rq_affine;
+extern const rq_codec rq_plain, rq_int8, rq_int4, rq_fp8, rq_unary, rq_affine, rq_gguf;
 
 typedef struct rq_encoding {
     const rq_codec *codec;
-    unsigned option; /* int8, int4: the group. unary: the largest magnitude. plain: the dtype. */
+    /* int8, int4: the group. unary: the largest magnitude. plain: the dtype. gguf: the type. */
+    unsigned option;
 } rq_encoding;
 
 static inline rq_encoding rq_plain_encoding(rq_dtype dtype) {

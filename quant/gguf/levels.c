@@ -1,0 +1,41 @@
+/* The types whose nibbles choose among 16 unevenly spaced levels. */
+#include "quant/fp8.h"
+#include "quant/gguf/unpack.h"
+
+const int8_t rq_iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                  1,    13,   25,  38,  53,  69,  89,  113};
+
+/* Doubled to make them whole, so the FP4 types halve their scales. */
+const int8_t rq_doubled_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+/* d, 32 nibbles */
+void rq_unpack_iq4_nl(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+    block->scales[0] = rq_f16_at(bytes);
+    rq_unpack_planes(block->codes, bytes + 2, 32, 4, 16, 0);
+}
+
+/* d, the top bits and then the nibbles of 8 scales, 256 nibbles */
+void rq_unpack_iq4_xs(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+    const float d = rq_f16_at(bytes);
+    for (size_t group = 0; group < 8; group++)
+        block->scales[group] =
+            d * (float)(16 * rq_field(bytes + 2, 2, group) + rq_field(bytes + 4, 4, group) - 32);
+    rq_unpack_planes(block->codes, bytes + 8, 256, 4, 16, 0);
+}
+
+/* an exponent, 32 nibbles */
+void rq_unpack_mxfp4(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+    const uint32_t exponent = bytes[0];
+    block->scales[0] = rq_bits_float(exponent < 2 ? 0x200000U << exponent : (exponent - 1) << 23);
+    rq_unpack_planes(block->codes, bytes + 1, 32, 4, 16, 0);
+}
+
+/* 4 E4M3 scales, 64 nibbles. As in ggml, the sign is ignored and 0x7F is zero. */
+void rq_unpack_nvfp4(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+    for (size_t group = 0; group < 4; group++) {
+        const uint8_t code = bytes[group];
+        const float scale = code == 0xFF ? 480 : rq_fp8_to_float(code & 0x7F);
+        block->scales[group] = code == 0x7F ? 0 : scale / 2;
+    }
+    rq_unpack_planes(block->codes, bytes + 4, 64, 4, 8, 0);
+}

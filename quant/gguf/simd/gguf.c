@@ -1,0 +1,33 @@
+#include "quant/gguf/gguf.h"
+
+#include "base/simd/vector.h"
+
+static inline void look_up_levels(int8_t *codes, size_t count, const int8_t levels[16]) {
+    const __m128i table = _mm_loadu_si128((const __m128i *)levels);
+    for (__m128i *at = (__m128i *)codes; at < (__m128i *)(codes + count); at++)
+        _mm_storeu_si128(at, _mm_shuffle_epi8(table, _mm_loadu_si128(at)));
+}
+
+static void decode(const rq_band *band, rq_span span, float *values) {
+    const rq_gguf_type type = *rq_gguf_type_of(band->encoding.option);
+    const uint8_t *bytes = rq_gguf_block_at(band, &type, span.row, 0);
+    const int group_shift = __builtin_ctzl(type.lattice.group);
+
+    /* Adding −0 changes nothing, not even the sign of a zero. */
+    rq_gguf_block block;
+    for (size_t group = 0; group < RQ_COUNT(block.offsets); group++)
+        block.offsets[group] = -0.0f;
+
+    for (size_t k = 0; k < span.end; k += type.values, bytes += type.bytes) {
+        type.unpack(bytes, &block);
+        if (type.levels)
+            look_up_levels(block.codes, type.values, type.levels);
+        for (size_t i = 0; i < type.values; i += LANES) {
+            const vf levels = vf_from_int(vi_load_i8(block.codes + i));
+            const size_t group = i >> group_shift;
+            vf_store(values + k + i, levels * block.scales[group] + block.offsets[group]);
+        }
+    }
+}
+
+const rq_kernels RQ_SIMD(rq_gguf) = {.decode = decode};
