@@ -8,18 +8,21 @@
 
 enum { MAX_SIDE_FILE_BYTES = 1 << 30 };
 
-static bool copy_side_file(const char *from, const char *to, rq_listed_file *file,
+/* Lists the file, unless the source turns out to have none. */
+static bool copy_side_file(const rq_checkpoint *source, const char *name, const char *directory,
+                           rq_listed_file *files, size_t *count, const rq_observer *observer,
                            rq_error *error) {
+    const rq_side_source sides = rq_checkpoint_sides(source);
     rq_arena arena = {0};
-    const char *old_path = rq_path_join(&arena, from, file->name, error);
-    const char *new_path = rq_path_join(&arena, to, file->name, error);
-    size_t size = 0;
-    const char *data = old_path && new_path
-                           ? rq_read_whole(&arena, old_path, MAX_SIDE_FILE_BYTES, &size, error)
-                           : NULL;
-    const bool ok = data && rq_write_new(new_path, data, size, error);
-    file->bytes = size;
-    file->xxh3 = XXH3_64bits(data, size);
+    rq_side_file file;
+    const char *path = rq_path_join(&arena, directory, name, error);
+    bool ok = path && rq_side_read(&sides, name, MAX_SIDE_FILE_BYTES, &arena, &file, error);
+    if (ok && file.data) {
+        files[(*count)++] = (rq_listed_file){name, file.size, XXH3_64bits(file.data, file.size)};
+        ok = rq_write_new(path, file.data, file.size, error);
+    } else if (ok && file.why_absent) {
+        rq_warn(observer, "%s is left out: %s", name, file.why_absent);
+    }
     rq_arena_free(&arena);
     return ok;
 }
@@ -55,16 +58,17 @@ static bool write_weights(const rq_plan *plan, const char *directory, rq_listed_
 static bool write_directory(const rq_plan *plan, const char *directory, const rq_observer *observer,
                             rq_arena *arena, rq_error *error) {
     const rq_checkpoint *source = plan->source;
-    const size_t side_count = source->side_files.count, count = side_count + plan->file_count;
-    rq_listed_file *files = rq_arena_alloc(arena, count, sizeof *files, error);
+    const rq_names *sides = &source->side_files;
+    rq_listed_file *files =
+        rq_arena_alloc(arena, sides->count + plan->file_count, sizeof *files, error);
     const char *path = rq_path_join(arena, directory, RQ_MANIFEST_NAME, error);
     if (!files || !path)
         return false;
-    for (size_t i = 0; i < side_count; i++) {
-        files[i].name = source->side_files.names[i];
-        if (!copy_side_file(source->directory, directory, &files[i], error))
+    size_t side_count = 0;
+    for (size_t i = 0; i < sides->count; i++)
+        if (!copy_side_file(source, sides->names[i], directory, files, &side_count, observer,
+                            error))
             return false;
-    }
     rq_manifest manifest = {
         .source_format = source->format,
         .source_name = source->name,
@@ -73,7 +77,7 @@ static bool write_directory(const rq_plan *plan, const char *directory, const rq
         .rules = plan->recipe->rule_texts.names,
         .rule_count = plan->recipe->rule_texts.count,
         .files = files,
-        .file_count = count,
+        .file_count = side_count + plan->file_count,
         .tensors = plan->tensors,
         .tensor_count = plan->tensor_count,
     };

@@ -5,6 +5,7 @@
 #include "formats/config.h"
 #include "formats/directory.h"
 #include "formats/experts.h"
+#include "formats/gguf/gguf.h"
 #include "formats/hf.h"
 #include "formats/hub_cache.h"
 #include "formats/names.h"
@@ -16,6 +17,8 @@ static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_erro
         return false;
     if (converted)
         return rq_directory_read(checkpoint, converted, error);
+    if (rq_gguf_recognizes(path))
+        return rq_gguf_read(checkpoint, error);
     return rq_hf_read(checkpoint, error) && rq_stack_experts(checkpoint, error);
 }
 

@@ -2,7 +2,7 @@
  * Face's names. Formats differ only in the reader that fills it in. */
 #pragma once
 
-#include "base/json.h"
+#include "formats/side_files.h"
 #include "formats/tensor.h"
 
 struct rq_checkpoint {
@@ -10,14 +10,20 @@ struct rq_checkpoint {
     const char *path;
     const char *format;
     const char *name;      /* the model's, with no path in it */
-    const char *directory; /* of the side files */
+    const char *directory; /* that holds it */
     rq_names side_files;
-    cJSON *config;      /* NULL if there is none */
-    rq_tensor *tensors; /* by name, with numbers in numeric order */
+    rq_side_source generated; /* of the side files, where they are not in the directory */
+    cJSON *config;            /* NULL if there is none */
+    rq_tensor *tensors;       /* by name, with numbers in numeric order */
     size_t tensor_count;
     rq_tensor *stored; /* those that also answer, as they are stored, to another name; unsorted */
     size_t stored_count;
 };
+
+static inline rq_side_source rq_checkpoint_sides(const rq_checkpoint *checkpoint) {
+    return checkpoint->generated.generate ? checkpoint->generated
+                                          : (rq_side_source){checkpoint->directory, NULL, NULL};
+}
 
 uint64_t rq_checkpoint_bytes(const rq_checkpoint *checkpoint);
 uint64_t rq_checkpoint_parameters(const rq_checkpoint *checkpoint);

@@ -86,7 +86,6 @@ static bool explain_no_weights(const char *directory, const rq_names *listing, r
     static const struct {
         const char *pattern, *verdict;
     } hints[] = {
-        {"*.gguf", "holds GGUF, which this version does not read"},
         {"*.bin", pickle},
         {"*.pth", pickle},
         {"*.pt", pickle},

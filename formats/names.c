@@ -18,6 +18,7 @@ const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error
                            stored + strlen(prefixes[i].stored));
 }
 
+/* These lists have GGUF's names too, which an unknown architecture keeps. */
 static const char *const embeddings[] = {
     "*embed_tokens*.weight",
     "*embedding.weight",
@@ -30,13 +31,17 @@ static const char *const embeddings[] = {
     "*lm_head.weight",
     "shared.weight",
     "output.weight",
+    "*_embd.weight",
+    "token_types.weight",
     RQ_PARTIAL_HEAD_NAME,
     NULL,
 };
 
 static const char *const delicate[] = {
     "*.gate.weight",      "*.router.*",         "*.shared_expert_gate.weight",
-    "*.in_proj_a.weight", "*.in_proj_b.weight", NULL,
+    "*.in_proj_a.weight", "*.in_proj_b.weight", "*.ffn_gate_inp*",
+    "*.ssm_alpha.*",      "*.ssm_beta*",        "*.ssm_conv1d*",
+    "*.shortconv.conv.*", "*_norm.weight",      NULL,
 };
 
 static const char *const buffers[] = {"*mask*", "*_min", "*_max", NULL};
@@ -44,15 +49,15 @@ static const char *const buffers[] = {"*mask*", "*_min", "*_max", NULL};
 /* Most weights end in ".weight"; fused experts and LSTMs spell it otherwise. */
 static const char *const weights[] = {"*weight*", "*_proj", NULL};
 static const char *const not_weights[] = {
-    "*bias",       "*_cached", "*inv_freq", "*freqs*", "*A_log",
-    "*pos_embed*", "*_token",  "*_scale",   NULL,
+    "*bias",       "*_cached", "*inv_freq", "*freqs*",    "*A_log",
+    "*pos_embed*", "*_token",  "*_scale",   "*.ssm_[ad]", NULL,
 };
 
 rq_role rq_role_of(const rq_tensor *tensor) {
     const char *name = tensor->name;
     const bool weight = rq_matches_any(name, weights) ||
                         !(rq_matches_any(name, not_weights) || rq_matches_any(name, buffers));
-    const bool expert = weight && strstr(name, ".experts.");
+    const bool expert = weight && (strstr(name, ".experts.") || rq_ends_with(name, "exps.weight"));
     const int rank = tensor->shape.rank;
     if (!rq_encoding_is_real(tensor->encoding) || !rq_shape_count(&tensor->shape) ||
         !(rank == 2 || (rank == 3 && expert)))

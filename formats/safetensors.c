@@ -122,18 +122,17 @@ static bool parse_entries(rq_safetensors *header, const rq_file *file, uint64_t 
     return true;
 }
 
-/* Names what people have in place of a safetensors file. */
-static const char *mistaken_for(const char *start) {
+const char *rq_mistaken_for(const char *start, const char *otherwise) {
     if (rq_starts_with(start, "version https://git-lfs"))
         return "a Git LFS pointer: the weights were not downloaded (git lfs pull)";
     if (strcasestr(start, "<!doctype") || strcasestr(start, "<html") || strstr(start, "<?xml"))
         return "a web page: the weights were not downloaded; check the address and your access";
     if (rq_starts_with(start, "GGUF"))
-        return "a GGUF file, which this version does not read";
+        return "a GGUF file, not safetensors; give the file itself as the source";
     if (rq_starts_with(start, "PK\3\4") || rq_starts_with(start, "\x80\x02"))
         return "pickle weights: load them in transformers and call save_pretrained, which writes "
                "safetensors";
-    return "not a safetensors file";
+    return otherwise;
 }
 
 static bool read_length(const rq_file *file, uint64_t *length, rq_error *error) {
@@ -144,7 +143,8 @@ static bool read_length(const rq_file *file, uint64_t *length, rq_error *error) 
         return fail_truncated(file, "at least ", LENGTH_BYTES + sizeof "{}" - 1, error);
     memcpy(length, start, LENGTH_BYTES);
     if (start[LENGTH_BYTES] != '{')
-        return rq_fail(error, "%s: %s", file->path, mistaken_for(start));
+        return rq_fail(error, "%s: %s", file->path,
+                       rq_mistaken_for(start, "not a safetensors file"));
     if (*length > RQ_MAX_HEADER_BYTES)
         return rq_fail(error, "%s: a header of %" PRIu64 " bytes is past the limit of %d",
                        file->path, *length, RQ_MAX_HEADER_BYTES);

@@ -27,9 +27,9 @@ static bool add_stops(rq_tokens *stops, const cJSON *config, const char *file, r
 bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokenizer, rq_arena *arena,
                     rq_tokens *stops, rq_error *error) {
     *stops = (rq_tokens){0};
+    const rq_side_source sides = rq_checkpoint_sides(checkpoint);
     cJSON *generation = NULL;
-    const bool ok = rq_json_load_optional(checkpoint->directory, "generation_config.json",
-                                          &generation, error) &&
+    const bool ok = rq_side_json(&sides, "generation_config.json", false, &generation, error) &&
                     add_stops(stops, checkpoint->config, "config.json", arena, error) &&
                     add_stops(stops, generation, "generation_config.json", arena, error) &&
                     (!tokenizer || append(stops, rq_tokenizer_eos(tokenizer), arena, error));

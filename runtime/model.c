@@ -33,13 +33,35 @@ static void forward(rq_device *device, const void *context) {
                             weights->head ? weights->head : weights->embedding);
 }
 
+/* A GGUF has Llama 3's rope scaling as a tensor, which stays one when it is converted. */
+static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoint,
+                               rq_error *error) {
+    const rq_tensor *tensor = rq_checkpoint_find(checkpoint, "rope_freqs.weight");
+    const size_t pairs = a->head_dim / 2;
+    float divisors[RQ_COUNT(a->rope_frequencies)];
+    if (!tensor)
+        return true;
+    bool valid = rq_shape_equal(&tensor->shape, &(rq_shape){1, {pairs}});
+    if (valid && !rq_decode_tensor(tensor, divisors, RQ_ISA_SCALAR, error))
+        return false;
+    for (size_t i = 0; valid && i < pairs; i++) {
+        valid = divisors[i] > 0;
+        a->rope_frequencies[i] /= divisors[i];
+    }
+    return valid || rq_fail(error, "%s: %s must hold %zu numbers above zero",
+                            rq_tensor_path(tensor), tensor->name, pairs);
+}
+
 static bool describe(rq_model *model, size_t context, rq_error *error) {
     const rq_checkpoint *checkpoint = model->checkpoint;
+    const rq_side_source sides = rq_checkpoint_sides(checkpoint);
     if (!checkpoint->config)
         return rq_fail(error, "%s: running a model needs its config.json, which is missing",
                        checkpoint->path);
     if (!rq_architecture_read(&model->architecture, checkpoint->config, error))
-        return rq_fail_in(error, "%s/config.json", checkpoint->directory);
+        return rq_fail_in_side_file(&sides, "config.json", error);
+    if (!divide_frequencies(&model->architecture, checkpoint, error))
+        return false;
     const size_t limit = model->architecture.max_context;
     if (context > limit)
         return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu", context,

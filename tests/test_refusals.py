@@ -188,14 +188,6 @@ def test_packed_bytes_are_not_taken_for_weights(refuse, tmp_path, name, dtype):
     refuse(write_tensors(tmp_path / "packed", {name: np.ones((8, 64), dtype)}), name, "quantiz")
 
 
-def test_gguf(refuse, tmp_path):
-    (tmp_path / "files").mkdir()
-    (tmp_path / "files" / "model.q4").write_bytes(b"GGUF\3\0\0\0" + bytes(16))
-    refuse(tmp_path / "files" / "model.q4", "GGUF")
-    (tmp_path / "files" / "model.q4").rename(tmp_path / "files" / "model.gguf")
-    refuse(tmp_path / "files", "model.gguf")
-
-
 def test_destination_that_is_not_empty(refuse, source, converted):
     refuse(source, "/converted", "--force", to=[converted])
 

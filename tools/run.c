@@ -74,14 +74,15 @@ static bool parse_tokens(rq_tokens *tokens, const char *list, rq_arena *arena, r
     }
 }
 
-static bool tokenize_prompt(struct session *session, const char *directory, rq_error *error) {
+static bool tokenize_prompt(struct session *session, const rq_side_source *files, rq_error *error) {
     rq_arena *arena = &session->tool->arena;
     const char *chat = NULL;
     if (!raw &&
-        !rq_chat_prompt(directory, session->tokenizer, system_prompt, prompt, arena, &chat, error))
+        !rq_chat_prompt(files, session->tokenizer, system_prompt, prompt, arena, &chat, error))
         return false;
     if (!chat && system_prompt)
-        return rq_fail_usage(error, "%s has no chat template, so --system has no place", directory);
+        return rq_fail_usage(error, "%s has no chat template, so --system has no place",
+                             files->path);
     if (!chat && !raw)
         cli_note(session->tool, "the model has no chat template, so the prompt is taken as it is");
     const char *text = chat ? chat : prompt;
@@ -91,15 +92,16 @@ static bool tokenize_prompt(struct session *session, const char *directory, rq_e
 }
 
 static bool prepare_prompt(struct session *session, rq_error *error) {
-    const char *directory = tokenizer_path ? tokenizer_path : session->checkpoint->directory;
+    const rq_side_source files = tokenizer_path ? (rq_side_source){.path = tokenizer_path}
+                                                : rq_checkpoint_sides(session->checkpoint);
     rq_request *request = &session->request;
     /* Token ids need a tokenizer only to show the text, so they do without one that fails. */
-    session->tokenizer = rq_tokenizer_open(directory, error);
+    session->tokenizer = rq_tokenizer_open(&files, error);
     if (!session->tokenizer && tokenizer_path)
         return false;
     if (!session->tokenizer && prompt)
         return rq_fail_in(error, "-p needs a tokenizer, which --tokenizer can supply");
-    return (prompt ? tokenize_prompt(session, directory, error)
+    return (prompt ? tokenize_prompt(session, &files, error)
                    : parse_tokens(&request->prompt, token_list, &session->tool->arena, error)) &&
            rq_model_accepts(session->model, request->prompt.ids, request->prompt.count, 0, error) &&
            rq_stop_tokens(session->checkpoint, session->tokenizer, &session->tool->arena,

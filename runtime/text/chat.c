@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/arith.h"
-#include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "runtime/text/jinja/render.h"
@@ -28,8 +27,9 @@ static const char *default_source(const cJSON *templates) {
     return cJSON_GetStringValue(templates);
 }
 
-static bool read_from_config(chat_template *found, rq_arena *arena, rq_error *error) {
-    cJSON *json = rq_json_load(found->path, error);
+static bool read_from_config(chat_template *found, const rq_side_file *file, rq_arena *arena,
+                             rq_error *error) {
+    cJSON *json = rq_json_parse(file->data, file->size, file->path, error);
     const cJSON *templates = rq_json_get(json, "chat_template");
     const char *source = default_source(templates);
     bool ok = json;
@@ -43,18 +43,18 @@ static bool read_from_config(chat_template *found, rq_arena *arena, rq_error *er
     return ok;
 }
 
-static bool find_template(chat_template *found, const char *directory, rq_arena *arena,
+static bool find_template(chat_template *found, const rq_side_source *files, rq_arena *arena,
                           rq_error *error) {
-    found->path = rq_path_join(arena, directory, "chat_template.jinja", error);
-    if (!found->path)
+    rq_side_file file;
+    if (!rq_side_read(files, "chat_template.jinja", MAX_TEMPLATE_BYTES, arena, &file, error))
         return false;
-    if (rq_exists(found->path)) {
-        found->source.data =
-            rq_read_whole(arena, found->path, MAX_TEMPLATE_BYTES, &found->source.size, error);
-        return found->source.data;
-    }
-    found->path = rq_path_join(arena, directory, "tokenizer_config.json", error);
-    return found->path && (!rq_exists(found->path) || read_from_config(found, arena, error));
+    *found = (chat_template){file.path, {file.data, file.size}};
+    if (file.data || file.why_absent)
+        return file.data || rq_fail(error, "%s: %s; " ADVICE, file.path, file.why_absent);
+    if (!rq_side_read(files, "tokenizer_config.json", RQ_MAX_JSON_BYTES, arena, &file, error))
+        return false;
+    found->path = file.path;
+    return !file.data || read_from_config(found, &file, arena, error);
 }
 
 static bool check_template(const chat_template *found, rq_error *error) {
@@ -121,14 +121,14 @@ static const char *render(const chat_template *found, rq_binding *variables, rq_
     return text;
 }
 
-bool rq_chat_prompt(const char *directory, const rq_tokenizer *tokenizer, const char *system,
+bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
                     const char *user, rq_arena *arena, const char **prompt, rq_error *error) {
     *prompt = NULL;
     rq_heap heap = {0};
     chat_template found = {0};
     bool ok = rq_check_utf8(rq_string_of(user), "the prompt", error) &&
               (!system || rq_check_utf8(rq_string_of(system), "the system prompt", error)) &&
-              find_template(&found, directory, &heap.arena, error);
+              find_template(&found, files, &heap.arena, error);
     if (ok && found.source.data) {
         const char *text =
             render(&found, bind_variables(&heap, tokenizer, system, user), &heap, error);

@@ -7,5 +7,5 @@
  * without `add_specials`. A NULL `system` leaves the template's default in place.
  *
  * Sets `*prompt` to NULL, and succeeds, where the model has no chat template. */
-bool rq_chat_prompt(const char *directory, const rq_tokenizer *tokenizer, const char *system,
+bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
                     const char *user, rq_arena *arena, const char **prompt, rq_error *error);

@@ -1,6 +1,5 @@
 #include <string.h>
 
-#include "base/file.h"
 #include "runtime/text/pipeline.h"
 
 typedef bool step_loader(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error);
@@ -122,11 +121,12 @@ static bool load_pipeline(rq_tokenizer *tokenizer, const cJSON *json, rq_error *
            load_stage(tokenizer, json, "post_processor", "processors", load_post_processor, error);
 }
 
-static bool load_tokenizer_json(rq_tokenizer *tokenizer, const char *directory, rq_error *error) {
-    const char *path = rq_path_join(&tokenizer->arena, directory, "tokenizer.json", error);
-    cJSON *json = path ? rq_json_load(path, error) : NULL;
-    const bool ok =
-        json && (load_pipeline(tokenizer, json, error) || rq_fail_in(error, "%s", path));
+static bool load_tokenizer_json(rq_tokenizer *tokenizer, const rq_side_source *files,
+                                rq_error *error) {
+    cJSON *json;
+    const bool ok = rq_side_json(files, "tokenizer.json", true, &json, error) &&
+                    (load_pipeline(tokenizer, json, error) ||
+                     rq_fail_in_side_file(files, "tokenizer.json", error));
     cJSON_Delete(json);
     return ok;
 }
@@ -143,26 +143,26 @@ static bool find_role(const rq_tokenizer *tokenizer, const cJSON *config, const 
     return *id >= 0 || rq_fail(error, "the %s \"%.100s\" is not in tokenizer.json", role, content);
 }
 
-static bool load_roles(rq_tokenizer *tokenizer, const char *directory, const char *name,
+static bool load_roles(rq_tokenizer *tokenizer, const rq_side_source *files, const char *name,
                        rq_error *error) {
     cJSON *config;
-    if (!rq_json_load_optional(directory, name, &config, error))
+    if (!rq_side_json(files, name, false, &config, error))
         return false;
     const bool ok = find_role(tokenizer, config, "bos_token", &tokenizer->bos, error) &&
                     find_role(tokenizer, config, "eos_token", &tokenizer->eos, error);
     cJSON_Delete(config);
-    return ok || rq_fail_in(error, "%s/%s", directory, name);
+    return ok || rq_fail_in_side_file(files, name, error);
 }
 
-rq_tokenizer *rq_tokenizer_open(const char *directory, rq_error *error) {
+rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error) {
     rq_arena arena = {0};
     rq_tokenizer *tokenizer = rq_arena_alloc(&arena, 1, sizeof *tokenizer, error);
     if (!tokenizer)
         return NULL;
     *tokenizer = (rq_tokenizer){.arena = arena, .bos = -1, .eos = -1};
-    if (load_tokenizer_json(tokenizer, directory, error) &&
-        load_roles(tokenizer, directory, "tokenizer_config.json", error) &&
-        load_roles(tokenizer, directory, "special_tokens_map.json", error))
+    if (load_tokenizer_json(tokenizer, files, error) &&
+        load_roles(tokenizer, files, "tokenizer_config.json", error) &&
+        load_roles(tokenizer, files, "special_tokens_map.json", error))
         return tokenizer;
     rq_tokenizer_close(tokenizer);
     return NULL;

@@ -1,7 +1,7 @@
 /* Byte-level BPE from a tokenizer.json, with the same ids as the `tokenizers` library. */
 #pragma once
 
-#include "base/arena.h"
+#include "formats/side_files.h"
 
 /* Never changes once open, so any number of threads may share one. */
 typedef struct rq_tokenizer rq_tokenizer;
@@ -12,7 +12,7 @@ typedef struct rq_tokens {
 } rq_tokens;
 
 /* Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json where present. */
-rq_tokenizer *rq_tokenizer_open(const char *directory, rq_error *error);
+rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error);
 /* Takes NULL. */
 void rq_tokenizer_close(rq_tokenizer *tokenizer);
 

@@ -48,7 +48,8 @@ static bool print_vocabulary(const rq_tokenizer *tokenizer, long count) {
 static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, const char *user,
                          const char *system, rq_arena *arena, rq_error *error) {
     const char *prompt;
-    if (!rq_chat_prompt(directory, tokenizer, system, user, arena, &prompt, error))
+    if (!rq_chat_prompt(&(rq_side_source){.path = directory}, tokenizer, system, user, arena,
+                        &prompt, error))
         return false;
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "prompt", prompt);
@@ -69,7 +70,7 @@ int main(int argc, char **argv) {
         return RQ_BAD_USAGE;
     rq_error error = {0};
     rq_arena arena = {0};
-    rq_tokenizer *tokenizer = rq_tokenizer_open(argv[2], &error);
+    rq_tokenizer *tokenizer = rq_tokenizer_open(&(rq_side_source){.path = argv[2]}, &error);
     const bool ok = tokenizer && run(tokenizer, argv, &arena, &error);
     rq_tokenizer_close(tokenizer);
     rq_arena_free(&arena);

@@ -1,0 +1,173 @@
+/* config.json, from the metadata and from which tensors there are. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "formats/gguf/model.h"
+#include "formats/names.h"
+
+struct key {
+    const char *gguf, *hf;
+};
+
+static const struct key common_keys[] = {
+    {"context_length", "max_position_embeddings"},
+    {"embedding_length", "hidden_size"},
+    {"feed_forward_length", "intermediate_size"},
+    {"attention.head_count", "num_attention_heads"},
+    {"attention.layer_norm_rms_epsilon", "rms_norm_eps"},
+    {"rope.freq_base", "rope_theta"},
+    {"expert_count", "num_experts"},
+    {"expert_used_count", "num_experts_per_tok"},
+    {"expert_feed_forward_length", "moe_intermediate_size"},
+    {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
+    {0},
+};
+
+static const struct key delta_net_keys[] = {
+    {"ssm.conv_kernel", "linear_conv_kernel_dim"},
+    {"ssm.state_size", "linear_key_head_dim"},
+    {"ssm.group_count", "linear_num_key_heads"},
+    {"ssm.time_step_rank", "linear_num_value_heads"},
+    {"nextn_predict_layers", "mtp_num_hidden_layers"},
+    {0},
+};
+
+static const struct key rope_scaling_keys[] = {
+    {"rope.scaling.original_context_length", "original_max_position_embeddings"},
+    {"rope.scaling.yarn_attn_factor", "attention_factor"},
+    {"rope.scaling.yarn_beta_fast", "beta_fast"},
+    {"rope.scaling.yarn_beta_slow", "beta_slow"},
+    {"rope.scaling.yarn_truncate", "truncate"},
+    {0},
+};
+
+/* The shortest decimal that f32 rounds to the same value: 1e-05, not 9.9999997e-06. */
+static double as_written(const rq_gguf_value *value) {
+    for (int digits = 1; value->kind == RQ_GGUF_F32 && digits < 9; digits++) {
+        char text[32];
+        snprintf(text, sizeof text, "%.*g", digits, value->number);
+        if (strtof(text, NULL) == value->number)
+            return strtod(text, NULL);
+    }
+    return value->number;
+}
+
+static void add_settings(const rq_gguf_model *model, rq_json_builder *json, cJSON *parent,
+                         const struct key *keys) {
+    for (; keys->gguf; keys++) {
+        const rq_gguf_value *value = rq_gguf_setting(model, keys->gguf);
+        if (!value || isnan(value->number))
+            continue;
+        if (value->kind == RQ_GGUF_BOOL)
+            rq_json_add_bool(json, parent, keys->hf, value->number != 0);
+        else
+            rq_json_add_number(json, parent, keys->hf, as_written(value));
+    }
+}
+
+static void add_size(rq_json_builder *json, const char *key, size_t size) {
+    if (size)
+        rq_json_add_uint(json, json->root, key, size);
+}
+
+static bool has_tensor(const rq_gguf_model *model, size_t layer, const char *rest) {
+    char name[128];
+    snprintf(name, sizeof name, RQ_LAYER_PREFIX "%zu.%s", layer, rest);
+    return rq_checkpoint_find_logical(model->checkpoint, name);
+}
+
+/* Qwen3.5's rope has three axes. GGUF pads their sizes to four. */
+static bool add_rope_sections(const rq_gguf_model *model, rq_json_builder *json, cJSON *scaling,
+                              rq_arena *arena, rq_error *error) {
+    const rq_gguf_value *value = rq_gguf_setting(model, "rope.dimension_sections");
+    if (!value || value->count < 3 || value->count > 4)
+        return true;
+    const double *sections = rq_gguf_load_numbers(model->header, value, arena, error);
+    cJSON *list = rq_json_add_array(json, scaling, "mrope_section");
+    for (size_t i = 0; sections && i < 3; i++)
+        rq_json_add_number(json, list, NULL, sections[i]);
+    rq_json_add_bool(json, scaling, "mrope_interleaved", true);
+    return sections;
+}
+
+/* In the older spelling, which every version of transformers reads. */
+static bool add_rope(const rq_gguf_model *model, rq_json_builder *json, rq_arena *arena,
+                     rq_error *error) {
+    const bool delta_net = model->family->delta_net;
+    const size_t head_dim = model->sizes.head_dim;
+    const size_t rotated = rq_gguf_size(rq_gguf_setting(model, "rope.dimension_count"), head_dim);
+    if (head_dim && (rotated != head_dim || delta_net))
+        rq_json_add_number(json, json->root, "partial_rotary_factor",
+                           (double)rotated / (double)head_dim);
+
+    const char *type = rq_gguf_text(rq_gguf_setting(model, "rope.scaling.type"));
+    const rq_gguf_value *factor = rq_gguf_setting(model, "rope.scaling.factor");
+    if (!factor)
+        factor = rq_gguf_setting(model, "rope.scale_linear");
+    if (factor && !(factor->number > 0))
+        factor = NULL;
+    if (!type)
+        type = "linear";
+    const bool scaled = strcmp(type, "none") != 0 && (factor || strcmp(type, "linear") != 0);
+    if (!scaled && !delta_net)
+        return true;
+    cJSON *scaling = rq_json_add_object(json, json->root, "rope_scaling");
+    rq_json_add_string(json, scaling, "rope_type", scaled ? type : "default");
+    if (scaled) {
+        rq_json_add_number(json, scaling, "factor", factor ? as_written(factor) : 1);
+        add_settings(model, json, scaling, rope_scaling_keys);
+    }
+    return !delta_net || add_rope_sections(model, json, scaling, arena, error);
+}
+
+/* The tensors say which layers are which, whichever key the metadata has for it. */
+static void add_delta_net(const rq_gguf_model *model, rq_json_builder *json) {
+    add_settings(model, json, json->root, delta_net_keys);
+    add_size(json, "linear_value_head_dim", model->sizes.value_dim);
+    cJSON *types = rq_json_add_array(json, json->root, "layer_types");
+    for (size_t i = 0; i < rq_min(model->layers, model->checkpoint->tensor_count); i++)
+        rq_json_add_string(json, types, NULL,
+                           has_tensor(model, i, "linear_attn.out_proj.weight") ? "linear_attention"
+                                                                               : "full_attention");
+}
+
+static bool add_family(const rq_gguf_model *model, rq_json_builder *json, rq_arena *arena,
+                       rq_error *error) {
+    const rq_gguf_family *family = model->family;
+    const rq_tensor *embedding = rq_checkpoint_find_logical(model->checkpoint, RQ_EMBEDDING_NAME);
+    cJSON *root = json->root;
+    rq_json_add_string(json, rq_json_add_array(json, root, "architectures"), NULL,
+                       family->model_class);
+    add_size(json, "vocab_size", embedding ? rq_tensor_rows(embedding) : 0);
+    rq_json_add_string(json, root, "hidden_act", "silu");
+    rq_json_add_bool(json, root, "tie_word_embeddings",
+                     !rq_checkpoint_find_logical(model->checkpoint, RQ_HEAD_NAME));
+    rq_json_add_bool(json, root, "attention_bias", has_tensor(model, 0, "self_attn.q_proj.bias"));
+    if (has_tensor(model, 0, "mlp.up_proj.bias"))
+        rq_json_add_bool(json, root, "mlp_bias", true);
+    if (family->experts) /* llama.cpp always renormalizes, so no key says so */
+        rq_json_add_bool(json, root, "norm_topk_prob", true);
+    if (family->delta_net)
+        add_delta_net(model, json);
+    return add_rope(model, json, arena, error);
+}
+
+bool rq_gguf_config(const rq_gguf_model *model, rq_arena *arena, rq_side_file *file,
+                    rq_error *error) {
+    if (!model->architecture)
+        return true;
+    rq_json_builder json = rq_json_begin();
+    rq_json_add_string(&json, json.root, "model_type",
+                       model->family ? model->family->model_type : model->architecture);
+    add_size(&json, "num_hidden_layers", model->layers);
+    add_settings(model, &json, json.root, common_keys);
+    add_size(&json, "num_key_value_heads", model->sizes.kv_heads);
+    add_size(&json, "head_dim", model->sizes.head_dim);
+    rq_gguf_add_token_ids(model, &json);
+    if (rq_gguf_token_id(model, "eos") >= 0)
+        rq_json_add_uint(&json, json.root, "eos_token_id", (size_t)rq_gguf_token_id(model, "eos"));
+    const bool ok = !model->family || add_family(model, &json, arena, error);
+    file->data = rq_json_finish(&json, true, arena, error);
+    return ok && file->data;
+}

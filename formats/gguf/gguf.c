@@ -1,0 +1,109 @@
+#include "formats/gguf/gguf.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "formats/gguf/model.h"
+#include "formats/gguf/shards.h"
+#include "formats/view.h"
+
+static const struct {
+    const char *name;
+    rq_gguf_generator *generate;
+} side_files[] = {
+    {"chat_template.jinja", rq_gguf_chat_template},        {"config.json", rq_gguf_config},
+    {"generation_config.json", rq_gguf_generation_config}, {"tokenizer.json", rq_gguf_tokenizer},
+    {"tokenizer_config.json", rq_gguf_tokenizer_config},
+};
+
+static bool generate(const void *model, const char *name, rq_arena *arena, rq_side_file *file,
+                     rq_error *error) {
+    for (size_t i = 0; i < RQ_COUNT(side_files); i++)
+        if (strcmp(side_files[i].name, name) == 0)
+            return side_files[i].generate(model, arena, file, error);
+    return true;
+}
+
+const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key) {
+    char full[512];
+    snprintf(full, sizeof full, "%s.%s", model->architecture, key);
+    return model->architecture ? rq_gguf_find(model->header, full) : NULL;
+}
+
+static size_t size_of(const rq_gguf_model *model, const char *key, size_t fallback) {
+    return rq_gguf_size(rq_gguf_setting(model, key), fallback);
+}
+
+static size_t quotient(size_t total, size_t parts) {
+    return parts && total % parts == 0 ? total / parts : 0;
+}
+
+static void describe(rq_gguf_model *model) {
+    model->architecture = rq_gguf_text(rq_gguf_find(model->header, "general.architecture"));
+    /* Where two families share an architecture, the one with experts comes second. */
+    for (const rq_gguf_family *family = rq_gguf_families; family->architecture; family++)
+        if (model->architecture && strcmp(family->architecture, model->architecture) == 0 &&
+            (!model->family || size_of(model, "expert_count", 0)))
+            model->family = family;
+
+    const size_t blocks = size_of(model, "block_count", 0);
+    model->layers = blocks - rq_min(size_of(model, "nextn_predict_layers", 0), blocks);
+    rq_gguf_sizes *sizes = &model->sizes;
+    sizes->heads = size_of(model, "attention.head_count", 0);
+    sizes->kv_heads = size_of(model, "attention.head_count_kv", sizes->heads);
+    sizes->head_dim = size_of(model, "attention.key_length",
+                              quotient(size_of(model, "embedding_length", 0), sizes->heads));
+    sizes->key_heads = size_of(model, "ssm.group_count", 0);
+    sizes->value_heads = size_of(model, "ssm.time_step_rank", 0);
+    sizes->value_dim = quotient(size_of(model, "ssm.inner_size", 0), sizes->value_heads);
+}
+
+static bool refuse_other_contents(const rq_gguf_header *header, rq_error *error) {
+    const char *type = rq_gguf_text(rq_gguf_find(header, "general.type"));
+    if (type && strcmp(type, "adapter") == 0)
+        return rq_fail(error,
+                       "%s: a LoRA adapter, not a model: merge it into its base with "
+                       "llama-export-lora",
+                       header->file.path);
+    return !rq_gguf_find(header, "prism.hadamard.version") ||
+           rq_fail(error,
+                   "%s: its weights are Hadamard-rotated (prism.hadamard), which this version "
+                   "does not undo",
+                   header->file.path);
+}
+
+/* Encodings hold matrices, so a quantized vector is read as floats. */
+static bool add_stored(rq_checkpoint *checkpoint, rq_tensor tensor, rq_error *error) {
+    const rq_shape shape = tensor.shape;
+    if (shape.rank == 1 && rq_tensor_is_quantized(&tensor)) {
+        tensor.shape = (rq_shape){2, {1, shape.dims[0]}};
+        if (!rq_view_reshaped(&tensor, &shape, &checkpoint->arena, error))
+            return false;
+    }
+    return rq_checkpoint_add(checkpoint, &tensor, error);
+}
+
+bool rq_gguf_read(rq_checkpoint *checkpoint, rq_error *error) {
+    rq_arena *arena = &checkpoint->arena;
+    rq_gguf_shards shards;
+    rq_gguf_model *model = rq_arena_alloc(arena, 1, sizeof *model, error);
+    if (!model || !rq_gguf_open_shards(&shards, checkpoint->path, arena, error) ||
+        !refuse_other_contents(shards.headers[0], error))
+        return false;
+    *model = (rq_gguf_model){checkpoint, .header = shards.headers[0]};
+    describe(model);
+    checkpoint->format = "gguf";
+    checkpoint->name = shards.name;
+    checkpoint->directory = shards.directory;
+    checkpoint->generated = (rq_side_source){model->header->file.path, generate, model};
+    for (size_t i = 0; i < RQ_COUNT(side_files); i++)
+        if (!rq_names_add(&checkpoint->side_files, arena, side_files[i].name, error))
+            return false;
+    for (size_t i = 0; i < shards.count; i++)
+        for (size_t j = 0; j < shards.headers[i]->tensor_count; j++)
+            if (!add_stored(checkpoint, shards.headers[i]->tensors[j], error))
+                return false;
+    return rq_checkpoint_sort(checkpoint, error) &&
+           (!model->family || rq_gguf_translate_tensors(checkpoint, model, error)) &&
+           rq_side_json(&checkpoint->generated, "config.json", false, &checkpoint->config, error);
+}

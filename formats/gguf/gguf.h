@@ -1,0 +1,10 @@
+/* GGUF files, under Hugging Face's names and conventions. */
+#pragma once
+
+#include "formats/checkpoint.h"
+
+/* A file by its name or its first bytes, or a directory with GGUF files and no safetensors. */
+bool rq_gguf_recognizes(const char *path);
+
+/* Fills in a checkpoint from its `path`. */
+bool rq_gguf_read(rq_checkpoint *checkpoint, rq_error *error);

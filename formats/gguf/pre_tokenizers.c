@@ -1,0 +1,48 @@
+/* The patterns are those of each model's own tokenizer.json. */
+#include "formats/gguf/pre_tokenizers.h"
+
+#include "base/arith.h"
+#include "base/text.h"
+
+#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+#define GPT2 "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define GPT4(digits) \
+    CONTRACTION "|" LEAD "\\p{L}+|" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" SPACES
+#define BY_CASE(ending, digits)                                                    \
+    LEAD UPPER "*" LOWER "+" ending "|" LEAD UPPER "+" LOWER "*" ending "|" digits \
+               "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" SPACES
+#define QWEN35 \
+    CONTRACTION "|" LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
+#define DEEPSEEK                                                                         \
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?" \
+    "[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES
+
+static const rq_pre_tokenizer known[] = {
+    {{"llama-bpe", "llama3", "llama-v3", "falcon3"},
+     {GPT4("\\p{N}{1,3}")},
+     .ignore_merges = true,
+     .adds_bos = true},
+    {{"smaug-bpe", "dbrx"}, .patterns = {GPT4("\\p{N}{1,3}")}},
+    {{"qwen2", "deepseek-r1-qwen"}, {GPT4("\\p{N}")}, .nfc = true},
+    {{"qwen35"}, {QWEN35}, .nfc = true},
+    {{"gpt-2", "phi-2"}, .patterns = {GPT2}},
+    {{"smollm", "starcoder", "refact", "command-r"}, .patterns = {"\\p{N}", GPT2}},
+    {{"tekken", "pixtral"}, {BY_CASE("", "\\p{N}")}, .ignore_merges = true, .adds_bos = true},
+    {{"gpt-4o", "llama4"}, .patterns = {BY_CASE(CONTRACTION "?", "\\p{N}{1,3}")}},
+    {{"deepseek-v3"},
+     .patterns = {"\\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", DEEPSEEK}},
+    /* What llama.cpp does for a file that is older than the key. */
+    {{"default"}, .patterns = {"[\\p{P}\\$\\+<=>\\^~\\|]+", GPT2, "\\p{N}+", "[0-9][0-9][0-9]"}},
+};
+
+const rq_pre_tokenizer *rq_find_pre_tokenizer(const char *name) {
+    for (size_t i = 0; i < RQ_COUNT(known); i++)
+        if (rq_matches_any(name, known[i].names))
+            return &known[i];
+    return NULL;
+}

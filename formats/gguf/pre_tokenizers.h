@@ -1,0 +1,14 @@
+/* GGUF names how text is split before BPE, where a tokenizer.json spells it out. */
+#pragma once
+
+#include <stdbool.h>
+
+typedef struct rq_pre_tokenizer {
+    const char *names[6]; /* values of tokenizer.ggml.pre; llama.cpp's converter writes the first */
+    const char *patterns[5]; /* each splits the pieces of the one before */
+    bool nfc, ignore_merges;
+    bool adds_bos; /* unless the metadata says */
+} rq_pre_tokenizer;
+
+/* NULL for a name that we do not know. */
+const rq_pre_tokenizer *rq_find_pre_tokenizer(const char *name);

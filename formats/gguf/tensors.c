@@ -1,0 +1,166 @@
+/* From stored tensors to logical ones. Whatever has no rule keeps its name and its values. */
+#include <stdio.h>
+#include <string.h>
+
+#include "formats/gguf/model.h"
+#include "formats/gguf/undo.h"
+#include "formats/names.h"
+#include "formats/view.h"
+
+struct translation {
+    rq_checkpoint *checkpoint;
+    const rq_gguf_model *model;
+    rq_checkpoint stored; /* for look-ups */
+    rq_gguf_undoer undoer;
+};
+
+/* "blk.LAYER.MODULE.SUFFIX", taken apart. */
+struct place {
+    long layer; /* -1 for a global */
+    const char *rest;
+};
+
+static struct place place_of(const char *name) {
+    const long layer = rq_starts_with(name, "blk.") ? rq_layer_of(name, true) : -1;
+    char prefix[32];
+    const int length = snprintf(prefix, sizeof prefix, "blk.%ld.", layer);
+    return layer >= 0 && rq_starts_with(name, prefix) ? (struct place){layer, name + length}
+                                                      : (struct place){-1, name};
+}
+
+/* What follows the module's name, or NULL if this is not its weight, its bias or itself. */
+static const char *suffix_after(const char *rest, const char *module) {
+    if (!rq_starts_with(rest, module))
+        return NULL;
+    rest += strlen(module);
+    return !*rest || strcmp(rest, ".weight") == 0 || strcmp(rest, ".bias") == 0 ? rest : NULL;
+}
+
+static const rq_gguf_name *find_rule(const rq_gguf_model *model, struct place place) {
+    for (const rq_gguf_name *rule = rq_gguf_names; rule->gguf; rule++)
+        if ((rule->scope == RQ_GGUF_GLOBAL) == (place.layer < 0) &&
+            (rule->scope != RQ_GGUF_PREDICTOR || (size_t)place.layer == model->layers) &&
+            suffix_after(place.rest, rule->gguf) && rq_gguf_name_applies(rule, model->family))
+            return rule;
+    return NULL;
+}
+
+static const char *logical_name(const rq_gguf_model *model, struct place place,
+                                const rq_gguf_name *rule, rq_arena *arena, rq_error *error) {
+    const char *suffix = place.rest + strlen(rule->gguf);
+    if (rule->scope != RQ_GGUF_LAYER)
+        return rq_arena_printf(arena, error, "%s%s%s", place.layer < 0 ? "" : "mtp.", rule->hf,
+                               suffix);
+    const size_t layer = (size_t)place.layer;
+    const bool extra = model->layers && layer >= model->layers;
+    return rq_arena_printf(arena, error, "%s%zu.%s%s", extra ? "mtp.layers." : RQ_LAYER_PREFIX,
+                           extra ? layer - model->layers : layer, rule->hf, suffix);
+}
+
+static bool restore_rank(rq_tensor *tensor, int rank, rq_arena *arena, rq_error *error) {
+    if (tensor->shape.rank != rank - 1 || !rq_ends_with(tensor->name, ".weight"))
+        return true;
+    rq_shape shape = {rank, {1}};
+    memcpy(shape.dims + 1, tensor->shape.dims, (size_t)(rank - 1) * sizeof(uint64_t));
+    return rq_view_reshaped(tensor, &shape, arena, error);
+}
+
+static bool add_logical(struct translation *work, rq_tensor tensor, rq_error *error) {
+    const rq_gguf_model *model = work->model;
+    rq_arena *arena = &work->checkpoint->arena;
+    const struct place place = place_of(tensor.name);
+    const rq_gguf_name *rule = find_rule(model, place);
+    unsigned changes = rule ? rule->changes & model->family->changes : 0;
+    if (rq_ends_with(tensor.name, ".bias"))
+        changes &= ~RQ_GGUF_VALUE_COLUMNS;
+    if (rule && rq_gguf_can_undo(&work->undoer, changes) &&
+        !(restore_rank(&tensor, rule->weight_rank, arena, error) &&
+          rq_gguf_undo(&work->undoer, &tensor, changes, error) &&
+          (tensor.name = logical_name(model, place, rule, arena, error))))
+        return false;
+    return rq_checkpoint_add(work->checkpoint, &tensor, error);
+}
+
+/* The stored tensor named by the first `length` bytes of `name` and then `ending`. */
+static const rq_tensor *relative(const struct translation *work, const char *name, size_t length,
+                                 const char *ending) {
+    char full[512];
+    snprintf(full, sizeof full, "%.*s%s", (int)length, name, ending);
+    return rq_checkpoint_find_logical(&work->stored, full);
+}
+
+/* Some files join the rows of projections that share an input. */
+struct fusion {
+    const char *whole, *pieces[3];
+    size_t later_rows; /* of each piece but the first; zero where this is not one */
+};
+
+static struct fusion fusion_of(const struct translation *work, const rq_tensor *tensor,
+                               const char *rest, size_t rows) {
+    const rq_gguf_sizes *sizes = &work->model->sizes;
+    /* In a delta-net layer, attn_qkv is one projection. */
+    const bool attends =
+        relative(work, tensor->name, (size_t)(rest - tensor->name), "attn_output.weight");
+    const struct fusion fusions[] = {
+        {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}, rows / 2},
+        {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}, rows / 2},
+        {"attn_qkv_gate", {"attn_qkv", "attn_gate"}, sizes->value_heads * sizes->value_dim},
+        {"attn_qkv", {"attn_q", "attn_k", "attn_v"}, attends * sizes->kv_heads * sizes->head_dim},
+    };
+    for (size_t i = 0; i < RQ_COUNT(fusions); i++)
+        if (suffix_after(rest, fusions[i].whole))
+            return fusions[i];
+    return (struct fusion){0};
+}
+
+static bool add_pieces(struct translation *work, const rq_tensor *tensor, rq_error *error) {
+    rq_arena *arena = &work->checkpoint->arena;
+    const char *rest = place_of(tensor->name).rest;
+    const size_t rows = tensor->shape.rank == 1 ? rq_tensor_cols(tensor) : rq_tensor_rows(tensor);
+    const struct fusion fusion = fusion_of(work, tensor, rest, rows);
+    const size_t count = fusion.pieces[2] ? 3 : 2;
+    if (!fusion.later_rows)
+        return add_logical(work, *tensor, error);
+    if (fusion.later_rows > (rows - !!rows) / (count - 1))
+        return rq_fail(error, "%s: %s has too few rows for the heads in the metadata",
+                       rq_tensor_path(tensor), tensor->name);
+    for (size_t i = 0, first = 0; i < count; i++) {
+        const size_t end = rows - (count - 1 - i) * fusion.later_rows;
+        rq_tensor piece = *tensor;
+        piece.name = rq_arena_printf(arena, error, "%.*s%s%s", (int)(rest - tensor->name),
+                                     tensor->name, fusion.pieces[i], rest + strlen(fusion.whole));
+        if (!piece.name || !rq_view_slice(&piece, first, end - first, arena, error) ||
+            !add_logical(work, piece, error))
+            return false;
+        first = end;
+    }
+    return true;
+}
+
+/* X.scale multiplies X.weight: NVFP4's second level of scaling. */
+static const rq_tensor *partner(const struct translation *work, const char *name,
+                                const char *ending, const char *other) {
+    return rq_ends_with(name, ending) ? relative(work, name, strlen(name) - strlen(ending), other)
+                                      : NULL;
+}
+
+static bool translate(struct translation *work, rq_tensor tensor, rq_error *error) {
+    const rq_tensor *scales = partner(work, tensor.name, ".weight", ".scale");
+    if (partner(work, tensor.name, ".scale", ".weight"))
+        return true;
+    return (!scales || rq_gguf_view_scaled(&tensor, scales, &work->checkpoint->arena, error)) &&
+           add_pieces(work, &tensor, error);
+}
+
+bool rq_gguf_translate_tensors(rq_checkpoint *checkpoint, const rq_gguf_model *model,
+                               rq_error *error) {
+    struct translation work = {checkpoint, model, *checkpoint,
+                               .undoer = {&model->sizes, .arena = &checkpoint->arena}};
+    checkpoint->tensors = NULL;
+    checkpoint->tensor_count = 0;
+    for (size_t i = 0; i < work.stored.tensor_count; i++)
+        if (!rq_checkpoint_add_stored(checkpoint, &work.stored.tensors[i], error) ||
+            !translate(&work, work.stored.tensors[i], error))
+            return false;
+    return rq_checkpoint_sort(checkpoint, error);
+}
