@@ -83,8 +83,38 @@ bool rq_view_floats(rq_tensor *tensor, float (*change)(float), const uint32_t *o
     return view_as_floats(tensor, (struct view){.order = order, .change = change}, arena, error);
 }
 
+/* Reads the source's rows from `low` to `high` at once, and picks the band's among them. */
+static bool pick_rows(const struct view *view, size_t matrix, const rq_band *band, size_t low,
+                      size_t high, rq_error *error) {
+    rq_band all = {band->encoding, low, high - low + 1, band->cols, {0}};
+    rq_scratch scratch = {0};
+    if (!rq_scratch_reserve(&scratch, rq_band_bytes(&all), error))
+        return false;
+    rq_band_place(&all, scratch.data);
+    const bool ok = rq_fill_band(&view->source, matrix, &all, error);
+    for (int part = 0; ok && part < rq_part_count(band->encoding); part++) {
+        const size_t size = rq_part_of(band->encoding, part, band->cols).row_bytes;
+        for (size_t row = 0; row < band->rows; row++)
+            memcpy((char *)band->parts[part] + row * size,
+                   (char *)all.parts[part] + (view->order[band->first_row + row] - low) * size,
+                   size);
+    }
+    free(scratch.data);
+    return ok;
+}
+
 static bool read_rows(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
     const struct view *view = state;
+    size_t low = SIZE_MAX, high = 0, jumps = 0;
+    for (size_t i = 0; view->order && i < band->rows; i++) {
+        const uint32_t *at = view->order + band->first_row + i;
+        low = rq_min(low, *at);
+        high = rq_max(high, *at);
+        jumps += i && *at != at[-1] + 1;
+    }
+    /* A read costs about as much as copying a few rows. */
+    if (jumps && high - low < band->rows + 4 * jumps)
+        return pick_rows(view, matrix, band, low, high, error);
     for (size_t done = 0, run; done < band->rows; done += run) {
         const size_t row = band->first_row + done;
         const uint32_t *order = view->order ? view->order + row : NULL;

@@ -1,7 +1,5 @@
 """A GGUF is the model that it was made from: its tensors, its config and its tokenizer."""
 
-import json
-
 import gguf
 import numpy as np
 import pytest
@@ -27,7 +25,7 @@ from fixtures.tiny_gguf import (
     write_from_hf,
     write_gguf,
 )
-from fixtures.tiny_models import write_model
+from fixtures.tiny_models import FAMILIES, write_model
 from fixtures.tiny_tokenizers import CORPUS, write_tokenizer
 
 TOKENS = random_tokens(40)
@@ -53,6 +51,10 @@ def stored_bytes(path):
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
         ("qwen2", {}),
         ("qwen3", {"rope_scaling": YARN}),
+        ("qwen3_moe", {}),
+        ("qwen3_5_text", {}),
+        ("qwen3_5_text", {"linear_num_value_heads": 2}),
+        ("qwen3_5_moe_text", {}),
     ],
 )
 def test_runs_as_its_source_does(tmp_path, family, settings):
@@ -60,7 +62,8 @@ def test_runs_as_its_source_does(tmp_path, family, settings):
     path = write_from_hf(tmp_path / "hf", tmp_path / "a.gguf")
     values = library_values(path)
     values.pop("rope_freqs.weight", None)
-    assert_same_tensors(values, library_values(tmp_path / "hf"))
+    # Adding one and taking the exponential both round.
+    assert_same_tensors(values, library_values(tmp_path / "hf"), 1e-6 * ("3_5" in family))
     expected = logits(tmp_path / "hf", TOKENS, "reference")
     for model in (path, convert(path, tmp_path / "out", "--rule", "*=keep")):
         assert np.abs(logits(model, TOKENS, "reference") - expected).max() < 1e-4
@@ -220,60 +223,14 @@ def test_tokenizer_that_we_cannot_express(source, tmp_path, change, cause):
     assert tool_json("run", path, "-p", "Hi", "-n", 1, "--tokenizer", source)["tokens"]
 
 
-SIZES = {
-    "vocab_size": 523,
-    "hidden_size": 64,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "rms_norm_eps": 3e-3,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 3000.0},
-}
-DENSE = {"intermediate_size": 96}
-EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"] * 2,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 32,
-    "linear_conv_kernel_dim": 3,
-    "rope_parameters": SIZES["rope_parameters"]
-    | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
-}
-FAMILIES = {
-    "llama": DENSE,
-    "qwen2": DENSE | {"tie_word_embeddings": True},
-    "qwen3": DENSE | {"rope_parameters": SIZES["rope_parameters"] | YARN},
-    "qwen3_moe": DENSE | EXPERTS | {"norm_topk_prob": True},
-    "qwen3_5_text": DENSE | HYBRID,
-    "qwen3_5_moe_text": EXPERTS | HYBRID | {"shared_expert_intermediate_size": 64},
-}
-
-
-def save_random_model(directory, family):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | FAMILIES[family])))
-    network = AutoModelForCausalLM.from_config(config)
-    for parameter in network.parameters():
-        parameter.data.normal_(0, 0.2)
-    network.save_pretrained(directory)
-    write_tokenizer(directory, "qwen3")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_takes_the_side_files(tmp_path, family):
     from transformers import AutoTokenizer
 
     hf = tmp_path / "hf"
-    save_random_model(hf, family)
-    path = write_from_hf(hf, tmp_path / "a.gguf", "qwen2")
-    assert_same_tensors(library_values(path), library_values(hf), 1e-6)
+    write_model(hf, family, tokenizer=True, rope_scaling=None if "3_5" in family else YARN)
+    path = write_from_hf(hf, tmp_path / "a.gguf", "llama-bpe" if family == "llama" else "qwen2")
     assert tool_json("verify", path, "--source", hf, "--min-sqnr", 100)["ok"]
     out = convert(path, tmp_path / "out")
     assert tool_json("verify", out, "--source", hf, "--min-sqnr", 19)["ok"]

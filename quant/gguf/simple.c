@@ -30,15 +30,15 @@ void rq_unpack_q4_1(const uint8_t *restrict bytes, rq_gguf_block *restrict block
 
 /* 32 fifth bits, 32 nibbles */
 static inline void unpack_five_bits(int8_t *restrict codes, const uint8_t *bytes, int bias) {
-    uint64_t fifths[4];
-    for (size_t i = 0; i < 4; i++) {
-        /* Byte j keeps bit j of a copy, and adding 0x7F carries that bit to its top. */
-        const uint64_t picked = bytes[i] * 0x0101010101010101U & 0x8040201008040201U;
-        fifths[i] = (picked + 0x7F7F7F7F7F7F7F7FU) >> 3 & 0x1010101010101010U;
+    /* A table, since SSE2 cannot shift each lane by its own amount. */
+    static const uint16_t masks[16] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                       256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    const uint16_t first = (uint16_t)rq_u16_at(bytes), second = (uint16_t)rq_u16_at(bytes + 2);
+#pragma GCC unroll 1
+    for (size_t i = 0; i < 16; i++) {
+        codes[i] = (int8_t)((bytes[4 + i] & 15) + (first & masks[i] ? 16 : 0) + bias);
+        codes[16 + i] = (int8_t)((bytes[4 + i] >> 4) + (second & masks[i] ? 16 : 0) + bias);
     }
-    rq_unpack_planes(codes, bytes + 4, 32, 4, 16, bias);
-    for (size_t i = 0; i < 32; i++)
-        codes[i] = (int8_t)(codes[i] + ((const uint8_t *)fifths)[i]);
 }
 
 void rq_unpack_q5_0(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
