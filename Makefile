@@ -31,7 +31,8 @@ endef
 # $(call run_tests,DIRECTORY,PYTEST OPTIONS)
 define run_tests
 ctest --test-dir $1 --parallel $(JOBS) --output-on-failure --no-tests=error
-REQUANT_BUILD=$1 $(VENV)/bin/pytest -q --numprocesses $(JOBS) --maxprocesses 4 $2 $(PYTEST_FLAGS)
+PATH="$$PATH:$(abspath $(VENV))/llama.cpp/bin" REQUANT_BUILD=$1 \
+	$(VENV)/bin/pytest -q --numprocesses $(JOBS) --maxprocesses 4 $2 $(PYTEST_FLAGS)
 endef
 
 all:

@@ -56,6 +56,8 @@ bool rq_fill_band(const rq_tensor *tensor, size_t matrix, const rq_band *band, r
 static bool fill_recut(const rq_tensor *tensor, const rq_window *window, const rq_band *band,
                        rq_error *error) {
     const size_t cols = rq_tensor_cols(tensor), rows = rq_tensor_rows(tensor);
+    if (tensor->reads_any_cut && !window->matrix)
+        return rq_fill_band(tensor, 0, band, error);
     const uint64_t first = rq_window_start(window) / cols;
     const rq_band all = {band->encoding, 0, band->rows * band->cols / cols, cols, {band->parts[0]}};
     for (size_t done = 0; done < all.rows;) {

@@ -24,6 +24,7 @@ struct rq_tensor {
     /* Set where the parts do not lie in a file as the encoding has them. */
     rq_reader *read;
     const void *state;
+    bool reads_any_cut; /* takes all the values as one matrix of any width */
     uint64_t stored_bytes;
     const char *stored_as; /* "mlx:4:g64"; NULL unless it is quantized, and not as `encoding` */
 

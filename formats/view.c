@@ -3,12 +3,14 @@
 #include <string.h>
 
 #include "quant/carry.h"
+#include "quant/gguf/gguf.h"
 #include "quant/stats.h"
 
 struct view {
     rq_tensor source;
     const uint32_t *order;
-    size_t first;
+    const rq_tensor *scales;
+    size_t first, run;
     float (*change)(float);
 };
 
@@ -25,6 +27,7 @@ static bool wrap(rq_tensor *tensor, struct view settings, rq_reader *read, rq_ar
     tensor->stored_bytes = rq_tensor_bytes(tensor);
     tensor->read = read;
     tensor->state = view;
+    tensor->reads_any_cut = false;
     tensor->first_matrix = 0;
     tensor->xxh3 = NULL;
     return true;
@@ -155,6 +158,62 @@ bool rq_view_slice(rq_tensor *tensor, size_t first, size_t rows, rq_arena *arena
     return select_rows(tensor, (struct view){.first = first}, rows, arena, error);
 }
 
+static bool read_moved_columns(const void *state, size_t matrix, const rq_band *band,
+                               rq_error *error) {
+    const struct view *view = state;
+    const size_t run_bytes = rq_part_of(band->encoding, 0, view->run).row_bytes;
+    const size_t runs = band->cols / view->run;
+    rq_scratch row = {0};
+    const bool ok = rq_scratch_reserve(&row, runs * run_bytes, error) &&
+                    rq_fill_band(&view->source, matrix, band, error);
+    for (size_t i = 0; ok && i < band->rows; i++) {
+        uint8_t *bytes = (uint8_t *)band->parts[0] + i * runs * run_bytes;
+        memcpy(row.data, bytes, runs * run_bytes);
+        for (size_t j = 0; j < runs; j++)
+            memcpy(bytes + j * run_bytes,
+                   (uint8_t *)row.data + view->order[j * view->run] / view->run * run_bytes,
+                   run_bytes);
+    }
+    free(row.data);
+    return ok;
+}
+
+bool rq_view_columns(rq_tensor *tensor, const uint32_t *order, size_t run, rq_arena *arena,
+                     rq_error *error) {
+    if (rq_part_count(tensor->encoding) > 1 || run % rq_gguf_block_values(tensor->encoding))
+        return rq_view_floats(tensor, NULL, order, arena, error);
+    return wrap(tensor, (struct view){.order = order, .run = run}, read_moved_columns, arena,
+                error);
+}
+
+static bool read_scaled(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    float scale, *values = band->parts[0];
+    if (!rq_tensor_read(view->scales, matrix % rq_tensor_rows(view->scales), 1, &scale, error) ||
+        !rq_fill_band(&view->source, matrix, band, error))
+        return false;
+    for (size_t i = 0; i < band->rows * band->cols; i++)
+        values[i] *= scale;
+    return true;
+}
+
+bool rq_view_scaled(rq_tensor *tensor, const rq_tensor *scales, rq_arena *arena, rq_error *error) {
+    const uint64_t count = rq_shape_count(&scales->shape);
+    if (!count || (count != 1 && (tensor->shape.rank != 3 || count != tensor->shape.dims[0])))
+        return rq_fail(error, "%s: %s must hold one scale, or one for each expert",
+                       rq_tensor_path(scales), scales->name);
+    rq_tensor *column = rq_arena_alloc(arena, 1, sizeof *column, error);
+    if (!column)
+        return false;
+    *column = *scales;
+    if (!rq_view_reshaped(column, &(rq_shape){2, {count, 1}}, arena, error) ||
+        !rq_view_floats(tensor, NULL, NULL, arena, error) ||
+        !wrap(tensor, (struct view){.scales = column}, read_scaled, arena, error))
+        return false;
+    tensor->stored_bytes += rq_tensor_bytes(scales);
+    return true;
+}
+
 /* `first` is the view's rows in a matrix. */
 static bool read_reshaped(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
     const struct view *view = state;
@@ -178,11 +237,13 @@ bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena,
                        rq_shape_label(shape).text);
     const bool same_rows = shape->rank >= 2 && rq_tensor_cols(&result) == rq_tensor_cols(tensor) &&
                            rq_tensor_rows(&result) == rq_tensor_rows(tensor);
-    if (!same_rows && (tensor->read || tensor->encoding.codec != &rq_plain) &&
-        !(rq_view_floats(tensor, NULL, NULL, arena, error) &&
-          wrap(tensor, (struct view){.first = rq_tensor_rows(&result)}, read_reshaped, arena,
-               error)))
-        return false;
+    if (!same_rows && (tensor->read || tensor->encoding.codec != &rq_plain)) {
+        if (!rq_view_floats(tensor, NULL, NULL, arena, error) ||
+            !wrap(tensor, (struct view){.first = rq_tensor_rows(&result)}, read_reshaped, arena,
+                  error))
+            return false;
+        tensor->reads_any_cut = true;
+    }
     tensor->shape = *shape;
     return true;
 }

@@ -19,6 +19,13 @@ bool rq_view_slice(rq_tensor *tensor, size_t first, size_t rows, rq_arena *arena
 bool rq_view_floats(rq_tensor *tensor, float (*change)(float), const uint32_t *order,
                     rq_arena *arena, rq_error *error);
 
+/* The same for columns that move in runs of `run`. Runs of whole GGUF blocks stay blocks. */
+bool rq_view_columns(rq_tensor *tensor, const uint32_t *order, size_t run, rq_arena *arena,
+                     rq_error *error);
+
+/* Gives f32, times a tensor of one value or of one for each matrix. */
+bool rq_view_scaled(rq_tensor *tensor, const rq_tensor *scales, rq_arena *arena, rq_error *error);
+
 /* The same values in the same order. Codes become f32 unless the rows stay as they are. */
 bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error);
 

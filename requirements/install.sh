@@ -39,9 +39,18 @@ if ((${#missing[@]})); then
 fi
 
 [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+
+# The GGUF tests check against llama.cpp's programs, and skip without them.
+if [[ $group == test && ! -d $venv/llama.cpp ]] && command -v micromamba >/dev/null; then
+    echo "conda-forge packages to install into $venv/llama.cpp: llama.cpp"
+    micromamba create --yes --quiet --prefix "$(realpath "$venv")/llama.cpp" \
+        --channel conda-forge 'llama.cpp=*=cpu*' &
+fi
+
 "$venv/bin/pip" install --quiet --no-compile --requirement "$requirements" &
 pip=$!
 trap 'kill $pip 2>/dev/null' EXIT
 "$@"
 trap - EXIT
 wait $pip
+wait

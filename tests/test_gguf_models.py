@@ -51,7 +51,7 @@ def stored_bytes(path):
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
         ("qwen2", {}),
         ("qwen3", {"rope_scaling": YARN}),
-        ("qwen3_moe", {}),
+        ("qwen3_moe", {"mlp_only_layers": []}),
         ("qwen3_5_text", {}),
         ("qwen3_5_text", {"linear_num_value_heads": 2}),
         ("qwen3_5_moe_text", {}),
@@ -192,6 +192,19 @@ def test_tokenizer_and_chat_template(source, tmp_path, family, pre):
     assert ours.decode(list(range(523))) == theirs.decode(list(range(523)))
 
 
+@pytest.mark.parametrize("pre", ["qwen35", "smollm", "smaug-bpe", "tekken", "gpt-4o", "default"])
+def test_other_splittings_read_alike(source, tmp_path, pre):
+    out = convert(write_from_hf(source, tmp_path / "a.gguf", pre), tmp_path / "out")
+    expected = Tokenizer.from_file(str(out / "tokenizer.json")).encode(TEXT).ids
+    assert tool_json("run", out, "-p", TEXT, "--raw", "-n", 1)["prompt_tokens"] == expected
+
+
+def test_llama_with_experts_is_mixtral(tmp_path):
+    tensors = {"blk.0.ffn_up_exps.weight": gaussian(2, 3, 8)}
+    path = write_gguf(tmp_path / "a.gguf", tensors, {".expert_count": 2}, "llama")
+    assert tool_json("inspect", path)["architecture"] == "mixtral"
+
+
 def test_every_end_of_turn_stops_generation(source, tmp_path):
     metadata = tokenizer_metadata(source, "llama-bpe")
     tokens, path = metadata["tokenizer.ggml.tokens"], tmp_path / "a.gguf"
@@ -229,7 +242,8 @@ def test_transformers_takes_the_side_files(tmp_path, family):
     from transformers import AutoTokenizer
 
     hf = tmp_path / "hf"
-    write_model(hf, family, tokenizer=True, rope_scaling=None if "3_5" in family else YARN)
+    # GGUF has neither Llama 3's rope settings nor dense layers among sparse ones.
+    write_model(hf, family, tokenizer=True, rope_scaling=YARN, mlp_only_layers=[])
     path = write_from_hf(hf, tmp_path / "a.gguf", "llama-bpe" if family == "llama" else "qwen2")
     assert tool_json("verify", path, "--source", hf, "--min-sqnr", 100)["ok"]
     out = convert(path, tmp_path / "out")

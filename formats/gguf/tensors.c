@@ -148,7 +148,7 @@ static bool translate(struct translation *work, rq_tensor tensor, rq_error *erro
     const rq_tensor *scales = partner(work, tensor.name, ".weight", ".scale");
     if (partner(work, tensor.name, ".scale", ".weight"))
         return true;
-    return (!scales || rq_gguf_view_scaled(&tensor, scales, &work->checkpoint->arena, error)) &&
+    return (!scales || rq_view_scaled(&tensor, scales, &work->checkpoint->arena, error)) &&
            add_pieces(work, &tensor, error);
 }
 

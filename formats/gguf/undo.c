@@ -1,7 +1,8 @@
 #include "formats/gguf/undo.h"
 
+#include <math.h>
+
 #include "formats/view.h"
-#include "quant/gguf/gguf.h"
 
 struct rq_known_order {
     struct rq_known_order *next;
@@ -30,53 +31,10 @@ static const uint32_t *order_of(rq_gguf_undoer *undoer, const rq_tensor *tensor,
     return NULL;
 }
 
-/* A view of this file's own, with a copy of its source. */
-struct view {
-    rq_tensor source;
-    const rq_tensor *scales;
-    const uint32_t *order;
-    size_t run;
-};
-
-static bool wrap(rq_tensor *tensor, struct view settings, rq_reader *read, rq_arena *arena,
-                 rq_error *error) {
-    struct view *view = rq_arena_alloc(arena, 1, sizeof *view, error);
-    if (!view)
-        return false;
-    *view = settings;
-    view->source = *tensor;
-    tensor->stored_bytes = rq_tensor_bytes(tensor);
-    tensor->read = read;
-    tensor->state = view;
-    return true;
-}
-
-/* Runs of columns that are whole blocks move as bytes, so that their codes can still carry over. */
-static bool read_moved_columns(const void *state, size_t matrix, const rq_band *band,
-                               rq_error *error) {
-    const struct view *view = state;
-    const size_t run_bytes = rq_part_of(band->encoding, 0, view->run).row_bytes;
-    const size_t runs = band->cols / view->run;
-    rq_scratch row = {0};
-    const bool ok = rq_scratch_reserve(&row, runs * run_bytes, error) &&
-                    rq_fill_band(&view->source, matrix, band, error);
-    for (size_t i = 0; ok && i < band->rows; i++) {
-        uint8_t *bytes = (uint8_t *)band->parts[0] + i * runs * run_bytes;
-        memcpy(row.data, bytes, runs * run_bytes);
-        for (size_t j = 0; j < runs; j++)
-            memcpy(bytes + j * run_bytes,
-                   (uint8_t *)row.data + view->order[j * view->run] / view->run * run_bytes,
-                   run_bytes);
-    }
-    free(row.data);
-    return ok;
-}
-
 static bool undo_move(rq_gguf_undoer *undoer, rq_tensor *tensor, unsigned move, rq_error *error) {
     const bool columns = move == RQ_GGUF_VALUE_COLUMNS;
     const size_t count =
         columns || tensor->shape.rank == 1 ? rq_tensor_cols(tensor) : rq_tensor_rows(tensor);
-    const size_t run = undoer->sizes->value_dim;
     const uint32_t *order = order_of(undoer, tensor, move, count, error);
     if (!order)
         return false;
@@ -84,10 +42,7 @@ static bool undo_move(rq_gguf_undoer *undoer, rq_tensor *tensor, unsigned move, 
         return true;
     if (!columns)
         return rq_view_rows(tensor, order, count, undoer->arena, error);
-    if (run % rq_gguf_block_values(tensor->encoding))
-        return rq_view_floats(tensor, NULL, order, undoer->arena, error);
-    return wrap(tensor, (struct view){.order = order, .run = run}, read_moved_columns,
-                undoer->arena, error);
+    return rq_view_columns(tensor, order, undoer->sizes->value_dim, undoer->arena, error);
 }
 
 static float minus_one(float x) {
@@ -116,33 +71,4 @@ bool rq_gguf_undo(rq_gguf_undoer *undoer, rq_tensor *tensor, unsigned changes, r
     const uint64_t *dims = tensor->shape.dims;
     return !(changes & RQ_GGUF_SQUEEZED) || tensor->shape.rank != 2 ||
            rq_view_reshaped(tensor, &(rq_shape){3, {dims[0], 1, dims[1]}}, arena, error);
-}
-
-static bool read_scaled(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
-    const struct view *view = state;
-    float scale, *values = band->parts[0];
-    if (!rq_tensor_read(view->scales, matrix % rq_tensor_rows(view->scales), 1, &scale, error) ||
-        !rq_fill_band(&view->source, matrix, band, error))
-        return false;
-    for (size_t i = 0; i < band->rows * band->cols; i++)
-        values[i] *= scale;
-    return true;
-}
-
-bool rq_gguf_view_scaled(rq_tensor *tensor, const rq_tensor *scales, rq_arena *arena,
-                         rq_error *error) {
-    const uint64_t count = rq_shape_count(&scales->shape);
-    if (!count || (count != 1 && (tensor->shape.rank != 3 || count != tensor->shape.dims[0])))
-        return rq_fail(error, "%s: %s must hold one scale, or one for each expert",
-                       rq_tensor_path(scales), scales->name);
-    rq_tensor *column = rq_arena_alloc(arena, 1, sizeof *column, error);
-    if (!column)
-        return false;
-    *column = *scales;
-    if (!rq_view_reshaped(column, &(rq_shape){2, {count, 1}}, arena, error) ||
-        !rq_view_floats(tensor, NULL, NULL, arena, error) ||
-        !wrap(tensor, (struct view){.scales = column}, read_scaled, arena, error))
-        return false;
-    tensor->stored_bytes += rq_tensor_bytes(scales);
-    return true;
 }

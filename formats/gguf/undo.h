@@ -14,7 +14,3 @@ typedef struct rq_gguf_undoer {
 /* Whether the metadata has the sizes that undoing these changes needs. */
 bool rq_gguf_can_undo(const rq_gguf_undoer *undoer, unsigned changes);
 bool rq_gguf_undo(rq_gguf_undoer *undoer, rq_tensor *tensor, unsigned changes, rq_error *error);
-
-/* Multiplies by a tensor with one value, or one for each matrix. */
-bool rq_gguf_view_scaled(rq_tensor *tensor, const rq_tensor *scales, rq_arena *arena,
-                         rq_error *error);
