@@ -4,11 +4,13 @@
 
 #include "formats/config.h"
 #include "formats/directory.h"
+#include "formats/drama.h"
 #include "formats/experts.h"
 #include "formats/gguf/gguf.h"
 #include "formats/hf.h"
 #include "formats/hub_cache.h"
 #include "formats/names.h"
+#include "formats/unary_directory.h"
 
 static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_error *error) {
     const char *converted;
@@ -19,7 +21,13 @@ static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_erro
         return rq_directory_read(checkpoint, converted, error);
     if (rq_gguf_recognizes(path))
         return rq_gguf_read(checkpoint, error);
-    return rq_hf_read(checkpoint, error) && rq_stack_experts(checkpoint, error);
+    /* A reader that knows the source names its format. */
+    static bool (*const readers[])(rq_checkpoint *, rq_error *) = {
+        rq_drama_read, rq_unary_directory_read, rq_hf_read};
+    for (size_t i = 0; !checkpoint->format && i < RQ_COUNT(readers); i++)
+        if (!readers[i](checkpoint, error))
+            return false;
+    return rq_stack_experts(checkpoint, error);
 }
 
 rq_checkpoint *rq_checkpoint_open(const char *path, rq_error *error) {
@@ -39,6 +47,23 @@ void rq_checkpoint_close(rq_checkpoint *checkpoint) {
         return;
     cJSON_Delete(checkpoint->config);
     rq_arena_free(&checkpoint->arena);
+}
+
+bool rq_checkpoint_locate(rq_checkpoint *checkpoint, const char *const *own_files, const char *mark,
+                          const char **mark_path, rq_error *error) {
+    const char *directory = checkpoint->path;
+    *mark_path = NULL;
+    if (!rq_is_directory(directory)) {
+        if (!rq_exists(directory) || !rq_matches_any(rq_path_name(directory), own_files))
+            return true;
+        directory = rq_path_parent(&checkpoint->arena, directory, error);
+    }
+    const char *path = directory ? rq_path_join(&checkpoint->arena, directory, mark, error) : NULL;
+    if (path && rq_exists(path)) {
+        checkpoint->directory = directory;
+        *mark_path = path;
+    }
+    return path;
 }
 
 static bool append(rq_arena *arena, rq_tensor **tensors, size_t *count, const rq_tensor *tensor,

@@ -35,6 +35,12 @@ const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, con
  * them is stored, that one answers to both names. */
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name);
 
+/* For readers of a directory that a file marks as theirs. The checkpoint's `path` is the directory
+ * or a file in it that matches `own_files`. If the mark is there, this sets the checkpoint's
+ * `directory` and gives the mark's path, and else NULL. */
+bool rq_checkpoint_locate(rq_checkpoint *checkpoint, const char *const *own_files, const char *mark,
+                          const char **mark_path, rq_error *error);
+
 /* For readers: each adds its tensors, then sorts them, which refuses a repeated name. */
 bool rq_checkpoint_add(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error);
 bool rq_checkpoint_add_stored(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error);

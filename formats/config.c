@@ -34,3 +34,24 @@ bool rq_config_positive(const cJSON *config, const char *key, double *value, rq_
     return (isfinite(*value) && *value > 0) ||
            rq_fail(error, "%s must be a number above zero", key);
 }
+
+bool rq_config_head_tokens(const cJSON *config, rq_head_tokens *tokens, rq_error *error) {
+    static const char *const keys[] = {"eos_token_id", "semantic_start_token_id",
+                                       "semantic_end_token_id"};
+    size_t vocabulary;
+    if (!rq_config_size(config, "vocab_size", 0, INT32_MAX, &vocabulary, error))
+        return false;
+    uint64_t ids[3];
+    for (size_t i = 0; i < 3; i++) {
+        /* The language model may have an end of text of its own: take the one beside the range. */
+        const cJSON *item = rq_json_get(config, keys[1]) ? rq_json_get(config, keys[i]) : NULL;
+        if (!item)
+            item = rq_config_get(config, keys[i]);
+        if (cJSON_IsArray(item) && cJSON_GetArraySize(item) == 1)
+            item = item->child;
+        if (!rq_json_uint(item, &ids[i]) || ids[i] >= vocabulary)
+            return rq_fail(error, "%s must be one token of the %zu", keys[i], vocabulary);
+    }
+    *tokens = (rq_head_tokens){ids[2] - ids[1] + 2, (uint32_t)ids[0], (uint32_t)ids[1]};
+    return ids[1] <= ids[2] || rq_fail(error, "%s lies past %s", keys[1], keys[2]);
+}

@@ -17,3 +17,16 @@ bool rq_config_size(const cJSON *config, const char *key, size_t fallback, size_
 
 /* A finite number above zero. An absent key leaves `*value` as it is, which must be one too. */
 bool rq_config_positive(const cJSON *config, const char *key, double *value, rq_error *error);
+
+/* The tokens of a head that has rows for some only. All others get a logit of minus infinity. */
+typedef struct rq_head_tokens {
+    size_t count;
+    uint32_t end_of_text, first_semantic;
+} rq_head_tokens;
+
+/* On success, every token lies in the vocabulary. */
+bool rq_config_head_tokens(const cJSON *config, rq_head_tokens *tokens, rq_error *error);
+
+static inline uint32_t rq_head_token(const rq_head_tokens *tokens, size_t row) {
+    return row ? tokens->first_semantic + (uint32_t)row - 1 : tokens->end_of_text;
+}

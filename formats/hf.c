@@ -111,6 +111,14 @@ static const char *directory_title(rq_checkpoint *checkpoint, rq_error *error) {
     return rq_path_name(dashes ? dashes + 2 : name);
 }
 
+bool rq_hf_adopt_directory(rq_checkpoint *checkpoint, rq_error *error) {
+    rq_names listing;
+    checkpoint->name = directory_title(checkpoint, error);
+    return checkpoint->name &&
+           rq_list_directory(&listing, &checkpoint->arena, checkpoint->directory, error) &&
+           list_side_files(checkpoint, &listing, error);
+}
+
 bool rq_hf_read(rq_checkpoint *checkpoint, rq_error *error) {
     const char *path = checkpoint->path, *chosen = NULL;
     checkpoint->format = "safetensors";
@@ -132,6 +140,5 @@ bool rq_hf_read(rq_checkpoint *checkpoint, rq_error *error) {
         checkpoint->name = chosen;
         return true;
     }
-    checkpoint->name = directory_title(checkpoint, error);
-    return checkpoint->name && list_side_files(checkpoint, &listing, error);
+    return rq_hf_adopt_directory(checkpoint, error);
 }

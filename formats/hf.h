@@ -6,6 +6,9 @@
 /* Fills in a checkpoint from its `path`. */
 bool rq_hf_read(rq_checkpoint *checkpoint, rq_error *error);
 
+/* Gives a checkpoint the name of its `directory`, and the side files that lie there. */
+bool rq_hf_adopt_directory(rq_checkpoint *checkpoint, rq_error *error);
+
 /* The files in a directory that make up one model. */
 typedef struct rq_hf_files {
     rq_names shards;

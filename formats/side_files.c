@@ -24,7 +24,8 @@ bool rq_side_read(const rq_side_source *source, const char *name, size_t limit, 
                (file->data = rq_read_whole(arena, file->path, limit, &file->size, error));
     if (!source->generate(source->state, name, arena, file, error))
         return false;
-    file->size = file->data ? strlen(file->data) : 0;
+    if (file->data && !file->size)
+        file->size = strlen(file->data);
     return true;
 }
 

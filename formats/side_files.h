@@ -11,7 +11,7 @@ typedef struct rq_side_file {
     const char *why_absent; /* set where the source holds it in a form that we cannot translate */
 } rq_side_file;
 
-/* Sets the file's `data`, its `why_absent` or neither. */
+/* Sets the file's `data`, its `why_absent` or neither. Text needs no `size`. */
 typedef bool rq_side_generator(const void *state, const char *name, rq_arena *arena,
                                rq_side_file *file, rq_error *error);
 

@@ -1,7 +1,6 @@
 #include "runtime/generate.h"
 
 #include "base/random.h"
-#include "formats/config.h"
 
 static bool append(rq_tokens *tokens, int32_t id, rq_arena *arena, rq_error *error) {
     tokens->ids = rq_arena_grow(arena, tokens->ids, tokens->count, sizeof id, error);
@@ -12,7 +11,7 @@ static bool append(rq_tokens *tokens, int32_t id, rq_arena *arena, rq_error *err
 
 static bool add_stops(rq_tokens *stops, const cJSON *config, const char *file, rq_arena *arena,
                       rq_error *error) {
-    const cJSON *ids = rq_config_get(config, "eos_token_id");
+    const cJSON *ids = rq_json_get(config, "eos_token_id");
     const bool list = cJSON_IsArray(ids);
     for (const cJSON *item = list ? ids->child : ids; item; item = list ? item->next : NULL) {
         if (!cJSON_IsNumber(item) && !cJSON_IsNull(item))
@@ -28,9 +27,11 @@ bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokeniz
                     rq_tokens *stops, rq_error *error) {
     *stops = (rq_tokens){0};
     const rq_side_source sides = rq_checkpoint_sides(checkpoint);
+    const cJSON *text_config = rq_json_get(checkpoint->config, "text_config");
     cJSON *generation = NULL;
     const bool ok = rq_side_json(&sides, "generation_config.json", false, &generation, error) &&
                     add_stops(stops, checkpoint->config, "config.json", arena, error) &&
+                    add_stops(stops, text_config, "config.json", arena, error) &&
                     add_stops(stops, generation, "generation_config.json", arena, error) &&
                     (!tokenizer || append(stops, rq_tokenizer_eos(tokenizer), arena, error));
     cJSON_Delete(generation);

@@ -5,8 +5,6 @@
 #include "formats/config.h"
 #include "formats/names.h"
 
-#define PARTIAL_HEAD "lm_head_cand"
-
 /* After a failure, binding does nothing more, so that the lists below read straight through. */
 struct binder {
     rq_weights *weights;
@@ -151,17 +149,13 @@ static void bind_layers(struct binder *binder) {
 /* A speech model's head has only the end of text, and then a run of semantic tokens. */
 static bool list_candidates(rq_weights *weights, const cJSON *config, rq_architecture *a,
                             rq_arena *arena, rq_error *error) {
-    static const char *const keys[] = {"eos_token_id", "semantic_start_token_id",
-                                       "semantic_end_token_id"};
-    uint64_t ids[RQ_COUNT(keys)];
-    for (size_t i = 0; i < RQ_COUNT(keys); i++)
-        if (!rq_json_uint(rq_config_get(config, keys[i]), &ids[i]) || ids[i] >= a->vocabulary ||
-            (i == 2 && ids[2] < ids[1]))
-            return rq_fail(error, PARTIAL_HEAD " needs a valid %s in the config", keys[i]);
-    a->candidates = 2 + ids[2] - ids[1];
+    rq_head_tokens head;
+    if (!rq_config_head_tokens(config, &head, error))
+        return rq_fail_in(error, RQ_PARTIAL_HEAD_NAME);
+    a->candidates = head.count;
     int32_t *tokens = rq_arena_alloc(arena, a->candidates, sizeof *tokens, error);
     for (size_t i = 0; tokens && i < a->candidates; i++)
-        tokens[i] = (int32_t)(i ? ids[1] + i - 1 : ids[0]);
+        tokens[i] = (int32_t)rq_head_token(&head, i);
     return (weights->candidates = tokens);
 }
 
@@ -171,7 +165,7 @@ bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
     *weights = (rq_weights){
         .layers = rq_arena_alloc(arena, a->layers, sizeof(rq_layer), error),
         .embedding_tensor = rq_checkpoint_find_tied(checkpoint, RQ_EMBEDDING_NAME),
-        .head_tensor = rq_checkpoint_find_logical(checkpoint, PARTIAL_HEAD ".weight"),
+        .head_tensor = rq_checkpoint_find_logical(checkpoint, RQ_PARTIAL_HEAD_NAME),
     };
     struct binder binder = {weights, checkpoint, experts, a, arena, error, .ok = weights->layers};
     bind_norm(&binder, "model.norm", a->hidden, &weights->norm);
@@ -181,7 +175,7 @@ bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
     else if (binder.ok && !list_candidates(weights, checkpoint->config, a, arena, error))
         return rq_fail_in(error, "%s", checkpoint->path);
     if (weights->head_tensor != weights->embedding_tensor)
-        bind_matrix(&binder, weights->candidates ? PARTIAL_HEAD : "lm_head", a->candidates,
+        bind_matrix(&binder, weights->candidates ? "lm_head_cand" : "lm_head", a->candidates,
                     a->hidden, &weights->head);
     bind_layers(&binder);
     return binder.ok;

@@ -56,8 +56,9 @@ def int8(weight):
 
 # Each one's label, its packer, and the encoding that `keep` gives it.
 SOURCES = [
-    *((f"mlx:{bits}:g64", partial(mlx, bits=bits), "int4:g64") for bits in (2, 3, 4)),
-    *((f"mlx:{bits}:g32", partial(mlx, bits=bits, group=32), "f32") for bits in (5, 6, 8)),
+    *((f"mlx:{bits}:g64", partial(mlx, bits=bits), f"int{bits}:g64") for bits in (3, 4, 5, 6)),
+    ("mlx:2:g32", partial(mlx, bits=2, group=32), "int3:g32"),
+    ("mlx:8:g32", partial(mlx, bits=8, group=32), "f32"),
     ("fp8:block", fp8, "fp8"),
     ("fp8:block", partial(fp8, dtype=ml_dtypes.bfloat16), "fp8"),
     ("fp8:block", partial(fp8, block=(256, 128), name="weight_scale"), "fp8"),
@@ -70,7 +71,7 @@ SOURCES = [
     *((f"gptq:{bits}:g32", partial(gptq, bits=bits), "int8:g32") for bits in (2, 3, 4)),
     ("gptq:8:g32", partial(gptq, bits=8, version=2), "f32"),
     ("gptq:8:g128", partial(gptq, bits=8, group=128, symmetric=True), "int8:g128"),
-    ("gptq:3:g128", partial(gptq, bits=3, group=128, symmetric=True), "int4:g128"),
+    ("gptq:3:g128", partial(gptq, bits=3, group=128, symmetric=True), "int3:g128"),
     ("gptq:4:g256", partial(gptq, group=256, symmetric=True, version=2), "int4:g128"),
     ("gptq:4:channel", partial(gptq, group=384), "int8:g128"),
     ("gptq:4:g32:act-order", partial(gptq, act_order=True), "f32"),
@@ -78,7 +79,7 @@ SOURCES = [
     ("compressed:4:g128", partial(compressed, group=128, symmetric=True), "int4:g128"),
     ("compressed:5:g32", partial(compressed, bits=5), "int8:g32"),
     ("compressed:8:channel", int8, "f32"),
-    ("mxfp4", partial(fp4, group=32), "int8:g32"),
+    ("mxfp4", partial(fp4, group=32), "int5:g32"),
     ("nvfp4", partial(fp4, group=16), "f32"),
 ]
 

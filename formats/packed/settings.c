@@ -38,11 +38,13 @@ static bool check_layout(const rq_parts *parts, const struct method *method,
                          const cJSON *settings) {
     for (size_t i = 0; method->layouts[0] && i < RQ_COUNT(layout_keys); i++) {
         const char *layout = rq_json_string(settings, layout_keys[i]);
-        const char *const *known = method->layouts;
-        while (layout && *known && strcasecmp(*known, layout) != 0)
-            known++;
         /* Only to AWQ is a version a layout. */
-        if (!*known && (strcmp(layout_keys[i], "version") != 0 || strcmp(method->name, "awq") == 0))
+        if (!layout || (strcmp(layout_keys[i], "version") == 0 && strcmp(method->name, "awq") != 0))
+            continue;
+        const char *const *known = method->layouts;
+        while (*known && strcasecmp(*known, layout) != 0)
+            known++;
+        if (!*known)
             return refuse(parts, layout);
     }
     return true;
