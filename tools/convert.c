@@ -77,7 +77,8 @@ static void summarize_as_text(const rq_plan *plan, const char *destination, doub
 
 static bool read_text(cli *tool, const rq_checkpoint *source, rq_corpus *corpus, rq_error *error) {
     rq_model *model = rq_model_open(source, context, error);
-    rq_tokenizer *tokenizer = model ? rq_tokenizer_open(source->directory, error) : NULL;
+    const rq_side_source files = rq_checkpoint_sides(source);
+    rq_tokenizer *tokenizer = model ? rq_tokenizer_open(&files, error) : NULL;
     const bool ok =
         tokenizer &&
         rq_corpus_read(corpus, text_path, tokenizer, max_tokens ? max_tokens : CALIBRATION_TOKENS,

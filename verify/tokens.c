@@ -11,7 +11,8 @@ static bool has_tokenizer(const rq_model *model) {
 }
 
 static rq_tokenizer *open_tokenizer(const rq_model *model, rq_error *error) {
-    return rq_tokenizer_open(model->checkpoint->directory, error);
+    const rq_side_source files = rq_checkpoint_sides(model->checkpoint);
+    return rq_tokenizer_open(&files, error);
 }
 
 static const char *spelling(const rq_tokenizer *tokenizer, int32_t id) {
