@@ -94,6 +94,14 @@ static bool sync_descriptor(int fd, const char *path, rq_error *error) {
     return fsync(fd) == 0 || errno == EINVAL || rq_fail_errno(error, path, "sync");
 }
 
+void rq_start_write_back(int fd, uint64_t offset, size_t size) {
+    enum { STRETCH = 4 << 20 };
+    const uint64_t first = offset / STRETCH, last = (offset + size) / STRETCH;
+    if (first && first < last)
+        sync_file_range(fd, (off_t)((first - 1) * STRETCH), (off_t)((last - first) * STRETCH),
+                        SYNC_FILE_RANGE_WRITE);
+}
+
 bool rq_write_new(const char *path, const void *data, size_t size, rq_error *error) {
     const int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (fd < 0)

@@ -29,6 +29,10 @@ bool rq_read_at(int fd, const char *path, uint64_t offset, size_t size, void *da
 bool rq_write_at(int fd, const char *path, uint64_t offset, size_t size, const void *data,
                  rq_error *error);
 
+/* After a write: sets the disk to work on finished stretches at once, so that the final sync has
+ * little left. It stays one stretch behind, where no thread is still writing. */
+void rq_start_write_back(int fd, uint64_t offset, size_t size);
+
 /* Creates a file that must not exist, and syncs it. */
 bool rq_write_new(const char *path, const void *data, size_t size, rq_error *error);
 

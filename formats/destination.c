@@ -9,11 +9,31 @@ bool rq_destination_ignores(const char *name) {
     return rq_matches_any(name, ignored);
 }
 
+const char *rq_destination_mark(const rq_names *listing) {
+    return rq_names_contain(listing, RQ_EXPORT_RECORD) ? RQ_EXPORT_RECORD : RQ_MANIFEST_NAME;
+}
+
+/* Leaves the list empty unless `path` is an export's record. */
+static bool list_exported(rq_names *own, rq_arena *arena, const char *path, rq_error *error) {
+    cJSON *record = rq_json_load(path, &(rq_error){0});
+    const cJSON *files = rq_json_get(record, RQ_EXPORT_KEY);
+    bool ok = true;
+    for (const cJSON *file = files ? files->child : NULL; ok && file; file = file->next) {
+        const char *text = cJSON_GetStringValue(file);
+        const char *name = rq_arena_printf(arena, error, "%s", text ? text : "");
+        ok = name && rq_names_add(own, arena, name, error);
+    }
+    cJSON_Delete(record);
+    return ok;
+}
+
 static bool list_own_files(rq_names *own, rq_arena *arena, const char *path,
                            const char *manifest_name, rq_error *error) {
     const char *manifest_path = rq_path_join(arena, path, manifest_name, error);
-    rq_manifest manifest;
-    if (!manifest_path || !rq_manifest_read(&manifest, arena, manifest_path, error))
+    rq_manifest manifest = {0};
+    if (!manifest_path || !list_exported(own, arena, manifest_path, error))
+        return false;
+    if (!own->count && !rq_manifest_read(&manifest, arena, manifest_path, error))
         return rq_fail_in(error, "%s: not empty, and --force replaces only a converted model",
                           path);
     bool ok = rq_names_add(own, arena, manifest_name, error);
@@ -28,6 +48,7 @@ static bool check_contents(rq_arena *arena, const char *path, bool force, rq_err
     if (!rq_list_directory(&listing, arena, path, error))
         return false;
     const bool interrupted = rq_names_contain(&listing, RQ_PENDING_NAME);
+    const char *mark = interrupted ? RQ_PENDING_NAME : rq_destination_mark(&listing);
     for (size_t i = 0; i < listing.count; i++) {
         const char *name = listing.names[i];
         if (rq_destination_ignores(name))
@@ -37,8 +58,7 @@ static bool check_contents(rq_arena *arena, const char *path, bool force, rq_err
                            "%s: not empty; choose another path, or --force to replace a "
                            "converted model",
                            path);
-        if (!own.count && !list_own_files(&own, arena, path,
-                                          interrupted ? RQ_PENDING_NAME : RQ_MANIFEST_NAME, error))
+        if (!own.count && !list_own_files(&own, arena, path, mark, error))
             return false;
         if (!rq_names_contain(&own, name))
             return rq_fail(error, "%s: holds %s, which requant did not write; move it away first",

@@ -8,7 +8,15 @@
 #define RQ_STAGING_NAME ".requant-partial"
 #define RQ_PENDING_NAME ".requant-pending"
 
-/* Succeeds if `path` is absent or empty or, with `force`, a converted model and nothing else. */
+/* An export has no manifest of ours, so this file lists the others, under this key. */
+#define RQ_EXPORT_RECORD ".requant-export"
+#define RQ_EXPORT_KEY "exported"
+
+/* Which of the two lists a directory's files. */
+const char *rq_destination_mark(const rq_names *listing);
+
+/* Succeeds if `path` is absent or empty or, with `force`, a model that we wrote and nothing else.
+ */
 bool rq_destination_check(const char *path, bool force, rq_error *error);
 
 /* Refuses a destination that is the source, or holds any of its files. */

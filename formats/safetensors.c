@@ -34,6 +34,15 @@ void rq_shape_to_json(rq_json_builder *json, cJSON *parent, const rq_shape *shap
         rq_json_add_uint(json, dims, NULL, shape->dims[axis]);
 }
 
+void rq_entry_to_json(rq_json_builder *json, const rq_entry *entry, uint64_t data_offset) {
+    cJSON *item = rq_json_add_object(json, json->root, entry->name);
+    rq_json_add_string(json, item, "dtype", rq_dtype_name(entry->dtype));
+    rq_shape_to_json(json, item, &entry->shape);
+    cJSON *offsets = rq_json_add_array(json, item, "data_offsets");
+    rq_json_add_uint(json, offsets, NULL, data_offset);
+    rq_json_add_uint(json, offsets, NULL, data_offset + entry->bytes);
+}
+
 static bool parse_entry(rq_entry *entry, const cJSON *json, uint64_t data_start, rq_error *error) {
     const size_t length = strlen(entry->name);
     if (length > RQ_MAX_NAME_BYTES)

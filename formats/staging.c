@@ -154,10 +154,11 @@ static bool clear_destination(rq_staging *staging, const rq_observer *observer, 
     const char *destination = staging->destination;
     rq_names listing;
     bool ok = rq_list_directory(&listing, arena, destination, error);
-    if (ok && rq_names_contain(&listing, RQ_MANIFEST_NAME)) {
+    const char *mark = ok ? rq_destination_mark(&listing) : NULL;
+    if (ok && rq_names_contain(&listing, mark)) {
         rq_warn(observer, "%s cannot be replaced in one step: its files are replaced one by one",
                 destination);
-        ok = move_file(arena, destination, RQ_MANIFEST_NAME, destination, RQ_PENDING_NAME, error);
+        ok = move_file(arena, destination, mark, destination, RQ_PENDING_NAME, error);
     }
     for (size_t i = 0; ok && i < listing.count; i++)
         if (!rq_destination_ignores(listing.names[i]) &&
@@ -172,12 +173,15 @@ static bool move_files_in(rq_staging *staging, rq_error *error) {
     rq_arena *arena = &staging->arena;
     const char *from = staging->path, *to = staging->destination;
     rq_names listing;
-    bool ok = move_file(arena, from, RQ_MANIFEST_NAME, to, RQ_PENDING_NAME, error) &&
-              rq_list_directory(&listing, arena, from, error);
+    if (!rq_list_directory(&listing, arena, from, error))
+        return false;
+    const char *mark = rq_destination_mark(&listing);
+    bool ok = move_file(arena, from, mark, to, RQ_PENDING_NAME, error);
     for (size_t i = 0; ok && i < listing.count; i++)
-        ok = move_file(arena, from, listing.names[i], to, listing.names[i], error);
-    return ok && rq_sync(to, error) &&
-           move_file(arena, to, RQ_PENDING_NAME, to, RQ_MANIFEST_NAME, error) && rq_sync(to, error);
+        ok = strcmp(listing.names[i], mark) == 0 ||
+             move_file(arena, from, listing.names[i], to, listing.names[i], error);
+    return ok && rq_sync(to, error) && move_file(arena, to, RQ_PENDING_NAME, to, mark, error) &&
+           rq_sync(to, error);
 }
 
 static bool move_folder_in(rq_staging *staging, const rq_observer *observer, rq_error *error) {
@@ -212,6 +216,20 @@ bool rq_staging_commit(rq_staging *staging, const rq_observer *observer, rq_erro
     if (staging->inside)
         return clear_destination(staging, observer, error) && move_files_in(staging, error);
     return move_folder_in(staging, observer, error) && rq_sync(staging->parent, error);
+}
+
+bool rq_staging_begin_file(rq_staging *staging, const char *destination, uint64_t bytes_needed,
+                           rq_error *error) {
+    *staging = (rq_staging){.lock = -1, .old_lock = -1};
+    return choose_paths(staging, destination, error) &&
+           make_directories(&staging->arena, staging->parent, error) &&
+           claim_folder(staging, error) && empty_folder(&staging->arena, staging->path, error) &&
+           check_space(staging, bytes_needed, error);
+}
+
+bool rq_staging_commit_file(rq_staging *staging, const char *name, rq_error *error) {
+    const char *path = rq_path_join(&staging->arena, staging->path, name, error);
+    return path && move(path, staging->destination, error) && rq_sync(staging->parent, error);
 }
 
 void rq_staging_end(rq_staging *staging) {

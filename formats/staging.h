@@ -23,5 +23,11 @@ bool rq_staging_begin(rq_staging *staging, const char *destination, bool force,
 
 bool rq_staging_commit(rq_staging *staging, const rq_observer *observer, rq_error *error);
 
+/* The same for a destination that is one file, built in the hidden folder as `name`. The caller
+ * decides whether what is there may be replaced. */
+bool rq_staging_begin_file(rq_staging *staging, const char *destination, uint64_t bytes_needed,
+                           rq_error *error);
+bool rq_staging_commit_file(rq_staging *staging, const char *name, rq_error *error);
+
 /* Removes whatever the hidden folder holds: an unfinished model, or the one that was replaced. */
 void rq_staging_end(rq_staging *staging);

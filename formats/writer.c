@@ -9,7 +9,7 @@
 #include "base/hash.h"
 #include "formats/safetensors.h"
 
-enum { ALIGNMENT = 64, READ_BACK_BYTES = 1 << 18, WRITE_BACK_BYTES = 4 << 20 };
+enum { ALIGNMENT = 64, READ_BACK_BYTES = 1 << 18 };
 
 struct part {
     rq_entry entry;
@@ -88,12 +88,8 @@ static char *header_text(rq_writer *writer, size_t count, rq_error *error) {
     uint64_t offset = 0;
     for (size_t i = 0; i < writer->part_count; i++) {
         const rq_entry *entry = &writer->in_order[i]->entry;
-        cJSON *item = rq_json_add_object(&json, json.root, entry->name);
-        rq_json_add_string(&json, item, "dtype", rq_dtype_name(entry->dtype));
-        rq_shape_to_json(&json, item, &entry->shape);
-        cJSON *offsets = rq_json_add_array(&json, item, "data_offsets");
-        rq_json_add_uint(&json, offsets, NULL, offset);
-        rq_json_add_uint(&json, offsets, NULL, offset += entry->bytes);
+        rq_entry_to_json(&json, entry, offset);
+        offset += entry->bytes;
     }
     return rq_json_finish(&json, false, &writer->arena, error);
 }
@@ -148,15 +144,6 @@ rq_writer *rq_writer_open(const char *path, rq_listed_tensor *tensors, size_t co
     return NULL;
 }
 
-/* Sets the disk to work on finished stretches at once, so that the final sync has little left. It
- * stays one stretch behind, where no thread is still writing. */
-static void start_write_back(const rq_writer *writer, uint64_t offset, size_t size) {
-    const uint64_t first = offset / WRITE_BACK_BYTES, last = (offset + size) / WRITE_BACK_BYTES;
-    if (first && first < last)
-        sync_file_range(writer->fd, (off_t)((first - 1) * WRITE_BACK_BYTES),
-                        (off_t)((last - first) * WRITE_BACK_BYTES), SYNC_FILE_RANGE_WRITE);
-}
-
 bool rq_writer_put(rq_writer *writer, size_t tensor, const rq_window *window, const rq_band *band,
                    rq_error *error) {
     for (int part = 0; part < rq_part_count(band->encoding); part++) {
@@ -165,7 +152,7 @@ bool rq_writer_put(rq_writer *writer, size_t tensor, const rq_window *window, co
         const size_t size = rq_band_part_bytes(band, part);
         if (!rq_write_at(writer->fd, writer->path, offset, size, band->parts[part], error))
             return false;
-        start_write_back(writer, offset, size);
+        rq_start_write_back(writer->fd, offset, size);
     }
     return true;
 }
