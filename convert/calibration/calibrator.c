@@ -5,7 +5,6 @@
 #include "convert/calibration/experts.h"
 #include "runtime/host.h"
 #include "runtime/load.h"
-#define damping 0.01f
 
 /* The teacher is the source. The student has the layer's weights as quantized so far, and shows
  * what its last projection is given. The runner, which only moves the stream on, can be quick. */
@@ -74,9 +73,10 @@ static float *read_norm(const rq_calibrator *self, const float *const *norm, rq_
     return weights && rq_read_vector(slot, weights, error) ? weights : NULL;
 }
 
-/* The projections that read the normed stream. */
+/* The projections that read the normed stream. A `tied` head is also looked up as the embedding,
+ * so its rows must stay near the source's. */
 static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
-                              const rq_draft *const *drafts, size_t count, bool aims, float damp,
+                              const rq_draft *const *drafts, size_t count, bool tied,
                               rq_arena *arena, rq_error *error) {
     const rq_architecture *a = &self->models[TEACHER]->architecture;
     const size_t hidden = a->hidden, step = self->corpus->window,
@@ -87,8 +87,10 @@ static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
     float *inputs = rq_arena_buffer(arena, 2 * step, hidden * sizeof(float), error);
     rq_moments moments;
     if (!weights || !inputs ||
-        !rq_moments_begin(&moments, hidden, aims ? hidden : 0, true, arena, error))
+        !rq_moments_begin(&moments, hidden, tied ? 0 : hidden, true, arena, error))
         return false;
+    if (tied)
+        moments.damping *= 10;
     float *errors = inputs + step * hidden;
     for (size_t first = 0; first < total; first += step) {
         const size_t rows = rq_min(step, total - first);
@@ -98,7 +100,7 @@ static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
             errors[i] -= inputs[i];
         rq_moments_add(&moments, inputs, errors, rows);
     }
-    return rq_drafts_calibrate(drafts, count, 0, &moments, damp, error);
+    return rq_drafts_calibrate(drafts, count, 0, &moments, error);
 }
 
 struct capture {
@@ -120,7 +122,7 @@ static void capture_inputs(void *context, const rq_tapped *product) {
 /* Later norms divide a token's stream by its length, so its errors count relative to that. */
 static void weigh_token(float *inputs, size_t size, float *stream, const float *exact,
                         size_t hidden) {
-    const float weight = 1 ? 1 / sqrtf(rq_sum_of_squares(exact, hidden) + 1e-12f) : 1;
+    const float weight = 1 / sqrtf(rq_sum_of_squares(exact, hidden) + 1e-12f);
     for (size_t i = 0; i < size; i++)
         inputs[i] *= weight;
     for (size_t i = 0; i < hidden; i++)
@@ -142,7 +144,7 @@ static bool calibrate_writer(rq_calibrator *self, const rq_draft *draft, rq_bloc
                       .tap_context = &capture};
     rq_moments moments;
     if (!capture.inputs || !batch.stream || !load_drafts(self, student, draft, error) ||
-        !rq_moments_begin(&moments, size, 1 ? hidden : 0, false, arena, error))
+        !rq_moments_begin(&moments, size, hidden, false, arena, error))
         return false;
     for (size_t first = 0; first < total; first += step) {
         batch.count = rq_min(step, total - first);
@@ -156,7 +158,7 @@ static bool calibrate_writer(rq_calibrator *self, const rq_draft *draft, rq_bloc
                         self->exact + (first + t) * hidden, hidden);
         rq_moments_add(&moments, capture.inputs, batch.stream, batch.count);
     }
-    return rq_drafts_calibrate(&draft, 1, 0, &moments, damping, error);
+    return rq_drafts_calibrate(&draft, 1, 0, &moments, error);
 }
 
 static bool advance(rq_calibrator *self, rq_model *model, float *stream, rq_blocks block,
@@ -170,7 +172,7 @@ static bool calibrate_dense(rq_calibrator *self, rq_blocks block, const float *c
     const rq_draft *drafts[5];
     for (size_t i = 0; i < count; i++)
         drafts[i] = draft_at(self, &linears[i]->weight);
-    return calibrate_readers(self, norm, drafts + 1, count - 1, 1, damping, arena, error) &&
+    return calibrate_readers(self, norm, drafts + 1, count - 1, false, arena, error) &&
            advance(self, self->models[TEACHER], self->exact, block, error) &&
            calibrate_writer(self, drafts[0], block, arena, error);
 }
@@ -193,7 +195,7 @@ static bool calibrate_mixture(rq_calibrator *self, const rq_mixture *m, rq_arena
     if (!weights || !inputs)
         return false;
     norm_rows(a, inputs, self->rounded, weights, count);
-    return rq_calibrate_mixture(&drafts, a, inputs, count, damping, self->observer, error) &&
+    return rq_calibrate_mixture(&drafts, a, inputs, count, self->observer, error) &&
            advance(self, self->models[TEACHER], self->exact, RQ_SECOND_BLOCK, error);
 }
 
@@ -233,15 +235,13 @@ static bool calibrate_layer(rq_calibrator *self, rq_error *error) {
     return ok;
 }
 
-/* A tied head is also looked up as the embedding, so its rows must stay near the source's. */
 static bool calibrate_head(rq_calibrator *self, rq_error *error) {
     const rq_weights *weights = &self->models[TEACHER]->weights;
     const bool tied = weights->head_tensor == weights->embedding_tensor;
     const rq_draft *head = draft_at(self, tied ? &weights->embedding : &weights->head);
     rq_arena arena = {0};
     const bool ok = begin_drafts(self, (size_t)(head - self->drafts), 1, error) &&
-                    calibrate_readers(self, &weights->norm, &head, 1, !tied || 0,
-                                      tied ? 0.1f : damping, &arena, error);
+                    calibrate_readers(self, &weights->norm, &head, 1, tied, &arena, error);
     rq_arena_free(&arena);
     return ok;
 }

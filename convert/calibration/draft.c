@@ -88,8 +88,8 @@ bool rq_drafts_can_improve(const rq_draft *const *drafts, size_t count) {
 }
 
 bool rq_drafts_calibrate(const rq_draft *const *drafts, size_t count, size_t matrix,
-                         rq_moments *moments, float damping, rq_error *error) {
-    if (!rq_moments_factor(moments, damping, error))
+                         rq_moments *moments, rq_error *error) {
+    if (!rq_moments_factor(moments, error))
         return rq_fail_in(error, "%s: %s", rq_tensor_path(drafts[0]->source),
                           drafts[0]->source->name);
     for (size_t i = 0; i < count; i++) {

@@ -17,6 +17,6 @@ bool rq_draft_begin(rq_draft *draft, const rq_tensor *source, rq_encoding encodi
 
 /* Factors the moments, and calibrates one matrix of each draft on them. */
 bool rq_drafts_calibrate(const rq_draft *const *drafts, size_t count, size_t matrix,
-                         rq_moments *moments, float damping, rq_error *error);
+                         rq_moments *moments, rq_error *error);
 
 bool rq_drafts_can_improve(const rq_draft *const *drafts, size_t count);

@@ -14,7 +14,6 @@ struct share {
     const rq_route *routes;
     const uint32_t *order;
     size_t count, per_token, hidden;
-    float damping;
 };
 
 static float *decoded(const rq_draft *draft, size_t matrix, rq_arena *arena, rq_error *error) {
@@ -58,7 +57,7 @@ static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t
     for (size_t first = 0; first < share->count; first += CHUNK)
         add_weighed(&moments, share, first, rows, gather(share, first, rows));
     if (!rq_drafts_calibrate((const rq_draft *[]){drafts->gate, drafts->up}, 2, expert, &moments,
-                             share->damping, error))
+                             error))
         return false;
 
     const float *gate = decoded(drafts->gate, expert, arena, error);
@@ -74,7 +73,7 @@ static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t
             ups[i] *= gates[i] * rq_sigmoid(gates[i]);
         add_weighed(&moments, share, first, ups, count);
     }
-    return rq_drafts_calibrate(&drafts->down, 1, expert, &moments, share->damping, error);
+    return rq_drafts_calibrate(&drafts->down, 1, expert, &moments, error);
 }
 
 static bool calibrate_expert(const rq_expert_drafts *drafts, size_t expert,
@@ -140,10 +139,10 @@ static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
 }
 
 bool rq_calibrate_mixture(const rq_mixture_drafts *drafts, const rq_architecture *a,
-                          const float *inputs, size_t count, float damping,
-                          const rq_observer *observer, rq_error *error) {
+                          const float *inputs, size_t count, const rq_observer *observer,
+                          rq_error *error) {
     const struct share all = {inputs, .count = count, .per_token = a->mixture.routes,
-                              .hidden = a->hidden, .damping = damping};
+                              .hidden = a->hidden};
     rq_arena arena = {0};
     const bool ok = calibrate_all(&arena, drafts, &a->mixture, all, observer, error);
     rq_arena_free(&arena);

@@ -11,6 +11,7 @@ bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool 
                       rq_arena *arena, rq_error *error) {
     *moments = (rq_moments){
         .size = size,
+        .damping = 0.01f,
         .gram = rq_arena_buffer(arena, size, size * sizeof(float), error),
         .error_size = error_size,
         .through_weights = through_weights,
@@ -48,8 +49,7 @@ static void damp(rq_moments *moments, float damping) {
     const float largest = moments->gram[moments->order[size - 1] * (size + 1)];
     const float floor = fmaxf(fmaxf(median, 1e-6f * largest), 1e-20f);
     for (size_t i = 0; i < size; i++)
-        moments->gram[i * (size + 1)] +=
-            damping * (0.5f * moments->gram[i * (size + 1)] + 0.5f * floor);
+        moments->gram[i * (size + 1)] += damping * (moments->gram[i * (size + 1)] + floor) / 2;
 }
 
 static bool factor(rq_moments *moments) {
@@ -64,7 +64,7 @@ static bool factor(rq_moments *moments) {
     return !failed;
 }
 
-bool rq_moments_factor(rq_moments *moments, float damping, rq_error *error) {
+bool rq_moments_factor(rq_moments *moments, rq_error *error) {
     enum { ATTEMPTS = 8 };
     const size_t size = moments->size;
     for (size_t i = 0; i < size; i++) {
@@ -77,7 +77,7 @@ bool rq_moments_factor(rq_moments *moments, float damping, rq_error *error) {
     }
     qsort_r(moments->order, size, sizeof *moments->order, by_energy, moments);
     /* The fewer inputs a column has, the more of what it shares with others is chance. */
-    damping += 0.25f * (float)size / (float)(moments->count + 1);
+    float damping = moments->damping + 0.25f * (float)size / (float)(moments->count + 1);
     for (int attempt = 0; attempt < ATTEMPTS; attempt++, damping *= 4) {
         damp(moments, damping);
         if (factor(moments))

@@ -10,6 +10,7 @@
 typedef struct rq_moments {
     size_t size, count; /* of an input; of the inputs so far */
     float *gram;        /* H */
+    float damping;      /* the least that H gets, as a share of each column's energy */
 
     /* Σ e·x̃ᵀ, for errors e of `error_size`, or NULL. They are the errors in the projection's
      * outputs or, `through_weights`, in its inputs. */
@@ -30,5 +31,5 @@ bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool 
 /* `inputs` is [count, size] and `errors` is [count, error_size]. */
 void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count);
 
-/* `damping` is a share of each column's energy. It grows until the factorization succeeds. */
-bool rq_moments_factor(rq_moments *moments, float damping, rq_error *error);
+/* The damping grows until the factorization succeeds. */
+bool rq_moments_factor(rq_moments *moments, rq_error *error);

@@ -1,6 +1,5 @@
 /* Choosing grids, and rounding onto them with error feedback (GPTQ with static groups). */
 #include <cblas.h>
-#include <stdlib.h>
 
 #include "convert/calibration/sheet.h"
 #include "quant/codec.h"
@@ -39,10 +38,8 @@ static void fit_group(const rq_sheet *sheet, size_t group, const float *costs) {
             low[r] = target[k][r] < low[r] ? target[k][r] : low[r];
             high[r] = target[k][r] > high[r] ? target[k][r] : high[r];
         }
-    const float mv = 1;
     for (size_t trial = 0; trial < RQ_COUNT(moves) * RQ_COUNT(moves); trial++) {
-        const float below = mv * moves[trial % RQ_COUNT(moves)],
-                    above = mv * moves[trial / RQ_COUNT(moves)];
+        const float below = moves[trial % RQ_COUNT(moves)], above = moves[trial / RQ_COUNT(moves)];
         for (size_t r = 0; r < RQ_SHEET_ROWS; r++) {
             scale[r] = (high[r] - low[r]) / (sheet->top + below + above);
             lowest[r] = low[r] + below * scale[r];

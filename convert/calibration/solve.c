@@ -6,6 +6,12 @@
 #include "convert/calibration/sheet.h"
 #include "quant/unary.h"
 
+enum { SWEEPS = 2 };
+
+/* The share of the built-up error that the weights try to undo. All of it fits the calibration
+ * text best, and other text worse. */
+static const float AIM = 0.5f;
+
 struct problem {
     const rq_tensor *matrix;
     const rq_moments *moments;
@@ -16,7 +22,7 @@ bool rq_can_calibrate(rq_encoding encoding) {
     return encoding.codec->grid && rq_encoding_is_writable(encoding);
 }
 
-/* Adds drift · H⁻¹ to the weights, which are [rows, cols]. `work` is left in any state. */
+/* Adds AIM · drift · H⁻¹ to the weights, which are [rows, cols]. `work` is left in any state. */
 static void move_target(const rq_sheet *sheet, float *weights, size_t first, size_t rows) {
     const rq_moments *moments = sheet->moments;
     const size_t cols = sheet->cols;
@@ -33,10 +39,9 @@ static void move_target(const rq_sheet *sheet, float *weights, size_t first, siz
         cblas_strsm(CblasRowMajor, CblasLeft, CblasLower, side ? CblasTrans : CblasNoTrans,
                     CblasNonUnit, (int)cols, (int)rows, 1, moments->factor, (int)cols,
                     sheet->work[0], RQ_SHEET_ROWS);
-    const float share = 1;
     for (size_t i = 0; i < cols; i++)
         for (size_t r = 0; r < rows; r++)
-            weights[r * cols + moments->order[i]] += share * sheet->work[i][r];
+            weights[r * cols + moments->order[i]] += AIM * sheet->work[i][r];
 }
 
 /* A symmetric grid is taken from the encoder, which has just fitted it to the target. */
@@ -102,7 +107,7 @@ static void solve_sheet(const rq_sheet *sheet, const rq_band *band, float *weigh
         take_grids(sheet, band);
     }
     rq_sheet_round(sheet);
-    for (int sweep = 0; sweep < (int)2; sweep++)
+    for (int sweep = 0; sweep < SWEEPS; sweep++)
         rq_sheet_polish(sheet);
     store(sheet, band, weights);
 }
