@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -70,12 +71,48 @@ static size_t line_of(const char *text, const char *position) {
     return line;
 }
 
+/* Just past the quote that closes the string, whose first character is at `text`. */
+static const char *skip_string(const char *text, const char *end) {
+    while (text < end && *text != '"')
+        text += *text == '\\' && end - text > 1 ? 2 : 1;
+    return text + (text < end);
+}
+
+bool rq_json_check_limits(const char *text, size_t size, const char *path, rq_error *error) {
+    size_t commas[RQ_MAX_JSON_DEPTH + 1] = {0}, depth = 0, values = 0;
+    if (size > RQ_MAX_JSON_BYTES)
+        return rq_fail(error, "%s: past the limit of %d bytes", path, RQ_MAX_JSON_BYTES);
+    for (const char *end = text + size; text < end;) {
+        const char next = *text++;
+        if (next == '"') {
+            text = skip_string(text, end);
+        } else if (next == '[' || next == '{') {
+            if (depth == RQ_MAX_JSON_DEPTH)
+                return rq_fail(error, "%s: nested past the limit of %d", path, RQ_MAX_JSON_DEPTH);
+            commas[++depth] = 0;
+            values++;
+        } else if (next == ']' || next == '}') {
+            depth -= depth > 0;
+        } else if (next == ',') {
+            if (++commas[depth] == RQ_MAX_JSON_ITEMS)
+                return rq_fail(error, "%s: a list is past the limit of %d entries", path,
+                               RQ_MAX_JSON_ITEMS);
+            values++;
+        }
+        if (values > RQ_MAX_JSON_VALUES)
+            return rq_fail(error, "%s: past the limit of %d values", path, RQ_MAX_JSON_VALUES);
+    }
+    return true;
+}
+
 cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *error) {
     if (memchr(text, 0, size)) {
         rq_fail(error, "%s: not valid JSON: it holds zero bytes, so it is damaged or not UTF-8",
                 path);
         return NULL;
     }
+    if (!rq_json_check_limits(text, size, path, error))
+        return NULL;
     char *plain = malloc(size + size / 3 + 1);
     if (!plain) {
         rq_fail_memory(error);
@@ -83,8 +120,11 @@ cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *
     }
     const size_t length = translate_python(text, text + size, plain);
     const char *stop = plain;
+    errno = 0; /* cJSON fails alike for bad text and for lack of memory */
     cJSON *json = cJSON_ParseWithLengthOpts(plain, length + 1, &stop, true);
-    if (!json && rq_starts_with(plain, "version https://git-lfs"))
+    if (!json && errno == ENOMEM)
+        rq_fail(error, "%s: out of memory", path);
+    else if (!json && rq_starts_with(plain, "version https://git-lfs"))
         rq_fail(error, "%s: a Git LFS pointer: the file was not downloaded (git lfs pull)", path);
     else if (!json)
         rq_fail(error, "%s: not valid JSON at line %zu", path, line_of(plain, stop));

@@ -6,7 +6,15 @@
 
 #include "base/arena.h"
 
-enum { RQ_MAX_JSON_BYTES = 256 << 20 };
+enum {
+    RQ_MAX_JSON_BYTES = 256 << 20,
+    RQ_MAX_JSON_DEPTH = 128,
+    RQ_MAX_JSON_ITEMS = 1 << 20, /* in one object or array */
+    RQ_MAX_JSON_VALUES = 1 << 24,
+};
+
+/* A parsed value takes forty times the bytes of "0,", so the text is measured before that. */
+bool rq_json_check_limits(const char *text, size_t size, const char *path, rq_error *error);
 
 /* Parses one object; free it with cJSON_Delete. `path` is for the message.
  *

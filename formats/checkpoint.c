@@ -12,6 +12,8 @@
 #include "formats/names.h"
 #include "formats/unary_directory.h"
 
+enum { MAX_TENSORS = 1 << 20 };
+
 static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_error *error) {
     const char *converted;
     path = checkpoint->path = rq_locate_source(path, &checkpoint->arena, error);
@@ -77,6 +79,8 @@ static bool append(rq_arena *arena, rq_tensor **tensors, size_t *count, const rq
 }
 
 bool rq_checkpoint_add(rq_checkpoint *checkpoint, const rq_tensor *tensor, rq_error *error) {
+    if (checkpoint->tensor_count == MAX_TENSORS)
+        return rq_fail(error, "%s: past the limit of %d tensors", checkpoint->path, MAX_TENSORS);
     return append(&checkpoint->arena, &checkpoint->tensors, &checkpoint->tensor_count, tensor,
                   error);
 }
