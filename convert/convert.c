@@ -46,10 +46,9 @@ static bool write_weights(const rq_plan *plan, const char *directory, rq_listed_
         const char *path = rq_path_join(arena, directory, file->name, error);
         ok = path && (!calibrator || rq_calibrator_prepare(calibrator, file, error));
         rq_writer *writer = ok ? rq_convert_file(file, path, plan->recipe, &progress, error) : NULL;
-        ok = writer && (!previous || rq_writer_sync(previous, error));
         listed[i].name = file->name;
-        if (ok)
-            rq_writer_describe(writer, &listed[i]);
+        ok = writer && rq_writer_finish(writer, &listed[i], error) &&
+             (!previous || rq_writer_sync(previous, error));
         rq_writer_close(previous);
         previous = writer;
     }
@@ -74,6 +73,7 @@ static bool write_directory(const rq_plan *plan, const char *directory, const rq
                             error))
             return false;
     rq_manifest manifest = {
+        .compressed = plan->recipe->compress,
         .source_format = source->format,
         .source_name = source->name,
         .preset = plan->recipe->preset,

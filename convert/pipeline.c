@@ -105,7 +105,8 @@ static bool replan_misfits(const rq_planned_file *file, const rq_recipe *recipe,
 rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, const rq_recipe *recipe,
                            rq_progress *progress, rq_error *error) {
     for (const uint64_t done = progress->done;; progress->done = done) {
-        rq_writer *writer = rq_writer_open(path, file->tensors, file->count, error);
+        rq_writer *writer =
+            rq_writer_open(path, file->tensors, file->count, recipe->compress, error);
         bool again = false;
         const bool ok =
             writer &&

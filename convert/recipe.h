@@ -13,6 +13,7 @@ typedef struct rq_recipe {
     /* As the user spelt them. NULL takes the default. */
     const char *preset, *method_name;
     rq_names rule_texts;
+    bool compress;
 
     rq_method method;
     rq_encoding linear, expert, embedding;

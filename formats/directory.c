@@ -3,8 +3,7 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "formats/manifest.h"
-#include "formats/safetensors.h"
+#include "formats/chunks.h"
 
 static const char *const own_files[] = {
     RQ_MANIFEST_NAME, "config.json", "globals*.safetensors", "layer[0-9]*.safetensors", NULL,
@@ -78,16 +77,20 @@ static bool check_metadata(const rq_listed_tensor *tensors, size_t count,
                    file->path);
 }
 
+/* Only a compressed file has a cache. */
 static bool add_tensors(rq_checkpoint *checkpoint, const rq_listed_tensor *listed, size_t count,
-                        const rq_safetensors *header, const rq_file *file, rq_error *error) {
+                        const rq_safetensors *header, const rq_file *file, rq_chunk_cache *cache,
+                        rq_error *error) {
     size_t parts = 0;
     for (size_t i = 0; i < count; i++) {
         rq_tensor tensor = {listed[i].name, listed[i].shape, listed[i].encoding,
                             .xxh3 = listed[i].xxh3};
-        if (!locate_parts(&tensor, header, file, error) ||
-            !rq_checkpoint_add(checkpoint, &tensor, error))
+        const bool found =
+            cache ? rq_chunks_attach(&tensor, header, file, cache, &checkpoint->arena, error)
+                  : locate_parts(&tensor, header, file, error);
+        if (!found || !rq_checkpoint_add(checkpoint, &tensor, error))
             return false;
-        parts += (size_t)rq_part_count(tensor.encoding);
+        parts += (size_t)rq_part_count(tensor.encoding) * (cache ? 2 : 1);
     }
     if (parts != header->count)
         return rq_fail(error,
@@ -111,7 +114,7 @@ static bool add_side_file(rq_checkpoint *checkpoint, const rq_listed_file *liste
 }
 
 static bool read_file(rq_checkpoint *checkpoint, const rq_manifest *manifest,
-                      const rq_listed_file *entry, rq_error *error) {
+                      const rq_listed_file *entry, rq_chunk_cache *cache, rq_error *error) {
     const char *path = rq_path_join(&checkpoint->arena, checkpoint->directory, entry->name, error);
     rq_file *file = rq_arena_alloc(&checkpoint->arena, 1, sizeof *file, error);
     if (!path || !file || !rq_file_stat(file, path, error))
@@ -123,22 +126,29 @@ static bool read_file(rq_checkpoint *checkpoint, const rq_manifest *manifest,
 
     rq_safetensors header = {0};
     const bool ok = rq_safetensors_read(&header, file, error) &&
-                    add_tensors(checkpoint, listed, count, &header, file, error);
+                    add_tensors(checkpoint, listed, count, &header, file, cache, error);
     rq_safetensors_free(&header);
     return ok;
+}
+
+bool rq_directory_read_listed(rq_checkpoint *checkpoint, const char *directory,
+                              const rq_manifest *manifest, rq_error *error) {
+    rq_chunk_cache *cache = NULL;
+    if (manifest->compressed && !(cache = rq_chunk_cache_make(&checkpoint->arena, error)))
+        return false;
+    checkpoint->format = "requant";
+    checkpoint->name = manifest->source_name;
+    checkpoint->directory = directory;
+    for (size_t i = 0; i < manifest->file_count; i++)
+        if (!read_file(checkpoint, manifest, &manifest->files[i], cache, error))
+            return false;
+    return rq_checkpoint_sort(checkpoint, error);
 }
 
 bool rq_directory_read(rq_checkpoint *checkpoint, const char *directory, rq_error *error) {
     rq_manifest manifest;
     const char *path = rq_path_join(&checkpoint->arena, directory, RQ_MANIFEST_NAME, error);
-    if (!path || !rq_manifest_read(&manifest, &checkpoint->arena, path, error))
-        return false;
-    checkpoint->format = "requant";
-    checkpoint->name = manifest.source_name;
-    checkpoint->directory = directory;
-    for (size_t i = 0; i < manifest.file_count; i++)
-        if (!read_file(checkpoint, &manifest, &manifest.files[i], error))
-            return false;
-    return rq_checkpoint_sort(checkpoint, error) &&
+    return path && rq_manifest_read(&manifest, &checkpoint->arena, path, error) &&
+           rq_directory_read_listed(checkpoint, directory, &manifest, error) &&
            rq_json_load_optional(directory, "config.json", &checkpoint->config, error);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/checkpoint.h"
+#include "formats/manifest.h"
 
 /* Sets `*directory` to the converted directory that `path` is, or is a part of; else to NULL. */
 bool rq_directory_locate(const char *path, rq_arena *arena, const char **directory,
@@ -10,3 +11,8 @@ bool rq_directory_locate(const char *path, rq_arena *arena, const char **directo
 /* Refuses a manifest that its files' headers disagree with. Hashes are checked as tensors are
  * streamed, or by rq_verify_files. */
 bool rq_directory_read(rq_checkpoint *checkpoint, const char *directory, rq_error *error);
+
+/* Adds to an empty checkpoint the tensors of some of a directory's files, and sorts them. Those of
+ * `manifest` must be sorted by file, and outlive the checkpoint. */
+bool rq_directory_read_listed(rq_checkpoint *checkpoint, const char *directory,
+                              const rq_manifest *manifest, rq_error *error);

@@ -29,7 +29,7 @@ static bool parse_hash(const cJSON *json, uint64_t *hash) {
     return true;
 }
 
-static bool check_readable(const cJSON *json, rq_error *error) {
+static bool check_readable(rq_manifest *manifest, const cJSON *json, rq_error *error) {
     uint64_t version;
     if (!rq_json_string_is(json, "format", "requant") ||
         !rq_json_uint(rq_json_get(json, "version"), &version) || !version)
@@ -39,9 +39,12 @@ static bool check_readable(const cJSON *json, rq_error *error) {
     const cJSON *features = rq_json_get(json, "requires");
     if (!cJSON_IsArray(features))
         return rq_fail(error, "it has no list under 'requires'");
-    if (features->child)
-        return rq_fail(error, "the feature '%s' needs a newer requant",
-                       cJSON_IsString(features->child) ? features->child->valuestring : "?");
+    for (const cJSON *item = features->child; item; item = item->next) {
+        const char *feature = cJSON_IsString(item) ? item->valuestring : "?";
+        if (strcmp(feature, "zlib") != 0)
+            return rq_fail(error, "the feature '%s' needs a newer requant", feature);
+        manifest->compressed = true;
+    }
     return true;
 }
 
@@ -78,6 +81,8 @@ static bool is_quantizable(const rq_shape *shape, rq_encoding encoding) {
 
 static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, const cJSON *json,
                          rq_error *error) {
+    if (strlen(tensor->name) > RQ_MAX_NAME_BYTES)
+        return rq_fail(error, "its name is past the limit of %d bytes", RQ_MAX_NAME_BYTES);
     const rq_listed_file key = {.name = rq_json_string(json, "file")}, *file = NULL;
     if (key.name)
         file = bsearch(&key, manifest->files, manifest->file_count, sizeof key, by_name);
@@ -125,7 +130,7 @@ bool rq_manifest_read(rq_manifest *manifest, rq_arena *arena, const char *path, 
     if (!json)
         return false;
     const char *name = rq_json_string(rq_json_get(json, "source"), "name");
-    const bool ok = check_readable(json, error) &&
+    const bool ok = check_readable(manifest, json, error) &&
                     parse_files(manifest, arena, rq_json_get(json, "files"), error) &&
                     parse_tensors(manifest, arena, rq_json_get(json, "tensors"), error) &&
                     (manifest->source_name = rq_arena_printf(arena, error, "%s", name ? name : ""));
@@ -201,7 +206,9 @@ bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error)
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "format", "requant");
     rq_json_add_uint(&json, json.root, "version", RQ_FORMAT_VERSION);
-    rq_json_add_array(&json, json.root, "requires");
+    cJSON *features = rq_json_add_array(&json, json.root, "requires");
+    if (manifest->compressed)
+        rq_json_add_string(&json, features, NULL, "zlib");
     add_origin(&json, manifest);
 
     qsort(manifest->files, manifest->file_count, sizeof(rq_listed_file), by_name);
@@ -217,7 +224,8 @@ bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error)
 
     rq_arena scratch = {0};
     const char *text = rq_json_finish(&json, true, &scratch, error);
-    const bool ok = text && rq_write_new(path, text, strlen(text), error);
+    const bool ok = text && rq_json_check_limits(text, strlen(text), path, error) &&
+                    rq_write_new(path, text, strlen(text), error);
     rq_arena_free(&scratch);
     return ok;
 }

@@ -27,6 +27,7 @@ typedef struct rq_listed_tensor {
 } rq_listed_tensor;
 
 typedef struct rq_manifest {
+    bool compressed;
     const char *source_format, *source_name;
     const char *preset, *method; /* the recipe is written, and not read back */
     const char *const *rules;

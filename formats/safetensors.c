@@ -9,7 +9,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used as they are stored");
 
-enum { LENGTH_BYTES = sizeof(uint64_t) };
+enum { LENGTH_BYTES = sizeof(uint64_t), HEADER_ALIGNMENT = 64 };
 static const uint64_t max_values = 1ULL << 48;
 
 bool rq_shape_from_json(const cJSON *json, rq_shape *shape, rq_error *error) {
@@ -41,6 +41,25 @@ void rq_entry_to_json(rq_json_builder *json, const rq_entry *entry, uint64_t dat
     cJSON *offsets = rq_json_add_array(json, item, "data_offsets");
     rq_json_add_uint(json, offsets, NULL, data_offset);
     rq_json_add_uint(json, offsets, NULL, data_offset + entry->bytes);
+}
+
+uint64_t rq_header_size(const char *text) {
+    return rq_round_up(LENGTH_BYTES + strlen(text), HEADER_ALIGNMENT);
+}
+
+char *rq_header_bytes(const char *text, uint64_t size, const char *path, rq_arena *arena,
+                      rq_error *error) {
+    const uint64_t length = size - LENGTH_BYTES;
+    if (length > RQ_MAX_HEADER_BYTES) {
+        rq_fail(error, "%s: too many tensors for one header", rq_path_name(path));
+        return NULL;
+    }
+    char *header = rq_json_check_limits(text, strlen(text), path, error)
+                       ? rq_arena_printf(arena, error, "%8s%-*s", "", (int)length, text)
+                       : NULL;
+    if (header)
+        memcpy(header, &length, LENGTH_BYTES);
+    return header;
 }
 
 static bool parse_entry(rq_entry *entry, const cJSON *json, uint64_t data_start, rq_error *error) {

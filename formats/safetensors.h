@@ -38,3 +38,9 @@ bool rq_shape_from_json(const cJSON *json, rq_shape *shape, rq_error *error);
 void rq_shape_to_json(rq_json_builder *json, cJSON *parent, const rq_shape *shape);
 /* Adds it to a header, at this offset from the start of the data. */
 void rq_entry_to_json(rq_json_builder *json, const rq_entry *entry, uint64_t data_offset);
+
+/* Of a header with this JSON, with its length before it, and padded to a cache line. */
+uint64_t rq_header_size(const char *text);
+/* That header, padded to `size`. One that no reader would take is refused. */
+char *rq_header_bytes(const char *text, uint64_t size, const char *path, rq_arena *arena,
+                      rq_error *error);

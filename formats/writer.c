@@ -7,6 +7,7 @@
 
 #include "base/arith.h"
 #include "base/hash.h"
+#include "formats/compress.h"
 #include "formats/safetensors.h"
 
 enum { ALIGNMENT = 64, READ_BACK_BYTES = 1 << 18 };
@@ -20,6 +21,7 @@ struct rq_writer {
     rq_arena arena;
     const char *path;
     int fd;
+    const char *compressed_path; /* where it is set, `path` is only a draft of that file */
     rq_listed_tensor *tensors;
     struct part (*parts)[RQ_MAX_PARTS];      /* by tensor */
     XXH3_state_t *part_hashes[RQ_MAX_PARTS]; /* of the tensor that is under way */
@@ -87,7 +89,8 @@ static char *header_text(rq_writer *writer, size_t count, rq_error *error) {
 
     uint64_t offset = 0;
     for (size_t i = 0; i < writer->part_count; i++) {
-        const rq_entry *entry = &writer->in_order[i]->entry;
+        rq_entry *entry = &writer->in_order[i]->entry;
+        entry->offset = offset;
         rq_entry_to_json(&json, entry, offset);
         offset += entry->bytes;
     }
@@ -98,47 +101,44 @@ static bool write_header(rq_writer *writer, size_t count, rq_error *error) {
     const char *text = header_text(writer, count, error);
     if (!text)
         return false;
-    const uint64_t size = rq_round_up(sizeof size + strlen(text), ALIGNMENT);
-    const uint64_t length = size - sizeof size;
-    if (length > RQ_MAX_HEADER_BYTES)
-        return rq_fail(error, "%s: too many tensors for one header", rq_path_name(writer->path));
-    char *header = rq_arena_printf(&writer->arena, error, "%8s%-*s", "", (int)length, text);
+    const uint64_t size = writer->hashed = rq_header_size(text);
+    const char *header = rq_header_bytes(text, size, writer->path, &writer->arena, error);
     if (!header)
         return false;
-    memcpy(header, &length, sizeof length);
-
-    uint64_t offset = writer->hashed = size;
-    for (size_t i = 0; i < writer->part_count; i++) {
-        writer->in_order[i]->entry.offset = offset;
-        offset += writer->in_order[i]->entry.bytes;
-    }
+    for (size_t i = 0; i < writer->part_count; i++)
+        writer->in_order[i]->entry.offset += size;
     XXH3_64bits_update(writer->file_hash, header, size);
     return rq_write_at(writer->fd, writer->path, 0, size, header, error);
 }
 
-static bool start(rq_writer *writer, const char *path, size_t count, rq_error *error) {
+static bool create(rq_writer *writer, const char *path, rq_error *error) {
+    writer->path = path;
+    writer->fd = open(path, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    return writer->fd >= 0 || rq_fail_errno(error, path, "create");
+}
+
+static bool start(rq_writer *writer, const char *path, size_t count, bool compress,
+                  rq_error *error) {
     for (int part = 0; part < RQ_MAX_PARTS; part++)
         if (!(writer->part_hashes[part] = rq_hash_begin(error)))
             return false;
     writer->file_hash = rq_hash_begin(error);
     writer->read_back = rq_arena_buffer(&writer->arena, READ_BACK_BYTES, 1, error);
-    writer->path = rq_arena_printf(&writer->arena, error, "%s", path);
-    if (!writer->file_hash || !writer->read_back || !writer->path)
+    if (compress && !(writer->compressed_path = rq_arena_printf(&writer->arena, error, "%s", path)))
         return false;
-    writer->fd = open(path, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (writer->fd < 0)
-        return rq_fail_errno(error, path, "create");
-    return list_parts(writer, count, error) && write_header(writer, count, error);
+    path = rq_arena_printf(&writer->arena, error, "%s%s", path, compress ? ".draft" : "");
+    return writer->file_hash && writer->read_back && path && create(writer, path, error) &&
+           list_parts(writer, count, error) && write_header(writer, count, error);
 }
 
-rq_writer *rq_writer_open(const char *path, rq_listed_tensor *tensors, size_t count,
+rq_writer *rq_writer_open(const char *path, rq_listed_tensor *tensors, size_t count, bool compress,
                           rq_error *error) {
     rq_arena arena = {0};
     rq_writer *writer = rq_arena_alloc(&arena, 1, sizeof *writer, error);
     if (!writer)
         return NULL;
     *writer = (rq_writer){.arena = arena, .fd = -1, .tensors = tensors};
-    if (start(writer, path, count, error))
+    if (start(writer, path, count, compress, error))
         return writer;
     rq_writer_close(writer);
     return NULL;
@@ -152,7 +152,8 @@ bool rq_writer_put(rq_writer *writer, size_t tensor, const rq_window *window, co
         const size_t size = rq_band_part_bytes(band, part);
         if (!rq_write_at(writer->fd, writer->path, offset, size, band->parts[part], error))
             return false;
-        rq_start_write_back(writer->fd, offset, size);
+        if (!writer->compressed_path)
+            rq_start_write_back(writer->fd, offset, size);
     }
     return true;
 }
@@ -194,9 +195,24 @@ bool rq_writer_hash(rq_writer *writer, size_t tensor, const rq_band *band, rq_er
     return catch_up(writer, error);
 }
 
-void rq_writer_describe(const rq_writer *writer, rq_listed_file *file) {
+/* The draft is read from the page cache, and is as a rule gone before it reaches the disk. */
+static bool compress_draft(rq_writer *writer, rq_listed_file *file, rq_error *error) {
+    const char *draft = writer->path;
+    if (close(writer->fd) != 0) {
+        writer->fd = -1;
+        return rq_fail_errno(error, draft, "write");
+    }
+    return create(writer, writer->compressed_path, error) &&
+           rq_compress_file(draft, writer->fd, writer->path, file, error) &&
+           (unlink(draft) == 0 || rq_fail_errno(error, draft, "remove"));
+}
+
+bool rq_writer_finish(rq_writer *writer, rq_listed_file *file, rq_error *error) {
+    if (writer->compressed_path)
+        return compress_draft(writer, file, error);
     file->bytes = writer->hashed;
     file->xxh3 = XXH3_64bits_digest(writer->file_hash);
+    return true;
 }
 
 bool rq_writer_sync(rq_writer *writer, rq_error *error) {

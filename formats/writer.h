@@ -7,7 +7,7 @@
 typedef struct rq_writer rq_writer;
 
 /* Creates or empties the file, and writes its header. Hashes will be stored in `tensors`. */
-rq_writer *rq_writer_open(const char *path, rq_listed_tensor *tensors, size_t count,
+rq_writer *rq_writer_open(const char *path, rq_listed_tensor *tensors, size_t count, bool compress,
                           rq_error *error);
 
 /* Each band is first put, on any thread and in any order, and then hashed, in the order of the
@@ -16,8 +16,8 @@ bool rq_writer_put(rq_writer *writer, size_t tensor, const rq_window *window, co
                    rq_error *error);
 bool rq_writer_hash(rq_writer *writer, size_t tensor, const rq_band *band, rq_error *error);
 
-/* Gives the finished file's size and hash. */
-void rq_writer_describe(const rq_writer *writer, rq_listed_file *file);
+/* After the last band: compresses the file if that was asked for, and gives its size and hash. */
+bool rq_writer_finish(rq_writer *writer, rq_listed_file *file, rq_error *error);
 
 /* Waits until the file is on the disk. Writing has been under way since the first band. */
 bool rq_writer_sync(rq_writer *writer, rq_error *error);

@@ -4,6 +4,7 @@ It follows the format's description, and opens files with the stock safetensors 
 """
 
 import json
+import zlib
 
 import ml_dtypes
 import numpy as np
@@ -60,15 +61,28 @@ def part_layouts(encoding, shape):
     return [(suffix, dtype, stack + dims) for suffix, dtype, dims in parts]
 
 
+def inflate(streams, ends):
+    pieces = np.split(streams, ends.astype(int))
+    assert not pieces.pop().size
+    chunks = [zlib.decompress(piece.tobytes()) for piece in pieces]
+    assert all(len(chunk) == 2**20 for chunk in chunks[:-1])
+    return b"".join(chunks)
+
+
 def load_parts(directory):
     """Maps each tensor's name to its entry in the manifest and its parts."""
-    entries = load_manifest(directory)["tensors"]
+    manifest = load_manifest(directory)
+    entries = manifest["tensors"]
     files = {file: load_file(directory / file) for file in {e["file"] for e in entries.values()}}
     tensors = {}
     for name, entry in entries.items():
         parts = []
         for suffix, dtype, shape in part_layouts(entry["encoding"], entry["shape"]):
             part = files[entry["file"]].pop(name + suffix)
+            if "zlib" in manifest["requires"]:
+                ends = files[entry["file"]].pop(name + suffix + ".ends")
+                assert (part.dtype, ends.dtype) == (np.uint8, np.uint64)
+                part = np.frombuffer(inflate(part, ends), DTYPES[dtype]).reshape(shape)
             assert (part.dtype, list(part.shape)) == (DTYPES[dtype], shape), name + suffix
             parts.append(part)
         tensors[name] = entry, parts

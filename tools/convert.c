@@ -30,6 +30,7 @@ static const cli_option options[] = {
     {"target-bits", "B", "the same in bits a weight", .number = &target_bits, .min = 1, .max = 64},
     {"recipe", "X.json", "start from a saved recipe", .text = &recipe_path},
     {"save-recipe", "X.json", "save the recipe, with what a budget chose", .text = &saved_path},
+    {"compress", NULL, "deflate the files, for storage and transfer", .flag = &recipe.compress},
     {"dry-run", NULL, "print the plan, and write nothing", .flag = &dry_run},
     {"force", NULL, "replace a converted model at DST", .flag = &force},
     {0},

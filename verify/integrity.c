@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/parallel.h"
+#include "formats/chunks.h"
 #include "formats/directory.h"
 #include "formats/hub_cache.h"
 #include "formats/manifest.h"
@@ -14,10 +15,13 @@ struct job {
     rq_report *report;
     const char *directory;
     rq_manifest manifest;
+    rq_chunk_cache *cache; /* of a compressed model */
     rq_progress progress;
 };
 
 struct hashes {
+    rq_arena *arena;
+    rq_file file;
     rq_safetensors header; /* empty for a side file, or where it is too damaged to read */
     uint64_t *entries;     /* of each in the header */
     uint64_t whole;
@@ -54,8 +58,21 @@ static bool hash_file(struct hashes *hashes, const rq_file *file, rq_progress *p
     return ok;
 }
 
+static bool is_damaged_once_inflated(const rq_listed_tensor *listed, const struct hashes *hashes,
+                                     rq_chunk_cache *cache) {
+    rq_tensor tensor = {listed->name, listed->shape, listed->encoding, .xxh3 = listed->xxh3};
+    rq_error ignored;
+    return hashes->header.count &&
+           rq_chunks_attach(&tensor, &hashes->header, &hashes->file, cache, hashes->arena,
+                            &ignored) &&
+           !rq_check_tensor(&tensor, &ignored);
+}
+
 /* A part that the header lacks is left to the file's hash, or to the directory's reader. */
-static bool is_damaged(const rq_listed_tensor *tensor, const struct hashes *hashes) {
+static bool is_damaged(const struct job *job, const rq_listed_tensor *tensor,
+                       const struct hashes *hashes) {
+    if (job->cache)
+        return is_damaged_once_inflated(tensor, hashes, job->cache);
     for (int part = 0; hashes->header.count && part < rq_part_count(tensor->encoding); part++) {
         const char *suffix = rq_part_of(tensor->encoding, part, 0).suffix;
         const rq_entry *entry = rq_safetensors_find(&hashes->header, tensor->name, suffix);
@@ -71,7 +88,7 @@ static bool compare_hashes(struct job *job, const rq_listed_file *listed, const 
     const rq_listed_tensor *tensors = rq_manifest_tensors_in(&job->manifest, listed->name, &count);
     rq_failure failure = {.check = "hash", .file = listed->name};
     for (size_t i = 0; i < count; i++) {
-        if (!is_damaged(&tensors[i], hashes))
+        if (!is_damaged(job, &tensors[i], hashes))
             continue;
         damaged++;
         failure.tensor = tensors[i].name;
@@ -105,14 +122,15 @@ static bool check_file(struct job *job, const rq_listed_file *listed, struct has
     }
     if (rq_ends_with(path, ".safetensors") && !rq_safetensors_read(&hashes->header, &file, &cause))
         rq_safetensors_free(&hashes->header);
+    hashes->file = file;
     return hash_file(hashes, &file, &job->progress, arena, error) &&
            compare_hashes(job, listed, path, hashes, error);
 }
 
 static bool check_file_at(void *context, size_t index, rq_error *error) {
     struct job *job = context;
-    struct hashes hashes = {0};
     rq_arena arena = {0};
+    struct hashes hashes = {.arena = &arena};
     const bool ok = check_file(job, &job->manifest.files[index], &hashes, &arena, error);
     rq_safetensors_free(&hashes.header);
     rq_arena_free(&arena);
@@ -129,6 +147,8 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
         return true;
     const char *manifest = rq_path_join(&report->arena, job.directory, RQ_MANIFEST_NAME, error);
     if (!manifest || !rq_manifest_read(&job.manifest, &report->arena, manifest, error))
+        return false;
+    if (job.manifest.compressed && !(job.cache = rq_chunk_cache_make(&report->arena, error)))
         return false;
     report->file_count = job.manifest.file_count;
     uint64_t total = 0;
