@@ -5,14 +5,15 @@
 #   make test       run the tests, plain and under AddressSanitizer and UBSan
 #   make lint       check format, warnings and types
 #   make bench      time conversion and decoding
+#   make fuzz       fuzz each parser under the sanitizers, ten minutes a target
 #   make gpu-check  compare the CUDA kernels with the reference
 #   make clean      remove the builds
 #
-# demo, test, lint and bench first install what they need, and say so.
+# demo, test, lint, bench and fuzz first install what they need, and say so.
 
 include Makefile.inc
 
-.PHONY: all demo test test-builds lint bench gpu-check clean
+.PHONY: all demo test test-builds lint bench fuzz gpu-check clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -74,8 +75,15 @@ bench:
 	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
 	REQUANT_BUILD=$(BUILD) $(VENV)/bin/python -m bench.run $(BENCH_FLAGS)
 
+fuzz:
+	@$(INSTALL) fuzz
+	cmake -S . -B $(FUZZ_BUILD) -DCMAKE_C_COMPILER=clang -DCMAKE_PREFIX_PATH="$(PREFIX)" \
+		-DREQUANT_TESTS=ON -DREQUANT_SANITIZE=ON -DREQUANT_FUZZ=ON -DREQUANT_CUDA=OFF
+	cmake --build $(FUZZ_BUILD) --parallel $(JOBS) --target fuzz requant-convert
+	REQUANT_BUILD=$(FUZZ_BUILD) PYTHONPATH=.:tests $(VENV)/bin/python -m fuzz.campaign $(FUZZ_FLAGS)
+
 gpu-check: all
 	cmake --build $(BUILD) --target gpu-check
 
 clean:
-	rm -rf $(BUILD) $(SANITIZED_BUILD)
+	rm -rf $(BUILD) $(SANITIZED_BUILD) $(FUZZ_BUILD)

@@ -2,6 +2,7 @@
 
 BUILD = build
 SANITIZED_BUILD = build-asan
+FUZZ_BUILD = build-fuzz
 JOBS = $(shell nproc)
 # ON makes compiler warnings errors.
 WERROR = OFF
@@ -25,3 +26,5 @@ DEMO_QUESTION = What is the capital of France, and what is it known for?
 
 # More options for the benchmark.
 BENCH_FLAGS =
+# Targets and time for the fuzzer, such as gguf --seconds 60.
+FUZZ_FLAGS =

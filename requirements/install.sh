@@ -16,6 +16,7 @@ case $group in
 demo) ;;
 bench) packages+=(libcmocka-dev) ;;
 test) packages+=(libcmocka-dev strace chromium) ;;
+fuzz) packages+=(libcmocka-dev clang libclang-rt-dev libomp-dev) ;;
 lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev) ;;
 esac
 

@@ -17,6 +17,16 @@ foreach(source ${drivers})
   target_link_libraries(${name} requant)
 endforeach()
 
+# Without libFuzzer, the fuzz target runs the inputs that it is given.
+add_executable(fuzz fuzz/target.c)
+target_link_libraries(fuzz requant)
+if(REQUANT_FUZZ)
+  target_sources(fuzz PRIVATE fuzz/mutator.c)
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  target_sources(fuzz PRIVATE fuzz/replay.c)
+endif()
+
 add_subdirectory(cuda)
 
 add_executable(read_rate ${PROJECT_SOURCE_DIR}/bench/read_rate.c)
