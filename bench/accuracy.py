@@ -1,0 +1,159 @@
+"""KL against bytes, for our recipes and for llama.cpp and MLX, all calibrated on one text.
+
+Whatever is already in the work directory is used again, so a run can be continued."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from bench import charts
+from bench.harness import BUILD, execute, print_table, tool
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOWS, WINDOW = 64, 512
+PEER_KINDS = ["IQ4_XS", "Q4_K_M", "Q4_0", "Q5_K_M", "Q8_0"]
+RECIPES = {
+    **{preset: ["--preset", preset] for preset in ("int4", "int8", "fp8", "unary")},
+    **{
+        name: ["--preset", "unary", "--rule", f"*_proj*={name}"] for name in ("unary:7", "unary:31")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    source: Path
+    llama_cpp: Path
+    work: Path
+    calibration: Path
+    texts: dict[str, Path]
+    tokens: int
+
+    @property
+    def calibrate(self) -> list[object]:
+        return ["--calibrate", self.calibration, "--max-tokens", WINDOWS * WINDOW]
+
+    def ours(self, name: str, *recipe: object) -> Path:
+        out = self.work / name
+        if not out.exists():
+            tool("convert", self.source, out, *recipe)
+        return out
+
+    def gguf(self, name: str, kind: str, *options: str) -> Path:
+        floats, importance, out = (self.work / f"{stem}.gguf" for stem in ("F32", "imatrix", name))
+        if not floats.exists():
+            tool("export", self.source, floats, "--to", "gguf", "--dtype", "f32")
+        if not importance.exists():
+            text = ["-f", self.calibration, "-c", WINDOW, "--chunks", WINDOWS, "--no-ppl"]
+            execute(self.llama_cpp / "llama-imatrix", "-m", floats, "-o", importance, *text)
+        if not out.exists():
+            quantize = self.llama_cpp / "llama-quantize"
+            execute(quantize, "--imatrix", importance, *options, floats, out, kind)
+        return out
+
+    def mlx(self) -> Path:
+        out = self.work / "mlx"
+        if not out.exists():
+            paths = ["--hf-path", self.source, "--mlx-path", out]
+            execute(sys.executable, "-m", "mlx_lm", "convert", "-q", *paths)
+        return out
+
+    def measure(self, model: Path, text: str) -> Any:
+        saved = self.work / f"{model.name}, {text}, {self.tokens}.json"
+        if not saved.exists():
+            options = ["--text", self.texts[text], "--max-tokens", self.tokens]
+            saved.write_text(tool("verify", model, "--source", self.source, *options).output)
+        return json.loads(saved.read_text())
+
+
+def _bytes(model: Path) -> int:
+    return int(tool("inspect", model).json()["bytes"])
+
+
+def _models(study: Study) -> Iterator[tuple[str, str, Path]]:
+    """Gives the series, the name and the checkpoint."""
+    for kind in PEER_KINDS:
+        peer = study.gguf(kind, kind)
+        yield "llama.cpp", kind, peer
+        if kind in PEER_KINDS[:2]:
+            budget = ["--target-size", _bytes(peer)]
+            name = f"size of {kind}"
+            yield "calibrated", name, study.ours(f"{name}, calibrated", *budget, *study.calibrate)
+            yield "no text", name, study.ours(name, *budget)
+    yield "calibrated", "int4", study.ours("int4, calibrated", *RECIPES["int4"], *study.calibrate)
+    for name, recipe in RECIPES.items():
+        yield "no text", name, study.ours(name, *recipe)
+    yield "MLX", "4-bit", study.mlx()
+
+
+def _kl(result: Any) -> str:
+    return f"{result['model']['kl_mean']:.4f} ± {result['model']['kl_mean_se']:.4f}"
+
+
+def compare_models(study: Study, chart: Path) -> None:
+    panels: dict[str, dict[str, dict[str, charts.Point]]] = {text: {} for text in study.texts}
+    rows = []
+    for series, name, model in _models(study):
+        size = _bytes(model) / 1e6
+        results = {text: study.measure(model, text) for text in study.texts}
+        rows.append([series, name, f"{size:.2f}", *map(_kl, results.values())])
+        for text, result in results.items():
+            panels[text].setdefault(series, {})[name] = (size, result["model"]["kl_mean"])
+    rows.sort(key=lambda row: float(row[2]))
+    print_table("Mean KL", ["", "", "MB", *study.texts], rows)
+    charts.scatter(chart, panels)
+
+
+def compare_wide_matrices(study: Study) -> None:
+    """Only the down projections are wide enough for K-quants, so all else stays at 8 bits."""
+    models = {
+        kind: study.gguf(f"down {kind}", "Q8_0", "--tensor-type", f"ffn_down={kind.lower()}")
+        for kind in ("IQ4_XS", "Q4_K")
+    }
+    for encoding in ("int4:g128", "int4:g64"):
+        rules = ["--rule", "*_proj*=int8:g32", "--rule", "*embed*=int8:g32"]
+        rules += ["--rule", f"*down_proj*={encoding}"]
+        models[encoding] = study.ours(f"down {encoding}", *rules, *study.calibrate)
+    rows = []
+    for name, model in models.items():
+        results = [study.measure(model, text) for text in study.texts]
+        downs = [[t for t in result["tensors"] if "down_proj" in t["name"]] for result in results]
+        noises = [fmean(10 ** (-t["output_sqnr_db"] / 10) for t in down) for down in downs]
+        size = sum(tensor["bytes"] for tensor in downs[0]) / 1e6
+        decibels = [f"{-10 * math.log10(noise):.2f}" for noise in noises]
+        rows.append([name, f"{size:.2f}", *decibels, *map(_kl, results)])
+    header = [f"{figure}, {text}" for figure in ("output dB", "KL") for text in study.texts]
+    print_table("The down projections alone", ["", "MB", *header], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration", type=Path, help="the text to calibrate on")
+    parser.add_argument("prose", type=Path, help="another text, to measure on")
+    parser.add_argument("--code", type=Path, default=Path(argparse.__file__), help="a third")
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="its bin directory")
+    parser.add_argument("--model", default=MODEL, help="on the Hugging Face hub")
+    parser.add_argument("--tokens", type=int, default=4096, help="of each text to measure on")
+    parser.add_argument("--work", type=Path, default=BUILD / "bench" / "accuracy")
+    settings = parser.parse_args()
+
+    settings.work.mkdir(parents=True, exist_ok=True)
+    source = Path(snapshot_download(settings.model, allow_patterns=["*.json", "*.safetensors"]))
+    texts = {"prose": settings.prose, "code": settings.code}
+    study = Study(
+        source, settings.llama_cpp, settings.work, settings.calibration, texts, settings.tokens
+    )
+    compare_models(study, settings.work / "accuracy.png")
+    compare_wide_matrices(study)
+
+
+if __name__ == "__main__":
+    main()
