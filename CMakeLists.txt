@@ -71,7 +71,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND simd_sources)
 endif()
 
 # The tools: one main each, and what they share.
-set(tools inspect convert verify run)
+set(tools inspect convert verify run export)
 file(GLOB cli_sources CONFIGURE_DEPENDS tools/*.c)
 list(JOIN tools "|" mains)
 list(FILTER cli_sources EXCLUDE REGEX "/(${mains})\\.c$")

@@ -17,6 +17,8 @@ typedef struct rq_lattice {
     rq_anchor anchor;
 } rq_lattice;
 
+rq_lattice rq_lattice_of(rq_encoding encoding);
+
 /* One group's grid: lowest + i · scale, for i below 2^bits. The scale may be negative. */
 typedef struct rq_grid {
     float scale, lowest;

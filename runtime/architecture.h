@@ -44,7 +44,7 @@ typedef struct rq_architecture {
      * position and frequency i. Both are then multiplied by the gain. The rest stay as they are. */
     size_t rotary_dim;
     float rope_frequencies[RQ_MAX_HEAD_DIM / 2];
-    float rope_gain;
+    float rope_gain, rope_theta;
 
     rq_mixture_sizes mixture;
     rq_delta_sizes delta;

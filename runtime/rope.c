@@ -73,16 +73,30 @@ static bool scale_yarn(rq_architecture *a, const struct rope *rope, rq_error *er
     return true;
 }
 
+const cJSON *rq_rope_settings(const cJSON *config) {
+    const cJSON *older = rq_config_get(config, "rope_scaling");
+    return older && older->child ? older : rq_config_get(config, "rope_parameters");
+}
+
+const char *rq_rope_type(const cJSON *settings) {
+    const char *type = rq_json_string(settings, "rope_type");
+    type = type ? type : rq_json_string(settings, "type");
+    return type ? type : "default";
+}
+
+/* In f32, as in transformers: at far positions, the last bit of a frequency shows. */
+float rq_rope_frequency(const rq_architecture *a, size_t pair) {
+    return 1 / powf(a->rope_theta, (float)(2 * pair) / (float)a->rotary_dim);
+}
+
 static bool apply_scaling(rq_architecture *a, struct rope *rope, rq_error *error) {
     static const struct {
         const char *name;
         bool (*scale)(rq_architecture *a, const struct rope *rope, rq_error *error);
     } types[] = {{"linear", scale_linear}, {"llama3", scale_llama3}, {"yarn", scale_yarn}};
-    const char *type = rq_json_string(rope->settings, "rope_type");
-    if (!type)
-        type = rq_json_string(rope->settings, "type");
+    const char *type = rq_rope_type(rope->settings);
     /* "dynamic" changes nothing within max_position_embeddings. */
-    if (!type || strcmp(type, "default") == 0 || strcmp(type, "dynamic") == 0)
+    if (strcmp(type, "default") == 0 || strcmp(type, "dynamic") == 0)
         return true;
     for (size_t i = 0; i < RQ_COUNT(types); i++)
         if (strcmp(type, types[i].name) == 0)
@@ -95,9 +109,7 @@ static bool apply_scaling(rq_architecture *a, struct rope *rope, rq_error *error
 }
 
 bool rq_rope_read(rq_architecture *a, const cJSON *config, bool partial, rq_error *error) {
-    struct rope rope = {rq_config_get(config, "rope_scaling"), 10000, 0, (double)a->max_context};
-    if (!rope.settings || !rope.settings->child)
-        rope.settings = rq_config_get(config, "rope_parameters");
+    struct rope rope = {rq_rope_settings(config), 10000, 0, (double)a->max_context};
     double share = partial ? 0.25 : 1;
     const cJSON *places[] = {config, rope.settings};
     for (size_t i = 0; i < RQ_COUNT(places); i++)
@@ -110,9 +122,9 @@ bool rq_rope_read(rq_architecture *a, const cJSON *config, bool partial, rq_erro
     if (a->rotary_dim % 2)
         return rq_fail(error, "the part of head_dim that rope turns must be even");
 
-    /* In f32, as in transformers: at far positions, the last bit of a frequency shows. */
+    a->rope_theta = (float)rope.theta;
     for (size_t i = 0; i < a->rotary_dim / 2; i++)
-        a->rope_frequencies[i] = 1 / powf((float)rope.theta, (float)(2 * i) / (float)a->rotary_dim);
+        a->rope_frequencies[i] = rq_rope_frequency(a, i);
     a->rope_gain = 1;
     return apply_scaling(a, &rope, error);
 }

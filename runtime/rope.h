@@ -8,6 +8,13 @@
 bool rq_rope_read(rq_architecture *architecture, const cJSON *config, bool partial,
                   rq_error *error);
 
+/* The config's object of rope settings, or NULL, and the type that such an object names. */
+const cJSON *rq_rope_settings(const cJSON *config);
+const char *rq_rope_type(const cJSON *settings);
+
+/* Before any scaling. */
+float rq_rope_frequency(const rq_architecture *architecture, size_t pair);
+
 /* rotary_dim floats: the cosine of each pair's angle, then the sines, all times the gain. */
 void rq_rope_turns(const rq_architecture *architecture, size_t position, float *turns);
 

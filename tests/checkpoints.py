@@ -82,6 +82,12 @@ def encode(source, destination, encoding, *arguments, **options):
     )
 
 
+def export(model, out, target, *arguments, **options):
+    """Gives the report, with its tensors by name."""
+    report = tool_json("export", model, out, "--to", target, *arguments, **options)
+    return report | {"tensors": by_name(report["tensors"])}
+
+
 def by_name(items):
     return {item["name"]: item for item in items}
 

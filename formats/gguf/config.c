@@ -6,42 +6,6 @@
 #include "formats/gguf/model.h"
 #include "formats/names.h"
 
-struct key {
-    const char *gguf, *hf;
-};
-
-static const struct key common_keys[] = {
-    {"context_length", "max_position_embeddings"},
-    {"embedding_length", "hidden_size"},
-    {"feed_forward_length", "intermediate_size"},
-    {"attention.head_count", "num_attention_heads"},
-    {"attention.layer_norm_rms_epsilon", "rms_norm_eps"},
-    {"rope.freq_base", "rope_theta"},
-    {"expert_count", "num_experts"},
-    {"expert_used_count", "num_experts_per_tok"},
-    {"expert_feed_forward_length", "moe_intermediate_size"},
-    {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
-    {0},
-};
-
-static const struct key delta_net_keys[] = {
-    {"ssm.conv_kernel", "linear_conv_kernel_dim"},
-    {"ssm.state_size", "linear_key_head_dim"},
-    {"ssm.group_count", "linear_num_key_heads"},
-    {"ssm.time_step_rank", "linear_num_value_heads"},
-    {"nextn_predict_layers", "mtp_num_hidden_layers"},
-    {0},
-};
-
-static const struct key rope_scaling_keys[] = {
-    {"rope.scaling.original_context_length", "original_max_position_embeddings"},
-    {"rope.scaling.yarn_attn_factor", "attention_factor"},
-    {"rope.scaling.yarn_beta_fast", "beta_fast"},
-    {"rope.scaling.yarn_beta_slow", "beta_slow"},
-    {"rope.scaling.yarn_truncate", "truncate"},
-    {0},
-};
-
 /* The shortest decimal that f32 rounds to the same value: 1e-05, not 9.9999997e-06. */
 static double as_written(const rq_gguf_value *value) {
     for (int digits = 1; value->kind == RQ_GGUF_F32 && digits < 9; digits++) {
@@ -54,7 +18,7 @@ static double as_written(const rq_gguf_value *value) {
 }
 
 static void add_settings(const rq_gguf_model *model, rq_json_builder *json, cJSON *parent,
-                         const struct key *keys) {
+                         const rq_gguf_key *keys) {
     for (; keys->gguf; keys++) {
         const rq_gguf_value *value = rq_gguf_setting(model, keys->gguf);
         if (!value || isnan(value->number))
@@ -116,14 +80,14 @@ static bool add_rope(const rq_gguf_model *model, rq_json_builder *json, rq_arena
     rq_json_add_string(json, scaling, "rope_type", scaled ? type : "default");
     if (scaled) {
         rq_json_add_number(json, scaling, "factor", factor ? as_written(factor) : 1);
-        add_settings(model, json, scaling, rope_scaling_keys);
+        add_settings(model, json, scaling, rq_gguf_rope_scaling_keys);
     }
     return !delta_net || add_rope_sections(model, json, scaling, arena, error);
 }
 
 /* The tensors say which layers are which, whichever key the metadata has for it. */
 static void add_delta_net(const rq_gguf_model *model, rq_json_builder *json) {
-    add_settings(model, json, json->root, delta_net_keys);
+    add_settings(model, json, json->root, rq_gguf_delta_net_keys);
     add_size(json, "linear_value_head_dim", model->sizes.value_dim);
     cJSON *types = rq_json_add_array(json, json->root, "layer_types");
     for (size_t i = 0; i < rq_min(model->layers, model->checkpoint->tensor_count); i++)
@@ -161,7 +125,7 @@ bool rq_gguf_config(const rq_gguf_model *model, rq_arena *arena, rq_side_file *f
     rq_json_add_string(&json, json.root, "model_type",
                        model->family ? model->family->model_type : model->architecture);
     add_size(&json, "num_hidden_layers", model->layers);
-    add_settings(model, &json, json.root, common_keys);
+    add_settings(model, &json, json.root, rq_gguf_common_keys);
     add_size(&json, "num_key_value_heads", model->sizes.kv_heads);
     add_size(&json, "head_dim", model->sizes.head_dim);
     rq_gguf_add_token_ids(model, &json);

@@ -1,5 +1,10 @@
 #include "formats/gguf/conventions.h"
 
+#include <math.h>
+#include <string.h>
+
+#include "formats/names.h"
+
 enum { QWEN35 = RQ_GGUF_TILED | RQ_GGUF_PLUS_ONE | RQ_GGUF_NEGATED_EXP | RQ_GGUF_SQUEEZED };
 
 /* clang-format off */
@@ -66,6 +71,73 @@ const rq_gguf_name rq_gguf_names[] = {
     {0},
 };
 /* clang-format on */
+
+const rq_gguf_key rq_gguf_common_keys[] = {
+    {"context_length", "max_position_embeddings"},
+    {"embedding_length", "hidden_size"},
+    {"feed_forward_length", "intermediate_size"},
+    {"attention.head_count", "num_attention_heads"},
+    {"attention.layer_norm_rms_epsilon", "rms_norm_eps"},
+    {"rope.freq_base", "rope_theta"},
+    {"expert_count", "num_experts"},
+    {"expert_used_count", "num_experts_per_tok"},
+    {"expert_feed_forward_length", "moe_intermediate_size"},
+    {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
+    {0},
+};
+
+const rq_gguf_key rq_gguf_delta_net_keys[] = {
+    {"ssm.conv_kernel", "linear_conv_kernel_dim"},
+    {"ssm.state_size", "linear_key_head_dim"},
+    {"ssm.group_count", "linear_num_key_heads"},
+    {"ssm.time_step_rank", "linear_num_value_heads"},
+    {"nextn_predict_layers", "mtp_num_hidden_layers"},
+    {0},
+};
+
+const rq_gguf_key rq_gguf_rope_scaling_keys[] = {
+    {"rope.scaling.original_context_length", "original_max_position_embeddings"},
+    {"rope.scaling.yarn_attn_factor", "attention_factor"},
+    {"rope.scaling.yarn_beta_fast", "beta_fast"},
+    {"rope.scaling.yarn_beta_slow", "beta_slow"},
+    {"rope.scaling.yarn_truncate", "truncate"},
+    {0},
+};
+
+const char *rq_gguf_key_for(const char *hf) {
+    const rq_gguf_key *tables[] = {rq_gguf_common_keys, rq_gguf_delta_net_keys,
+                                   rq_gguf_rope_scaling_keys};
+    for (size_t i = 0; i < RQ_COUNT(tables); i++)
+        for (const rq_gguf_key *key = tables[i]; key->gguf; key++)
+            if (strcmp(key->hf, hf) == 0)
+                return key->gguf;
+    return hf;
+}
+
+const char *rq_gguf_suffix(const char *rest, const char *module) {
+    if (!rq_starts_with(rest, module))
+        return NULL;
+    rest += strlen(module);
+    return !*rest || strcmp(rest, ".weight") == 0 || strcmp(rest, ".bias") == 0 ? rest : NULL;
+}
+
+static float plus_one(float x) {
+    return x + 1;
+}
+
+static float negated_exp(float x) {
+    return (float)-exp((double)x);
+}
+
+static float log_of_negated(float x) {
+    return (float)log(-(double)x);
+}
+
+const rq_gguf_folding *rq_gguf_folding_of(unsigned changes) {
+    static const rq_gguf_folding one = {plus_one, rq_less_one},
+                                 rate = {negated_exp, log_of_negated};
+    return changes & RQ_GGUF_PLUS_ONE ? &one : changes & RQ_GGUF_NEGATED_EXP ? &rate : NULL;
+}
 
 bool rq_gguf_name_applies(const rq_gguf_name *name, const rq_gguf_family *family) {
     return name->when != (family->delta_net ? RQ_GGUF_WITHOUT_DELTA_NET : RQ_GGUF_WITH_DELTA_NET);

@@ -47,6 +47,29 @@ extern const rq_gguf_name rq_gguf_names[];
 
 bool rq_gguf_name_applies(const rq_gguf_name *name, const rq_gguf_family *family);
 
+/* What follows the module's name, or NULL if this is not its weight, its bias or itself. */
+const char *rq_gguf_suffix(const char *rest, const char *module);
+
+/* Llama 3's rope scaling, which has no other name. */
+#define RQ_GGUF_DIVISORS "rope_freqs.weight"
+
+/* A setting: its key after "ARCHITECTURE.", and in config.json. Tables end with a row of zeros. */
+typedef struct rq_gguf_key {
+    const char *gguf, *hf;
+} rq_gguf_key;
+
+extern const rq_gguf_key rq_gguf_common_keys[], rq_gguf_delta_net_keys[],
+    rq_gguf_rope_scaling_keys[];
+
+const char *rq_gguf_key_for(const char *hf);
+
+/* A change to each value, and its reverse. NULL where the changes have none. */
+typedef struct rq_gguf_folding {
+    float (*fold)(float), (*undo)(float);
+} rq_gguf_folding;
+
+const rq_gguf_folding *rq_gguf_folding_of(unsigned changes);
+
 /* Each is zero where the metadata does not say. */
 typedef struct rq_gguf_sizes {
     size_t heads, kv_heads, head_dim;

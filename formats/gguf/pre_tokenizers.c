@@ -1,6 +1,8 @@
 /* The patterns are those of each model's own tokenizer.json. */
 #include "formats/gguf/pre_tokenizers.h"
 
+#include <string.h>
+
 #include "base/arith.h"
 #include "base/text.h"
 
@@ -45,4 +47,16 @@ const rq_pre_tokenizer *rq_find_pre_tokenizer(const char *name) {
         if (rq_matches_any(name, known[i].names))
             return &known[i];
     return NULL;
+}
+
+const rq_pre_tokenizer *rq_match_pre_tokenizer(const char *const *patterns, bool ignore_merges) {
+    const rq_pre_tokenizer *found = NULL;
+    for (const rq_pre_tokenizer *next = known; next < known + RQ_COUNT(known); next++) {
+        size_t i = 0;
+        while (patterns[i] && next->patterns[i] && strcmp(patterns[i], next->patterns[i]) == 0)
+            i++;
+        if (!patterns[i] && !next->patterns[i] && (!found || next->ignore_merges == ignore_merges))
+            found = next;
+    }
+    return found;
 }

@@ -28,19 +28,11 @@ static struct place place_of(const char *name) {
                                                       : (struct place){-1, name};
 }
 
-/* What follows the module's name, or NULL if this is not its weight, its bias or itself. */
-static const char *suffix_after(const char *rest, const char *module) {
-    if (!rq_starts_with(rest, module))
-        return NULL;
-    rest += strlen(module);
-    return !*rest || strcmp(rest, ".weight") == 0 || strcmp(rest, ".bias") == 0 ? rest : NULL;
-}
-
 static const rq_gguf_name *find_rule(const rq_gguf_model *model, struct place place) {
     for (const rq_gguf_name *rule = rq_gguf_names; rule->gguf; rule++)
         if ((rule->scope == RQ_GGUF_GLOBAL) == (place.layer < 0) &&
             (rule->scope != RQ_GGUF_PREDICTOR || (size_t)place.layer == model->layers) &&
-            suffix_after(place.rest, rule->gguf) && rq_gguf_name_applies(rule, model->family))
+            rq_gguf_suffix(place.rest, rule->gguf) && rq_gguf_name_applies(rule, model->family))
             return rule;
     return NULL;
 }
@@ -108,7 +100,7 @@ static struct fusion fusion_of(const struct translation *work, const rq_tensor *
         {"attn_qkv", {"attn_q", "attn_k", "attn_v"}, attends * sizes->kv_heads * sizes->head_dim},
     };
     for (size_t i = 0; i < RQ_COUNT(fusions); i++)
-        if (suffix_after(rest, fusions[i].whole))
+        if (rq_gguf_suffix(rest, fusions[i].whole))
             return fusions[i];
     return (struct fusion){0};
 }

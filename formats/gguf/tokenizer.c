@@ -5,8 +5,6 @@
 #include "formats/gguf/model.h"
 #include "formats/gguf/pre_tokenizers.h"
 
-enum { NORMAL = 1, UNKNOWN, CONTROL, USER_DEFINED, UNUSED };
-
 struct vocabulary {
     const char **tokens;
     const double *types; /* NULL where all are normal */
@@ -28,7 +26,7 @@ long rq_gguf_token_id(const rq_gguf_model *model, const char *role) {
 }
 
 static double type_of(const struct vocabulary *vocabulary, size_t id) {
-    return vocabulary->types ? vocabulary->types[id] : NORMAL;
+    return vocabulary->types ? vocabulary->types[id] : RQ_GGUF_NORMAL;
 }
 
 static bool load_vocabulary(struct vocabulary *vocabulary, const rq_gguf_model *model,
@@ -44,7 +42,7 @@ static bool load_vocabulary(struct vocabulary *vocabulary, const rq_gguf_model *
         (types && !(vocabulary->types = rq_gguf_load_numbers(model->header, types, arena, error))))
         return false;
     vocabulary->count = tokens->count;
-    while (vocabulary->count && type_of(vocabulary, vocabulary->count - 1) == UNUSED)
+    while (vocabulary->count && type_of(vocabulary, vocabulary->count - 1) == RQ_GGUF_UNUSED)
         vocabulary->count--;
     return true;
 }
@@ -81,8 +79,8 @@ bool rq_gguf_generation_config(const rq_gguf_model *model, rq_arena *arena, rq_s
     rq_json_add_uint(&json, ids, NULL, (size_t)named[0]);
     for (long id = 0; (size_t)id < vocabulary.count; id++) {
         const char *token = vocabulary.tokens[id];
-        const bool ends =
-            token && type_of(&vocabulary, (size_t)id) == CONTROL && rq_matches_any(token, endings);
+        const bool ends = token && type_of(&vocabulary, (size_t)id) == RQ_GGUF_CONTROL &&
+                          rq_matches_any(token, endings);
         if (id != named[0] && (ends || id == named[1] || id == named[2]))
             rq_json_add_uint(&json, ids, NULL, (size_t)id);
     }
@@ -176,14 +174,14 @@ static void add_added_tokens(rq_json_builder *json, const struct vocabulary *voc
     cJSON *list = rq_json_add_array(json, json->root, "added_tokens");
     for (size_t id = 0; id < vocabulary->count; id++) {
         const double type = type_of(vocabulary, id);
-        if (!(type >= UNKNOWN && type <= USER_DEFINED) || !*vocabulary->tokens[id])
+        if (!(type >= RQ_GGUF_UNKNOWN && type <= RQ_GGUF_USER_DEFINED) || !*vocabulary->tokens[id])
             continue;
         cJSON *token = rq_json_add_object(json, list, NULL);
         rq_json_add_uint(json, token, "id", id);
         rq_json_add_string(json, token, "content", vocabulary->tokens[id]);
         for (size_t i = 0; i < RQ_COUNT(unset); i++)
             rq_json_add_bool(json, token, unset[i], false);
-        rq_json_add_bool(json, token, "special", type != USER_DEFINED);
+        rq_json_add_bool(json, token, "special", type != RQ_GGUF_USER_DEFINED);
     }
 }
 

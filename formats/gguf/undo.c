@@ -1,7 +1,5 @@
 #include "formats/gguf/undo.h"
 
-#include <math.h>
-
 #include "formats/view.h"
 
 struct rq_known_order {
@@ -45,14 +43,6 @@ static bool undo_move(rq_gguf_undoer *undoer, rq_tensor *tensor, unsigned move, 
     return rq_view_columns(tensor, order, undoer->sizes->value_dim, undoer->arena, error);
 }
 
-static float minus_one(float x) {
-    return x - 1;
-}
-
-static float log_of_negated(float x) {
-    return (float)log(-(double)x);
-}
-
 bool rq_gguf_can_undo(const rq_gguf_undoer *undoer, unsigned changes) {
     const rq_gguf_sizes *sizes = undoer->sizes;
     if (changes & RQ_GGUF_PAIRS)
@@ -64,10 +54,8 @@ bool rq_gguf_undo(rq_gguf_undoer *undoer, rq_tensor *tensor, unsigned changes, r
     rq_arena *arena = undoer->arena;
     if (changes & RQ_GGUF_MOVES && !undo_move(undoer, tensor, changes & RQ_GGUF_MOVES, error))
         return false;
-    if (changes & RQ_GGUF_PLUS_ONE)
-        return rq_view_floats(tensor, minus_one, NULL, arena, error);
-    if (changes & RQ_GGUF_NEGATED_EXP)
-        return rq_view_floats(tensor, log_of_negated, NULL, arena, error);
+    if (rq_gguf_folding_of(changes))
+        return rq_view_floats(tensor, rq_gguf_folding_of(changes)->undo, NULL, arena, error);
     const uint64_t *dims = tensor->shape.dims;
     return !(changes & RQ_GGUF_SQUEEZED) || tensor->shape.rank != 2 ||
            rq_view_reshaped(tensor, &(rq_shape){3, {dims[0], 1, dims[1]}}, arena, error);

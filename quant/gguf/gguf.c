@@ -54,6 +54,13 @@ rq_encoding rq_gguf_encoding(unsigned id) {
     return types[id].unpack ? (rq_encoding){&rq_gguf, id} : rq_plain_encoding(types[id].dtype);
 }
 
+unsigned rq_gguf_id_of(rq_encoding encoding) {
+    unsigned id = 0;
+    while (!types[id].name || !rq_encoding_equal(rq_gguf_encoding(id), encoding))
+        id++;
+    return id;
+}
+
 size_t rq_gguf_block_values(rq_encoding encoding) {
     return encoding.codec == &rq_gguf ? types[encoding.option].values : 1;
 }

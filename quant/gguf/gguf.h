@@ -29,6 +29,9 @@ const rq_gguf_type *rq_gguf_type_of(unsigned id);
 /* For a known id. Floats and integers get their plain encoding. */
 rq_encoding rq_gguf_encoding(unsigned id);
 
+/* The reverse, for an encoding that has an id. */
+unsigned rq_gguf_id_of(rq_encoding encoding);
+
 /* How many values a row's width must be a multiple of: 1 for any other encoding. */
 size_t rq_gguf_block_values(rq_encoding encoding);
 

@@ -57,6 +57,14 @@ static bool find_template(chat_template *found, const rq_side_source *files, rq_
     return !file.data || read_from_config(found, &file, arena, error);
 }
 
+bool rq_chat_template(const rq_side_source *files, rq_arena *arena, const char **source,
+                      rq_error *error) {
+    chat_template found = {0};
+    const bool ok = find_template(&found, files, arena, error);
+    *source = found.source.data;
+    return ok;
+}
+
 static bool check_template(const chat_template *found, rq_error *error) {
     if (found->source.size == 0)
         return rq_fail(error, "it is empty");

@@ -9,3 +9,7 @@
  * Sets `*prompt` to NULL, and succeeds, where the model has no chat template. */
 bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
                     const char *user, rq_arena *arena, const char **prompt, rq_error *error);
+
+/* The template's own text, or NULL. */
+bool rq_chat_template(const rq_side_source *files, rq_arena *arena, const char **source,
+                      rq_error *error);

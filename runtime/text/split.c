@@ -1,5 +1,6 @@
 #include "runtime/text/split.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/arith.h"
@@ -15,8 +16,9 @@ static bool add_pattern(rq_splitter *splitter, const char *pattern, bool keeps_g
     pcre2_code *code = rq_pattern_compile(pattern, error);
     if (!code)
         return rq_fail_in(error, "the pattern %.300s", pattern);
-    splitter->steps[splitter->count++] = (rq_split_step){code, keeps_gaps};
-    return true;
+    char *source = strdup(pattern);
+    splitter->steps[splitter->count++] = (rq_split_step){source, code, keeps_gaps};
+    return source || rq_fail_memory(error);
 }
 
 static bool add_split(rq_splitter *splitter, const cJSON *step, rq_error *error) {
@@ -56,8 +58,10 @@ bool rq_splitter_add(rq_splitter *splitter, const cJSON *step, rq_error *error) 
 }
 
 void rq_splitter_free(rq_splitter *splitter) {
-    while (splitter->count)
+    while (splitter->count) {
         pcre2_code_free(splitter->steps[--splitter->count].pattern);
+        free(splitter->steps[splitter->count].source);
+    }
 }
 
 typedef struct splitting {

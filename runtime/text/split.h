@@ -8,6 +8,7 @@
 enum { RQ_MAX_SPLIT_STEPS = 16 };
 
 typedef struct rq_split_step {
+    char *source; /* of the pattern */
     pcre2_code *pattern;
     bool keeps_gaps; /* the text between the matches */
 } rq_split_step;

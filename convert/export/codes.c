@@ -1,0 +1,61 @@
+#include "convert/export/codes.h"
+
+#include "quant/int8.h"
+#include "quant/offset.h"
+
+enum { SMALLEST_GROUP = 32 };
+
+bool rq_takes_codes(const rq_tensor *tensor) {
+    return rq_tensor_cols(tensor) % SMALLEST_GROUP == 0 && rq_tensor_cols(tensor) <= RQ_MAX_COLS &&
+           rq_lattice_of(tensor->encoding).bits <= 8;
+}
+
+rq_carrier rq_carrier_for(rq_encoding source, size_t cols, unsigned largest_group,
+                          unsigned offset_bits) {
+    static const rq_codec *const with_offset[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6};
+    const rq_lattice lattice = rq_lattice_of(source);
+    /* Taking a zero point off the codes widens them by a bit. */
+    rq_carrier carrier = {{&rq_int8, largest_group},
+                          lattice.bits + (lattice.anchor == RQ_ZERO_POINT),
+                          lattice.anchor != RQ_OFFSET};
+    if (!carrier.centred && carrier.bits <= offset_bits)
+        carrier.encoding.codec = with_offset[rq_max(carrier.bits, 3) - 3];
+    for (unsigned *group = &carrier.encoding.option; *group >= SMALLEST_GROUP; *group /= 2)
+        if (cols % *group == 0 && rq_carries(source, carrier.encoding))
+            return carrier;
+    return (rq_carrier){{&rq_int8, SMALLEST_GROUP}, 8, true};
+}
+
+bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *restrict codes) {
+    const size_t cols = band->cols;
+    if (band->encoding.codec == &rq_int8) {
+        const int8_t *restrict centred = rq_int8_codes(band, row);
+        for (size_t k = 0; k < cols; k++)
+            codes[k] = (uint8_t)((unsigned)centred[k] + levels / 2);
+    } else {
+        const unsigned bits = rq_offset_bits(band);
+        for (size_t k = 0; k < cols; k += 32)
+            rq_spread_block(codes + k, rq_offset_codes(band, row) + k / 8 * bits, bits);
+    }
+    uint8_t largest = 0;
+    for (size_t k = 0; k < cols; k++)
+        largest = codes[k] > largest ? codes[k] : largest;
+    return largest < levels;
+}
+
+rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels) {
+    rq_grid grid = band->encoding.codec->grid(band, row, col);
+    if (band->encoding.codec == &rq_int8)
+        grid.lowest = -(float)(levels >> 1) * grid.scale;
+    return grid;
+}
+
+void rq_pack_row(const uint8_t *codes, size_t count, unsigned bits, uint8_t *stream) {
+    for (size_t k = 0; k < count; k += 8) {
+        uint64_t word;
+        memcpy(&word, codes + k, sizeof word);
+        word = rq_gather_codes(word, bits);
+        for (size_t byte = 0; byte < bits; byte++)
+            *stream++ = (uint8_t)(word >> 8 * byte);
+    }
+}

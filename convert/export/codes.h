@@ -1,0 +1,30 @@
+/* Whole-number codes on their way to another format's bits. */
+#pragma once
+
+#include "formats/tensor.h"
+#include "quant/carry.h"
+
+/* How a tensor's codes travel. */
+typedef struct rq_carrier {
+    rq_encoding encoding; /* int3 to int8, at the largest group that divides the rows */
+    unsigned bits;        /* that the codes need */
+    bool centred;         /* on zero, and so in int8; else each group has an offset */
+} rq_carrier;
+
+/* Whether a quantized matrix fits groups of 32 codes of up to 8 bits. */
+bool rq_takes_codes(const rq_tensor *tensor);
+
+/* For such a matrix. `largest_group` is the target's. An encoding whose grid does not carry,
+ * or needs an offset and more than `offset_bits`, is rounded again to int8:g32. */
+rq_carrier rq_carrier_for(rq_encoding source, size_t cols, unsigned largest_group,
+                          unsigned offset_bits);
+
+/* A row of a carrier's band, as a byte for each code, with int8's centred among the `levels`.
+ * False if one lies outside them. */
+bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *codes);
+
+/* The scale of a column's group, and the value of the code 0 that rq_unpack_row gives. */
+rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels);
+
+/* Codes, in a multiple of 8, as a little-endian stream of bits. */
+void rq_pack_row(const uint8_t *codes, size_t count, unsigned bits, uint8_t *stream);

@@ -1,0 +1,175 @@
+#include "convert/export/export.h"
+
+#include <string.h>
+
+#include "convert/export/stream.h"
+#include "formats/destination.h"
+#include "formats/gguf/container.h"
+#include "formats/names.h"
+#include "formats/staging.h"
+#include "verify/integrity.h"
+
+static const struct target {
+    const char *name;
+    rq_target *lay_out;
+    bool is_file, is_f16;
+} targets[] = {
+    {"gguf", rq_ship_gguf, .is_file = true},
+    /*MORE*/
+};
+
+static const struct target *parse(const rq_export_request *request, rq_encoding *floats,
+                                  rq_error *error) {
+    const struct target *target = NULL;
+    for (size_t i = 0; request->target && i < RQ_COUNT(targets); i++)
+        if (strcmp(request->target, targets[i].name) == 0)
+            target = &targets[i];
+    *floats = (rq_encoding){0};
+    if (!target)
+        rq_fail_usage(error, "--to must be hf, gguf, mlx, compressed-tensors, packed or tiles");
+    else if (request->dtype && !(rq_encoding_parse(request->dtype, floats, error) &&
+                                 floats->codec == &rq_plain && rq_encoding_is_writable(*floats)))
+        rq_fail_usage(error, "--dtype must be f32, f16 or bf16");
+    else if (target->is_f16 && floats->codec && floats->option != RQ_F16)
+        rq_fail_usage(error, "--to %s holds its floats as f16 only", target->name);
+    else
+        return target;
+    return NULL;
+}
+
+bool rq_export_check(const rq_export_request *request, rq_error *error) {
+    return parse(request, &(rq_encoding){0}, error);
+}
+
+static bool is_source(const rq_checkpoint *source, const struct stat *file) {
+    for (size_t i = 0; i < source->tensor_count; i++) {
+        const rq_tensor *tensor = &source->tensors[i];
+        struct stat status;
+        if ((!i || tensor->parts[0].file != tensor[-1].parts[0].file) &&
+            stat(rq_tensor_path(tensor), &status) == 0 && status.st_dev == file->st_dev &&
+            status.st_ino == file->st_ino)
+            return true;
+    }
+    /* A split's first shard may hold nothing but the metadata. */
+    struct stat status;
+    return stat(rq_checkpoint_sides(source).path, &status) == 0 && status.st_dev == file->st_dev &&
+           status.st_ino == file->st_ino;
+}
+
+static bool check_file(const rq_checkpoint *source, const rq_export_request *request,
+                       rq_error *error) {
+    const char *path = request->destination;
+    struct stat status;
+    if (!*path || rq_is_directory(path) || rq_ends_with(path, "/"))
+        return rq_fail(error, "%s: a GGUF is one file; name it, as in model.gguf", path);
+    if (!rq_exists(path))
+        return true;
+    if (stat(path, &status) == 0 && is_source(source, &status))
+        return rq_fail(error, "%s: is the source; choose another destination", path);
+    if (!request->force)
+        return rq_fail(error, "%s: exists; choose another path, or --force to replace it", path);
+    return rq_gguf_has_magic(path) ||
+           rq_fail(error, "%s: not a GGUF file, and --force replaces nothing else", path);
+}
+
+static uint64_t total_bytes(const rq_shipment *shipment) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < shipment->file_count; i++)
+        bytes += shipment->files[i].bytes;
+    return bytes;
+}
+
+static bool write_file(rq_shipment *shipment, const rq_export_request *request, rq_error *error) {
+    rq_staging staging;
+    /* Checked again, since a long export gives the user time to put something there. */
+    const bool ok =
+        rq_staging_begin_file(&staging, request->destination, total_bytes(shipment), error) &&
+        rq_stream_shipment(shipment, staging.path, error) &&
+        check_file(shipment->source, request, error) &&
+        rq_staging_commit_file(&staging, shipment->files[0].name, error);
+    rq_staging_end(&staging);
+    return ok;
+}
+
+static bool add_record(rq_shipment *shipment, rq_error *error) {
+    rq_json_builder json = rq_json_begin();
+    cJSON *names = rq_json_add_array(&json, json.root, RQ_EXPORT_KEY);
+    for (size_t i = 0; i < shipment->file_count; i++)
+        rq_json_add_string(&json, names, NULL, shipment->files[i].name);
+    const char *text = rq_json_finish(&json, false, shipment->arena, error);
+    return text && rq_ship_file(shipment, RQ_EXPORT_RECORD, text, strlen(text), error);
+}
+
+static bool write_directory(rq_shipment *shipment, const rq_export_request *request,
+                            rq_error *error) {
+    if (!add_record(shipment, error))
+        return false;
+    rq_staging staging;
+    const bool ok = rq_staging_begin(&staging, request->destination, request->force,
+                                     total_bytes(shipment), error) &&
+                    rq_stream_shipment(shipment, staging.path, error) &&
+                    rq_staging_commit(&staging, shipment->observer, error);
+    rq_staging_end(&staging);
+    return ok;
+}
+
+/* The tensors that something happened to. */
+struct tally {
+    size_t count;
+    const rq_outcome *example;
+};
+
+static void warn_of_changes(const rq_shipment *shipment, const char *target) {
+    struct tally dropped = {0}, grown = {0}, rounded = {0};
+    for (size_t i = 0; i < shipment->source->tensor_count; i++) {
+        const rq_outcome *outcome = &shipment->outcomes[i];
+        if (!outcome->form && !dropped.count++)
+            dropped.example = outcome;
+        if (outcome->stats.noise > 0 &&
+            (!rounded.count++ || rq_sqnr_db(&outcome->stats) < rq_sqnr_db(&rounded.example->stats)))
+            rounded.example = outcome;
+    }
+    for (const rq_item *item = shipment->items; item < shipment->items + shipment->item_count;
+         item++)
+        if (item->is_fallback && (item == shipment->items || item->outcome != item[-1].outcome) &&
+            !grown.count++)
+            grown.example = item->outcome;
+    if (dropped.count)
+        rq_warn(shipment->observer,
+                "%zu of the tensors are left out, such as %s: %s has no use for them",
+                dropped.count, dropped.example->source->name, target);
+    if (grown.count)
+        rq_warn(shipment->observer,
+                "%zu of the tensors became floats, such as %s (%s %s): %s has no codes for them",
+                grown.count, grown.example->source->name,
+                rq_tensor_label(grown.example->source).text,
+                rq_shape_label(&grown.example->source->shape).text, target);
+    if (rounded.count)
+        rq_warn(shipment->observer,
+                "%zu of the tensors were rounded again, most of all %s, from %s to %s (%.2f dB)",
+                rounded.count, rounded.example->source->name,
+                rq_tensor_label(rounded.example->source).text, rounded.example->form,
+                rq_sqnr_db(&rounded.example->stats));
+}
+
+const rq_outcome *rq_export(const rq_checkpoint *source, const rq_export_request *request,
+                            const rq_observer *observer, rq_arena *arena, rq_error *error) {
+    rq_shipment shipment = {source, .observer = observer, .arena = arena};
+    const struct target *target = parse(request, &shipment.floats, error);
+    if (!target || !(shipment.outcomes =
+                         rq_arena_alloc(arena, source->tensor_count, sizeof(rq_outcome), error)))
+        return NULL;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        shipment.outcomes[i].source = &source->tensors[i];
+    const bool may_write =
+        target->is_file ? check_file(source, request, error)
+                        : rq_destination_check_apart(request->destination, source, error) &&
+                              rq_destination_check(request->destination, request->force, error);
+    /* No export has hashes, so damage in the source would never be found again. */
+    if (!may_write || !rq_require_intact(source->path, observer, error) ||
+        !target->lay_out(&shipment, error) ||
+        !(target->is_file ? write_file : write_directory)(&shipment, request, error))
+        return NULL;
+    warn_of_changes(&shipment, target->name);
+    return shipment.outcomes;
+}

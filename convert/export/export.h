@@ -1,0 +1,28 @@
+/* Writes a checkpoint in the form that another engine loads. */
+#pragma once
+
+#include "base/observer.h"
+#include "formats/checkpoint.h"
+#include "quant/stats.h"
+
+/* What became of one of the source's tensors. */
+typedef struct rq_outcome {
+    const rq_tensor *source;
+    const char *form; /* "gguf:Q4_1"; NULL if it is left out */
+    uint64_t bytes;
+    rq_stats stats; /* of the error that the export added */
+} rq_outcome;
+
+typedef struct rq_export_request {
+    const char *destination;
+    const char *target; /* "gguf" */
+    const char *dtype;  /* of the floats; NULL lets the target choose */
+    bool force;
+} rq_export_request;
+
+/* Refuses an unknown target or dtype. */
+bool rq_export_check(const rq_export_request *request, rq_error *error);
+
+/* Gives an outcome for each of the source's tensors. On failure the destination is as it was. */
+const rq_outcome *rq_export(const rq_checkpoint *source, const rq_export_request *request,
+                            const rq_observer *observer, rq_arena *arena, rq_error *error);

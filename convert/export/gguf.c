@@ -1,0 +1,83 @@
+/* --to gguf: one file for llama.cpp. */
+#include "convert/export/gguf.h"
+
+#include <string.h>
+
+#include "formats/config.h"
+#include "quant/gguf/gguf.h"
+
+static const rq_gguf_family *family_of(const cJSON *config) {
+    const char *name = rq_config_architecture(config);
+    const rq_gguf_family *family = rq_gguf_families;
+    /* A model that runs has a row, though its name may lack the row's "_text". */
+    while (!rq_starts_with(family->model_type, name) ||
+           !rq_matches_any(family->model_type + strlen(name), (const char *[]){"", "_text", NULL}))
+        family++;
+    return family;
+}
+
+/* Only a label: llama.cpp's number for the type that holds the most weights. */
+static unsigned file_type(const rq_shipment *shipment) {
+    static const uint8_t labels[RQ_GGUF_TYPE_COUNT] = {
+        [1] = 1,   [2] = 2,   [3] = 3,   [6] = 8,   [7] = 9,   [8] = 7,   [10] = 10,
+        [11] = 12, [12] = 15, [13] = 17, [14] = 18, [16] = 19, [17] = 20, [18] = 23,
+        [19] = 24, [20] = 25, [21] = 26, [22] = 29, [23] = 30, [29] = 31, [30] = 32,
+        [34] = 36, [35] = 37, [39] = 38, [40] = 39, [41] = 40, [42] = 41,
+    };
+    uint64_t weights[RQ_GGUF_TYPE_COUNT] = {0};
+    unsigned most = 0;
+    for (size_t i = 0; i < shipment->item_count; i++) {
+        const rq_item *item = &shipment->items[i];
+        weights[item->type] += rq_shape_count(&item->tensor.shape);
+        most = weights[item->type] > weights[most] ? item->type : most;
+    }
+    return labels[most];
+}
+
+static bool describe(rq_gguf_export *job, uint64_t *data_bytes, rq_error *error) {
+    const rq_shipment *shipment = job->shipment;
+    char *name = rq_arena_printf(shipment->arena, error, "%s", shipment->source->name);
+    if (!name || !rq_gguf_add_settings(job, error) || !rq_gguf_add_tokenizer(job, error) ||
+        !rq_gguf_ship_tensors(job, error))
+        return false;
+    rq_utf8_scrub(name);
+    rq_gguf_add_text(&job->header, "general.type", "model");
+    rq_gguf_add_text(&job->header, "general.name", name);
+    rq_gguf_add_number(&job->header, "general.file_type", RQ_GGUF_U32, file_type(shipment));
+    rq_gguf_add_number(&job->header, "general.quantization_version", RQ_GGUF_U32, 2);
+    for (size_t i = 0; i < shipment->item_count; i++) {
+        rq_item *item = &shipment->items[i];
+        rq_entry *entry = &item->pieces[0].entry;
+        entry->offset = *data_bytes;
+        rq_gguf_add_tensor(&job->header, item->tensor.name, &item->tensor.shape, item->type,
+                           entry->offset);
+        *data_bytes += rq_round_up(entry->bytes, RQ_GGUF_ALIGNMENT);
+    }
+    return true;
+}
+
+static bool lay_out(rq_shipment *shipment, const rq_model *model, rq_error *error) {
+    rq_gguf_export job = {shipment, model, .family = family_of(shipment->source->config)};
+    if (!rq_gguf_begin(&job.header, job.family->architecture, error))
+        return false;
+    uint64_t data_bytes = 0;
+    size_t size = 0;
+    const bool described = describe(&job, &data_bytes, error);
+    const void *header = rq_gguf_finish(&job.header, &size, shipment->arena, error);
+    rq_shipped_file *file =
+        described && header ? rq_ship_file(shipment, "gguf.partial", header, size, error) : NULL;
+    if (!file)
+        return false;
+    file->bytes += data_bytes;
+    for (size_t i = 0; i < shipment->item_count; i++)
+        shipment->items[i].pieces[0].entry.offset += size;
+    return true;
+}
+
+bool rq_ship_gguf(rq_shipment *shipment, rq_error *error) {
+    rq_model *model = rq_model_open(shipment->source, 0, error);
+    const bool ok = model ? lay_out(shipment, model, error)
+                          : rq_fail_in(error, "--to gguf takes only a model that requant runs");
+    rq_model_close(model);
+    return ok;
+}

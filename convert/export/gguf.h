@@ -1,0 +1,23 @@
+/* What the parts of the GGUF export share. */
+#pragma once
+
+#include "convert/export/shipment.h"
+#include "formats/gguf/builder.h"
+#include "formats/gguf/conventions.h"
+#include "runtime/model.h"
+
+typedef struct rq_gguf_export {
+    rq_shipment *shipment;
+    const rq_model *model;
+    const rq_gguf_family *family;
+    rq_gguf_builder header;
+} rq_gguf_export;
+
+/* gguf_settings.c: refuses a model that llama.cpp would run as another. It may ship a tensor. */
+bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
+
+/* gguf_tokenizer.c */
+bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error);
+
+/* gguf_tensors.c */
+bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error);

@@ -1,0 +1,156 @@
+/* Each tensor that the model runs with: its GGUF name, order and type. */
+#include <string.h>
+
+#include "convert/export/codes.h"
+#include "convert/export/gguf.h"
+#include "formats/names.h"
+#include "formats/view.h"
+#include "quant/gguf/pack.h"
+
+enum { BLOCK = 32 };
+
+/* Sets the item's name, and gives the rule for it. Every tensor that runs has one. */
+static const rq_gguf_name *rename_item(const rq_gguf_export *job, rq_item *item, const char *name,
+                                       rq_error *error) {
+    const long layer = rq_layer_of(name, false);
+    const char *rest = layer < 0 ? name : strchr(name + strlen(RQ_LAYER_PREFIX), '.') + 1;
+    const rq_gguf_name *rule = rq_gguf_names;
+    while (rule->scope != (layer < 0 ? RQ_GGUF_GLOBAL : RQ_GGUF_LAYER) ||
+           !rq_gguf_suffix(rest, rule->hf) || !rq_gguf_name_applies(rule, job->family))
+        rule++;
+    const char *suffix = rq_gguf_suffix(rest, rule->hf);
+    rq_arena *arena = job->shipment->arena;
+    item->tensor.name =
+        layer < 0 ? rq_arena_printf(arena, error, "%s%s", rule->gguf, suffix)
+                  : rq_arena_printf(arena, error, "blk.%ld.%s%s", layer, rule->gguf, suffix);
+    return item->tensor.name ? rule : NULL;
+}
+
+/* Where each of GGUF's rows or columns comes from. */
+static const uint32_t *origins_of(const rq_gguf_export *job, unsigned move, size_t count,
+                                  rq_error *error) {
+    const rq_architecture *a = &job->model->architecture;
+    const rq_gguf_sizes sizes = {a->heads,           a->kv_heads,          a->head_dim,
+                                 a->delta.key_heads, a->delta.value_heads, a->delta.value_dim};
+    uint32_t *origins = rq_arena_alloc(job->shipment->arena, 2 * count, sizeof *origins, error);
+    if (!origins)
+        return NULL;
+    uint32_t *places = origins + count;
+    rq_gguf_order(move, &sizes, count, places); /* the model has checked the shapes */
+    for (size_t i = 0; i < count; i++)
+        origins[places[i]] = (uint32_t)i;
+    return origins;
+}
+
+static bool rearrange(const rq_gguf_export *job, rq_item *item, unsigned changes, rq_error *error) {
+    const rq_delta_sizes *delta = &job->model->architecture.delta;
+    rq_arena *arena = job->shipment->arena;
+    rq_tensor *tensor = &item->tensor;
+    const uint64_t *dims = tensor->shape.dims;
+    if (changes & RQ_GGUF_SQUEEZED &&
+        !rq_view_reshaped(tensor, &(rq_shape){2, {dims[0], dims[2]}}, arena, error))
+        return false;
+    const unsigned move = changes & RQ_GGUF_MOVES;
+    if (!move || (move & RQ_GGUF_TILED && delta->key_heads == delta->value_heads))
+        return true;
+    const size_t count = dims[move == RQ_GGUF_VALUE_COLUMNS];
+    const uint32_t *origins = origins_of(job, move, count, error);
+    if (!origins || move != RQ_GGUF_VALUE_COLUMNS)
+        return origins && rq_view_rows(tensor, origins, count, arena, error);
+    /* Our groups may span heads, but the blocks that are packed from them do not. */
+    if (rq_part_count(tensor->encoding) > 1 && delta->value_dim % BLOCK == 0)
+        return (item->columns = origins);
+    return rq_view_columns(tensor, origins, delta->value_dim, arena, error);
+}
+
+/* Folding a 1 or an exponential into a vector loses digits, which count as the export's error. */
+static bool fold(const rq_gguf_export *job, rq_item *item, unsigned changes, rq_error *error) {
+    const rq_gguf_folding *folding = rq_gguf_folding_of(changes);
+    const size_t count = rq_tensor_cols(&item->tensor);
+    if (!folding)
+        return true;
+    float *values = rq_arena_alloc(job->shipment->arena, 2 * count, sizeof *values, error);
+    if (!values || !rq_decode_tensor(&item->tensor, values, rq_isa_best(), error))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        values[count + i] = folding->undo(folding->fold(values[i]));
+    rq_measure(&item->outcome->stats, values, values + count, 1, count, rq_isa_best());
+    return rq_view_floats(&item->tensor, folding->fold, NULL, job->shipment->arena, error);
+}
+
+static bool pack_blocks(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
+                        uint8_t *const shares[RQ_MAX_PARTS]) {
+    const rq_gguf_type *type = rq_gguf_type_of(item->type);
+    const rq_gguf_packing *packing = rq_gguf_packing_of(item->type);
+    for (size_t k = 0; k < band->cols; k += type->values) {
+        const size_t from = item->columns ? item->columns[k] : k;
+        packing->pack(codes + from, rq_grid_at(band, row, from, item->levels),
+                      shares[0] + k / type->values * type->bytes);
+    }
+    return true;
+}
+
+static bool store_codes(const rq_gguf_export *job, rq_item *item, rq_error *error) {
+    const rq_encoding source = item->tensor.encoding;
+    const size_t cols = rq_tensor_cols(&item->tensor);
+    const rq_carrier carrier = rq_carrier_for(source, cols, BLOCK, 5);
+    const bool ternary = rq_encoding_equal(source, (rq_encoding){&rq_unary, 1});
+    const size_t run = item->columns ? job->model->architecture.delta.value_dim : cols;
+    const rq_gguf_packing *packing =
+        rq_gguf_packing_for(ternary ? 3 : 1U << carrier.bits, carrier.centred, run);
+    item->encoding = carrier.encoding;
+    item->pack = pack_blocks;
+    item->levels = packing->levels;
+    item->type = packing->id;
+    return rq_add_piece(job->shipment, item, item->tensor.name, "", RQ_U8,
+                        rq_part_shape(rq_gguf_encoding(item->type), 0, &item->tensor.shape), error);
+}
+
+static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *error) {
+    const rq_tensor *tensor = &item->tensor, *source = item->outcome->source;
+    const rq_role role = rq_role_of(source);
+    rq_encoding encoding = rq_floats_for(job->shipment, source, RQ_F32);
+    /* llama.cpp takes vectors and convolutions only as f32, and gives routers no less. */
+    if (role == RQ_OTHER || strstr(tensor->name, "_inp") || encoding.option == RQ_F64) {
+        encoding = rq_plain_encoding(RQ_F32);
+    } else if (tensor->encoding.codec == &rq_gguf) {
+        encoding = tensor->encoding;
+    } else if (rq_tensor_is_quantized(source)) {
+        if (rq_takes_codes(tensor))
+            return store_codes(job, item, error);
+        item->is_fallback = true;
+        if (item->columns &&
+            !rq_view_floats(&item->tensor, NULL, item->columns, job->shipment->arena, error))
+            return false;
+    }
+    item->type = rq_gguf_id_of(encoding);
+    return rq_store_as(job->shipment, item, encoding, error);
+}
+
+static bool ship(const rq_gguf_export *job, const rq_tensor *tensor, const char *name,
+                 rq_error *error) {
+    rq_item item = rq_item_of(job->shipment, tensor);
+    const rq_gguf_name *rule = rename_item(job, &item, name, error);
+    const unsigned changes = rule ? rule->changes & job->family->changes : 0;
+    return rule && rearrange(job, &item, changes, error) && fold(job, &item, changes, error) &&
+           choose_type(job, &item, error) &&
+           rq_ship_item(job->shipment, &item, rq_encoding_label(rq_gguf_encoding(item.type)).text,
+                        error);
+}
+
+bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
+    const rq_weights *weights = &job->model->weights;
+    const rq_tensor *divisors = rq_checkpoint_find_logical(job->shipment->source, RQ_GGUF_DIVISORS);
+    bool tied, ok = rq_head_is_tied(job->shipment->source, &tied, error);
+    if (ok && divisors) {
+        rq_item item = rq_item_of(job->shipment, divisors);
+        ok = choose_type(job, &item, error) && rq_ship_item(job->shipment, &item, NULL, error);
+    }
+    for (const rq_slot *slot = weights->slots; ok && slot < weights->slots + weights->slot_count;
+         slot++)
+        if (slot->matrix == &weights->embedding)
+            ok = ship(job, slot->tensor, RQ_EMBEDDING_NAME, error);
+        else if (slot->matrix != &weights->head || !tied)
+            ok = ship(job, slot->tensor, slot->tensor->name, error);
+    return ok;
+}

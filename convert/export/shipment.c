@@ -1,0 +1,90 @@
+#include "convert/export/shipment.h"
+
+#include "formats/config.h"
+#include "formats/names.h"
+
+rq_item rq_item_of(const rq_shipment *shipment, const rq_tensor *tensor) {
+    return (rq_item){*tensor, .outcome = &shipment->outcomes[tensor - shipment->source->tensors]};
+}
+
+bool rq_add_piece(const rq_shipment *shipment, rq_item *item, const char *stem, const char *suffix,
+                  rq_dtype dtype, rq_shape shape, rq_error *error) {
+    const char *name = rq_arena_printf(shipment->arena, error, "%s%s", stem, suffix);
+    item->pieces[item->piece_count++].entry =
+        (rq_entry){name, dtype, shape, .bytes = rq_shape_count(&shape) * rq_dtype_bits(dtype) / 8};
+    return name;
+}
+
+bool rq_store_as(const rq_shipment *shipment, rq_item *item, rq_encoding encoding,
+                 rq_error *error) {
+    item->encoding = encoding;
+    for (int part = 0; part < rq_part_count(encoding); part++) {
+        const rq_part layout = rq_part_of(encoding, part, 0);
+        if (!rq_add_piece(shipment, item, item->tensor.name, layout.suffix, layout.dtype,
+                          rq_part_shape(encoding, part, &item->tensor.shape), error))
+            return false;
+    }
+    return true;
+}
+
+bool rq_ship_item(rq_shipment *shipment, const rq_item *item, const char *form, rq_error *error) {
+    rq_outcome *outcome = item->outcome;
+    rq_item *items =
+        rq_arena_grow(shipment->arena, shipment->items, shipment->item_count, sizeof *item, error);
+    if (!items)
+        return false;
+    shipment->items = items;
+    items[shipment->item_count++] = *item;
+    for (int i = 0; i < item->piece_count; i++)
+        outcome->bytes += item->pieces[i].entry.bytes;
+    if (!outcome->form)
+        outcome->form = rq_arena_printf(shipment->arena, error, "%s",
+                                        form ? form : rq_encoding_label(item->encoding).text);
+    return outcome->form;
+}
+
+rq_shipped_file *rq_ship_file(rq_shipment *shipment, const char *name, const void *head,
+                              size_t head_bytes, rq_error *error) {
+    rq_shipped_file *files =
+        rq_arena_grow(shipment->arena, shipment->files, shipment->file_count, sizeof *files, error);
+    if (!files)
+        return NULL;
+    shipment->files = files;
+    files[shipment->file_count] = (rq_shipped_file){name, head, head_bytes, head_bytes};
+    return &files[shipment->file_count++];
+}
+
+bool rq_ship_side_files(rq_shipment *shipment, rq_error *error) {
+    static const char *const outdated[] = {"config.json", "*quant*_config.json", NULL};
+    const rq_side_source sides = rq_checkpoint_sides(shipment->source);
+    const rq_names *names = &shipment->source->side_files;
+    for (size_t i = 0; i < names->count; i++) {
+        const char *name = names->names[i];
+        rq_side_file file = {0};
+        if (!rq_matches_any(name, outdated) &&
+            !rq_side_read(&sides, name, RQ_MAX_JSON_BYTES, shipment->arena, &file, error))
+            return false;
+        if (file.why_absent)
+            rq_warn(shipment->observer, "%s is left out: %s", name, file.why_absent);
+        if (file.data && !rq_ship_file(shipment, name, file.data, file.size, error))
+            return false;
+    }
+    return true;
+}
+
+rq_encoding rq_floats_for(const rq_shipment *shipment, const rq_tensor *tensor,
+                          rq_dtype otherwise) {
+    const bool plain = !rq_tensor_is_quantized(tensor);
+    if (plain && (!rq_encoding_is_real(tensor->encoding) || rq_may_be_infinite(tensor)))
+        return tensor->encoding;
+    if (shipment->floats.codec)
+        return shipment->floats;
+    return plain ? tensor->encoding : rq_plain_encoding(otherwise);
+}
+
+bool rq_head_is_tied(const rq_checkpoint *source, bool *tied, rq_error *error) {
+    const rq_tensor *embedding = rq_checkpoint_find_tied(source, RQ_EMBEDDING_NAME);
+    const rq_tensor *head = rq_checkpoint_find_tied(source, RQ_HEAD_NAME);
+    *tied = rq_config_ties_embeddings(source->config);
+    return !*tied || head == embedding || rq_tensors_identical(embedding, head, tied, error);
+}

@@ -1,0 +1,88 @@
+/* What an export will write. A target lays it out, without reading a matrix; stream.c writes it.
+ *
+ * A band is first put in one of our own encodings, by the converter's transcoder, which carries
+ * codes over and measures what changed. A packer then only rearranges its bits. */
+#pragma once
+
+#include "convert/export/export.h"
+#include "formats/safetensors.h"
+
+typedef struct rq_shipped_file {
+    const char *name;
+    const void *head; /* the bytes that it starts with */
+    size_t head_bytes;
+    uint64_t bytes;
+} rq_shipped_file;
+
+/* One of the arrays that hold a tensor. */
+typedef struct rq_piece {
+    rq_entry entry;
+    size_t file;
+    const void *constant; /* NULL, or all its bytes */
+} rq_piece;
+
+typedef struct rq_item rq_item;
+
+/* Writes a row's share of each piece. Codes are a byte each, and below the item's `levels`.
+ * False where a number is too large for f16. */
+typedef bool rq_packer(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
+                       uint8_t *const shares[RQ_MAX_PARTS]);
+
+struct rq_item {
+    rq_tensor tensor; /* a view of the source's, with the target's name and order */
+    rq_outcome *outcome;
+    rq_encoding encoding;
+    rq_piece pieces[RQ_MAX_PARTS];
+    int piece_count;
+    bool tiled;       /* see tiles.h */
+    bool is_fallback; /* floats, where a target that has codes has none that suit */
+
+    /* Without a packer, the pieces are the encoding's own parts. */
+    rq_packer *pack;
+    unsigned levels;         /* int8's codes are centred among them */
+    unsigned type;           /* GGUF's */
+    const uint32_t *columns; /* NULL, or where each comes from; they move in whole GGUF blocks */
+};
+
+typedef struct rq_shipment {
+    const rq_checkpoint *source;
+    rq_encoding floats; /* that were asked for; no codec if none were */
+    const rq_observer *observer;
+    rq_arena *arena;
+
+    rq_outcome *outcomes; /* by the source's tensors */
+    rq_item *items;
+    size_t item_count;
+    rq_shipped_file *files;
+    size_t file_count;
+} rq_shipment;
+
+typedef bool rq_target(rq_shipment *shipment, rq_error *error);
+rq_target rq_ship_gguf, rq_ship_hf, rq_ship_mlx, rq_ship_compressed, rq_ship_packed, rq_ship_tiles;
+
+/* For one of the source's own tensors. */
+rq_item rq_item_of(const rq_shipment *shipment, const rq_tensor *tensor);
+
+/* Adds a piece, named `stem` and then `suffix`. */
+bool rq_add_piece(const rq_shipment *shipment, rq_item *item, const char *stem, const char *suffix,
+                  rq_dtype dtype, rq_shape shape, rq_error *error);
+
+/* Stores the item as an encoding's own parts. */
+bool rq_store_as(const rq_shipment *shipment, rq_item *item, rq_encoding encoding, rq_error *error);
+
+/* Adds a finished item. A NULL `form` stands for its encoding's name. */
+bool rq_ship_item(rq_shipment *shipment, const rq_item *item, const char *form, rq_error *error);
+
+/* The result lasts until the next file is added. */
+rq_shipped_file *rq_ship_file(rq_shipment *shipment, const char *name, const void *head,
+                              size_t head_bytes, rq_error *error);
+
+/* Copies the side files, but for those that describe the source's weights, as its config does. */
+bool rq_ship_side_files(rq_shipment *shipment, rq_error *error);
+
+/* The floats that were asked for, else the tensor's own, else `otherwise`. Integers and masks
+ * always stay as they are. */
+rq_encoding rq_floats_for(const rq_shipment *shipment, const rq_tensor *tensor, rq_dtype otherwise);
+
+/* Whether the config ties the head to the embedding, and the source holds nothing else for it. */
+bool rq_head_is_tied(const rq_checkpoint *source, bool *tied, rq_error *error);

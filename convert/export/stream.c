@@ -1,0 +1,204 @@
+#include "convert/export/stream.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <omp.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/parallel.h"
+#include "convert/export/codes.h"
+#include "convert/export/tiles.h"
+#include "convert/transcode.h"
+
+struct worker {
+    rq_transcoder transcoder;
+    rq_scratch codes, packed[RQ_MAX_PARTS];
+};
+
+struct stream {
+    const rq_shipment *shipment;
+    const char **paths;  /* by file */
+    size_t *first_bands; /* by item, and then the number of them all */
+    struct worker *workers;
+    rq_progress progress;
+};
+
+/* Each write opens its file, so any number of files fit any limit on descriptors. */
+static bool put(const struct stream *stream, const rq_piece *piece, uint64_t offset, size_t size,
+                const void *data, rq_error *error) {
+    const char *path = stream->paths[piece->file];
+    const int fd = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd < 0)
+        return rq_fail_errno(error, path, "open");
+    const bool ok = rq_write_at(fd, path, piece->entry.offset + offset, size, data, error);
+    rq_start_write_back(fd, piece->entry.offset + offset, size);
+    return (close(fd) == 0 || (ok && rq_fail_errno(error, path, "write"))) && ok;
+}
+
+static bool put_parts(const struct stream *stream, const rq_item *item, const rq_window *window,
+                      const rq_band *band, rq_error *error) {
+    for (int part = 0; part < item->piece_count; part++)
+        if (!put(stream, &item->pieces[part], rq_window_offset(window, band->encoding, part),
+                 rq_band_part_bytes(band, part), band->parts[part], error))
+            return false;
+    return true;
+}
+
+/* Rows below the matrix are never written, and so read as zeros. */
+static bool put_tiles(const struct stream *stream, rq_scratch *strip, const rq_item *item,
+                      const rq_band *band, rq_error *error) {
+    const uint16_t *values = band->parts[0];
+    bool ok = rq_scratch_reserve(strip, RQ_TILE_BYTES, error);
+    for (size_t done = 0, rows; ok && done < band->rows; done += rows) {
+        const size_t top = band->first_row + done;
+        rows = rq_min(band->rows - done, RQ_TILE_ROWS - top % RQ_TILE_ROWS);
+        for (size_t col = 0; ok && col < band->cols; col += RQ_TILE_COLS) {
+            memset(strip->data, 0, rows * RQ_TILE_ROW_BYTES);
+            for (size_t i = 0; i < rows; i++)
+                memcpy((char *)strip->data + i * RQ_TILE_ROW_BYTES,
+                       values + (done + i) * band->cols + col,
+                       rq_min(RQ_TILE_COLS, band->cols - col) * sizeof *values);
+            ok = put(stream, item->pieces, rq_tile_offset(top, col, band->cols),
+                     rows * RQ_TILE_ROW_BYTES, strip->data, error);
+        }
+    }
+    return ok;
+}
+
+static bool fail_too_large(const rq_item *item, rq_error *error) {
+    const rq_outcome *outcome = item->outcome;
+    return rq_fail(error, "%s: %s is too large for %s%s", rq_tensor_path(outcome->source),
+                   outcome->source->name, outcome->form,
+                   item->pack ? ", whose scales and offsets are f16" : "");
+}
+
+static bool put_packed(const struct stream *stream, struct worker *worker, const rq_item *item,
+                       const rq_window *window, const rq_band *band, rq_error *error) {
+    const uint64_t all_rows = rq_shape_count(&item->tensor.shape) / band->cols;
+    size_t row_bytes[RQ_MAX_PARTS] = {0};
+    bool ok = rq_scratch_reserve(&worker->codes, band->cols, error);
+    for (int i = 0; ok && i < item->piece_count; i++) {
+        row_bytes[i] = item->pieces[i].constant ? 0 : item->pieces[i].entry.bytes / all_rows;
+        ok = rq_scratch_reserve(&worker->packed[i], band->rows * row_bytes[i], error);
+    }
+    for (size_t row = 0; ok && row < band->rows; row++) {
+        uint8_t *shares[RQ_MAX_PARTS] = {0};
+        for (int i = 0; i < item->piece_count; i++)
+            shares[i] = (uint8_t *)worker->packed[i].data + row * row_bytes[i];
+        if (!rq_unpack_row(band, row, item->levels, worker->codes.data))
+            return rq_fail(error, "%s: %s is damaged: it has codes that %s does not allow",
+                           rq_tensor_path(&item->tensor), item->outcome->source->name,
+                           rq_tensor_label(item->outcome->source).text);
+        ok = item->pack(item, band, row, worker->codes.data, shares) || fail_too_large(item, error);
+    }
+    for (int i = 0; ok && i < item->piece_count; i++)
+        ok = put(stream, &item->pieces[i], rq_window_start(window) / band->cols * row_bytes[i],
+                 band->rows * row_bytes[i], worker->packed[i].data, error);
+    return ok;
+}
+
+static rq_tiling tiling_of(const rq_item *item) {
+    return rq_tiling_of(&item->tensor.shape, item->tensor.encoding, item->encoding);
+}
+
+static size_t item_with(const struct stream *stream, size_t band) {
+    size_t low = 0, high = stream->shipment->item_count;
+    while (high - low > 1) {
+        const size_t middle = (low + high) / 2;
+        *(stream->first_bands[middle] <= band ? &low : &high) = middle;
+    }
+    return low;
+}
+
+static bool write_band(void *context, size_t index, rq_error *error) {
+    struct stream *stream = context;
+    struct worker *worker = &stream->workers[omp_get_thread_num()];
+    const size_t number = item_with(stream, index);
+    const rq_item *item = &stream->shipment->items[number];
+    const rq_tiling tiling = tiling_of(item);
+    index -= stream->first_bands[number];
+    const rq_window window = rq_tiling_window(&tiling, index);
+
+    rq_tensor tensor = item->tensor;
+    tensor.name = item->outcome->source->name; /* which messages use */
+    rq_band band;
+    rq_stats stats;
+    if (!rq_transcode(&worker->transcoder, &(rq_origin){.tensor = &tensor}, &window, item->encoding,
+                      &band, &stats, error))
+        return false;
+    if (!isfinite(stats.noise))
+        return fail_too_large(item, error);
+#pragma omp critical(rq_export_stats)
+    rq_stats_add(&item->outcome->stats, &stats);
+    const uint64_t bytes = rq_tensor_bytes(&tensor);
+    rq_progress_add(&stream->progress, rq_share(bytes, index + 1, tiling.count) -
+                                           rq_share(bytes, index, tiling.count));
+    if (item->tiled)
+        return put_tiles(stream, worker->packed, item, &band, error);
+    return item->pack ? put_packed(stream, worker, item, &window, &band, error)
+                      : put_parts(stream, item, &window, &band, error);
+}
+
+static bool create_file(void *context, size_t index, rq_error *error) {
+    const struct stream *stream = context;
+    const rq_shipped_file *file = &stream->shipment->files[index];
+    const char *path = stream->paths[index];
+    const int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return rq_fail_errno(error, path, "create");
+    const bool ok = rq_write_at(fd, path, 0, file->head_bytes, file->head, error) &&
+                    (ftruncate(fd, (off_t)file->bytes) == 0 || rq_fail_errno(error, path, "write"));
+    return (close(fd) == 0 || (ok && rq_fail_errno(error, path, "write"))) && ok;
+}
+
+static bool write_constants(void *context, size_t index, rq_error *error) {
+    const struct stream *stream = context;
+    const rq_item *item = &stream->shipment->items[index];
+    for (const rq_piece *piece = item->pieces; piece < item->pieces + item->piece_count; piece++)
+        if (piece->constant && !put(stream, piece, 0, piece->entry.bytes, piece->constant, error))
+            return false;
+    return true;
+}
+
+static bool sync_file(void *context, size_t index, rq_error *error) {
+    return rq_sync(((const struct stream *)context)->paths[index], error);
+}
+
+static void free_worker(struct worker *worker) {
+    rq_transcoder_free(&worker->transcoder);
+    free(worker->codes.data);
+    for (int i = 0; i < RQ_MAX_PARTS; i++)
+        free(worker->packed[i].data);
+}
+
+bool rq_stream_shipment(const rq_shipment *shipment, const char *directory, rq_error *error) {
+    rq_arena *arena = shipment->arena;
+    const size_t files = shipment->file_count, items = shipment->item_count;
+    const size_t threads = (size_t)omp_get_max_threads();
+    struct stream stream = {shipment, rq_arena_alloc(arena, files, sizeof(char *), error),
+                            rq_arena_alloc(arena, items + 1, sizeof(size_t), error),
+                            .workers =
+                                rq_arena_alloc(arena, threads, sizeof(struct worker), error)};
+    if (!stream.paths || !stream.first_bands || !stream.workers)
+        return false;
+    for (size_t i = 0; i < files; i++)
+        if (!(stream.paths[i] = rq_path_join(arena, directory, shipment->files[i].name, error)))
+            return false;
+    uint64_t total = 0;
+    for (size_t i = 0; i < items; i++) {
+        stream.first_bands[i + 1] = stream.first_bands[i] + tiling_of(&shipment->items[i]).count;
+        total += rq_tensor_bytes(&shipment->items[i].tensor);
+    }
+    for (size_t i = 0; i < threads; i++)
+        stream.workers[i].transcoder = (rq_transcoder){.method = RQ_SEARCH, .isa = rq_isa_best()};
+
+    stream.progress = rq_progress_begin(shipment->observer, "exporting", total);
+    const bool ok = rq_parallel_for(files, create_file, &stream, error) &&
+                    rq_parallel_for(items, write_constants, &stream, error) &&
+                    rq_parallel_for(stream.first_bands[items], write_band, &stream, error) &&
+                    rq_parallel_for(files, sync_file, &stream, error);
+    for (size_t i = 0; i < threads; i++)
+        free_worker(&stream.workers[i]);
+    return ok;
+}

@@ -1,0 +1,36 @@
+/* Builds the header of a GGUF file in memory: first its values, then its tensors. */
+#pragma once
+
+#include <stdio.h>
+
+#include "formats/gguf/container.h"
+
+enum { RQ_GGUF_ALIGNMENT = 32 };
+
+/* It must not move. A failure to write surfaces in rq_gguf_finish. */
+typedef struct rq_gguf_builder {
+    const char *architecture; /* goes before a key that starts with a dot */
+    FILE *stream;
+    char *data;
+    size_t size;
+    uint64_t counts[2]; /* of tensors, and of values */
+} rq_gguf_builder;
+
+/* On success, call rq_gguf_finish. */
+bool rq_gguf_begin(rq_gguf_builder *builder, const char *architecture, rq_error *error);
+
+/* Numbers are u32, i32, f32 or bool, the only kinds that llama.cpp asks for. */
+void rq_gguf_add_number(rq_gguf_builder *builder, const char *key, rq_gguf_kind kind, double value);
+void rq_gguf_add_text(rq_gguf_builder *builder, const char *key, const char *text);
+
+/* Follow it with `count` items. */
+void rq_gguf_add_array(rq_gguf_builder *builder, const char *key, rq_gguf_kind kind, size_t count);
+void rq_gguf_put_number(rq_gguf_builder *builder, rq_gguf_kind kind, double value);
+void rq_gguf_put_text(rq_gguf_builder *builder, const char *text, size_t size);
+
+void rq_gguf_add_tensor(rq_gguf_builder *builder, const char *name, const rq_shape *shape,
+                        unsigned type, uint64_t data_offset);
+
+/* The header, padded to where the data starts. */
+const void *rq_gguf_finish(rq_gguf_builder *builder, size_t *size, rq_arena *arena,
+                           rq_error *error);
