@@ -171,6 +171,23 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
     return assign_files(plan, items, arena, error);
 }
 
+bool rq_plan_outline(const rq_plan *plan, rq_checkpoint *outline, rq_arena *arena,
+                     rq_error *error) {
+    *outline = *plan->source;
+    outline->tensor_count = plan->tensor_count;
+    if (!(outline->tensors = rq_arena_alloc(arena, plan->tensor_count, sizeof(rq_tensor), error)))
+        return false;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        rq_tensor *tensor = &outline->tensors[i];
+        *tensor = *plan->origins[i].tensor;
+        if (tensor->shape.rank > 1) {
+            tensor->encoding = plan->tensors[i].encoding;
+            tensor->xxh3 = plan->tensors[i].xxh3;
+        }
+    }
+    return rq_checkpoint_sort(outline, error);
+}
+
 uint64_t rq_plan_bytes(const rq_plan *plan) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < plan->tensor_count; i++)

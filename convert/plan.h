@@ -35,5 +35,9 @@ typedef struct rq_plan {
 bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *recipe,
                   const rq_observer *observer, rq_arena *arena, rq_error *error);
 
+/* The converted model as its headers will describe it. Its matrices cannot be read, and it is not
+ * to be closed. */
+bool rq_plan_outline(const rq_plan *plan, rq_checkpoint *outline, rq_arena *arena, rq_error *error);
+
 uint64_t rq_plan_bytes(const rq_plan *plan);
 uint64_t rq_plan_parameters(const rq_plan *plan);

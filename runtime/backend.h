@@ -13,6 +13,8 @@ typedef struct rq_device rq_device;
 typedef struct rq_matrix rq_matrix;
 typedef struct rq_stack rq_stack; /* a matrix for each expert */
 
+typedef struct rq_placement rq_placement;
+
 /* Here and below, floats lie in the device's memory. */
 typedef struct rq_linear {
     const rq_matrix *weight;
@@ -91,8 +93,6 @@ typedef struct rq_backend {
                        const rq_observer *observer, rq_error *error);
     void (*close)(rq_device *device);
 
-    /* May be NULL. Fails, with the bytes needed and free, if this many cannot be loaded. */
-    bool (*has_room)(rq_device *device, uint64_t bytes, rq_error *error);
     /* Any number of threads may load at once. Both check the tensor's hashes. A matrix has rank 2,
      * at least one value, and any real encoding. */
     const rq_matrix *(*load_matrix)(rq_device *device, const rq_tensor *tensor, rq_error *error);
@@ -131,6 +131,14 @@ typedef struct rq_backend {
     /* Each adds its block's result to the stream. */
     void (*delta)(rq_device *device, const rq_delta *weights);
     void (*mixture)(rq_device *device, const rq_mixture *weights);
+
+    /* The rest are NULL where the device has no memory of its own. */
+    bool (*free_memory)(uint64_t *bytes, rq_error *error);
+    /* Comes before loading anything that a placement leaves on the host: stacks with no resident
+     * expert, and a matrix that only `embed` takes. */
+    bool (*follow)(rq_device *device, const rq_placement *placement, rq_error *error);
+    const rq_matrix *(*load_host_table)(rq_device *device, const rq_tensor *tensor,
+                                        rq_error *error);
 } rq_backend;
 
 extern const rq_backend rq_reference_backend, rq_cpu_backend;

@@ -24,13 +24,20 @@ static const rq_tensor *carried(const rq_backend *backend, const rq_tensor *tens
     return view;
 }
 
-const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
-                                const rq_tensor *tensor, rq_error *error) {
+typedef const rq_matrix *matrix_loader(rq_device *device, const rq_tensor *tensor, rq_error *error);
+
+static const rq_matrix *load_matrix(const rq_backend *backend, matrix_loader *load,
+                                    rq_device *device, const rq_tensor *tensor, rq_error *error) {
     rq_arena arena = {0};
     const rq_tensor *view = carried(backend, tensor, &arena);
-    const rq_matrix *matrix = view ? backend->load_matrix(device, view, error) : NULL;
+    const rq_matrix *matrix = view ? load(device, view, error) : NULL;
     rq_arena_free(&arena);
-    return matrix ? matrix : backend->load_matrix(device, tensor, error);
+    return matrix ? matrix : load(device, tensor, error);
+}
+
+const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
+                                const rq_tensor *tensor, rq_error *error) {
+    return load_matrix(backend, backend->load_matrix, device, tensor, error);
 }
 
 bool rq_read_vector(const rq_slot *slot, float *values, rq_error *error) {
@@ -74,19 +81,21 @@ static const rq_stack *load_stack(const struct loading *loading, const rq_slot *
                                   rq_error *error) {
     const rq_backend *backend = loading->backend;
     const rq_tensor *view = carried(backend, slot->tensor, loading->arena);
+    const size_t resident = slot->on_host ? 0 : slot->resident;
     const rq_stack *stack =
-        view ? backend->load_stack(loading->device, view, slot->resident, error) : NULL;
-    return stack ? stack
-                 : backend->load_stack(loading->device, slot->tensor, slot->resident, error);
+        view ? backend->load_stack(loading->device, view, resident, error) : NULL;
+    return stack ? stack : backend->load_stack(loading->device, slot->tensor, resident, error);
 }
 
 static bool load_slot(void *context, size_t index, rq_error *error) {
     struct loading *loading = context;
     const rq_slot *slot = &loading->slots[index];
+    const rq_backend *backend = loading->backend;
     const void *loaded;
     if (slot->matrix)
         loaded = *slot->matrix =
-            rq_load_matrix(loading->backend, loading->device, slot->tensor, error);
+            load_matrix(backend, slot->on_host ? backend->load_host_table : backend->load_matrix,
+                        loading->device, slot->tensor, error);
     else if (slot->stack)
         loaded = *slot->stack = load_stack(loading, slot, error);
     else
@@ -105,13 +114,14 @@ bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend
     return rq_parallel_for(count, load_slot, &loading, error);
 }
 
-/* Codes that fit none of our encodings are held as f32. */
+rq_encoding rq_loaded_encoding(const rq_tensor *tensor) {
+    if (rq_encoding_is_writable(tensor->encoding))
+        return tensor->encoding;
+    return tensor->xxh3 ? rq_plain_encoding(RQ_F32) : rq_fitting_encoding(tensor->encoding);
+}
+
 static uint64_t loaded_bytes(const rq_tensor *tensor) {
-    const rq_encoding encoding = tensor->encoding;
-    if (rq_encoding_is_writable(encoding))
-        return rq_encoded_bytes(encoding, &tensor->shape);
-    return rq_encoded_bytes(
-        tensor->xxh3 ? rq_plain_encoding(RQ_F32) : rq_fitting_encoding(encoding), &tensor->shape);
+    return rq_encoded_bytes(rq_loaded_encoding(tensor), &tensor->shape);
 }
 
 void rq_budget_experts(rq_weights *weights, const rq_architecture *a, size_t context,

@@ -92,11 +92,27 @@ bool rq_model_take_experts(rq_model *model, const rq_checkpoint *experts, rq_err
 
 static bool open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                         rq_error *error) {
-    if (!backend->mixture &&
-        (model->architecture.mixture.experts || model->architecture.gated_attention))
-        return rq_fail(error, "the %s back end does not run this architecture", backend->name);
     model->backend = backend;
     return (model->device = backend->open(&model->architecture, model->context, observer, error));
+}
+
+/* The driver and cuBLAS allocate more as they go, so by default they are left some of what is free.
+ */
+static bool place_on_gpu(rq_model *model, const rq_backend *backend, const rq_observer *observer,
+                         rq_error *error) {
+    enum { MAX_HEADROOM = 512 << 20 };
+    uint64_t available;
+    if (!backend->free_memory(&available, error))
+        return false;
+    if (model->vram > available)
+        rq_warn(observer, "--vram is %s, but the GPU has only %s free",
+                rq_size_label(model->vram).text, rq_size_label(available).text);
+    const uint64_t budget = model->vram && model->vram <= available
+                                ? model->vram
+                                : available - rq_min(available / 16, MAX_HEADROOM);
+    return rq_placement_make(&model->placement, &model->weights, &model->architecture,
+                             model->context, budget, error) &&
+           rq_placement_check(&model->placement, error);
 }
 
 bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
@@ -107,8 +123,9 @@ bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer
                           model->memory ? model->memory : rq_available_memory() / 8 * 7, observer);
     for (size_t i = 0; i < weights->slot_count; i++)
         model->loaded_bytes += rq_tensor_bytes(weights->slots[i].tensor);
-    if (!open_device(model, backend, observer, error) ||
-        (backend->has_room && !backend->has_room(model->device, model->loaded_bytes, error)))
+    if ((backend->follow && !place_on_gpu(model, backend, observer, error)) ||
+        !open_device(model, backend, observer, error) ||
+        (backend->follow && !backend->follow(model->device, &model->placement, error)))
         return false;
     const double started = rq_now();
     const bool ok = rq_load_slots(weights->slots, weights->slot_count, backend, model->device,

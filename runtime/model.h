@@ -1,7 +1,7 @@
 /* A model on a device, and its forward pass. */
 #pragma once
 
-#include "runtime/weights.h"
+#include "runtime/placement.h"
 
 typedef struct rq_model {
     rq_arena arena;
@@ -9,7 +9,9 @@ typedef struct rq_model {
     rq_architecture architecture;
     rq_weights weights;
     size_t context;
-    uint64_t memory; /* the CPU back end's budget; 0 takes what is available */
+    uint64_t memory;        /* the CPU back end's budget; 0 takes what is available */
+    uint64_t vram;          /* the same for a GPU */
+    rq_placement placement; /* once it is loaded on a GPU */
     const rq_backend *backend;
     rq_device *device;
     rq_arena loaded;

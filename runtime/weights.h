@@ -21,6 +21,7 @@ typedef struct rq_slot {
     const float **vector;
     enum { RQ_AS_STORED, RQ_PLUS_ONE, RQ_TRANSPOSED } form; /* of a vector */
     size_t resident;                                        /* of a stack: see load_stack */
+    bool on_host;                                           /* by a GPU's placement */
 } rq_slot;
 
 typedef struct rq_weights {

@@ -43,3 +43,9 @@ def tool_json(name, *arguments, **options):
 def driver(name, *arguments, **options):
     """Runs the program built from tests/drivers/NAME.c."""
     return execute([BUILD / "tests" / name, *arguments], **options)
+
+
+def emulated(**gpu):
+    """The environment in which the tools find an emulated GPU of this description."""
+    settings = {f"EMULATED_{key.upper()}": str(value) for key, value in gpu.items()}
+    return settings | {"REQUANT_CUDA_PLUGIN": str(BUILD / "tests" / "librequant-cuda-emulated.so")}

@@ -1,28 +1,24 @@
 """The CUDA back end's own sources, run on the emulator in tests/cuda. No GPU is involved."""
 
+import itertools
 import re
 
 import numpy as np
 import pytest
 from checkpoints import UP, convert, logits, random_tokens, read_json, run
-from programs import BUILD, driver, tool, tool_json
+from programs import BUILD, driver, emulated, tool, tool_json
 
 from fixtures.tiny_models import write_model
 
-PLUGIN = BUILD / "tests" / "librequant-cuda-emulated.so"
 SANITIZED = "REQUANT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
+
+FAMILIES = ["llama", "qwen2", "qwen3"]
 
 # Attention splits every 32 positions, so the last tokens take four splits.
 TOKENS = random_tokens(100)
 
 # The emulator's time goes with the number of rows.
 SMALL = {"hidden_size": 70, "intermediate_size": 45, "head_dim": 10, "vocab_size": 37}
-
-
-def emulated(**gpu):
-    """The environment in which the tools find an emulated GPU of this description."""
-    settings = {f"EMULATED_{key.upper()}": str(value) for key, value in gpu.items()}
-    return settings | {"REQUANT_CUDA_PLUGIN": str(PLUGIN)}
 
 
 def assert_close(actual, expected, tolerance):
@@ -35,7 +31,7 @@ def fails_on_gpu(model, **gpu):
     return run(model, [1], "--device", "cuda", code=3, env=emulated(**gpu))["error"]
 
 
-@pytest.mark.parametrize("part", ["products", "sampling", "models"])
+@pytest.mark.parametrize("part", ["products", "sampling", "models", "mixtures"])
 def test_kernels_match_the_reference(part, tmp_path):
     driver("gpu-check-emulated", "--quick", part, "--report", tmp_path / "report.json")
     report = read_json(tmp_path / "report.json")
@@ -44,8 +40,13 @@ def test_kernels_match_the_reference(part, tmp_path):
     assert all(check["error"] <= check["tolerance"] for check in report["checks"])
 
 
-@pytest.mark.parametrize("encoding", ["int8", "int4", "fp8", "unary", "f16", "bf16", "f32"])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("family", "encoding"),
+    [
+        *itertools.product(FAMILIES, ["int8", "int4", "fp8", "unary", "f16", "bf16", "f32"]),
+        *zip(FAMILIES, ["int3", "int5", "int6"], strict=True),
+    ],
+)
 def test_tokens_one_by_one_give_the_reference_logits(family, encoding, tmp_path):
     write_model(tmp_path / "source", family, **SMALL)
     rules = ["*_proj.weight", "*embed_tokens.weight"] + ["lm_head.weight"] * (family != "qwen2")
@@ -123,14 +124,12 @@ def test_an_unusable_gpu_is_refused_or_passed_over(converted, gpu, message):
     assert re.search(rf"device: cpu \(.*{message}", result.stderr)
 
 
-def test_too_little_memory_names_the_bytes(tmp_path):
-    write_model(tmp_path, "llama", max_position_embeddings=16, vocab_size=9000)
-    weights = tool_json("inspect", tmp_path)["bytes"]
-    error = fails_on_gpu(tmp_path, memory=4 << 20)
-    sizes = re.search(r"for the weights: .*\((\d+) bytes\) needed, .*\((\d+) bytes\) free", error)
-    assert int(sizes[1]) == weights
-    assert 0 < int(sizes[2]) < 2 << 20
-    assert "for the cache" in fails_on_gpu(tmp_path, memory=(2 << 20) + 100)
+def test_too_little_memory_names_the_bytes(converted):
+    needed = tool_json("inspect", converted, "--vram", 1)["placement"]["device_bytes"]
+    error = fails_on_gpu(converted, memory=needed - 1)
+    sizes = re.search(r"GPU memory: .*\((\d+) bytes\) needed, .*\((\d+) bytes\) free", error)
+    assert int(sizes[1]) == needed
+    assert 0.9 * needed < int(sizes[2]) < needed
 
 
 def test_a_failed_launch_names_the_kernel(converted):
@@ -144,7 +143,9 @@ def test_a_head_that_is_too_wide_is_refused(tmp_path):
 
 def test_gpu_check_reports_times(tmp_path):
     driver("gpu-check-emulated", "--quick", "benchmark", "--report", tmp_path / "report.json")
-    (entry,) = read_json(tmp_path / "report.json")["benchmarks"]
+    entry, hybrid = read_json(tmp_path / "report.json")["benchmarks"]
+    assert hybrid["experts"] == "host"
+    assert min(hybrid["share_of_pcie"], hybrid["decode_kernel_us"]["fetch"]) > 0
     times = [*entry["decode_kernel_us"].values(), *entry["prefill_kernel_ms"].values()]
     assert len(times) == 14
     assert min(*times, entry["decode_tok_s"], entry["prefill_share_of_cublas"]) > 0

@@ -160,7 +160,18 @@ def test_the_real_model_in_llama_cpp(real_model, tmp_path, preset):
     options = ["-c", 128, "-b", 128, "--chunks", 2, "-t", 1, "--no-warmup"]
     result = execute(["llama-perplexity", "-m", path, "-f", text, *options])
     theirs = float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
-    windows = ["--source", model, "--text", text, "--context", 128, "--skip", 64, "--max-tokens", 256]
+    windows = [
+        "--source",
+        model,
+        "--text",
+        text,
+        "--context",
+        128,
+        "--skip",
+        64,
+        "--max-tokens",
+        256,
+    ]
     ours = tool_json("verify", model, *windows)["model"]["perplexity"]
     print(f"{preset}: {theirs:.4f} in llama.cpp, {ours:.4f} here")
     assert theirs == pytest.approx(ours, rel=0.01)

@@ -4,14 +4,14 @@
 #include "convert/budget/budget.h"
 #include "convert/recipe_file.h"
 #include "formats/destination.h"
-#include "tools/cli.h"
+#include "tools/placement.h"
 #include "tools/ranking.h"
 
 enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
 
 static rq_recipe recipe;
 static const char *text_path, *recipe_path, *saved_path;
-static uint64_t max_tokens, context, target_size;
+static uint64_t max_tokens, context, target_size, vram;
 static double target_bits;
 static bool dry_run, force;
 
@@ -24,7 +24,8 @@ static const cli_option options[] = {
     {"calibrate", "TEXT", "round each layer so that its outputs on this text stay close",
      .text = &text_path},
     {"max-tokens", "N", "of that text (default 32768)", .count = &max_tokens, .min = 2},
-    {"context", "N", "the length of its windows (default 512)", .count = &context, .min = 2},
+    {"context", "N", "the length of its windows (default 512), or the context for --vram",
+     .count = &context, .min = 2},
     {"target-size", "SIZE", "choose each tensor's encoding to fit this, such as 4.5GiB",
      .size = &target_size},
     {"target-bits", "B", "the same in bits a weight", .number = &target_bits, .min = 1, .max = 64},
@@ -32,6 +33,8 @@ static const cli_option options[] = {
     {"save-recipe", "X.json", "save the recipe, with what a budget chose", .text = &saved_path},
     {"compress", NULL, "deflate the files, for storage and transfer", .flag = &recipe.compress},
     {"dry-run", NULL, "print the plan, and write nothing", .flag = &dry_run},
+    {"vram", "SIZE", "with --dry-run: show what would go on a GPU with this much memory",
+     .size = &vram},
     {"force", NULL, "replace a converted model at DST", .flag = &force},
     {0},
 };
@@ -123,13 +126,17 @@ static bool convert_source(cli *tool, const rq_checkpoint *source, double starte
         summarize_as_json(&tool->json, &plan, rq_now() - started);
     else
         summarize_as_text(&plan, destination, rq_now() - started);
-    return true;
+    rq_checkpoint outline;
+    return !vram || (rq_plan_outline(&plan, &outline, &tool->arena, error) &&
+                     cli_show_placement(tool, &outline, vram, context, error));
 }
 
 static bool convert(cli *tool, rq_error *error) {
     const double started = rq_now();
     if (target_size && target_bits)
         return rq_fail_usage(error, "give --target-size or --target-bits, not both");
+    if (vram && !dry_run)
+        return rq_fail_usage(error, "--vram needs --dry-run");
     if (max_tokens && !text_path)
         return rq_fail_usage(error, "--max-tokens needs --calibrate");
     if ((recipe_path && !rq_recipe_load(&recipe, recipe_path, &tool->arena, error)) ||

@@ -6,8 +6,10 @@
 #include "formats/config.h"
 #include "formats/safetensors.h"
 #include "tools/excerpt.h"
+#include "tools/placement.h"
 
 static cli_excerpt excerpt = {.expert = CLI_ALL_EXPERTS};
+static uint64_t vram, context;
 
 static const cli_option options[] = {
     {"tensor", "NAME", "read this tensor, and print its statistics", .text = &excerpt.tensor},
@@ -16,6 +18,9 @@ static const cli_option options[] = {
     {"tile", "ROW,COL", "only the 512 x 256 tile that starts here", .text = &excerpt.tile},
     {"dtype", "T", "f32 (the default) or f16", .text = &excerpt.dtype},
     {"out", "X.npy", "write the values for NumPy", .text = &excerpt.out},
+    {"vram", "SIZE", "also show what would go on a GPU with this much memory", .size = &vram},
+    {"context", "N", "for --vram; default: the model's limit, at most 8192", .count = &context,
+     .min = 1},
     {0},
 };
 
@@ -57,6 +62,10 @@ static bool inspect(cli *tool, rq_error *error) {
     const char *narrowing = cli_excerpt_flag(&excerpt);
     if (narrowing && !excerpt.tensor)
         return rq_fail_usage(error, "%s needs --tensor", narrowing);
+    if (context && !vram)
+        return rq_fail_usage(error, "--context needs --vram");
+    if (vram && excerpt.tensor)
+        return rq_fail_usage(error, "give --vram or --tensor, not both");
     rq_checkpoint *checkpoint = rq_checkpoint_open(tool->operands[0], error);
     if (!checkpoint)
         return false;
@@ -67,6 +76,7 @@ static bool inspect(cli *tool, rq_error *error) {
         list_as_json(&tool->json, checkpoint);
     else
         list_as_text(checkpoint);
+    ok = ok && (!vram || cli_show_placement(tool, checkpoint, vram, context, error));
     rq_checkpoint_close(checkpoint);
     return ok;
 }

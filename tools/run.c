@@ -7,14 +7,14 @@
 #include "formats/npy.h"
 #include "runtime/generate.h"
 #include "runtime/text/chat.h"
-#include "tools/cli.h"
+#include "tools/placement.h"
 
 enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
 
 static const char *prompt, *token_list, *system_prompt, *tokenizer_path, *logits_path,
     *experts_path;
 static bool raw, bench;
-static uint64_t max_tokens = 256, top_k, seed, context, ram;
+static uint64_t max_tokens = 256, top_k, seed, context, ram, vram;
 static double temperature, top_p = 1;
 
 static const cli_option options[] = {
@@ -32,6 +32,8 @@ static const cli_option options[] = {
      .text = &experts_path},
     {"ram", "SIZE", "on the CPU, read experts on demand past this; default: what is available",
      .size = &ram},
+    {"vram", "SIZE", "on a GPU, keep experts on the host past this; default: what is free",
+     .size = &vram},
     {"tokenizer", "DIR", "take the tokenizer and chat template from here", .text = &tokenizer_path},
     {"logits", "X.npy", "write the prompt's logits as f32 [tokens, vocabulary]",
      .text = &logits_path},
@@ -197,6 +199,13 @@ static void summarize(struct session *session) {
     rq_json_add_uint(json, json->root, "bytes_per_token", bytes);
     rq_json_add_uint(json, json->root, "load_bytes", model->loaded_bytes);
     rq_json_add_number(json, json->root, "load_seconds", model->load_seconds);
+    if (model->placement.device) {
+        cli_placement_to_json(json, model);
+        cli_note(session->tool, "%s", cli_placement_label(model).text);
+    } else if (vram) {
+        rq_warn(&session->tool->observer, "--vram has no effect on the %s back end",
+                model->backend->name);
+    }
     cli_note(session->tool, "load: %s in %.2f s", rq_size_label(model->loaded_bytes).text,
              model->load_seconds);
 
@@ -224,6 +233,7 @@ static bool run_session(struct session *session, rq_error *error) {
                           rq_model_take_experts(session->model, session->experts, error)))
         return false;
     session->model->memory = ram;
+    session->model->vram = vram;
     const rq_backend *backend = cli_backend(tool, error);
     if (!backend || !rq_model_load(session->model, backend, &tool->observer, error) ||
         !(bench ? benchmark(session, error) : answer(session, error)))

@@ -67,6 +67,21 @@ struct measurement {
         model->device->recorded_pass = nullptr;
     }
 
+    using names = std::vector<const char *>;
+
+    names kernels_of(names all, const names &of_mixtures) const {
+        if (model->architecture.delta.layers)
+            all.insert(all.end(), {"convolve", "recur", "gate_heads"});
+        if (model->architecture.mixture.experts) {
+            all.insert(all.end(), of_mixtures.begin(), of_mixtures.end());
+            all.insert(all.end(), {"route", "add_experts"});
+        }
+        if (model->placement.host_layers)
+            all.push_back("fetch");
+        return all;
+    }
+
+    /* Each step takes the next token, so that a mixture's routes vary. */
     void step(size_t count, size_t position) {
         int32_t next;
         const rq_batch batch = {tokens.data() + position,
@@ -104,13 +119,43 @@ struct measurement {
             return alone;
         };
         const double cublas = time_alone("gemm"), dequantize = time_alone("dequantize");
-        for (const char *kernel : {"normalize", "prepare_heads", "attention", "apply_gate"})
+        for (const char *kernel :
+             kernels_of({"normalize", "prepare_heads", "attention", "apply_gate"}, {"experts"}))
             time_alone(kernel);
         isolate(nullptr);
         add(entry, "prefill_share_of_cublas", cublas / seconds);
         add(entry, "products_share_of_cublas", cublas / (cublas + dequantize));
         printf("; prefill %.0f tokens/s, %.2f of bf16 cuBLAS\n",
                double(work.prefill_tokens) / seconds, cublas / seconds);
+    }
+
+    /* Of the copy engine, from pinned memory. */
+    double bus_rate() {
+        const size_t bytes = run.quick ? 1 << 16 : 128 << 20;
+        rq::gpu_arena host = {true}, device = {};
+        uint8_t *from = nullptr, *to = nullptr;
+        run.require(host.allocate(&from, bytes, "timing the bus", &run.error) &&
+                    device.allocate(&to, bytes, "timing the bus", &run.error));
+        std::fill_n(from, bytes, 1);
+        const double seconds =
+            watch.median_seconds([&] { model->device->gpu.copy(to, from, bytes); });
+        host.release();
+        device.release();
+        return double(bytes) / seconds;
+    }
+
+    /* The bytes of experts as they are stored, over the time of the whole token. */
+    void compare_with_bus(double tokens_a_second) {
+        const rq_mixture_sizes &m = model->architecture.mixture;
+        uint64_t bytes = 0;
+        for (size_t i = 0; i < model->weights.slot_count; i++)
+            if (const rq_slot &slot = model->weights.slots[i]; slot.stack && slot.on_host)
+                bytes += rq_share(rq_tensor_bytes(slot.tensor), m.routes, m.experts);
+        const double bus = bus_rate(), rate = tokens_a_second * double(bytes);
+        add(entry, "host_bytes_per_token", double(bytes));
+        add(entry, "pcie_gb_s", bus / 1e9);
+        add(entry, "share_of_pcie", rate / bus);
+        printf(", %.0f%% of PCIe's %.1f GB/s", 100 * rate / bus, bus / 1e9);
     }
 
     /* A kernel's time is that of a graph of its launches in all layers. */
@@ -123,10 +168,13 @@ struct measurement {
         add(entry, "share_of_peak", rate * bytes / peak);
         printf("decode %.1f tokens/s, %.0f GB/s, %.0f%% of peak", rate, rate * bytes / 1e9,
                100 * rate * bytes / peak);
+        if (model->placement.host_layers)
+            compare_with_bus(rate);
 
         cJSON *kernels = rq_json_add_object(&run.json, entry, "decode_kernel_us");
-        for (const char *kernel :
-             {"embed", "qkv", "attention", "output", "gate_up", "down", "head", "sample"}) {
+        for (const char *kernel : kernels_of(
+                 {"embed", "qkv", "attention", "output", "gate_up", "down", "head", "sample"},
+                 {"router", "experts_gate_up", "experts_down"})) {
             isolate(kernel);
             step(1, work.decode_tokens / 2);
             add(kernels, kernel, 1e6 * watch.median_seconds([&] {
@@ -138,20 +186,26 @@ struct measurement {
 };
 
 static void measure_model(session &run, cJSON *entry, const model_shape &shape,
-                          const model_recipe &recipe, workload work, double peak) {
+                          const model_recipe &recipe, workload work, double peak,
+                          bool host_experts = false) {
     rq_json_add_string(&run.json, entry, "shape", shape.name);
     rq_json_add_string(&run.json, entry, "encoding", recipe.linear[0]);
-    printf("%s %s: ", shape.name, recipe.linear[0]);
+    if (shape.mixture.experts)
+        rq_json_add_string(&run.json, entry, "experts", host_experts ? "host" : "device");
+    printf("%s %s%s: ", shape.name, recipe.linear[0], host_experts ? ", experts on the host" : "");
     generated_checkpoint generated(run);
     const rq_checkpoint *checkpoint = generate_model(run, generated, shape, recipe);
-    constexpr uint64_t working_bytes = 1 << 30;
-    if (!run.quick &&
-        !rq::has_room(rq_checkpoint_bytes(checkpoint) + working_bytes, "this model", &run.error)) {
+    const model_handle model = open_model(run, checkpoint, work.prefill_tokens);
+    const uint64_t spare = run.quick ? 0 : 1 << 30; /* for the measurements' own buffers */
+    model->vram = vram_for(run, model.get(), host_experts ? 0 : shape.layers);
+    uint64_t available;
+    run.require(rq::free_memory(&available, &run.error));
+    model->placement.budget = available - rq_min(spare, available);
+    if (!rq_placement_check(&model->placement, &run.error)) {
         rq_json_add_string(&run.json, entry, "skipped", run.error.message);
         printf("skipped: %s\n", run.error.message);
         return;
     }
-    const model_handle model = open_model(run, checkpoint, work.prefill_tokens);
     run.require(rq_model_load(model.get(), run.backend, nullptr, &run.error));
     measurement measured = {run, model.get(), work, entry};
     measured.add(entry, "upload_bytes", double(model->loaded_bytes));
@@ -165,16 +219,34 @@ void benchmark(session &run, double peak) {
         {"Llama-3.2-1B", "llama", 16, 2048, 8192, 32, 8, 64, 128256, false, true},
         {"Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256, false, false},
     };
+    /* Eight layers of each, which keeps the files and the pinned memory near 4 GB. */
+    const model_shape mixtures[] = {
+        model_shape{"Qwen3-30B-A3B, 8 layers", "qwen3_moe", 8, 2048, 0, 32, 4, 128, 151936}.routed(
+            128, 8, 768),
+        model_shape{"Qwen3.5-35B-A3B, 8 layers", "qwen3_5_moe", 8, 2048, 0, 16, 2, 256, 248320}
+            .routed(256, 8, 512, 512)
+            .hybrid(16, 32, 128, 128, 4, 4),
+    };
     /* The embedding and the head are as the presets leave them. */
-    const model_recipe recipes[] = {{{"int8"}, "int8", true}, {{"int4"}, "int8", true},
-                                    {{"fp8"}, "bf16", true},  {{"unary"}, "f16", true},
-                                    {{"f16"}, "f16", true},   {{"bf16"}, "bf16", true}};
+    const model_recipe recipes[] = {
+        {{"int8"}, "int8", true}, {{"int4"}, "int8", true}, {{"fp8"}, "bf16", true},
+        {{"unary"}, "f16", true}, {{"f16"}, "f16", true},   {{"bf16"}, "bf16", true},
+        {{"int3"}, "int8", true}, {{"int5"}, "int8", true}, {{"int6"}, "int8", true}};
+    const model_recipe mixed = {{"int8"}, "int8", true, "int4"};
     cJSON *entries = rq_json_add_array(&run.json, run.json.root, "benchmarks");
     const auto entry = [&] { return rq_json_add_object(&run.json, entries, nullptr); };
-    if (run.quick)
-        return measure_model(run, entry(), {"tiny", "llama", 1, 64, 96, 2, 1, 32, 300, false, true},
-                             recipes[0], {8, 2, 1}, peak);
+    if (run.quick) {
+        const model_shape dense = {"tiny", "llama", 1, 64, 96, 2, 1, 32, 300, false, true};
+        const model_shape hybrid = {"tiny hybrid", "qwen3_5_moe", 2, 32, 0, 2, 1, 16, 30};
+        measure_model(run, entry(), dense, recipes[0], {8, 2, 1}, peak);
+        measure_model(run, entry(), hybrid.routed(8, 2, 16, 16).hybrid(1, 2, 8, 8, 4), mixed,
+                      {8, 2, 1}, peak, true);
+        return;
+    }
     for (const model_shape &shape : shapes)
         for (const model_recipe &recipe : recipes)
             measure_model(run, entry(), shape, recipe, {2048, 128, 5}, peak);
+    for (const model_shape &shape : mixtures)
+        for (const bool host_experts : {false, true})
+            measure_model(run, entry(), shape, mixed, {2048, 128, 3}, peak, host_experts);
 }

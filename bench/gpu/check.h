@@ -64,12 +64,31 @@ struct model_shape {
     const char *name, *family;
     size_t layers, hidden, intermediate, heads, kv_heads, head_dim, vocabulary;
     bool biased, tied;
+    rq_mixture_sizes mixture; /* in every layer, if it has experts */
+    rq_delta_sizes delta;     /* in a hybrid's layers but every `interval`th; with no totals */
+    size_t interval;
+
+    model_shape routed(size_t experts, size_t routes, size_t width, size_t shared_width = 0,
+                       bool renormalize = true) const {
+        model_shape shape = *this;
+        shape.mixture = {experts, routes, width, shared_width, renormalize};
+        return shape;
+    }
+
+    model_shape hybrid(size_t key_heads, size_t value_heads, size_t key_dim, size_t value_dim,
+                       size_t taps, size_t every = 2) const {
+        model_shape shape = *this;
+        shape.delta = {0, key_heads, value_heads, key_dim, value_dim, taps};
+        shape.interval = every;
+        return shape;
+    }
 };
 
 struct model_recipe {
     std::vector<const char *> linear; /* encodings that the linear weights take in turn */
     const char *ends;                 /* of the embedding and the head */
     bool repeats;                     /* layers share their weights, to save time and disk */
+    const char *experts;              /* or NULL, where they take turns with the linear weights */
 };
 
 const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,
@@ -83,12 +102,26 @@ device_handle open_bare_device(session &run, const rq_backend &backend);
 rq_encoding encoding_named(session &run, const char *name);
 std::vector<int32_t> random_tokens(size_t count, size_t vocabulary);
 
-/* Σ (actual − expected)² / Σ expected² in the worst row, or NaN if either side has one. */
-double worst_row_error(const std::vector<float> &expected, const std::vector<float> &actual,
-                       size_t cols);
+/* A quantile over rows of Σ (actual − expected)² / Σ expected², or NaN if either side has one. */
+double row_error(const std::vector<float> &expected, const std::vector<float> &actual, size_t cols,
+                 double quantile = 1);
+
+/* The size of each batch in turn. */
+using schedule = std::vector<size_t>;
+/* Returns the logits. */
+std::vector<float> feed(session &run, rq_model *model, const std::vector<int32_t> &tokens,
+                        const schedule &batches);
+
+/* Holds a model's logits to the reference's. */
+void check_model(session &run, const model_shape &shape, const model_recipe &recipe,
+                 size_t single_tokens, size_t all_tokens);
+
+/* The least --vram that keeps the experts of `layers` layers on the device. */
+uint64_t vram_for(session &run, rq_model *model, size_t layers);
 
 void check_products(session &run);
 void check_sampling(session &run);
 void check_models(session &run);
+void check_mixtures(session &run);
 /* `peak` is the memory's bandwidth in bytes a second. */
 void benchmark(session &run, double peak);

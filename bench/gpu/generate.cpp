@@ -1,10 +1,7 @@
 /* Tensors and models from a seed, so that nothing is downloaded. */
-#include <map>
-
 #include "bench/gpu/check.h"
 
 extern "C" {
-#include "formats/names.h"
 #include "quant/codec.h"
 }
 
@@ -54,7 +51,10 @@ rq_tensor generated_checkpoint::store(const rq_shape &shape, const rq_band &band
 
 rq_tensor generated_checkpoint::store_normal(const rq_shape &shape, rq_encoding encoding,
                                              float mean, float deviation, size_t distinct_rows) {
-    const size_t rows = shape.rank == 1 ? 1 : rq_min(shape.dims[0], distinct_rows);
+    const size_t rows =
+        shape.rank == 1
+            ? 1
+            : rq_min(rq_shape_count(&shape) / shape.dims[shape.rank - 1], distinct_rows);
     rq_band band = {encoding, 0, rows, shape.dims[shape.rank - 1], {}};
     std::vector<float> values(band.rows * band.cols);
     for (float &value : values)
@@ -107,64 +107,6 @@ const rq_checkpoint *generated_checkpoint::finish(const std::string &config) {
     run.require(checkpoint.config && rq_file_stat(&file, path.c_str(), &run.error) &&
                 rq_checkpoint_sort(&checkpoint, &run.error));
     return &checkpoint;
-}
-
-static std::string config_of(const model_shape &shape) {
-    char text[512];
-    const char *biased = shape.biased ? "true" : "false";
-    snprintf(text, sizeof text,
-             R"({"model_type": "%s", "num_hidden_layers": %zu, "hidden_size": %zu,
-                 "intermediate_size": %zu, "num_attention_heads": %zu, "num_key_value_heads": %zu,
-                 "head_dim": %zu, "vocab_size": %zu, "attention_bias": %s, "mlp_bias": %s,
-                 "tie_word_embeddings": %s, "max_position_embeddings": 8192, "rms_norm_eps": 3e-3})",
-             shape.family, shape.layers, shape.hidden, shape.intermediate, shape.heads,
-             shape.kv_heads, shape.head_dim, shape.vocabulary, biased, biased,
-             shape.tied ? "true" : "false");
-    return text;
-}
-
-const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,
-                                    const model_shape &shape, const model_recipe &recipe) {
-    const auto add_vector = [&](const std::string &name, size_t size, float mean) {
-        generated.add(
-            name, generated.store_normal({1, {size}}, rq_plain_encoding(RQ_F32), mean, 0.25f, 1));
-    };
-    std::map<std::pair<size_t, size_t>, rq_tensor> latest; /* of each shape */
-    const auto add_matrix = [&](const std::string &name, size_t rows, size_t cols,
-                                const char *encoding) {
-        rq_tensor &tensor = latest[{rows, cols}];
-        if (!recipe.repeats || !tensor.shape.rank)
-            tensor = generated.store_normal({2, {rows, cols}}, encoding_named(run, encoding), 0,
-                                            1 / sqrtf(float(cols)), recipe.repeats ? 256 : rows);
-        generated.add(name, tensor);
-    };
-    add_matrix(RQ_EMBEDDING_NAME, shape.vocabulary, shape.hidden, recipe.ends);
-    if (!shape.tied)
-        add_matrix(RQ_HEAD_NAME, shape.vocabulary, shape.hidden, recipe.ends);
-    add_vector("model.norm.weight", shape.hidden, 1);
-
-    size_t turn = 0;
-    for (size_t layer = 0; layer < shape.layers; layer++) {
-        const std::string prefix = RQ_LAYER_PREFIX + std::to_string(layer) + ".";
-        const auto add_linear = [&](const char *module, size_t rows, size_t cols) {
-            add_matrix(prefix + module + ".weight", rows, cols,
-                       recipe.linear[turn++ % recipe.linear.size()]);
-            add_vector(prefix + module + ".bias", rows, 0); /* read only where the config says */
-        };
-        const size_t queries = shape.heads * shape.head_dim, keys = shape.kv_heads * shape.head_dim;
-        add_linear("self_attn.q_proj", queries, shape.hidden);
-        add_linear("self_attn.k_proj", keys, shape.hidden);
-        add_linear("self_attn.v_proj", keys, shape.hidden);
-        add_linear("self_attn.o_proj", shape.hidden, queries);
-        add_linear("mlp.gate_proj", shape.intermediate, shape.hidden);
-        add_linear("mlp.up_proj", shape.intermediate, shape.hidden);
-        add_linear("mlp.down_proj", shape.hidden, shape.intermediate);
-        add_vector(prefix + "input_layernorm.weight", shape.hidden, 1);
-        add_vector(prefix + "post_attention_layernorm.weight", shape.hidden, 1);
-        add_vector(prefix + "self_attn.q_norm.weight", shape.head_dim, 1);
-        add_vector(prefix + "self_attn.k_norm.weight", shape.head_dim, 1);
-    }
-    return generated.finish(config_of(shape));
 }
 
 model_handle open_model(session &run, const rq_checkpoint *checkpoint, size_t context) {

@@ -8,7 +8,8 @@
 
 static const char usage[] =
     "usage: gpu-check [--report X.json] [--sanitizer PATH] [--quick] [PART]...\n\n"
-    "The parts are products, sampling, models, sanitizer and benchmark; the default is all.\n"
+    "The parts are products, sampling, models, mixtures, sanitizer and benchmark.\n"
+    "The default is all. "
     "--quick takes small sizes. --sanitizer names compute-sanitizer.\n"
     "Exit codes: 0 passed; 1 a check failed; 2 wrong usage; 3 no GPU, or a device error.\n";
 
@@ -62,7 +63,8 @@ static void sanitize(session &run, const char *sanitizer, const char *self) {
             const char *const command[] = {
                 "timeout",       "70",         sanitizer,          "--tool", tool,
                 "--kernel-name", "kns=_ZN2rq", "--error-exitcode", "1",      self,
-                "--quick",       "products",   "sampling",         "models", nullptr};
+                "--quick",       "products",   "sampling",         "models", "mixtures",
+                nullptr};
             pid_t child;
             int status;
             errno = posix_spawnp(&child, command[0], nullptr, nullptr,
@@ -91,6 +93,8 @@ static void run_parts(session &run, const std::vector<std::string> &parts, const
             check_sampling(run);
         else if (part == "models")
             check_models(run);
+        else if (part == "mixtures")
+            check_mixtures(run);
         else if (part == "sanitizer")
             sanitize(run, sanitizer, self);
         else if (part == "benchmark")
@@ -129,7 +133,7 @@ int main(int argc, char **argv) {
             return fputs(usage, stderr), RQ_BAD_USAGE;
     std::vector<std::string> parts(argv + optind, argv + argc);
     if (parts.empty())
-        parts = {"products", "sampling", "models", "benchmark", "sanitizer"};
+        parts = {"products", "sampling", "models", "mixtures", "benchmark", "sanitizer"};
 
     setvbuf(stdout, nullptr, _IOLBF, 0);
     run.json = rq_json_begin();

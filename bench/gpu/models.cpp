@@ -5,11 +5,12 @@
  * also round the operands of products to bf16. */
 constexpr double token_tolerance = 1e-5, batch_tolerance = 2e-3;
 
-/* The size of each batch in turn. */
-using schedule = std::vector<size_t>;
+/* A delta net norms each head's result, which magnifies rounding in the odd token whose result is
+ * near zero. Nine tokens in ten are held to the limits above, and the worst to this multiple. */
+constexpr double delta_allowance = 25;
 
-static std::vector<float> feed(session &run, rq_model *model, const std::vector<int32_t> &tokens,
-                               const schedule &batches) {
+std::vector<float> feed(session &run, rq_model *model, const std::vector<int32_t> &tokens,
+                        const schedule &batches) {
     const size_t vocabulary = model->architecture.vocabulary;
     std::vector<float> logits(tokens.size() * vocabulary, NAN);
     for (size_t position = 0, turn = 0; position < tokens.size(); turn++) {
@@ -39,25 +40,54 @@ static double greedy_shortfall(session &run, rq_model *model, const std::vector<
     return shortfall;
 }
 
+struct layer_result {
+    std::vector<float> stream;
+    std::vector<rq_route> routes;
+};
+
 /* The last layer alone, as verification and calibration run it. */
-static std::vector<float> run_layer(session &run, const rq_checkpoint *checkpoint,
-                                    const rq_backend *backend) {
-    rq_batch batch = {};
-    batch.count = 6;
-    const model_handle model = open_model(run, checkpoint, batch.count);
+static layer_result run_layer(session &run, const rq_checkpoint *checkpoint,
+                              const rq_backend *backend, size_t count) {
+    const model_handle model = open_model(run, checkpoint, count);
+    layer_result result = {std::vector<float>(count * model->architecture.hidden),
+                           std::vector<rq_route>(count * model->architecture.mixture.routes)};
     rq_random random = {1};
-    std::vector<float> stream(batch.count * model->architecture.hidden);
-    for (float &value : stream)
+    for (float &value : result.stream)
         value = rq_random_normal(&random);
-    batch.stream = stream.data();
+    rq_batch batch = {};
+    batch.count = count;
+    batch.stream = result.stream.data();
+    batch.routes = result.routes.data();
     run.require(rq_model_stream(model.get(), backend, nullptr, &run.error) &&
                 rq_model_load_layer(model.get(), model->architecture.layers - 1, &run.error) &&
                 rq_model_run_layer(model.get(), &batch, RQ_BOTH_BLOCKS, &run.error));
-    return stream;
+    return result;
 }
 
-static void check_model(session &run, const model_shape &shape, const model_recipe &recipe,
-                        size_t single_tokens, size_t all_tokens) {
+/* At the worst token that takes the reference's experts, which most must do. */
+static void check_layer(session &run, const rq_checkpoint *checkpoint, const model_shape &shape,
+                        const std::string &name) {
+    const size_t per_token = shape.mixture.routes, count = per_token || shape.interval ? 40 : 6;
+    const layer_result expected = run_layer(run, checkpoint, &rq_reference_backend, count);
+    layer_result actual = run_layer(run, checkpoint, run.backend, count);
+    size_t rerouted = 0;
+    for (size_t token = 0; token < count; token++) {
+        const rq_route *ours = actual.routes.data() + token * per_token;
+        if (std::is_permutation(ours, ours + per_token, expected.routes.data() + token * per_token,
+                                [](rq_route a, rq_route b) { return a.expert == b.expert; }))
+            continue;
+        rerouted++;
+        std::copy_n(&expected.stream[token * shape.hidden], shape.hidden,
+                    &actual.stream[token * shape.hidden]);
+    }
+    if (per_token)
+        run.record("rerouted " + name, double(rerouted) / double(count), 0.25);
+    run.record("layer " + name, row_error(expected.stream, actual.stream, shape.hidden),
+               batch_tolerance);
+}
+
+void check_model(session &run, const model_shape &shape, const model_recipe &recipe,
+                 size_t single_tokens, size_t all_tokens) {
     generated_checkpoint generated(run);
     const rq_checkpoint *checkpoint = generate_model(run, generated, shape, recipe);
     const model_handle reference = open_model(run, checkpoint, all_tokens);
@@ -68,24 +98,29 @@ static void check_model(session &run, const model_shape &shape, const model_reci
     std::vector<float> expected =
         feed(run, reference.get(), tokens, {rq_reference_backend.max_batch});
 
-    /* Batches start and end inside tiles, and single tokens read the cache that they leave. */
     const std::string name = std::string(shape.name) + " " + recipe.linear[0] +
                              (recipe.linear.size() > 1 ? " and others" : "");
-    const schedule mixed = {7, 1, 131, 3, 1, run.backend->max_batch - 1, 1};
-    run.record("batches " + name,
-               worst_row_error(expected, feed(run, model.get(), tokens, mixed), shape.vocabulary),
-               batch_tolerance);
-    run.record("greedy " + name, greedy_shortfall(run, model.get(), tokens, 9, expected), 0.05);
-    run.record("layer " + name,
-               worst_row_error(run_layer(run, checkpoint, &rq_reference_backend),
-                               run_layer(run, checkpoint, run.backend), shape.hidden),
-               batch_tolerance);
+    /* Where two experts all but tie, rounding picks the other, and that token strays. Such a
+     * model has one layer, so that the later tokens do not. */
+    const bool tips = shape.mixture.routes < shape.mixture.experts;
+    const auto compare = [&](const std::string &kind, const schedule &batches, double tolerance) {
+        const std::vector<float> actual = feed(run, model.get(), tokens, batches);
+        const double quantile = tips ? 0.75 : shape.interval ? 0.9 : 1;
+        run.record(kind + name, row_error(expected, actual, shape.vocabulary, quantile), tolerance);
+        if (shape.interval && !tips)
+            run.record("worst of " + kind + name, row_error(expected, actual, shape.vocabulary),
+                       delta_allowance * tolerance);
+    };
+
+    /* Batches start and end inside tiles, and single tokens read the cache that they leave. */
+    compare("batches ", {7, 1, 131, 3, 1, run.backend->max_batch - 1, 1}, batch_tolerance);
+    if (!tips)
+        run.record("greedy " + name, greedy_shortfall(run, model.get(), tokens, 9, expected), 0.05);
+    check_layer(run, checkpoint, shape, name);
 
     tokens.resize(single_tokens);
     expected.resize(single_tokens * shape.vocabulary);
-    run.record("tokens " + name,
-               worst_row_error(expected, feed(run, model.get(), tokens, {1}), shape.vocabulary),
-               token_tolerance);
+    compare("tokens ", {1}, token_tolerance);
 }
 
 void check_models(session &run) {
@@ -100,7 +135,7 @@ void check_models(session &run) {
         {"int4:g32", "int4:g128", "fp8", "unary", "int8:g32", "f16", "bf16", "f32"}, "int4", false};
     if (run.quick) {
         check_model(run, ragged[0], assorted, 35, 145);
-        check_model(run, ragged[1], {{"int8"}, "fp8", false}, 35, 145);
+        check_model(run, ragged[1], {{"int8", "int3", "int5", "int6"}, "fp8", false}, 35, 145);
         check_model(run, ragged[2], {{"fp8"}, "unary", false}, 35, 75);
         check_model(run, ragged[3], {{"bf16"}, "f16", false}, 35, 35);
         check_model(run, {"wide llama", "llama", 1, 4203, 9, 1, 1, 8, 11, true, true},
@@ -111,7 +146,8 @@ void check_models(session &run) {
     }
     for (const model_shape &shape : ragged) {
         check_model(run, shape, assorted, 2300, 2300);
-        for (const char *encoding : {"int8", "int4", "fp8", "unary", "f16", "bf16"})
+        for (const char *encoding :
+             {"int8", "int6", "int5", "int4", "int3", "fp8", "unary", "f16", "bf16"})
             check_model(run, shape, {{encoding}, encoding, false}, 300, 300);
     }
     /* Kernels overlap the most, and fill the GPU, at a real model's widths. */

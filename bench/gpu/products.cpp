@@ -11,9 +11,9 @@ static double worse(double a, double b) {
     return std::isnan(a) || a > b ? a : b;
 }
 
-double worst_row_error(const std::vector<float> &expected, const std::vector<float> &actual,
-                       size_t cols) {
-    double worst = 0;
+double row_error(const std::vector<float> &expected, const std::vector<float> &actual, size_t cols,
+                 double quantile) {
+    std::vector<double> errors;
     for (size_t start = 0; start < expected.size(); start += cols) {
         double signal = 0, noise = 0;
         for (size_t i = start; i < start + cols; i++) {
@@ -21,9 +21,11 @@ double worst_row_error(const std::vector<float> &expected, const std::vector<flo
             signal += double(expected[i]) * expected[i];
             noise += miss * miss;
         }
-        worst = worse(worst, noise / signal);
+        if (std::isnan(errors.emplace_back(noise / signal)))
+            return NAN;
     }
-    return worst;
+    std::sort(errors.begin(), errors.end());
+    return errors[size_t(std::ceil(quantile * double(errors.size() - 1)))];
 }
 
 struct errors {
@@ -149,6 +151,7 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
 void check_products(session &run) {
     const device_handle device = open_bare_device(run, *run.backend);
     for (const char *name : {"int8:g32", "int8:g64", "int8:g128", "int4:g32", "int4:g64",
-                             "int4:g128", "fp8", "unary:255", "f16", "bf16", "f32", "f64"})
+                             "int4:g128", "int3:g32", "int3:g128", "int5:g64", "int6:g32",
+                             "int6:g64", "fp8", "unary:255", "f16", "bf16", "f32", "f64"})
         check_encoding(run, device.get(), name);
 }

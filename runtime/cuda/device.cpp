@@ -1,10 +1,12 @@
 /* Opening a device, and running a batch on it. */
 #include "runtime/cuda/device.h"
 
+#include <algorithm>
 #include <cstring>
 #include <new>
 
 extern "C" {
+#include "runtime/placement.h"
 #include "runtime/rope.h"
 }
 
@@ -13,80 +15,81 @@ namespace rq {
 /* Up to this many tokens, reading the packed weights once for each beats dequantizing them. */
 constexpr size_t max_single_tokens = 4;
 
-/* A batch's logits go to the host this many rows at a time. */
-constexpr size_t max_logit_rows = 128;
-
-static bool within_limits(const rq_architecture &a, size_t context, rq_error *error) {
-    const struct {
-        const char *name;
-        size_t value, limit;
-    } sizes[] = {{"hidden_size", a.hidden, max_staged_cols},
-                 {"head_dim", a.head_dim, max_head_dim},
-                 {"context", context, max_context},
-                 {"vocab_size", a.candidates, max_vocabulary}};
-    for (const auto &size : sizes)
-        if (size.value > size.limit)
-            return rq_fail(error, "the CUDA back end takes a %s of at most %zu, and this is %zu",
-                           size.name, size.limit, size.value);
-    return true;
-}
-
-static bool allocate_activations(rq_device &device, rq_error *error) {
-    const rq_architecture &a = *device.architecture;
-    const size_t rows = rq_min(device.context, batch_state::max_tokens);
-    const size_t hidden = padded(int(a.hidden)), intermediate = padded(int(a.intermediate));
-    const size_t queries = padded(int(a.heads * a.head_dim));
-    const size_t keys = padded(int(a.kv_heads * a.head_dim));
-    const auto allocate = [&](auto **items, size_t count) {
-        return device.memory.allocate(items, count, "activations", error);
+static bool allocate_buffers(rq_device &device, const rq_gpu_buffers &sizes, rq_error *error) {
+    bool ok = true;
+    const auto take = [&](auto *&buffer, uint64_t bytes, const char *purpose = "activations") {
+        using pointer = std::remove_reference_t<decltype(buffer)>;
+        if (ok && bytes)
+            ok = (buffer =
+                      static_cast<pointer>(device.memory.allocate_bytes(bytes, purpose, error)));
     };
     activations &work = device.work;
-    work.logit_rows = int(rq_min(rows, max_logit_rows));
-    return allocate(&work.stream, rows * hidden) && allocate(&work.queries, rows * queries) &&
-           allocate(&work.keys, rows * keys) && allocate(&work.values, rows * keys) &&
-           allocate(&work.inner, rq_max(queries, intermediate)) &&
-           allocate(&work.narrow, rows * rq_max(hidden, queries)) &&
-           allocate(&work.gate, rows * intermediate) && allocate(&work.up, rows * intermediate) &&
-           allocate(&work.turned, rows * a.heads * head_width(int(a.head_dim))) &&
-           allocate(&work.logits, work.logit_rows * padded(int(a.candidates))) &&
-           allocate(&device.exchange, 1) &&
+    take(device.cache, sizes.cache, "the cache, which a shorter context shrinks");
+    take(device.history, sizes.history, "recurrent state");
+    take(device.states, sizes.states, "recurrent state");
+    take(device.turns, sizes.turns, "rope");
+    take(device.splits.partials, sizes.partials);
+    take(device.splits.arrivals, sizes.arrivals);
+    take(device.exchange, sizes.exchange);
+    take(work.stream, sizes.stream);
+    take(work.queries, sizes.queries);
+    take(work.keys, sizes.keys);
+    take(work.values, sizes.values);
+    take(work.inner, sizes.inner);
+    take(work.narrow, sizes.narrow);
+    take(work.gate, sizes.gate);
+    take(work.up, sizes.up);
+    take(work.turned, sizes.turned);
+    take(work.logits, sizes.logits);
+    take(work.gates, sizes.gates);
+    take(work.rates, sizes.rates);
+    take(work.strengths, sizes.strengths);
+    take(work.convolved, sizes.convolved);
+    take(work.factors, sizes.factors);
+    take(work.recalled, sizes.recalled);
+    take(work.router_logits, sizes.router_logits);
+    take(work.shares, sizes.shares);
+    take(work.routes, sizes.routes);
+    take(work.loads, sizes.loads);
+    take(work.members, sizes.members);
+    take(work.results, sizes.results);
+    take(work.shared_results, sizes.shared_results);
+    if (ok)
+        device.gpu.clear(device.splits.arrivals, sizes.arrivals);
+    return ok &&
            succeeded(cudaMallocHost(reinterpret_cast<void **>(&device.pinned), sizeof(exchange)),
                      "pin memory", error);
 }
 
-static bool allocate_cache(rq_device &device, rq_error *error) {
-    const rq_architecture &a = *device.architecture;
-    const size_t position_values =
-        a.attention_layers * 2 * a.kv_heads * head_width(int(a.head_dim));
-    split_scratch &splits = device.splits;
-    const size_t partials =
-        split_partials_bytes(device.gpu, int(a.heads), int(a.kv_heads), int(a.head_dim));
-    return device.memory.allocate(&device.cache, position_values * device.context,
-                                  "the cache, which a shorter context shrinks", error) &&
-           (splits.partials = device.memory.allocate_bytes(partials, "attention", error)) &&
-           device.memory.allocate(&splits.arrivals, a.kv_heads, "attention", error) &&
-           succeeded(cudaMemsetAsync(splits.arrivals, 0, a.kv_heads * sizeof(unsigned),
-                                     device.gpu.stream),
-                     "clear memory", error);
-}
-
 /* A table gives the reference's bits, and spares the kernels the sine of a large angle. */
 static bool tabulate_rope(rq_device &device, rq_error *error) {
-    const size_t head_dim = device.architecture->head_dim, count = device.context * head_dim;
+    const size_t size = device.architecture->rotary_dim, count = device.context * size;
     rq_scratch table = {};
     if (!rq_scratch_reserve(&table, count * sizeof(float), error))
         return false;
     auto *turns = static_cast<float *>(table.data);
     for (size_t position = 0; position < device.context; position++)
-        rq_rope_turns(device.architecture, position, turns + position * head_dim);
-    device.turns = device.weights.load_floats(device.memory, turns, count, "rope", error);
+        rq_rope_turns(device.architecture, position, turns + position * size);
+    const bool ok = device.weights.send_floats(device.turns, turns, count, error);
     free(table.data);
-    return device.turns;
+    return ok;
+}
+
+static bool furnish(rq_device &device, rq_error *error) {
+    if (!device.architecture) {
+        /* It holds at least one row of the widest matrix. */
+        const size_t values =
+            std::clamp<size_t>(device.gpu.memory / 512, RQ_MAX_COLS, RQ_GPU_MAX_DEQUANTIZED);
+        return device.gemm.open(device.gpu, device.memory, values * sizeof(bf16), error);
+    }
+    const rq_gpu_buffers sizes = rq_gpu_buffers_for(device.architecture, device.context);
+    return device.gemm.open(device.gpu, device.memory, sizes.dequantized, error) &&
+           allocate_buffers(device, sizes, error) && tabulate_rope(device, error);
 }
 
 rq_device *open_device(const rq_architecture *architecture, size_t context,
                        const rq_observer *observer, rq_error *error) {
-    if (architecture && !within_limits(*architecture, context, error))
+    if (architecture && !rq_gpu_accepts(architecture, context, error))
         return nullptr;
     auto *device = new (std::nothrow) rq_device{};
     if (!device) {
@@ -96,12 +99,16 @@ rq_device *open_device(const rq_architecture *architecture, size_t context,
     device->observer = observer;
     device->architecture = architecture;
     device->context = context;
-    if (device->gpu.open(error) && device->gemm.open(device->gpu, device->memory, error) &&
-        (!architecture || (allocate_cache(*device, error) && allocate_activations(*device, error) &&
-                           tabulate_rope(*device, error))))
+    if (device->gpu.open(error) && furnish(*device, error))
         return device;
     close_device(device);
     return nullptr;
+}
+
+bool follow(rq_device *device, const rq_placement *placement, rq_error *error) {
+    device->landing_bytes = placement->landing;
+    return !placement->landing || device->memory.allocate(&device->landing, placement->landing,
+                                                          "experts from the host", error);
 }
 
 static void forget_graph(rq_device &device) {

@@ -8,13 +8,23 @@ namespace rq {
 
 /* What one operation leaves for the next. One token uses the first row of each, as floats. */
 struct activations {
-    float *stream, *queries, *keys, *values;
-    float *inner;      /* one token's attention output, or its gated product */
+    float *stream, *keys, *values;
+    float *queries;    /* or a delta net's channels */
+    float *inner;      /* one token's input to a projection that is added to the stream */
     bf16 *narrow, *up; /* a batch's input to the next product, and its up projection */
     bf16 *gate;
     f16 *turned;
     float *logits;
-    int logit_rows;
+
+    /* A delta net's: see delta_job. */
+    float *gates, *rates, *strengths, *convolved, *recalled;
+    float2 *factors;
+
+    /* A mixture's: see routing. */
+    float *router_logits, *shares;
+    rq_route *routes;
+    int *loads, *members;
+    void *results, *shared_results; /* a row for each route, and for each token */
 };
 
 /* What crosses the bus for each batch. */
@@ -22,6 +32,8 @@ struct exchange {
     batch_state batch;
     int32_t next;
 };
+
+static_assert(sizeof(exchange) <= RQ_GPU_EXCHANGE_BYTES);
 
 } // namespace rq
 
@@ -35,8 +47,11 @@ struct rq_device {
     const rq_architecture *architecture;
     size_t context;
     rq::activations work;
-    rq::f16 *cache; /* [layers, keys and values, kv_heads, context, width] */
-    const float *turns;
+    rq::f16 *cache;          /* [layers, keys and values, kv_heads, context, width] */
+    float *history, *states; /* of each delta net in turn */
+    float *turns;
+    uint8_t *landing; /* for the three matrices of a token's experts, where they are on the host */
+    size_t landing_bytes;
     rq::split_scratch splits;
     rq::exchange *pinned, *exchange;
 
@@ -55,6 +70,7 @@ const rq_backend *find_backend(rq_error *error);
 rq_device *open_device(const rq_architecture *architecture, size_t context,
                        const rq_observer *observer, rq_error *error);
 void close_device(rq_device *device);
+bool follow(rq_device *device, const rq_placement *placement, rq_error *error);
 void unload(rq_device *device);
 bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
          rq_error *error);
@@ -63,6 +79,8 @@ void embed(rq_device *device, const rq_matrix *table);
 void project(rq_device *device, const rq_attention *attention);
 void attend(rq_device *device, const rq_attention *attention);
 void feed_forward(rq_device *device, const rq_feed_forward *weights);
+void delta(rq_device *device, const rq_delta *weights);
+void mixture(rq_device *device, const rq_mixture *weights);
 void predict(rq_device *device, const float *norm, const rq_matrix *head);
 
 bool dequantize_for_host(rq_device *device, const rq_matrix *weights, size_t first_row, size_t rows,

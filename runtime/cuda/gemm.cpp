@@ -3,10 +3,6 @@
 #include <algorithm>
 #include <type_traits>
 
-extern "C" {
-#include "formats/tiling.h"
-}
-
 namespace rq {
 
 static bool succeeded(cublasStatus_t status, const char *action, rq_error *error) {
@@ -14,9 +10,8 @@ static bool succeeded(cublasStatus_t status, const char *action, rq_error *error
            rq_fail(error, "cuBLAS cannot %s: %s", action, cublasGetStatusString(status));
 }
 
-bool gemm::open(gpu &gpu, gpu_arena &memory, rq_error *error) {
-    /* From one row of the widest matrix to 128 MiB, which holds any layer's of an 8B model. */
-    scratch_values = std::clamp<size_t>(gpu.memory / 256 / sizeof(bf16), RQ_MAX_COLS, 64 << 20);
+bool gemm::open(gpu &gpu, gpu_arena &memory, size_t scratch_bytes, rq_error *error) {
+    scratch_values = scratch_bytes / sizeof(bf16);
     return memory.allocate(&scratch, scratch_values, "dequantized weights", error) &&
            succeeded(cublasCreate(&handle), "start", error) &&
            succeeded(cublasSetStream(handle, gpu.stream), "start", error) &&

@@ -15,7 +15,7 @@ struct gemm {
     bf16 *scratch;
     size_t scratch_values;
 
-    bool open(gpu &gpu, gpu_arena &memory, rq_error *error);
+    bool open(gpu &gpu, gpu_arena &memory, size_t scratch_bytes, rq_error *error);
     void close();
 
     /* Both sides have padded rows. T is float or bf16. */

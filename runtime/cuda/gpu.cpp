@@ -50,6 +50,10 @@ void gpu::copy(void *to, const void *from, size_t bytes) {
     note(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy memory");
 }
 
+void gpu::clear(void *to, size_t bytes) {
+    note(cudaMemsetAsync(to, 0, bytes, stream), "clear memory");
+}
+
 bool gpu::finish(rq_error *error) {
     note(cudaStreamSynchronize(stream), "run the kernels");
     if (failure.status == RQ_OK)
@@ -64,31 +68,33 @@ struct allocation {
     void *memory;
 };
 
-static bool fail_room(uint64_t needed, size_t available, const char *purpose, rq_error *error) {
-    return rq_fail(
-        error, "too little GPU memory for %s: %s (%zu bytes) needed, %s (%zu bytes) free", purpose,
-        rq_size_label(needed).text, size_t{needed}, rq_size_label(available).text, available);
-}
-
-static bool measure_room(size_t *available, rq_error *error) {
+bool free_memory(uint64_t *bytes, rq_error *error) {
     size_t total;
-    return succeeded(cudaMemGetInfo(available, &total), "measure the GPU's memory", error);
+    return succeeded(cudaMemGetInfo(bytes, &total), "measure the GPU's memory", error);
 }
 
-bool has_room(uint64_t bytes, const char *purpose, rq_error *error) {
-    size_t available;
-    return measure_room(&available, error) &&
-           (bytes <= available || fail_room(bytes, available, purpose, error));
+static void fail_room(size_t needed, bool on_host, const char *purpose, rq_error *error) {
+    uint64_t available;
+    if (on_host)
+        rq_fail(error, "CUDA cannot pin %s of host memory for %s", rq_size_label(needed).text,
+                purpose);
+    else if (free_memory(&available, error))
+        rq_fail(error, "too little GPU memory for %s: %s (%zu bytes) needed, %s (%zu bytes) free",
+                purpose, rq_size_label(needed).text, needed, rq_size_label(available).text,
+                size_t{available});
+}
+
+static void free_allocation(void *memory, bool on_host) {
+    on_host ? cudaFreeHost(memory) : cudaFree(memory);
 }
 
 void *gpu_arena::allocate_bytes(size_t bytes, const char *purpose, rq_error *error) {
     void *memory;
-    const cudaError_t status = cudaMalloc(&memory, bytes);
-    size_t available;
+    const cudaError_t status =
+        on_host ? cudaMallocHost(&memory, bytes) : cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) {
         cudaGetLastError(); /* or cuBLAS would take it for its own */
-        if (measure_room(&available, error))
-            fail_room(bytes, available, purpose, error);
+        fail_room(bytes, on_host, purpose, error);
         return nullptr;
     }
     if (!succeeded(status, "allocate memory", error))
@@ -96,7 +102,7 @@ void *gpu_arena::allocate_bytes(size_t bytes, const char *purpose, rq_error *err
 
     auto *record = static_cast<allocation *>(malloc(sizeof(allocation)));
     if (!record) {
-        cudaFree(memory);
+        free_allocation(memory, on_host);
         rq_fail_memory(error);
         return nullptr;
     }
@@ -108,7 +114,7 @@ void *gpu_arena::allocate_bytes(size_t bytes, const char *purpose, rq_error *err
 void gpu_arena::release() {
     while (allocation *record = newest) {
         newest = record->older;
-        cudaFree(record->memory);
+        free_allocation(record->memory, on_host);
         free(record);
     }
 }

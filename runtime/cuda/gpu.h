@@ -30,12 +30,14 @@ struct gpu {
     void copy_rows(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes,
                    size_t rows);
     void copy(void *to, const void *from, size_t bytes);
+    void clear(void *memory, size_t bytes);
     /* Waits for all the work, and hands over the first error since the last call. */
     bool finish(rq_error *error);
 };
 
-/* Device memory that is freed together. Starts zeroed. Any number of threads may allocate. */
+/* Memory that is freed together. Starts zeroed. Any number of threads may allocate. */
 struct gpu_arena {
+    bool on_host; /* pinned, where kernels reach it over the bus */
     struct allocation *newest;
 
     /* `purpose` is for the message. */
@@ -48,7 +50,6 @@ struct gpu_arena {
     void release();
 };
 
-/* Fails with the bytes needed and the bytes free. */
-bool has_room(uint64_t bytes, const char *purpose, rq_error *error);
+bool free_memory(uint64_t *bytes, rq_error *error);
 
 } // namespace rq

@@ -1,49 +1,11 @@
-/* The operations of the forward pass. A layer is five kernels for one token, which is recorded as
- * a graph. For a batch, products go through cuBLAS and the steps between them are not fused. */
+/* The operations of the forward pass. A dense layer is five kernels for one token, which is
+ * recorded as a graph. For a batch, products go through cuBLAS and the steps between them are not
+ * fused. */
 #include <algorithm>
-#include <initializer_list>
 
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/linear.h"
 
 namespace rq {
-
-static int token_count(const rq_device &device) {
-    return device.batch ? int(device.batch->count) : 1;
-}
-
-struct projection {
-    rq_linear linear;
-    float *output;
-};
-
-/* Neighbours in one encoding share a launch. */
-static void project_token(rq_device &device, const char *name, const float *input,
-                          const float *norm, matvec_job::ending end,
-                          std::initializer_list<projection> projections) {
-    matvec_job job = {input, norm, device.architecture->norm_epsilon, end, 0, {}};
-    for (const auto &[linear, output] : projections) {
-        if (job.count && linear.weight->encoding != job.products[0].weights.encoding) {
-            matvec(device.gpu, name, job);
-            job.count = 0;
-        }
-        job.products[job.count++] = {*linear.weight, linear.bias, output};
-    }
-    matvec(device.gpu, name, job);
-}
-
-template <class T>
-static void project_batch(rq_device &device, const bf16 *inputs, rq_linear linear, T *outputs,
-                          bool adds = false) {
-    device.gemm.multiply(device.gpu, *linear.weight, inputs, token_count(device), outputs, adds);
-    if (linear.bias)
-        add_bias(device.gpu, outputs, linear.bias, token_count(device), linear.weight->rows);
-}
-
-static void normalize_batch(rq_device &device, const float *norm) {
-    const rq_architecture &a = *device.architecture;
-    normalize(device.gpu, device.work.stream, norm, a.norm_epsilon, token_count(device),
-              int(a.hidden), device.work.narrow);
-}
 
 void embed(rq_device *device, const rq_matrix *table) {
     embed(device->gpu, *table, &device->exchange->batch, token_count(*device), device->work.stream);
@@ -52,24 +14,21 @@ void embed(rq_device *device, const rq_matrix *table) {
 /* Head norms, rope and the cache need whole heads, so they are left to the attention kernels. */
 void project(rq_device *device, const rq_attention *attention) {
     const activations &work = device->work;
-    const std::initializer_list<projection> projections = {{attention->query, work.queries},
-                                                           {attention->key, work.keys},
-                                                           {attention->value, work.values}};
-    if (!device->batch)
-        return project_token(*device, "qkv", work.stream, attention->norm, matvec_job::store,
-                             projections);
-    normalize_batch(*device, attention->norm);
-    for (const auto &[linear, output] : projections)
-        project_batch(*device, work.narrow, linear, output);
+    project_stream(*device, "qkv", attention->norm,
+                   {{attention->query, work.queries},
+                    {attention->key, work.keys},
+                    {attention->value, work.values}});
 }
 
 static attention_job describe(const rq_device &device, const rq_attention &attention) {
     const rq_architecture &a = *device.architecture;
-    const size_t cache_values = a.kv_heads * device.context * head_width(int(a.head_dim));
+    const size_t cache_values = a.kv_heads * device.context * rq_gpu_head_width(a.head_dim);
     attention_job job;
     job.heads = int(a.heads);
     job.kv_heads = int(a.kv_heads);
     job.head_dim = int(a.head_dim);
+    job.rotary_dim = int(a.rotary_dim);
+    job.query_stride = int(rq_query_stride(&a));
     job.context = int(device.context);
     job.batch = &device.exchange->batch;
     job.queries = device.work.queries;
@@ -97,30 +56,63 @@ void attend(rq_device *device, const rq_attention *attention) {
     }
 }
 
-static void feed_token(rq_device &device, const rq_feed_forward &weights) {
+static delta_job describe(const rq_device &device, const rq_delta &weights) {
+    const rq_delta_sizes &d = device.architecture->delta;
     const activations &work = device.work;
-    const auto expand = [&](matvec_job::ending end, std::initializer_list<projection> projections) {
-        project_token(device, "gate_up", work.stream, weights.norm, end, projections);
-    };
-    if (weights.gate.weight->encoding == weights.up.weight->encoding) {
-        expand(matvec_job::gated_pair, {{weights.gate, work.inner}, {weights.up, work.inner}});
+    delta_job job;
+    job.key_heads = int(d.key_heads);
+    job.value_heads = int(d.value_heads);
+    job.key_dim = int(d.key_dim);
+    job.value_dim = int(d.value_dim);
+    job.tap_count = int(d.taps);
+    job.channel_count = int(d.channels);
+    job.batch = &device.exchange->batch;
+    job.channels = work.queries;
+    job.gates = work.gates;
+    job.rates = work.rates;
+    job.strengths = work.strengths;
+    job.taps = weights.taps;
+    job.log_rate = weights.log_rate;
+    job.step_bias = weights.step_bias;
+    job.head_norm = weights.head_norm;
+    job.epsilon = device.architecture->norm_epsilon;
+    job.history = device.history + weights.layer * d.taps * d.channels;
+    job.state = device.states + weights.layer * d.value_heads * d.value_dim * padded(job.key_dim);
+    job.convolved = work.convolved;
+    job.factors = work.factors;
+    job.recalled = work.recalled;
+    return job;
+}
+
+void delta(rq_device *device, const rq_delta *weights) {
+    const activations &work = device->work;
+    const delta_job job = describe(*device, *weights);
+    project_stream(*device, "qkv", weights->norm,
+                   {{weights->qkv, work.queries},
+                    {weights->z, work.gates},
+                    {weights->a, work.rates},
+                    {weights->b, work.strengths}});
+    if (device->batch) {
+        delta_net(device->gpu, job, token_count(*device), work.narrow);
+        project_batch(*device, work.narrow, weights->output, work.stream, true);
     } else {
-        expand(matvec_job::store, {{weights.gate, work.inner}});
-        expand(matvec_job::gate, {{weights.up, work.inner}});
+        delta_net(device->gpu, job, 1, work.inner);
+        project_token(*device, "output", work.inner, nullptr, matvec_job::add,
+                      {{weights->output, work.stream}});
     }
-    project_token(device, "down", work.inner, nullptr, matvec_job::add,
-                  {{weights.down, work.stream}});
 }
 
 void feed_forward(rq_device *device, const rq_feed_forward *weights) {
-    if (!device->batch)
-        return feed_token(*device, *weights);
     const activations &work = device->work;
-    normalize_batch(*device, weights->norm);
-    project_batch(*device, work.narrow, weights->gate, work.gate);
-    project_batch(*device, work.narrow, weights->up, work.up);
-    apply_gate(device->gpu, work.gate, work.up, token_count(*device), weights->gate.weight->rows);
-    project_batch(*device, work.gate, weights->down, work.stream, true);
+    if (device->batch) {
+        normalize_batch(*device, weights->norm);
+        expand_batch(*device, *weights);
+        project_batch(*device, work.gate, weights->down, work.stream, true);
+    } else {
+        expand_token(*device, "gate_up", weights->norm, weights->gate, weights->up);
+        project_token(*device, "down", work.inner, nullptr, matvec_job::add,
+                      {{weights->down, work.stream}});
+    }
 }
 
 /* Returns the last token's, which are still on the device. */
@@ -129,14 +121,14 @@ static const float *send_all_logits(rq_device &device, const float *norm, const 
     const size_t pitch = padded(head.rows), row_bytes = head.rows * sizeof(float);
     const int count = token_count(device);
     normalize_batch(device, norm);
-    for (int first = 0; first < count; first += work.logit_rows) {
-        const int rows = std::min(count - first, work.logit_rows);
+    for (int first = 0; first < count; first += RQ_GPU_LOGIT_ROWS) {
+        const int rows = std::min<int>(count - first, RQ_GPU_LOGIT_ROWS);
         device.gemm.multiply(device.gpu, head, work.narrow + first * padded(head.cols), rows,
                              work.logits, false);
         device.gpu.copy_rows(device.batch->logits + size_t(first) * head.rows, row_bytes,
                              work.logits, pitch * sizeof(float), row_bytes, rows);
     }
-    return work.logits + (count - 1) % work.logit_rows * pitch;
+    return work.logits + (count - 1) % RQ_GPU_LOGIT_ROWS * pitch;
 }
 
 void predict(rq_device *device, const float *norm, const rq_matrix *head) {

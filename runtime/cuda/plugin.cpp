@@ -7,17 +7,24 @@ extern "C" {
 
 namespace rq {
 
+template <bool on_host>
+static const rq_matrix *load_matrix(rq_device *device, const rq_tensor *tensor, rq_error *error) {
+    return device->weights.load(*tensor, on_host, device->observer, error);
+}
+
 static constexpr rq_backend make_backend() {
     rq_backend table = {};
     table.name = RQ_CUDA_NAME;
     table.max_batch = batch_state::max_tokens;
     table.open = open_device;
     table.close = close_device;
-    table.has_room = [](rq_device *, uint64_t bytes, rq_error *error) {
-        return has_room(bytes, "the weights", error);
-    };
-    table.load_matrix = [](rq_device *device, const rq_tensor *tensor, rq_error *error) {
-        return device->weights.load_matrix(*tensor, device->observer, error);
+    table.free_memory = free_memory;
+    table.follow = follow;
+    table.load_matrix = load_matrix<false>;
+    table.load_host_table = load_matrix<true>;
+    table.load_stack = [](rq_device *device, const rq_tensor *tensor, size_t resident,
+                          rq_error *error) {
+        return device->weights.load(*tensor, resident == 0, device->observer, error);
     };
     table.load_vector = [](rq_device *device, const rq_tensor *tensor, rq_error *error) {
         return device->weights.load_vector(*tensor, error);
@@ -28,6 +35,8 @@ static constexpr rq_backend make_backend() {
     table.project = project;
     table.attend = attend;
     table.feed_forward = feed_forward;
+    table.delta = delta;
+    table.mixture = mixture;
     table.predict = predict;
     table.dequantize = dequantize_for_host;
     table.multiply = multiply_for_host;

@@ -8,6 +8,14 @@ extern "C" {
 
 namespace rq {
 
+static void pad_rows(uint8_t *to, size_t pitch, const uint8_t *from, size_t row_bytes,
+                     size_t rows) {
+    for (size_t row = 0; row < rows; row++, to += pitch, from += row_bytes) {
+        memcpy(to, from, row_bytes);
+        memset(to + row_bytes, 0, pitch - row_bytes);
+    }
+}
+
 /* One loading thread's way to the GPU. Rows are padded into pinned memory, and copied from there
  * while the thread reads and hashes the next. */
 struct channel {
@@ -36,11 +44,9 @@ struct channel {
                 return false;
             count = rq_min(rows - done, (capacity - used) / pitch);
             uint8_t *staged = pinned + used;
-            for (size_t row = done; row < done + count; row++, used += pitch) {
-                memcpy(pinned + used, static_cast<const uint8_t *>(from) + row * row_bytes,
-                       row_bytes);
-                memset(pinned + used + row_bytes, 0, pitch - row_bytes);
-            }
+            pad_rows(staged, pitch, static_cast<const uint8_t *>(from) + done * row_bytes,
+                     row_bytes, count);
+            used += count * pitch;
             if (!succeeded(cudaMemcpyAsync(static_cast<uint8_t *>(to) + done * pitch, staged,
                                            count * pitch, cudaMemcpyHostToDevice, stream),
                            "upload", error))
@@ -72,36 +78,36 @@ template <class Job> static bool with_channel(weight_store &store, rq_error *err
     return ok;
 }
 
-static int kernel_encoding(rq_encoding encoding) {
-    return find_encoding(encoding.codec == &rq_plain ? rq_encoding_label(encoding).text
-                                                     : encoding.codec->name);
-}
-
-static bool allocate_parts(matrix &weights, rq_encoding encoding, gpu_arena &memory,
-                           const char *name, rq_error *error) {
-    weights.encoding = kernel_encoding(encoding);
+static bool allocate_parts(matrix &weights, const rq_gpu_matrix &layout, size_t count,
+                           gpu_arena &memory, const char *name, rq_error *error) {
+    const rq_encoding encoding = layout.encoding;
+    weights.encoding = find_encoding(encoding.codec == &rq_plain ? rq_encoding_label(encoding).text
+                                                                 : encoding.codec->name);
+    if (weights.encoding < 0)
+        return rq_fail(error, "%s: the CUDA back end lacks its kernel for %s", name,
+                       rq_encoding_label(encoding).text);
     if (encoding.codec->option_kind == rq_codec::RQ_GROUP_OPTION)
         weights.group_shift = __builtin_ctz(encoding.option);
-    for (int p = 0; p < rq_part_count(encoding) && p < matrix::max_parts; p++) {
-        const rq_part stored = rq_part_of(encoding, p, weights.cols);
+    for (int p = 0; p < matrix::max_parts && layout.parts[p].rows; p++) {
         matrix::part &part = weights.parts[p];
-        part.pitch = int(rq_round_up(stored.row_bytes, matrix::row_alignment));
-        part.row_shift = __builtin_ctzl(stored.rows_shared);
-        if (!memory.allocate(&part.data, rq_ceil_div(weights.rows, stored.rows_shared) * part.pitch,
-                             name, error))
+        part.rows = int(layout.parts[p].rows);
+        part.pitch = int(layout.parts[p].pitch);
+        part.row_shift = __builtin_ctzl(rq_part_of(encoding, p, weights.cols).rows_shared);
+        if (!memory.allocate(&part.data, count * part.rows * part.pitch, name, error))
             return false;
     }
     return true;
 }
 
 struct matrix_upload {
-    const matrix &weights;
+    const rq_matrix &weights;
     channel &way;
     bool decodes;
     rq_scratch decoded;
 };
 
-static bool send_band(void *context, const rq_window *, const rq_band *stored, rq_error *error) {
+static bool send_band(void *context, const rq_window *window, const rq_band *stored,
+                      rq_error *error) {
     auto &upload = *static_cast<matrix_upload *>(context);
     rq_band band = *stored;
     if (upload.decodes) {
@@ -114,9 +120,14 @@ static bool send_band(void *context, const rq_window *, const rq_band *stored, r
     for (int p = 0; p < matrix::max_parts && upload.weights.parts[p].data; p++) {
         const matrix::part &part = upload.weights.parts[p];
         const size_t row_bytes = rq_part_of(band.encoding, p, band.cols).row_bytes;
-        if (!upload.way.send(part.data + (band.first_row >> part.row_shift) * part.pitch,
-                             part.pitch, band.parts[p], row_bytes,
-                             rq_band_part_bytes(&band, p) / row_bytes, error))
+        const size_t rows = rq_band_part_bytes(&band, p) / row_bytes;
+        const auto *from = static_cast<const uint8_t *>(band.parts[p]);
+        uint8_t *to =
+            part.data +
+            (window->matrix * part.rows + (band.first_row >> part.row_shift)) * part.pitch;
+        if (upload.weights.on_host)
+            pad_rows(to, part.pitch, from, row_bytes, rows);
+        else if (!upload.way.send(to, part.pitch, from, row_bytes, rows, error))
             return false;
     }
     return true;
@@ -131,29 +142,33 @@ static void warn_of_decoding(weight_store &store, const rq_observer *observer,
                 strcpy(store.warned_of, label.text));
 }
 
-const rq_matrix *weight_store::load_matrix(const rq_tensor &tensor, const rq_observer *observer,
-                                           rq_error *error) {
-    constexpr uint64_t max_rows = 1 << 30;
-    if (tensor.shape.dims[0] > max_rows || tensor.shape.dims[1] > RQ_MAX_COLS) {
+const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
+                                   const rq_observer *observer, rq_error *error) {
+    constexpr size_t max_rows = 1 << 30;
+    const size_t rows = rq_tensor_rows(&tensor), cols = rq_tensor_cols(&tensor);
+    const size_t count = tensor.shape.rank == 3 ? tensor.shape.dims[0] : 1;
+    if (count * rows > max_rows || cols > RQ_MAX_COLS) {
         rq_fail(error, "%s: %s is %s, and the CUDA back end takes at most [%zu, %d]",
-                rq_tensor_path(&tensor), tensor.name, rq_shape_label(&tensor.shape).text,
-                size_t{max_rows}, RQ_MAX_COLS);
+                rq_tensor_path(&tensor), tensor.name, rq_shape_label(&tensor.shape).text, max_rows,
+                RQ_MAX_COLS);
         return nullptr;
     }
-    auto *weights = new (std::nothrow) rq_matrix{};
+    auto *weights = new (std::nothrow) rq_stack{};
     if (!weights) {
         rq_fail_memory(error);
         return nullptr;
     }
     weights->older = __atomic_exchange_n(&newest, weights, __ATOMIC_RELAXED);
-    weights->rows = int(tensor.shape.dims[0]);
-    weights->cols = int(tensor.shape.dims[1]);
+    weights->rows = int(rows);
+    weights->cols = int(cols);
+    weights->on_host = on_host;
 
-    const bool decodes = kernel_encoding(tensor.encoding) < 0;
+    const rq_gpu_matrix layout = rq_gpu_matrix_for(tensor.encoding, rows, cols);
+    const bool decodes = !rq_encoding_equal(layout.encoding, tensor.encoding);
     if (decodes)
         warn_of_decoding(*this, observer, tensor.encoding);
-    const bool ok = allocate_parts(*weights, decodes ? rq_plain_encoding(RQ_F32) : tensor.encoding,
-                                   memory, tensor.name, error) &&
+    const bool ok = allocate_parts(*weights, layout, count, on_host ? host_memory : memory,
+                                   tensor.name, error) &&
                     with_channel(*this, error, [&](channel &way) {
                         matrix_upload upload = {*weights, way, decodes, {}};
                         const bool sent = rq_stream_tensor(&tensor, send_band, &upload, error);
@@ -163,38 +178,35 @@ const rq_matrix *weight_store::load_matrix(const rq_tensor &tensor, const rq_obs
     return ok ? weights : nullptr;
 }
 
-const float *weight_store::load_floats(gpu_arena &arena, const float *values, size_t count,
-                                       const char *purpose, rq_error *error) {
+bool weight_store::send_floats(float *to, const float *values, size_t count, rq_error *error) {
     constexpr size_t piece = channel::capacity / sizeof(float);
-    float *copy;
-    const bool ok = arena.allocate(&copy, rq_round_up(count, octet), purpose, error) &&
-                    with_channel(*this, error, [&](channel &way) {
-                        bool sent = true;
-                        for (size_t done = 0; sent && done < count; done += piece) {
-                            const size_t bytes = rq_min(count - done, piece) * sizeof(float);
-                            sent = way.send(copy + done, bytes, values + done, bytes, 1, error);
-                        }
-                        return sent;
-                    });
-    return ok ? copy : nullptr;
+    return with_channel(*this, error, [&](channel &way) {
+        bool sent = true;
+        for (size_t done = 0; sent && done < count; done += piece) {
+            const size_t bytes = rq_min(count - done, piece) * sizeof(float);
+            sent = way.send(to + done, bytes, values + done, bytes, 1, error);
+        }
+        return sent;
+    });
 }
 
 const float *weight_store::load_vector(const rq_tensor &tensor, rq_error *error) {
     const size_t count = rq_shape_count(&tensor.shape);
-    rq_scratch scratch = {};
-    const float *loaded = nullptr;
-    if (rq_scratch_reserve(&scratch, count * sizeof(float), error)) {
-        auto *values = static_cast<float *>(scratch.data);
-        if (rq_decode_tensor(&tensor, values, rq_isa_best(), error))
-            loaded = load_floats(memory, values, count, tensor.name, error);
-    }
-    free(scratch.data);
-    return loaded;
+    auto *loaded =
+        static_cast<float *>(memory.allocate_bytes(rq_gpu_vector_bytes(count), tensor.name, error));
+    rq_scratch values = {};
+    const bool ok =
+        loaded && rq_scratch_reserve(&values, count * sizeof(float), error) &&
+        rq_decode_tensor(&tensor, static_cast<float *>(values.data), rq_isa_best(), error) &&
+        send_floats(loaded, static_cast<float *>(values.data), count, error);
+    free(values.data);
+    return ok ? loaded : nullptr;
 }
 
 void weight_store::unload() {
     memory.release();
-    while (rq_matrix *weights = newest) {
+    host_memory.release();
+    while (rq_stack *weights = newest) {
         newest = weights->older;
         delete weights;
     }

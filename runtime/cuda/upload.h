@@ -5,30 +5,29 @@
 
 #include "runtime/cuda/kernels/kernels.h"
 
-extern "C" {
-#include "runtime/backend.h"
-}
-
 struct rq_matrix : rq::matrix {
-    rq_matrix *older;
+    bool on_host;
+};
+
+/* A matrix is kept as a stack of one. */
+struct rq_stack : rq_matrix {
+    rq_stack *older;
 };
 
 namespace rq {
 
-/* What has been loaded. Starts zeroed. Any number of threads may load at once. */
+/* What has been loaded. Any number of threads may load at once. */
 struct weight_store {
-    gpu_arena memory;
+    gpu_arena memory, host_memory = {true};
     std::mutex lock; /* of the rest */
-    rq_matrix *newest;
+    rq_stack *newest;
     struct channel *idle_channels;
     char warned_of[sizeof(rq_label)];
 
-    const rq_matrix *load_matrix(const rq_tensor &tensor, const rq_observer *observer,
-                                 rq_error *error);
+    const rq_stack *load(const rq_tensor &tensor, bool on_host, const rq_observer *observer,
+                         rq_error *error);
     const float *load_vector(const rq_tensor &tensor, rq_error *error);
-    /* For floats that are no tensor. */
-    const float *load_floats(gpu_arena &arena, const float *values, size_t count,
-                             const char *purpose, rq_error *error);
+    bool send_floats(float *to, const float *values, size_t count, rq_error *error);
     void unload();
     void close();
 };

@@ -174,9 +174,13 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
                           size_t(head) * job.head_dim + col;
 #pragma unroll
         for (int n = 0; n < width / 8; n++)
-            if (token + 8 * half < count && 8 * n + col < job.head_dim)
-                *reinterpret_cast<uint32_t *>(out + at + 8 * n) = pack<bf16>(
-                    softmax.sums[n][2 * half] * gain, softmax.sums[n][2 * half + 1] * gain);
+            if (token + 8 * half < count && 8 * n + col < job.head_dim) {
+                const auto result = [&](int i) {
+                    return softmax.sums[n][2 * half + i] * gain *
+                           gate_of(job, token + 8 * half, head, 8 * n + col + i);
+                };
+                *reinterpret_cast<uint32_t *>(out + at + 8 * n) = pack<bf16>(result(0), result(1));
+            }
     }
 }
 

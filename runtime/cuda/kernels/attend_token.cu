@@ -130,7 +130,8 @@ RQ_DEVICE void attend_heads(const attention_job &job, int position, split part, 
         const int count = head_warps * strands;
         const merged all = merge(shared.partials + item / width * count, count, i);
         if (part.count == 1) {
-            out[head * job.head_dim + i] = __fdividef(all.value, all.total);
+            out[head * job.head_dim + i] =
+                __fdividef(all.value, all.total) * gate_of(job, 0, head, i);
             continue;
         }
         partial<width> &mine = splits[head * part.count + part.index];
@@ -171,7 +172,8 @@ RQ_CHAINED_KERNEL void attend_token_kernel(const __grid_constant__ attention_job
                                part.begin),
                  min(part.end - part.begin, lookahead) * width * int(sizeof(f16)));
     if (const int i = int(threadIdx.x) * octet; i < job.head_dim) {
-        prefetch_sector(turns_at(job, position) + i);
+        if (i < job.rotary_dim)
+            prefetch_sector(turns_at(job, position) + i);
         if (job.query_norm)
             prefetch_sector(job.query_norm + i), prefetch_sector(job.key_norm + i);
     }
@@ -189,22 +191,17 @@ RQ_CHAINED_KERNEL void attend_token_kernel(const __grid_constant__ attention_job
 
         if (count > 1 && arrives_last<width>(scratch.arrivals, part))
             for (int n = int(threadIdx.x); n < group * job.head_dim; n += chained_threads) {
-                const int head = first_head + n / job.head_dim;
-                const merged all = merge(splits + head * count, count, n % job.head_dim);
-                out[first_head * job.head_dim + n] = __fdividef(all.value, all.total);
+                const int head = first_head + n / job.head_dim, i = n % job.head_dim;
+                const merged all = merge(splits + head * count, count, i);
+                out[head * job.head_dim + i] =
+                    __fdividef(all.value, all.total) * gate_of(job, 0, head, i);
             }
     }
 }
 
 /* Enough to give each processor a split, and few enough that one block merges them quickly. */
 static int max_splits(const gpu &gpu, int kv_heads) {
-    return int(rq_min(rq_max(gpu.processors / kv_heads, 4), 32));
-}
-
-size_t split_partials_bytes(const gpu &gpu, int heads, int kv_heads, int head_dim) {
-    size_t bytes = 0;
-    with_width(head_dim, [&](auto width) { bytes = sizeof(partial<width>); });
-    return bytes * heads * max_splits(gpu, kv_heads);
+    return int(rq_min(rq_max(gpu.processors / kv_heads, 4), RQ_GPU_SPLITS));
 }
 
 void attend_token(gpu &gpu, const attention_job &job, split_scratch scratch, float *out) {

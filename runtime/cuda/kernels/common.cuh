@@ -52,10 +52,17 @@ void launch(gpu &gpu, const char *name, void (*kernel)(Parameters...), launch_sh
 }
 
 /* For kernels with a thread for each of `count` items. */
-constexpr int flat_threads = 256;
+constexpr int flat_threads = 256, flat_warps = flat_threads / warp_size;
 
 inline launch_shape flat_shape(size_t count, size_t shared_bytes = 0) {
     return {dim3(unsigned(rq_ceil_div(count, flat_threads))), flat_threads, shared_bytes};
+}
+
+/* The same for a kernel that serves one token in a chain, and batches outside one. */
+inline launch_shape step_shape(const gpu &gpu, int tokens, size_t count, size_t shared_bytes = 0) {
+    launch_shape shape = flat_shape(count, shared_bytes);
+    shape.chained = gpu.chains_launches && tokens == 1;
+    return shape;
 }
 
 RQ_DEVICE int flat_index() {
@@ -98,6 +105,23 @@ RQ_DEVICE float silu(float x) {
     return __fdividef(x, 1 + fast_exp2(x * -float(M_LOG2E)));
 }
 
+RQ_DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + fast_exp2(x * -float(M_LOG2E)));
+}
+
+/* Bits that order as the floats do. Adding zero makes -0 equal to +0. */
+RQ_DEVICE uint32_t ordered_bits(float x) {
+    const uint32_t bits = __float_as_uint(x + 0.0f);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+template <class T> RQ_DEVICE void put(T *to, float value) {
+    if constexpr (std::is_same_v<T, float>)
+        *to = value;
+    else
+        *to = T(uint16_t(pack<T>(value, 0)));
+}
+
 struct floats {
     float at[octet];
 
@@ -110,12 +134,22 @@ struct floats {
         return kept;
     }
 
-    RQ_DEVICE float sum_of_squares() const {
+    RQ_DEVICE float dot(const floats &other) const {
         float sum = 0;
 #pragma unroll
-        for (float value : at)
-            sum += value * value;
+        for (int i = 0; i < octet; i++)
+            sum += at[i] * other.at[i];
         return sum;
+    }
+
+    RQ_DEVICE float sum_of_squares() const {
+        return dot(*this);
+    }
+
+    RQ_DEVICE void add(const floats &other, float weight) {
+#pragma unroll
+        for (int i = 0; i < octet; i++)
+            at[i] += weight * other.at[i];
     }
 
     RQ_DEVICE void multiply(const floats &factors) {

@@ -27,12 +27,13 @@ struct matrix_row {
     }
 };
 
-RQ_DEVICE matrix_row row_of(const matrix &weights, int row) {
+RQ_DEVICE matrix_row row_of(const matrix &weights, int row, int expert = 0) {
     matrix_row view = {{}, weights.group_shift, 1};
 #pragma unroll
     for (int p = 0; p < matrix::max_parts; p++) {
         const matrix::part &part = weights.parts[p];
-        view.parts[p] = part.data + size_t(row >> part.row_shift) * part.pitch;
+        view.parts[p] =
+            part.data + size_t(expert * part.rows + (row >> part.row_shift)) * part.pitch;
     }
     if (weights.parts[2].data)
         view.scale = *reinterpret_cast<const float *>(view.parts[2]);
@@ -88,6 +89,43 @@ struct int4_chunk : chunk_defaults {
     }
     static RQ_DEVICE int order(int byte) {
         return byte % 4 * 2 + byte / 4;
+    }
+    RQ_DEVICE float scale() const {
+        return unpack<f16>(grid, 0);
+    }
+    RQ_DEVICE float offset() const {
+        return unpack<f16>(grid, 1);
+    }
+};
+
+/* int3, int5 and int6, whose codes cross the bytes of a stream. A chunk is not aligned to 16 bytes,
+ * so it is loaded by the word, and L1 joins the loads. */
+template <int bits> struct stream_chunk : chunk_defaults {
+    static constexpr const char *name = bits == 3 ? "int3" : bits == 5 ? "int5" : "int6";
+    static constexpr int size = 32;
+    static constexpr bool is_integer = true, has_offset = true;
+    static constexpr uint32_t one = (1 << bits) - 1, two = (1 << 2 * bits) - 1;
+    uint32_t words[bits], grid;
+
+    RQ_DEVICE void load(const matrix_row &row, unsigned index) {
+#pragma unroll
+        for (int w = 0; w < bits; w++)
+            words[w] = row.item<uint32_t>(0, index * bits + w);
+        grid = row.item<uint32_t>(1, index * size >> row.group_shift);
+    }
+    /* The stream from code i on. */
+    RQ_DEVICE uint32_t from(int i) const {
+        const int word = i * bits / 32;
+        return uint32_t((uint64_t{words[min(word + 1, bits - 1)]} << 32 | words[word]) >>
+                        i * bits % 32);
+    }
+    RQ_DEVICE float code(int i) const {
+        return float(from(i) & one);
+    }
+    RQ_DEVICE uint32_t quad(int j) const {
+        const uint32_t four = from(4 * j),
+                       pairs = (four & two) | (four << (16 - 2 * bits) & two << 16);
+        return (pairs & one * 0x00010001) | (pairs << (8 - bits) & one * 0x01000100);
     }
     RQ_DEVICE float scale() const {
         return unpack<f16>(grid, 0);
@@ -167,8 +205,8 @@ struct f32_chunk : chunk_defaults {
 template <class Visitor> void each_encoding(Visitor visit) {
     int position = 0;
     const auto each = [&](auto... chunks) { (visit(chunks, position++), ...); };
-    each(int8_chunk{}, int4_chunk{}, fp8_chunk{}, unary_chunk{}, half_chunk<f16>{},
-         half_chunk<bf16>{}, f32_chunk{});
+    each(int8_chunk{}, int4_chunk{}, stream_chunk<3>{}, stream_chunk<5>{}, stream_chunk<6>{},
+         fp8_chunk{}, unary_chunk{}, half_chunk<f16>{}, half_chunk<bf16>{}, f32_chunk{});
 }
 
 template <class Visitor> void with_encoding(const matrix &weights, Visitor visit) {

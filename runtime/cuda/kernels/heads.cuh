@@ -10,12 +10,12 @@ constexpr float no_peak = -FLT_MAX;
 
 /* Calls `visit` with the head's width as a type. */
 template <class Visitor> void with_width(int head_dim, Visitor visit) {
-    if (head_width(head_dim) == 64)
+    if (rq_gpu_head_width(head_dim) == 64)
         visit(std::integral_constant<int, 64>{});
-    else if (head_width(head_dim) == 128)
+    else if (rq_gpu_head_width(head_dim) == 128)
         visit(std::integral_constant<int, 128>{});
     else
-        visit(std::integral_constant<int, max_head_dim>{});
+        visit(std::integral_constant<int, RQ_GPU_MAX_HEAD_DIM>{});
 }
 
 template <int width>
@@ -23,12 +23,15 @@ RQ_DEVICE f16 *cached(const attention_job &job, f16 *cache, int kv_head, int pos
     return cache + (size_t(kv_head) * job.context + position) * width;
 }
 
-RQ_DEVICE void put(float *to, float value) {
-    *to = value;
-}
+/* A head's elements in pairs: first those that rope turns together, and then the rest. */
+struct element_pair {
+    int first, second;
+};
 
-RQ_DEVICE void put(f16 *to, float value) {
-    *to = f16(uint16_t(pack<f16>(value, 0)));
+RQ_DEVICE element_pair pair_of(const attention_job &job, int i) {
+    const int turned = job.rotary_dim / 2;
+    return i < turned ? element_pair{i, turned + i}
+                      : element_pair{turned + i, job.head_dim / 2 + i};
 }
 
 /* Writes a head, padded with zeros, after its norm and its rope. Either may be NULL. */
@@ -42,7 +45,8 @@ RQ_DEVICE void turn_head(const attention_job &job, const float *head, const floa
 #pragma unroll
     for (int round = 0; round < rounds; round++) {
         if (const int i = round * warp_size + lane_index(); i < half)
-            x[round] = {load_fresh(head + i), load_fresh(head + half + i)};
+            x[round] = {load_fresh(head + pair_of(job, i).first),
+                        load_fresh(head + pair_of(job, i).second)};
         squares += x[round].x * x[round].x + x[round].y * x[round].y;
     }
     if (norm)
@@ -50,27 +54,40 @@ RQ_DEVICE void turn_head(const attention_job &job, const float *head, const floa
 #pragma unroll
     for (int round = 0; round < rounds; round++)
         if (const int i = round * warp_size + lane_index(); i < half) {
-            const float a = x[round].x * gain * (norm ? load_constant(norm + i) : 1);
-            const float b = x[round].y * gain * (norm ? load_constant(norm + half + i) : 1);
-            const float cosine = turns ? load_constant(turns + i) : 1;
-            const float sine = turns ? load_constant(turns + half + i) : 0;
-            put(out + i, a * cosine - b * sine);
-            put(out + half + i, b * cosine + a * sine);
+            const element_pair at = pair_of(job, i);
+            const bool turning = turns && i < job.rotary_dim / 2;
+            const float a = x[round].x * gain * (norm ? load_constant(norm + at.first) : 1);
+            const float b = x[round].y * gain * (norm ? load_constant(norm + at.second) : 1);
+            const float cosine = turning ? load_constant(turns + at.first) : 1;
+            const float sine = turning ? load_constant(turns + at.second) : 0;
+            put(out + at.first, a * cosine - b * sine);
+            put(out + at.second, b * cosine + a * sine);
         }
     for (int i = job.head_dim + lane_index(); i < width; i += warp_size)
         put(out + i, 0);
 }
 
 RQ_DEVICE const float *turns_at(const attention_job &job, int position) {
-    return job.turns + size_t(position) * job.head_dim;
+    return job.turns + size_t(position) * job.rotary_dim;
+}
+
+RQ_DEVICE const float *query_of(const attention_job &job, int token, int head) {
+    return job.queries + token * padded(job.heads * job.query_stride) +
+           size_t(head) * job.query_stride;
+}
+
+/* What element i of a head's result is multiplied by. */
+RQ_DEVICE float gate_of(const attention_job &job, int token, int head, int i) {
+    return job.query_stride == job.head_dim
+               ? 1
+               : sigmoid(load_fresh(query_of(job, token, head) + job.head_dim + i));
 }
 
 /* The query takes on the scale of the scores, and a factor that lets softmax use exp2. */
 template <int width, class T>
 RQ_DEVICE void prepare_query(const attention_job &job, int token, int position, int head, T *out) {
-    const float *row = job.queries + token * padded(job.heads * job.head_dim);
-    turn_head<width>(job, row + size_t(head) * job.head_dim, job.query_norm,
-                     turns_at(job, position), float(M_LOG2E) * rsqrtf(float(job.head_dim)), out);
+    turn_head<width>(job, query_of(job, token, head), job.query_norm, turns_at(job, position),
+                     float(M_LOG2E) * rsqrtf(float(job.head_dim)), out);
 }
 
 template <int width>

@@ -4,7 +4,7 @@
 #include "runtime/cuda/gpu.h"
 
 extern "C" {
-#include "runtime/sampler.h"
+#include "runtime/gpu_layout.h"
 }
 
 namespace rq {
@@ -27,7 +27,7 @@ __host__ __device__ constexpr size_t padded(int cols) {
 
 /* What changes from batch to batch. Kernels read it from memory, so that one graph serves all. */
 struct batch_state {
-    static constexpr int max_tokens = 2048;
+    static constexpr int max_tokens = RQ_GPU_BATCH;
     int position;
     rq_sampling sampling;
     float draw;
@@ -37,17 +37,24 @@ struct batch_state {
 /* The position of an encoding's traits in encodings.cuh, by its codec's or its dtype's name. */
 int find_encoding(const char *name);
 
-/* A matrix keeps the parts that it is stored in, with each row padded by zeros. */
+/* A matrix, or a stack of them, as rq_gpu_matrix lays it out. */
 struct matrix {
-    static constexpr int max_parts = 3, row_alignment = 32;
+    static constexpr int max_parts = RQ_GPU_MAX_PARTS;
     struct part {
         uint8_t *data;
-        int pitch;
-        int row_shift; /* log2 of the rows of weights that share one stored row */
+        int rows, pitch; /* of one matrix */
+        int row_shift;   /* log2 of the rows of weights that share one stored row */
     } parts[max_parts];
     int rows, cols;
     int encoding;
     int group_shift; /* log2 of the group, where the encoding has one */
+
+    size_t bytes() const {
+        size_t total = 0;
+        for (const part &each : parts)
+            total += size_t(each.rows) * each.pitch;
+        return total;
+    }
 };
 
 /* Rows of dequantized weights are this far apart. */
@@ -62,7 +69,15 @@ void embed(gpu &gpu, const matrix &table, const batch_state *batch, int count, f
 
 /* The widest input that one launch holds in shared memory. A wider one takes several launches,
  * which rules out a norm and a gate. */
-constexpr int max_staged_cols = 16384;
+constexpr int max_staged_cols = RQ_GPU_MAX_HIDDEN;
+
+/* Repeats a product for each of a token's experts, into a padded row of its output for each. */
+struct fan_out {
+    int count = 1;
+    const rq_route *routes = nullptr; /* if NULL, the experts are the first of their stacks */
+    int input_pitch = 0;              /* 0 where they share one input */
+    bool fetched = false;             /* an earlier kernel wrote the weights */
+};
 
 struct matvec_job {
     enum ending {
@@ -83,6 +98,7 @@ struct matvec_job {
     ending end;
     int count;
     product products[3]; /* of one encoding, though their groups may differ */
+    fan_out experts;
 };
 
 void matvec(gpu &gpu, const char *name, const matvec_job &job);
@@ -93,16 +109,10 @@ void normalize(gpu &gpu, const float *rows, const float *norm, float epsilon, in
 template <class T> void add_bias(gpu &gpu, T *rows, const float *bias, int count, int cols);
 void apply_gate(gpu &gpu, bf16 *gate, const bf16 *up, int count, int cols);
 
-constexpr int max_head_dim = 256, max_context = 1 << 23;
-
-/* In the cache, a head is padded with zeros to one of three widths. */
-constexpr int head_width(int head_dim) {
-    return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : max_head_dim;
-}
-
 /* One layer's attention. Both kinds apply head norms and rope, and add to the cache. */
 struct attention_job {
-    int heads, kv_heads, head_dim, context;
+    int heads, kv_heads, head_dim, rotary_dim, context;
+    int query_stride; /* twice head_dim where a gate follows each query head */
     const batch_state *batch;
     const float *queries, *keys, *values; /* a padded row for each token */
     const float *query_norm, *key_norm;   /* or NULL */
@@ -117,12 +127,65 @@ struct split_scratch {
     unsigned *arrivals; /* one for each KV head, zero between launches */
 };
 
-size_t split_partials_bytes(const gpu &gpu, int heads, int kv_heads, int head_dim);
 void attend_token(gpu &gpu, const attention_job &job, split_scratch scratch, float *out);
 /* `turned` is scratch for [heads, count, width]. */
 void attend_batch(gpu &gpu, const attention_job &job, int count, f16 *turned, bf16 *out);
 
-constexpr int max_vocabulary = 1 << 23;
+/* One layer's gated delta net, between its projections. */
+struct delta_job {
+    int key_heads, value_heads, key_dim, value_dim, tap_count, channel_count;
+    const batch_state *batch;
+    const float *channels, *gates, *rates, *strengths; /* projected: a padded row for each token */
+    const float *taps, *log_rate, *step_bias, *head_norm;
+    float epsilon;
+    float *history; /* [position mod taps, channel]: the convolution's latest inputs */
+    float *state;   /* [value head, value element, padded key element] */
+
+    /* Scratch. Heads are numbered through the queries, the keys and the values. */
+    float *convolved; /* [token, head, padded element] */
+    float2 *factors;  /* [token, head]: what gives it its length, or a value's decay and strength */
+    float *recalled;  /* a padded row for each token */
+};
+
+/* T is float for a lone token, and bf16 for a batch. */
+template <class T> void delta_net(gpu &gpu, const delta_job &job, int count, T *out);
+
+/* Which tokens of a batch go to which experts. A route's number is token · per_token + its rank. */
+struct routing {
+    int experts, per_token;
+    bool renormalize;
+    rq_route *routes;
+    int *loads;   /* how many routes each expert has; NULL for a lone token */
+    int *members; /* [expert, tokens]: their numbers, in any order */
+};
+
+/* rq_route_token, for each padded row of logits. */
+void route(gpu &gpu, const routing &routing, const float *logits, int count);
+
+struct expert_range {
+    int first, count;
+};
+
+/* Copies experts from a stack in host memory to the start of one on the device. For a lone token,
+ * the range is of its routes. For a batch, it is of experts, and those with no load are skipped. */
+void fetch_experts(gpu &gpu, const matrix &from, const matrix &to, const routing &routing,
+                   expert_range range);
+
+/* Each route's product with its expert. `stack` starts with the range's first. */
+struct experts_job {
+    matrix stack;
+    expert_range range;
+    const bf16 *inputs;
+    int routes_per_input; /* there is a row for each token, or for each route */
+    bf16 *outputs;        /* a row for each route */
+};
+
+void multiply_experts(gpu &gpu, const experts_job &job, const routing &routing, int count);
+
+/* Adds each token's results to the stream, by rank. `shared` is the shared expert's, or NULL. */
+template <class T>
+void add_experts(gpu &gpu, const routing &routing, const T *results, const T *shared,
+                 const float *shares, int count, int cols, float *stream);
 
 /* rq_sample, but it leaves the logits as they are. */
 void sample(gpu &gpu, const float *logits, int vocabulary, const batch_state *batch, int32_t *next);

@@ -10,6 +10,7 @@ namespace rq {
 struct matvec_slice {
     int rows; /* of the stack */
     int first_chunk, cols;
+    int expert; /* of the block, which finds it out itself */
 };
 
 /* A warp prefetches a segment of both its rows into L2 while it works on the one before, and its
@@ -20,6 +21,11 @@ constexpr int segment_bytes = 2048;
 
 /* How many chunks of each row a lane loads at once. More would not fit its registers. */
 constexpr int depth = 2;
+
+/* In whole rounds of a warp's loads. */
+template <class Chunk>
+constexpr int segment_chunks = segment_bytes / sizeof Chunk::words / (depth * warp_size) *
+                               (depth * warp_size);
 
 /* A warp stages this many columns at a time. */
 constexpr int warp_cols = warp_size * octet;
@@ -52,9 +58,10 @@ RQ_DEVICE void prefetch_segment(const matvec_job &job, matvec_slice slice, int p
         return;
     const stacked_row at = locate_in_pair(job, slice.rows, pair, lane_index());
     const matrix &weights = at.product->weights;
-    const matrix_row row = row_of(weights, at.row);
+    const matrix_row row = row_of(weights, at.row, slice.expert);
     const int offset = (slice.first_chunk + first) * int(sizeof Chunk::words);
-    prefetch(row.parts[0] + offset, min(weights.parts[0].pitch - offset, segment_bytes));
+    prefetch(row.parts[0] + offset, min(weights.parts[0].pitch - offset,
+                                        segment_chunks<Chunk> * int(sizeof Chunk::words)));
 #pragma unroll
     for (int p = 1; p < matrix::max_parts; p++)
         if (first == 0 && weights.parts[p].data)
@@ -70,10 +77,11 @@ RQ_DEVICE int next_pair(int pair) {
 template <class Chunk>
 RQ_DEVICE float stage_inputs(const matvec_job &job, matvec_slice slice, inputs_of<Chunk> *staged) {
     constexpr int block_cols = chained_threads * octet, rounds = max_staged_cols / block_cols;
+    const float *input = job.input + blockIdx.y * job.experts.input_pitch;
     floats x[rounds];
 #pragma unroll
     for (int round = 0; round < rounds; round++)
-        x[round] = load_octet(job.input, round * block_cols + int(threadIdx.x) * octet, slice.cols);
+        x[round] = load_octet(input, round * block_cols + int(threadIdx.x) * octet, slice.cols);
     float squares = 0;
 #pragma unroll
     for (int round = 0; round < rounds; round++) {
@@ -94,13 +102,13 @@ RQ_DEVICE float stage_inputs(const matvec_job &job, matvec_slice slice, inputs_o
 template <class Chunk>
 RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
                          const inputs_of<Chunk> *staged) {
-    constexpr int segment = segment_bytes / sizeof Chunk::words;
+    constexpr int segment = segment_chunks<Chunk>;
     const int skipped = slice.first_chunk, count = ceil_div(slice.cols, Chunk::size);
     matrix_row rows[2];
 #pragma unroll
     for (int side = 0; side < 2; side++) {
         const stacked_row at = locate_in_pair(job, slice.rows, pair, side);
-        rows[side] = row_of(at.product->weights, at.row);
+        rows[side] = row_of(at.product->weights, at.row, slice.expert);
         pin(rows[side].parts[0]);
         pin(rows[side].parts[1]);
     }
@@ -135,7 +143,7 @@ RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float valu
     const stacked_row at = locate_in_pair(job, rows, pair, side);
     if (at.product->bias)
         value += load_constant(at.product->bias + at.row);
-    float *output = at.product->output + at.row;
+    float *output = at.product->output + blockIdx.y * padded(at.product->weights.rows) + at.row;
     if (job.end == matvec_job::gated_pair) {
         const float up = shuffle_xor(value, 16);
         if (lane_index() == 0)
@@ -155,6 +163,11 @@ RQ_CHAINED_KERNEL void matvec_kernel(const __grid_constant__ matvec_job job, mat
     const int first_pair = int(warp_index() * gridDim.x + blockIdx.x);
 
     release_successor();
+    slice.expert = int(blockIdx.y);
+    if (job.experts.routes) {
+        await_predecessor();
+        slice.expert = int(load_fresh(&job.experts.routes[blockIdx.y].expert));
+    }
     prefetch_segment<Chunk>(job, slice, first_pair, 0);
     if (job.norm && blockIdx.x == 0 && threadIdx.x == 0)
         prefetch(job.norm, int(padded(slice.cols) * sizeof(float)));
@@ -173,6 +186,15 @@ RQ_CHAINED_KERNEL void matvec_kernel(const __grid_constant__ matvec_job job, mat
         finish_pair(job, slice.rows, pair, gain * dot_pair<Chunk>(job, slice, pair, staged));
 }
 
+/* Experts divide the processors. Weights are loaded as constants, so a kernel must not overlap the
+ * one that fetches them. */
+static launch_shape shape_for(const gpu &gpu, fan_out experts, size_t shared_bytes) {
+    launch_shape shape = chained_shape(gpu, shared_bytes);
+    shape.blocks = dim3(unsigned(rq_max(gpu.processors / experts.count, 1)), experts.count);
+    shape.chained &= !experts.fetched;
+    return shape;
+}
+
 void matvec(gpu &gpu, const char *name, const matvec_job &whole) {
     matvec_job job = whole;
     const matrix &first = job.products[0].weights;
@@ -186,10 +208,11 @@ void matvec(gpu &gpu, const char *name, const matvec_job &whole) {
             using Chunk = decltype(chunk);
             static_assert(sizeof(inputs_of<Chunk>) % 32 == 16);
             const matvec_slice slice = {rows, col / Chunk::size,
-                                        int(rq_min(first.cols - col, max_staged_cols))};
+                                        int(rq_min(first.cols - col, max_staged_cols)), 0};
             const size_t chunks = rq_round_up(slice.cols, warp_cols) / Chunk::size;
             const size_t shared = chained_warps * sizeof(float) + chunks * sizeof(inputs_of<Chunk>);
-            launch(gpu, name, matvec_kernel<Chunk>, chained_shape(gpu, shared), job, slice);
+            launch(gpu, name, matvec_kernel<Chunk>, shape_for(gpu, job.experts, shared), job,
+                   slice);
         });
         job.end = matvec_job::add;
         for (matvec_job::product &product : job.products)

@@ -1,6 +1,8 @@
 /* Inline PTX and intrinsics, each with the plain twin that the tests' emulator runs instead. */
 #pragma once
 
+#include <type_traits>
+
 #include "runtime/cuda/kernels/kernels.h"
 
 #define RQ_DEVICE __device__ __forceinline__
@@ -212,7 +214,7 @@ RQ_DEVICE void finish_copies() {
 
 /* Loads four 8 × 8 tiles from shared memory. Lane 8t + r points at row r of tile t, and lane
  * 4r + c receives columns 2c and 2c + 1 of row r of each tile, or of its transpose. */
-template <bool transposed> RQ_DEVICE void load_tiles(const f16 *row, uint32_t (&tiles)[4]) {
+template <bool transposed> RQ_DEVICE void load_tiles(const void *row, uint32_t (&tiles)[4]) {
 #ifdef __CUDACC__
     const auto address = uint32_t(__cvta_generic_to_shared(row));
     if constexpr (transposed)
@@ -226,7 +228,7 @@ template <bool transposed> RQ_DEVICE void load_tiles(const f16 *row, uint32_t (&
                      : "r"(address)
                      : "memory");
 #else
-    const uint4 *rows = emulator::gather(*reinterpret_cast<const uint4 *>(row));
+    const uint4 *rows = emulator::gather(*static_cast<const uint4 *>(row));
     const unsigned r = threadIdx.x % warp_size / 4, c = threadIdx.x % 4 * 2;
     for (unsigned t = 0; t < 4; t++) {
         uint16_t tile[8][8];
@@ -239,20 +241,27 @@ template <bool transposed> RQ_DEVICE void load_tiles(const f16 *row, uint32_t (&
 
 /* sums[16, 8] += a[16, 16] · b[8, 16]ᵀ on the tensor cores. A word holds what load_tiles gives:
  * `a` has its tiles in column order, `b` has two side by side, and `sums` two above each other. */
+template <class T = f16>
 RQ_DEVICE void multiply_tiles(const uint32_t (&a)[4], uint32_t b0, uint32_t b1, float (&sums)[4]) {
 #ifdef __CUDACC__
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    if constexpr (std::is_same_v<T, f16>)
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    else
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
     struct share {
         float a[2][4], b[4];
     } mine;
     for (int k = 0; k < 4; k++) {
-        mine.a[0][k] = unpack<f16>(a[k / 2 * 2], k % 2);
-        mine.a[1][k] = unpack<f16>(a[k / 2 * 2 + 1], k % 2);
-        mine.b[k] = unpack<f16>(k < 2 ? b0 : b1, k % 2);
+        mine.a[0][k] = unpack<T>(a[k / 2 * 2], k % 2);
+        mine.a[1][k] = unpack<T>(a[k / 2 * 2 + 1], k % 2);
+        mine.b[k] = unpack<T>(k < 2 ? b0 : b1, k % 2);
     }
     const share *lanes = emulator::gather(mine);
     const unsigned row = threadIdx.x % warp_size / 4, col = threadIdx.x % 4 * 2;

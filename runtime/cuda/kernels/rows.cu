@@ -3,8 +3,6 @@
 
 namespace rq {
 
-constexpr int flat_warps = flat_threads / warp_size;
-
 /* A block for each row. */
 __global__ void normalize_kernel(const float *rows, const float *norm, float epsilon, int cols,
                                  bf16 *out) {

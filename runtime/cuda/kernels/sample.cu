@@ -85,9 +85,8 @@ RQ_DEVICE int first_largest(const float *logits, int vocabulary) {
                     peak = x.at[i], best = id + i;
             }
     }
-    /* A key orders by logit, then by the opposite of the id. Adding zero makes -0 equal to +0. */
-    const uint32_t bits = __float_as_uint(peak + 0.0f);
-    const amount key = amount(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~uint32_t(best);
+    /* A key orders by logit, then by the opposite of the id. */
+    const amount key = amount(ordered_bits(peak)) << 32 | ~uint32_t(best);
     const amount invalid = amount(0xFFFFFFFF) << 32;
     const amount warp_key = max_lanes(any_nan || peak == INFINITY ? invalid : key);
     if (lane_index() == 0)

@@ -1,5 +1,6 @@
 #include "cuda_runtime.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -65,6 +66,19 @@ size_t total_memory() {
     return setting("EMULATED_MEMORY", 512 << 20);
 }
 
+/* Above 1 MiB, the driver hands out whole pages. */
+size_t footprint(size_t bytes) {
+    return rq_round_up(bytes, bytes > 1 << 20 ? 2 << 20 : 512);
+}
+
+struct high_water {
+    size_t bytes;
+    ~high_water() {
+        if (setting("EMULATED_PEAK", 0))
+            fprintf(stderr, "CUDA emulator: a peak of %zu bytes\n", bytes);
+    }
+} peak;
+
 bool covers(const ranges &all, const void *data, size_t bytes) {
     const auto *start = static_cast<const char *>(data);
     auto range = all.upper_bound(start);
@@ -75,6 +89,10 @@ bool covers(const ranges &all, const void *data, size_t bytes) {
 
 bool is_device_pointer(const void *pointer) {
     return uintptr_t(pointer) - uintptr_t(memory) < address_space;
+}
+
+bool is_pinned(const void *data, size_t bytes) {
+    return covers(pinned, data, bytes);
 }
 
 void check_device_range(const void *data, size_t bytes) {
@@ -176,7 +194,7 @@ cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
  */
 cudaError_t cudaMalloc(void **result, size_t bytes) {
     const immediate_call call;
-    if (bytes > total_memory() - allocated)
+    if (footprint(bytes) > total_memory() - allocated)
         return cudaErrorMemoryAllocation;
     size_t offset = red_zone;
     for (const auto &[start, size] : allocations) {
@@ -192,7 +210,8 @@ cudaError_t cudaMalloc(void **result, size_t bytes) {
     ASAN_POISON_MEMORY_REGION(start - red_zone, red_zone);
     ASAN_POISON_MEMORY_REGION(start + bytes, red_zone);
     allocations[start] = bytes;
-    allocated += bytes;
+    allocated += footprint(bytes);
+    peak.bytes = rq_max(peak.bytes, allocated);
     *result = start;
     return cudaSuccess;
 }
@@ -203,7 +222,7 @@ cudaError_t cudaFree(void *start) {
     if (!freed)
         fault("memory that is not allocated is freed");
     ASAN_POISON_MEMORY_REGION(start, freed.mapped());
-    allocated -= freed.mapped();
+    allocated -= footprint(freed.mapped());
     return cudaSuccess;
 }
 

@@ -2,7 +2,8 @@
  *
  * These variables of the environment describe the GPU, each as a whole number: EMULATED_DRIVER
  * (zero for none), EMULATED_CAPABILITY, EMULATED_PROCESSORS, EMULATED_MEMORY and
- * EMULATED_MAX_THREADS. */
+ * EMULATED_MAX_THREADS. With EMULATED_PEAK=1, the most memory that was in use is printed at exit.
+ */
 #pragma once
 
 #include "kernel.h"

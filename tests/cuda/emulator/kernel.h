@@ -71,13 +71,14 @@ void start_copy(uint4 *to, const uint4 *from);
 void finish_copies();
 
 bool is_device_pointer(const void *pointer);
+bool is_pinned(const void *data, size_t bytes);
 /* The bytes must lie within one allocation. */
 void check_device_range(const void *data, size_t bytes);
 void check_prefetch(const void *data, int bytes);
 
 template <class T> const T *on_device(const T *pointer) {
-    if (!is_device_pointer(pointer))
-        fault("a kernel reads host memory");
+    if (!is_device_pointer(pointer) && !is_pinned(pointer, sizeof(T)))
+        fault("a kernel reads host memory that is not pinned");
     return pointer;
 }
 

@@ -1,0 +1,109 @@
+#include "runtime/gpu_layout.h"
+
+enum { OCTET = 8, CHUNK = 32, ROW_ALIGNMENT = 32 };
+
+bool rq_gpu_accepts(const rq_architecture *a, size_t context, rq_error *error) {
+    const struct {
+        const char *name;
+        size_t value, limit;
+    } sizes[] = {{"hidden_size", a->hidden, RQ_GPU_MAX_HIDDEN},
+                 {"head_dim", a->head_dim, RQ_GPU_MAX_HEAD_DIM},
+                 {"linear_key_head_dim", a->delta.key_dim, RQ_GPU_MAX_HEAD_DIM},
+                 {"context", context, RQ_GPU_MAX_CONTEXT},
+                 {"vocab_size", a->candidates, RQ_GPU_MAX_VOCABULARY}};
+    for (size_t i = 0; i < RQ_COUNT(sizes); i++)
+        if (sizes[i].value > sizes[i].limit)
+            return rq_fail(error, "the CUDA back end takes a %s of at most %zu, and this is %zu",
+                           sizes[i].name, sizes[i].limit, sizes[i].value);
+    return a->head_dim % 2 == 0 ||
+           rq_fail(error, "the CUDA back end takes an even head_dim, and this is %zu", a->head_dim);
+}
+
+static size_t floats(size_t cols) {
+    return rq_round_up(cols, OCTET) * sizeof(float);
+}
+
+static size_t halves(size_t cols) {
+    return floats(cols) / 2;
+}
+
+static void size_attention(rq_gpu_buffers *to, const rq_architecture *a, size_t context,
+                           size_t rows) {
+    const size_t width = (size_t)rq_gpu_head_width(a->head_dim);
+    to->cache = a->attention_layers * 2 * a->kv_heads * context * halves(width);
+    to->turns = context * a->rotary_dim * sizeof(float);
+    to->partials = a->heads * RQ_GPU_SPLITS * (width + 4) * sizeof(float);
+    to->arrivals = a->kv_heads * sizeof(unsigned);
+    to->keys = to->values = rows * floats(a->kv_heads * a->head_dim);
+    to->turned = rows * a->heads * halves(width);
+}
+
+static void size_delta_nets(rq_gpu_buffers *to, const rq_delta_sizes *d, size_t rows) {
+    const size_t heads = 2 * d->key_heads + d->value_heads;
+    to->history = d->layers * d->taps * d->channels * sizeof(float);
+    to->states = d->layers * d->value_heads * d->value_dim * floats(d->key_dim);
+    to->gates = to->recalled = rows * floats(d->value_heads * d->value_dim);
+    to->rates = to->strengths = rows * floats(d->value_heads);
+    to->convolved = rows * heads * floats(rq_max(d->key_dim, d->value_dim));
+    to->factors = rows * heads * 2 * sizeof(float);
+}
+
+static void size_mixtures(rq_gpu_buffers *to, const rq_architecture *a, size_t rows) {
+    const rq_mixture_sizes *m = &a->mixture;
+    const size_t result = rq_max(rows * halves(a->hidden), floats(a->hidden));
+    to->router_logits = rows * floats(m->experts);
+    to->routes = rows * m->routes * sizeof(rq_route);
+    to->loads = m->experts * sizeof(int);
+    to->members = m->experts * rows * sizeof(int);
+    to->results = m->routes * result;
+    to->shares = m->shared_width ? rows * floats(1) : 0;
+    to->shared_results = m->shared_width ? result : 0;
+}
+
+rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
+    const rq_mixture_sizes *m = &a->mixture;
+    const size_t rows = rq_min(context, RQ_GPU_BATCH);
+    const size_t projected = rq_max(a->heads * rq_query_stride(a), a->delta.channels);
+    const size_t mixed = rq_max(a->heads * a->head_dim, a->delta.value_heads * a->delta.value_dim);
+    const size_t dense = rq_max(a->intermediate, m->shared_width);
+    const size_t expanded = rq_max(dense, m->routes * rq_round_up(m->width, OCTET));
+    const size_t largest =
+        rq_round_up(rq_max(projected, dense), CHUNK) * rq_round_up(a->hidden, CHUNK);
+    rq_gpu_buffers buffers = {
+        .exchange = RQ_GPU_EXCHANGE_BYTES,
+        .dequantized = halves(rq_min(largest, RQ_GPU_MAX_DEQUANTIZED)),
+        .stream = rows * floats(a->hidden),
+        .queries = rows * floats(projected),
+        .inner = floats(rq_max(mixed, expanded)),
+        .narrow = rows * halves(rq_max(a->hidden, mixed)),
+        .gate = rows * halves(expanded),
+        .up = rows * halves(expanded),
+        .logits = rq_min(rows, RQ_GPU_LOGIT_ROWS) * floats(a->candidates),
+    };
+    size_attention(&buffers, a, context, rows);
+    size_delta_nets(&buffers, &a->delta, rows);
+    size_mixtures(&buffers, a, rows);
+    return buffers;
+}
+
+rq_gpu_matrix rq_gpu_matrix_for(rq_encoding encoding, size_t rows, size_t cols) {
+    rq_gpu_matrix matrix = {
+        .encoding = rq_encoding_is_writable(encoding) ? encoding : rq_plain_encoding(RQ_F32)};
+    for (int p = 0; p < rq_part_count(matrix.encoding) && p < RQ_GPU_MAX_PARTS; p++) {
+        const rq_part part = rq_part_of(matrix.encoding, p, rq_round_up(cols, CHUNK));
+        matrix.parts[p].rows = rq_ceil_div(rows, part.rows_shared);
+        matrix.parts[p].pitch = rq_round_up(part.row_bytes, ROW_ALIGNMENT);
+        matrix.bytes += matrix.parts[p].rows * matrix.parts[p].pitch;
+    }
+    return matrix;
+}
+
+uint64_t rq_gpu_vector_bytes(size_t count) {
+    return floats(count);
+}
+
+/* Small allocations share a page of 2 MiB, and the others take whole ones. */
+uint64_t rq_gpu_footprint(uint64_t bytes) {
+    enum { PAGE = 2 << 20, SMALL_UNIT = 512 };
+    return rq_round_up(bytes, bytes > PAGE / 2 ? PAGE : SMALL_UNIT);
+}

@@ -1,0 +1,53 @@
+/* What the CUDA back end allocates. It is apart from the plug-in, which takes every size from here,
+ * so that a placement can be planned on a machine that has no GPU. */
+#pragma once
+
+#include "runtime/backend.h"
+
+enum {
+    RQ_GPU_BATCH = 2048,
+    RQ_GPU_LOGIT_ROWS = 128, /* a batch's logits go to the host this many rows at a time */
+    RQ_GPU_SPLITS = 32,      /* of one head's positions, at most */
+    RQ_GPU_EXCHANGE_BYTES = RQ_GPU_BATCH * sizeof(int32_t) + 64,
+    RQ_GPU_MAX_DEQUANTIZED = 64 << 20, /* values: any layer's matrix of an 8B model */
+    RQ_GPU_MAX_PARTS = 3,
+    RQ_GPU_MAX_HIDDEN = 16384,
+    RQ_GPU_MAX_HEAD_DIM = 256,
+    RQ_GPU_MAX_CONTEXT = 1 << 23,
+    RQ_GPU_MAX_VOCABULARY = 1 << 23,
+};
+
+/* Fails with the name of a size that the kernels do not take. */
+bool rq_gpu_accepts(const rq_architecture *architecture, size_t context, rq_error *error);
+
+/* In the cache, a head is padded with zeros to one of three widths. */
+static inline int rq_gpu_head_width(size_t head_dim) {
+    return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : RQ_GPU_MAX_HEAD_DIM;
+}
+
+/* The bytes of all but the weights. runtime/cuda/device.h says what each holds. */
+typedef struct rq_gpu_buffers {
+    uint64_t cache, history, states;
+    uint64_t turns, partials, arrivals, exchange, dequantized;
+    uint64_t stream, queries, keys, values, inner, narrow, gate, up, turned, logits;
+    uint64_t gates, rates, strengths, convolved, factors, recalled;
+    uint64_t router_logits, shares, routes, loads, members, results, shared_results;
+} rq_gpu_buffers;
+
+rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *architecture, size_t context);
+
+/* A matrix keeps the parts that it is stored in, with each row padded by zeros. Each part is one
+ * allocation, in which a stack's experts follow one another. */
+typedef struct rq_gpu_matrix {
+    rq_encoding encoding; /* f32, where the tensor's has no kernel */
+    struct {
+        size_t rows, pitch; /* both 0 for a part that it lacks */
+    } parts[RQ_GPU_MAX_PARTS];
+    uint64_t bytes;
+} rq_gpu_matrix;
+
+rq_gpu_matrix rq_gpu_matrix_for(rq_encoding encoding, size_t rows, size_t cols);
+uint64_t rq_gpu_vector_bytes(size_t count);
+
+/* What the driver gives up for an allocation. */
+uint64_t rq_gpu_footprint(uint64_t bytes);
