@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(requant VERSION 0.1.0 LANGUAGES C)
 
 option(REQUANT_CUDA "Build the CUDA code where the toolkit is found" ON)
+option(REQUANT_MPI "Build the plug-in for several machines where MPI is found" ON)
 option(REQUANT_TESTS "Build the unit tests and benchmarks" OFF)
 option(REQUANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(REQUANT_FUZZ "Link the fuzz target with libFuzzer; needs Clang and REQUANT_TESTS" OFF)
@@ -36,6 +37,7 @@ if(REQUANT_SANITIZE)
 endif()
 if(REQUANT_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
+  add_compile_definitions(__SANITIZE_ADDRESS__) # which only GCC defines
 endif()
 
 include(CheckSymbolExists)
@@ -81,6 +83,15 @@ foreach(tool ${tools})
   add_executable(requant-${tool} tools/${tool}.c)
   target_link_libraries(requant-${tool} requant_cli)
 endforeach()
+
+if(REQUANT_MPI)
+  pkg_search_module(MPI IMPORTED_TARGET ompi-c mpich)
+endif()
+if(REQUANT_MPI AND MPI_FOUND)
+  add_library(requant-mpi MODULE tools/mpi/plugin.c)
+  target_link_libraries(requant-mpi PkgConfig::MPI)
+  set_target_properties(requant-mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
+endif()
 
 add_subdirectory(runtime/cuda)
 

@@ -5,15 +5,16 @@
 #   make test       run the tests, plain and under AddressSanitizer and UBSan
 #   make lint       check format, warnings and types
 #   make bench      time conversion and decoding
+#   make stress     run in full the kills, failures and huge sources that the tests sample
 #   make fuzz       fuzz each parser under the sanitizers, ten minutes a target
 #   make gpu-check  compare the CUDA kernels with the reference
 #   make clean      remove the builds
 #
-# demo, test, lint, bench and fuzz first install what they need, and say so.
+# demo, test, lint, bench, stress and fuzz first install what they need, and say so.
 
 include Makefile.inc
 
-.PHONY: all demo test test-builds lint bench fuzz gpu-check clean
+.PHONY: all demo test test-builds lint bench stress fuzz gpu-check clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -74,6 +75,13 @@ bench:
 	@$(INSTALL) bench
 	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
 	REQUANT_BUILD=$(BUILD) $(VENV)/bin/python -m bench.run $(BENCH_FLAGS)
+
+stress:
+	@$(INSTALL) test $(MAKE) test-builds
+	REQUANT_STRESS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -s tests/test_kills.py \
+		tests/test_scale.py $(PYTEST_FLAGS)
+	REQUANT_STRESS=1 REQUANT_BUILD=$(SANITIZED_BUILD) $(VENV)/bin/pytest -s tests/test_faults.py \
+		$(PYTEST_FLAGS)
 
 fuzz:
 	@$(INSTALL) fuzz

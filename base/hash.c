@@ -1,5 +1,7 @@
 #include "base/hash.h"
 
+#include <string.h>
+
 #include "base/scratch.h"
 
 enum { CHUNK_BYTES = 1 << 18 };
@@ -11,6 +13,10 @@ XXH3_state_t *rq_hash_begin(rq_error *error) {
     else
         rq_fail_memory(error);
     return state;
+}
+
+uint64_t rq_hash_text(uint64_t hash, const char *text) {
+    return XXH3_64bits_withSeed(text, strlen(text), hash);
 }
 
 bool rq_hash_extent(const rq_file *file, uint64_t offset, uint64_t size, uint64_t *hash,

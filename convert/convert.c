@@ -1,109 +1,157 @@
 #include "convert/convert.h"
 
-#include "base/hash.h"
-#include "convert/calibration/calibrator.h"
-#include "convert/pipeline.h"
+#include <limits.h>
+#include <stdio.h>
+
+#include "convert/describe.h"
+#include "convert/fingerprint.h"
+#include "convert/finished.h"
+#include "convert/weights.h"
 #include "formats/destination.h"
 #include "formats/staging.h"
 #include "verify/integrity.h"
 
-enum { MAX_SIDE_FILE_BYTES = 1 << 30 };
+/* What the leader tells its team. */
+struct orders {
+    bool was_finished;
+    char directory[PATH_MAX], journal[PATH_MAX];
+};
 
-/* Lists the file, unless the source turns out to have none. */
-static bool copy_side_file(const rq_checkpoint *source, const char *name, const char *directory,
-                           rq_listed_file *files, size_t *count, const rq_observer *observer,
-                           rq_error *error) {
-    const rq_side_source sides = rq_checkpoint_sides(source);
-    rq_arena arena = {0};
-    rq_side_file file;
-    const char *path = rq_path_join(&arena, directory, name, error);
-    bool ok = path && rq_side_read(&sides, name, MAX_SIDE_FILE_BYTES, &arena, &file, error);
-    if (ok && file.data) {
-        files[(*count)++] = (rq_listed_file){name, file.size, XXH3_64bits(file.data, file.size)};
-        ok = rq_write_new(path, file.data, file.size, error);
-    } else if (ok && file.why_absent) {
-        rq_warn(observer, "%s is left out: %s", name, file.why_absent);
-    }
-    rq_arena_free(&arena);
-    return ok;
-}
-
-/* Each file is synced only after the next is written, by when the disk has caught up with it. */
-static bool write_weights(const rq_plan *plan, const char *directory, rq_listed_file *listed,
-                          const rq_observer *observer, rq_arena *arena, rq_error *error) {
-    uint64_t total = 0;
-    for (size_t i = 0; i < plan->file_count; i++)
-        for (size_t j = 0; j < plan->files[i].count; j++)
-            total += rq_tensor_bytes(plan->files[i].origins[j].tensor);
-    rq_progress progress = rq_progress_begin(observer, "converting", total);
-
-    rq_calibrator *calibrator = NULL;
-    rq_writer *previous = NULL;
-    bool ok =
-        !plan->corpus || (calibrator = rq_calibrator_open(plan, plan->corpus, observer, error));
-    for (size_t i = 0; ok && i < plan->file_count; i++) {
-        const rq_planned_file *file = &plan->files[i];
-        const char *path = rq_path_join(arena, directory, file->name, error);
-        ok = path && (!calibrator || rq_calibrator_prepare(calibrator, file, error));
-        rq_writer *writer = ok ? rq_convert_file(file, path, plan->recipe, &progress, error) : NULL;
-        listed[i].name = file->name;
-        ok = writer && rq_writer_finish(writer, &listed[i], error) &&
-             (!previous || rq_writer_sync(previous, error));
-        rq_writer_close(previous);
-        previous = writer;
-    }
-    ok = ok && rq_writer_sync(previous, error);
-    rq_writer_close(previous);
-    rq_calibrator_close(calibrator);
-    return ok;
-}
-
-static bool write_directory(const rq_plan *plan, const char *directory, const rq_observer *observer,
-                            rq_arena *arena, rq_error *error) {
-    const rq_checkpoint *source = plan->source;
-    const rq_names *sides = &source->side_files;
-    rq_listed_file *files =
-        rq_arena_alloc(arena, sides->count + plan->file_count, sizeof *files, error);
-    const char *path = rq_path_join(arena, directory, RQ_MANIFEST_NAME, error);
-    if (!files || !path)
-        return false;
-    size_t side_count = 0;
-    for (size_t i = 0; i < sides->count; i++)
-        if (!copy_side_file(source, sides->names[i], directory, files, &side_count, observer,
-                            error))
-            return false;
-    rq_manifest manifest = {
-        .compressed = plan->recipe->compress,
-        .source_format = source->format,
-        .source_name = source->name,
-        .preset = plan->recipe->preset,
-        .method = plan->corpus ? "calibrated" : plan->recipe->method_name,
-        .calibration_tokens = plan->corpus ? plan->corpus->tokens.count : 0,
-        .calibration_window = plan->corpus ? plan->corpus->window : 0,
-        .calibration_xxh3 = plan->corpus ? plan->corpus->xxh3 : 0,
-        .rules = plan->recipe->rule_texts.names,
-        .rule_count = plan->recipe->rule_texts.count,
-        .files = files,
-        .file_count = side_count + plan->file_count,
-        .tensors = plan->tensors,
-        .tensor_count = plan->tensor_count,
-    };
-    return write_weights(plan, directory, files + side_count, observer, arena, error) &&
-           rq_manifest_write(&manifest, path, error);
-}
-
-bool rq_convert(const rq_plan *plan, const char *destination, bool force,
-                const rq_observer *observer, rq_error *error) {
-    /* Damage in the source would otherwise come out under fresh hashes. */
-    if (!rq_destination_check_apart(destination, plan->source, error) ||
-        !rq_require_intact(plan->source->path, observer, error))
-        return false;
+struct job {
+    const rq_plan *plan;
+    rq_conversion *conversion;
+    const rq_observer *observer;
+    const rq_team *team;
+    rq_arena arena;
     rq_staging staging;
-    rq_arena arena = {0};
-    const bool ok = rq_staging_begin(&staging, destination, force, rq_plan_bytes(plan), error) &&
-                    write_directory(plan, staging.path, observer, &arena, error) &&
-                    rq_staging_commit(&staging, observer, error);
-    rq_staging_end(&staging);
-    rq_arena_free(&arena);
+    struct orders orders;
+    rq_journal journal;
+    rq_manifest manifest;
+};
+
+/* --force converts anew, unless it is itself the rerun: a kill may have come after the move. */
+static bool check_destination(struct job *job, rq_error *error) {
+    rq_conversion *conversion = job->conversion;
+    const char *destination = conversion->destination;
+    const bool occupied = rq_destination_has_manifest(destination);
+    rq_error why;
+    if (occupied && (job->staging.interrupted || !conversion->force)) {
+        if (!rq_check_finished(job->plan, destination, job->observer, &conversion->file_bytes, &why,
+                               error))
+            return false;
+        job->orders.was_finished = conversion->was_finished = conversion->file_bytes;
+        if (!conversion->was_finished && !conversion->force)
+            return rq_fail(error,
+                           "%s: not empty (%s); choose another path, or --force to replace "
+                           "a converted model",
+                           destination, why.message);
+    }
+    return conversion->was_finished || rq_destination_check(destination, conversion->force, error);
+}
+
+static bool resolve(char *resolved, const char *path, rq_error *error) {
+    return realpath(path, resolved) || rq_fail_errno(error, path, "open");
+}
+
+/* An interrupted run may have left the destination half moved, so its folders are claimed before
+ * the destination is judged. Otherwise a refusal touches nothing. */
+static bool lead_in(struct job *job, rq_error *error) {
+    rq_staging *staging = &job->staging;
+    if (!rq_staging_locate(staging, job->conversion->destination, job->conversion->force, error) ||
+        (staging->interrupted && !rq_staging_claim(staging, error)) ||
+        !check_destination(job, error))
+        return false;
+    return job->orders.was_finished ||
+           ((staging->interrupted || rq_staging_claim(staging, error)) &&
+            resolve(job->orders.directory, staging->path, error) &&
+            resolve(job->orders.journal, staging->journal, error));
+}
+
+static bool prepare_directory(struct job *job, rq_error *error) {
+    const rq_plan *plan = job->plan;
+    rq_names finished = {0};
+    uint64_t needed = 0, largest = 0;
+    for (size_t i = 0; i < plan->file_count; i++) {
+        if (rq_journal_has(&job->journal, i)) {
+            if (!rq_names_add(&finished, &job->arena, plan->files[i].name, error))
+                return false;
+            continue;
+        }
+        needed += rq_planned_file_bytes(&plan->files[i]);
+        largest = rq_max(largest, rq_planned_file_bytes(&plan->files[i]));
+    }
+    job->conversion->resumed = finished.count;
+    rq_names_sort(&finished);
+    /* What compression will save is not known, so only the draft of a file is sure to be needed. */
+    return rq_staging_prepare(&job->staging, &finished, plan->recipe->compress ? largest : needed,
+                              error) &&
+           rq_describe_plan(&job->manifest, plan, job->staging.path, job->observer, &job->arena,
+                            error);
+}
+
+static bool land(struct job *job, rq_error *error) {
+    rq_manifest *manifest = &job->manifest;
+    for (size_t i = 0; i < job->plan->file_count; i++)
+        manifest->files[manifest->file_count++] = rq_journal_listing(&job->journal, i);
+    manifest->fingerprint = rq_plan_fingerprint(job->plan, 0, job->plan->tensor_count);
+    job->conversion->file_bytes = rq_manifest_file_bytes(manifest);
+    const char *path = rq_path_join(&job->arena, job->staging.path, RQ_MANIFEST_NAME, error);
+    return path && rq_manifest_write(manifest, path, error) &&
+           rq_staging_commit(&job->staging, job->observer, error);
+}
+
+static bool run(struct job *job, rq_error *error) {
+    const bool leads = rq_team_leads(job->team);
+    struct orders *orders = &job->orders;
+    if ((leads && !lead_in(job, error)) || !rq_team_merge(job->team, orders, sizeof *orders, error))
+        return false;
+    if (orders->was_finished)
+        return true;
+    /* Damage in the source would otherwise come out under fresh hashes. */
+    const bool ok =
+        (leads || rq_staging_join(&job->staging, orders->journal, error)) &&
+        rq_team_require_intact(job->team, job->plan->source->path, job->observer, error) &&
+        rq_journal_open(&job->journal, job->plan, orders->journal, orders->directory, job->team,
+                        job->observer, error) &&
+        (!leads || prepare_directory(job, error)) &&
+        rq_team_merge(job->team, &(char){0}, 1, error) && /* nobody writes until it is clear */
+        rq_write_weights(&job->journal, job->observer, error);
+    if (!leads)
+        rq_staging_end(&job->staging);
+    return ok && rq_journal_gather(&job->journal, job->observer, error) &&
+           (!leads || land(job, error));
+}
+
+/* A source that holds a NaN will fail again. Other members may have finished files of their own. */
+static bool is_worth_resuming(const struct job *job) {
+    if (job->staging.interrupted || job->team)
+        return true;
+    for (size_t i = 0; i < job->plan->tensor_count; i++)
+        if (job->plan->origins[i].unsound)
+            return false;
+    return rq_journal_count(&job->journal);
+}
+
+bool rq_convert(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,
+                rq_error *error) {
+    struct job job = {plan, conversion, observer, conversion->team, .staging = rq_staging_none()};
+    if (plan->corpus && job.team) {
+        if (!rq_team_leads(job.team))
+            return true;
+        rq_warn(observer, "calibration takes the layers in order, so one rank does all the work");
+        job.team = NULL;
+    }
+    bool ok = rq_destination_check_apart(conversion->destination, plan->source, error) &&
+              run(&job, error);
+    job.staging.keep = ok || is_worth_resuming(&job);
+    if (!ok && job.staging.keep && rq_staging_is_claimed(&job.staging)) {
+        const rq_error cause = *error;
+        rq_error_set(error, cause.status, "%s. The same command goes on from the files in %s",
+                     cause.message, job.staging.path);
+    }
+    ok = ok && rq_staging_clear(&job.staging, error);
+    rq_staging_end(&job.staging);
+    rq_journal_close(&job.journal);
+    rq_arena_free(&job.arena);
     return ok;
 }

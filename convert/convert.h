@@ -1,8 +1,21 @@
 /* Carries out a plan: writes the converted directory and moves it into place. */
 #pragma once
 
+#include "base/team.h"
 #include "convert/plan.h"
 
-/* On failure the destination is as it was. */
-bool rq_convert(const rq_plan *plan, const char *destination, bool force,
-                const rq_observer *observer, rq_error *error);
+typedef struct rq_conversion {
+    const char *destination;
+    bool force;
+    const rq_team *team;
+
+    /* The results, which only a team's leader gets. */
+    bool was_finished;   /* the destination held this model already */
+    size_t resumed;      /* files that an earlier run had finished */
+    uint64_t file_bytes; /* of all that the manifest lists */
+} rq_conversion;
+
+/* Goes on from where an earlier run stopped. On failure the destination is as it was, unless only
+ * the last sync or the clearing up failed, and finished files are kept for the next run. */
+bool rq_convert(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,
+                rq_error *error);

@@ -28,7 +28,7 @@ static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
 /* Hashes and error sums need the bands in order. Only they wait: the rest runs side by side. */
 static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_t tensor,
                          const rq_window *window) {
-    const rq_origin *origin = &stream->file->origins[tensor];
+    rq_origin *origin = &stream->file->origins[tensor];
     rq_listed_tensor *target = &stream->file->tensors[tensor];
     rq_band band;
     rq_stats stats;
@@ -42,9 +42,11 @@ static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_
     if (!atomic_load(&stream->failed)) {
         if (ok && rq_writer_hash(stream->writer, tensor, &band, &error)) {
             rq_stats_add(&target->stats, &stats);
+            origin->fingerprint += transcoder->fingerprint;
             rq_progress_add(stream->progress, stored_bytes(origin->tensor, window));
         } else {
             *stream->error = error;
+            origin->unsound = transcoder->unsound;
             atomic_store(&stream->failed, true);
         }
     }
@@ -55,6 +57,7 @@ static bool convert_bands(struct stream *stream, rq_method method) {
     size_t bands = 0;
     for (size_t i = 0; i < file->count; i++) {
         file->tensors[i].stats = (rq_stats){0};
+        file->origins[i].fingerprint = 0;
         bands += tiling_of(file, i).count;
     }
 #pragma omp parallel

@@ -188,10 +188,17 @@ bool rq_plan_outline(const rq_plan *plan, rq_checkpoint *outline, rq_arena *aren
     return rq_checkpoint_sort(outline, error);
 }
 
+uint64_t rq_planned_file_bytes(const rq_planned_file *file) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < file->count; i++)
+        bytes += rq_encoded_bytes(file->tensors[i].encoding, &file->tensors[i].shape);
+    return bytes;
+}
+
 uint64_t rq_plan_bytes(const rq_plan *plan) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < plan->tensor_count; i++)
-        bytes += rq_encoded_bytes(plan->tensors[i].encoding, &plan->tensors[i].shape);
+    for (size_t i = 0; i < plan->file_count; i++)
+        bytes += rq_planned_file_bytes(&plan->files[i]);
     return bytes;
 }
 

@@ -10,6 +10,8 @@ typedef struct rq_origin {
     const rq_tensor *tensor;
     bool kept;               /* no value may change */
     const rq_tensor *result; /* NULL, or the tensor already encoded, by calibration */
+    uint64_t fingerprint;    /* converting fills in these two */
+    bool unsound;            /* it holds a value that is not finite */
 } rq_origin;
 
 /* A file, and the run of the plan's tensors that it holds. */
@@ -39,5 +41,6 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
  * to be closed. */
 bool rq_plan_outline(const rq_plan *plan, rq_checkpoint *outline, rq_arena *arena, rq_error *error);
 
+uint64_t rq_planned_file_bytes(const rq_planned_file *file);
 uint64_t rq_plan_bytes(const rq_plan *plan);
 uint64_t rq_plan_parameters(const rq_plan *plan);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "convert/fingerprint.h"
 #include "formats/names.h"
 #include "quant/carry.h"
 
@@ -56,6 +57,7 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_w
     if (!rq_read_band(source, window, &transcoder->stored, &stored, error))
         return false;
     *band = stored;
+    transcoder->fingerprint = rq_band_fingerprint(&stored, window);
     if (!rq_encoding_is_real(encoding))
         return true;
 
@@ -81,8 +83,9 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_w
         rq_decode(&from, values, transcoder->isa);
         const size_t count = from.rows * cols;
         const bool finite = isfinite(rq_peak(values, count, transcoder->isa));
-        if (!finite &&
-            !check_values(source, values, count, rq_window_start(window) + row * cols, error))
+        transcoder->unsound = !finite && !check_values(source, values, count,
+                                                       rq_window_start(window) + row * cols, error);
+        if (transcoder->unsound)
             return false;
         if (copied)
             continue;

@@ -8,6 +8,8 @@ typedef struct rq_transcoder {
     rq_method method;
     rq_isa isa;
     rq_scratch stored, encoded, values, decoded;
+    uint64_t fingerprint; /* of the last band that it read */
+    bool unsound;         /* it has refused a value */
 } rq_transcoder;
 
 /* `band` stays valid until the next call. A source value that is not finite is an error; where the

@@ -1,11 +1,14 @@
 #include "formats/destination.h"
 
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "formats/manifest.h"
 
 bool rq_destination_ignores(const char *name) {
-    static const char *const ignored[] = {RQ_STAGING_NAME, "lost+found", ".DS_Store", "._*", NULL};
+    static const char *const ignored[] = {RQ_STAGING_NAME, RQ_JOURNAL_NAME, "lost+found",
+                                          ".DS_Store",     "._*",           NULL};
     return rq_matches_any(name, ignored);
 }
 
@@ -31,7 +34,8 @@ static bool list_own_files(rq_names *own, rq_arena *arena, const char *path,
                            const char *manifest_name, rq_error *error) {
     const char *manifest_path = rq_path_join(arena, path, manifest_name, error);
     rq_manifest manifest = {0};
-    if (!manifest_path || !list_exported(own, arena, manifest_path, error))
+    const bool may_be_export = strcmp(manifest_name, RQ_MANIFEST_NAME) != 0;
+    if (!manifest_path || (may_be_export && !list_exported(own, arena, manifest_path, error)))
         return false;
     if (!own->count && !rq_manifest_read(&manifest, arena, manifest_path, error))
         return rq_fail_in(error, "%s: not empty, and --force replaces only a converted model",
@@ -76,6 +80,12 @@ bool rq_destination_check(const char *path, bool force, rq_error *error) {
     const bool ok = check_contents(&scratch, path, force, error);
     rq_arena_free(&scratch);
     return ok;
+}
+
+bool rq_destination_has_manifest(const char *path) {
+    char manifest[PATH_MAX];
+    snprintf(manifest, sizeof manifest, "%s/" RQ_MANIFEST_NAME, path);
+    return rq_exists(manifest);
 }
 
 static bool check_outside(rq_arena *arena, const char *destination, const char *path,

@@ -7,6 +7,7 @@
  * manifest waits under the second until they have all arrived. */
 #define RQ_STAGING_NAME ".requant-partial"
 #define RQ_PENDING_NAME ".requant-pending"
+#define RQ_JOURNAL_NAME ".requant-journal"
 
 /* An export has no manifest of ours, so this file lists the others, under this key. */
 #define RQ_EXPORT_RECORD ".requant-export"
@@ -18,6 +19,8 @@ const char *rq_destination_mark(const rq_names *listing);
 /* Succeeds if `path` is absent or empty or, with `force`, a model that we wrote and nothing else.
  */
 bool rq_destination_check(const char *path, bool force, rq_error *error);
+
+bool rq_destination_has_manifest(const char *path);
 
 /* Refuses a destination that is the source, or holds any of its files. */
 bool rq_destination_check_apart(const char *path, const rq_checkpoint *source, rq_error *error);

@@ -1,6 +1,7 @@
 #include "formats/manifest.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +20,27 @@ static int by_file(const void *left, const void *right) {
     const rq_listed_tensor *a = left, *b = right;
     const int order = strcmp(a->file, b->file);
     return order ? order : strverscmp(a->name, b->name);
+}
+
+void rq_manifest_sort_tensors(rq_manifest *manifest) {
+    qsort(manifest->tensors, manifest->tensor_count, sizeof(rq_listed_tensor), by_file);
+}
+
+const rq_listed_file *rq_manifest_find_file(const rq_manifest *manifest, const char *name) {
+    return bsearch(&(rq_listed_file){.name = name}, manifest->files, manifest->file_count,
+                   sizeof(rq_listed_file), by_name);
+}
+
+const rq_listed_tensor *rq_manifest_find_tensor(const rq_manifest *manifest,
+                                                const rq_listed_tensor *like) {
+    return bsearch(like, manifest->tensors, manifest->tensor_count, sizeof *like, by_file);
+}
+
+uint64_t rq_manifest_file_bytes(const rq_manifest *manifest) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < manifest->file_count; i++)
+        bytes += manifest->files[i].bytes;
+    return bytes;
 }
 
 static bool parse_hash(const cJSON *json, uint64_t *hash) {
@@ -79,16 +101,22 @@ static bool is_quantizable(const rq_shape *shape, rq_encoding encoding) {
            cols % rq_gguf_block_values(encoding) == 0;
 }
 
+static rq_stats parse_stats(const cJSON *json) {
+    const double sqnr_db = cJSON_GetNumberValue(rq_json_get(json, "sqnr_db"));
+    const double largest = cJSON_GetNumberValue(rq_json_get(json, "max_abs_error"));
+    return (rq_stats){1, isnan(sqnr_db) ? 0 : pow(10, -sqnr_db / 10), (float)largest};
+}
+
 static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, const cJSON *json,
                          rq_error *error) {
     if (strlen(tensor->name) > RQ_MAX_NAME_BYTES)
         return rq_fail(error, "its name is past the limit of %d bytes", RQ_MAX_NAME_BYTES);
-    const rq_listed_file key = {.name = rq_json_string(json, "file")}, *file = NULL;
-    if (key.name)
-        file = bsearch(&key, manifest->files, manifest->file_count, sizeof key, by_name);
+    const char *file_name = rq_json_string(json, "file");
+    const rq_listed_file *file = file_name ? rq_manifest_find_file(manifest, file_name) : NULL;
     if (!file)
         return rq_fail(error, "its file is not among the manifest's files");
     tensor->file = file->name;
+    tensor->stats = parse_stats(json);
 
     const char *encoding = rq_json_string(json, "encoding");
     if (!rq_encoding_parse(encoding ? encoding : "", &tensor->encoding, error) ||
@@ -120,7 +148,7 @@ static bool parse_tensors(rq_manifest *manifest, rq_arena *arena, const cJSON *j
         if (!tensor->name || !parse_tensor(tensor, manifest, item, error))
             return rq_fail_in(error, "%.200s", item->string);
     }
-    qsort(manifest->tensors, manifest->tensor_count, sizeof(rq_listed_tensor), by_file);
+    rq_manifest_sort_tensors(manifest);
     return true;
 }
 
@@ -130,6 +158,7 @@ bool rq_manifest_read(rq_manifest *manifest, rq_arena *arena, const char *path, 
     if (!json)
         return false;
     const char *name = rq_json_string(rq_json_get(json, "source"), "name");
+    parse_hash(rq_json_get(json, "fingerprint"), &manifest->fingerprint);
     const bool ok = check_readable(manifest, json, error) &&
                     parse_files(manifest, arena, rq_json_get(json, "files"), error) &&
                     parse_tensors(manifest, arena, rq_json_get(json, "tensors"), error) &&
@@ -177,6 +206,7 @@ static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {
     cJSON *source = rq_json_add_object(json, json->root, "source");
     rq_json_add_string(json, source, "format", manifest->source_format);
     rq_json_add_string(json, source, "name", manifest->source_name);
+    add_hash(json, json->root, "fingerprint", manifest->fingerprint);
     cJSON *recipe = rq_json_add_object(json, json->root, "recipe");
     rq_json_add_string(json, recipe, "preset", manifest->preset);
     cJSON *rules = rq_json_add_array(json, recipe, "rules");
@@ -202,7 +232,7 @@ static void add_tensor(rq_json_builder *json, cJSON *tensors, const rq_listed_te
     rq_stats_to_json(json, item, &tensor->stats);
 }
 
-bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error) {
+char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error) {
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "format", "requant");
     rq_json_add_uint(&json, json.root, "version", RQ_FORMAT_VERSION);
@@ -221,9 +251,12 @@ bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error)
     cJSON *tensors = rq_json_add_object(&json, json.root, "tensors");
     for (size_t i = 0; i < manifest->tensor_count; i++)
         add_tensor(&json, tensors, &manifest->tensors[i]);
+    return rq_json_finish(&json, true, arena, error);
+}
 
+bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error) {
     rq_arena scratch = {0};
-    const char *text = rq_json_finish(&json, true, &scratch, error);
+    const char *text = rq_manifest_text(manifest, &scratch, error);
     const bool ok = text && rq_json_check_limits(text, strlen(text), path, error) &&
                     rq_write_new(path, text, strlen(text), error);
     rq_arena_free(&scratch);

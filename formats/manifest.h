@@ -23,12 +23,13 @@ typedef struct rq_listed_tensor {
     rq_shape shape;
     rq_encoding encoding;
     uint64_t xxh3[RQ_MAX_PARTS];
-    rq_stats stats; /* written, and not read back */
+    rq_stats stats; /* when read: only such that they print the same */
 } rq_listed_tensor;
 
 typedef struct rq_manifest {
     bool compressed;
     const char *source_format, *source_name;
+    uint64_t fingerprint;        /* of the source's weights */
     const char *preset, *method; /* the recipe is written, and not read back */
     const char *const *rules;
     size_t rule_count;
@@ -41,10 +42,20 @@ typedef struct rq_manifest {
 
 /* Everything is allocated in `arena`. On success, each tensor's file is among `files`. */
 bool rq_manifest_read(rq_manifest *manifest, rq_arena *arena, const char *path, rq_error *error);
-/* Sorts `files`, and syncs what it writes. */
+/* Both sort `files`, and the second syncs what it writes. */
+char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error);
 bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error);
 
-/* The run of tensors that a file holds, in a manifest that was read. */
+/* The sum of its files' sizes. */
+uint64_t rq_manifest_file_bytes(const rq_manifest *manifest);
+
+/* The look-ups below need the order that reading gives. */
+void rq_manifest_sort_tensors(rq_manifest *manifest);
+/* Each is NULL where there is none. `like` gives a file and a name. */
+const rq_listed_file *rq_manifest_find_file(const rq_manifest *manifest, const char *name);
+const rq_listed_tensor *rq_manifest_find_tensor(const rq_manifest *manifest,
+                                                const rq_listed_tensor *like);
+/* The run of tensors that a file holds. */
 const rq_listed_tensor *rq_manifest_tensors_in(const rq_manifest *manifest, const char *file,
                                                size_t *count);
 

@@ -18,17 +18,19 @@ static bool remove_file(rq_arena *arena, const char *directory, const char *name
 }
 
 /* The manifest goes first, so that what is left never looks finished. */
-static bool empty_folder(rq_arena *arena, const char *path, rq_error *error) {
+static bool empty_folder(rq_arena *arena, const char *path, const rq_names *spared,
+                         rq_error *error) {
     rq_names listing;
     bool ok = remove_file(arena, path, RQ_MANIFEST_NAME, error) &&
               rq_list_directory(&listing, arena, path, error);
     for (size_t i = 0; ok && i < listing.count; i++)
-        ok = remove_file(arena, path, listing.names[i], error);
+        ok = (spared && rq_names_contain(spared, listing.names[i])) ||
+             remove_file(arena, path, listing.names[i], error);
     return ok;
 }
 
 static bool remove_folder(rq_arena *arena, const char *path, rq_error *error) {
-    return !rq_exists(path) || (empty_folder(arena, path, error) &&
+    return !rq_exists(path) || (empty_folder(arena, path, NULL, error) &&
                                 (rmdir(path) == 0 || rq_fail_errno(error, path, "remove")));
 }
 
@@ -71,6 +73,12 @@ static bool must_stay(const char *path, const char *parent) {
             details.stx_attributes & STATX_ATTR_MOUNT_ROOT);
 }
 
+static char *hidden_path(rq_staging *staging, const char *suffix, bool inside, rq_error *error) {
+    return inside ? rq_path_join(&staging->arena, staging->destination, suffix, error)
+                  : rq_arena_printf(&staging->arena, error, "%s/.%.200s%s", staging->parent,
+                                    rq_path_name(staging->destination), suffix);
+}
+
 static bool choose_paths(rq_staging *staging, const char *given, rq_error *error) {
     rq_arena *arena = &staging->arena;
     char *destination = rq_exists(given) ? rq_path_resolve(arena, given, error)
@@ -82,12 +90,19 @@ static bool choose_paths(rq_staging *staging, const char *given, rq_error *error
     staging->destination = destination;
     staging->inside = must_stay(destination, staging->parent);
 
-    const char *name = rq_path_name(destination);
-    staging->aside = rq_arena_printf(arena, error, "%s/.%.200s.requant-old", staging->parent, name);
-    staging->path = staging->inside ? rq_path_join(arena, destination, RQ_STAGING_NAME, error)
-                                    : rq_arena_printf(arena, error, "%s/.%.200s" RQ_STAGING_NAME,
-                                                      staging->parent, name);
-    return staging->aside && staging->path;
+    return (staging->aside = hidden_path(staging, ".requant-old", false, error)) &&
+           (staging->path = hidden_path(staging, RQ_STAGING_NAME, staging->inside, error)) &&
+           (staging->journal = hidden_path(staging, RQ_JOURNAL_NAME, staging->inside, error));
+}
+
+static bool fail_taken(const rq_staging *staging, rq_error *error) {
+    return rq_fail(error, "%s: another conversion is writing it", staging->destination);
+}
+
+static void release(int *lock) {
+    if (*lock >= 0)
+        close(*lock);
+    *lock = -1;
 }
 
 /* Leaves `*fd` at -1 on failure. A file system that has no locks is trusted. */
@@ -99,9 +114,8 @@ static bool lock_folder(const rq_staging *staging, const char *path, int *fd, rq
     const bool taken = flock(*fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
     if (!taken && fstat(*fd, &locked) == 0 && stat(path, &named) == 0 && same_file(&locked, &named))
         return true;
-    close(*fd);
-    *fd = -1;
-    return rq_fail(error, "%s: another conversion is writing it", staging->destination);
+    release(fd);
+    return fail_taken(staging, error);
 }
 
 static bool claim_folder(rq_staging *staging, rq_error *error) {
@@ -118,8 +132,7 @@ static bool finish_earlier_move(rq_staging *staging, rq_error *error) {
         if (!manifest || !move(rq_exists(manifest) ? staging->path : staging->aside,
                                staging->destination, error))
             return false;
-        close(staging->lock);
-        staging->lock = -1;
+        release(&staging->lock);
         if (!claim_folder(staging, error))
             return false;
     }
@@ -137,16 +150,95 @@ static bool check_space(const rq_staging *staging, uint64_t needed, rq_error *er
                    staging->destination, needed, available);
 }
 
+bool rq_staging_locate(rq_staging *staging, const char *destination, bool force, rq_error *error) {
+    *staging = rq_staging_none();
+    staging->force = force;
+    if (!choose_paths(staging, destination, error))
+        return false;
+    staging->interrupted = rq_exists(staging->journal);
+    return true;
+}
+
+bool rq_staging_prepare(rq_staging *staging, const rq_names *finished, uint64_t bytes_needed,
+                        rq_error *error) {
+    return rq_destination_check(staging->destination, staging->force, error) &&
+           empty_folder(&staging->arena, staging->path, finished, error) &&
+           check_space(staging, bytes_needed, error);
+}
+
 bool rq_staging_begin(rq_staging *staging, const char *destination, bool force,
                       uint64_t bytes_needed, rq_error *error) {
-    *staging = (rq_staging){.force = force, .lock = -1, .old_lock = -1};
-    return rq_destination_check(destination, force, error) &&
-           choose_paths(staging, destination, error) &&
+    return rq_staging_locate(staging, destination, force, error) &&
+           rq_destination_check(destination, force, error) &&
            make_directories(&staging->arena, staging->parent, error) &&
            claim_folder(staging, error) && finish_earlier_move(staging, error) &&
-           rq_destination_check(destination, force, error) &&
-           empty_folder(&staging->arena, staging->path, error) &&
-           check_space(staging, bytes_needed, error);
+           rq_staging_prepare(staging, NULL, bytes_needed, error);
+}
+
+/* A lock on a file, unlike one on a folder, reaches the other machines of a network. */
+static bool open_journal_lock(rq_staging *staging, const char *journal, int flags,
+                              rq_error *error) {
+    const char *path = rq_path_join(&staging->arena, journal, "lock", error);
+    if (!path)
+        return false;
+    staging->journal_lock = open(path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | flags, 0666);
+    return staging->journal_lock >= 0 || rq_fail_errno(error, path, "open");
+}
+
+/* The lock ends up shared, so that helpers can take it too. Taking it whole first shows that
+ * nobody else has it. */
+static bool claim_journal(rq_staging *staging, rq_error *error) {
+    struct stat status;
+    if (mkdir(staging->journal, 0777) != 0 && errno != EEXIST)
+        return rq_fail_errno(error, staging->destination, "create");
+    if (lstat(staging->journal, &status) == 0 && !S_ISDIR(status.st_mode))
+        return rq_fail(error, "%s: exists, and is not a directory", staging->journal);
+    if (!open_journal_lock(staging, staging->journal, O_CREAT, error)) {
+        rmdir(staging->journal);
+        return false;
+    }
+    if ((flock(staging->journal_lock, LOCK_EX | LOCK_NB) == 0 &&
+         flock(staging->journal_lock, LOCK_SH | LOCK_NB) == 0) ||
+        errno != EWOULDBLOCK)
+        return true;
+    release(&staging->journal_lock);
+    return fail_taken(staging, error);
+}
+
+bool rq_staging_join(rq_staging *staging, const char *journal, rq_error *error) {
+    *staging = rq_staging_none();
+    if (!open_journal_lock(staging, journal, 0, error))
+        return rq_fail_in(error, "every rank must see the destination's file system");
+    flock(staging->journal_lock, LOCK_SH | LOCK_NB);
+    return true;
+}
+
+/* A run that died while it moved files in one by one left some of them in the destination. */
+static bool take_files_back(rq_staging *staging, rq_error *error) {
+    rq_arena *arena = &staging->arena;
+    const char *from = staging->destination;
+    rq_names moved, waiting;
+    if (!staging->inside)
+        return true;
+    if (!rq_list_directory(&moved, arena, from, error))
+        return false;
+    if (!rq_names_contain(&moved, RQ_PENDING_NAME))
+        return true;
+    bool ok = rq_destination_check(from, staging->force, error) &&
+              rq_list_directory(&waiting, arena, staging->path, error);
+    for (size_t i = 0; ok && i < moved.count; i++) {
+        const char *name = moved.names[i];
+        ok = rq_destination_ignores(name) || strcmp(name, RQ_PENDING_NAME) == 0 ||
+             rq_names_contain(&waiting, name) ||
+             move_file(arena, from, name, staging->path, name, error);
+    }
+    return ok;
+}
+
+bool rq_staging_claim(rq_staging *staging, rq_error *error) {
+    return make_directories(&staging->arena, staging->parent, error) &&
+           claim_journal(staging, error) && claim_folder(staging, error) &&
+           finish_earlier_move(staging, error) && take_files_back(staging, error);
 }
 
 static bool clear_destination(rq_staging *staging, const rq_observer *observer, rq_error *error) {
@@ -220,10 +312,11 @@ bool rq_staging_commit(rq_staging *staging, const rq_observer *observer, rq_erro
 
 bool rq_staging_begin_file(rq_staging *staging, const char *destination, uint64_t bytes_needed,
                            rq_error *error) {
-    *staging = (rq_staging){.lock = -1, .old_lock = -1};
+    *staging = rq_staging_none();
     return choose_paths(staging, destination, error) &&
            make_directories(&staging->arena, staging->parent, error) &&
-           claim_folder(staging, error) && empty_folder(&staging->arena, staging->path, error) &&
+           claim_folder(staging, error) &&
+           empty_folder(&staging->arena, staging->path, NULL, error) &&
            check_space(staging, bytes_needed, error);
 }
 
@@ -232,12 +325,25 @@ bool rq_staging_commit_file(rq_staging *staging, const char *name, rq_error *err
     return path && move(path, staging->destination, error) && rq_sync(staging->parent, error);
 }
 
+/* The journal goes last: while it is there, a rerun knows that it is one. */
+bool rq_staging_clear(rq_staging *staging, rq_error *error) {
+    const bool claimed = rq_staging_is_claimed(staging);
+    /* The earlier run may have moved the new model in, and died before it synced that. */
+    if (claimed && ((staging->interrupted &&
+                     !rq_sync(staging->inside ? staging->destination : staging->parent, error)) ||
+                    !remove_folder(&staging->arena, staging->path, error)))
+        return false;
+    if (!staging->journal || staging->journal_lock < 0)
+        return true;
+    release(&staging->journal_lock); /* NFS cannot remove a file that is open */
+    return remove_folder(&staging->arena, staging->journal, error);
+}
+
 void rq_staging_end(rq_staging *staging) {
-    if (staging->lock >= 0) {
-        remove_folder(&staging->arena, staging->path, &(rq_error){0});
-        close(staging->lock);
-    }
-    if (staging->old_lock >= 0)
-        close(staging->old_lock);
+    if (!staging->keep)
+        rq_staging_clear(staging, &(rq_error){0});
+    release(&staging->lock);
+    release(&staging->old_lock);
+    release(&staging->journal_lock);
     rq_arena_free(&staging->arena);
 }

@@ -15,9 +15,9 @@ packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson
 case $group in
 demo) ;;
 bench) packages+=(libcmocka-dev) ;;
-test) packages+=(libcmocka-dev strace chromium) ;;
+test) packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin) ;;
 fuzz) packages+=(libcmocka-dev clang libclang-rt-dev libomp-dev) ;;
-lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev) ;;
+lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev libopenmpi-dev) ;;
 esac
 
 missing=()

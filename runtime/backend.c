@@ -10,10 +10,7 @@ static const char *plugin_path(rq_arena *arena, rq_error *error) {
     const char *path = secure_getenv("REQUANT_CUDA_PLUGIN");
     if (path && *path)
         return path;
-    if (!(path = rq_path_resolve(arena, "/proc/self/exe", error)) ||
-        !(path = rq_path_parent(arena, path, error)) ||
-        !(path = rq_path_parent(arena, path, error)) ||
-        !(path = rq_path_join(arena, path, "lib/" RQ_PLUGIN_FILE, error)))
+    if (!(path = rq_path_of_plugin(arena, RQ_PLUGIN_FILE, error)))
         return NULL;
     if (rq_exists(path))
         return path;

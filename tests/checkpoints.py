@@ -66,6 +66,12 @@ def contents(directory):
     }
 
 
+def writings(*directories):
+    """The weight files in some directories. An entry changes if its file is written again."""
+    files = [path for directory in directories for path in directory.glob("*.safetensors")]
+    return {(path.name, path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
+
+
 def differing_files(before, after):
     return sorted(n for n in before.keys() | after.keys() if before.get(n, 0) != after.get(n, 0))
 

@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 
 BUILD = Path(os.environ.get("REQUANT_BUILD", "build")).resolve()
+# `make stress` runs in full the campaigns that the tests otherwise sample.
+STRESS = bool(os.environ.get("REQUANT_STRESS"))
 ISAS = ["scalar", "avx2", "avx512"]
 
 # A sanitizer's own exit code would pass for "a check failed".
@@ -25,6 +27,23 @@ def execute(command, *, code=0, env=None, **options):
     )
     assert code is None or result.returncode == code, result.stdout + result.stderr
     return result
+
+
+def start(command, env=None, **options):
+    """Like execute, but returns the running process."""
+    return subprocess.Popen(
+        [str(word) for word in command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        env=os.environ | SANITIZERS | OPENMP | (env or {}),
+        **options,
+    )
+
+
+def faulty_convert(fault, *arguments, **options):
+    """Runs requant-convert with a fault that tests/faults.c describes."""
+    return driver("faulty_convert", *arguments, env={"FAULT": fault}, **options)
 
 
 def tool_path(name):

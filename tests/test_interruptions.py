@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import UP, contents, convert, differing_files, gaussian, write_tensors
+from checkpoints import UP, contents, convert, differing_files, gaussian, write_tensors, writings
 from programs import execute, tool, tool_path
 
 from fixtures.tiny_models import write_model
@@ -51,6 +51,7 @@ class Conversion:
             shutil.copytree(self.old, self.destination)
         elif self.from_inside:
             self.destination.mkdir()
+        self.old_files = writings(self.destination)
 
     def run_with(self, *injections):
         """Returns the result, and whether the first injection took place."""
@@ -96,10 +97,13 @@ class Conversion:
     def assert_rerun_recovers(self, point):
         for manifest in self.destination.parent.rglob("manifest.json"):
             assert self.state(manifest.parent) != "broken", (point, manifest)
-        if self.state() == "new" and not self.old:
-            return
+        folders = [path for path in self.destination.parent.rglob("*") if path.is_dir()]
+        begun = writings(*folders) - self.old_files
+        # Once its journal is gone a run is over, and --force then means to convert again.
+        over = not any("journal" in path.name for path in folders)
         tool("convert", *self.arguments, cwd=self.cwd)
         assert self.state() == "new", point
+        assert (over and self.old) or len(begun - writings(self.destination)) <= 1, point
         self.assert_no_litter()
 
 
@@ -160,15 +164,15 @@ def test_disk_fills_up(conversion):
         late = "sync" in point or "standard output" in result.stderr
         allowed = [conversion.first_state] + ["new"] * late
         assert conversion.state() in allowed, point
-        conversion.assert_no_litter()
+        conversion.assert_rerun_recovers(point)
     assert failed > 10
 
 
 def test_failed_rename(conversion):
     outcomes = set()
-    for _, result in conversion.each_fault(["rename", "renameat", "renameat2"], "error=EIO"):
+    for point, result in conversion.each_fault(["rename", "renameat", "renameat2"], "error=EIO"):
         outcomes.add((result.returncode, conversion.state()))
-        conversion.assert_no_litter()
+        conversion.assert_rerun_recovers(point)
     assert outcomes == {(3, conversion.first_state)}
 
 

@@ -189,7 +189,7 @@ def test_packed_bytes_are_not_taken_for_weights(refuse, tmp_path, name, dtype):
 
 
 def test_destination_that_is_not_empty(refuse, source, converted):
-    refuse(source, "/converted", "--force", to=[converted])
+    refuse(source, "/converted", "--force", to=[converted, "--preset", "int4"])
 
 
 def test_force_replaces_only_what_we_wrote(refuse, source, converted, tmp_path):

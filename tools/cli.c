@@ -43,6 +43,17 @@ static bool print_help(const cli_tool *definition, const cli_option *const *tabl
     return true;
 }
 
+/* The leader speaks for all, except that a rank gives its own reason for failing. */
+static bool join_ranks(cli *tool, rq_error *error) {
+    if (!cli_ranks_join(&tool->ranks, error))
+        return false;
+    if (rq_team_leads(cli_team(&tool->ranks)))
+        return true;
+    tool->quiet = true;
+    tool->observer = (rq_observer){0};
+    return freopen("/dev/null", "w", stdout) || rq_fail_errno(error, "/dev/null", "open");
+}
+
 static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char **argv,
                           rq_error *error) {
     bool help = false, version = false;
@@ -83,7 +94,7 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
     tool->meter = (cli_meter){.tool = definition->name, .quiet = tool->quiet};
     tool->observer = cli_observer(&tool->meter);
     return rq_isa_check_environment(error) && check_device(tool->device, error) &&
-           definition->run(tool, error);
+           (!definition->spreads || join_ranks(tool, error)) && definition->run(tool, error);
 }
 
 static int complain(const cli_tool *definition, const rq_error *error) {
@@ -115,6 +126,8 @@ int cli_main(const cli_tool *definition, int argc, char **argv) {
     }
     if (!print_result(&tool, &error))
         code = complain(definition, &error);
+    if (code == RQ_OK || code == RQ_CHECK_FAILED)
+        cli_ranks_leave(&tool.ranks);
     rq_arena_free(&tool.arena);
     return code;
 }

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "runtime/backend.h"
 #include "tools/options.h"
+#include "tools/ranks.h"
 #include "tools/terminal.h"
 
 typedef struct cli {
@@ -14,6 +15,7 @@ typedef struct cli {
     rq_observer observer;
     cli_meter meter;
     rq_arena arena;
+    cli_ranks ranks;
 } cli;
 
 typedef struct cli_tool {
@@ -21,6 +23,7 @@ typedef struct cli_tool {
     size_t operand_count;
     const cli_option *options;
     bool takes_device;
+    bool spreads; /* over the ranks of mpirun */
     bool (*run)(cli *tool, rq_error *error);
 } cli_tool;
 

@@ -6,6 +6,7 @@
 #include "formats/destination.h"
 #include "tools/placement.h"
 #include "tools/ranking.h"
+#include "tools/stop.h"
 
 enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
 
@@ -43,11 +44,17 @@ static double bits_per_weight(const rq_plan *plan) {
     return 8 * (double)rq_plan_bytes(plan) / (double)rq_max(rq_plan_parameters(plan), 1);
 }
 
-static void summarize_as_json(rq_json_builder *json, const rq_plan *plan, double seconds) {
+static void summarize_as_json(rq_json_builder *json, const rq_plan *plan,
+                              const rq_conversion *conversion, double seconds) {
     rq_json_add_uint(json, json->root, "bytes", rq_plan_bytes(plan));
     rq_json_add_number(json, json->root, "bits_per_weight", bits_per_weight(plan));
     rq_json_add_number(json, json->root, "seconds", seconds);
     rq_json_add_bool(json, json->root, "dry_run", dry_run);
+    if (!dry_run) {
+        rq_json_add_uint(json, json->root, "file_bytes", conversion->file_bytes);
+        rq_json_add_uint(json, json->root, "resumed_files", conversion->resumed);
+        rq_json_add_bool(json, json->root, "was_finished", conversion->was_finished);
+    }
     cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const rq_listed_tensor *tensor = &plan->tensors[i];
@@ -60,7 +67,8 @@ static void summarize_as_json(rq_json_builder *json, const rq_plan *plan, double
     }
 }
 
-static void summarize_as_text(const rq_plan *plan, const char *destination, double seconds) {
+static void summarize_as_text(const rq_plan *plan, const rq_conversion *conversion,
+                              double seconds) {
     cli_ranking ranking = {0};
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const rq_listed_tensor *tensor = &plan->tensors[i];
@@ -72,10 +80,16 @@ static void summarize_as_text(const rq_plan *plan, const char *destination, doub
     }
     char outcome[64] = "nothing written";
     if (!dry_run)
-        snprintf(outcome, sizeof outcome, "in %.2f s", seconds);
-    cli_line(stdout, "%s: %s from %s, %.2f bits a weight, %s", destination,
+        snprintf(outcome, sizeof outcome, "%sin %.2f s",
+                 conversion->was_finished ? "already finished: checked " : "", seconds);
+    cli_line(stdout, "%s: %s from %s, %.2f bits a weight, %s", conversion->destination,
              rq_size_label(rq_plan_bytes(plan)).text,
              rq_size_label(rq_checkpoint_bytes(plan->source)).text, bits_per_weight(plan), outcome);
+    if (conversion->resumed)
+        cli_line(stdout, "resumed: %zu of %zu files were finished", conversion->resumed,
+                 plan->file_count);
+    if (recipe.compress && !dry_run)
+        cli_line(stdout, "compressed: %s in all", rq_size_label(conversion->file_bytes).text);
     cli_print_ranking(&ranking);
 }
 
@@ -102,15 +116,18 @@ static bool make_plan(cli *tool, const rq_checkpoint *source, rq_corpus *corpus,
         !rq_plan_make(plan, source, &recipe, observer, &tool->arena, error))
         return false;
     plan->corpus = corpus;
-    return !saved_path || rq_recipe_save(&recipe, saved_path, error);
+    return !saved_path || !rq_team_leads(cli_team(&tool->ranks)) ||
+           rq_recipe_save(&recipe, saved_path, error);
 }
 
 static bool convert_source(cli *tool, const rq_checkpoint *source, double started,
                            rq_error *error) {
     const char *destination = tool->operands[1];
-    /* Before a budget's measurements, which take a while. */
+    rq_conversion conversion = {destination, force, .team = cli_team(&tool->ranks)};
+    /* Before a budget's measurements, which take a while. A model may be this plan's own. */
+    const bool may_be_finished = !dry_run && !force && rq_destination_has_manifest(destination);
     if (!rq_destination_check_apart(destination, source, error) ||
-        !rq_destination_check(destination, force, error)) {
+        !(may_be_finished || rq_destination_check(destination, force, error))) {
         if (!dry_run)
             return false;
         rq_warn(&tool->observer, "%s", error->message);
@@ -118,14 +135,14 @@ static bool convert_source(cli *tool, const rq_checkpoint *source, double starte
     rq_corpus corpus;
     rq_plan plan;
     if (!make_plan(tool, source, text_path ? &corpus : NULL, &plan, error) ||
-        (!dry_run && !rq_convert(&plan, destination, force, &tool->observer, error)))
+        (!dry_run && !rq_convert(&plan, &conversion, &tool->observer, error)))
         return false;
 
     cli_meter_clear(&tool->meter);
     if (tool->wants_json)
-        summarize_as_json(&tool->json, &plan, rq_now() - started);
+        summarize_as_json(&tool->json, &plan, &conversion, rq_now() - started);
     else
-        summarize_as_text(&plan, destination, rq_now() - started);
+        summarize_as_text(&plan, &conversion, rq_now() - started);
     rq_checkpoint outline;
     return !vram || (rq_plan_outline(&plan, &outline, &tool->arena, error) &&
                      cli_show_placement(tool, &outline, vram, context, error));
@@ -142,6 +159,10 @@ static bool convert(cli *tool, rq_error *error) {
     if ((recipe_path && !rq_recipe_load(&recipe, recipe_path, &tool->arena, error)) ||
         !rq_recipe_parse(&recipe, &tool->arena, error))
         return false;
+    if (!dry_run && rq_team_leads(cli_team(&tool->ranks)))
+        cli_advise_on_stop("requant-convert",
+                           "stopped; run the same command again to go on from the finished files",
+                           tool->wants_json);
     rq_checkpoint *source = rq_checkpoint_open(tool->operands[0], error);
     const bool ok = source && convert_source(tool, source, started, error);
     rq_checkpoint_close(source);
@@ -158,6 +179,7 @@ int main(int argc, char **argv) {
                    "to :255), f32, f16, bf16 and keep.",
         .operand_count = 2,
         .options = options,
+        .spreads = true,
         .run = convert,
     };
     return cli_main(&definition, argc, argv);

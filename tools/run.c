@@ -13,7 +13,7 @@ enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
 
 static const char *prompt, *token_list, *system_prompt, *tokenizer_path, *logits_path,
     *experts_path;
-static bool raw, bench;
+static bool no_verify, raw, bench;
 static uint64_t max_tokens = 256, top_k, seed, context, ram, vram;
 static double temperature, top_p = 1;
 
@@ -37,6 +37,7 @@ static const cli_option options[] = {
     {"tokenizer", "DIR", "take the tokenizer and chat template from here", .text = &tokenizer_path},
     {"logits", "X.npy", "write the prompt's logits as f32 [tokens, vocabulary]",
      .text = &logits_path},
+    {"no-verify", NULL, "do not check the hashes of the weights as they load", .flag = &no_verify},
     {"bench", NULL, "time a 512-token prefill and 128 decoded tokens", .flag = &bench},
     {0},
 };
@@ -222,14 +223,20 @@ static void summarize(struct session *session) {
         cli_note(session->tool, "%s", rates);
 }
 
+static rq_checkpoint *open_weights(const char *path, rq_error *error) {
+    rq_checkpoint *checkpoint = rq_checkpoint_open(path, error);
+    for (size_t i = 0; checkpoint && no_verify && i < checkpoint->tensor_count; i++)
+        checkpoint->tensors[i].xxh3 = NULL;
+    return checkpoint;
+}
+
 static bool run_session(struct session *session, rq_error *error) {
     cli *tool = session->tool;
-    if (!check_usage(error) ||
-        !(session->checkpoint = rq_checkpoint_open(tool->operands[0], error)) ||
+    if (!check_usage(error) || !(session->checkpoint = open_weights(tool->operands[0], error)) ||
         !(session->model = rq_model_open(session->checkpoint, context, error)) ||
         (!bench && !prepare_prompt(session, error)))
         return false;
-    if (experts_path && !((session->experts = rq_checkpoint_open(experts_path, error)) &&
+    if (experts_path && !((session->experts = open_weights(experts_path, error)) &&
                           rq_model_take_experts(session->model, session->experts, error)))
         return false;
     session->model->memory = ram;

@@ -56,7 +56,7 @@ static bool run_checks(cli *tool, struct findings *found, rq_error *error) {
     const bool in_floats = strcmp(tool->device, "auto") == 0;
     if (text_path)
         found->backend = &rq_reference_backend;
-    if ((check_kernels || (text_path && !in_floats)) &&
+    if ((check_kernels || (text_path && !in_floats)) && rq_team_leads(report->team) &&
         !(found->backend = cli_backend(tool, error)))
         return false;
     if (!rq_verify_files(report, tool->operands[0], observer, error))
@@ -65,12 +65,14 @@ static bool run_checks(cli *tool, struct findings *found, rq_error *error) {
         return true; /* damaged files are not parsed */
     if (!(found->model = rq_checkpoint_open(tool->operands[0], error)))
         return false;
-    if (source_path && !(rq_require_intact(source_path, observer, error) &&
+    if (source_path && !(rq_team_require_intact(report->team, source_path, observer, error) &&
                          (found->source = rq_checkpoint_open(source_path, error))))
         return false;
     if ((found->source || !report->file_count) &&
         !rq_verify_tensors(report, found->model, found->source, observer, error))
         return false;
+    if (!rq_team_leads(report->team))
+        return true;
     const rq_text_check text = {text_path, max_tokens ? max_tokens : SIZE_MAX, skip, context,
                                 in_floats ? &rq_reference_backend : found->backend};
     return (!text_path ||
@@ -82,8 +84,10 @@ static bool run_checks(cli *tool, struct findings *found, rq_error *error) {
 }
 
 static bool verify(cli *tool, rq_error *error) {
-    struct findings found = {.backend = &rq_cpu_backend};
+    struct findings found = {{.team = cli_team(&tool->ranks)}, .backend = &rq_cpu_backend};
     rq_report *report = &found.report;
+    const bool leads = rq_team_leads(report->team);
+    page_path = leads ? page_path : NULL;
     rq_output page = {0};
     bool ok = check_usage(error) && (!page_path || rq_output_begin(&page, page_path, error)) &&
               run_checks(tool, &found, error);
@@ -99,7 +103,7 @@ static bool verify(cli *tool, rq_error *error) {
     } else if (ok) {
         cli_print_summary(report, found.model, found.source, found.backend->name);
     }
-    if (ok && failures) {
+    if (ok && failures && leads) {
         rq_error_set(error, RQ_CHECK_FAILED, "%zu failed check%s: %s%s", failures,
                      failures > 1 ? "s" : "", report->failures[0].message,
                      failures > 1 ? "; and more" : "");
@@ -120,6 +124,7 @@ int main(int argc, char **argv) {
         .operand_count = 1,
         .options = options,
         .takes_device = true,
+        .spreads = true,
         .run = verify,
     };
     return cli_main(&definition, argc, argv);

@@ -17,6 +17,8 @@ struct job {
     rq_manifest manifest;
     rq_chunk_cache *cache; /* of a compressed model */
     rq_progress progress;
+    size_t first; /* of this member's files */
+    bool *faulty; /* by file */
 };
 
 struct hashes {
@@ -86,6 +88,7 @@ static bool compare_hashes(struct job *job, const rq_listed_file *listed, const 
                            const struct hashes *hashes, rq_error *error) {
     size_t count, damaged = 0;
     const rq_listed_tensor *tensors = rq_manifest_tensors_in(&job->manifest, listed->name, &count);
+    bool *faulty = &job->faulty[listed - job->manifest.files];
     rq_failure failure = {.check = "hash", .file = listed->name};
     for (size_t i = 0; i < count; i++) {
         if (!is_damaged(job, &tensors[i], hashes))
@@ -97,7 +100,8 @@ static bool compare_hashes(struct job *job, const rq_listed_file *listed, const 
                                failure.tensor))
             return false;
     }
-    return damaged || hashes->whole == listed->xxh3 ||
+    *faulty = damaged || hashes->whole != listed->xxh3;
+    return damaged || !*faulty ||
            rq_report_failure(job->report, failure, error,
                              "%s: damaged: its hash is not the manifest's", path);
 }
@@ -109,6 +113,7 @@ static bool check_file(struct job *job, const rq_listed_file *listed, struct has
     rq_error cause;
     if (!path)
         return false;
+    job->faulty[listed - job->manifest.files] = true; /* until its hashes match */
     if (!rq_file_stat(&file, path, &cause))
         return rq_report_failure(job->report,
                                  (rq_failure){.check = "missing", .file = listed->name}, error,
@@ -127,13 +132,39 @@ static bool check_file(struct job *job, const rq_listed_file *listed, struct has
            compare_hashes(job, listed, path, hashes, error);
 }
 
-static bool check_file_at(void *context, size_t index, rq_error *error) {
-    struct job *job = context;
+static bool check_file_at(struct job *job, size_t index, rq_error *error) {
     rq_arena arena = {0};
     struct hashes hashes = {.arena = &arena};
     const bool ok = check_file(job, &job->manifest.files[index], &hashes, &arena, error);
     rq_safetensors_free(&hashes.header);
     rq_arena_free(&arena);
+    return ok;
+}
+
+static bool check_own_file(void *context, size_t index, rq_error *error) {
+    struct job *job = context;
+    return check_file_at(job, job->first + index, error);
+}
+
+static uint64_t listed_bytes(const void *manifest, size_t file) {
+    return ((const rq_manifest *)manifest)->files[file].bytes;
+}
+
+/* Damage is rare, so each member looks for itself at what another has found. */
+static bool check_files(struct job *job, const rq_observer *observer, rq_error *error) {
+    const rq_team *team = job->report->team;
+    const size_t count = job->manifest.file_count;
+    const rq_portion own = rq_team_portion(team, count, listed_bytes, &job->manifest);
+    job->first = own.first;
+    job->progress = rq_progress_begin(observer, "hashing", own.weight);
+    bool ok = (job->faulty = rq_arena_alloc(&job->report->arena, count, sizeof(bool), error)) &&
+              rq_parallel_for(own.end - own.first, check_own_file, job, error) &&
+              rq_team_merge(team, job->faulty, count * sizeof(bool), error);
+    for (size_t i = 0; ok && i < count; i++)
+        if (job->faulty[i] && (i < own.first || i >= own.end))
+            ok = check_file_at(job, i, error) &&
+                 (job->faulty[i] || rq_fail(error, "%s: %s reads differently on two ranks",
+                                            job->directory, job->manifest.files[i].name));
     return ok;
 }
 
@@ -151,15 +182,16 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
     if (job.manifest.compressed && !(job.cache = rq_chunk_cache_make(&report->arena, error)))
         return false;
     report->file_count = job.manifest.file_count;
-    uint64_t total = 0;
-    for (size_t i = 0; i < report->file_count; i++)
-        total += job.manifest.files[i].bytes;
-    job.progress = rq_progress_begin(observer, "hashing", total);
-    return rq_parallel_for(report->file_count, check_file_at, &job, error);
+    return check_files(&job, observer, error);
 }
 
 bool rq_require_intact(const char *path, const rq_observer *observer, rq_error *error) {
-    rq_report report = {0};
+    return rq_team_require_intact(NULL, path, observer, error);
+}
+
+bool rq_team_require_intact(const rq_team *team, const char *path, const rq_observer *observer,
+                            rq_error *error) {
+    rq_report report = {.team = team};
     bool ok = rq_verify_files(&report, path, observer, error);
     rq_report_sort(&report);
     if (ok && report.failure_count)

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/arena.h"
+#include "base/team.h"
 #include "base/text.h"
 #include "formats/checkpoint.h"
 #include "quant/stats.h"
@@ -83,7 +84,8 @@ typedef struct rq_model_error {
 /* Starts zeroed. Release it with rq_arena_free. */
 typedef struct rq_report {
     rq_arena arena;
-    size_t file_count; /* whose hashes were checked */
+    const rq_team *team; /* shares out the files and the tensors; each member gets all findings */
+    size_t file_count;   /* whose hashes were checked */
     rq_failure *failures;
     size_t failure_count;
     rq_tensor_error *tensors; /* in the model's order */

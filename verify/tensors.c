@@ -6,24 +6,33 @@
 #include "base/parallel.h"
 #include "formats/names.h"
 
+/* What members of a team tell each other of a tensor. */
+struct measurement {
+    rq_stats stats, worst;
+    size_t worst_expert;
+    bool differs; /* in integers */
+};
+
 struct job {
     rq_report *report;
     const rq_checkpoint *source;
     rq_progress progress;
+    size_t first; /* of this member's tensors */
+    struct measurement *measurements;
 };
 
 static rq_failure failure_of(const char *check, const rq_tensor *tensor) {
     return (rq_failure){check, rq_path_name(rq_tensor_path(tensor)), .tensor = tensor->name};
 }
 
-static void keep_worst(rq_tensor_error *entry, size_t expert, const rq_stats *stats) {
-    if (!expert || rq_largest_first(-rq_sqnr_db(stats), -rq_sqnr_db(&entry->worst)) < 0) {
-        entry->worst_expert = expert;
-        entry->worst = *stats;
+static void keep_worst(struct measurement *found, size_t expert, const rq_stats *stats) {
+    if (!expert || rq_largest_first(-rq_sqnr_db(stats), -rq_sqnr_db(&found->worst)) < 0) {
+        found->worst_expert = expert;
+        found->worst = *stats;
     }
 }
 
-static bool measure(rq_tensor_error *entry, rq_error *error) {
+static bool measure(const rq_tensor_error *entry, struct measurement *found, rq_error *error) {
     const rq_tensor *const pair[] = {entry->original, entry->tensor};
     const rq_tiling tiling = rq_tiling_of(&pair[0]->shape, pair[0]->encoding, pair[1]->encoding);
     const size_t strip_rows = rq_min(rq_strip_rows(rq_plain_encoding(RQ_F32)), tiling.matrix_rows);
@@ -46,10 +55,10 @@ static bool measure(rq_tensor_error *entry, rq_error *error) {
             }
             rq_measure(&band_stats, values[0].data, values[1].data, strip.rows, strip.cols, isa);
         }
-        rq_stats_add(&entry->stats, &band_stats);
+        rq_stats_add(&found->stats, &band_stats);
         rq_stats_add(&matrix_stats, &band_stats);
         if (window.first_row + window.rows == window.matrix_rows) {
-            keep_worst(entry, window.matrix, &matrix_stats);
+            keep_worst(found, window.matrix, &matrix_stats);
             matrix_stats = (rq_stats){0};
         }
     }
@@ -63,19 +72,29 @@ static bool measure(rq_tensor_error *entry, rq_error *error) {
 /* Floats cannot compare large integers or the infinities of a mask, so bytes settle those. */
 static bool compare_tensor(void *context, size_t index, rq_error *error) {
     struct job *job = context;
-    rq_tensor_error *entry = &job->report->tensors[index];
-    rq_stats *stats = &entry->stats;
+    const rq_tensor_error *entry = &job->report->tensors[job->first + index];
+    struct measurement *found = &job->measurements[job->first + index];
     const rq_tensor *tensor = entry->tensor, *original = entry->original;
     const bool real = rq_encoding_is_real(tensor->encoding);
     bool identical = false;
     if ((!real || rq_may_be_infinite(tensor)) &&
         !rq_tensors_identical(original, tensor, &identical, error))
         return false;
-    if (!identical && !measure(entry, error))
+    if (!identical && !measure(entry, found, error))
         return false;
     rq_progress_add(&job->progress, rq_tensor_bytes(tensor));
+    found->differs = !real && !identical && rq_encoding_equal(original->encoding, tensor->encoding);
+    return true;
+}
 
-    if (!real && !identical && rq_encoding_equal(original->encoding, tensor->encoding)) {
+static bool judge(struct job *job, rq_tensor_error *entry, const struct measurement *found,
+                  rq_error *error) {
+    const rq_tensor *tensor = entry->tensor;
+    rq_stats *stats = &entry->stats;
+    *stats = found->stats;
+    entry->worst = found->worst;
+    entry->worst_expert = found->worst_expert;
+    if (found->differs) {
         stats->noise = NAN;
         return rq_report_failure(job->report, failure_of("values", tensor), error,
                                  "%s holds other values than the source's", tensor->name);
@@ -113,6 +132,25 @@ static bool find_missing(rq_report *report, const rq_checkpoint *model, const rq
     return true;
 }
 
+static uint64_t tensor_bytes(const void *entries, size_t index) {
+    return rq_tensor_bytes(((const rq_tensor_error *)entries)[index].tensor);
+}
+
+static bool compare_tensors(rq_report *report, const rq_checkpoint *source,
+                            const rq_observer *observer, rq_error *error) {
+    const size_t count = report->tensor_count;
+    const rq_portion own = rq_team_portion(report->team, count, tensor_bytes, report->tensors);
+    struct job job = {
+        report, source, rq_progress_begin(observer, source ? "comparing" : "scanning", own.weight),
+        own.first, rq_arena_alloc(&report->arena, count, sizeof *job.measurements, error)};
+    bool ok =
+        job.measurements && rq_parallel_for(own.end - own.first, compare_tensor, &job, error) &&
+        rq_team_merge(report->team, job.measurements, count * sizeof *job.measurements, error);
+    for (size_t i = 0; ok && i < count; i++)
+        ok = judge(&job, &report->tensors[i], &job.measurements[i], error);
+    return ok;
+}
+
 bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
                        const rq_observer *observer, rq_error *error) {
     report->tensors =
@@ -120,11 +158,7 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
     bool ok = report->tensors && (!source || find_missing(report, model, source, error));
     for (size_t i = 0; ok && i < model->tensor_count; i++)
         ok = pair_up(report, &model->tensors[i], source, error);
-
-    struct job job = {
-        report, source,
-        rq_progress_begin(observer, source ? "comparing" : "scanning", rq_checkpoint_bytes(model))};
-    ok = ok && rq_parallel_for(report->tensor_count, compare_tensor, &job, error);
+    ok = ok && compare_tensors(report, source, observer, error);
     if (!source)
         report->tensor_count = 0;
     return ok;

@@ -258,6 +258,36 @@ bool rq_calibrator_prepare(rq_calibrator *self, const rq_planned_file *file, rq_
     return true;
 }
 
+/* The streams must come out as they do from calibrate_layer, bit for bit. */
+static bool replay_layer(rq_calibrator *self, const rq_checkpoint *written, rq_error *error) {
+    rq_model *teacher = self->models[TEACHER], *runner = self->models[RUNNER];
+    const rq_layer *layer = &teacher->weights.layers[self->layers_done];
+    for (size_t i = layer->first_slot; i < layer->first_slot + layer->slot_count; i++) {
+        const rq_tensor *source = teacher->weights.slots[i].tensor;
+        const rq_tensor *result = rq_checkpoint_find_logical(written, source->name);
+        const size_t place = self->planned[source - self->plan->source->tensors];
+        const bool drafted =
+            result && !self->plan->origins[place].kept && result->encoding.codec != &rq_plain;
+        self->drafts[i] = (rq_draft){.source = source, .result = drafted ? result : source};
+    }
+    bool ok = rq_model_load_layer(teacher, self->layers_done, error) &&
+              load_drafts(self, runner, NULL, error);
+    for (rq_blocks block = RQ_FIRST_BLOCK; ok && block <= RQ_SECOND_BLOCK; block++)
+        ok = advance(self, teacher, self->exact, block, error) &&
+             advance(self, runner, self->rounded, block, error);
+    return ok;
+}
+
+bool rq_calibrator_replay(rq_calibrator *self, const rq_checkpoint *written,
+                          const rq_planned_file *next, rq_error *error) {
+    const size_t layers = self->models[TEACHER]->architecture.layers;
+    const size_t wanted = next->layer < 0 ? layers : rq_min((size_t)next->layer, layers);
+    for (; self->layers_done < wanted; self->layers_done++)
+        if (!replay_layer(self, written, error))
+            return false;
+    return true;
+}
+
 static bool start(rq_calibrator *self, rq_error *error) {
     const rq_plan *plan = self->plan;
     const size_t tokens = self->corpus->tokens.count;

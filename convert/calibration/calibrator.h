@@ -13,6 +13,10 @@ rq_calibrator *rq_calibrator_open(const rq_plan *plan, const rq_corpus *corpus,
 /* Takes NULL. */
 void rq_calibrator_close(rq_calibrator *calibrator);
 
+/* Takes the text through the layers before `next`'s, which an earlier run has `written`. */
+bool rq_calibrator_replay(rq_calibrator *calibrator, const rq_checkpoint *written,
+                          const rq_planned_file *next, rq_error *error);
+
 /* Gives the file's origins their results, which last until another layer's file is prepared. The
  * layers' files must come in order, and the globals after them. */
 bool rq_calibrator_prepare(rq_calibrator *calibrator, const rq_planned_file *file, rq_error *error);

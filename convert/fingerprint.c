@@ -1,0 +1,76 @@
+#include "convert/fingerprint.h"
+
+#include <stdatomic.h>
+
+#include "base/hash.h"
+#include "base/parallel.h"
+
+uint64_t rq_band_fingerprint(const rq_band *band, const rq_window *window) {
+    uint64_t hashes[RQ_MAX_PARTS + 1] = {rq_window_start(window)};
+    for (int part = 0; part < rq_part_count(band->encoding); part++)
+        hashes[part + 1] = XXH3_64bits(band->parts[part], rq_band_part_bytes(band, part));
+    return XXH3_64bits(hashes, sizeof hashes);
+}
+
+uint64_t rq_plan_fingerprint(const rq_plan *plan, size_t first, size_t count) {
+    uint64_t sum = 0;
+    for (size_t i = first; i < first + count; i++)
+        sum += rq_hash_text(plan->origins[i].fingerprint, plan->tensors[i].name);
+    return sum;
+}
+
+struct reading {
+    const rq_origin *origins;
+    const rq_listed_tensor *tensors;
+    rq_progress *progress;
+    _Atomic uint64_t sum;
+};
+
+static bool read_tensor(void *context, size_t index, rq_error *error) {
+    struct reading *reading = context;
+    const rq_tensor *tensor = reading->origins[index].tensor;
+    const rq_tiling tiling =
+        rq_tiling_of(&tensor->shape, tensor->encoding, reading->tensors[index].encoding);
+    rq_scratch scratch = {0};
+    uint64_t sum = 0;
+    bool ok = true;
+    for (size_t i = 0; ok && i < tiling.count; i++) {
+        const rq_window window = rq_tiling_window(&tiling, i);
+        rq_band band;
+        ok = rq_read_band(tensor, &window, &scratch, &band, error);
+        sum += ok ? rq_band_fingerprint(&band, &window) : 0;
+    }
+    free(scratch.data);
+    reading->sum += rq_hash_text(sum, tensor->name);
+    rq_progress_add(reading->progress, rq_tensor_bytes(tensor));
+    return ok;
+}
+
+bool rq_source_fingerprint(const rq_plan *plan, size_t first, size_t count, rq_progress *progress,
+                           uint64_t *fingerprint, rq_error *error) {
+    struct reading reading = {plan->origins + first, plan->tensors + first, progress, 0};
+    const bool ok = rq_parallel_for(count, read_tensor, &reading, error);
+    *fingerprint = reading.sum;
+    return ok;
+}
+
+/* The time of the last change of status, unlike that of the last write, cannot be set back. */
+bool rq_source_stamp(const rq_checkpoint *source, uint64_t *stamp, rq_error *error) {
+    rq_arena arena = {0};
+    rq_names listing;
+    const char *own_path = rq_path_resolve(&arena, source->path, error);
+    bool ok = own_path && rq_list_directory(&listing, &arena, source->directory, error);
+    *stamp = ok ? rq_hash_text(0, own_path) : 0;
+    for (size_t i = 0; ok && i < listing.count; i++) {
+        const char *path = rq_path_join(&arena, source->directory, listing.names[i], error);
+        struct stat status;
+        ok = path;
+        if (!ok || stat(path, &status) != 0 || !S_ISREG(status.st_mode))
+            continue;
+        const int64_t facts[] = {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                                 status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
+        *stamp = XXH3_64bits_withSeed(facts, sizeof facts, rq_hash_text(*stamp, listing.names[i]));
+    }
+    rq_arena_free(&arena);
+    return ok;
+}

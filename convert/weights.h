@@ -1,0 +1,7 @@
+/* Writes this process's portion of the files that a journal lacks. */
+#pragma once
+
+#include "convert/journal.h"
+
+/* Each is recorded as it is finished, and all are synced on return. */
+bool rq_write_weights(rq_journal *journal, const rq_observer *observer, rq_error *error);

@@ -1,0 +1,68 @@
+"""A failure at any call of our own gives exit 3 and the reason, and loses nothing.
+
+The sanitizer pass also shows that nothing leaks.
+"""
+
+import random
+import re
+import shutil
+
+import pytest
+from checkpoints import contents, convert, gaussian, update_json, write_tensors, writings
+from programs import STRESS, faulty_convert
+
+REASONS = {
+    "allocation": "out of memory",
+    "write": "No space left on device",
+    "sync": "Input/output error",
+    "rename": "Input/output error",
+    "folder": "Input/output error",
+}
+
+
+@pytest.mark.parametrize("kind", REASONS)
+@pytest.mark.parametrize("scenario", ["fresh", "force", "resume"])
+def test_each_call_fails_in_turn(tmp_path, scenario, kind):
+    tensors = {f"model.layers.{layer}.mlp.up_proj.weight": gaussian(3, 40) for layer in (0, 1)}
+    source = write_tensors(tmp_path / "source", tensors)
+    update_json(source / "config.json", model_type="llama")
+    start, parent = tmp_path / "start", tmp_path / "parent"
+    model, partial = parent / "model", parent / ".model.requant-partial"
+    options = ["--threads", 1] + ["--compress", "--force"] * (scenario == "force")
+    new = contents(convert(source, tmp_path / "new", *options))
+
+    start.mkdir()
+    old = None
+    if scenario == "force":
+        old = contents(convert(source, start / "model", "--preset", "fp8"))
+    if scenario == "resume":
+        faulty_convert("sync 2 9", source, start / "model", code=-9)
+
+    def run(call):
+        shutil.rmtree(parent, ignore_errors=True)
+        shutil.copytree(start, parent)
+        earlier = writings(model), writings(partial)
+        return faulty_convert(f"{kind} {call}", source, model, *options, code=None), *earlier
+
+    count = int(re.search(r"\((\d+) calls\)", run(0)[0].stderr)[1])
+    calls = range(1, count + 1)
+    if not STRESS:
+        calls = random.Random(0).sample(calls, min(count, 12 if kind == "allocation" else 2))
+    assert calls
+    for call in calls:
+        result, old_files, finished = run(call)
+        context = call, result.stderr
+        assert "(injected)" in result.stderr, context
+        assert result.returncode == 3, context
+        assert REASONS[kind] in result.stderr, context
+        found = contents(model) if model.exists() else None
+        assert found in (old, new), context
+        # Only the file whose sync failed is given up.
+        begun = writings(model, partial) - old_files
+        assert len(finished - begun) <= (kind == "sync"), context
+        over = found == new and len(list(parent.iterdir())) == 1
+        convert(source, model, *options)
+        assert contents(model) == new, context
+        assert over or len(begun - writings(model)) <= 1, context
+        assert list(parent.iterdir()) == [model], context
+    print(f"{scenario}: {len(calls)} of {count} calls of the kind {kind}")
