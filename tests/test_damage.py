@@ -1,9 +1,11 @@
 """Damage to a converted model is found, and named."""
 
+import re
+
 import decoder
 import pytest
 import xxhash
-from checkpoints import UP, convert, split_safetensors
+from checkpoints import UP, convert, gaussian, split_safetensors, write_tensors
 from programs import tool, tool_json
 
 from fixtures.tiny_models import write_json
@@ -102,3 +104,49 @@ def test_damaged_manifest_is_bad_input(converted):
     manifest = converted / "manifest.json"
     manifest.write_bytes(manifest.read_bytes()[:500])
     assert "manifest.json" in tool_json("verify", converted, code=3)["error"]
+
+
+@pytest.mark.parametrize("options", [[], ["--compress"]], ids=str)
+def test_changed_manifest_never_gives_other_values(tmp_path, options):
+    """Each change keeps the size of every part, so only the files' own descriptions show it."""
+    encodings = {"a": "int4:g32", "b": "int4:g64", "c": "unary:15", "d": "f16", "e": "bf16"}
+    tensors = {f"{name}_proj.weight": gaussian(4, 8, seed=ord(name)) for name in encodings}
+    rules = [word for n, e in encodings.items() for word in ("--rule", f"{n}_proj.weight={e}")]
+    model = convert(write_tensors(tmp_path / "in", tensors), tmp_path / "out", *rules, *options)
+    original = (model / "manifest.json").read_text()
+    changes = [
+        ("int4:g32", "int4:g64"),
+        ("unary:15", "unary:7"),
+        ('"f16"', '"bf16"'),
+        ("[4, 8]", "[4, 7]"),
+        ("[4, 8]", "[8, 4]"),
+        ("[4, 8]", "[1, 4, 8]"),
+        ("a_proj", "x_proj"),
+        ("a_proj", "b_proj"),
+        ('["zlib"]', "[]") if options else ("[]", '["zlib"]'),
+    ]
+    for old, new in changes:
+        for found in re.finditer(re.escape(old), original):
+            changed = original[: found.start()] + new + original[found.end() :]
+            (model / "manifest.json").write_text(changed)
+            in_a_rule = original.index('"recipe"') < found.start() < original.index('"files"')
+            tool("inspect", model, code=0 if in_a_rule else 3)
+        assert old in original
+
+
+def test_manifest_names_no_file_outside(converted):
+    original = decoder.load_manifest(converted)
+    for name in ("../source/config.json", str(converted / "config.json"), "..", ""):
+        files = original["files"] | {name: original["files"]["config.json"]}
+        write_json(converted / "manifest.json", original | {"files": files})
+        for program in ("inspect", "verify"):
+            assert "not inside the directory" in tool(program, converted, code=3).stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_run_checks_hashes_unless_told_not_to(converted, device):
+    header, start = split_safetensors(converted / LAYER)
+    flip(converted / LAYER, start + header[f"{UP}.q8"]["data_offsets"][0])
+    arguments = ["run", converted, "--tokens", "1", "-n", 1, "--device", device]
+    assert UP in tool(*arguments, code=3).stderr
+    assert len(tool_json(*arguments, "--no-verify")["tokens"]) == 1

@@ -49,6 +49,7 @@ def test_each_call_fails_in_turn(tmp_path, scenario, kind):
     if not STRESS:
         calls = random.Random(0).sample(calls, min(count, 12 if kind == "allocation" else 2))
     assert calls
+    seen = []
     for call in calls:
         result, old_files, finished = run(call)
         context = call, result.stderr
@@ -60,6 +61,9 @@ def test_each_call_fails_in_turn(tmp_path, scenario, kind):
         # Only the file whose sync failed is given up.
         begun = writings(model, partial) - old_files
         assert len(finished - begun) <= (kind == "sync"), context
+        if contents(parent) in seen:
+            continue
+        seen.append(contents(parent))
         over = found == new and len(list(parent.iterdir())) == 1
         convert(source, model, *options)
         assert contents(model) == new, context

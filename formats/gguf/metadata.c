@@ -106,6 +106,10 @@ static bool take_items(rq_cursor *cursor, rq_gguf_value *value, rq_arena *arena,
     if (value->kind == RQ_GGUF_ARRAY)
         return rq_fail(error, "arrays of arrays are not supported");
     if (value->kind == RQ_GGUF_STRING) {
+        /* A count that their lengths alone rule out is refused without a walk. */
+        if (!skip(cursor, value->count, item_bytes[RQ_GGUF_STRING], error))
+            return false;
+        cursor->at = value->offset;
         for (uint64_t i = 0; i < value->count; i++)
             if (!take_string(cursor, value->is_array ? NULL : &value->text, arena, error))
                 return false;
