@@ -21,7 +21,10 @@ static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_erro
         return false;
     if (converted)
         return rq_directory_read(checkpoint, converted, error);
-    if (rq_gguf_recognizes(path))
+    bool is_gguf;
+    if (!rq_gguf_recognize(path, &is_gguf, error))
+        return false;
+    if (is_gguf)
         return rq_gguf_read(checkpoint, error);
     /* A reader that knows the source names its format. */
     static bool (*const readers[])(rq_checkpoint *, rq_error *) = {

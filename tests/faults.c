@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/types.h>
+#include <unistd.h>
 #include <zlib.h>
 
 static const char *fault = "";
@@ -54,7 +54,8 @@ WRAP("sync", EIO, -1, int, fsync, (int fd), (fd))
 WRAP("rename", EIO, -1, int, rename, (const char *from, const char *to), (from, to))
 WRAP("rename", EIO, -1, int, renameat2,
      (int a, const char *from, int b, const char *to, unsigned flags), (a, from, b, to, flags))
-WRAP("folder", EIO, -1, int, mkdir, (const char *path, mode_t mode), (path, mode))
+WRAP(access(path, F_OK) ? "folder" : "needless", EIO, -1, int, mkdir,
+     (const char *path, mode_t mode), (path, mode))
 WRAP("folder", EIO, -1, int, remove, (const char *path), (path))
 WRAP("folder", EIO, -1, int, rmdir, (const char *path), (path))
 /* clang-format on */

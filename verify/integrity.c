@@ -1,5 +1,6 @@
 #include "verify/integrity.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -60,21 +61,20 @@ static bool hash_file(struct hashes *hashes, const rq_file *file, rq_progress *p
     return ok;
 }
 
-static bool is_damaged_once_inflated(const rq_listed_tensor *listed, const struct hashes *hashes,
-                                     rq_chunk_cache *cache) {
+/* The file has just been read, so a failure is either damage or a lack of memory. */
+static bool check_inflated(const rq_listed_tensor *listed, const struct hashes *hashes,
+                           rq_chunk_cache *cache, bool *damaged, rq_error *error) {
     rq_tensor tensor = {listed->name, listed->shape, listed->encoding, .xxh3 = listed->xxh3};
-    rq_error ignored;
-    return hashes->header.count &&
-           rq_chunks_attach(&tensor, &hashes->header, &hashes->file, cache, hashes->arena,
-                            &ignored) &&
-           !rq_check_tensor(&tensor, &ignored);
+    errno = 0;
+    *damaged =
+        hashes->header.count &&
+        rq_chunks_attach(&tensor, &hashes->header, &hashes->file, cache, hashes->arena, error) &&
+        !rq_check_tensor(&tensor, error);
+    return errno != ENOMEM || rq_fail_memory(error);
 }
 
 /* A part that the header lacks is left to the file's hash, or to the directory's reader. */
-static bool is_damaged(const struct job *job, const rq_listed_tensor *tensor,
-                       const struct hashes *hashes) {
-    if (job->cache)
-        return is_damaged_once_inflated(tensor, hashes, job->cache);
+static bool is_damaged(const rq_listed_tensor *tensor, const struct hashes *hashes) {
     for (int part = 0; hashes->header.count && part < rq_part_count(tensor->encoding); part++) {
         const char *suffix = rq_part_of(tensor->encoding, part, 0).suffix;
         const rq_entry *entry = rq_safetensors_find(&hashes->header, tensor->name, suffix);
@@ -91,7 +91,10 @@ static bool compare_hashes(struct job *job, const rq_listed_file *listed, const 
     bool *faulty = &job->faulty[listed - job->manifest.files];
     rq_failure failure = {.check = "hash", .file = listed->name};
     for (size_t i = 0; i < count; i++) {
-        if (!is_damaged(job, &tensors[i], hashes))
+        bool differs = !job->cache && is_damaged(&tensors[i], hashes);
+        if (job->cache && !check_inflated(&tensors[i], hashes, job->cache, &differs, error))
+            return false;
+        if (!differs)
             continue;
         damaged++;
         failure.tensor = tensors[i].name;

@@ -4,7 +4,7 @@
 #include "formats/checkpoint.h"
 
 /* A file by its name or its first bytes, or a directory with GGUF files and no safetensors. */
-bool rq_gguf_recognizes(const char *path);
+bool rq_gguf_recognize(const char *path, bool *recognized, rq_error *error);
 
 /* Fills in a checkpoint from its `path`. */
 bool rq_gguf_read(rq_checkpoint *checkpoint, rq_error *error);

@@ -14,19 +14,22 @@ static bool is_gguf_name(const char *name) {
     return fnmatch("*.gguf", name, FNM_PERIOD | FNM_CASEFOLD) == 0;
 }
 
-bool rq_gguf_recognizes(const char *path) {
-    if (!rq_is_directory(path))
-        return is_gguf_name(rq_path_name(path)) || rq_gguf_has_magic(path);
+bool rq_gguf_recognize(const char *path, bool *recognized, rq_error *error) {
+    if (!rq_is_directory(path)) {
+        *recognized = is_gguf_name(rq_path_name(path)) || rq_gguf_has_magic(path);
+        return true;
+    }
     rq_arena arena = {0};
     rq_names listing = {0};
     bool gguf = false, safetensors = false;
-    if (rq_list_directory(&listing, &arena, path, &(rq_error){0}))
-        for (size_t i = 0; i < listing.count; i++) {
-            gguf |= is_gguf_name(listing.names[i]);
-            safetensors |= fnmatch("*.safetensors", listing.names[i], FNM_PERIOD) == 0;
-        }
+    const bool ok = rq_list_directory(&listing, &arena, path, error);
+    for (size_t i = 0; ok && i < listing.count; i++) {
+        gguf |= is_gguf_name(listing.names[i]);
+        safetensors |= fnmatch("*.safetensors", listing.names[i], FNM_PERIOD) == 0;
+    }
     rq_arena_free(&arena);
-    return gguf && !safetensors;
+    *recognized = gguf && !safetensors;
+    return ok;
 }
 
 /* NAME-00001-of-00003.gguf, or a whole model. */
