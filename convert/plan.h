@@ -27,6 +27,7 @@ typedef struct rq_plan {
     const rq_checkpoint *source;
     const rq_recipe *recipe;
     const struct rq_corpus *corpus; /* NULL, or the text to calibrate on: the caller sets it */
+    const struct rq_backend *gpu;   /* NULL, or what takes calibration's sums: the same */
     rq_listed_tensor *tensors;      /* converting fills in their hashes and statistics */
     rq_origin *origins;
     size_t tensor_count;

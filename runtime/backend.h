@@ -87,7 +87,7 @@ typedef struct rq_backend {
     const char *name;
     size_t max_batch;
 
-    /* With a NULL architecture, the device serves only `dequantize` and `multiply`. The
+    /* With a NULL architecture, the device serves only checks and sums. The
      * architecture and the observer outlive it. */
     rq_device *(*open)(const rq_architecture *architecture, size_t context,
                        const rq_observer *observer, rq_error *error);
@@ -139,6 +139,15 @@ typedef struct rq_backend {
     bool (*follow)(rq_device *device, const rq_placement *placement, rq_error *error);
     const rq_matrix *(*load_host_table)(rq_device *device, const rq_tensor *tensor,
                                         rq_error *error);
+
+    /* For calibration: `count` zeros on the device, which last until `unload`. */
+    float *(*begin_sums)(rq_device *device, size_t count, rq_error *error);
+    /* sums[rows, cols] += leftᵀ · right in f32, from [count, rows] and [count, cols] on the host.
+     * A failure is reported by the next read_sums. */
+    void (*add_products)(rq_device *device, float *sums, const float *left, size_t rows,
+                         const float *right, size_t cols, size_t count);
+    bool (*read_sums)(rq_device *device, const float *sums, size_t count, float *values,
+                      rq_error *error);
 } rq_backend;
 
 extern const rq_backend rq_reference_backend, rq_cpu_backend;

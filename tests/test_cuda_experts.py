@@ -4,7 +4,15 @@ import re
 
 import numpy as np
 import pytest
-from checkpoints import convert, logits, random_tokens, read_json, run, split_safetensors
+from checkpoints import (
+    convert,
+    library_values,
+    logits,
+    random_tokens,
+    read_json,
+    run,
+    split_safetensors,
+)
 from programs import driver, emulated, tool, tool_json
 
 from fixtures.drama_models import head_tokens, to_drama
@@ -184,3 +192,24 @@ def test_verification_on_a_text(family, tmp_path):
     assert (ours["ok"], ours["device"]) == (True, "cuda-emulated")
     assert ours["model"]["kl_mean"] != theirs["model"]["kl_mean"]
     assert ours["model"]["kl_mean"] == pytest.approx(theirs["model"]["kl_mean"], rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["llama", HYBRID])
+def test_calibration_takes_its_sums_on_the_gpu(family, tmp_path):
+    source = tmp_path / "source"
+    write_model(source, family, tokenizer=True, **SMALL | {"vocab_size": 523})
+    text = ["--preset", "int4", "--calibrate", "fixtures/demo.txt"]
+    ours = library_values(
+        convert(source, tmp_path / "a", *text, "--device", "cuda", env=emulated())
+    )
+    theirs = library_values(convert(source, tmp_path / "b", *text, "--device", "cpu"))
+    plain = library_values(convert(source, tmp_path / "c", *text[:2]))
+    # One code that rounds the other way changes all later layers, so only the first compares.
+    first = "self_attn.o_proj" if family == "llama" else "linear_attn.out_proj"
+    name = f"model.layers.0.{first}.weight"
+    assert np.mean(plain[name] == theirs[name]) < 0.1 < 0.9 < np.mean(ours[name] == theirs[name])
+
+    arguments = [source, tmp_path / "d", "--device", "cuda"]
+    assert "needs --calibrate" in tool("convert", *arguments, code=2).stderr
+    full = emulated(memory=2 << 20)
+    assert "for calibration" in tool("convert", *arguments, *text, code=3, env=full).stderr

@@ -1,6 +1,8 @@
 /* requant-convert: requantizes a checkpoint into a manifest-driven directory. */
 #include "convert/convert.h"
 
+#include <string.h>
+
 #include "convert/budget/budget.h"
 #include "convert/recipe_file.h"
 #include "formats/destination.h"
@@ -110,12 +112,16 @@ static bool read_text(cli *tool, const rq_checkpoint *source, rq_corpus *corpus,
 static bool make_plan(cli *tool, const rq_checkpoint *source, rq_corpus *corpus, rq_plan *plan,
                       rq_error *error) {
     const rq_observer *observer = &tool->observer;
-    if ((corpus && !read_text(tool, source, corpus, error)) ||
+    /* Only on request, since the GPU's sums round differently and so give other codes. */
+    const bool wants_gpu = strcmp(tool->device, "cuda") == 0;
+    const rq_backend *gpu = wants_gpu ? cli_backend(tool, error) : NULL;
+    if ((wants_gpu && !gpu) || (corpus && !read_text(tool, source, corpus, error)) ||
         ((target_size || target_bits) && !rq_spend_budget(&recipe, source, target_size, target_bits,
                                                           corpus, observer, &tool->arena, error)) ||
         !rq_plan_make(plan, source, &recipe, observer, &tool->arena, error))
         return false;
     plan->corpus = corpus;
+    plan->gpu = gpu;
     return !saved_path || !rq_team_leads(cli_team(&tool->ranks)) ||
            rq_recipe_save(&recipe, saved_path, error);
 }
@@ -154,6 +160,8 @@ static bool convert(cli *tool, rq_error *error) {
         return rq_fail_usage(error, "give --target-size or --target-bits, not both");
     if (vram && !dry_run)
         return rq_fail_usage(error, "--vram needs --dry-run");
+    if (strcmp(tool->device, "cuda") == 0 && !text_path)
+        return rq_fail_usage(error, "--device cuda needs --calibrate");
     if (max_tokens && !text_path)
         return rq_fail_usage(error, "--max-tokens needs --calibrate");
     if ((recipe_path && !rq_recipe_load(&recipe, recipe_path, &tool->arena, error)) ||
@@ -179,6 +187,7 @@ int main(int argc, char **argv) {
                    "to :255), f32, f16, bf16 and keep.",
         .operand_count = 2,
         .options = options,
+        .takes_device = true,
         .spreads = true,
         .run = convert,
     };

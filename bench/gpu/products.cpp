@@ -148,10 +148,32 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
     run.record("NaN " + name, worst.hidden_nans, 0);
 }
 
+/* Calibration's. The inputs outgrow a small GPU's scratch, and come in two calls. */
+static void check_sums(session &run, rq_device *device) {
+    constexpr size_t rows = 3, cols = 1001, count = 1300, first = 7;
+    rq_random random = {1};
+    std::vector<float> left(count * rows), right(count * cols), expected(rows * cols),
+        actual(rows * cols);
+    for (std::vector<float> *side : {&left, &right})
+        for (float &value : *side)
+            value = rq_random_normal(&random);
+    for (size_t i = 0; i < count * rows; i++)
+        for (size_t col = 0; col < cols; col++)
+            expected[i % rows * cols + col] += left[i] * right[i / rows * cols + col];
+    float *sums = run.backend->begin_sums(device, actual.size(), &run.error);
+    run.require(sums);
+    run.backend->add_products(device, sums, left.data(), rows, right.data(), cols, first);
+    run.backend->add_products(device, sums, &left[first * rows], rows, &right[first * cols], cols,
+                              count - first);
+    run.require(run.backend->read_sums(device, sums, actual.size(), actual.data(), &run.error));
+    run.record("sums", row_error(expected, actual, cols), 1e-10);
+}
+
 void check_products(session &run) {
     const device_handle device = open_bare_device(run, *run.backend);
     for (const char *name : {"int8:g32", "int8:g64", "int8:g128", "int4:g32", "int4:g64",
                              "int4:g128", "int3:g32", "int3:g128", "int5:g64", "int6:g32",
                              "int6:g64", "fp8", "unary:255", "f16", "bf16", "f32", "f64"})
         check_encoding(run, device.get(), name);
+    check_sums(run, device.get());
 }

@@ -16,6 +16,7 @@ struct rq_calibrator {
     const rq_corpus *corpus;
     const rq_observer *observer;
     rq_model *models[MODELS];
+    rq_summer gpu;
     size_t *planned;        /* by the source's tensor: its place in the plan */
     rq_draft *drafts;       /* by slot */
     float *exact, *rounded; /* the source's residual stream, and the quantized model's */
@@ -87,7 +88,7 @@ static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
     float *inputs = rq_arena_buffer(arena, 2 * step, hidden * sizeof(float), error);
     rq_moments moments;
     if (!weights || !inputs ||
-        !rq_moments_begin(&moments, hidden, tied ? 0 : hidden, true, arena, error))
+        !rq_moments_begin(&moments, hidden, tied ? 0 : hidden, true, self->gpu, arena, error))
         return false;
     if (tied)
         moments.damping *= 10;
@@ -144,7 +145,7 @@ static bool calibrate_writer(rq_calibrator *self, const rq_draft *draft, rq_bloc
                       .tap_context = &capture};
     rq_moments moments;
     if (!capture.inputs || !batch.stream || !load_drafts(self, student, draft, error) ||
-        !rq_moments_begin(&moments, size, hidden, false, arena, error))
+        !rq_moments_begin(&moments, size, hidden, false, self->gpu, arena, error))
         return false;
     for (size_t first = 0; first < total; first += step) {
         batch.count = rq_min(step, total - first);
@@ -195,7 +196,7 @@ static bool calibrate_mixture(rq_calibrator *self, const rq_mixture *m, rq_arena
     if (!weights || !inputs)
         return false;
     norm_rows(a, inputs, self->rounded, weights, count);
-    return rq_calibrate_mixture(&drafts, a, inputs, count, self->observer, error) &&
+    return rq_calibrate_mixture(&drafts, a, inputs, count, self->gpu, self->observer, error) &&
            advance(self, self->models[TEACHER], self->exact, RQ_SECOND_BLOCK, error);
 }
 
@@ -293,6 +294,9 @@ static bool start(rq_calibrator *self, rq_error *error) {
     const size_t tokens = self->corpus->tokens.count;
     const rq_backend *backends[] = {rq_float_backend(plan->source), &rq_reference_backend,
                                     &rq_cpu_backend};
+    self->gpu.backend = plan->gpu;
+    if (plan->gpu && !(self->gpu.device = plan->gpu->open(NULL, 0, NULL, error)))
+        return false;
     for (size_t i = 0; i < MODELS; i++)
         if (!(self->models[i] = rq_model_open(plan->source, self->corpus->window, error)) ||
             !rq_model_stream(self->models[i], backends[i], NULL, error))
@@ -332,6 +336,8 @@ void rq_calibrator_close(rq_calibrator *self) {
         return;
     for (size_t i = 0; i < MODELS; i++)
         rq_model_close(self->models[i]);
+    if (self->gpu.device)
+        self->gpu.backend->close(self->gpu.device);
     rq_arena_free(&self->drafted);
     rq_arena_free(&self->arena);
 }

@@ -14,6 +14,7 @@ struct share {
     const rq_route *routes;
     const uint32_t *order;
     size_t count, per_token, hidden;
+    rq_summer gpu;
 };
 
 static float *decoded(const rq_draft *draft, size_t matrix, rq_arena *arena, rq_error *error) {
@@ -52,7 +53,7 @@ static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t
     const size_t hidden = share->hidden, width = rq_tensor_rows(drafts->gate->source);
     float *rows = rq_arena_buffer(arena, CHUNK, (hidden + 2 * width) * sizeof(float), error);
     rq_moments moments;
-    if (!rows || !rq_moments_begin(&moments, hidden, 0, false, arena, error))
+    if (!rows || !rq_moments_begin(&moments, hidden, 0, false, share->gpu, arena, error))
         return false;
     for (size_t first = 0; first < share->count; first += CHUNK)
         add_weighed(&moments, share, first, rows, gather(share, first, rows));
@@ -62,7 +63,7 @@ static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t
 
     const float *gate = decoded(drafts->gate, expert, arena, error);
     const float *up = gate ? decoded(drafts->up, expert, arena, error) : NULL;
-    if (!up || !rq_moments_begin(&moments, width, 0, false, arena, error))
+    if (!up || !rq_moments_begin(&moments, width, 0, false, share->gpu, arena, error))
         return false;
     float *gates = rows + CHUNK * hidden, *ups = gates + CHUNK * width;
     for (size_t first = 0; first < share->count; first += CHUNK) {
@@ -139,10 +140,10 @@ static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
 }
 
 bool rq_calibrate_mixture(const rq_mixture_drafts *drafts, const rq_architecture *a,
-                          const float *inputs, size_t count, const rq_observer *observer,
-                          rq_error *error) {
+                          const float *inputs, size_t count, rq_summer gpu,
+                          const rq_observer *observer, rq_error *error) {
     const struct share all = {inputs, .count = count, .per_token = a->mixture.routes,
-                              .hidden = a->hidden};
+                              .hidden = a->hidden, .gpu = gpu};
     rq_arena arena = {0};
     const bool ok = calibrate_all(&arena, drafts, &a->mixture, all, observer, error);
     rq_arena_free(&arena);

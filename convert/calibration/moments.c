@@ -7,30 +7,64 @@
 /* LAPACK's Cholesky factorization, which OpenBLAS has without a C header. */
 void spotrf_(const char *triangle, const int *size, float *matrix, const int *stride, int *failed);
 
+static bool begin_on_gpu(rq_moments *moments, rq_error *error) {
+    const rq_summer gpu = moments->gpu;
+    gpu.backend->unload(gpu.device);
+    return (moments->gpu_gram =
+                gpu.backend->begin_sums(gpu.device, moments->size * moments->size, error)) &&
+           (!moments->drift || (moments->gpu_drift = gpu.backend->begin_sums(
+                                    gpu.device, moments->error_size * moments->size, error)));
+}
+
+static void add_on_gpu(const rq_moments *moments, const float *inputs, const float *errors,
+                       size_t count) {
+    const rq_summer gpu = moments->gpu;
+    const size_t size = moments->size;
+    gpu.backend->add_products(gpu.device, moments->gpu_gram, inputs, size, inputs, size, count);
+    if (moments->drift)
+        gpu.backend->add_products(gpu.device, moments->gpu_drift, errors, moments->error_size,
+                                  inputs, size, count);
+}
+
+static bool read_from_gpu(const rq_moments *moments, rq_error *error) {
+    const rq_summer gpu = moments->gpu;
+    return gpu.backend->read_sums(gpu.device, moments->gpu_gram, moments->size * moments->size,
+                                  moments->gram, error) &&
+           (!moments->drift ||
+            gpu.backend->read_sums(gpu.device, moments->gpu_drift,
+                                   moments->error_size * moments->size, moments->drift, error));
+}
+
 bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool through_weights,
-                      rq_arena *arena, rq_error *error) {
+                      rq_summer gpu, rq_arena *arena, rq_error *error) {
     *moments = (rq_moments){
         .size = size,
         .damping = 0.01f,
         .gram = rq_arena_buffer(arena, size, size * sizeof(float), error),
         .error_size = error_size,
         .through_weights = through_weights,
+        .gpu = gpu,
         .factor = rq_arena_buffer(arena, size, size * sizeof(float), error),
         .order = rq_arena_alloc(arena, size, sizeof(uint32_t), error),
     };
     return moments->gram && moments->factor && moments->order &&
            (!error_size ||
-            (moments->drift = rq_arena_buffer(arena, error_size, size * sizeof(float), error)));
+            (moments->drift = rq_arena_buffer(arena, error_size, size * sizeof(float), error))) &&
+           (!gpu.device || begin_on_gpu(moments, error));
 }
 
 void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count) {
     const int size = (int)moments->size, error_size = (int)moments->error_size;
+    moments->count += count;
+    if (moments->gpu.device) {
+        add_on_gpu(moments, inputs, errors, count);
+        return;
+    }
     cblas_ssyrk(CblasRowMajor, CblasLower, CblasTrans, size, (int)count, 1, inputs, size, 1,
                 moments->gram, size);
     if (moments->drift)
         cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, error_size, size, (int)count, 1,
                     errors, error_size, inputs, size, 1, moments->drift, size);
-    moments->count += count;
 }
 
 static int by_energy(const void *left, const void *right, void *context) {
@@ -67,6 +101,8 @@ static bool factor(rq_moments *moments) {
 bool rq_moments_factor(rq_moments *moments, rq_error *error) {
     enum { ATTEMPTS = 8 };
     const size_t size = moments->size;
+    if (moments->gpu.device && !read_from_gpu(moments, error))
+        return false;
     for (size_t i = 0; i < size; i++) {
         if (!isfinite(moments->gram[i * (size + 1)]))
             return rq_fail(error, "its inputs are not finite; requant-verify looks for the cause "

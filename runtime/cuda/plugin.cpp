@@ -40,6 +40,9 @@ static constexpr rq_backend make_backend() {
     table.predict = predict;
     table.dequantize = dequantize_for_host;
     table.multiply = multiply_for_host;
+    table.begin_sums = begin_sums;
+    table.add_products = add_products;
+    table.read_sums = read_sums;
     return table;
 }
 
