@@ -20,7 +20,8 @@ struct matvec_slice {
 constexpr int segment_bytes = 2048;
 
 /* How many chunks of each row a lane loads at once. More would not fit its registers. */
-constexpr int depth = 2;
+template <class Chunk>
+constexpr int depth_of = Chunk::is_integer && sizeof Chunk::words > 16 ? 1 : 2;
 
 /* In whole rounds of a warp's loads. */
 template <class Chunk>
@@ -102,7 +103,7 @@ RQ_DEVICE float stage_inputs(const matvec_job &job, matvec_slice slice, inputs_o
 template <class Chunk>
 RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
                          const inputs_of<Chunk> *staged) {
-    constexpr int segment = segment_chunks<Chunk>;
+    constexpr int segment = segment_chunks<Chunk>, depth = depth_of<Chunk>;
     const int skipped = slice.first_chunk, count = ceil_div(slice.cols, Chunk::size);
     matrix_row rows[2];
 #pragma unroll
