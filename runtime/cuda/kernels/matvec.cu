@@ -25,8 +25,8 @@ constexpr int depth_of = Chunk::is_integer && sizeof Chunk::words > 16 ? 1 : 2;
 
 /* In whole rounds of a warp's loads. */
 template <class Chunk>
-constexpr int segment_chunks = segment_bytes / sizeof Chunk::words / (depth * warp_size) *
-                               (depth * warp_size);
+constexpr int segment_chunks = segment_bytes / sizeof Chunk::words / (2 * warp_size) *
+                               (2 * warp_size);
 
 /* A warp stages this many columns at a time. */
 constexpr int warp_cols = warp_size * octet;
