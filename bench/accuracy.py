@@ -5,9 +5,11 @@ Whatever is already in the work directory is used again, so a run can be continu
 import argparse
 import json
 import math
+import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -98,7 +100,7 @@ def _kl(result: Any) -> str:
     return f"{result['model']['kl_mean']:.4f} ± {result['model']['kl_mean_se']:.4f}"
 
 
-def compare_models(study: Study, chart: Path) -> None:
+def compare_models(study: Study) -> None:
     panels: dict[str, dict[str, dict[str, charts.Point]]] = {text: {} for text in study.texts}
     rows = []
     for series, name, model in _models(study):
@@ -109,7 +111,7 @@ def compare_models(study: Study, chart: Path) -> None:
             panels[text].setdefault(series, {})[name] = (size, result["model"]["kl_mean"])
     rows.sort(key=lambda row: float(row[2]))
     print_table("Mean KL", ["", "", "MB", *study.texts], rows)
-    charts.scatter(chart, panels)
+    charts.scatter(study.work / "accuracy.png", panels)
 
 
 def compare_wide_matrices(study: Study) -> None:
@@ -134,7 +136,49 @@ def compare_wide_matrices(study: Study) -> None:
     print_table("The down projections alone", ["", "MB", *header], rows)
 
 
+def compare_with_llama_perplexity(study: Study) -> None:
+    """It scores the second half of each window."""
+    model, text, logits = study.gguf("Q4_K_M", "Q4_K_M"), study.texts["prose"], study.work / "base"
+    common = [study.llama_cpp / "llama-perplexity", "-f", text, "--kl-divergence-base", logits]
+    common += ["-c", WINDOW, "--chunks", study.tokens // WINDOW]
+    execute(*common, "-m", study.work / "F32.gguf")
+    printed = execute(*common, "-m", model, "--kl-divergence").output
+    logits.unlink()
+    theirs = next(line for line in printed.splitlines() if line.startswith("Mean    KLD:"))
+    options = ["--text", text, "--max-tokens", study.tokens, "--skip", WINDOW // 2]
+    ours = tool("verify", model, "--source", study.source, *options).json()
+    rows = [["llama-perplexity", " ".join(theirs.split()[2:])], ["requant-verify", _kl(ours)]]
+    print_table("Q4_K_M against its source", ["", "mean KL"], rows)
+
+
+def time_calibration(study: Study) -> None:
+    out, importance, floats = (study.work / name for name in ("timed", "timed.gguf", "F32.gguf"))
+    text = ["-f", study.calibration, "-c", WINDOW, "--chunks", WINDOWS, "--no-ppl"]
+    peer = execute(study.llama_cpp / "llama-imatrix", "-m", floats, "-o", importance, *text)
+    quantize = [study.llama_cpp / "llama-quantize", "--imatrix", importance]
+    quantized = execute(*quantize, floats, importance.with_stem("timed Q4_K_M"), "Q4_K_M")
+    ours = partial(tool, "convert", study.source, out, "--force", *study.calibrate)
+    runs = {
+        "llama-imatrix and llama-quantize": replace(peer, seconds=peer.seconds + quantized.seconds),
+        "--calibrate": ours("--preset", "int4"),
+        "--target-bits, measuring alone": ours("--target-bits", 5, "--dry-run"),
+    }
+    shutil.rmtree(out)
+    base = peer.seconds + quantized.seconds
+    rows = [
+        [name, f"{run.seconds:.0f}", f"{run.seconds / base:.2f}", f"{run.peak_bytes / 1e6:.0f}"]
+        for name, run in runs.items()
+    ]
+    print_table(f"Calibrating on {WINDOWS} × {WINDOW} tokens", ["", "s", "ratio", "peak MB"], rows)
+
+
 def main() -> None:
+    parts = {
+        "models": compare_models,
+        "wide": compare_wide_matrices,
+        "agreement": compare_with_llama_perplexity,
+        "time": time_calibration,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", type=Path, help="the text to calibrate on")
     parser.add_argument("prose", type=Path, help="another text, to measure on")
@@ -143,6 +187,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="on the Hugging Face hub")
     parser.add_argument("--tokens", type=int, default=4096, help="of each text to measure on")
     parser.add_argument("--work", type=Path, default=BUILD / "bench" / "accuracy")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     settings = parser.parse_args()
 
     settings.work.mkdir(parents=True, exist_ok=True)
@@ -151,8 +196,8 @@ def main() -> None:
     study = Study(
         source, settings.llama_cpp, settings.work, settings.calibration, texts, settings.tokens
     )
-    compare_models(study, settings.work / "accuracy.png")
-    compare_wide_matrices(study)
+    for part in settings.parts:
+        parts[part](study)
 
 
 if __name__ == "__main__":
