@@ -14,11 +14,19 @@ static rq_isa detect(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         return RQ_ISA_SCALAR;
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-        !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni"))
+        !__builtin_cpu_supports("avx512vl"))
         return RQ_ISA_AVX2;
     return RQ_ISA_AVX512;
 #else
     return RQ_ISA_SCALAR;
+#endif
+}
+
+bool rq_isa_has_vnni(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx512vnni");
+#else
+    return false;
 #endif
 }
 

@@ -6,12 +6,15 @@
 typedef enum rq_isa {
     RQ_ISA_SCALAR,
     RQ_ISA_AVX2,   /* with FMA and F16C */
-    RQ_ISA_AVX512, /* F, BW, DQ, VL and VNNI */
+    RQ_ISA_AVX512, /* F, BW, DQ and VL */
     RQ_ISA_COUNT,
 } rq_isa;
 
 /* The best that this CPU has, capped by the environment's REQUANT_ISA. */
 rq_isa rq_isa_best(void);
+
+/* Only the CPU back end has a variant for it, which takes the place of its AVX-512 one. */
+bool rq_isa_has_vnni(void);
 
 /* Fails if REQUANT_ISA is set to a name that rq_isa_best would ignore. */
 bool rq_isa_check_environment(rq_error *error);

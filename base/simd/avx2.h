@@ -92,9 +92,17 @@ static inline void vi_store_nibbles(void *to, vi x) {
     memcpy(to, &word, sizeof word);
 }
 
+static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
+    return (vi)_mm256_add_epi16((__m256i)sums,
+                                _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
+}
+
+static inline vi vi_finish_u4(vi sums) {
+    return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
+
 static inline vi vi_dot_u6(vi sums, vi codes, vi inputs) {
-    const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
-    return sums + (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    return sums + vi_finish_u4((vi)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
 }
 
 /* A biased code could saturate the 16-bit pairs, so its sign moves to the input instead. */

@@ -3,7 +3,11 @@
 
 #include <immintrin.h>
 
+#ifdef __AVX512VNNI__
+#define RQ_SIMD(name) name##_vnni
+#else
 #define RQ_SIMD(name) name##_avx512
+#endif
 #define RQ_SIMD_ISA RQ_ISA_AVX512
 enum { LANES = 16, REGISTERS = 32 };
 
@@ -72,16 +76,50 @@ static inline void vi_store_nibbles(void *to, vi x) {
     _mm_storel_epi64(to, _mm512_cvtepi64_epi8((__m512i)x | _mm512_srli_epi64((__m512i)x, 28)));
 }
 
-/* Each lane of `sums` gains four products of bytes: of codes below 64 with signed inputs. */
+/* In each of these, a lane of `sums` gains four products of bytes: of codes with signed inputs.
+ *
+ *   vi_dot_u4   codes below 16, at most 8 times from zero; vi_finish_u4 then gives the sums
+ *   vi_dot_u6   codes below 64
+ *   vi_dot_i8   signed codes, each of which counts as DOT_I8_BIAS more than it is */
+#ifdef __AVX512VNNI__
 static inline vi vi_dot_u6(vi sums, vi codes, vi inputs) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
 }
 
-/* The same for signed codes, each of which counts as DOT_I8_BIAS more than it is. */
+static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
+    return vi_dot_u6(sums, codes, inputs);
+}
+
+static inline vi vi_finish_u4(vi sums) {
+    return sums;
+}
+
 enum { DOT_I8_BIAS = 128 };
 static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
     return vi_dot_u6(sums, codes ^ (int32_t)0x80808080, inputs);
 }
+#else
+static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
+    return (vi)_mm512_add_epi16((__m512i)sums,
+                                _mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs));
+}
+
+static inline vi vi_finish_u4(vi sums) {
+    return (vi)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
+}
+
+static inline vi vi_dot_u6(vi sums, vi codes, vi inputs) {
+    return sums + vi_finish_u4((vi)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs));
+}
+
+enum { DOT_I8_BIAS = 0 };
+static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
+    const __m512i signed_inputs =
+        _mm512_mask_sub_epi8((__m512i)inputs, _mm512_movepi8_mask((__m512i)codes),
+                             _mm512_setzero_si512(), (__m512i)inputs);
+    return vi_dot_u6(sums, (vi)_mm512_abs_epi8((__m512i)codes), (vi)signed_inputs);
+}
+#endif
 
 static inline void vf_transpose(vf rows[LANES]) {
     vf pairs[LANES], quads[LANES];

@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
 #include "base/simd/avx512.h"
 #elif defined(__AVX2__)
 #include "base/simd/avx2.h"

@@ -60,5 +60,9 @@ const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
                                              exponentiate, delta,         false};
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);
+#ifdef __x86_64__
+    if (isa == RQ_ISA_AVX512 && rq_isa_has_vnni())
+        return &rq_cpu_kernels_vnni;
+#endif
     return variants[isa];
 }

@@ -15,11 +15,17 @@
 
 enum {
     VECTORS = RQ_PANEL / LANES,
-    INTEGER_TILE = REGISTERS / 2 / VECTORS,
-    FLOAT_TILE = REGISTERS * 3 / 4 / VECTORS,
+    STRIP = 2, /* the vectors of a panel that a batch takes at once */
+    INTEGER_TILE = REGISTERS / 2 / STRIP,
+    FLOAT_TILE = REGISTERS * 3 / 4 / STRIP,
     STEP_BYTES = 4 * RQ_PANEL, /* four bytes of each row */
     PREFETCH_BYTES = 4096,
 };
+
+/* A lone input takes the whole panel at once, so that memory is read in order. */
+INLINE size_t strip(size_t tile) {
+    return tile == 1 ? VECTORS : STRIP;
+}
 
 /* The hardware's own prefetching stops at each page, and a lone input leaves little to wait on. */
 INLINE void prefetch(const uint8_t *next, size_t bytes, size_t tile) {
@@ -54,32 +60,40 @@ INLINE vi step_codes(rq_panel_kind kind, const uint8_t *block, size_t step) {
     return codes;
 }
 
-INLINE void integer_block(rq_panel_kind kind, size_t tile, const uint8_t *header,
+INLINE vi add_products(rq_panel_kind kind, vi sums, vi codes, vi inputs) {
+    if (kind <= RQ_PANEL_INT4)
+        return vi_dot_u4(sums, codes, inputs);
+    return kind == RQ_PANEL_INT8 ? vi_dot_i8(sums, codes, inputs) : vi_dot_u6(sums, codes, inputs);
+}
+
+/* Here and below, `top` is the strip's first vector. */
+INLINE void integer_block(rq_panel_kind kind, size_t tile, size_t top, const uint8_t *header,
                           const uint8_t *block, const rq_rounded *x, size_t stride,
                           vf totals[][VECTORS]) {
     const bool has_offset = kind != RQ_PANEL_INT8;
     vi sums[INTEGER_TILE][VECTORS];
     UNROLLED (t, tile)
-        UNROLLED (v, VECTORS)
+        UNROLLED (v, strip(tile))
             sums[t][v] = vi_splat(!has_offset && DOT_I8_BIAS != 0 ? x[t * stride].bias : 0);
 
     UNROLLED (step, RQ_BLOCK / 4) {
         vi codes[VECTORS];
-        UNROLLED (v, VECTORS)
-            codes[v] = step_codes(kind, block + v * sizeof(vi), step);
+        UNROLLED (v, strip(tile))
+            codes[v] = step_codes(kind, block + (top + v) * sizeof(vi), step);
         UNROLLED (t, tile) {
             const vi inputs = four_codes(&x[t * stride], step);
-            UNROLLED (v, VECTORS)
-                sums[t][v] = has_offset ? vi_dot_u6(sums[t][v], codes[v], inputs)
-                                        : vi_dot_i8(sums[t][v], codes[v], inputs);
+            UNROLLED (v, strip(tile))
+                sums[t][v] = add_products(kind, sums[t][v], codes[v], inputs);
         }
     }
 
-    UNROLLED (v, VECTORS) {
-        const vf scale = vf_load_f16(header + v * sizeof(vh));
-        const vf offset = has_offset ? vf_load_f16(header + (VECTORS + v) * sizeof(vh)) : scale;
+    UNROLLED (v, strip(tile)) {
+        const vf scale = vf_load_f16(header + (top + v) * sizeof(vh));
+        const vf offset =
+            has_offset ? vf_load_f16(header + (VECTORS + top + v) * sizeof(vh)) : scale;
         UNROLLED (t, tile) {
-            vf total = vf_fma(vf_from_int(sums[t][v]), scale * x[t * stride].scale, totals[t][v]);
+            const vi sum = kind <= RQ_PANEL_INT4 ? vi_finish_u4(sums[t][v]) : sums[t][v];
+            vf total = vf_fma(vf_from_int(sum), scale * x[t * stride].scale, totals[t][v]);
             totals[t][v] = has_offset ? vf_fma(offset, vf_splat(x[t * stride].sum), total) : total;
         }
     }
@@ -109,21 +123,21 @@ INLINE vf float_scale(rq_panel_kind kind, const uint8_t *header, size_t v) {
 }
 
 /* A lone input has too few sums to hide their latency, so it keeps even and odd columns apart. */
-INLINE void float_group(rq_panel_kind kind, size_t tile, const uint8_t *header, size_t blocks,
-                        const float *x, size_t stride, vf totals[][VECTORS]) {
+INLINE void float_group(rq_panel_kind kind, size_t tile, size_t top, const uint8_t *header,
+                        size_t blocks, const float *x, size_t stride, vf totals[][VECTORS]) {
     const size_t block_bytes = rq_panel_layouts[kind].block_bytes;
     const uint8_t *block = header + rq_panel_layouts[kind].header_bytes;
     vf sums[FLOAT_TILE][VECTORS];
     UNROLLED (t, FLOAT_TILE)
-        UNROLLED (v, VECTORS)
+        UNROLLED (v, strip(tile))
             sums[t][v] = vf_splat(0);
 
     for (size_t b = 0; b < blocks; b++, block += block_bytes, x += RQ_BLOCK)
         for (size_t first = 0; first < RQ_BLOCK; first += 4) {
             prefetch(block + first * block_bytes / RQ_BLOCK, 4 * block_bytes / RQ_BLOCK, tile);
             UNROLLED (k, 4)
-                UNROLLED (v, VECTORS) {
-                    const vf weights = float_weights(kind, block, first + k, v);
+                UNROLLED (v, strip(tile)) {
+                    const vf weights = float_weights(kind, block, first + k, top + v);
                     UNROLLED (t, tile) {
                         vf *sum = &sums[tile == 1 ? k % 2 : t][v];
                         *sum = vf_fma(weights, vf_splat(x[t * stride + first + k]), *sum);
@@ -132,19 +146,20 @@ INLINE void float_group(rq_panel_kind kind, size_t tile, const uint8_t *header, 
         }
 
     if (tile == 1)
-        UNROLLED (v, VECTORS)
+        UNROLLED (v, strip(tile))
             sums[0][v] += sums[1][v];
     UNROLLED (t, tile)
-        UNROLLED (v, VECTORS)
-            totals[t][v] = vf_fma(sums[t][v], float_scale(kind, header, v), totals[t][v]);
+        UNROLLED (v, strip(tile))
+            totals[t][v] = vf_fma(sums[t][v], float_scale(kind, header, top + v), totals[t][v]);
 }
 
-INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *panels, size_t panel,
-                          const rq_inputs *inputs, size_t first, float *outputs, size_t stride) {
+INLINE void multiply_strip(rq_panel_kind kind, size_t tile, size_t top, const rq_panels *panels,
+                           size_t panel, const rq_inputs *inputs, size_t first, float *outputs,
+                           size_t stride) {
     const size_t block_bytes = rq_panel_layouts[kind].block_bytes;
     vf totals[FLOAT_TILE][VECTORS];
     UNROLLED (t, tile)
-        UNROLLED (v, VECTORS)
+        UNROLLED (v, strip(tile))
             totals[t][v] = vf_splat(0);
 
     const uint8_t *header = panels->data + panel * panels->panel_bytes;
@@ -156,18 +171,24 @@ INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *pane
         if (rq_panel_is_integer(kind))
             for (size_t b = 0; b < blocks; b++) {
                 prefetch(block + b * block_bytes, block_bytes, tile);
-                integer_block(kind, tile, header, block + b * block_bytes, inputs->rounded + at + b,
-                              inputs->stride, totals);
+                integer_block(kind, tile, top, header, block + b * block_bytes,
+                              inputs->rounded + at + b, inputs->stride, totals);
             }
         else
-            float_group(kind, tile, header, blocks, inputs->values + at * RQ_BLOCK,
+            float_group(kind, tile, top, header, blocks, inputs->values + at * RQ_BLOCK,
                         inputs->stride * RQ_BLOCK, totals);
         header = block + blocks * block_bytes;
     }
 
     UNROLLED (t, tile)
-        UNROLLED (v, VECTORS)
-            vf_store(outputs + (first + t) * stride + v * LANES, totals[t][v]);
+        UNROLLED (v, strip(tile))
+            vf_store(outputs + (first + t) * stride + (top + v) * LANES, totals[t][v]);
+}
+
+INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *panels, size_t panel,
+                          const rq_inputs *inputs, size_t first, float *outputs, size_t stride) {
+    for (size_t top = 0; top < VECTORS; top += strip(tile))
+        multiply_strip(kind, tile, top, panels, panel, inputs, first, outputs, stride);
 }
 
 INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
