@@ -8,8 +8,7 @@ import math
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,7 +16,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from bench import charts
-from bench.harness import BUILD, execute, print_table, tool
+from bench.harness import BUILD, Run, execute, print_table, tool
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, WINDOW = 64, 512
@@ -38,6 +37,7 @@ class Study:
     calibration: Path
     texts: dict[str, Path]
     tokens: int
+    runs: dict[str, Run] = field(default_factory=dict)
 
     @property
     def calibrate(self) -> list[object]:
@@ -46,7 +46,7 @@ class Study:
     def ours(self, name: str, *recipe: object) -> Path:
         out = self.work / name
         if not out.exists():
-            tool("convert", self.source, out, *recipe)
+            self.runs[name] = tool("convert", self.source, out, *recipe)
         return out
 
     def gguf(self, name: str, kind: str, *options: str) -> Path:
@@ -55,10 +55,13 @@ class Study:
             tool("export", self.source, floats, "--to", "gguf", "--dtype", "f32")
         if not importance.exists():
             text = ["-f", self.calibration, "-c", WINDOW, "--chunks", WINDOWS, "--no-ppl"]
-            execute(self.llama_cpp / "llama-imatrix", "-m", floats, "-o", importance, *text)
+            gather = self.llama_cpp / "llama-imatrix"
+            self.runs["imatrix"] = execute(gather, "-m", floats, "-o", importance, *text)
         if not out.exists():
             quantize = self.llama_cpp / "llama-quantize"
-            execute(quantize, "--imatrix", importance, *options, floats, out, kind)
+            self.runs[name] = execute(
+                quantize, "--imatrix", importance, *options, floats, out, kind
+            )
         return out
 
     def mlx(self) -> Path:
@@ -115,14 +118,14 @@ def compare_models(study: Study) -> None:
 
 
 def compare_wide_matrices(study: Study) -> None:
-    """Only the down projections are wide enough for K-quants, so all else stays at 8 bits."""
+    """Only the down projections are wide enough for K-quants. Their error is taken on
+    the source's own inputs, so the other tensors do not matter."""
     models = {
         kind: study.gguf(f"down {kind}", "Q8_0", "--tensor-type", f"ffn_down={kind.lower()}")
         for kind in ("IQ4_XS", "Q4_K")
     }
     for encoding in ("int4:g128", "int4:g64"):
-        rules = ["--rule", "*_proj*=int8:g32", "--rule", "*embed*=int8:g32"]
-        rules += ["--rule", f"*down_proj*={encoding}"]
+        rules = ["--rule", "*=keep", "--rule", f"*down_proj*={encoding}"]
         models[encoding] = study.ours(f"down {encoding}", *rules, *study.calibrate)
     rows = []
     for name, model in models.items():
@@ -131,9 +134,8 @@ def compare_wide_matrices(study: Study) -> None:
         noises = [fmean(10 ** (-t["output_sqnr_db"] / 10) for t in down) for down in downs]
         size = sum(tensor["bytes"] for tensor in downs[0]) / 1e6
         decibels = [f"{-10 * math.log10(noise):.2f}" for noise in noises]
-        rows.append([name, f"{size:.2f}", *decibels, *map(_kl, results)])
-    header = [f"{figure}, {text}" for figure in ("output dB", "KL") for text in study.texts]
-    print_table("The down projections alone", ["", "MB", *header], rows)
+        rows.append([name, f"{size:.2f}", *decibels])
+    print_table("The down projections' outputs, in dB", ["", "MB", *study.texts], rows)
 
 
 def compare_with_llama_perplexity(study: Study) -> None:
@@ -152,32 +154,29 @@ def compare_with_llama_perplexity(study: Study) -> None:
 
 
 def time_calibration(study: Study) -> None:
-    out, importance, floats = (study.work / name for name in ("timed", "timed.gguf", "F32.gguf"))
-    text = ["-f", study.calibration, "-c", WINDOW, "--chunks", WINDOWS, "--no-ppl"]
-    peer = execute(study.llama_cpp / "llama-imatrix", "-m", floats, "-o", importance, *text)
-    quantize = [study.llama_cpp / "llama-quantize", "--imatrix", importance]
-    quantized = execute(*quantize, floats, importance.with_stem("timed Q4_K_M"), "Q4_K_M")
-    ours = partial(tool, "convert", study.source, out, "--force", *study.calibrate)
-    runs = {
-        "llama-imatrix and llama-quantize": replace(peer, seconds=peer.seconds + quantized.seconds),
-        "--calibrate": ours("--preset", "int4"),
-        "--target-bits, measuring alone": ours("--target-bits", 5, "--dry-run"),
-    }
-    shutil.rmtree(out)
-    base = peer.seconds + quantized.seconds
+    """It makes again three files that the other parts then use."""
+    shutil.rmtree(study.work / "int4, calibrated", ignore_errors=True)
+    for name in ("imatrix", "Q4_K_M"):
+        (study.work / f"{name}.gguf").unlink(missing_ok=True)
+    study.gguf("Q4_K_M", "Q4_K_M")
+    study.ours("int4, calibrated", *RECIPES["int4"], *study.calibrate)
+    budget = ["--target-bits", 5, "--dry-run", *study.calibrate]
+    study.runs["a budget's measuring"] = tool("convert", study.source, study.work / "-", *budget)
+    peer = study.runs["imatrix"].seconds + study.runs["Q4_K_M"].seconds
     rows = [
-        [name, f"{run.seconds:.0f}", f"{run.seconds / base:.2f}", f"{run.peak_bytes / 1e6:.0f}"]
-        for name, run in runs.items()
+        [name, f"{run.seconds:.0f}", f"{run.seconds / peer:.2f}", f"{run.peak_bytes / 1e6:.0f}"]
+        for name, run in study.runs.items()
     ]
-    print_table(f"Calibrating on {WINDOWS} × {WINDOW} tokens", ["", "s", "ratio", "peak MB"], rows)
+    header = ["", "seconds", "over imatrix + Q4_K_M", "peak MB"]
+    print_table(f"Calibrating on {WINDOWS} windows of {WINDOW} tokens", header, rows)
 
 
 def main() -> None:
     parts = {
+        "time": time_calibration,
         "models": compare_models,
         "wide": compare_wide_matrices,
         "agreement": compare_with_llama_perplexity,
-        "time": time_calibration,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", type=Path, help="the text to calibrate on")
@@ -185,7 +184,7 @@ def main() -> None:
     parser.add_argument("--code", type=Path, default=Path(argparse.__file__), help="a third")
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its bin directory")
     parser.add_argument("--model", default=MODEL, help="on the Hugging Face hub")
-    parser.add_argument("--tokens", type=int, default=4096, help="of each text to measure on")
+    parser.add_argument("--tokens", type=int, default=2048, help="of each text to measure on")
     parser.add_argument("--work", type=Path, default=BUILD / "bench" / "accuracy")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     settings = parser.parse_args()

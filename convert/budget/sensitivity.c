@@ -208,23 +208,24 @@ bool rq_run_probes(rq_probe *probes, size_t count, const rq_checkpoint *source,
 }
 
 double rq_prior_sensitivity(const rq_tensor *tensor, const rq_checkpoint *source, size_t layers) {
-    /* Rounded from probes of SmolLM2-135M-Instruct. */
+    /* The medians over the layers of SmolLM2-135M-Instruct, relative to its down projections. Its
+     * tied embedding weighs as three of those a layer, and its outer layers several times more. */
     static const struct {
         const char *glob;
         double weight;
     } priors[] = {
-        {"*.experts.[0-9]*", 0.125}, /* one of many, which only some tokens take */
-        {"*.q_proj.*", 0.3},         {"*.k_proj.*", 0.3},  {"*.v_proj.*", 1},    {"*.o_proj.*", 1},
-        {"*.gate_proj.*", 1},        {"*.up_proj.*", 1.5}, {"*.down_proj.*", 2}, {"*", 1},
+        {"*.experts.[0-9]*", 0.125}, /* a guess: one of many, which only some tokens take */
+        {"*.q_proj.*", 0.4},         {"*.k_proj.*", 0.3},    {"*.v_proj.*", 1.7},
+        {"*.o_proj.*", 0.3},         {"*.gate_proj.*", 0.7}, {"*", 1},
     };
     if (rq_role_of(tensor) == RQ_EMBEDDING) {
         const bool predicts = tensor == rq_checkpoint_find_tied(source, RQ_HEAD_NAME);
-        return (predicts ? 2 : 0.2) * (double)rq_max(layers, 1);
+        return (predicts ? 3 : 0.2) * (double)rq_max(layers, 1);
     }
     size_t i = 0;
     while (fnmatch(priors[i].glob, tensor->name, 0) != 0)
         i++;
     const long layer = rq_layer_of(tensor->name, false);
     const bool at_an_end = layer >= 0 && (layer == 0 || (size_t)layer + 1 == layers);
-    return priors[i].weight * (at_an_end ? 2 : 1);
+    return priors[i].weight * (at_an_end ? 3 : 1);
 }
