@@ -137,6 +137,34 @@ cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *
     return json;
 }
 
+/* The tree has its numbers in the order of the text, which `*text` moves through. */
+static bool keep_spellings(cJSON *item, const char **text, const char *end) {
+    for (; item; item = item->next) {
+        if (!keep_spellings(item->child, text, end))
+            return false;
+        if (!cJSON_IsNumber(item))
+            continue;
+        const char *start = *text;
+        while (start < end && !strchr("-0123456789I", *start))
+            start = *start == '"' ? skip_string(start + 1, end) : start + 1;
+        for (*text = start; *text < end && !strchr(",]} \t\r\n", **text);)
+            ++*text;
+        item->type = cJSON_Raw;
+        if (!(item->valuestring = strndup(start, (size_t)(*text - start))))
+            return false;
+    }
+    return true;
+}
+
+cJSON *rq_json_parse_verbatim(const char *text, size_t size, const char *path, rq_error *error) {
+    cJSON *json = rq_json_parse(text, size, path, error);
+    if (keep_spellings(json, &text, text + size))
+        return json;
+    cJSON_Delete(json);
+    rq_fail_memory(error);
+    return NULL;
+}
+
 cJSON *rq_json_load(const char *path, rq_error *error) {
     rq_arena scratch = {0};
     size_t size;

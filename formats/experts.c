@@ -3,10 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/names.h"
 #include "formats/safetensors.h"
 #include "formats/view.h"
-
-#define EXPERTS ".mlp.experts."
 
 static const char *const projections[] = {"gate_proj.weight", "up_proj.weight", "down_proj.weight"};
 
@@ -83,10 +82,10 @@ static bool split_fused(struct stacking *work, const rq_tensor *fused, int prefi
 }
 
 static bool stack_from(struct stacking *work, const rq_tensor *tensor, rq_error *error) {
-    const char *rest = strstr(tensor->name, EXPERTS);
+    const char *rest = strstr(tensor->name, RQ_EXPERTS);
     if (!rest)
         return true;
-    rest += strlen(EXPERTS);
+    rest += strlen(RQ_EXPERTS);
     const int prefix = (int)(rest - tensor->name);
     if (strcmp(rest, "gate_up_proj") == 0 || strcmp(rest, "gate_up_proj.weight") == 0)
         return split_fused(work, tensor, prefix, error);

@@ -2,20 +2,35 @@
 
 #include <string.h>
 
+static const struct {
+    const char *stored, *logical;
+    rq_nesting nesting;
+} prefixes[] = {
+    {"model.language_model.", "model.", RQ_NESTED_INSIDE},
+    {"language_model.model.", "model.", RQ_NESTED_OUTSIDE},
+    {"language_model.lm_head.", "lm_head.", RQ_NESTED_OUTSIDE},
+    {"", "", RQ_NOT_NESTED},
+};
+
 const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error) {
-    static const struct {
-        const char *stored, *logical;
-    } prefixes[] = {
-        {"model.language_model.", "model."},
-        {"language_model.model.", "model."},
-        {"language_model.lm_head.", "lm_head."},
-        {"", ""},
-    };
     size_t i = 0;
     while (!rq_starts_with(stored, prefixes[i].stored))
         i++;
     return rq_arena_printf(arena, error, "%s%s", prefixes[i].logical,
                            stored + strlen(prefixes[i].stored));
+}
+
+const char *rq_stored_name(rq_arena *arena, const char *logical, rq_nesting nesting,
+                           rq_error *error) {
+    /* Other towers may share the prefix "model.". */
+    static const char *const language[] = {RQ_LAYER_PREFIX "*", "model.embed_tokens*",
+                                           "model.norm.*",      "model.rotary_emb.*",
+                                           "lm_head.*",         NULL};
+    for (size_t i = 0; rq_matches_any(logical, language) && i < RQ_COUNT(prefixes); i++)
+        if (prefixes[i].nesting == nesting && rq_starts_with(logical, prefixes[i].logical))
+            return rq_arena_printf(arena, error, "%s%s", prefixes[i].stored,
+                                   logical + strlen(prefixes[i].logical));
+    return logical;
 }
 
 /* These lists have GGUF's names too, which an unknown architecture keeps. */
@@ -67,6 +82,14 @@ rq_role rq_role_of(const rq_tensor *tensor) {
     if (expert)
         return RQ_EXPERT;
     return rq_matches_any(name, embeddings) ? RQ_EMBEDDING : RQ_LINEAR;
+}
+
+bool rq_is_routed_stack(const rq_tensor *tensor) {
+    static const char *const stacks[] = {"*" RQ_EXPERTS "gate_proj.weight",
+                                         "*" RQ_EXPERTS "up_proj.weight",
+                                         "*" RQ_EXPERTS "down_proj.weight", NULL};
+    return tensor->shape.rank == 3 && rq_role_of(tensor) == RQ_EXPERT &&
+           rq_matches_any(tensor->name, stacks);
 }
 
 bool rq_may_be_infinite(const rq_tensor *tensor) {

@@ -7,9 +7,15 @@
 #define RQ_EMBEDDING_NAME "model.embed_tokens.weight"
 #define RQ_HEAD_NAME "lm_head.weight"
 #define RQ_PARTIAL_HEAD_NAME "lm_head_cand.weight" /* see rq_config_head_tokens */
+#define RQ_EXPERTS ".mlp.experts."
 
 /* Gives the language model the prefix "model.", whatever a multimodal wrapper calls it. */
 const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error);
+
+/* The reverse. Inside is "model.language_model.", and outside is "language_model.model.". */
+typedef enum rq_nesting { RQ_NOT_NESTED, RQ_NESTED_INSIDE, RQ_NESTED_OUTSIDE } rq_nesting;
+const char *rq_stored_name(rq_arena *arena, const char *logical, rq_nesting nesting,
+                           rq_error *error);
 
 typedef enum rq_role {
     RQ_LINEAR,
@@ -20,6 +26,9 @@ typedef enum rq_role {
 } rq_role;
 
 rq_role rq_role_of(const rq_tensor *tensor);
+
+/* A layer's routed experts, as readers stack them. */
+bool rq_is_routed_stack(const rq_tensor *tensor);
 
 /* Masks and clamps may hold infinities; weights may not. */
 bool rq_may_be_infinite(const rq_tensor *tensor);

@@ -11,11 +11,22 @@
 
 enum { ROW_MAXIMA = 3 }; /* the part */
 
-static bool open_part(rq_checkpoint *checkpoint, const char *stem, rq_tensor *tensor, int part,
+const char *rq_unary_file_name(rq_arena *arena, const char *tensor, rq_encoding encoding, int part,
+                               rq_error *error) {
+    const char *suffix = rq_part_of(encoding, part, 0).suffix;
+    char *name = rq_arena_printf(arena, error, "%s%s", tensor, *suffix ? suffix : ".fp16");
+    for (size_t i = 0; name && tensor[i]; i++)
+        if (name[i] == '.')
+            name[i] = '_';
+    return name;
+}
+
+static bool open_part(rq_checkpoint *checkpoint, const char *stored, rq_tensor *tensor, int part,
                       rq_error *error) {
-    const char *suffix = rq_part_of(tensor->encoding, part, 0).suffix;
-    const char *path = rq_arena_printf(&checkpoint->arena, error, "%s/%s%s", checkpoint->directory,
-                                       stem, *suffix ? suffix : ".fp16");
+    const char *name =
+        rq_unary_file_name(&checkpoint->arena, stored, tensor->encoding, part, error);
+    const char *path =
+        name ? rq_path_join(&checkpoint->arena, checkpoint->directory, name, error) : NULL;
     rq_file *file = rq_arena_alloc(&checkpoint->arena, 1, sizeof *file, error);
     if (!path || !file || !rq_file_stat(file, path, error))
         return false;
@@ -31,19 +42,16 @@ static bool add_tensor(rq_checkpoint *checkpoint, const cJSON *item, rq_encoding
     if (!item->string || strlen(item->string) > RQ_MAX_NAME_BYTES ||
         !rq_is_plain_name(item->string))
         return rq_fail(error, "%s: a tensor's name must also name a file beside it", manifest);
-    char *stem = rq_arena_printf(&checkpoint->arena, error, "%s", item->string);
     rq_tensor tensor = {rq_logical_name(&checkpoint->arena, item->string, error),
                         .encoding = encoding};
-    if (!stem || !tensor.name || !rq_shape_from_json(item, &tensor.shape, error))
+    if (!tensor.name || !rq_shape_from_json(item, &tensor.shape, error))
         return rq_fail_in(error, "%s: %s", manifest, item->string);
     if (encoding.codec == &rq_unary &&
         (tensor.shape.rank != 2 || rq_tensor_cols(&tensor) > RQ_MAX_COLS))
         return rq_fail(error, "%s: %s: a packed tensor is a matrix of at most %d columns", manifest,
                        item->string, RQ_MAX_COLS);
-    for (char *dot = stem; (dot = strchr(dot, '.'));)
-        *dot = '_';
     for (int part = 0; part < rq_part_count(encoding); part++)
-        if (!open_part(checkpoint, stem, &tensor, part, error))
+        if (!open_part(checkpoint, item->string, &tensor, part, error))
             return false;
     return rq_checkpoint_add(checkpoint, &tensor, error);
 }

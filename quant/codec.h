@@ -30,6 +30,7 @@ typedef struct rq_kernels {
 
 struct rq_codec {
     const char *name;
+    const char *variant; /* NULL, or what follows the option: it shares the name's layout */
     enum { RQ_NO_OPTION, RQ_GROUP_OPTION, RQ_MAGNITUDE_OPTION, RQ_GGUF_OPTION } option_kind;
     unsigned default_option;
     rq_part_layout parts[RQ_MAX_PARTS];

@@ -8,8 +8,8 @@
 #include "quant/gguf/gguf.h"
 
 /* Plain and GGUF types are not here: they go by the type's name. */
-static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6,
-                                         &rq_int8, &rq_fp8,  &rq_unary};
+static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5,  &rq_int6,
+                                         &rq_int8, &rq_fp8,  &rq_unary, &rq_int4_symmetric};
 
 static bool option_is_valid(const rq_codec *codec, unsigned long option) {
     switch (codec->option_kind) {
@@ -22,9 +22,14 @@ static bool option_is_valid(const rq_codec *codec, unsigned long option) {
     }
 }
 
+static const char *variant_of(const rq_codec *codec) {
+    return codec->variant ? codec->variant : "";
+}
+
 static bool parse_as(const rq_codec *codec, const char *name, rq_encoding *encoding) {
     *encoding = (rq_encoding){codec, codec->default_option};
-    if (strcmp(name, codec->name) == 0)
+    if (rq_starts_with(name, codec->name) &&
+        strcmp(name + strlen(codec->name), variant_of(codec)) == 0)
         return true;
     const char *digits = strchr(name, ':');
     if (!digits)
@@ -54,11 +59,11 @@ bool rq_encoding_parse(const char *name, rq_encoding *encoding, rq_error *error)
         *encoding = rq_plain_encoding(dtype);
         return true;
     }
-    return rq_fail(error,
-                   "unknown encoding '%s' (known: int3, int4, int5, int6 and int8, each with :g32, "
-                   ":g64 or :g128; "
-                   "fp8; unary, with :1 to :255; f32, f16, bf16)",
-                   name);
+    return rq_fail(
+        error,
+        "unknown encoding '%s' (known: int3, int4, int5, int6 and int8, each with :g32, "
+        ":g64 or :g128; int4 with :sym after that; fp8; unary, with :1 to :255; f32, f16, bf16)",
+        name);
 }
 
 rq_label rq_encoding_label(rq_encoding encoding) {
@@ -74,8 +79,9 @@ rq_label rq_encoding_label(rq_encoding encoding) {
         snprintf(label.text, sizeof label.text, "%s:%s", codec->name,
                  rq_gguf_type_of(encoding.option)->name);
     } else {
-        snprintf(label.text, sizeof label.text, "%s:%s%u", codec->name,
-                 codec->option_kind == RQ_GROUP_OPTION ? "g" : "", encoding.option);
+        snprintf(label.text, sizeof label.text, "%s:%s%u%s", codec->name,
+                 codec->option_kind == RQ_GROUP_OPTION ? "g" : "", encoding.option,
+                 variant_of(codec));
     }
     return label;
 }

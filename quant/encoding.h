@@ -8,7 +8,7 @@ enum { RQ_MAX_PARTS = 4 };
 
 typedef struct rq_codec rq_codec;
 extern const rq_codec rq_plain, rq_int3, rq_int4, rq_int5, rq_int6, rq_int8, rq_fp8, rq_unary,
-    rq_affine, rq_gguf;
+    rq_int4_symmetric, rq_affine, rq_gguf;
 
 typedef struct rq_encoding {
     const rq_codec *codec;

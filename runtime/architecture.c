@@ -113,3 +113,13 @@ bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *err
         family->reads_mlp_bias && cJSON_IsTrue(rq_config_get(config, "mlp_bias"));
     return true;
 }
+
+size_t rq_attention_interval(const rq_architecture *a) {
+    size_t interval = 1;
+    while (interval <= a->layers && a->kinds[interval - 1].delta)
+        interval++;
+    for (size_t i = 0; i < a->layers; i++)
+        if (a->kinds[i].delta != ((i + 1) % interval != 0))
+            return 0;
+    return interval;
+}

@@ -54,6 +54,9 @@ typedef struct rq_architecture {
 /* An architecture, activation or rope type that we do not run is refused by name. */
 bool rq_architecture_read(rq_architecture *architecture, const cJSON *config, rq_error *error);
 
+/* Every how many layers there is attention, or 0 where that is not regular. */
+size_t rq_attention_interval(const rq_architecture *architecture);
+
 /* From one head to the next in the query projection's outputs. */
 static inline size_t rq_query_stride(const rq_architecture *architecture) {
     return architecture->head_dim * (architecture->gated_attention ? 2 : 1);

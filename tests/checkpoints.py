@@ -13,7 +13,7 @@ from fixtures.tiny_models import write_json, write_weights
 PRESETS = ["int8", "int4", "mixed", "fp8", "unary"]
 ENCODINGS = [
     *(f"{kind}:g{group}" for kind in ("int8", "int4") for group in (32, 64, 128)),
-    *("int3:g32", "int5:g64", "int6:g128"),
+    *("int3:g32", "int5:g64", "int6:g128", "int4:g32:sym", "int4:g128:sym"),
     "fp8",
     *(f"unary:{largest}" for largest in (1, 15, 255)),
     *("f32", "f16", "bf16"),

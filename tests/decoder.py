@@ -38,7 +38,7 @@ def load_manifest(directory):
 
 def part_layouts(encoding, shape):
     """The suffix, dtype and shape of each part, in the order of the manifest's hashes."""
-    kind, _, setting = encoding.partition(":")
+    kind, _, setting = encoding.removesuffix(":sym").partition(":")
     if kind not in ("int3", "int4", "int5", "int6", "int8", "fp8", "unary"):
         return [("", kind.upper(), shape)]
     *stack, n, k = shape
@@ -91,7 +91,7 @@ def load_parts(directory):
 
 
 def _decode(encoding, shape, parts):
-    kind, _, setting = encoding.partition(":")
+    kind, _, setting = encoding.removesuffix(":sym").partition(":")
     if len(parts) == 1:
         return parts[0].astype(np.float32)
     n, k = np.arange(shape[-2]), np.arange(shape[-1])

@@ -25,7 +25,7 @@ SHAPES = [(1, 1), (3, 7), (5, 100), (17, 64), (2, 129), (130, 576), (257, 896), 
 
 # Least SQNR on Gaussian weights: 6 dB a bit, less what a group's range wastes.
 GAUSSIAN_DB = {"int8": 42, "int4": 19.5, "fp8": 31, "f16": 70, "bf16": 54}
-GAUSSIAN_DB |= {"int3": 14, "int5": 25.5, "int6": 31.5}
+GAUSSIAN_DB |= {"int3": 14, "int5": 25.5, "int6": 31.5, "int4:g128:sym": 19}
 GAUSSIAN_DB |= {"unary:1": 0.3, "unary:15": 22, "unary:255": 46}
 
 
@@ -140,6 +140,13 @@ def test_int4_reaches_its_target(tmp_path, distribution, least):
     )
     weights = (0.02 * draws).astype(np.float32)
     assert sqnr_db(weights, round_trip(tmp_path, weights, "int4:g64")) >= least
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_symmetric_offsets_are_minus_eight_scales(source, tmp_path, method):
+    model = encode(source, tmp_path / "out", "int4:g64:sym", "--method", method)
+    for name, (_, (_, sm)) in decoder.load_parts(model).items():
+        np.testing.assert_array_equal(sm[..., 1], -8 * sm[..., 0], name)
 
 
 def test_rtn_is_plain_min_max(tmp_path):

@@ -1,5 +1,6 @@
 """--to gguf, against the gguf package and llama.cpp's own programs."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -7,31 +8,20 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from checkpoints import UP, convert, export, library_values, logits, update_json
+from checkpoints import UP, convert, export, library_values, log_softmax, logits, update_json
 from programs import execute, tool, tool_json
+from tokenizers import Tokenizer
 
 from fixtures.tiny_gguf import tokenizer_metadata, translate, write_from_hf
-from fixtures.tiny_models import FAMILIES, write_model
+from fixtures.portable_models import YARN, write_portable
+from fixtures.tiny_models import FAMILIES
 
-PROGRAMS = ["llama-debug", "llama-perplexity", "llama-quantize", "llama-bench"]
+PROGRAMS = ["llama-debug", "llama-perplexity", "llama-quantize", "llama-bench", "llama-tokenize"]
 needs_llama_cpp = pytest.mark.skipif(
     not all(map(shutil.which, PROGRAMS)), reason=f"needs {', '.join(PROGRAMS)} on PATH"
 )
 
-# What llama.cpp loads, in widths that its blocks divide. No group of 64 or 128 divides them all.
-SIZES = {"hidden_size": 192, "intermediate_size": 160, "head_dim": 32}
-EXPERTS = {"moe_intermediate_size": 96, "mlp_only_layers": []}
-DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 TEXT = "In 1887, 12345 naïve 猫 didn't\n\n  ask: what is the capital of France, and of Peru?"
-
-
-def write_loadable(directory, family, **changes):
-    settings = SIZES | (EXPERTS if "moe" in family else {})
-    if "qwen3_5" in family:
-        settings |= DELTA_NET | ({"shared_expert_intermediate_size": 64} if "moe" in family else {})
-    write_model(directory, family, **{"tokenizer": True} | settings | changes)
-    return directory
 
 
 def fields(path):
@@ -57,7 +47,7 @@ def our_tokens(model, text):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_floats_are_what_the_gguf_package_writes(tmp_path, family):
-    source = write_loadable(tmp_path / "source", family)
+    source = write_portable(tmp_path / "source", family)
     export(source, tmp_path / "ours.gguf", "gguf")
     tensors, metadata, architecture = translate(source)
     written = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "ours.gguf").tensors}
@@ -82,12 +72,13 @@ def test_floats_are_what_the_gguf_package_writes(tmp_path, family):
     ("encoding", "kind"),
     [
         *(("int8", "Q8_0"), ("int3", "Q4_1"), ("int4:g128", "Q4_1"), ("int5", "Q5_1")),
+        ("int4:sym", "Q4_0"),
         *(("unary:1", "TQ1_0"), ("unary:7", "Q4_0"), ("unary:15", "Q5_0")),
         *(("unary:127", "Q8_0"), ("unary:128", "F32"), ("f16", "F16")),
     ],
 )
 def test_the_gguf_package_decodes_our_values(tmp_path, encoding, kind):
-    source = write_loadable(tmp_path / "source", "qwen3", hidden_size=256, tokenizer=False)
+    source = write_portable(tmp_path / "source", "qwen3", hidden_size=256, tokenizer=False)
     model = convert(source, tmp_path / "model", "--rule", f"{UP}={encoding}")
     report = export(model, tmp_path / "out.gguf", "gguf")
     assert all(tensor["exact"] for tensor in report["tensors"].values())
@@ -98,7 +89,7 @@ def test_the_gguf_package_decodes_our_values(tmp_path, encoding, kind):
 
 
 def test_kept_blocks_stay_as_they_are(tmp_path):
-    source = write_loadable(tmp_path / "source", "qwen3_5_moe_text")
+    source = write_portable(tmp_path / "source", "qwen3_5_moe_text")
     first = write_from_hf(source, tmp_path / "first.gguf", "qwen2", "MXFP4")
     kept = convert(first, tmp_path / "kept", "--rule", "*=keep")
     export(kept, tmp_path / "second.gguf", "gguf")
@@ -121,7 +112,7 @@ def test_kept_blocks_stay_as_they_are(tmp_path):
     ],
 )
 def test_llama_cpp_agrees_on_tokens_and_logits(tmp_path, family, changes):
-    source = write_loadable(tmp_path / "source", family, **changes)
+    source = write_portable(tmp_path / "source", family, **changes)
     # llama.cpp rounds the inputs of a product with codes to 8 bits.
     models = {"floats": (source, 1e-4)}
     if not changes:
@@ -140,7 +131,7 @@ def test_llama_cpp_agrees_on_tokens_and_logits(tmp_path, family, changes):
 
 @needs_llama_cpp
 def test_llama_cpp_takes_a_model_with_no_tokenizer(tmp_path):
-    source = write_loadable(tmp_path / "source", "qwen2", tokenizer=False)
+    source = write_portable(tmp_path / "source", "qwen2", tokenizer=False)
     assert "no tokenizer" in tool("export", source, tmp_path / "a.gguf", "--to", "gguf").stderr
     execute(["llama-quantize", tmp_path / "a.gguf", tmp_path / "b.gguf", "Q4_0", 1])
     execute(["llama-bench", "-m", tmp_path / "b.gguf", "-p", 8, "-n", 2, "-r", 1, "-t", 1])
@@ -153,26 +144,19 @@ def test_the_real_model_in_llama_cpp(real_model, tmp_path, preset):
     model = convert(real_model, tmp_path / "model", "--preset", preset)
     path, text = tmp_path / "model.gguf", Path("fixtures/demo.txt")
     assert all(tensor["exact"] for tensor in export(model, path, "gguf")["tensors"].values())
-    assert llama_cpp_logits(path, TEXT)[0] == our_tokens(model, TEXT)
-    assert fields(path)["tokenizer.chat_template"].count("<|im_start|>")
+    ids = execute(["llama-tokenize", "-m", path, "-p", TEXT, "--ids", "--no-escape"]).stdout
+    assert json.loads(ids) == our_tokens(model, TEXT)
 
     # It scores the second half of each window.
     options = ["-c", 128, "-b", 128, "--chunks", 2, "-t", 1, "--no-warmup"]
     result = execute(["llama-perplexity", "-m", path, "-f", text, *options])
     theirs = float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
-    windows = [
-        "--source",
-        model,
-        "--text",
-        text,
-        "--context",
-        128,
-        "--skip",
-        64,
-        "--max-tokens",
-        256,
+    tokens = Tokenizer.from_file(str(real_model / "tokenizer.json")).encode(text.read_text()).ids
+    scores = [
+        log_softmax(logits(model, window, "cpu")[64:-1])[np.arange(63), window[65:]]
+        for window in (tokens[:128], tokens[128:256])
     ]
-    ours = tool_json("verify", model, *windows)["model"]["perplexity"]
+    ours = np.exp(-np.mean(scores))
     print(f"{preset}: {theirs:.4f} in llama.cpp, {ours:.4f} here")
     assert theirs == pytest.approx(ours, rel=0.01)
 
@@ -189,13 +173,13 @@ def test_the_real_model_in_llama_cpp(real_model, tmp_path, preset):
     ],
 )
 def test_what_llama_cpp_would_run_wrongly_is_refused(tmp_path, family, changes, words):
-    source = write_loadable(tmp_path / "source", family, **changes)
+    source = write_portable(tmp_path / "source", family, **changes)
     assert words in tool("export", source, tmp_path / "out.gguf", "--to", "gguf", code=3).stderr
     assert list(tmp_path.iterdir()) == [source]
 
 
 def test_an_unknown_splitting_is_named_and_all_endings_are_kept(tmp_path):
-    source = write_loadable(tmp_path / "source", "qwen3")
+    source = write_portable(tmp_path / "source", "qwen3")
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
     update_json(source / "tokenizer.json", pre_tokenizer=byte_level)
     update_json(source / "generation_config.json", eos_token_id=[7, 9])

@@ -181,10 +181,11 @@ int main(int argc, char **argv) {
     static const cli_tool definition = {
         .name = "requant-convert",
         .operands = "SRC DST",
-        .summary = "Requantizes the checkpoint SRC into the directory DST.\n"
-                   "Encodings: int3, int4, int5, int6 and int8 (each with :g32, :g64 or :g128), "
-                   "fp8,\nunary (with :1 "
-                   "to :255), f32, f16, bf16 and keep.",
+        .summary =
+            "Requantizes the checkpoint SRC into the directory DST.\n"
+            "Encodings: int3, int4, int5, int6 and int8 (each with :g32, :g64 or :g128),\n"
+            "int4:g128:sym (also g32 and g64), fp8, unary (with :1 to :255), f32, f16, bf16\n"
+            "and keep.",
         .operand_count = 2,
         .options = options,
         .takes_device = true,

@@ -4,12 +4,13 @@
 #include "formats/manifest.h"
 #include "tools/cli.h"
 
-static rq_export_request request;
+static rq_export_request request = {.shard_bytes = 4ULL << 30};
 
 static const cli_option options[] = {
     {"to", "TARGET", "hf, gguf, mlx, compressed-tensors, packed or tiles", .text = &request.target},
     {"dtype", "TYPE", "f32, f16 or bf16, for the tensors that are written as floats",
      .text = &request.dtype},
+    {"shard-size", "SIZE", "of each safetensors file (default 4GiB)", .size = &request.shard_bytes},
     {"force", NULL, "replace an earlier export at OUT", .flag = &request.force},
     {0},
 };

@@ -50,7 +50,8 @@ rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels)
     return grid;
 }
 
-void rq_pack_row(const uint8_t *codes, size_t count, unsigned bits, uint8_t *stream) {
+void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *stream) {
+    const unsigned bits = (unsigned)__builtin_ctz(levels);
     for (size_t k = 0; k < count; k += 8) {
         uint64_t word;
         memcpy(&word, codes + k, sizeof word);

@@ -26,5 +26,5 @@ bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *co
 /* The scale of a column's group, and the value of the code 0 that rq_unpack_row gives. */
 rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels);
 
-/* Codes, in a multiple of 8, as a little-endian stream of bits. */
-void rq_pack_row(const uint8_t *codes, size_t count, unsigned bits, uint8_t *stream);
+/* Codes, in a multiple of 8, as a little-endian stream of bits. `levels` is a power of two. */
+void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *stream);

@@ -5,7 +5,6 @@
 #include "convert/export/stream.h"
 #include "formats/destination.h"
 #include "formats/gguf/container.h"
-#include "formats/names.h"
 #include "formats/staging.h"
 #include "verify/integrity.h"
 
@@ -15,7 +14,11 @@ static const struct target {
     bool is_file, is_f16;
 } targets[] = {
     {"gguf", rq_ship_gguf, .is_file = true},
-    /*MORE*/
+    {"hf", .lay_out = rq_ship_hf},
+    {"mlx", .lay_out = rq_ship_mlx},
+    {"compressed-tensors", .lay_out = rq_ship_compressed},
+    {"packed", rq_ship_packed, .is_f16 = true},
+    {"tiles", rq_ship_tiles, .is_f16 = true},
 };
 
 static const struct target *parse(const rq_export_request *request, rq_encoding *floats,
@@ -24,13 +27,13 @@ static const struct target *parse(const rq_export_request *request, rq_encoding 
     for (size_t i = 0; request->target && i < RQ_COUNT(targets); i++)
         if (strcmp(request->target, targets[i].name) == 0)
             target = &targets[i];
-    *floats = (rq_encoding){0};
+    *floats = target && target->is_f16 ? rq_plain_encoding(RQ_F16) : (rq_encoding){0};
     if (!target)
         rq_fail_usage(error, "--to must be hf, gguf, mlx, compressed-tensors, packed or tiles");
     else if (request->dtype && !(rq_encoding_parse(request->dtype, floats, error) &&
                                  floats->codec == &rq_plain && rq_encoding_is_writable(*floats)))
         rq_fail_usage(error, "--dtype must be f32, f16 or bf16");
-    else if (target->is_f16 && floats->codec && floats->option != RQ_F16)
+    else if (target->is_f16 && floats->option != RQ_F16)
         rq_fail_usage(error, "--to %s holds its floats as f16 only", target->name);
     else
         return target;
@@ -41,19 +44,21 @@ bool rq_export_check(const rq_export_request *request, rq_error *error) {
     return parse(request, &(rq_encoding){0}, error);
 }
 
+static bool same_file(const char *path, const struct stat *file) {
+    struct stat status;
+    return stat(path, &status) == 0 && status.st_dev == file->st_dev &&
+           status.st_ino == file->st_ino;
+}
+
 static bool is_source(const rq_checkpoint *source, const struct stat *file) {
     for (size_t i = 0; i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
-        struct stat status;
         if ((!i || tensor->parts[0].file != tensor[-1].parts[0].file) &&
-            stat(rq_tensor_path(tensor), &status) == 0 && status.st_dev == file->st_dev &&
-            status.st_ino == file->st_ino)
+            same_file(rq_tensor_path(tensor), file))
             return true;
     }
     /* A split's first shard may hold nothing but the metadata. */
-    struct stat status;
-    return stat(rq_checkpoint_sides(source).path, &status) == 0 && status.st_dev == file->st_dev &&
-           status.st_ino == file->st_ino;
+    return same_file(rq_checkpoint_sides(source).path, file);
 }
 
 static bool check_file(const rq_checkpoint *source, const rq_export_request *request,
@@ -96,8 +101,7 @@ static bool add_record(rq_shipment *shipment, rq_error *error) {
     cJSON *names = rq_json_add_array(&json, json.root, RQ_EXPORT_KEY);
     for (size_t i = 0; i < shipment->file_count; i++)
         rq_json_add_string(&json, names, NULL, shipment->files[i].name);
-    const char *text = rq_json_finish(&json, false, shipment->arena, error);
-    return text && rq_ship_file(shipment, RQ_EXPORT_RECORD, text, strlen(text), error);
+    return rq_ship_json(shipment, RQ_EXPORT_RECORD, &json, error);
 }
 
 static bool write_directory(rq_shipment *shipment, const rq_export_request *request,
@@ -154,7 +158,8 @@ static void warn_of_changes(const rq_shipment *shipment, const char *target) {
 
 const rq_outcome *rq_export(const rq_checkpoint *source, const rq_export_request *request,
                             const rq_observer *observer, rq_arena *arena, rq_error *error) {
-    rq_shipment shipment = {source, .observer = observer, .arena = arena};
+    rq_shipment shipment = {source, .shard_bytes = request->shard_bytes, .observer = observer,
+                            .arena = arena};
     const struct target *target = parse(request, &shipment.floats, error);
     if (!target || !(shipment.outcomes =
                          rq_arena_alloc(arena, source->tensor_count, sizeof(rq_outcome), error)))

@@ -8,15 +8,16 @@
 /* What became of one of the source's tensors. */
 typedef struct rq_outcome {
     const rq_tensor *source;
-    const char *form; /* "gguf:Q4_1"; NULL if it is left out */
+    const char *form; /* "gguf:Q4_1", or "implied" by the config; NULL if it is left out */
     uint64_t bytes;
     rq_stats stats; /* of the error that the export added */
 } rq_outcome;
 
 typedef struct rq_export_request {
     const char *destination;
-    const char *target; /* "gguf" */
-    const char *dtype;  /* of the floats; NULL lets the target choose */
+    const char *target;   /* "gguf" */
+    const char *dtype;    /* of the floats; NULL lets the target choose */
+    uint64_t shard_bytes; /* of tensors in one safetensors file, unless one alone has more */
     bool force;
 } rq_export_request;
 

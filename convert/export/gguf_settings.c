@@ -49,14 +49,9 @@ static void add_sizes(rq_gguf_export *job, const rq_architecture *a) {
 
 static void add_delta_net(rq_gguf_export *job, const rq_architecture *a, const cJSON *rope) {
     add_size(job, ".ssm.inner_size", a->delta.value_heads * a->delta.value_dim);
-    size_t interval = 1;
-    while (interval <= a->layers && a->kinds[interval - 1].delta)
-        interval++;
-    add_size(job, ".full_attention_interval", interval);
-    bool regular = true;
-    for (size_t i = 0; i < a->layers; i++)
-        regular &= a->kinds[i].delta == ((i + 1) % interval != 0);
-    if (!regular) {
+    if (rq_attention_interval(a)) {
+        add_size(job, ".full_attention_interval", rq_attention_interval(a));
+    } else {
         rq_gguf_add_array(&job->header, ".attention.recurrent_layers", RQ_GGUF_BOOL, a->layers);
         for (size_t i = 0; i < a->layers; i++)
             rq_gguf_put_number(&job->header, RQ_GGUF_BOOL, a->kinds[i].delta);

@@ -141,7 +141,7 @@ static bool ship(const rq_gguf_export *job, const rq_tensor *tensor, const char 
 bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
     const rq_weights *weights = &job->model->weights;
     const rq_tensor *divisors = rq_checkpoint_find_logical(job->shipment->source, RQ_GGUF_DIVISORS);
-    bool tied, ok = rq_head_is_tied(job->shipment->source, &tied, error);
+    bool ok = rq_skip_implied(job->shipment, error);
     if (ok && divisors) {
         rq_item item = rq_item_of(job->shipment, divisors);
         ok = choose_type(job, &item, error) && rq_ship_item(job->shipment, &item, NULL, error);
@@ -150,7 +150,7 @@ bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
          slot++)
         if (slot->matrix == &weights->embedding)
             ok = ship(job, slot->tensor, RQ_EMBEDDING_NAME, error);
-        else if (slot->matrix != &weights->head || !tied)
+        else if (!rq_item_of(job->shipment, slot->tensor).outcome->form)
             ok = ship(job, slot->tensor, slot->tensor->name, error);
     return ok;
 }

@@ -1,6 +1,9 @@
 #include "convert/export/shipment.h"
 
+#include <string.h>
+
 #include "formats/config.h"
+#include "formats/gguf/conventions.h"
 #include "formats/names.h"
 
 rq_item rq_item_of(const rq_shipment *shipment, const rq_tensor *tensor) {
@@ -35,9 +38,10 @@ bool rq_ship_item(rq_shipment *shipment, const rq_item *item, const char *form, 
         return false;
     shipment->items = items;
     items[shipment->item_count++] = *item;
+    const bool first = !outcome->bytes;
     for (int i = 0; i < item->piece_count; i++)
         outcome->bytes += item->pieces[i].entry.bytes;
-    if (!outcome->form)
+    if (first)
         outcome->form = rq_arena_printf(shipment->arena, error, "%s",
                                         form ? form : rq_encoding_label(item->encoding).text);
     return outcome->form;
@@ -52,6 +56,11 @@ rq_shipped_file *rq_ship_file(rq_shipment *shipment, const char *name, const voi
     shipment->files = files;
     files[shipment->file_count] = (rq_shipped_file){name, head, head_bytes, head_bytes};
     return &files[shipment->file_count++];
+}
+
+bool rq_ship_json(rq_shipment *shipment, const char *name, rq_json_builder *json, rq_error *error) {
+    const char *text = rq_json_finish(json, true, shipment->arena, error);
+    return text && rq_ship_file(shipment, name, text, strlen(text), error);
 }
 
 bool rq_ship_side_files(rq_shipment *shipment, rq_error *error) {
@@ -80,6 +89,57 @@ rq_encoding rq_floats_for(const rq_shipment *shipment, const rq_tensor *tensor,
     if (shipment->floats.codec)
         return shipment->floats;
     return plain ? tensor->encoding : rq_plain_encoding(otherwise);
+}
+
+bool rq_ship_floats(rq_shipment *shipment, rq_item *item, rq_dtype otherwise, rq_error *error) {
+    return rq_store_as(shipment, item, rq_floats_for(shipment, item->outcome->source, otherwise),
+                       error) &&
+           rq_ship_item(shipment, item, NULL, error);
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+bool rq_check_names(const rq_shipment *shipment, rq_error *error) {
+    const char **names =
+        rq_arena_alloc(shipment->arena, shipment->item_count, RQ_MAX_PARTS * sizeof *names, error);
+    if (!names)
+        return false;
+    size_t count = 0;
+    for (size_t i = 0; i < shipment->item_count; i++)
+        for (int j = 0; j < shipment->items[i].piece_count; j++)
+            names[count++] = shipment->items[i].pieces[j].entry.name;
+    qsort((void *)names, count, sizeof *names, by_name);
+    for (size_t i = 1; i < count; i++)
+        if (strcmp(names[i - 1], names[i]) == 0)
+            return rq_fail(error, "%s: two of its tensors would be stored as %s",
+                           shipment->source->path, names[i]);
+    return true;
+}
+
+bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error) {
+    const rq_checkpoint *source = shipment->source;
+    const char *architecture = rq_config_architecture(source->config);
+    return !rq_checkpoint_find_logical(source, "token_embd.weight") ||
+           rq_fail(error, "%s: its tensors have GGUF's names, and we know no others for %s",
+                   source->path, architecture ? architecture : "its architecture");
+}
+
+bool rq_skip_implied(const rq_shipment *shipment, rq_error *error) {
+    const rq_checkpoint *source = shipment->source;
+    bool tied;
+    if (!rq_head_is_tied(source, &tied, error))
+        return false;
+    const bool repeated = tied && rq_checkpoint_find_logical(source, RQ_EMBEDDING_NAME);
+    const rq_tensor *implied[] = {
+        repeated ? rq_checkpoint_find_logical(source, RQ_HEAD_NAME) : NULL,
+        rq_checkpoint_find_logical(source, RQ_GGUF_DIVISORS),
+    };
+    for (size_t i = 0; i < RQ_COUNT(implied); i++)
+        if (implied[i])
+            rq_item_of(shipment, implied[i]).outcome->form = "implied";
+    return true;
 }
 
 bool rq_head_is_tied(const rq_checkpoint *source, bool *tied, rq_error *error) {

@@ -47,6 +47,7 @@ struct rq_item {
 typedef struct rq_shipment {
     const rq_checkpoint *source;
     rq_encoding floats; /* that were asked for; no codec if none were */
+    uint64_t shard_bytes;
     const rq_observer *observer;
     rq_arena *arena;
 
@@ -77,12 +78,27 @@ bool rq_ship_item(rq_shipment *shipment, const rq_item *item, const char *form, 
 rq_shipped_file *rq_ship_file(rq_shipment *shipment, const char *name, const void *head,
                               size_t head_bytes, rq_error *error);
 
+/* Frees the document either way. */
+bool rq_ship_json(rq_shipment *shipment, const char *name, rq_json_builder *json, rq_error *error);
+
 /* Copies the side files, but for those that describe the source's weights, as its config does. */
 bool rq_ship_side_files(rq_shipment *shipment, rq_error *error);
 
 /* The floats that were asked for, else the tensor's own, else `otherwise`. Integers and masks
  * always stay as they are. */
 rq_encoding rq_floats_for(const rq_shipment *shipment, const rq_tensor *tensor, rq_dtype otherwise);
+
+bool rq_ship_floats(rq_shipment *shipment, rq_item *item, rq_dtype otherwise, rq_error *error);
+
+/* Refuses two pieces of one name. */
+bool rq_check_names(const rq_shipment *shipment, rq_error *error);
+
+/* Refuses a GGUF whose architecture we have no other names for. */
+bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error);
+
+/* Settles the outcomes of the tensors that the config will stand for: a head that repeats the
+ * embedding, and a GGUF's rope divisors. */
+bool rq_skip_implied(const rq_shipment *shipment, rq_error *error);
 
 /* Whether the config ties the head to the embedding, and the source holds nothing else for it. */
 bool rq_head_is_tied(const rq_checkpoint *source, bool *tied, rq_error *error);

@@ -98,11 +98,10 @@ static bool has_shifted_norms(const rq_checkpoint *checkpoint) {
 }
 
 static bool rename_experts(rq_tensor *tensor, rq_arena *arena, rq_error *error) {
-    static const char stacked[] = ".switch_mlp.";
-    const char *name = tensor->name, *found = strstr(name, stacked);
+    const char *name = tensor->name, *found = strstr(name, RQ_MLX_EXPERTS);
     if (found)
         tensor->name = rq_arena_printf(arena, error, "%.*s.experts.%s", (int)(found - name), name,
-                                       found + strlen(stacked));
+                                       found + strlen(RQ_MLX_EXPERTS));
     return tensor->name;
 }
 

@@ -13,6 +13,8 @@ bool rq_panel_kind_of(rq_encoding encoding, rq_panel_kind *kind) {
         {&rq_int8, 0},        {&rq_fp8, 0},        {&rq_unary, 0}, {&rq_plain, RQ_F16},
         {&rq_plain, RQ_BF16}, {&rq_plain, RQ_F32},
     };
+    if (encoding.codec == &rq_int4_symmetric)
+        encoding.codec = &rq_int4;
     if (encoding.codec != &rq_plain)
         encoding.option = 0;
     for (*kind = 0; *kind < RQ_PANEL_KINDS; ++*kind)

@@ -6,9 +6,10 @@
 #include "quant/stats.h"
 
 static const char *const encodings[] = {
-    "int3:g32", "int3:g128", "int5:g32",  "int5:g64", "int6:g64",  "int6:g128", "int8:g32",
-    "int8:g64", "int8:g128", "int4:g32",  "int4:g64", "int4:g128", "fp8",       "unary:1",
-    "unary:15", "unary:127", "unary:255", "f32",      "f16",       "bf16",
+    "int4:g32:sym", "int4:g128:sym", "int3:g32", "int3:g128", "int5:g32",  "int5:g64",
+    "int6:g64",     "int6:g128",     "int8:g32", "int8:g64",  "int8:g128", "int4:g32",
+    "int4:g64",     "int4:g128",     "fp8",      "unary:1",   "unary:15",  "unary:127",
+    "unary:255",    "f32",           "f16",      "bf16",
 };
 
 static const size_t shapes[][2] = {{1, 1}, {3, 7}, {17, 33}, {16, 64}, {35, 100}, {131, 257}};

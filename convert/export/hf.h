@@ -1,0 +1,10 @@
+/* Hugging Face's names, for the targets that transformers loads. */
+#pragma once
+
+#include "convert/export/shipment.h"
+
+/* Chooses how an item is stored, and ships it. */
+typedef bool rq_hf_shipper(rq_shipment *shipment, rq_item *item, void *context, rq_error *error);
+
+/* Hands over each tensor under its stored name, and each routed expert on its own. */
+bool rq_ship_hf_tensors(rq_shipment *shipment, rq_hf_shipper *ship, void *context, rq_error *error);
