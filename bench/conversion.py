@@ -33,6 +33,14 @@ def jobs_for(source: Path, presets: list[str]) -> dict[str, Job]:
     return {COPY: copy} | {preset: partial(_convert, source, preset) for preset in presets}
 
 
+def export_jobs(source: Path, int4: Path) -> dict[str, Job]:
+    def export(model: Path, target: str, out: Path) -> Run:
+        return tool("export", model, out, "--to", target)
+
+    jobs = jobs_for(source, []) | {"bf16 to gguf": partial(export, source, "gguf")}
+    return jobs | {f"int4 to {to}": partial(export, int4, to) for to in ("gguf", "mlx", "hf")}
+
+
 def peer_jobs(llama_cpp: Path, ggufs: dict[str, Path]) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for kind in ("Q8_0", "Q4_K_M"):

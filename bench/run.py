@@ -10,7 +10,7 @@ from bench import conversion, inference
 from bench.harness import BUILD, execute, shaped_model, tool
 
 PRESETS = ["int8", "int4", "fp8", "unary"]
-PARTS = ["convert", "run", "experts"]
+PARTS = ["convert", "run", "experts", "export"]
 DENSE, MIXTURE = "qwen2.5-1.5b", "qwen3-30b-a3b"
 
 # The same bits as llama.cpp's Q8_0, and a little fewer than its Q4_0 with a Q6_K head.
@@ -83,6 +83,11 @@ def main() -> None:
         conversion.compare(f"Converting {DENSE}", jobs, work, settings.rounds)
     if "run" in settings.parts:
         _time_inference(source, ggufs, settings)
+    if "export" in settings.parts:
+        int4 = _converted(source, work / "models" / DENSE, "--preset", "int4")
+        jobs = conversion.export_jobs(source, int4)
+        conversion.compare(f"Exporting {DENSE}", jobs, work, settings.rounds)
+        shutil.rmtree(work / "models")
     if "experts" in settings.parts:
         _time_experts(source, work, settings.rounds)
 

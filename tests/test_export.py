@@ -22,11 +22,13 @@ from checkpoints import (
     gaussian,
     library_values,
     read_json,
+    update_json,
     write_tensors,
 )
 from programs import tool, tool_json
 
 from fixtures.portable_models import write_portable
+from fixtures.tiny_gguf import write_from_hf
 from fixtures.tiny_models import FAMILIES, write_model, write_weights
 
 STACKED = "model.layers.0.mlp.experts.up_proj.weight"
@@ -81,7 +83,10 @@ def test_exact_mappings_change_no_value(tmp_path, target, seed):
     found = measured(tmp_path / "out", model)
     assert report.keys() == {tensor["name"] for tensor in tensors} <= found.keys()
     for name, tensor in report.items():
-        assert (tensor["exact"], tensor["sqnr_db"]) == (found[name]["exact"], found[name]["sqnr_db"])
+        assert (tensor["exact"], tensor["sqnr_db"]) == (
+            found[name]["exact"],
+            found[name]["sqnr_db"],
+        )
         # GGUF holds -exp(A_log), which f32 does not give back to the last bit.
         assert tensor["exact"] or (target, name[-5:]) == ("gguf", "A_log"), name
 
@@ -110,7 +115,9 @@ def test_rounding_again_is_named_and_measured(tmp_path, target, encoding, writte
 @pytest.mark.parametrize(
     ("cols", "written"), [(256, "4:g128"), (576, "4:g64"), (96, "4:g32"), (100, None)]
 )
-@pytest.mark.parametrize(("target", "prefix"), [("mlx", "mlx"), ("compressed-tensors", "compressed")])
+@pytest.mark.parametrize(
+    ("target", "prefix"), [("mlx", "mlx"), ("compressed-tensors", "compressed")]
+)
 def test_scales_repeat_at_the_largest_group_that_divides(tmp_path, target, prefix, cols, written):
     source = write_tensors(tmp_path / "source", {UP: gaussian(5, cols)})
     model = convert(source, tmp_path / "model", "--rule=*=int4:g128:sym")
@@ -129,6 +136,17 @@ def test_f16_overflow_is_refused(tmp_path, target):
     arguments = [tmp_path / "source", tmp_path / "out", "--to", target, "--dtype", "f16"]
     assert f"{UP} is too large for f16" in tool("export", *arguments, code=3).stderr
     assert list(tmp_path.iterdir()) == [tmp_path / "source"]
+
+
+def test_verify_compares_rope_divisors_with_a_config(source, tmp_path):
+    path = tmp_path / "out.gguf"
+    export(source, path, "gguf")
+    export(path, tmp_path / "back", "hf")
+    pairs = [(path, source), (source, path), (tmp_path / "back", path)]
+    assert all(tensor["exact"] for pair in pairs for tensor in measured(*pair).values())
+    update_json(source / "config.json", rope_scaling=None)
+    for model, other in pairs[:2]:
+        assert "rope_freqs" in tool("verify", model, "--source", other, code=1).stderr
 
 
 def test_an_offset_that_overflows_f16_is_refused(tmp_path):
@@ -167,7 +185,9 @@ def test_numpy_reads_the_packed_directory(tmp_path):
     assert manifest["packed"].keys() == {name for name in expected if "_proj.weight" in name}
     assert all(tensor["exact"] for tensor in measured(out, model).values())
     question = ["-p", "Why?", "-n", 4, "--temperature", 0]
-    assert tool_json("run", out, *question)["tokens"] == tool_json("run", model, *question)["tokens"]
+    assert (
+        tool_json("run", out, *question)["tokens"] == tool_json("run", model, *question)["tokens"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -266,6 +286,21 @@ def test_force_replaces_only_what_we_wrote(converted, tmp_path, target):
     assert differing_files(before, contents(tmp_path)) == []
 
 
+@pytest.mark.parametrize("target", ["gguf", "mlx", "compressed-tensors"])
+def test_other_peoples_codes_carry_over(tmp_path, target):
+    source = write_portable(tmp_path / "source", "qwen3", tokenizer=False)
+    path = write_from_hf(source, tmp_path / "q4_0.gguf", kind="Q4_0")
+    export(
+        path,
+        tmp_path / "between",
+        "mlx" if target == "mlx" else "compressed-tensors",
+        "--dtype=f32",
+    )
+    report = export(tmp_path / "between", tmp_path / "out", target)
+    assert report["tensors"][UP]["encoding"].endswith(("Q4_0", ":4:g32"))
+    assert all(tensor["exact"] for tensor in measured(tmp_path / "out", path).values())
+
+
 def test_the_working_directory_is_filled_and_replaced(converted, tmp_path):
     (tmp_path / "here").mkdir()
     for target in ("mlx", "tiles"):
@@ -289,6 +324,18 @@ def test_an_export_that_dies_leaves_the_old_one(converted, tmp_path, target):
     assert all(Path(name).parts[0] == ".out.requant-partial" for name in changed)
     export(converted, out, target, "--force")
     assert differing_files(before, contents(out.parent)) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "words"),
+    [
+        ("token_embd.weight", (4, 4), "GGUF's names"),
+        ("model.layers.0.mlp.experts.gate_up_proj.weight", (2, 4, 4), "experts"),
+    ],
+)
+def test_names_that_transformers_would_pass_over_are_refused(tmp_path, name, shape, words):
+    source = write_tensors(tmp_path / "source", {name: gaussian(*shape)})
+    assert words in tool("export", source, tmp_path / "out", "--to", "hf", code=3).stderr
 
 
 def test_a_damaged_source_is_refused(converted, tmp_path):

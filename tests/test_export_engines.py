@@ -43,6 +43,7 @@ def mlx_logits(path):
     import mlx.core as mx
     from mlx_lm.utils import load_model
 
+    mx.disable_compile()  # which runs a C++ compiler
     return np.array(load_model(path)[0](mx.array([TOKENS]))[0].astype(mx.float32))
 
 
@@ -54,8 +55,7 @@ def test_mlx_lm_runs_every_family(tmp_path, family):
     assert {"mlx:3:g64", "mlx:4:g64", "mlx:5:g32", "mlx:6:g64", "mlx:8:g64"} <= {
         tensor["encoding"] for tensor in report["tensors"].values()
     }
-    # MLX takes the embedding's rows to the scales' f16.
-    assert_agrees(mlx_logits(tmp_path / "out"), model, 3e-3)
+    assert_agrees(mlx_logits(tmp_path / "out"), model)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,8 @@ def test_mlx_lm_runs_every_family(tmp_path, family):
     [
         ("llama", {"rope_theta": 700.0} | FAMILIES["llama"]["rope_scaling"]),
         ("qwen2", {"rope_theta": 700.0, "rope_type": "default"}),
-        ("qwen3_moe", {"rope_theta": 700.0, "attention_factor": 1.4} | YARN),
+        ("qwen3_moe", {"rope_theta": 700.0}),
+        ("qwen3", {"rope_theta": 700.0, "attention_factor": 1.4} | YARN),
     ],
 )
 def test_mlx_lm_gets_settings_under_the_keys_that_it_reads(tmp_path, family, rope):
@@ -77,9 +78,19 @@ def test_mlx_lm_gets_settings_under_the_keys_that_it_reads(tmp_path, family, rop
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_runs_every_family(tmp_path, family):
     model = converted(tmp_path, family)
-    export(model, tmp_path / "out", "hf", "--dtype", "f32", "--shard-size", "1MB")
+    export(model, tmp_path / "out", "hf", "--dtype", "f32", "--shard-size", "500kB")
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 2
     assert_agrees(transformers_logits(tmp_path / "out", TOKENS), model)
+
+
+def test_f16_scales_are_the_default(tmp_path):
+    """An engine then computes in f16 here and there, and the embedding is rounded to it."""
+    model = converted(tmp_path, "llama", "*_proj.*=int4:sym")
+    export(model, tmp_path / "mlx", "mlx")
+    assert_agrees(mlx_logits(tmp_path / "mlx"), model, 5e-3)
+    export(model, tmp_path / "compressed", "compressed-tensors")
+    assert read_json(tmp_path / "compressed" / "config.json")["dtype"] == "float16"
+    assert_agrees(transformers_logits(tmp_path / "compressed", TOKENS), model, 5e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text"])
@@ -108,7 +119,7 @@ def test_a_multimodal_model_gets_its_names_back(tmp_path):
 
     left_out = export(model, tmp_path / "mlx", "mlx", "--dtype", "f32")["left_out"]
     assert left_out == sorted(name for name in names if "visual" in name)
-    assert_agrees(mlx_logits(tmp_path / "mlx"), model, 3e-3)
+    assert_agrees(mlx_logits(tmp_path / "mlx"), model)
 
 
 @pytest.mark.parametrize(
@@ -131,4 +142,4 @@ def test_transformers_runs_compressed_tensors(tmp_path, family, rules, formats):
     tensors = export(model, tmp_path / "out", "compressed-tensors", "--dtype", "f32")["tensors"]
     assert all(tensor["exact"] for tensor in tensors.values())
     assert {tensor["encoding"] for tensor in tensors.values()} == formats | {"f32"}
-    assert_agrees(transformers_logits(tmp_path / "out", TOKENS), model, 3e-3)
+    assert_agrees(transformers_logits(tmp_path / "out", TOKENS), model)

@@ -12,8 +12,8 @@ from checkpoints import UP, convert, export, library_values, log_softmax, logits
 from programs import execute, tool, tool_json
 from tokenizers import Tokenizer
 
-from fixtures.tiny_gguf import tokenizer_metadata, translate, write_from_hf
 from fixtures.portable_models import YARN, write_portable
+from fixtures.tiny_gguf import tokenizer_metadata, translate, write_from_hf
 from fixtures.tiny_models import FAMILIES
 
 PROGRAMS = ["llama-debug", "llama-perplexity", "llama-quantize", "llama-bench", "llama-tokenize"]
@@ -32,11 +32,8 @@ def llama_cpp_logits(path, text):
     """The text's tokens, and the logits after the last."""
     out = path.parent / "logits"
     options = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-escape"]
-    execute(
-        ["llama-debug", "-m", path, "-p", text, "--save-logits", "--logits-output-dir", out]
-        + options,
-        errors="replace",
-    )
+    options += ["--save-logits", "--logits-output-dir", out]
+    execute(["llama-debug", "-m", path, "-p", text, *options], errors="replace")
     tokens = np.fromfile(out / f"llamacpp-{path.stem}-tokens.bin", np.int32)
     return tokens.tolist(), np.fromfile(out / f"llamacpp-{path.stem}.bin", np.float32)
 

@@ -1,5 +1,6 @@
 """The GGUF container and its shards: what reads the same, what is refused, and what is read."""
 
+import os
 import re
 import shutil
 import struct
@@ -8,8 +9,9 @@ import sys
 import gguf
 import numpy as np
 import pytest
-from checkpoints import contents, convert, differing_files, gaussian
+from checkpoints import contents, convert, differing_files, gaussian, read_json
 from programs import execute, tool, tool_json, tool_path
+from safetensors import safe_open
 
 from fixtures.tiny_gguf import Q2_0, Blocks, blocks_of, hole, quantized, write_gguf, write_shards
 
@@ -271,21 +273,37 @@ def test_reads_only_what_is_asked_for(huge, tmp_path):
     assert bytes_read(tmp_path, huge[0], *expert) - headers == 512 * 8 * 144
 
 
-def test_last_rows_of_a_huge_table(huge, tmp_path):
-    data = np.random.default_rng(0).integers(0x70, size=(16, 90), dtype=np.uint8)
-    patch(huge[1], huge[1].stat().st_size - data.size, data.tobytes())
+def peak_bytes(name, *arguments):
     # A child's peak starts from its parent's, so a small process stands between.
     peak = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
     peak += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    rows = [
-        "--tensor",
-        "table.weight",
-        "--rows",
-        "319999984-319999999",
-        "--out",
-        tmp_path / "x.npy",
-    ]
-    result = execute([sys.executable, "-c", peak, tool_path("inspect"), huge[1], *rows])
-    assert int(result.stdout.split()[-1]) < 50_000
+    result = execute([sys.executable, "-c", peak, tool_path(name), *arguments])
+    return 1024 * int(result.stdout.split()[-1])
+
+
+def test_last_rows_of_a_huge_table(huge, tmp_path):
+    data = np.random.default_rng(0).integers(0x70, size=(16, 90), dtype=np.uint8)
+    patch(huge[1], huge[1].stat().st_size - data.size, data.tobytes())
+    rows = ["--tensor", "table.weight", "--rows", "319999984-319999999"]
+    assert peak_bytes("inspect", huge[1], *rows, "--out", tmp_path / "x.npy") < 50e6
     expected = gguf.dequantize(data, gguf.GGMLQuantizationType.IQ4_NL)
     assert np.array_equal(np.load(tmp_path / "x.npy"), expected)
+
+
+@pytest.mark.slow
+def test_a_table_larger_than_memory_is_kept(tmp_path):
+    rows = 32_000_000 if os.environ.get("REQUANT_LARGE_MODELS") else 3_200_000
+    tensors = [TENSORS, {"table.weight": hole("IQ4_NL", rows, 160)}]
+    paths, out = write_shards(tmp_path / "large", tensors), tmp_path / "out"
+    data = np.random.default_rng(0).integers(0x70, size=(16, 90), dtype=np.uint8)
+    patch(paths[1], paths[1].stat().st_size - data.size, data.tobytes())
+    peaks = [
+        peak_bytes("convert", paths[0], out, "--rule", "table.*=keep", "--threads", 2),
+        peak_bytes("verify", out, "--source", paths[0], "--threads", 2),
+    ]
+    print(f"peaks: {peaks}")
+    assert max(peaks) < 256e6 < rows * 90
+    entry = read_json(out / "manifest.json")["tensors"]["table.weight"]
+    assert (entry["encoding"], entry["sqnr_db"]) == ("gguf:IQ4_NL", None)
+    with safe_open(out / entry["file"], "numpy") as file:
+        assert np.array_equal(file.get_slice("table.weight.blocks")[rows - 16 :], data)

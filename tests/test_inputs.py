@@ -146,6 +146,19 @@ def test_config_spellings(assert_as_clean, source, spelling):
     assert_as_clean(source)
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_json_as_other_editors_save_it(assert_as_clean, refuse, tmp_path, name):
+    source = tmp_path / "sharded"
+    write_model(source, "llama", shards=3)
+    text = json.dumps(read_json(source / name), indent="\t", sort_keys=True)
+    (source / name).write_text(text, encoding="utf-16")
+    refuse(source, name, "UTF-8")
+    (source / name).write_text(text[:-1] + ",}")
+    refuse(source, name, "line")
+    (source / name).write_text(text + "\n\n", encoding="utf-8-sig", newline="\r\n")
+    assert_as_clean(source)
+
+
 @pytest.mark.parametrize("unset", [ABSENT, None], ids=["absent", "null"])
 def test_head_counts_that_are_implied(tmp_path, unset):
     for name in ("stated", "implied"):

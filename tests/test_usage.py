@@ -11,6 +11,7 @@ FLAGS = {
     "inspect": "",
     "convert": "--preset --rule --method --dry-run --force",
     "verify": "--source --min-sqnr --kernels --device",
+    "export": "--to --dtype --shard-size --force",
     "run": "-p --tokens --system --raw -n --temperature --top-p --top-k --seed --context "
     "--tokenizer --logits --bench --device",
 }
@@ -18,6 +19,7 @@ COMMANDS = {
     "inspect": "{}",
     "convert": "{} out",
     "verify": "{}",
+    "export": "{} out --to hf",
     "run": "{} --tokens 1,2 -n 2",
 }
 WRONG_EVERYWHERE = ["--bogus", "extra", "--threads 0", "--threads -1", "--threads 2x", "--threads"]
@@ -72,7 +74,7 @@ def test_version(name):
 def test_quiet_success_prints_one_object_and_nothing_else(name, source):
     words = [*arguments(name, "source"), "--quiet", "--threads", 1]
     assert "error" not in tool_json(name, *words, cwd=source.parent)
-    result = tool(name, *words, *["--force"] * (name == "convert"), cwd=source.parent)
+    result = tool(name, *words, *["--force"] * ("--force" in FLAGS[name]), cwd=source.parent)
     assert result.stdout
     assert result.stderr == ""
 

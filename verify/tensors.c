@@ -2,9 +2,12 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/parallel.h"
+#include "formats/gguf/conventions.h"
 #include "formats/names.h"
+#include "runtime/model.h"
 
 /* What members of a team tell each other of a tensor. */
 struct measurement {
@@ -105,6 +108,23 @@ static bool judge(struct job *job, rq_tensor_error *entry, const struct measurem
                              job->source ? ", in the model or in the source" : "");
 }
 
+/* Llama 3's rope scaling is a tensor in a GGUF, and part of the config elsewhere. One side may
+ * lack that tensor if both arrive at the same frequencies. */
+static bool is_implied(const char *name, const rq_checkpoint *model, const rq_checkpoint *source) {
+    if (strcmp(name, RQ_GGUF_DIVISORS) != 0)
+        return false;
+    rq_error ignored;
+    rq_model *a = rq_model_open(model, 0, &ignored), *b = rq_model_open(source, 0, &ignored);
+    bool same = a && b;
+    for (size_t i = 0; same && i < RQ_COUNT(a->architecture.rope_frequencies); i++) {
+        const float frequency = a->architecture.rope_frequencies[i];
+        same = fabsf(b->architecture.rope_frequencies[i] - frequency) <= 1e-5f * frequency;
+    }
+    rq_model_close(a);
+    rq_model_close(b);
+    return same;
+}
+
 static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpoint *source,
                     rq_error *error) {
     const rq_tensor *original = source ? rq_checkpoint_find_tied(source, tensor->name) : tensor;
@@ -124,7 +144,7 @@ static bool find_missing(rq_report *report, const rq_checkpoint *model, const rq
                          rq_error *error) {
     for (size_t i = 0; i < source->tensor_count; i++) {
         const char *name = source->tensors[i].name;
-        if (!rq_checkpoint_find_tied(model, name) &&
+        if (!rq_checkpoint_find_tied(model, name) && !is_implied(name, model, source) &&
             !rq_report_failure(report, (rq_failure){.check = "missing", .tensor = name}, error,
                                "%s is in the source, and not in the model", name))
             return false;
@@ -157,7 +177,9 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
         rq_arena_alloc(&report->arena, model->tensor_count, sizeof *report->tensors, error);
     bool ok = report->tensors && (!source || find_missing(report, model, source, error));
     for (size_t i = 0; ok && i < model->tensor_count; i++)
-        ok = pair_up(report, &model->tensors[i], source, error);
+        if (!source || rq_checkpoint_find_logical(source, model->tensors[i].name) ||
+            !is_implied(model->tensors[i].name, model, source))
+            ok = pair_up(report, &model->tensors[i], source, error);
     ok = ok && compare_tensors(report, source, observer, error);
     if (!source)
         report->tensor_count = 0;

@@ -15,15 +15,16 @@ rq_carrier rq_carrier_for(rq_encoding source, size_t cols, unsigned largest_grou
     static const rq_codec *const with_offset[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6};
     const rq_lattice lattice = rq_lattice_of(source);
     /* Taking a zero point off the codes widens them by a bit. */
-    rq_carrier carrier = {{&rq_int8, largest_group},
-                          lattice.bits + (lattice.anchor == RQ_ZERO_POINT),
-                          lattice.anchor != RQ_OFFSET};
-    if (!carrier.centred && carrier.bits <= offset_bits)
-        carrier.encoding.codec = with_offset[rq_max(carrier.bits, 3) - 3];
-    for (unsigned *group = &carrier.encoding.option; *group >= SMALLEST_GROUP; *group /= 2)
-        if (cols % *group == 0 && rq_carries(source, carrier.encoding))
-            return carrier;
-    return (rq_carrier){{&rq_int8, SMALLEST_GROUP}, 8, true};
+    const unsigned bits = lattice.bits + (lattice.anchor == RQ_ZERO_POINT);
+    const bool centred = lattice.anchor != RQ_OFFSET;
+    const rq_codec *codec =
+        centred || bits > offset_bits ? &rq_int8 : with_offset[rq_max(bits, 3) - 3];
+    for (unsigned group = largest_group; group >= SMALLEST_GROUP; group /= 2) {
+        const rq_encoding regrouped = {codec, group};
+        if (cols % group == 0 && rq_carries(source, regrouped))
+            return (rq_carrier){source.codec == codec ? source : regrouped, group, bits, centred};
+    }
+    return (rq_carrier){{&rq_int8, SMALLEST_GROUP}, SMALLEST_GROUP, 8, true};
 }
 
 bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *restrict codes) {
@@ -59,4 +60,12 @@ void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *s
         for (size_t byte = 0; byte < bits; byte++)
             *stream++ = (uint8_t)(word >> 8 * byte);
     }
+}
+
+bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value) {
+    if (dtype == RQ_F32)
+        ((float *)scales)[index] = value;
+    else
+        ((uint16_t *)scales)[index] = rq_float_to_f16(value);
+    return dtype == RQ_F32 || fabsf(value) <= RQ_F16_MAX;
 }

@@ -6,7 +6,8 @@
 
 /* How a tensor's codes travel. */
 typedef struct rq_carrier {
-    rq_encoding encoding; /* int3 to int8, at the largest group that divides the rows */
+    rq_encoding encoding; /* int3 to int8: the source's own, if it is one of those that fit */
+    unsigned group;       /* the largest that divides both the source's group and its rows */
     unsigned bits;        /* that the codes need */
     bool centred;         /* on zero, and so in int8; else each group has an offset */
 } rq_carrier;
@@ -28,3 +29,11 @@ rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels)
 
 /* Codes, in a multiple of 8, as a little-endian stream of bits. `levels` is a power of two. */
 void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *stream);
+
+/* Scales and offsets are f16, unless the floats that were asked for are f32. */
+static inline rq_dtype rq_scale_dtype(rq_encoding floats) {
+    return rq_encoding_equal(floats, rq_plain_encoding(RQ_F32)) ? RQ_F32 : RQ_F16;
+}
+
+/* False where the type does not reach that far. */
+bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value);

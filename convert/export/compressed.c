@@ -8,7 +8,6 @@
 #include "convert/export/shards.h"
 #include "formats/names.h"
 #include "quant/fp8.h"
-#include "quant/int8.h"
 
 /* The bits and the group, of which there are 2 × 3, or FP8. */
 enum { MAX_SCHEMES = 7 };
@@ -43,7 +42,9 @@ static rq_carrier carrier_of(const rq_tensor *tensor, unsigned largest_group) {
 static bool pack_words(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
                        uint8_t *const shares[RQ_MAX_PARTS]) {
     rq_pack_row(codes, band->cols, item->levels, shares[0]);
-    memcpy(shares[1], rq_int8_scales(band, row), rq_group_count(band) * sizeof(uint16_t));
+    for (size_t i = 0; i < band->cols / item->group; i++)
+        rq_put_scale(shares[1], item->pieces[1].entry.dtype, i,
+                     rq_grid_at(band, row, i * item->group, item->levels).scale);
     return true;
 }
 
@@ -55,12 +56,12 @@ static bool store_integers(rq_shipment *shipment, rq_item *item, struct scheme s
     if (!shape)
         return false;
     item->pieces[2].constant = memcpy(shape, item->tensor.shape.dims, 2 * sizeof *shape);
-    item->encoding = (rq_encoding){&rq_int8, scheme.group};
+    item->group = scheme.group;
     item->pack = pack_words;
     item->levels = 1U << scheme.bits;
     return rq_add_piece(shipment, item, name, "_packed", RQ_I32,
                         (rq_shape){2, {rows, cols * scheme.bits / 32}}, error) &&
-           rq_add_piece(shipment, item, name, "_scale", RQ_F16,
+           rq_add_piece(shipment, item, name, "_scale", rq_scale_dtype(shipment->floats),
                         (rq_shape){2, {rows, cols / scheme.group}}, error) &&
            rq_add_piece(shipment, item, name, "_shape", RQ_I64, (rq_shape){1, {2}}, error);
 }
@@ -109,7 +110,8 @@ static bool ship(rq_shipment *shipment, rq_item *item, void *context, rq_error *
     if (has_integers(source)) {
         const rq_carrier carrier =
             carrier_of(source, rq_is_routed_stack(source) ? job->expert_group : RQ_MAX_GROUP);
-        scheme = (struct scheme){carrier.bits <= 4 ? 4 : 8, carrier.encoding.option};
+        item->encoding = carrier.encoding;
+        scheme = (struct scheme){carrier.bits <= 4 ? 4 : 8, carrier.group};
         snprintf(form, sizeof form, "compressed:%u:g%u", scheme.bits, scheme.group);
     }
     return list_module(targets_of(job, scheme), item, shipment->arena, error) &&
@@ -168,18 +170,22 @@ static void describe(rq_json_builder *json, const struct job *job) {
 
 static void survey(const rq_shipment *shipment, struct job *job) {
     const rq_tensor *offset = NULL;
+    bool has_scales = false;
     for (size_t i = 0; i < shipment->source->tensor_count; i++) {
         const rq_tensor *tensor = &shipment->source->tensors[i];
         if (!has_integers(tensor))
             continue;
-        /* Engines cast the scales to the model's dtype, and bf16 would round them. */
-        if (!shipment->floats.codec)
-            job->dtype = RQ_F16;
+        has_scales = true;
         if (rq_is_routed_stack(tensor))
-            job->expert_group = carrier_of(tensor, job->expert_group).encoding.option;
+            job->expert_group = carrier_of(tensor, job->expert_group).group;
         if (rq_lattice_of(tensor->encoding).anchor == RQ_OFFSET)
             offset = tensor;
     }
+    if (has_scales && !shipment->floats.codec)
+        job->dtype = RQ_F16;
+    if (has_scales && job->dtype == RQ_BF16)
+        rq_warn(shipment->observer,
+                "the scales are f16, and an engine that runs in bf16 rounds them");
     if (offset)
         rq_warn(shipment->observer,
                 "compressed-tensors has no offsets, so %s becomes int8; a conversion with --rule "

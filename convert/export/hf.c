@@ -5,7 +5,7 @@
 
 #include "convert/export/config.h"
 #include "convert/export/shards.h"
-#include "formats/gguf/conventions.h"
+#include "formats/config.h"
 #include "formats/names.h"
 
 /* The other towers' names tell where a multimodal model keeps its language model. */
@@ -18,6 +18,22 @@ static rq_nesting nesting_of(const rq_checkpoint *source) {
         if (rq_matches_any(source->tensors[i].name, beside))
             return RQ_NESTED_OUTSIDE;
     return RQ_NESTED_INSIDE;
+}
+
+/* transformers has gpt-oss's fused experts transposed, and Mixtral's under other names. It would
+ * draw the missing weights at random. */
+static bool refuse_foreign_experts(const rq_checkpoint *source, rq_error *error) {
+    const char *architecture = rq_config_architecture(source->config);
+    const bool mixtral = architecture && strcmp(architecture, "mixtral") == 0;
+    for (size_t i = 0; i < source->tensor_count; i++) {
+        const rq_tensor *tensor = &source->tensors[i];
+        if (rq_ends_with(tensor->name, RQ_EXPERTS "gate_up_proj.weight") ||
+            (mixtral && rq_is_routed_stack(tensor)))
+            return rq_fail(
+                error, "%s: %s: we cannot give these experts the layout that transformers expects",
+                source->path, tensor->name);
+    }
+    return true;
 }
 
 static bool ship_experts(rq_shipment *shipment, const rq_item *stack, rq_hf_shipper *ship,
@@ -37,7 +53,8 @@ bool rq_ship_hf_tensors(rq_shipment *shipment, rq_hf_shipper *ship, void *contex
                         rq_error *error) {
     const rq_checkpoint *source = shipment->source;
     const rq_nesting nesting = nesting_of(source);
-    bool ok = rq_refuse_gguf_names(shipment, error) && rq_skip_implied(shipment, error);
+    bool ok = rq_refuse_gguf_names(shipment, error) && refuse_foreign_experts(source, error) &&
+              rq_skip_implied(shipment, error);
     for (size_t i = 0; ok && i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
         rq_item item = rq_item_of(shipment, tensor);

@@ -18,12 +18,12 @@ enum { MAX_OFFSET_BITS = 6 };
 
 static bool pack_affine(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
                         uint8_t *const shares[RQ_MAX_PARTS]) {
+    const rq_dtype dtype = item->pieces[1].entry.dtype;
     rq_pack_row(codes, band->cols, item->levels, shares[0]);
-    for (size_t i = 0; i < rq_group_count(band); i++) {
-        const rq_grid grid = rq_grid_at(band, row, i * band->encoding.option, item->levels);
-        ((uint16_t *)shares[1])[i] = rq_float_to_f16(grid.scale);
-        ((uint16_t *)shares[2])[i] = rq_float_to_f16(grid.lowest);
-        if (fabsf(grid.lowest) > RQ_F16_MAX)
+    for (size_t i = 0; i < band->cols / item->group; i++) {
+        const rq_grid grid = rq_grid_at(band, row, i * item->group, item->levels);
+        if (!rq_put_scale(shares[1], dtype, i, grid.scale) ||
+            !rq_put_scale(shares[2], dtype, i, grid.lowest))
             return false;
     }
     return true;
@@ -45,7 +45,7 @@ static bool ship_codes(rq_shipment *shipment, rq_item *item, rq_error *error) {
     const rq_carrier carrier =
         rq_carrier_for(item->tensor.encoding, cols, RQ_MAX_GROUP, MAX_OFFSET_BITS);
     const unsigned bits = carrier.bits > MAX_OFFSET_BITS ? 8 : (unsigned)rq_max(carrier.bits, 2);
-    const unsigned group = carrier.encoding.option;
+    const unsigned group = item->group = carrier.group;
     item->encoding = carrier.encoding;
     item->pack = pack_affine;
     item->levels = 1U << bits;
@@ -54,9 +54,10 @@ static bool ship_codes(rq_shipment *shipment, rq_item *item, rq_error *error) {
     const char *module = module_of(item, shipment->arena, error);
     const rq_shape words = with_cols(shape, cols * bits / 32),
                    grids = with_cols(shape, cols / group);
+    const rq_dtype dtype = rq_scale_dtype(shipment->floats);
     return module && rq_add_piece(shipment, item, module, ".weight", RQ_U32, words, error) &&
-           rq_add_piece(shipment, item, module, ".scales", RQ_F16, grids, error) &&
-           rq_add_piece(shipment, item, module, ".biases", RQ_F16, grids, error) &&
+           rq_add_piece(shipment, item, module, ".scales", dtype, grids, error) &&
+           rq_add_piece(shipment, item, module, ".biases", dtype, grids, error) &&
            rq_ship_item(shipment, item, form, error);
 }
 
@@ -98,7 +99,7 @@ static bool ship_tensors(rq_shipment *shipment, const rq_model *model, rq_error 
 }
 
 static void add_scheme(rq_json_builder *json, cJSON *parent, const rq_item *item) {
-    rq_json_add_uint(json, parent, "group_size", item->encoding.option);
+    rq_json_add_uint(json, parent, "group_size", item->group);
     rq_json_add_uint(json, parent, "bits", (unsigned)__builtin_ctz(item->levels));
     rq_json_add_string(json, parent, "mode", "affine");
 }
@@ -109,8 +110,7 @@ static bool describe(rq_json_builder *json, const rq_shipment *shipment, const c
     size_t counts[9][RQ_MAX_GROUP / 32 + 1] = {0}, most = 0;
     const rq_item *usual = NULL, *end = shipment->items + shipment->item_count;
     for (const rq_item *item = shipment->items; item < end; item++)
-        if (item->pack &&
-            ++counts[__builtin_ctz(item->levels)][item->encoding.option / 32] > most) {
+        if (item->pack && ++counts[__builtin_ctz(item->levels)][item->group / 32] > most) {
             most++;
             usual = item;
         }
@@ -119,8 +119,7 @@ static bool describe(rq_json_builder *json, const rq_shipment *shipment, const c
     cJSON *settings = rq_json_add_object(json, json->root, key);
     add_scheme(json, settings, usual);
     for (const rq_item *item = shipment->items; item < end; item++) {
-        if (!item->pack ||
-            (item->levels == usual->levels && item->encoding.option == usual->encoding.option))
+        if (!item->pack || (item->levels == usual->levels && item->group == usual->group))
             continue;
         const char *module = module_of(item, shipment->arena, error);
         if (!module)

@@ -40,6 +40,7 @@ struct rq_item {
     /* Without a packer, the pieces are the encoding's own parts. */
     rq_packer *pack;
     unsigned levels;         /* int8's codes are centred among them */
+    unsigned group;          /* of the pieces, whose scales may repeat those of the encoding */
     unsigned type;           /* GGUF's */
     const uint32_t *columns; /* NULL, or where each comes from; they move in whole GGUF blocks */
 };
