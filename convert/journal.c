@@ -55,7 +55,7 @@ static uint64_t hash_choices(const rq_plan *plan, size_t first, size_t count, ui
     return hash;
 }
 
-/* A calibrated layer depends on the text, the config and the layers before it. */
+/* A calibrated layer depends on the text, the device, the config and the layers before it. */
 static bool hash_calibration(rq_journal *journal, uint64_t *hash, const rq_observer *observer,
                              rq_error *error) {
     const rq_plan *plan = journal->plan;
@@ -68,7 +68,8 @@ static bool hash_calibration(rq_journal *journal, uint64_t *hash, const rq_obser
     if (!rq_side_read(&sides, "config.json", RQ_MAX_JSON_BYTES, &journal->arena, &config, error) ||
         !rq_source_fingerprint(plan, 0, plan->tensor_count, &progress, &values, error))
         return false;
-    const uint64_t facts[] = {values, plan->corpus->window, XXH3_64bits(config.data, config.size),
+    const uint64_t facts[] = {values, plan->corpus->window, plan->gpu != NULL,
+                              XXH3_64bits(config.data, config.size),
                               XXH3_64bits(tokens->ids, tokens->count * sizeof *tokens->ids)};
     *hash =
         hash_choices(plan, 0, plan->tensor_count, XXH3_64bits_withSeed(facts, sizeof facts, *hash));
