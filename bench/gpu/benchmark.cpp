@@ -219,7 +219,7 @@ void benchmark(session &run, double peak) {
         {"Llama-3.2-1B", "llama", 16, 2048, 8192, 32, 8, 64, 128256, false, true},
         {"Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256, false, false},
     };
-    /* Eight layers of each, which keeps the files and the pinned memory near 4 GB. */
+    /* Eight layers of each, which keeps the pinned memory near 4 GB. */
     const model_shape mixtures[] = {
         model_shape{"Qwen3-30B-A3B, 8 layers", "qwen3_moe", 8, 2048, 0, 32, 4, 128, 151936}.routed(
             128, 8, 768),

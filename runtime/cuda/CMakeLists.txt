@@ -18,10 +18,14 @@ if(left_out)
   return()
 endif()
 
-# The PTX is sm_90's, which every later chip can compile.
+# The source tells only sm_80, sm_89 and sm_90 apart, so it is compiled three times and assembled
+# six. The PTX is sm_90's, which every later chip can compile.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90 100-real 120-real
-    CACHE STRING "The chips to compile for")
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  set(chips
+    -gencode=arch=compute_80,code=[sm_80,sm_86]
+    -gencode=arch=compute_89,code=sm_89
+    -gencode=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90])
 endif()
 if(NOT DEFINED CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
@@ -33,6 +37,7 @@ set(CMAKE_CUDA_STANDARD 17)
 add_library(requant_cuda OBJECT ${cuda_host_sources} ${cuda_kernel_sources})
 target_compile_definitions(requant_cuda PRIVATE RQ_CUDA_NAME="cuda")
 target_compile_options(requant_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:${chips}>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
 if(REQUANT_WERROR)
   target_compile_options(requant_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
@@ -44,6 +49,7 @@ add_cuda_plugin(requant-cuda requant_cuda CUDA::cudart_static CUDA::cublas)
 
 add_executable(requant-gpu-check ${gpu_check_sources})
 target_link_libraries(requant-gpu-check requant_cuda)
+target_compile_options(requant-gpu-check PRIVATE -fopenmp-simd)
 set_target_properties(requant-gpu-check PROPERTIES
   OUTPUT_NAME gpu-check RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bench)
 if(NOT REQUANT_TESTS)
