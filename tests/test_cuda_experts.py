@@ -1,4 +1,7 @@
-"""Mixtures of experts and hybrids on the emulated CUDA back end, and where --vram puts them."""
+"""Mixtures of experts and hybrids on the emulated CUDA back end, and where --vram puts them.
+
+Under sanitizers the emulator is slow, so there gpu-check's `mixtures` stands for the longer tests.
+"""
 
 import re
 
@@ -70,6 +73,7 @@ def budgets(model):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text", HYBRID])
+@pytest.mark.slow
 def test_logits_are_the_references(family, tmp_path):
     write_model(tmp_path / "source", family, **SMALL)
     model = convert(tmp_path / "source", tmp_path / "model")
@@ -81,6 +85,7 @@ def test_logits_are_the_references(family, tmp_path):
 
 
 @pytest.mark.parametrize("count", [3, 20])
+@pytest.mark.slow
 def test_every_placement_gives_the_same_bits(hybrid, count):
     _, model = hybrid
     assert [places(plan(model, vram)) for vram in budgets(model)] == [
@@ -97,6 +102,7 @@ def test_every_placement_gives_the_same_bits(hybrid, count):
 
 
 @pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.slow
 def test_a_run_allocates_what_the_plan_says(hybrid, converted):
     model = hybrid[converted]
     for vram in budgets(model):
@@ -167,6 +173,7 @@ def test_host_experts_have_their_hashes_checked(hybrid, tmp_path):
     assert f"{name} is damaged" in run(model, [1], *options, code=3, env=emulated())["error"]
 
 
+@pytest.mark.slow
 def test_a_partial_head(tmp_path):
     write_hybrid(tmp_path / "floats")
     model = tmp_path / "drama"
@@ -181,6 +188,7 @@ def test_a_partial_head(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", HYBRID])
+@pytest.mark.slow
 def test_verification_on_a_text(family, tmp_path):
     write_model(tmp_path / "source", family, tokenizer=True, **SMALL | {"vocab_size": 523})
     model = convert(tmp_path / "source", tmp_path / "model", "--preset", "int4")
@@ -195,6 +203,7 @@ def test_verification_on_a_text(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", HYBRID])
+@pytest.mark.slow
 def test_calibration_takes_its_sums_on_the_gpu(family, tmp_path):
     source = tmp_path / "source"
     write_model(source, family, tokenizer=True, **SMALL | {"vocab_size": 523})
