@@ -249,6 +249,14 @@ void rq_json_add_uint(rq_json_builder *json, cJSON *parent, const char *key, uin
     add(json, parent, key, cJSON_CreateRaw(digits));
 }
 
+void rq_json_add_printed(rq_json_builder *json, cJSON *parent, const char *key,
+                         rq_json_builder *item) {
+    char *text = item->failed ? NULL : cJSON_PrintUnformatted(item->root);
+    add(json, parent, key, text ? cJSON_CreateRaw(text) : NULL);
+    cJSON_free(text);
+    cJSON_Delete(item->root);
+}
+
 char *rq_json_finish(rq_json_builder *json, bool indent, rq_arena *arena, rq_error *error) {
     char *printed = json->failed ? NULL : cJSON_PrintBuffered(json->root, 4096, indent);
     cJSON_Delete(json->root);

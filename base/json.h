@@ -54,5 +54,9 @@ void rq_json_add_string(rq_json_builder *json, cJSON *parent, const char *key, c
 void rq_json_add_number(rq_json_builder *json, cJSON *parent, const char *key, double value);
 void rq_json_add_uint(rq_json_builder *json, cJSON *parent, const char *key, uint64_t value);
 
+/* Adds a finished document as one line of text, which takes a tenth of the memory, and frees it. */
+void rq_json_add_printed(rq_json_builder *json, cJSON *parent, const char *key,
+                         rq_json_builder *item);
+
 /* Prints the document, and frees it whether or not that succeeds. */
 char *rq_json_finish(rq_json_builder *json, bool indent, rq_arena *arena, rq_error *error);

@@ -221,8 +221,8 @@ static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {
     rq_json_add_uint(json, text, "context", manifest->calibration_window);
 }
 
-static void add_tensor(rq_json_builder *json, cJSON *tensors, const rq_listed_tensor *tensor) {
-    cJSON *item = rq_json_add_object(json, tensors, tensor->name);
+static void describe_tensor(rq_json_builder *json, const rq_listed_tensor *tensor) {
+    cJSON *item = json->root;
     rq_json_add_string(json, item, "file", tensor->file);
     rq_shape_to_json(json, item, &tensor->shape);
     rq_json_add_string(json, item, "encoding", rq_encoding_label(tensor->encoding).text);
@@ -249,8 +249,11 @@ char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error) 
         add_hash(&json, item, "xxh3", manifest->files[i].xxh3);
     }
     cJSON *tensors = rq_json_add_object(&json, json.root, "tensors");
-    for (size_t i = 0; i < manifest->tensor_count; i++)
-        add_tensor(&json, tensors, &manifest->tensors[i]);
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        rq_json_builder entry = rq_json_begin();
+        describe_tensor(&entry, &manifest->tensors[i]);
+        rq_json_add_printed(&json, tensors, manifest->tensors[i].name, &entry);
+    }
     return rq_json_finish(&json, true, arena, error);
 }
 
