@@ -23,9 +23,9 @@ const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error
 const char *rq_stored_name(rq_arena *arena, const char *logical, rq_nesting nesting,
                            rq_error *error) {
     /* Other towers may share the prefix "model.". */
-    static const char *const language[] = {RQ_LAYER_PREFIX "*", "model.embed_tokens*",
-                                           "model.norm.*",      "model.rotary_emb.*",
-                                           "lm_head.*",         NULL};
+    static const char *const language[] = {"model.layers.*", "model.embed_tokens*",
+                                           "model.norm.*",   "model.rotary_emb.*",
+                                           "lm_head.*",      NULL};
     for (size_t i = 0; rq_matches_any(logical, language) && i < RQ_COUNT(prefixes); i++)
         if (prefixes[i].nesting == nesting && rq_starts_with(logical, prefixes[i].logical))
             return rq_arena_printf(arena, error, "%s%s", prefixes[i].stored,

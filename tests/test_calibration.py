@@ -53,7 +53,10 @@ def mean_kl(model, source):
 @pytest.mark.parametrize(
     ("family", "encoding"),
     [
-        *[("llama", kind) for kind in ("int3:g32", "int4", "int4:sym", "int6:g128", "int8", "unary:7")],
+        *[
+            ("llama", kind)
+            for kind in ("int3:g32", "int4", "int4:sym", "int6:g128", "int8", "unary:7")
+        ],
         *[(family, "int4") for family in ("qwen2", "qwen3_moe", "qwen3_5_moe_text")],
     ],
 )

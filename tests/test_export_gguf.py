@@ -97,6 +97,7 @@ def test_kept_blocks_stay_as_they_are(tmp_path):
     assert len(before) > 30 and before == after
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "changes"),
