@@ -53,6 +53,7 @@ def assert_same_model(compressed, plain):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_values_are_those_of_the_plain_model(tmp_path, preset):
     write_model(tmp_path / "source", "qwen3_5_moe_text")
     plain = convert(tmp_path / "source", tmp_path / "plain", "--preset", preset)

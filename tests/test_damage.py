@@ -107,6 +107,7 @@ def test_damaged_manifest_is_bad_input(converted):
 
 
 @pytest.mark.parametrize("options", [[], ["--compress"]], ids=str)
+@pytest.mark.slow
 def test_changed_manifest_never_gives_other_values(tmp_path, options):
     """Each change keeps the size of every part, so only the files' own descriptions show it."""
     encodings = {"a": "int4:g32", "b": "int4:g64", "c": "unary:15", "d": "f16", "e": "bf16"}

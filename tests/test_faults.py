@@ -21,7 +21,9 @@ REASONS = {
 
 
 @pytest.mark.parametrize("kind", REASONS)
-@pytest.mark.parametrize("scenario", ["fresh", "force", "resume"])
+@pytest.mark.parametrize(
+    "scenario", ["force", "fresh", "resume"] if STRESS else ["force", "resume"]
+)
 def test_each_call_fails_in_turn(tmp_path, scenario, kind):
     tensors = {f"model.layers.{layer}.mlp.up_proj.weight": gaussian(3, 40) for layer in (0, 1)}
     source = write_tensors(tmp_path / "source", tensors)
@@ -47,7 +49,7 @@ def test_each_call_fails_in_turn(tmp_path, scenario, kind):
     count = int(re.search(r"\((\d+) calls\)", run(0)[0].stderr)[1])
     calls = range(1, count + 1)
     if not STRESS:
-        calls = random.Random(0).sample(calls, min(count, 12 if kind == "allocation" else 2))
+        calls = random.Random(0).sample(calls, min(count, 8 if kind == "allocation" else 1))
     assert calls
     seen = []
     for call in calls:

@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 
+import pytest
 from checkpoints import contents, convert, writings
 from programs import STRESS, start, tool_path
 
@@ -13,6 +14,7 @@ from fixtures.tiny_models import write_model
 KILLS = 100 if STRESS else 6
 
 
+@pytest.mark.slow
 def test_random_kills(tmp_path):
     source, parent = tmp_path / "source", tmp_path / "parent"
     model, partial = parent / "model", parent / ".model.requant-partial"

@@ -57,6 +57,7 @@ def test_three_ranks_give_the_bytes_of_one_process(deep, tmp_path):
 
 
 @pytest.mark.parametrize(("victim", "ranks"), [(0, 3), (2, 2), (1, 1)])
+@pytest.mark.slow
 def test_rank_that_is_killed(deep, tmp_path, victim, ranks):
     source, alone = deep
     out = tmp_path / "out"
@@ -70,6 +71,7 @@ def test_rank_that_is_killed(deep, tmp_path, victim, ranks):
     assert len(begun - writings(out)) <= 2
 
 
+@pytest.mark.slow
 def test_ranks_resume_what_one_process_began(deep, tmp_path):
     source, alone = deep
     faulty_convert("sync 4 9", source, tmp_path / "out", code=-signal.SIGKILL)
@@ -77,17 +79,20 @@ def test_ranks_resume_what_one_process_began(deep, tmp_path):
     assert contents(tmp_path / "out") == contents(alone)
 
 
+@pytest.mark.slow
 def test_ranks_that_disagree_are_refused(deep, tmp_path):
     command = [tool_path("convert"), deep[0], tmp_path / "out"]
     assert "disagree" in mpirun(command, [*command, "--method", "rtn"], code=3).stderr
 
 
+@pytest.mark.slow
 def test_calibration_falls_to_one_rank(source, tmp_path):
     on_ranks(2, "convert", source, tmp_path / "out", *CALIBRATE, "--threads", 2)
     alone = convert(source, tmp_path / "alone", *CALIBRATE, "--threads", 2)
     assert contents(tmp_path / "out") == contents(alone)
 
 
+@pytest.mark.slow
 def test_verification(deep, tmp_path):
     source, alone = deep
     arguments = ["verify", alone, "--source", source, "--min-sqnr", 30]

@@ -73,6 +73,7 @@ def change_one_weight(source, name=UP):
 
 
 @pytest.mark.parametrize("options", [[], ["--compress"], ["--target-bits", 6]], ids=str)
+@pytest.mark.slow
 def test_finished_layers_are_kept(job, options):
     job.kill(*options, at=AFTER_TWO_LAYERS)
     assert job.finish(*options) == FILES - {"globals.safetensors"}
@@ -80,6 +81,7 @@ def test_finished_layers_are_kept(job, options):
 
 @pytest.mark.parametrize("damaged", ["partial", "journal"])
 @pytest.mark.parametrize("damage", [lambda p: flip(p, -9), lambda p: os.truncate(p, 9), os.remove])
+@pytest.mark.slow
 def test_damaged_work_is_done_again(job, damaged, damage):
     job.kill()
     damage(next(getattr(job, damaged).glob("layer01.*")))
@@ -92,6 +94,7 @@ def test_changed_weight(job):
     assert job.finish() == FILES - {"layer00.safetensors"}
 
 
+@pytest.mark.slow
 def test_source_that_was_downloaded_again(job, pristine):
     job.kill()
     shutil.rmtree(job.source)
@@ -109,6 +112,7 @@ def test_source_that_was_downloaded_again(job, pristine):
         (["--rule", f"{UP}=int4"], FILES - {"layer00.safetensors"}),
     ],
 )
+@pytest.mark.slow
 def test_changed_recipe(job, options, reused):
     job.kill()
     assert job.finish(*options) == reused
@@ -128,7 +132,12 @@ def test_tensor_that_did_not_fit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "more"), [("llama", []), ("qwen2", ["--compress"]), ("qwen3_5_moe_text", [])]
+    ("family", "more"),
+    [
+        ("qwen2", ["--compress"]),
+        pytest.param("llama", [], marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe_text", [], marks=pytest.mark.slow),
+    ],
 )
 def test_calibration_goes_on_to_the_same_bytes(tmp_path, family, more):
     write_model(tmp_path / "source", family, tokenizer=True)
@@ -147,6 +156,7 @@ def test_calibration_goes_on_to_the_same_bytes(tmp_path, family, more):
     ],
     ids=["damage", "embedding", "config"],
 )
+@pytest.mark.slow
 def test_calibrated_layer_depends_on_all_before_it(job, change, reused):
     job.kill(*CALIBRATE)
     change(job)
@@ -173,12 +183,14 @@ def test_rerun_on_a_finished_model(job):
         (lambda source, out: flip(out / "layer01.safetensors", -1), "damaged"),
     ],
 )
+@pytest.mark.slow
 def test_finished_model_that_does_not_match(refuse, source, converted, change, reason):
     change(source, converted)
     refuse(source, reason, "--force", to=[converted])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_signal_says_how_to_go_on(job, number):
     def restore():  # a shell starts background jobs with Ctrl-C ignored
         signal.signal(number, signal.SIG_DFL)

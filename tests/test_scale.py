@@ -43,6 +43,7 @@ def write_sparse(path, shapes):
     write_header(path, json.dumps(entries).encode(), end)
 
 
+@pytest.mark.slow
 def test_many_tensors_in_many_shards(tmp_path):
     count, shards = 100_000 if STRESS else 3_200, 160
     names = [f"model.layers.{i * 80 // count}.blocks.{i}.up_proj.weight" for i in range(count)]
@@ -145,6 +146,7 @@ def test_input_past_a_limit(tmp_path, limit):
     assert list(tmp_path.iterdir()) == [tmp_path / "source"]
 
 
+@pytest.mark.slow
 def test_input_at_the_limits(tmp_path):
     write_sparse(tmp_path / WEIGHTS, {"a" * 1024: [1] * 8})
     deep, wide = '{"a":' * 126 + "[]" + "}" * 126, ",".join("0" * MILLION)

@@ -54,7 +54,7 @@ static bool load_drafts(rq_calibrator *self, rq_model *model, const rq_draft *sp
     const rq_layer *layer = &model->weights.layers[self->layers_done];
     for (size_t i = layer->first_slot; i < layer->first_slot + layer->slot_count; i++) {
         const rq_draft *draft = &self->drafts[i];
-        model->weights.slots[i].tensor = draft == spared ? draft->source : draft->result;
+        model->weights.slots[i].tensor = spared && draft == spared ? draft->source : draft->result;
     }
     return rq_model_load_layer(model, self->layers_done, error);
 }

@@ -11,12 +11,12 @@ typedef struct rq_calibrator rq_calibrator;
 rq_calibrator *rq_calibrator_open(const rq_plan *plan, const rq_corpus *corpus,
                                   const rq_observer *observer, rq_error *error);
 /* Takes NULL. */
-void rq_calibrator_close(rq_calibrator *calibrator);
+void rq_calibrator_close(rq_calibrator *self);
 
 /* Takes the text through the layers before `next`'s, which an earlier run has `written`. */
-bool rq_calibrator_replay(rq_calibrator *calibrator, const rq_checkpoint *written,
+bool rq_calibrator_replay(rq_calibrator *self, const rq_checkpoint *written,
                           const rq_planned_file *next, rq_error *error);
 
 /* Gives the file's origins their results, which last until another layer's file is prepared. The
  * layers' files must come in order, and the globals after them. */
-bool rq_calibrator_prepare(rq_calibrator *calibrator, const rq_planned_file *file, rq_error *error);
+bool rq_calibrator_prepare(rq_calibrator *self, const rq_planned_file *file, rq_error *error);
