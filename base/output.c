@@ -3,8 +3,22 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-bool rq_output_begin(rq_output *output, const char *path, rq_error *error) {
+static bool is_replaceable(const char *path, const char *opening, rq_error *error) {
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return rq_fail_errno(error, path, "open");
+    while (*opening && fgetc(file) == (unsigned char)*opening)
+        opening++;
+    fclose(file);
+    return !*opening ||
+           rq_fail(error, "%s: exists, and is not an earlier result; choose another path", path);
+}
+
+bool rq_output_begin(rq_output *output, const char *path, const char *opening, rq_error *error) {
     struct stat status;
+    if (stat(path, &status) == 0 && S_ISREG(status.st_mode) && status.st_size &&
+        !is_replaceable(path, opening, error))
+        return false;
     output->path = path;
     if (lstat(path, &status) != 0 || S_ISREG(status.st_mode))
         snprintf(output->temporary, sizeof output->temporary, "%s.%d.partial", path, getpid());

@@ -34,7 +34,7 @@ bool rq_describe_plan(rq_manifest *manifest, const rq_plan *plan, const char *di
         .source_format = source->format,
         .source_name = source->name,
         .preset = plan->recipe->preset,
-        .method = plan->corpus ? "calibrated" : plan->recipe->method_name,
+        .method = plan->recipe->method_name,
         .calibration_tokens = plan->corpus ? plan->corpus->tokens.count : 0,
         .calibration_window = plan->corpus ? plan->corpus->window : 0,
         .calibration_xxh3 = plan->corpus ? plan->corpus->xxh3 : 0,

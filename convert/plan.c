@@ -13,13 +13,15 @@ struct item {
     long layer; /* -1 for the globals */
 };
 
-static bool check_rules(const rq_plan *plan, const rq_observer *observer, rq_error *error) {
+static bool check_rules(const rq_plan *plan, const rq_tensor *repeat, const rq_observer *observer,
+                        rq_error *error) {
     const rq_recipe *recipe = plan->recipe;
     for (size_t i = 0; i < recipe->rule_texts.count; i++) {
         bool matches = false, applies = false;
         for (size_t j = 0; !applies && j < plan->source->tensor_count; j++) {
-            matches |= rq_rule_matches(&recipe->rules[i], &plan->source->tensors[j]);
-            applies = rq_rule_applies(&recipe->rules[i], &plan->source->tensors[j]);
+            const rq_tensor *tensor = &plan->source->tensors[j];
+            matches |= rq_rule_matches(&recipe->rules[i], tensor);
+            applies = tensor != repeat && rq_rule_applies(&recipe->rules[i], tensor);
         }
         const char *text = recipe->rule_texts.names[i];
         if (!matches)
@@ -27,7 +29,10 @@ static bool check_rules(const rq_plan *plan, const rq_observer *observer, rq_err
                                  "--rule '%s' matches no tensor. A glob must match a whole name, "
                                  "as in '*.mlp.*'; requant-inspect lists the names",
                                  text);
-        if (!applies)
+        if (!applies && repeat && rq_rule_matches(&recipe->rules[i], repeat))
+            rq_warn(observer, "--rule '%s' changes nothing: the head is tied, and stored as %s",
+                    text, RQ_EMBEDDING_NAME);
+        else if (!applies)
             rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix of weights", text);
     }
     return true;
@@ -162,8 +167,8 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
     plan->tensors = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->tensors, error);
     plan->origins = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->origins, error);
     const rq_tensor *repeat;
-    if (!items || !plan->tensors || !plan->origins || !check_rules(plan, observer, error) ||
-        !find_repeat(source, &repeat, error))
+    if (!items || !plan->tensors || !plan->origins || !find_repeat(source, &repeat, error) ||
+        !check_rules(plan, repeat, observer, error))
         return false;
     plan->tensor_count = list_items(items, source, repeat);
     choose_encodings(plan, items, observer);

@@ -54,7 +54,7 @@ bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error) 
     rq_arena arena = {0};
     rq_output output = {0};
     const char *text = rq_json_finish(&json, true, &arena, error);
-    const bool ok = text && rq_output_begin(&output, path, error);
+    const bool ok = text && rq_output_begin(&output, path, "{\n\t\"preset\"", error);
     if (ok)
         fprintf(output.file, "%s\n", text);
     rq_arena_free(&arena);

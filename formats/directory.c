@@ -1,5 +1,6 @@
 #include "formats/directory.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #include "base/hash.h"
@@ -145,10 +146,33 @@ bool rq_directory_read_listed(rq_checkpoint *checkpoint, const char *directory,
     return rq_checkpoint_sort(checkpoint, error);
 }
 
+bool rq_directory_check_listing(const char *directory, const rq_manifest *manifest,
+                                const char **name, rq_arena *arena, rq_error *error) {
+    static const char model_files[] =
+        "@(@(config|generation_config|tokenizer|tokenizer_config|special_tokens_map).json|"
+        "chat_template.@(json|jinja)|@(globals|layer+([0-9]))?(-+([0-9])).safetensors)";
+    rq_names listing = {0};
+    if (!rq_list_directory(&listing, arena, directory, error))
+        return false;
+    for (size_t i = 0; i < listing.count; i++) {
+        if (fnmatch(model_files, listing.names[i], FNM_EXTMATCH) == 0 &&
+            !rq_manifest_find_file(manifest, listing.names[i])) {
+            *name = listing.names[i];
+            return rq_fail(error,
+                           "%s: %s is not in the manifest; take it out, or add it to the source "
+                           "and convert again",
+                           directory, *name);
+        }
+    }
+    return true;
+}
+
 bool rq_directory_read(rq_checkpoint *checkpoint, const char *directory, rq_error *error) {
     rq_manifest manifest;
     const char *path = rq_path_join(&checkpoint->arena, directory, RQ_MANIFEST_NAME, error);
     return path && rq_manifest_read(&manifest, &checkpoint->arena, path, error) &&
            rq_directory_read_listed(checkpoint, directory, &manifest, error) &&
+           rq_directory_check_listing(directory, &manifest, &(const char *){NULL},
+                                      &checkpoint->arena, error) &&
            rq_json_load_optional(directory, "config.json", &checkpoint->config, error);
 }

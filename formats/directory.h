@@ -8,6 +8,11 @@
 bool rq_directory_locate(const char *path, rq_arena *arena, const char **directory,
                          rq_error *error);
 
+/* Fails, and sets `*name`, at a file that would change the model and has no hash in the manifest.
+ */
+bool rq_directory_check_listing(const char *directory, const rq_manifest *manifest,
+                                const char **name, rq_arena *arena, rq_error *error);
+
 /* Refuses a manifest that its files' headers disagree with. Hashes are checked as tensors are
  * streamed, or by rq_verify_files. */
 bool rq_directory_read(rq_checkpoint *checkpoint, const char *directory, rq_error *error);

@@ -86,6 +86,7 @@ static bool explain_no_weights(const char *directory, const rq_names *listing, r
     static const struct {
         const char *pattern, *verdict;
     } hints[] = {
+        {"tiles.bin", "holds exported tiles, which cannot be read back"},
         {"*.bin", pickle},
         {"*.pth", pickle},
         {"*.pt", pickle},

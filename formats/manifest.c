@@ -212,10 +212,12 @@ static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {
     cJSON *rules = rq_json_add_array(json, recipe, "rules");
     for (size_t i = 0; i < manifest->rule_count; i++)
         rq_json_add_string(json, rules, NULL, manifest->rules[i]);
-    rq_json_add_string(json, recipe, "method", manifest->method);
+    rq_json_add_string(json, recipe, "method",
+                       manifest->calibration_tokens ? "calibrated" : manifest->method);
     if (!manifest->calibration_tokens)
         return;
     cJSON *text = rq_json_add_object(json, recipe, "calibration");
+    rq_json_add_string(json, text, "method", manifest->method);
     add_hash(json, text, "xxh3", manifest->calibration_xxh3);
     rq_json_add_uint(json, text, "tokens", manifest->calibration_tokens);
     rq_json_add_uint(json, text, "context", manifest->calibration_window);

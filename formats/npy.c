@@ -14,7 +14,7 @@ bool rq_npy_begin(rq_output *output, const char *path, rq_dtype dtype, const rq_
              rq_dtype_bits(dtype) / 8, (int)strlen(list.text) - 2, list.text + 1,
              shape->rank == 1 ? "," : "");
 
-    if (!rq_output_begin(output, path, error))
+    if (!rq_output_begin(output, path, "\x93NUMPY", error))
         return false;
     fwrite(preamble, 1, sizeof preamble, output->file);
     fprintf(output->file, "%-*s\n", LENGTH - 1, description);

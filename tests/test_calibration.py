@@ -21,9 +21,25 @@ from tokenizers import Tokenizer
 
 from fixtures.tiny_models import write_json, write_model
 
-WORDS = "the a river stone light runs under over quickly, and 12 7 (while) it's we They. \n".split(
-    " "
-)
+WORDS = [
+    "the",
+    "a",
+    "river",
+    "stone",
+    "light",
+    "runs",
+    "under",
+    "over",
+    "quickly,",
+    "and",
+    "12",
+    "7",
+    "(while)",
+    "it's",
+    "we",
+    "They.",
+    "\n",
+]
 
 
 def prose(words, seed):
@@ -87,7 +103,10 @@ def test_manifest_names_the_text_however_it_was_saved(source, tmp_path, text):
     out = calibrate(source, tmp_path / "out", text, "--preset", "int4")
     recipe = read_json(out / "manifest.json")["recipe"]
     expected = {"xxh3": xxhash.xxh3_64_hexdigest(text.read_bytes()), "tokens": 2000, "context": 128}
-    assert (recipe["method"], recipe["calibration"]) == ("calibrated", expected)
+    assert (recipe["method"], recipe["calibration"]) == (
+        "calibrated",
+        expected | {"method": "search"},
+    )
 
     text.write_text(text.read_text(), encoding="utf-8-sig", newline="\r\n")
     again = calibrate(source, tmp_path / "again", text, "--preset", "int4")
@@ -213,3 +232,17 @@ def test_unusable_recipe(source, tmp_path, content):
     write_json(tmp_path / "recipe.json", content)
     result = tool("convert", source, tmp_path / "out", "--recipe", tmp_path / "recipe.json", code=3)
     assert "recipe.json" in result.stderr
+
+
+def test_another_method_is_another_conversion(source, tmp_path, text):
+    out = calibrate(source, tmp_path / "out", text, "--method", "rtn")
+    options = ["--calibrate", text, "--context", 128, "--max-tokens", 2000]
+    tool("convert", source, out, *options, "--method", "rtn")
+    tool("convert", source, out, *options, "--method", "search", code=3)
+
+
+def test_nan_keeps_nothing(source, tmp_path, text, refuse):
+    tensors = decoder.load_file(source / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = np.nan
+    write_tensors(source, tensors)
+    refuse(source, "NaN", to=(tmp_path / "out", "--calibrate", text))

@@ -14,6 +14,7 @@ from checkpoints import (
     convert,
     differing_files,
     gaussian,
+    update_json,
     write_tensors,
 )
 from programs import tool, tool_json
@@ -152,3 +153,12 @@ def test_inspect_lists_a_source(tmp_path):
         for name, t in tensors.items()
     }
     assert set(tensors) <= set(tool("inspect", tmp_path).stdout.split())
+
+
+def test_options_that_change_nothing_are_named(source, tmp_path):
+    tensors = decoder.load_file(source / "model.safetensors")
+    write_tensors(source, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    update_json(source / "config.json", tie_word_embeddings=True)
+    dry_run = ["convert", source, tmp_path / "out", "--dry-run"]
+    assert "the head is tied" in tool(*dry_run, "--rule", "lm_head.*=keep").stderr
+    assert "--preset" in tool(*dry_run, "--preset", "unary", "--target-bits", 6).stderr

@@ -113,3 +113,21 @@ def test_missing_gpu_is_a_device_error(converted, words):
     env = {"CUDA_VISIBLE_DEVICES": ""}
     result = tool(*words, converted, "--device", "cuda", code=3, env=env)
     assert "cuda" in result.stderr.lower()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["inspect", "--tensor", "lm_head.weight", "--out"],
+        ["run", "--tokens", "1", "--logits"],
+        ["verify", "--report"],
+        ["convert", "nowhere", "--dry-run", "--save-recipe"],
+    ],
+)
+def test_a_result_replaces_only_an_earlier_one(source, tmp_path, words):
+    for _ in range(2):
+        tool(words[0], source, *words[1:], tmp_path / "result")
+    for path in (source / "model.safetensors", source / "config.json"):
+        before = path.read_bytes()
+        assert path.name in tool(words[0], source, *words[1:], path, code=3).stderr
+        assert path.read_bytes() == before

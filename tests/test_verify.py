@@ -1,5 +1,7 @@
 """requant-verify against a source, and its check of the kernels."""
 
+import shutil
+
 import decoder
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from checkpoints import (
     encode,
     gaussian,
     sqnr_db,
+    update_json,
     write_tensors,
 )
 from programs import ISAS, tool, tool_json
@@ -107,3 +110,33 @@ def test_kernels(source, tmp_path, encoding, isa):
     assert any(encoding.partition(":")[0] in kernel["name"] for kernel in report["kernels"])
     for kernel in report["kernels"]:
         assert 0 <= kernel["error"] <= kernel["tolerance"] <= 5e-4, kernel["name"]
+
+
+def test_a_tie_does_not_stand_in_for_another_head(source, tensors, tmp_path):
+    tied = shutil.copytree(source, tmp_path / "tied")
+    update_json(tied / "config.json", tie_word_embeddings=True)
+    write_tensors(tied, {name: t for name, t in tensors.items() if name != "lm_head.weight"})
+    assert failed_tensors(tied, "--source", source) == {"lm_head.weight"}
+    write_tensors(source, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    tool("verify", tied, "--source", source)
+
+
+def test_only_an_export_may_lack_what_does_not_run(source, converted, tensors, tmp_path):
+    write_tensors(source, tensors | {"visual.proj.weight": gaussian(4, 32)})
+    tool("export", source, tmp_path / "out.gguf", "--to", "gguf")
+    result = tool("verify", tmp_path / "out.gguf", "--source", source, "--min-sqnr", 99)
+    assert "visual.proj.weight" in result.stderr
+    assert failed_tensors(converted, "--source", source) == {"visual.proj.weight"}
+    part = write_tensors(tmp_path / "part", {name: t for name, t in tensors.items() if name != UP})
+    assert failed_tensors(part, "--source", source) == {UP}
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "layer07-2.safetensors"])
+def test_a_file_that_the_manifest_does_not_list(converted, name):
+    for harmless in ("NOTES.md", "layer00 copy.safetensors"):
+        (converted / harmless).write_text("x")
+    tool("verify", converted)
+    (converted / name).write_text("x")
+    [failure] = tool_json("verify", converted, code=1)["failures"]
+    assert (failure["check"], failure["file"]) == ("unlisted", name)
+    assert name in tool("run", converted, "-p", "hi", code=3).stderr

@@ -162,6 +162,8 @@ static bool convert(cli *tool, rq_error *error) {
         return rq_fail_usage(error, "--vram needs --dry-run");
     if (strcmp(tool->device, "cuda") == 0 && !text_path)
         return rq_fail_usage(error, "--device cuda needs --calibrate");
+    if ((target_size || target_bits) && recipe.preset)
+        rq_warn(&tool->observer, "--preset changes nothing under a budget; --rule does");
     if (max_tokens && !text_path)
         return rq_fail_usage(error, "--max-tokens needs --calibrate");
     if ((recipe_path && !rq_recipe_load(&recipe, recipe_path, &tool->arena, error)) ||

@@ -89,7 +89,8 @@ static bool verify(cli *tool, rq_error *error) {
     const bool leads = rq_team_leads(report->team);
     page_path = leads ? page_path : NULL;
     rq_output page = {0};
-    bool ok = check_usage(error) && (!page_path || rq_output_begin(&page, page_path, error)) &&
+    bool ok = check_usage(error) &&
+              (!page_path || rq_output_begin(&page, page_path, "<!doctype html>", error)) &&
               run_checks(tool, &found, error);
     const size_t failures = report->failure_count;
     rq_report_sort(report);

@@ -185,6 +185,11 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
     if (job.manifest.compressed && !(job.cache = rq_chunk_cache_make(&report->arena, error)))
         return false;
     report->file_count = job.manifest.file_count;
+    rq_failure unlisted = {.check = "unlisted"};
+    if (!rq_directory_check_listing(job.directory, &job.manifest, &unlisted.file, &report->arena,
+                                    error) &&
+        !(unlisted.file && rq_report_failure(report, unlisted, error, "%s", error->message)))
+        return false;
     return check_files(&job, observer, error);
 }
 

@@ -140,16 +140,46 @@ static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpo
     return true;
 }
 
+static bool is_run(const rq_model *model, const rq_tensor *tensor) {
+    for (size_t i = 0; i < model->weights.slot_count; i++)
+        if (model->weights.slots[i].tensor == tensor)
+            return true;
+    return strcmp(tensor->name, RQ_GGUF_DIVISORS) == 0;
+}
+
+/* A tie stands in for one of the source's tensors only where the source has the two alike. */
+static bool holds(const rq_checkpoint *model, const rq_checkpoint *source, const rq_tensor *tensor,
+                  bool *held, rq_error *error) {
+    const rq_tensor *found = rq_checkpoint_find_tied(model, tensor->name);
+    const rq_tensor *twin = found ? rq_checkpoint_find_logical(source, found->name) : NULL;
+    *held = found || is_implied(tensor->name, model, source);
+    return !twin || twin == tensor || rq_tensors_identical(twin, tensor, held, error);
+}
+
+/* Other engines' formats leave out what the language model does not run, such as a vision tower. */
 static bool find_missing(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
-                         rq_error *error) {
-    for (size_t i = 0; i < source->tensor_count; i++) {
-        const char *name = source->tensors[i].name;
-        if (!rq_checkpoint_find_tied(model, name) && !is_implied(name, model, source) &&
-            !rq_report_failure(report, (rq_failure){.check = "missing", .tensor = name}, error,
-                               "%s is in the source, and not in the model", name))
-            return false;
+                         const rq_observer *observer, rq_error *error) {
+    const bool foreign = strcmp(model->format, "requant") != 0;
+    rq_model *running = foreign ? rq_model_open(source, 0, &(rq_error){0}) : NULL;
+    const rq_tensor *first_idle = NULL;
+    size_t idle = 0;
+    bool ok = true, held;
+    for (size_t i = 0; ok && i < source->tensor_count; i++) {
+        const rq_tensor *tensor = &source->tensors[i];
+        if (!(ok = holds(model, source, tensor, &held, error)) || held)
+            continue;
+        if (running && !is_run(running, tensor))
+            first_idle = idle++ ? first_idle : tensor;
+        else
+            ok =
+                rq_report_failure(report, (rq_failure){.check = "missing", .tensor = tensor->name},
+                                  error, "%s is in the source, and not in the model", tensor->name);
     }
-    return true;
+    if (first_idle)
+        rq_warn(observer, "the model lacks %zu of the source's tensors that do not run, such as %s",
+                idle, first_idle->name);
+    rq_model_close(running);
+    return ok;
 }
 
 static uint64_t tensor_bytes(const void *entries, size_t index) {
@@ -175,7 +205,7 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
                        const rq_observer *observer, rq_error *error) {
     report->tensors =
         rq_arena_alloc(&report->arena, model->tensor_count, sizeof *report->tensors, error);
-    bool ok = report->tensors && (!source || find_missing(report, model, source, error));
+    bool ok = report->tensors && (!source || find_missing(report, model, source, observer, error));
     for (size_t i = 0; ok && i < model->tensor_count; i++)
         if (!source || rq_checkpoint_find_logical(source, model->tensors[i].name) ||
             !is_implied(model->tensors[i].name, model, source))

@@ -40,8 +40,10 @@ static bool begin_drafts(rq_calibrator *self, size_t first, size_t count, rq_err
                                          ? tensor->encoding
                                          : self->plan->tensors[place].encoding;
         if (!rq_draft_begin(&self->drafts[i], tensor, encoding, self->plan->recipe->method,
-                            &self->drafted, error))
+                            &self->drafted, error)) {
+            origin->unsound = self->drafts[i].unsound;
             return false;
+        }
         if (self->drafts[i].bands)
             origin->result = self->drafts[i].result;
     }

@@ -15,7 +15,7 @@ struct drafting {
     rq_method method;
     rq_tiling tiling;
     const rq_band *bands; /* NULL only to check the values */
-    atomic_bool lossy, overflowed;
+    atomic_bool lossy, overflowed, unsound;
 };
 
 static bool encode_window(void *context, size_t index, rq_error *error) {
@@ -33,6 +33,7 @@ static bool encode_window(void *context, size_t index, rq_error *error) {
         work->lossy |= stats.noise != 0;
         work->overflowed |= !isfinite(stats.noise);
     }
+    work->unsound |= transcoder.unsound;
     rq_transcoder_free(&transcoder);
     return ok;
 }
@@ -56,7 +57,7 @@ static const rq_tensor *place_in_memory(const rq_tensor *source, rq_band *bands,
 
 bool rq_draft_begin(rq_draft *draft, const rq_tensor *source, rq_encoding encoding,
                     rq_method method, rq_arena *arena, rq_error *error) {
-    *draft = (rq_draft){source, source, NULL};
+    *draft = (rq_draft){source, source, NULL, false};
     if (encoding.codec == &rq_plain) /* too little is lost to be worth the memory */
         encoding = source->encoding;
     struct drafting work = {{.tensor = source},
@@ -71,8 +72,10 @@ bool rq_draft_begin(rq_draft *draft, const rq_tensor *source, rq_encoding encodi
         if (!bands || !(result = place_in_memory(source, bands, count, encoding, arena, error)))
             return false;
     }
-    if (!rq_parallel_for(work.tiling.count, encode_window, &work, error))
+    if (!rq_parallel_for(work.tiling.count, encode_window, &work, error)) {
+        draft->unsound = work.unsound;
         return false;
+    }
     if (!work.overflowed) {
         draft->result = result;
         draft->bands = work.lossy && rq_can_calibrate(encoding) ? bands : NULL;

@@ -1,5 +1,4 @@
-/* A tensor encoded in memory: first by the recipe's own method, and then as calibration improves.
- */
+/* A tensor encoded in memory: by the recipe's own method, and then as calibration improves it. */
 #pragma once
 
 #include "convert/calibration/moments.h"
@@ -9,6 +8,7 @@ typedef struct rq_draft {
     const rq_tensor *source;
     const rq_tensor *result; /* the source itself where that is kept, or too large to encode */
     rq_band *bands;          /* of each matrix; NULL where calibration has nothing to improve */
+    bool unsound;            /* it was refused for a value that is not finite */
 } rq_draft;
 
 /* Refuses values that are not finite, as a conversion does. */

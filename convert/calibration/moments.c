@@ -114,10 +114,11 @@ bool rq_moments_factor(rq_moments *moments, rq_error *error) {
     qsort_r(moments->order, size, sizeof *moments->order, by_energy, moments);
     /* The fewer inputs a column has, the more of what it shares with others is chance. */
     float damping = moments->damping + 0.25f * (float)size / (float)(moments->count + 1);
-    for (int attempt = 0; attempt < ATTEMPTS; attempt++, damping *= 4) {
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         damp(moments, damping);
         if (factor(moments))
             return true;
+        damping *= 4;
     }
     return rq_fail(error, "its inputs' moments cannot be factored");
 }
