@@ -14,7 +14,8 @@ def scatter(path: Path, panels: Mapping[str, Mapping[str, Mapping[str, Point]]])
     for index, (title, series) in enumerate(panels.items()):
         axes = figure.add_subplot(1, len(panels), index + 1)
         for (label, points), marker in zip(series.items(), "osD^v", strict=False):
-            axes.scatter(*zip(*points.values(), strict=True), label=label, marker=marker, s=22)
+            sizes, kls = zip(*points.values(), strict=True)
+            axes.scatter(sizes, kls, label=label, marker=marker, s=22)
             for name, point in points.items():
                 axes.annotate(name, point, (4, 2), textcoords="offset points", fontsize=7)
         axes.set(title=title, xlabel="MB of tensors", ylabel="mean KL", yscale="log")

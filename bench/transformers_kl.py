@@ -18,7 +18,7 @@ CONTEXT = 512
 def _log_probabilities(path: str, tokens: list[int], dtype: str) -> Iterator[torch.Tensor]:
     """The model is loaded for the first window and freed after the last."""
     network = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
-    for window in torch.tensor(tokens).split(CONTEXT):
+    for window in torch.split(torch.tensor(tokens), CONTEXT):
         yield network(window[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
 
 

@@ -118,27 +118,62 @@ static uint64_t choose_at(const struct shopping *shopping, double price) {
     return total;
 }
 
+struct step {
+    struct item *item;
+    size_t option;
+    double bytes, gain;
+};
+
+/* Steps are numbered through the items' options. */
+static struct step step_at(const struct shopping *shopping, size_t index) {
+    struct item *item = &shopping->items[index / OPTIONS];
+    const size_t option = index % OPTIONS;
+    return (struct step){item, option,
+                         (double)item->bytes[option] - (double)item->bytes[item->choice],
+                         item->sensitivity * (item->noise[item->choice] - item->noise[option])};
+}
+
+static void take(struct step step, uint64_t *left) {
+    *left += step.item->bytes[step.item->choice] - step.item->bytes[step.option];
+    step.item->choice = step.option;
+}
+
 /* Takes the step that buys most for each byte, among those that fit. */
 static bool upgrade_one(const struct shopping *shopping, uint64_t *left) {
-    struct item *best = NULL;
-    size_t best_option = 0;
-    double best_gain = 0;
-    for (struct item *item = shopping->items; item < shopping->items + shopping->count; item++)
-        for (size_t option = 0; option < OPTIONS; option++) {
-            const double more = (double)item->bytes[option] - (double)item->bytes[item->choice];
-            const double gain =
-                item->sensitivity * (item->noise[item->choice] - item->noise[option]) / more;
-            if (more > 0 && more <= (double)*left && gain > best_gain) {
-                best = item;
-                best_option = option;
-                best_gain = gain;
+    struct step best = {.bytes = 1};
+    for (size_t i = 0; i < shopping->count * OPTIONS; i++) {
+        const struct step step = step_at(shopping, i);
+        if (step.bytes > 0 && step.bytes <= (double)*left &&
+            step.gain / step.bytes > best.gain / best.bytes)
+            best = step;
+    }
+    if (best.item)
+        take(best, left);
+    return best.item;
+}
+
+/* Pays for a step that is too large with a step down elsewhere, where the two together gain or
+ * leave no more than `slack`. */
+static bool exchange_one(const struct shopping *shopping, uint64_t *left, uint64_t slack) {
+    struct step best_up = {.gain = -INFINITY}, best_down = {0};
+    for (size_t i = 0; i < shopping->count * OPTIONS; i++) {
+        const struct step up = step_at(shopping, i);
+        for (size_t j = 0; up.gain > 0 && j < shopping->count * OPTIONS; j++) {
+            const struct step down = step_at(shopping, j);
+            const double bytes = up.bytes + down.bytes, gain = up.gain + down.gain;
+            if (down.item != up.item && bytes > 0 && bytes <= (double)*left &&
+                (gain > 0 || bytes >= (double)(*left - slack)) &&
+                gain > best_up.gain + best_down.gain) {
+                best_up = up;
+                best_down = down;
             }
         }
-    if (best) {
-        *left -= best->bytes[best_option] - best->bytes[best->choice];
-        best->choice = best_option;
     }
-    return best;
+    if (best_up.item) {
+        take(best_down, left);
+        take(best_up, left);
+    }
+    return best_up.item;
 }
 
 /* Finds the lowest price of a byte that fits, and then spends what that leaves. */
@@ -148,7 +183,9 @@ static void choose(const struct shopping *shopping, uint64_t budget) {
         const double price = sqrt(cheap * dear);
         *(choose_at(shopping, price) <= budget ? &dear : &cheap) = price;
     }
-    for (uint64_t left = budget - choose_at(shopping, dear); upgrade_one(shopping, &left);)
+    uint64_t left = budget - choose_at(shopping, dear);
+    const uint64_t slack = budget / 100;
+    while (upgrade_one(shopping, &left) || (left > slack && exchange_one(shopping, &left, slack)))
         ;
 }
 
