@@ -22,17 +22,3 @@ def scatter(path: Path, panels: Mapping[str, Mapping[str, Mapping[str, Point]]])
         axes.grid(alpha=0.25)
         axes.legend()
     figure.savefig(path, dpi=90)
-
-
-def bars(path: Path, panels: Mapping[str, Mapping[str, float]]) -> None:
-    """A bar is grey unless it is ours."""
-    figure = Figure(figsize=(4.5 * len(panels), 3.6), layout="constrained")
-    for index, (title, values) in enumerate(panels.items()):
-        axes = figure.add_subplot(1, len(panels), index + 1)
-        colours = ["0.6" if name.startswith(("llama", "cp ")) else "C0" for name in values]
-        drawn = axes.barh(list(values), list(values.values()), color=colours)
-        axes.bar_label(drawn, fmt="%.3g", padding=2)
-        axes.set_title(title, fontsize=10)
-        axes.invert_yaxis()
-        axes.margins(x=0.15)
-    figure.savefig(path, dpi=90)

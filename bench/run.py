@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench import conversion, inference
+from bench import conversion, inference, scaling
 from bench.harness import BUILD, execute, shaped_model, tool
 
 PRESETS = ["int8", "int4", "fp8", "unary"]
-PARTS = ["convert", "run", "experts", "export"]
+PARTS = ["convert", "run", "experts", "export", "scaling"]
 DENSE, MIXTURE = "qwen2.5-1.5b", "qwen3-30b-a3b"
 
 # The same bits as llama.cpp's Q8_0, and a little fewer than its Q4_0 with a Q6_K head.
@@ -87,6 +87,10 @@ def main() -> None:
         int4 = _converted(source, work / "models" / DENSE, "--preset", "int4")
         jobs = conversion.export_jobs(source, int4)
         conversion.compare(f"Exporting {DENSE}", jobs, work, settings.rounds)
+        shutil.rmtree(work / "models")
+    if "scaling" in settings.parts:
+        int4 = _converted(source, work / "models" / DENSE, "--preset", "int4")
+        scaling.compare(int4, settings.rounds)
         shutil.rmtree(work / "models")
     if "experts" in settings.parts:
         _time_experts(source, work, settings.rounds)

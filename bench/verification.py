@@ -86,10 +86,8 @@ def _time_comparison(model: Path, source: Path, work: Path, tokens: int, rounds:
         execute, sys.executable, "-m", "bench.transformers_kl", floats, source, text, tokens
     )
     jobs: dict[str, Callable[[], Run]] = {
-        PEER: partial(peer, "float32"),
-        "transformers, bf16": partial(peer, "bfloat16"),
+        PEER: peer,
         "requant-verify": ours,
-        "requant-verify --device cpu": partial(ours, "--device", "cpu"),
     }
     runs = _rounds(jobs, rounds)
     rows = [
