@@ -262,8 +262,11 @@ char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error) 
 bool rq_manifest_write(rq_manifest *manifest, const char *path, rq_error *error) {
     rq_arena scratch = {0};
     const char *text = rq_manifest_text(manifest, &scratch, error);
-    const bool ok = text && rq_json_check_limits(text, strlen(text), path, error) &&
-                    rq_write_new(path, text, strlen(text), error);
+    /* Its name marks a finished model, so it takes that name only once it is whole. */
+    const char *draft = text ? rq_arena_printf(&scratch, error, "%s.new", path) : NULL;
+    const bool ok = draft && rq_json_check_limits(text, strlen(text), path, error) &&
+                    rq_write_new(draft, text, strlen(text), error) &&
+                    (rename(draft, path) == 0 || rq_fail_errno(error, path, "move into place"));
     rq_arena_free(&scratch);
     return ok;
 }

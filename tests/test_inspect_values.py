@@ -107,10 +107,11 @@ def test_wrong_usage(source, options, message):
 
 def test_f16_overflow_leaves_an_earlier_file(source, tmp_path):
     out = tmp_path / "values.npy"
-    out.write_text("earlier")
+    np.save(out, np.ones(3))
+    earlier = out.read_bytes()
     result = tool("inspect", source, "--tensor", "huge", "--dtype", "f16", "--out", out, code=3)
     assert "huge: 1e+06 is too large for f16" in result.stderr
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 @pytest.mark.parametrize(

@@ -138,11 +138,12 @@ def test_drama_runs_with_logits_for_its_own_tokens(drama, tmp_path):
     head[rows] = values.pop(HEAD)
     tokens = random_tokens(20)
     floats = write_tensors(tmp_path / "floats", values | {"lm_head.weight": head})
-    expected = logits(floats, tokens, "reference")[:, rows]
+    # Scalar kernels do not round their inputs, which could change the experts.
+    scalar = {"REQUANT_ISA": "scalar"}
     for model in (directory, convert(directory, tmp_path / "out", "--rule", "*=keep")):
         for device in ("reference", "cpu"):
-            # Scalar kernels do not round their inputs, which could change the experts.
-            actual = logits(model, tokens, device, env={"REQUANT_ISA": "scalar"})
+            expected = logits(floats, tokens, device, env=scalar)[:, rows]
+            actual = logits(model, tokens, device, env=scalar)
             np.testing.assert_allclose(actual[:, rows], expected, rtol=0, atol=1e-3)
             assert np.isneginf(np.delete(actual, rows, axis=1)).all()
 
