@@ -120,13 +120,11 @@ def compare_models(study: Study) -> None:
 def compare_wide_matrices(study: Study) -> None:
     """Only the down projections are wide enough for K-quants. Their error is taken on
     the source's own inputs, so the other tensors do not matter."""
+    rules = ["--rule", "*=keep", "--rule", "*down_proj*=int4:g64"]
     models = {
-        kind: study.gguf(f"down {kind}", "Q8_0", "--tensor-type", f"ffn_down={kind.lower()}")
-        for kind in ("IQ4_XS", "Q4_K")
+        "Q4_K": study.gguf("down Q4_K", "Q8_0", "--tensor-type", "ffn_down=q4_k"),
+        "int4:g64": study.ours("down int4", *rules, *study.calibrate),
     }
-    for encoding in ("int4:g128", "int4:g64"):
-        rules = ["--rule", "*=keep", "--rule", f"*down_proj*={encoding}"]
-        models[encoding] = study.ours(f"down {encoding}", *rules, *study.calibrate)
     rows = []
     for name, model in models.items():
         results = [study.measure(model, text) for text in study.texts]
@@ -139,17 +137,22 @@ def compare_wide_matrices(study: Study) -> None:
 
 
 def compare_with_llama_perplexity(study: Study) -> None:
-    """It scores the second half of each window."""
+    """It scores the second half of each window, and rounds activations unless weights are floats."""
     model, text, logits = study.gguf("Q4_K_M", "Q4_K_M"), study.texts["prose"], study.work / "base"
     common = [study.llama_cpp / "llama-perplexity", "-f", text, "--kl-divergence-base", logits]
     common += ["-c", WINDOW, "--chunks", study.tokens // WINDOW]
     execute(*common, "-m", study.work / "F32.gguf")
-    printed = execute(*common, "-m", model, "--kl-divergence").output
+    floats = study.work / "Q4_K_M as F32.gguf"
+    execute(study.llama_cpp / "llama-quantize", "--allow-requantize", model, floats, "F32")
+    rows = []
+    for path in (model, floats):
+        printed = execute(*common, "-m", path, "--kl-divergence").output
+        line = next(line for line in printed.splitlines() if line.startswith("Mean    KLD:"))
+        rows.append([f"llama-perplexity, {path.stem}", " ".join(line.split()[2:])])
     logits.unlink()
-    theirs = next(line for line in printed.splitlines() if line.startswith("Mean    KLD:"))
     options = ["--text", text, "--max-tokens", study.tokens, "--skip", WINDOW // 2]
     ours = tool("verify", model, "--source", study.source, *options).json()
-    rows = [["llama-perplexity", " ".join(theirs.split()[2:])], ["requant-verify", _kl(ours)]]
+    rows.append(["requant-verify", _kl(ours)])
     print_table("Q4_K_M against its source", ["", "mean KL"], rows)
 
 
