@@ -118,8 +118,8 @@ def compare_models(study: Study) -> None:
 
 
 def compare_wide_matrices(study: Study) -> None:
-    """Only the down projections are wide enough for K-quants. Their error is taken on
-    the source's own inputs, so the other tensors do not matter."""
+    """Only the down projections are wide enough for K-quants. The other tensors stay
+    as they are in ours, and are Q8_0 in the peer's."""
     rules = ["--rule", "*=keep", "--rule", "*down_proj*=int4:g64"]
     models = {
         "Q4_K": study.gguf("down Q4_K", "Q8_0", "--tensor-type", "ffn_down=q4_k"),
@@ -132,8 +132,9 @@ def compare_wide_matrices(study: Study) -> None:
         noises = [fmean(10 ** (-t["output_sqnr_db"] / 10) for t in down) for down in downs]
         size = sum(tensor["bytes"] for tensor in downs[0]) / 1e6
         decibels = [f"{-10 * math.log10(noise):.2f}" for noise in noises]
-        rows.append([name, f"{size:.2f}", *decibels])
-    print_table("The down projections' outputs, in dB", ["", "MB", *study.texts], rows)
+        rows.append([name, f"{size:.2f}", *decibels, *map(_kl, results)])
+    header = [f"{figure}, {text}" for figure in ("output dB", "KL") for text in study.texts]
+    print_table("The down projections alone", ["", "MB", *header], rows)
 
 
 def compare_with_llama_perplexity(study: Study) -> None:

@@ -17,8 +17,18 @@ def scatter(path: Path, panels: Mapping[str, Mapping[str, Mapping[str, Point]]])
             sizes, kls = zip(*points.values(), strict=True)
             axes.scatter(sizes, kls, label=label, marker=marker, s=22)
             for name, point in points.items():
-                axes.annotate(name, point, (4, 2), textcoords="offset points", fontsize=7)
+                side = (-4, "right") if label == "llama.cpp" else (4, "left")
+                axes.annotate(
+                    name,
+                    point,
+                    (side[0], 0),
+                    textcoords="offset points",
+                    ha=side[1],
+                    va="center",
+                    fontsize=7,
+                )
         axes.set(title=title, xlabel="MB of tensors", ylabel="mean KL", yscale="log")
+        axes.margins(x=0.1)
         axes.grid(alpha=0.25)
         axes.legend()
     figure.savefig(path, dpi=90)
