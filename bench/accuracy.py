@@ -138,7 +138,7 @@ def compare_wide_matrices(study: Study) -> None:
 
 
 def compare_with_llama_perplexity(study: Study) -> None:
-    """It scores the second half of each window, and rounds activations unless weights are floats."""
+    """It scores the second half of each window, and rounds activations for quantized weights."""
     model, text, logits = study.gguf("Q4_K_M", "Q4_K_M"), study.texts["prose"], study.work / "base"
     common = [study.llama_cpp / "llama-perplexity", "-f", text, "--kl-divergence-base", logits]
     common += ["-c", WINDOW, "--chunks", study.tokens // WINDOW]
