@@ -49,7 +49,7 @@ endif()
 
 # The library. Files in a simd/ folder are compiled once for each instruction set.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  base/*.c quant/*.c formats/*.c runtime/*.c verify/*.c convert/*.c)
+  base/*.c quant/*.c formats/*.c runtime/*.c verify/*.c convert/*.c api/*.c)
 list(TRANSFORM sources REPLACE "^.*/runtime/cuda/.*$" "")
 set(simd_sources ${sources})
 list(FILTER simd_sources INCLUDE REGEX "/simd/[^/]*$")

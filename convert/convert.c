@@ -132,8 +132,8 @@ static bool is_worth_resuming(const struct job *job) {
     return rq_journal_count(&job->journal);
 }
 
-bool rq_convert(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,
-                rq_error *error) {
+bool rq_convert_plan(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,
+                     rq_error *error) {
     struct job job = {plan, conversion, observer, conversion->team, .staging = rq_staging_none()};
     if (plan->corpus && job.team) {
         if (!rq_team_leads(job.team))

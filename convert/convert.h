@@ -17,5 +17,5 @@ typedef struct rq_conversion {
 
 /* Goes on from where an earlier run stopped. On failure the destination is as it was, unless only
  * the last sync or the clearing up failed, and finished files are kept for the next run. */
-bool rq_convert(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,
-                rq_error *error);
+bool rq_convert_plan(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,
+                     rq_error *error);

@@ -42,8 +42,7 @@ static bool read_tensor(void *context, size_t index, rq_error *error) {
     }
     free(scratch.data);
     reading->sum += rq_hash_text(sum, tensor->name);
-    rq_progress_add(reading->progress, rq_tensor_bytes(tensor));
-    return ok;
+    return ok && rq_progress_add(reading->progress, rq_tensor_bytes(tensor), error);
 }
 
 bool rq_source_fingerprint(const rq_plan *plan, size_t first, size_t count, rq_progress *progress,

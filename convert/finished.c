@@ -56,7 +56,7 @@ static bool check(const rq_plan *plan, const char *destination, const rq_observe
     if (!path || !compare_manifests(&manifest, plan, path, &same, arena, why, error))
         return false;
     if (!same || !rq_require_intact(destination, observer, why))
-        return true;
+        return rq_proceed(observer, error);
 
     rq_plan adopted = *plan;
     adopted.tensors = manifest.tensors;

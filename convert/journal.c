@@ -199,9 +199,8 @@ static bool recover_file(void *context, size_t index, rq_error *error) {
     ok = ok && (!valid || check_output(&journal->files[file], output, &valid, error));
     if (!ok || !valid)
         forget(journal, file);
-    rq_progress_add(&recovery->progress, planned_bytes(journal->plan, file));
     rq_arena_free(&arena);
-    return ok;
+    return ok && rq_progress_add(&recovery->progress, planned_bytes(journal->plan, file), error);
 }
 
 /* Calibration goes on from the start of the first layer that lacks a file. */

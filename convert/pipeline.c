@@ -40,10 +40,10 @@ static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_
         rq_writer_put(stream->writer, tensor, window, &band, &error);
 #pragma omp ordered
     if (!atomic_load(&stream->failed)) {
-        if (ok && rq_writer_hash(stream->writer, tensor, &band, &error)) {
+        if (ok && rq_writer_hash(stream->writer, tensor, &band, &error) &&
+            rq_progress_add(stream->progress, stored_bytes(origin->tensor, window), &error)) {
             rq_stats_add(&target->stats, &stats);
             origin->fingerprint += transcoder->fingerprint;
-            rq_progress_add(stream->progress, stored_bytes(origin->tensor, window));
         } else {
             *stream->error = error;
             origin->unsound = transcoder->unsound;

@@ -213,3 +213,7 @@ uint64_t rq_plan_parameters(const rq_plan *plan) {
         count += rq_shape_count(&plan->tensors[i].shape);
     return count;
 }
+
+double rq_plan_bits_per_weight(const rq_plan *plan) {
+    return 8 * (double)rq_plan_bytes(plan) / (double)rq_max(rq_plan_parameters(plan), 1);
+}

@@ -45,3 +45,4 @@ bool rq_plan_outline(const rq_plan *plan, rq_checkpoint *outline, rq_arena *aren
 uint64_t rq_planned_file_bytes(const rq_planned_file *file);
 uint64_t rq_plan_bytes(const rq_plan *plan);
 uint64_t rq_plan_parameters(const rq_plan *plan);
+double rq_plan_bits_per_weight(const rq_plan *plan);

@@ -122,14 +122,6 @@ const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, con
                    sizeof(rq_tensor), compare_tensors);
 }
 
-const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name) {
-    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, name);
-    for (size_t i = 0; !tensor && i < checkpoint->stored_count; i++)
-        if (strcmp(checkpoint->stored[i].name, name) == 0)
-            tensor = &checkpoint->stored[i];
-    return tensor;
-}
-
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name) {
     const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, name);
     if (tensor || !rq_config_ties_embeddings(checkpoint->config))

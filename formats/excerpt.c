@@ -1,7 +1,7 @@
-/* The public API's reads of parts of a tensor, and what it does with their values. */
+/* The public API's reads of parts of a tensor. */
 #include <inttypes.h>
+#include <string.h>
 
-#include "base/half.h"
 #include "formats/tensor.h"
 
 bool rq_tensor_gather(const rq_tensor *tensor, const uint64_t *rows, size_t count, float *values,
@@ -42,41 +42,4 @@ bool rq_tensor_read_tile(const rq_tensor *tensor, uint64_t expert, uint64_t row,
     }
     free(strip.data);
     return ok;
-}
-
-bool rq_to_f16(const float *values, size_t count, uint16_t *halves, rq_error *error) {
-    for (size_t i = 0; i < count; i++) {
-        halves[i] = rq_float_to_f16(values[i]);
-        if (isfinite(values[i]) && !isfinite(rq_f16_to_float(halves[i])))
-            return rq_fail(error, "%g is too large for f16", values[i]);
-    }
-    return true;
-}
-
-/* Spreads are taken about each call's own mean and then merged, so that no digits cancel. */
-void rq_summarize(rq_summary *summary, const float *values, size_t count) {
-    const double before = (double)(summary->count - summary->not_finite);
-    double finite = 0, sum = 0, squares = 0;
-    float min = INFINITY, max = -INFINITY;
-    for (size_t i = 0; i < count; i++)
-        if (isfinite(values[i])) {
-            finite++;
-            sum += values[i];
-            summary->zeros += values[i] == 0;
-            min = values[i] < min ? values[i] : min;
-            max = values[i] > max ? values[i] : max;
-        }
-    summary->count += count;
-    summary->not_finite += count - (size_t)finite;
-    if (!finite)
-        return;
-    const double mean = sum / finite, shift = mean - summary->mean, total = before + finite;
-    for (size_t i = 0; i < count; i++)
-        if (isfinite(values[i]))
-            squares += (values[i] - mean) * (values[i] - mean);
-    squares += before * (summary->deviation * summary->deviation + shift * shift * finite / total);
-    summary->deviation = sqrt(squares / total);
-    summary->mean += shift * finite / total;
-    summary->min = before ? fmin(summary->min, min) : min;
-    summary->max = before ? fmax(summary->max, max) : max;
 }

@@ -1,4 +1,4 @@
-/* The names nearest to one that was misspelt. */
+/* A tensor by the name that a user typed, or else the names nearest to it. */
 #include <stdio.h>
 #include <string.h>
 
@@ -40,9 +40,12 @@ static void consider(struct candidate *nearest, const char *typed, const char *n
     nearest[place] = candidate;
 }
 
-const rq_tensor *rq_checkpoint_require(const rq_checkpoint *checkpoint, const char *name,
-                                       rq_error *error) {
-    const rq_tensor *tensor = rq_checkpoint_find(checkpoint, name);
+const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name,
+                                    rq_error *error) {
+    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, name);
+    for (size_t i = 0; !tensor && i < checkpoint->stored_count; i++)
+        if (strcmp(checkpoint->stored[i].name, name) == 0)
+            tensor = &checkpoint->stored[i];
     if (tensor || (tensor = rq_checkpoint_find_tied(checkpoint, name)))
         return tensor;
     struct candidate nearest[SUGGESTIONS + 1] = {0};

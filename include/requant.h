@@ -1,7 +1,7 @@
-/* requant's public interface: open any checkpoint and read its tensors as floats.
+/* requant's public interface: read any checkpoint's tensors, convert, verify and export.
  *
- * No function prints, exits or keeps global state. An open checkpoint may be read from any
- * number of threads at once. */
+ * No function prints, exits or keeps global state. An open checkpoint may be read from any number
+ * of threads at once. Each function that closes or frees takes NULL. */
 #ifndef REQUANT_H
 #define REQUANT_H
 
@@ -13,12 +13,13 @@
 extern "C" {
 #endif
 
-/* The values are also the tools' exit codes. */
+/* The first four are also the tools' exit codes. */
 typedef enum rq_status {
     RQ_OK = 0,
     RQ_CHECK_FAILED = 1,
     RQ_BAD_USAGE = 2,
     RQ_BAD_INPUT = 3, /* or an I/O, memory or device error */
+    RQ_CANCELLED = 4,
 } rq_status;
 
 /* Filled in by a function that returns false or NULL. The message names the file, the tensor and
@@ -33,19 +34,29 @@ typedef struct rq_tensor rq_tensor; /* owned by its checkpoint */
 
 const char *rq_version(void);
 
+/* Releases a string that one of these functions allocated. */
+void rq_free(char *text);
+
 /* Opens a directory, a file, one shard of a set, or "org/name" in the local Hugging Face cache.
  * No weights are read. */
 rq_checkpoint *rq_checkpoint_open(const char *path, rq_error *error);
 void rq_checkpoint_close(rq_checkpoint *checkpoint);
 
-size_t rq_checkpoint_tensor_count(const rq_checkpoint *checkpoint);
-/* Both return NULL where there is no such tensor. */
-const rq_tensor *rq_checkpoint_tensor(const rq_checkpoint *checkpoint, size_t index);
-const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name);
+/* What `requant-inspect --json` prints. Release it with rq_free. */
+char *rq_checkpoint_describe(const rq_checkpoint *checkpoint, rq_error *error);
 
-/* The same with an error, which suggests the nearest names. */
-const rq_tensor *rq_checkpoint_require(const rq_checkpoint *checkpoint, const char *name,
-                                       rq_error *error);
+/* A file such as "config.json", which for a GGUF is made from its metadata. `*data` ends with a
+ * zero that `*size` leaves out, and is NULL where there is no such file. Release it with rq_free.
+ */
+bool rq_checkpoint_read_file(const rq_checkpoint *checkpoint, const char *name, char **data,
+                             size_t *size, rq_error *error);
+
+size_t rq_checkpoint_tensor_count(const rq_checkpoint *checkpoint);
+/* Returns NULL past the last. */
+const rq_tensor *rq_checkpoint_tensor(const rq_checkpoint *checkpoint, size_t index);
+/* By its logical or its stored name. The error suggests the nearest names. */
+const rq_tensor *rq_checkpoint_find(const rq_checkpoint *checkpoint, const char *name,
+                                    rq_error *error);
 
 const char *rq_tensor_name(const rq_tensor *tensor);
 /* Returns the rank, and points `dims` at that many sizes. */
@@ -67,17 +78,34 @@ enum { RQ_TILE_ROWS = 512, RQ_TILE_COLS = 256 };
 bool rq_tensor_read_tile(const rq_tensor *tensor, uint64_t expert, uint64_t row, uint64_t col,
                          float *values, rq_error *error);
 
-/* Rounds to IEEE half precision. A finite value that is too large is an error. */
-bool rq_to_f16(const float *values, size_t count, uint16_t *halves, rq_error *error);
+/* A later version may add events, so pass over those that you do not know. */
+typedef enum rq_event {
+    RQ_PROGRESS = 0, /* `text` names the stage, and `done` of its `total` bytes are behind it */
+    RQ_WARNING = 1,  /* `text` is the message */
+} rq_event;
 
-/* Starts zeroed. All but the first two fields cover only finite values. */
-typedef struct rq_summary {
-    uint64_t count, not_finite, zeros;
-    double min, max, mean, deviation;
-} rq_summary;
+/* Called on any thread, but never on two at once. Progress comes as a stage starts and ends, and at
+ * most twenty times a second in between. Returning false ends the work with RQ_CANCELLED. */
+typedef bool rq_callback(void *context, rq_event event, const char *text, uint64_t done,
+                         uint64_t total);
 
-/* Adds values to a summary. */
-void rq_summarize(rq_summary *summary, const float *values, size_t count);
+/* Each does what its tool does. `options` are the tool's without their dashes, and end with NULL:
+ *
+ *     {"preset=int4", "rule=lm_head*=keep", "force", "threads=4", NULL}
+ *
+ * Those that only print are left out: json, quiet, help, version and vram.
+ *
+ * `*json` gets what the tool's --json prints, on success and with RQ_CHECK_FAILED, and is otherwise
+ * NULL. Release it with rq_free. `options`, `callback` and `json` may each be NULL.
+ *
+ * After a failure or a cancellation the destination is as it was, and the same conversion goes on
+ * from its finished files. */
+bool rq_convert(const char *source, const char *destination, const char *const *options,
+                rq_callback *callback, void *context, char **json, rq_error *error);
+bool rq_verify(const char *model, const char *const *options, rq_callback *callback, void *context,
+               char **json, rq_error *error);
+bool rq_export(const char *model, const char *destination, const char *const *options,
+               rq_callback *callback, void *context, char **json, rq_error *error);
 
 #ifdef __cplusplus
 }

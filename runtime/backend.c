@@ -40,11 +40,25 @@ static const rq_backend *load_cuda(rq_error *error) {
     return backend;
 }
 
-const rq_backend *rq_backend_choose(const char *name, rq_error *why, rq_error *error) {
+bool rq_backend_check_name(const char *name, rq_error *error) {
+    static const char *const devices[] = {"auto", "cpu", "cuda", "reference", NULL};
+    return rq_matches_any(name, devices) ||
+           rq_fail_usage(error, "unknown device '%s' (known: auto, cpu, cuda, reference)", name);
+}
+
+const rq_backend *rq_backend_choose(const char *name, const rq_observer *observer,
+                                    rq_error *error) {
     if (strcmp(name, "reference") == 0)
         return &rq_reference_backend;
     if (strcmp(name, "cuda") == 0)
         return load_cuda(error);
-    const rq_backend *cuda = strcmp(name, "auto") == 0 ? load_cuda(why) : NULL;
+    if (strcmp(name, "cpu") == 0)
+        return &rq_cpu_backend;
+    rq_error why;
+    const rq_backend *cuda = load_cuda(&why);
+    if (cuda)
+        rq_note(observer, "device: %s", cuda->name);
+    else
+        rq_note(observer, "device: %s (%s)", rq_cpu_backend.name, why.message);
     return cuda ? cuda : &rq_cpu_backend;
 }

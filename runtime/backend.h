@@ -152,5 +152,7 @@ typedef struct rq_backend {
 
 extern const rq_backend rq_reference_backend, rq_cpu_backend;
 
-/* "reference", "cpu", "cuda" or "auto". Where "auto" passes over the GPU, `*why` says why. */
-const rq_backend *rq_backend_choose(const char *name, rq_error *why, rq_error *error);
+/* Fails unless it is "reference", "cpu", "cuda" or "auto". */
+bool rq_backend_check_name(const char *name, rq_error *error);
+/* For "auto", a note says which it is and why. */
+const rq_backend *rq_backend_choose(const char *name, const rq_observer *observer, rq_error *error);

@@ -100,8 +100,7 @@ static bool load_slot(void *context, size_t index, rq_error *error) {
         loaded = *slot->stack = load_stack(loading, slot, error);
     else
         loaded = *slot->vector = load_vector(loading, slot, error);
-    rq_progress_add(&loading->progress, rq_tensor_bytes(slot->tensor));
-    return loaded;
+    return loaded && rq_progress_add(&loading->progress, rq_tensor_bytes(slot->tensor), error);
 }
 
 bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend, rq_device *device,

@@ -36,7 +36,7 @@ static void forward(rq_device *device, const void *context) {
 /* A GGUF has Llama 3's rope scaling as a tensor, which stays one when it is converted. */
 static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoint,
                                rq_error *error) {
-    const rq_tensor *tensor = rq_checkpoint_find(checkpoint, "rope_freqs.weight");
+    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, "rope_freqs.weight");
     const size_t pairs = a->head_dim / 2;
     float divisors[RQ_COUNT(a->rope_frequencies)];
     if (!tensor)
@@ -194,6 +194,7 @@ bool rq_model_run(rq_model *model, const rq_batch *batch, rq_error *error) {
 bool rq_model_stream(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                      rq_error *error) {
     rq_architecture *a = &model->architecture;
+    model->canceller = observer;
     a->attention_layers = rq_min(a->attention_layers, 1);
     a->delta.layers = rq_min(a->delta.layers, 1);
     for (size_t i = 0; i < a->layers; i++)
@@ -227,7 +228,8 @@ bool rq_model_run_layer(rq_model *model, const rq_batch *batch, rq_blocks blocks
         piece.count = rq_min(batch->count - piece.position, model->backend->max_batch);
         piece.stream = batch->stream + piece.position * a->hidden;
         piece.routes = batch->routes ? batch->routes + piece.position * a->mixture.routes : NULL;
-        ok = model->backend->run(model->device, &piece, forward_layer,
+        ok = rq_proceed(model->canceller, error) &&
+             model->backend->run(model->device, &piece, forward_layer,
                                  &(struct layer_pass){model, blocks}, error);
     }
     return ok;

@@ -17,7 +17,8 @@ typedef struct rq_model {
     rq_arena loaded;
     uint64_t loaded_bytes;
     double load_seconds;
-    size_t layer; /* the one that is loaded, in a model that is streamed */
+    size_t layer;                 /* the one that is loaded, in a model that is streamed */
+    const rq_observer *canceller; /* NULL, or what is asked before each pass through that layer */
 } rq_model;
 
 /* Checks that the checkpoint can run, from its headers. A `context` of zero takes the model's

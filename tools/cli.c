@@ -5,8 +5,6 @@
 #include <stdarg.h>
 #include <string.h>
 
-enum { MAX_THREADS = 1024 };
-
 void cli_note(cli *tool, const char *format, ...) {
     char note[2048];
     va_list arguments;
@@ -18,22 +16,7 @@ void cli_note(cli *tool, const char *format, ...) {
         cli_line(stderr, "%s", note);
 }
 
-const rq_backend *cli_backend(cli *tool, rq_error *error) {
-    rq_error why = {0};
-    const rq_backend *backend = rq_backend_choose(tool->device, &why, error);
-    if (backend && strcmp(tool->device, "auto") == 0)
-        cli_note(tool, *why.message ? "device: %s (%s)" : "device: %s%s", backend->name,
-                 why.message);
-    return backend;
-}
-
-static bool check_device(const char *name, rq_error *error) {
-    static const char *const devices[] = {"auto", "cpu", "cuda", "reference", NULL};
-    return rq_matches_any(name, devices) ||
-           rq_fail_usage(error, "unknown device '%s' (known: auto, cpu, cuda, reference)", name);
-}
-
-static bool print_help(const cli_tool *definition, const cli_option *const *tables) {
+static bool print_help(const cli_tool *definition, const rq_option *const *tables) {
     printf("usage: %s %s [options]\n\n%s\n\n", definition->name, definition->operands,
            definition->summary);
     for (; *tables; tables++)
@@ -58,19 +41,19 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
                           rq_error *error) {
     bool help = false, version = false;
     uint64_t threads = 0;
-    const cli_option device[] = {
+    const rq_option device[] = {
         {"device", "D", "auto (the default), cpu, cuda or reference", .text = &tool->device}, {0}};
-    const cli_option common[] = {
+    const rq_option common[] = {
         {"json", NULL, "print the result as one JSON object", .flag = &tool->wants_json},
         {"threads", "N", "default: one for each processor", .count = &threads, .min = 1,
-         .max = MAX_THREADS},
+         .max = RQ_MAX_THREADS},
         {"quiet", NULL, "no progress or notes", 'q', .flag = &tool->quiet},
         {"help", NULL, "print this page", 'h', .flag = &help},
         {"version", NULL, "print the version", .flag = &version},
         {0},
     };
-    const cli_option *tables[] = {definition->options, device + !definition->takes_device, common,
-                                  NULL};
+    const rq_option *tables[] = {definition->options, device + !definition->takes_device, common,
+                                 NULL};
     rq_names operands = {0};
     if (!cli_parse(tables, argc, argv, &operands, &tool->arena, error))
         return false;
@@ -93,7 +76,7 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
     tool->operands = operands.names;
     tool->meter = (cli_meter){.tool = definition->name, .quiet = tool->quiet};
     tool->observer = cli_observer(&tool->meter);
-    return rq_isa_check_environment(error) && check_device(tool->device, error) &&
+    return rq_isa_check_environment(error) && rq_backend_check_name(tool->device, error) &&
            (!definition->spreads || join_ranks(tool, error)) && definition->run(tool, error);
 }
 

@@ -21,7 +21,7 @@ typedef struct cli {
 typedef struct cli_tool {
     const char *name, *operands, *summary;
     size_t operand_count;
-    const cli_option *options;
+    const rq_option *options;
     bool takes_device;
     bool spreads; /* over the ranks of mpirun */
     bool (*run)(cli *tool, rq_error *error);
@@ -31,6 +31,3 @@ int cli_main(const cli_tool *definition, int argc, char **argv);
 
 /* A line on standard error, unless --quiet. */
 RQ_PRINTF(2) void cli_note(cli *tool, const char *format, ...);
-
-/* The back end that --device names. For "auto", a note says which and why. */
-const rq_backend *cli_backend(cli *tool, rq_error *error);

@@ -7,6 +7,7 @@
 #include "base/half.h"
 #include "formats/npy.h"
 #include "formats/safetensors.h"
+#include "tools/summary.h"
 
 enum { CHUNK_VALUES = 1 << 18 };
 
@@ -23,7 +24,7 @@ struct reading {
     rq_dtype dtype;
     rq_output out;
     rq_scratch values, halves;
-    rq_summary summary;
+    cli_summary summary;
 };
 
 const char *cli_excerpt_flag(const cli_excerpt *excerpt) {
@@ -109,11 +110,13 @@ static bool write_values(struct reading *reading, size_t count, rq_error *error)
         if (!rq_scratch_reserve(&reading->halves, count * sizeof(uint16_t), error))
             return false;
         uint16_t *halves = reading->halves.data;
-        if (!rq_to_f16(values, count, halves, error))
-            return rq_fail_in(error, "%s: %s", rq_tensor_path(&reading->tensor),
-                              reading->tensor.name);
-        for (size_t i = 0; i < count; i++)
-            values[i] = rq_f16_to_float(halves[i]);
+        for (size_t i = 0; i < count; i++) {
+            const float rounded = rq_f16_to_float(halves[i] = rq_float_to_f16(values[i]));
+            if (isfinite(values[i]) && !isfinite(rounded))
+                return rq_fail(error, "%s: %s: %g is too large for f16",
+                               rq_tensor_path(&reading->tensor), reading->tensor.name, values[i]);
+            values[i] = rounded;
+        }
         data = halves;
     }
     if (reading->out.file)
@@ -124,7 +127,7 @@ static bool write_values(struct reading *reading, size_t count, rq_error *error)
 static bool take_values(struct reading *reading, size_t count, rq_error *error) {
     if (!write_values(reading, count, error))
         return false;
-    rq_summarize(&reading->summary, reading->values.data, count);
+    cli_summarize(&reading->summary, reading->values.data, count);
     return true;
 }
 
@@ -161,8 +164,8 @@ static bool read_tile(struct reading *reading, rq_error *error) {
         !write_values(reading, count, error))
         return false;
     for (size_t i = 0; i < rq_min(RQ_TILE_ROWS, rq_tensor_rows(tensor) - row); i++)
-        rq_summarize(&reading->summary, (float *)reading->values.data + i * RQ_TILE_COLS,
-                     rq_min(RQ_TILE_COLS, rq_tensor_cols(tensor) - col));
+        cli_summarize(&reading->summary, (float *)reading->values.data + i * RQ_TILE_COLS,
+                      rq_min(RQ_TILE_COLS, rq_tensor_cols(tensor) - col));
     return true;
 }
 
@@ -174,7 +177,7 @@ static bool read_values(struct reading *reading, const cli_excerpt *excerpt, rq_
 }
 
 static void show(cli *tool, const struct reading *reading) {
-    const rq_summary *summary = &reading->summary;
+    const cli_summary *summary = &reading->summary;
     const bool any = summary->count > summary->not_finite;
     const struct {
         const char *name;
@@ -203,7 +206,7 @@ static void show(cli *tool, const struct reading *reading) {
 
 bool cli_show_excerpt(cli *tool, const rq_checkpoint *checkpoint, const cli_excerpt *excerpt,
                       rq_error *error) {
-    const rq_tensor *tensor = rq_checkpoint_require(checkpoint, excerpt->tensor, error);
+    const rq_tensor *tensor = rq_checkpoint_find(checkpoint, excerpt->tensor, error);
     if (!tensor)
         return false;
     struct reading reading = {*tensor, .dtype = RQ_F32};

@@ -4,14 +4,14 @@
 
 #include "formats/checkpoint.h"
 #include "formats/config.h"
-#include "formats/safetensors.h"
+#include "formats/listing.h"
 #include "tools/excerpt.h"
 #include "tools/placement.h"
 
 static cli_excerpt excerpt = {.expert = CLI_ALL_EXPERTS};
 static uint64_t vram, context;
 
-static const cli_option options[] = {
+static const rq_option options[] = {
     {"tensor", "NAME", "read this tensor, and print its statistics", .text = &excerpt.tensor},
     {"expert", "E", "only this expert of a stack", .count = &excerpt.expert, .max = 1e15},
     {"rows", "0,5,9-12", "only these rows; a range includes its end", .text = &excerpt.rows},
@@ -23,23 +23,6 @@ static const cli_option options[] = {
      .min = 1},
     {0},
 };
-
-static void list_as_json(rq_json_builder *json, const rq_checkpoint *checkpoint) {
-    rq_json_add_string(json, json->root, "format", checkpoint->format);
-    rq_json_add_string(json, json->root, "architecture",
-                       rq_config_architecture(checkpoint->config));
-    rq_json_add_uint(json, json->root, "parameters", rq_checkpoint_parameters(checkpoint));
-    rq_json_add_uint(json, json->root, "bytes", rq_checkpoint_bytes(checkpoint));
-    cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
-    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
-        const rq_tensor *tensor = &checkpoint->tensors[i];
-        cJSON *item = rq_json_add_object(json, tensors, NULL);
-        rq_json_add_string(json, item, "name", tensor->name);
-        rq_shape_to_json(json, item, &tensor->shape);
-        rq_json_add_string(json, item, "encoding", rq_tensor_label(tensor).text);
-        rq_json_add_uint(json, item, "bytes", rq_tensor_bytes(tensor));
-    }
-}
 
 static void list_as_text(const rq_checkpoint *checkpoint) {
     size_t width = 0;
@@ -73,7 +56,7 @@ static bool inspect(cli *tool, rq_error *error) {
     if (excerpt.tensor)
         ok = cli_show_excerpt(tool, checkpoint, &excerpt, error);
     else if (tool->wants_json)
-        list_as_json(&tool->json, checkpoint);
+        rq_checkpoint_to_json(&tool->json, checkpoint);
     else
         list_as_text(checkpoint);
     ok = ok && (!vram || cli_show_placement(tool, checkpoint, vram, context, error));

@@ -17,7 +17,7 @@ static bool no_verify, raw, bench;
 static uint64_t max_tokens = 256, top_k, seed, context, ram, vram;
 static double temperature, top_p = 1;
 
-static const cli_option options[] = {
+static const rq_option options[] = {
     {"prompt", "TEXT", "the question, or with --raw the text to continue", 'p', .text = &prompt},
     {"tokens", "1,2,3", "the prompt as token ids; needs no tokenizer", .text = &token_list},
     {"system", "TEXT", "replace the chat template's system prompt", .text = &system_prompt},
@@ -241,7 +241,7 @@ static bool run_session(struct session *session, rq_error *error) {
         return false;
     session->model->memory = ram;
     session->model->vram = vram;
-    const rq_backend *backend = cli_backend(tool, error);
+    const rq_backend *backend = rq_backend_choose(tool->device, &tool->observer, error);
     if (!backend || !rq_model_load(session->model, backend, &tool->observer, error) ||
         !(bench ? benchmark(session, error) : answer(session, error)))
         return false;

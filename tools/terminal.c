@@ -82,7 +82,14 @@ static void show_warning(void *context, const char *message) {
     cli_line(stderr, "%s: warning: %s", meter->tool, message);
 }
 
+static void show_note(void *meter, const char *message) {
+    cli_meter_clear(meter);
+    cli_line(stderr, "%s", message);
+}
+
 rq_observer cli_observer(cli_meter *meter) {
-    return (rq_observer){
-        .progress = meter->quiet ? NULL : show_progress, .warning = show_warning, .context = meter};
+    return (rq_observer){.progress = meter->quiet ? NULL : show_progress,
+                         .warning = show_warning,
+                         .note = meter->quiet ? NULL : show_note,
+                         .context = meter};
 }

@@ -233,9 +233,10 @@ bool rq_compare_heads(const rq_ending *endings, size_t count, const int32_t *tar
     rq_progress progress = rq_progress_begin(observer, "predicting", bytes);
     for (; ok && pass.first_row < rows; pass.first_row += pass.rows) {
         pass.rows = rq_min(rows - pass.first_row, SLICE_ROWS);
-        ok = pass_slice(&pass, &arena, error);
-        rq_progress_add(&progress,
-                        rq_share(bytes, pass.first_row + pass.rows, rows) - progress.done);
+        ok = pass_slice(&pass, &arena, error) &&
+             rq_progress_add(&progress,
+                             rq_share(bytes, pass.first_row + pass.rows, rows) - progress.done,
+                             error);
     }
     for (size_t i = 0; pass.sides && i < count; i++) {
         if (ok)

@@ -145,10 +145,9 @@ bool rq_verify_kernels(rq_report *report, const rq_checkpoint *model, const rq_b
     rq_progress progress =
         rq_progress_begin(observer, "checking kernels", rq_checkpoint_bytes(model));
     bool ok = true;
-    for (size_t i = 0; ok && i < model->tensor_count; i++) {
-        ok = check_tensor(&check, report, &model->tensors[i], error);
-        rq_progress_add(&progress, rq_tensor_bytes(&model->tensors[i]));
-    }
+    for (size_t i = 0; ok && i < model->tensor_count; i++)
+        ok = check_tensor(&check, report, &model->tensors[i], error) &&
+             rq_progress_add(&progress, rq_tensor_bytes(&model->tensors[i]), error);
     backend->close(check.device);
     free(check.reference.data);
     free(check.tuned.data);

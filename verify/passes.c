@@ -58,8 +58,7 @@ static bool pass_layer(struct passes *passes, size_t layer, rq_error *error) {
                                      corpus->tokens.count, a->hidden);
     if ((sums->routed = a->kinds[layer].mixture))
         sums->rerouted += (double)count_rerouted(passes);
-    rq_progress_add(&passes->progress, layer_bytes(pair->source, layer));
-    return true;
+    return rq_progress_add(&passes->progress, layer_bytes(pair->source, layer), error);
 }
 
 /* Moves the scored positions to the front of both streams, so that the heads take only those. */
@@ -85,8 +84,8 @@ static bool predict(struct passes *passes, rq_error *error) {
     outcomes->count += count;
     if (!rq_compare_heads(endings, RQ_COUNT(endings), passes->targets, count, NULL, error))
         return false;
-    rq_progress_add(&passes->progress, rq_tensor_bytes(pair->source->weights.head_tensor));
-    return true;
+    return rq_progress_add(&passes->progress, rq_tensor_bytes(pair->source->weights.head_tensor),
+                           error);
 }
 
 static bool embed(const rq_corpus *corpus, const rq_model *model, float *stream, rq_error *error) {

@@ -85,9 +85,8 @@ static bool compare_tensor(void *context, size_t index, rq_error *error) {
         return false;
     if (!identical && !measure(entry, found, error))
         return false;
-    rq_progress_add(&job->progress, rq_tensor_bytes(tensor));
     found->differs = !real && !identical && rq_encoding_equal(original->encoding, tensor->encoding);
-    return true;
+    return rq_progress_add(&job->progress, rq_tensor_bytes(tensor), error);
 }
 
 static bool judge(struct job *job, rq_tensor_error *entry, const struct measurement *found,

@@ -61,8 +61,7 @@ static bool add_error(struct bench *bench, struct member *member, size_t layer, 
         stream[i] += bench->alone[i] - bench->streams[i];
     member->effect = rq_relative_error(bench->streams, bench->alone, bench->sample.tokens.count,
                                        bench->model->architecture.hidden);
-    rq_progress_add(&bench->progress, rq_tensor_bytes(slot->tensor));
-    return ok;
+    return ok && rq_progress_add(&bench->progress, rq_tensor_bytes(slot->tensor), error);
 }
 
 /* The first `started` members have trials of their own, which begin before the first layer. */
@@ -124,7 +123,8 @@ static bool run_together(struct bench *bench, rq_arena *arena, rq_error *error) 
             return false;
         endings[ends + 1].head = tensor == weights->head_tensor ? draft.result : NULL;
         bench->members[ends].effect = 1;
-        rq_progress_add(&bench->progress, rq_tensor_bytes(tensor));
+        if (!rq_progress_add(&bench->progress, rq_tensor_bytes(tensor), error))
+            return false;
     }
     if (!run_layers(bench, ends, error) ||
         !rq_compare_heads(endings, bench->trial_count + 1, NULL, positions, NULL, error))

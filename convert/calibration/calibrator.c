@@ -102,6 +102,8 @@ static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
         for (size_t i = 0; i < rows * hidden; i++)
             errors[i] -= inputs[i];
         rq_moments_add(&moments, inputs, errors, rows);
+        if (!rq_proceed(self->observer, error))
+            return false;
     }
     return rq_drafts_calibrate(drafts, count, 0, &moments, error);
 }
@@ -299,10 +301,12 @@ static bool start(rq_calibrator *self, rq_error *error) {
     self->gpu.backend = plan->gpu;
     if (plan->gpu && !(self->gpu.device = plan->gpu->open(NULL, 0, NULL, error)))
         return false;
-    for (size_t i = 0; i < MODELS; i++)
+    for (size_t i = 0; i < MODELS; i++) {
         if (!(self->models[i] = rq_model_open(plan->source, self->corpus->window, error)) ||
             !rq_model_stream(self->models[i], backends[i], NULL, error))
             return false;
+        self->models[i]->canceller = self->observer;
+    }
     const rq_model *teacher = self->models[TEACHER];
     const size_t row_bytes = teacher->architecture.hidden * sizeof(float);
     rq_arena *arena = &self->arena;

@@ -95,7 +95,8 @@ static bool calibrate_routed(const rq_mixture_drafts *drafts, size_t experts, st
     for (size_t e = 0; e < experts; e++) {
         all.order = order + starts[e];
         all.count = starts[e + 1] - starts[e];
-        if (all.count && !calibrate_expert(&drafts->routed, e, &all, error))
+        if (!rq_proceed(observer, error) ||
+            (all.count && !calibrate_expert(&drafts->routed, e, &all, error)))
             return false;
         const size_t used = strlen(unreached);
         if (!all.count)

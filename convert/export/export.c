@@ -156,8 +156,10 @@ static void warn_of_changes(const rq_shipment *shipment, const char *target) {
                 rq_sqnr_db(&rounded.example->stats));
 }
 
-const rq_outcome *rq_export(const rq_checkpoint *source, const rq_export_request *request,
-                            const rq_observer *observer, rq_arena *arena, rq_error *error) {
+const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
+                                       const rq_export_request *request,
+                                       const rq_observer *observer, rq_arena *arena,
+                                       rq_error *error) {
     rq_shipment shipment = {source, .shard_bytes = request->shard_bytes, .observer = observer,
                             .arena = arena};
     const struct target *target = parse(request, &shipment.floats, error);

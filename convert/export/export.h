@@ -25,5 +25,7 @@ typedef struct rq_export_request {
 bool rq_export_check(const rq_export_request *request, rq_error *error);
 
 /* Gives an outcome for each of the source's tensors. On failure the destination is as it was. */
-const rq_outcome *rq_export(const rq_checkpoint *source, const rq_export_request *request,
-                            const rq_observer *observer, rq_arena *arena, rq_error *error);
+const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
+                                       const rq_export_request *request,
+                                       const rq_observer *observer, rq_arena *arena,
+                                       rq_error *error);

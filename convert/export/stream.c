@@ -132,8 +132,10 @@ static bool write_band(void *context, size_t index, rq_error *error) {
 #pragma omp critical(rq_export_stats)
     rq_stats_add(&item->outcome->stats, &stats);
     const uint64_t bytes = rq_tensor_bytes(&tensor);
-    rq_progress_add(&stream->progress, rq_share(bytes, index + 1, tiling.count) -
-                                           rq_share(bytes, index, tiling.count));
+    const uint64_t share =
+        rq_share(bytes, index + 1, tiling.count) - rq_share(bytes, index, tiling.count);
+    if (!rq_progress_add(&stream->progress, share, error))
+        return false;
     if (item->tiled)
         return put_tiles(stream, worker->packed, item, &band, error);
     return item->pack ? put_packed(stream, worker, item, &window, &band, error)

@@ -18,8 +18,8 @@ static bool feed(rq_model *model, char **ids, const char *path, rq_error *error)
 int main(int argc, char **argv) {
     if (argc < 5)
         return RQ_BAD_USAGE;
-    rq_error why, error;
-    const rq_backend *backend = rq_backend_choose(argv[2], &why, &error);
+    rq_error error;
+    const rq_backend *backend = rq_backend_choose(argv[2], NULL, &error);
     rq_checkpoint *checkpoint = backend ? rq_checkpoint_open(argv[1], &error) : NULL;
     rq_model *model = checkpoint ? rq_model_open(checkpoint, (size_t)argc - 4, &error) : NULL;
     const bool ok = model && rq_model_load(model, backend, NULL, &error) &&

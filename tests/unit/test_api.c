@@ -37,6 +37,10 @@ static int close_checkpoint(void **state) {
     return unlink(path) || rmdir(directory);
 }
 
+static const rq_tensor *find(void **state, const char *name) {
+    return rq_checkpoint_find(*state, name, &(rq_error){0});
+}
+
 static void assert_rows(const rq_tensor *tensor, uint64_t first, uint64_t count,
                         const float *expected, size_t values) {
     float actual[RQ_COUNT(cube) + 1];
@@ -50,16 +54,16 @@ static void tensors_are_found_by_index_and_logical_name(void **state) {
     assert_int_equal(rq_checkpoint_tensor_count(*state), 3);
     for (size_t i = 0; i < 3; i++) {
         const rq_tensor *tensor = rq_checkpoint_tensor(*state, i);
-        assert_ptr_equal(rq_checkpoint_find(*state, rq_tensor_name(tensor)), tensor);
+        assert_ptr_equal(find(state, rq_tensor_name(tensor)), tensor);
     }
-    assert_non_null(rq_checkpoint_find(*state, "model.cube"));
-    assert_null(rq_checkpoint_find(*state, "model.cub"));
+    assert_non_null(find(state, "model.cube"));
+    assert_null(find(state, "model.cub"));
     assert_null(rq_checkpoint_tensor(*state, 3));
     assert_null(rq_checkpoint_tensor(*state, SIZE_MAX));
 }
 
 static void rows_are_numbered_through_the_leading_axes(void **state) {
-    const rq_tensor *tensor = rq_checkpoint_find(*state, "model.cube");
+    const rq_tensor *tensor = find(state, "model.cube");
     const uint64_t *dims, expected[] = {2, 3, 2};
     assert_int_equal(rq_tensor_shape(tensor, &dims), 3);
     assert_memory_equal(dims, expected, sizeof expected);
@@ -69,16 +73,16 @@ static void rows_are_numbered_through_the_leading_axes(void **state) {
 }
 
 static void a_vector_and_a_scalar_are_one_row(void **state) {
-    const rq_tensor *scalar = rq_checkpoint_find(*state, "scalar");
+    const rq_tensor *scalar = find(state, "scalar");
     const uint64_t *dims;
     assert_int_equal(rq_tensor_shape(scalar, &dims), 0);
     assert_rows(scalar, 0, 1, (float[]){1.5f}, 1);
-    assert_rows(rq_checkpoint_find(*state, "half"), 0, 1, (float[]){1, -2.5f}, 2);
+    assert_rows(find(state, "half"), 0, 1, (float[]){1, -2.5f}, 2);
 }
 
 static void rows_past_the_end_are_refused(void **state) {
     static const uint64_t ranges[][2] = {{0, 7}, {6, 1}, {7, 0}, {1, UINT64_MAX}, {UINT64_MAX, 2}};
-    const rq_tensor *tensor = rq_checkpoint_find(*state, "model.cube");
+    const rq_tensor *tensor = find(state, "model.cube");
     for (size_t i = 0; i < RQ_COUNT(ranges); i++) {
         rq_error error = {0};
         assert_false(rq_tensor_read(tensor, ranges[i][0], ranges[i][1], (float[2]){0}, &error));
@@ -88,7 +92,7 @@ static void rows_past_the_end_are_refused(void **state) {
 }
 
 static void threads_read_at_once(void **state) {
-    const rq_tensor *tensor = rq_checkpoint_find(*state, "model.cube");
+    const rq_tensor *tensor = find(state, "model.cube");
     int wrong = 0;
 #pragma omp parallel for num_threads(4) reduction(+ : wrong)
     for (size_t i = 0; i < 6000; i++) {
@@ -102,7 +106,7 @@ static void threads_read_at_once(void **state) {
 static void a_file_that_shrinks_is_an_error(void **state) {
     assert_int_equal(truncate(path, 8 + sizeof header), 0);
     rq_error error = {0};
-    assert_false(rq_tensor_read(rq_checkpoint_find(*state, "half"), 0, 1, (float[2]){0}, &error));
+    assert_false(rq_tensor_read(find(state, "half"), 0, 1, (float[2]){0}, &error));
     assert_int_equal(error.status, RQ_BAD_INPUT);
     assert_non_null(strstr(error.message, path));
 }

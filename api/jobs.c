@@ -1,0 +1,76 @@
+/* The tools' jobs, for a program. */
+#include "api/call.h"
+#include "convert/export/job.h"
+#include "convert/job.h"
+#include "verify/job.h"
+
+static bool check_path(const char *path, rq_error *error) {
+    return (path && *path) || rq_fail_usage(error, "a path is empty");
+}
+
+/* The result is empty unless the job `ran`. */
+static bool finish(rq_call *call, bool ran, rq_json_builder *result, char **json, rq_error *error) {
+    rq_call_end(call);
+    if (json && ran)
+        return (*json = rq_hand_over_json(result, error));
+    if (json)
+        *json = NULL;
+    cJSON_Delete(result->root);
+    return ran;
+}
+
+bool rq_convert(const char *source, const char *destination, const char *const *options,
+                rq_callback *callback, void *context, char **json, rq_error *error) {
+    rq_convert_job job = {source, .conversion.destination = destination};
+    rq_json_builder result = rq_json_begin();
+    rq_hardware hardware;
+    rq_call call;
+    bool ok = rq_hardware_parse(&hardware, true, rq_convert_job_options(&job), options, &job.arena,
+                                error) &&
+              check_path(source, error) && check_path(destination, error);
+    job.device = hardware.device;
+    rq_call_begin(&call, ok ? hardware.threads : 0, callback, context);
+    if ((ok = ok && rq_convert_job_run(&job, &call.observer, error)))
+        rq_convert_job_to_json(&job, &result);
+    ok = finish(&call, ok, &result, json, error);
+    rq_convert_job_end(&job);
+    return ok;
+}
+
+bool rq_verify(const char *model, const char *const *options, rq_callback *callback, void *context,
+               char **json, rq_error *error) {
+    rq_verify_job job = {.model_path = model};
+    rq_json_builder result = rq_json_begin();
+    rq_hardware hardware;
+    rq_call call;
+    bool ok = rq_hardware_parse(&hardware, true, rq_verify_job_options(&job), options,
+                                &job.report.arena, error) &&
+              check_path(model, error);
+    job.device = hardware.device;
+    rq_call_begin(&call, ok ? hardware.threads : 0, callback, context);
+    if ((ok = ok && rq_verify_job_run(&job, &call.observer, error)))
+        rq_verify_job_to_json(&job, &result);
+    const bool passed = ok && rq_verify_job_judge(&job, error);
+    if (ok && !passed)
+        rq_json_add_string(&result, result.root, "error", error->message);
+    ok = finish(&call, ok, &result, json, error);
+    rq_verify_job_end(&job);
+    return ok && passed;
+}
+
+bool rq_export(const char *model, const char *destination, const char *const *options,
+               rq_callback *callback, void *context, char **json, rq_error *error) {
+    rq_export_job job = {model, .request.destination = destination};
+    rq_json_builder result = rq_json_begin();
+    rq_hardware hardware;
+    rq_call call;
+    bool ok = rq_hardware_parse(&hardware, false, rq_export_job_options(&job), options, &job.arena,
+                                error) &&
+              check_path(model, error) && check_path(destination, error);
+    rq_call_begin(&call, ok ? hardware.threads : 0, callback, context);
+    if ((ok = ok && rq_export_job_run(&job, &call.observer, error)))
+        rq_export_job_to_json(&job, &result);
+    ok = finish(&call, ok, &result, json, error);
+    rq_export_job_end(&job);
+    return ok;
+}

@@ -1,0 +1,55 @@
+#include "convert/export/job.h"
+
+#include "formats/manifest.h"
+
+rq_options rq_export_job_options(rq_export_job *job) {
+    job->request.shard_bytes = 4ULL << 30;
+    return (rq_options){{
+        {"to", "TARGET", "hf, gguf, mlx, compressed-tensors, packed or tiles",
+         .text = &job->request.target},
+        {"dtype", "TYPE", "f32, f16 or bf16, for the tensors that are written as floats",
+         .text = &job->request.dtype},
+        {"shard-size", "SIZE", "of each safetensors file (default 4GiB)",
+         .size = &job->request.shard_bytes},
+        {"force", NULL, "replace an earlier export at OUT", .flag = &job->request.force},
+    }};
+}
+
+bool rq_export_job_run(rq_export_job *job, const rq_observer *observer, rq_error *error) {
+    const double started = rq_now();
+    if (!rq_export_check(&job->request, error) ||
+        !(job->source = rq_checkpoint_open(job->source_path, error)) ||
+        !(job->outcomes =
+              rq_export_checkpoint(job->source, &job->request, observer, &job->arena, error)))
+        return false;
+    for (size_t i = 0; i < job->source->tensor_count; i++)
+        job->bytes += job->outcomes[i].bytes;
+    job->seconds = rq_now() - started;
+    return true;
+}
+
+void rq_export_job_to_json(const rq_export_job *job, rq_json_builder *json) {
+    const rq_outcome *end = job->outcomes + job->source->tensor_count;
+    rq_json_add_string(json, json->root, "format", job->request.target);
+    rq_json_add_uint(json, json->root, "bytes", job->bytes);
+    rq_json_add_number(json, json->root, "seconds", job->seconds);
+    cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
+    cJSON *left_out = rq_json_add_array(json, json->root, "left_out");
+    for (const rq_outcome *outcome = job->outcomes; outcome < end; outcome++) {
+        if (!outcome->form) {
+            rq_json_add_string(json, left_out, NULL, outcome->source->name);
+            continue;
+        }
+        cJSON *item = rq_json_add_object(json, tensors, NULL);
+        rq_json_add_string(json, item, "name", outcome->source->name);
+        rq_json_add_string(json, item, "encoding", outcome->form);
+        rq_json_add_uint(json, item, "bytes", outcome->bytes);
+        rq_json_add_bool(json, item, "exact", outcome->stats.noise == 0);
+        rq_stats_to_json(json, item, &outcome->stats);
+    }
+}
+
+void rq_export_job_end(rq_export_job *job) {
+    rq_checkpoint_close(job->source);
+    rq_arena_free(&job->arena);
+}

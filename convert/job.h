@@ -1,0 +1,31 @@
+/* A conversion from its options to its result, as requant-convert and rq_convert both run it. */
+#pragma once
+
+#include "base/options.h"
+#include "convert/convert.h"
+#include "runtime/corpus.h"
+
+/* Starts zeroed. */
+typedef struct rq_convert_job {
+    /* The caller sets these, and the conversion's destination and team. */
+    const char *source_path, *device;
+    /* The options set these. */
+    rq_recipe recipe;
+    rq_conversion conversion;
+    const char *text_path, *recipe_path, *saved_path;
+    uint64_t max_tokens, context, target_size;
+    double target_bits;
+    bool dry_run;
+
+    rq_arena arena;
+    rq_checkpoint *source;
+    rq_corpus corpus;
+    rq_plan plan;
+    double seconds;
+} rq_convert_job;
+
+rq_options rq_convert_job_options(rq_convert_job *job);
+bool rq_convert_job_run(rq_convert_job *job, const rq_observer *observer, rq_error *error);
+/* After a run that succeeded. */
+void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json);
+void rq_convert_job_end(rq_convert_job *job);

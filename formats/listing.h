@@ -1,0 +1,7 @@
+/* What a checkpoint holds, as JSON. */
+#pragma once
+
+#include "formats/checkpoint.h"
+
+/* Adds to the root. */
+void rq_checkpoint_to_json(rq_json_builder *json, const rq_checkpoint *checkpoint);

@@ -1,0 +1,112 @@
+#include "verify/job.h"
+
+#include <string.h>
+
+#include "verify/integrity.h"
+#include "verify/json.h"
+#include "verify/kernels.h"
+#include "verify/model.h"
+#include "verify/page/page.h"
+#include "verify/tensors.h"
+
+rq_options rq_verify_job_options(rq_verify_job *job) {
+    job->min_sqnr = job->max_kl = NAN;
+    return (rq_options){{
+        {"source", "SRC", "measure each tensor's error against this checkpoint",
+         .text = &job->source_path},
+        {"text", "FILE",
+         "compare predictions of this text, in floats unless --device names a back end",
+         .text = &job->text_path},
+        {"max-tokens", "N", "take only the text's first N tokens", .count = &job->max_tokens,
+         .min = 2},
+        {"context", "N", "cut the text into windows of N tokens (default 512)",
+         .count = &job->context, .min = 2},
+        {"skip", "N", "do not score the first N positions of each window", .count = &job->skip},
+        {"kernels", NULL, "check the device's kernels against reference dequantization",
+         .flag = &job->check_kernels},
+        {"min-sqnr", "DB", "fail if a tensor's or an expert's signal-to-noise ratio is lower",
+         .number = &job->min_sqnr, .min = -INFINITY},
+        {"max-kl", "X", "fail if the mean KL divergence on the text is higher",
+         .number = &job->max_kl},
+        {"report", "X.html", "write the findings as a page", .text = &job->page_path},
+    }};
+}
+
+static bool check_usage(const rq_verify_job *job, rq_error *error) {
+    if (!isnan(job->min_sqnr) && !job->source_path)
+        return rq_fail_usage(error, "--min-sqnr needs --source");
+    if (!isnan(job->max_kl) && !(job->source_path && job->text_path))
+        return rq_fail_usage(error, "--max-kl needs --source and --text");
+    if (job->text_path && !job->source_path)
+        return rq_fail_usage(error, "--text needs --source");
+    if (!job->text_path && (job->max_tokens || job->context || job->skip))
+        return rq_fail_usage(error, "--max-tokens, --context and --skip need --text");
+    return !job->text_path || rq_exists(job->text_path) ||
+           rq_fail_errno(error, job->text_path, "open");
+}
+
+static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
+    rq_report *report = &job->report;
+    const bool in_floats = strcmp(job->device, "auto") == 0;
+    job->backend = job->text_path ? &rq_reference_backend : &rq_cpu_backend;
+    if ((job->check_kernels || (job->text_path && !in_floats)) && rq_team_leads(report->team) &&
+        !(job->backend = rq_backend_choose(job->device, observer, error)))
+        return false;
+    if (!rq_verify_files(report, job->model_path, observer, error))
+        return false;
+    if (report->failure_count)
+        return true; /* damaged files are not parsed */
+    if (!(job->model = rq_checkpoint_open(job->model_path, error)))
+        return false;
+    if (job->source_path &&
+        !(rq_team_require_intact(report->team, job->source_path, observer, error) &&
+          (job->source = rq_checkpoint_open(job->source_path, error))))
+        return false;
+    if ((job->source || !report->file_count) &&
+        !rq_verify_tensors(report, job->model, job->source, observer, error))
+        return false;
+    if (!rq_team_leads(report->team))
+        return true;
+    const rq_text_check text = {job->text_path, job->max_tokens ? job->max_tokens : SIZE_MAX,
+                                job->skip, job->context,
+                                in_floats ? &rq_reference_backend : job->backend};
+    return (!job->text_path ||
+            rq_verify_model(report, job->model, job->source, &text, observer, error)) &&
+           (isnan(job->max_kl) || rq_verify_max_kl(report, job->max_kl, error)) &&
+           (isnan(job->min_sqnr) || rq_verify_min_sqnr(report, job->min_sqnr, error)) &&
+           (!job->check_kernels ||
+            rq_verify_kernels(report, job->model, job->backend, observer, error));
+}
+
+bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
+    const bool writes_page = job->page_path && rq_team_leads(job->report.team);
+    rq_output page = {0};
+    bool ok = check_usage(job, error) &&
+              (!writes_page || rq_output_begin(&page, job->page_path, "<!doctype html>", error)) &&
+              run_checks(job, observer, error);
+    rq_report_sort(&job->report);
+    ok = ok && (!writes_page || rq_write_page(&page, &job->report, job->model, job->source, error));
+    return rq_output_end(&page, ok, error);
+}
+
+void rq_verify_job_to_json(const rq_verify_job *job, rq_json_builder *json) {
+    rq_json_add_bool(json, json->root, "ok", !job->report.failure_count);
+    rq_json_add_string(json, json->root, "device", job->backend->name);
+    rq_report_to_json(json, &job->report, job->model, job->source);
+}
+
+bool rq_verify_job_judge(const rq_verify_job *job, rq_error *error) {
+    const size_t failures = job->report.failure_count;
+    if (!failures || !rq_team_leads(job->report.team))
+        return true;
+    rq_error_set(error, RQ_CHECK_FAILED, "%zu failed check%s: %s%s", failures,
+                 failures > 1 ? "s" : "", job->report.failures[0].message,
+                 failures > 1 ? "; and more" : "");
+    return false;
+}
+
+void rq_verify_job_end(rq_verify_job *job) {
+    rq_checkpoint_close(job->model);
+    rq_checkpoint_close(job->source);
+    rq_arena_free(&job->report.arena);
+}

@@ -1,0 +1,30 @@
+/* A verification from its options to its result, as requant-verify and rq_verify both run it. */
+#pragma once
+
+#include "base/options.h"
+#include "runtime/backend.h"
+#include "verify/report.h"
+
+/* Starts zeroed. */
+typedef struct rq_verify_job {
+    /* The caller sets these, and the report's team. */
+    const char *model_path, *device;
+    /* The options set these. */
+    const char *source_path, *text_path, *page_path;
+    uint64_t max_tokens, context, skip;
+    double min_sqnr, max_kl; /* NaN sets no gate */
+    bool check_kernels;
+
+    rq_report report;
+    rq_checkpoint *model, *source; /* either may be NULL */
+    const rq_backend *backend;
+} rq_verify_job;
+
+/* Also sets the defaults. */
+rq_options rq_verify_job_options(rq_verify_job *job);
+/* Succeeds if the checks ran, whatever they found. */
+bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error *error);
+/* These two follow a run that succeeded. The second fails with RQ_CHECK_FAILED if a check did. */
+void rq_verify_job_to_json(const rq_verify_job *job, rq_json_builder *json);
+bool rq_verify_job_judge(const rq_verify_job *job, rq_error *error);
+void rq_verify_job_end(rq_verify_job *job);
