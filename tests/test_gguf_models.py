@@ -220,7 +220,7 @@ def test_every_end_of_turn_stops_generation(source, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"tokenizer.ggml.model": "llama"}, "SentencePiece"),
+        ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5'"),
         ({"tokenizer.ggml.pre": "novel"}, "pre-tokenizer 'novel'"),
         ({"tokenizer.ggml.merges": [b"\xff a"]}, "UTF-8"),
     ],

@@ -21,6 +21,7 @@ TEXTS = {
     "controls": "a\0b\x01\x7f\xad\ufeff\ufffd\U0010ffff",
     "marks": "cafe\u0301 \u212b a\u0301\u0323 \u0958 \u1100\u1161\u11a8 \u0390\u0390",
     "a vowel after a Hangul syllable": "\uac00\u11a7 \u1100\u1161\u11a7\u11a7\u11a8",
+    "space marks": "▁ a▁▁b <0x41> ▁",
     "long runs": "a" * 5000 + " " * 5000 + "1" * 500 + "\n" * 500 + "e" + "\u0301\u0323" * 500,
 }
 
@@ -133,9 +134,10 @@ def test_each_id_decodes_as_in_the_library_and_padding_is_empty(directory):
     reference = library(directory)
     count = reference.get_vocab_size()
     _, below, *tokens, above = json_lines(driver("tokenize", "vocabulary", directory, count + 1))
+    letter = reference.token_to_id("a")  # since a text may lose its first space
     assert below == above == ["", False]
     assert [bytes.fromhex(data).decode(errors="replace") for data, _ in tokens] == [
-        reference.decode([number], skip_special_tokens=False) for number in range(count)
+        reference.decode([letter, number], skip_special_tokens=False)[1:] for number in range(count)
     ]
     assert {number for number, (_, is_special) in enumerate(tokens) if is_special} == {
         number for number, token in reference.get_added_tokens_decoder().items() if token.special
@@ -149,8 +151,9 @@ def test_tokens_that_split_a_character_join_up_again(llama, encode):
     assert bytes.fromhex("".join(tokens[number][0] for number in ids)) == text.encode()
 
 
-def test_options_of_added_tokens(tmp_path, compare):
-    write_tokenizer(tmp_path, "qwen2")
+@pytest.mark.parametrize("family", ["qwen2", "llama2", "mistral"])
+def test_options_of_added_tokens(tmp_path, compare, family):
+    write_tokenizer(tmp_path, family)
     tokenizer = library(tmp_path)
     tokens = [
         AddedToken("<l>", lstrip=True),
@@ -199,6 +202,64 @@ def test_a_word_that_no_merge_makes(llama, compare, ignore_merges):
     compare(llama, [CORPUS])
 
 
+@pytest.fixture
+def mistral(tmp_path):
+    write_tokenizer(tmp_path, "mistral")
+    return tmp_path
+
+
+SPACED = [*TEXTS.values(), *mixtures(["<s>", "[INST]", "the", *"  ▁\na12猫🙂"], 300)]
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("scheme", ["always", "first", "never"])
+def test_each_kind_of_metaspace(mistral, compare, scheme, split):
+    tokenizer = library(mistral)
+    steps = [pre_tokenizers.Metaspace("▁", scheme, split)] + [pre_tokenizers.Digits()] * split
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    save(tokenizer, mistral)
+    compare(mistral, SPACED)
+
+
+def test_a_piece_may_span_words(mistral, compare):
+    model = json.loads((mistral / "tokenizer.json").read_bytes())["model"]
+    edit(mistral / "tokenizer.json", "model/vocab/a▁", len(model["vocab"]))
+    edit(mistral / "tokenizer.json", "model/merges", [["a", "▁"], *model["merges"]])
+    compare(mistral, SPACED)
+
+
+@pytest.mark.parametrize(("unknown", "fuse"), [("<unk>", True), ("<unk>", False), (None, True)])
+def test_a_character_with_a_byte_that_has_no_token(mistral, compare, unknown, fuse):
+    model = json.loads((mistral / "tokenizer.json").read_bytes())["model"]
+    model["vocab"]["unused"] = model["vocab"].pop("<0xE7>")
+    edit(mistral / "tokenizer.json", "model", model | {"unk_token": unknown, "fuse_unk": fuse})
+    compare(mistral, SPACED)
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_pieces_join_up_with_their_spaces(mistral, strips):
+    edit(mistral / "tokenizer.json", "decoder/decoders/3/start", int(strips))
+    tokenizer = library(mistral)
+    for text in ("The ferry", "  two  spaces\n", TEXTS["CJK"] + TEXTS["emoji"]):
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        assert driver("tokenize", "decode", mistral, *ids).stdout == tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("keys", "value", "cause"),
+    [
+        ("pre_tokenizer/replacement", "_", "a replacement other than"),
+        ("pre_tokenizer/prepend_scheme", "last", "prepend_scheme last is not supported"),
+        ("normalizer", {"type": "Prepend", "prepend": "a"}, "Prepend is not supported"),
+        ("decoder/decoders/0/content", "_", "decoder: Replace is not supported"),
+        ("decoder/decoders/3/stop", 1, "Strip of more than the first space"),
+    ],
+)
+def test_a_refusal_of_a_sentencepiece_step(mistral, keys, value, cause):
+    edit(mistral / "tokenizer.json", keys, value)
+    assert cause in refusal(mistral)
+
+
 def test_bos_and_eos_come_from_either_side_file(llama):
     ids = library(llama).token_to_id
     assert bos_and_eos(llama) == [ids("<|begin_of_text|>"), ids("<|eot_id|>")]
@@ -215,9 +276,9 @@ TEMPLATE = "post_processor/processors/1"
 @pytest.mark.parametrize(
     ("keys", "value", "cause"),
     [
-        ("model", None, "only byte-level BPE"),
+        ("model", None, "only BPE"),
         ("model/type", "Unigram", "Unigram is not supported"),
-        ("model/byte_fallback", True, "byte_fallback is not supported"),
+        ("model/byte_fallback", True, "either a ByteLevel pre_tokenizer or byte_fallback"),
         ("model/dropout", 0.1, "dropout is not supported"),
         ("model/end_of_word_suffix", "</w>", "end_of_word_suffix is not supported"),
         ("model/vocab", [], "no vocab"),
@@ -232,7 +293,7 @@ TEMPLATE = "post_processor/processors/1"
         ("normalizer", {"type": "NFKC"}, "normalizer: NFKC is not supported"),
         ("normalizer", {}, "no type"),
         ("decoder", {"type": "Metaspace"}, "decoder: Metaspace is not supported"),
-        ("pre_tokenizer", None, "without a ByteLevel"),
+        ("pre_tokenizer", None, "either a ByteLevel"),
         ("pre_tokenizer/pretokenizers/1/add_prefix_space", True, "add_prefix_space"),
         (f"{SPLIT}/type", "Whitespace", "Whitespace is not supported"),
         (f"{SPLIT}/behavior", "Removed", "Removed is not supported"),

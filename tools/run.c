@@ -53,6 +53,7 @@ struct session {
     FILE *text; /* grows `bytes` */
     char *bytes;
     size_t size, shown;
+    bool starts_text; /* the next token begins an answer */
 };
 
 static bool check_usage(rq_error *error) {
@@ -88,6 +89,7 @@ static bool tokenize_prompt(struct session *session, const rq_side_source *files
                              files->path);
     if (!chat && !raw)
         cli_note(session->tool, "the model has no chat template, so the prompt is taken as it is");
+    session->starts_text = chat;
     const char *text = chat ? chat : prompt;
     rq_tokens *tokens = &session->request.prompt;
     return rq_tokenize(session->tokenizer, text, strlen(text), !chat, arena, tokens, error) &&
@@ -125,7 +127,9 @@ static void show_token(void *self, int32_t token) {
     struct session *session = self;
     size_t size;
     if (session->tokenizer) {
-        const char *bytes = rq_token_bytes(session->tokenizer, token, &size);
+        const char *bytes = (session->starts_text ? rq_first_token_bytes : rq_token_bytes)(
+            session->tokenizer, token, &size);
+        session->starts_text = false;
         fwrite(bytes, 1, size, session->text);
     } else {
         fprintf(session->text, session->size ? ",%d" : "%d", token);

@@ -8,19 +8,31 @@
 #include "runtime/text/chat.h"
 #include "runtime/text/pipeline.h"
 
-static rq_gguf_token_type type_of(const rq_token *token) {
+#define UNNAMED_SPLITTING \
+    "GGUF has no name for how this tokenizer splits text, so llama.cpp may give other token ids"
+
+static bool is_sentencepiece(const rq_tokenizer *tokenizer) {
+    return tokenizer->vocabulary.alphabet == RQ_SENTENCEPIECE;
+}
+
+static rq_gguf_token_type type_of(const rq_tokenizer *tokenizer, int64_t id) {
+    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
     if (!token)
         return RQ_GGUF_UNUSED;
+    if (is_sentencepiece(tokenizer) && id == tokenizer->merges.unknown_id)
+        return RQ_GGUF_UNKNOWN;
+    if (is_sentencepiece(tokenizer) && rq_named_byte(token->spelling) >= 0)
+        return RQ_GGUF_BYTE;
     return token->is_special ? RQ_GGUF_CONTROL
            : token->is_added ? RQ_GGUF_USER_DEFINED
                              : RQ_GGUF_NORMAL;
 }
 
 /* There must be one for each row of the embedding. */
-static void add_tokens(rq_gguf_builder *header, const rq_vocabulary *vocabulary, size_t count) {
+static void add_tokens(rq_gguf_builder *header, const rq_tokenizer *tokenizer, size_t count) {
     rq_gguf_add_array(header, "tokenizer.ggml.tokens", RQ_GGUF_STRING, count);
     for (size_t id = 0; id < count; id++) {
-        const rq_token *token = rq_vocabulary_token(vocabulary, (int64_t)id);
+        const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, (int64_t)id);
         char padding[32];
         snprintf(padding, sizeof padding, "[PAD%zu]", id);
         const rq_string text = token ? token->spelling : rq_string_of(padding);
@@ -28,8 +40,7 @@ static void add_tokens(rq_gguf_builder *header, const rq_vocabulary *vocabulary,
     }
     rq_gguf_add_array(header, "tokenizer.ggml.token_type", RQ_GGUF_I32, count);
     for (size_t id = 0; id < count; id++)
-        rq_gguf_put_number(header, RQ_GGUF_I32,
-                           type_of(rq_vocabulary_token(vocabulary, (int64_t)id)));
+        rq_gguf_put_number(header, RQ_GGUF_I32, type_of(tokenizer, (int64_t)id));
 }
 
 /* Each is "a b" or a pair, which opening the tokenizer has checked. */
@@ -58,9 +69,50 @@ static void add_splitting(rq_gguf_export *job, const rq_tokenizer *tokenizer) {
     const rq_pre_tokenizer *known =
         rq_match_pre_tokenizer(patterns, tokenizer->merges.prefers_whole_words);
     if (!known)
-        rq_warn(job->shipment->observer, "GGUF has no name for how this tokenizer splits text, so "
-                                         "llama.cpp may give other token ids");
+        rq_warn(job->shipment->observer, UNNAMED_SPLITTING);
     rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", known ? known->names[0] : "default");
+}
+
+static bool add_byte_level(rq_gguf_export *job, const rq_side_source *files,
+                           const rq_tokenizer *tokenizer, rq_error *error) {
+    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "gpt2");
+    add_splitting(job, tokenizer);
+    cJSON *json;
+    const bool ok =
+        rq_side_json(files, "tokenizer.json", true, &json, error) &&
+        add_merges(&job->header, rq_json_get(rq_json_get(json, "model"), "merges"), error);
+    cJSON_Delete(json);
+    return ok;
+}
+
+/* llama.cpp merges the pair that makes the token of the highest score. */
+static bool add_scores(rq_gguf_export *job, const rq_merges *merges, rq_error *error) {
+    const size_t count = job->model->architecture.vocabulary;
+    int32_t *ranks = rq_arena_alloc(job->shipment->arena, count, sizeof *ranks, error);
+    if (!ranks)
+        return false;
+    for (int32_t rank = merges->count; rank > 0; rank--)
+        ranks[merges->merged_ids[rank]] = rank;
+    rq_gguf_add_array(&job->header, "tokenizer.ggml.scores", RQ_GGUF_F32, count);
+    for (size_t id = 0; id < count; id++)
+        rq_gguf_put_number(&job->header, RQ_GGUF_F32, -(ranks[id] ? ranks[id] : merges->count + 1));
+    return true;
+}
+
+static bool add_sentencepiece(rq_gguf_export *job, const rq_tokenizer *tokenizer, rq_error *error) {
+    const rq_splitter *splitter = &tokenizer->splitter;
+    const bool prepends_at_times = splitter->prepending != RQ_PREPEND_NEVER;
+    if (splitter->count || tokenizer->normalizer.nfc || tokenizer->merges.prefers_whole_words)
+        rq_warn(job->shipment->observer, UNNAMED_SPLITTING);
+    else if (prepends_at_times && !tokenizer->normalizer.prepends_mark)
+        rq_warn(job->shipment->observer,
+                "llama.cpp adds a space at the start and after each special token, "
+                "even where this tokenizer adds none");
+    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "llama");
+    rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", "default");
+    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_space_prefix", RQ_GGUF_BOOL,
+                       prepends_at_times || tokenizer->normalizer.prepends_mark);
+    return add_scores(job, &tokenizer->merges, error);
 }
 
 static void add_role(rq_gguf_export *job, const char *role, int64_t id) {
@@ -102,6 +154,7 @@ static bool add_roles(rq_gguf_export *job, const rq_tokenizer *tokenizer, rq_err
         rq_warn(job->shipment->observer,
                 "GGUF puts no more than a BOS and an EOS around a text, and this tokenizer does");
     add_role(job, "bos", bos >= 0 ? bos : configured(job, "bos_token_id"));
+    add_role(job, "unknown", tokenizer->merges.unknown_id);
     add_role(job, "padding", configured(job, "pad_token_id"));
     rq_gguf_add_number(&job->header, "tokenizer.ggml.add_bos_token", RQ_GGUF_BOOL,
                        prefix->count > 0);
@@ -116,17 +169,12 @@ static bool add_all(rq_gguf_export *job, const rq_side_source *files, const rq_t
         if (rq_vocabulary_token(&tokenizer->vocabulary, (int64_t)id))
             return rq_fail(error, "%s: the tokenizer has an id of %zu, but the embedding %zu rows",
                            files->path, id, count);
-    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "gpt2");
-    add_splitting(job, tokenizer);
-    add_tokens(&job->header, &tokenizer->vocabulary, count);
-    cJSON *json;
+    add_tokens(&job->header, tokenizer, count);
     const char *template = NULL;
-    const bool ok =
-        rq_side_json(files, "tokenizer.json", true, &json, error) &&
-        add_merges(&job->header, rq_json_get(rq_json_get(json, "model"), "merges"), error) &&
-        add_roles(job, tokenizer, error) &&
-        rq_chat_template(files, job->shipment->arena, &template, error);
-    cJSON_Delete(json);
+    const bool ok = (is_sentencepiece(tokenizer) ? add_sentencepiece(job, tokenizer, error)
+                                                 : add_byte_level(job, files, tokenizer, error)) &&
+                    add_roles(job, tokenizer, error) &&
+                    rq_chat_template(files, job->shipment->arena, &template, error);
     if (template)
         rq_gguf_add_text(&job->header, "tokenizer.chat_template", template);
     return ok;

@@ -9,6 +9,7 @@ typedef enum rq_gguf_token_type {
     RQ_GGUF_CONTROL,
     RQ_GGUF_USER_DEFINED,
     RQ_GGUF_UNUSED,
+    RQ_GGUF_BYTE,
 } rq_gguf_token_type;
 
 typedef struct rq_pre_tokenizer {

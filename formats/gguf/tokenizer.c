@@ -3,7 +3,10 @@
 #include <string.h>
 
 #include "formats/gguf/model.h"
+#include "formats/gguf/pieces.h"
 #include "formats/gguf/pre_tokenizers.h"
+
+#define SPACE_MARK "\u2581"
 
 struct vocabulary {
     const char **tokens;
@@ -17,29 +20,52 @@ static const rq_gguf_value *key(const rq_gguf_model *model, const char *rest) {
     return rq_gguf_find(model->header, full);
 }
 
+static bool is_sentencepiece(const rq_gguf_model *model) {
+    const char *kind = rq_gguf_text(key(model, "model"));
+    return kind && strcmp(kind, "llama") == 0 && key(model, "tokens");
+}
+
+/* llama.cpp takes Llama 2's ids where such a file names none. */
+static double usual_id(const rq_gguf_model *model, const char *role) {
+    static const char *const roles[] = {"unknown", "bos", "eos"};
+    for (size_t id = 0; id < RQ_COUNT(roles); id++)
+        if (strcmp(role, roles[id]) == 0 && is_sentencepiece(model))
+            return (double)id;
+    return -1;
+}
+
 long rq_gguf_token_id(const rq_gguf_model *model, const char *role) {
     char rest[32];
     snprintf(rest, sizeof rest, "%s_token_id", role);
-    const rq_gguf_value *id = key(model, rest), *tokens = key(model, "tokens");
+    const rq_gguf_value *named = key(model, rest), *tokens = key(model, "tokens");
     const double limit = tokens ? (double)tokens->count : INT32_MAX;
-    return id && id->number >= 0 && id->number < limit ? (long)id->number : -1;
+    const double id = named ? named->number : usual_id(model, role);
+    return id >= 0 && id < limit ? (long)id : -1;
 }
 
 static double type_of(const struct vocabulary *vocabulary, size_t id) {
     return vocabulary->types ? vocabulary->types[id] : RQ_GGUF_NORMAL;
 }
 
+/* An array with a number for each token, or NULL if it is absent. */
+static bool load_by_token(const double **numbers, const rq_gguf_model *model, const char *name,
+                          rq_arena *arena, rq_error *error) {
+    const rq_gguf_value *tokens = key(model, "tokens"), *value = key(model, name);
+    *numbers = NULL;
+    if (value && value->count != tokens->count)
+        return rq_fail(error, "%s: %s and %s differ in length", model->header->file.path,
+                       tokens->key, value->key);
+    return !value || (*numbers = rq_gguf_load_numbers(model->header, value, arena, error));
+}
+
 static bool load_vocabulary(struct vocabulary *vocabulary, const rq_gguf_model *model,
                             rq_arena *arena, rq_error *error) {
-    const rq_gguf_value *tokens = key(model, "tokens"), *types = key(model, "token_type");
+    const rq_gguf_value *tokens = key(model, "tokens");
     *vocabulary = (struct vocabulary){0};
     if (!tokens)
         return true;
-    if (types && types->count != tokens->count)
-        return rq_fail(error, "%s: %s and %s differ in length", model->header->file.path,
-                       tokens->key, types->key);
-    if (!(vocabulary->tokens = rq_gguf_load_strings(model->header, tokens, arena, error)) ||
-        (types && !(vocabulary->types = rq_gguf_load_numbers(model->header, types, arena, error))))
+    if (!load_by_token(&vocabulary->types, model, "token_type", arena, error) ||
+        !(vocabulary->tokens = rq_gguf_load_strings(model->header, tokens, arena, error)))
         return false;
     vocabulary->count = tokens->count;
     while (vocabulary->count && type_of(vocabulary, vocabulary->count - 1) == RQ_GGUF_UNUSED)
@@ -116,8 +142,7 @@ static bool explain_absence(const rq_gguf_model *model, rq_arena *arena, rq_side
             rq_arena_printf(arena, error, "the pre-tokenizer '%s' is not supported", name);
     else
         file->why_absent = rq_arena_printf(
-            arena, error, "the tokenizer '%s'%s is not supported, only BPE ('gpt2')", kind,
-            strcmp(kind, "llama") == 0 ? " (SentencePiece)" : "");
+            arena, error, "the tokenizer '%s' is not supported, only 'gpt2' and 'llama'", kind);
     return file->why_absent;
 }
 
@@ -128,7 +153,7 @@ bool rq_gguf_tokenizer_config(const rq_gguf_model *model, rq_arena *arena, rq_si
                                            {"unknown", "unk_token"},
                                            {"padding", "pad_token"}};
     struct vocabulary vocabulary;
-    if (!splitting_of(model))
+    if (!splitting_of(model) && !is_sentencepiece(model))
         return true;
     if (!load_vocabulary(&vocabulary, model, arena, error))
         return false;
@@ -167,6 +192,31 @@ static void add_splitting(rq_json_builder *json, const rq_pre_tokenizer *splitti
     }
     add_byte_level(json, steps, NULL);
     add_byte_level(json, json->root, "decoder");
+}
+
+static void add_replace(rq_json_builder *json, cJSON *steps, const char *from, const char *to) {
+    cJSON *step = add_step(json, steps, NULL, "Replace");
+    rq_json_add_string(json, rq_json_add_object(json, step, "pattern"), "String", from);
+    rq_json_add_string(json, step, "content", to);
+}
+
+/* As in llama.cpp, a space goes before the text and after each added token, or nowhere. */
+static void add_space_marks(rq_json_builder *json, const rq_gguf_model *model) {
+    const bool prepends = rq_gguf_size(key(model, "add_space_prefix"), true);
+    cJSON *steps = rq_json_add_array(json, add_step(json, json->root, "normalizer", "Sequence"),
+                                     "normalizers");
+    if (prepends)
+        rq_json_add_string(json, add_step(json, steps, NULL, "Prepend"), "prepend", SPACE_MARK);
+    add_replace(json, steps, " ", SPACE_MARK);
+
+    steps = rq_json_add_array(json, add_step(json, json->root, "decoder", "Sequence"), "decoders");
+    add_replace(json, steps, SPACE_MARK, " ");
+    add_step(json, steps, NULL, "ByteFallback");
+    add_step(json, steps, NULL, "Fuse");
+    cJSON *strip = add_step(json, steps, NULL, "Strip");
+    rq_json_add_string(json, strip, "content", " ");
+    rq_json_add_uint(json, strip, "start", prepends);
+    rq_json_add_uint(json, strip, "stop", 0);
 }
 
 static void add_added_tokens(rq_json_builder *json, const struct vocabulary *vocabulary) {
@@ -231,35 +281,72 @@ static bool all_are_text(const char *const *strings, size_t count) {
     return true;
 }
 
+static const char NOT_TEXT[] = "some of its tokens are not UTF-8 text";
+
+static bool add_listed_merges(rq_json_builder *json, cJSON *list, const rq_gguf_model *model,
+                              const char **why_not, rq_arena *arena, rq_error *error) {
+    const rq_gguf_value *stored = key(model, "merges");
+    if (!stored)
+        return true;
+    const char **merges = rq_gguf_load_strings(model->header, stored, arena, error);
+    if (merges && !all_are_text(merges, stored->count))
+        *why_not = NOT_TEXT;
+    for (size_t i = 0; merges && i < stored->count; i++)
+        rq_json_add_string(json, list, NULL, merges[i]);
+    return merges;
+}
+
+static bool add_scored_merges(rq_json_builder *json, cJSON *list, const rq_gguf_model *model,
+                              const struct vocabulary *vocabulary, const char **why_not,
+                              rq_arena *arena, rq_error *error) {
+    const double *scores;
+    rq_piece *pieces = rq_arena_alloc(arena, vocabulary->count, sizeof *pieces, error);
+    if (!pieces || !load_by_token(&scores, model, "scores", arena, error))
+        return false;
+    size_t count = 0;
+    for (size_t id = 0; id < vocabulary->count; id++)
+        if (type_of(vocabulary, id) == RQ_GGUF_NORMAL)
+            pieces[count++] = (rq_piece){vocabulary->tokens[id], scores ? scores[id] : 0, id};
+    return rq_add_piece_merges(json, list, pieces, count, why_not, arena, error);
+}
+
 bool rq_gguf_tokenizer(const rq_gguf_model *model, rq_arena *arena, rq_side_file *file,
                        rq_error *error) {
     const rq_pre_tokenizer *splitting = splitting_of(model);
-    if (!splitting)
+    if (!splitting && !is_sentencepiece(model))
         return explain_absence(model, arena, file, error);
-    const rq_gguf_value *stored = key(model, "merges");
-    const size_t merge_count = stored ? stored->count : 0;
-    const char **merges = NULL;
     struct vocabulary vocabulary;
-    if (!load_vocabulary(&vocabulary, model, arena, error) ||
-        (stored && !(merges = rq_gguf_load_strings(model->header, stored, arena, error))))
+    if (!load_vocabulary(&vocabulary, model, arena, error))
         return false;
-    if (!all_are_text(vocabulary.tokens, vocabulary.count) || !all_are_text(merges, merge_count)) {
-        file->why_absent = "some of its tokens are not UTF-8 text";
+    if (!all_are_text(vocabulary.tokens, vocabulary.count)) {
+        file->why_absent = NOT_TEXT;
         return true;
     }
 
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "version", "1.0");
     add_added_tokens(&json, &vocabulary);
-    add_splitting(&json, splitting);
-    add_post_processor(&json, model, &vocabulary, splitting->adds_bos);
+    add_post_processor(&json, model, &vocabulary, !splitting || splitting->adds_bos);
     cJSON *bpe = add_step(&json, json.root, "model", "BPE");
-    rq_json_add_bool(&json, bpe, "ignore_merges", splitting->ignore_merges);
+    if (splitting) {
+        add_splitting(&json, splitting);
+        rq_json_add_bool(&json, bpe, "ignore_merges", splitting->ignore_merges);
+    } else {
+        add_space_marks(&json, model);
+        rq_json_add_bool(&json, bpe, "byte_fallback", true);
+        rq_json_add_bool(&json, bpe, "fuse_unk", true);
+        rq_json_add_string(&json, bpe, "unk_token", token_for(model, &vocabulary, "unknown"));
+    }
     cJSON *ids = rq_json_add_object(&json, bpe, "vocab");
     for (size_t id = 0; id < vocabulary.count; id++)
         rq_json_add_uint(&json, ids, vocabulary.tokens[id], id);
     cJSON *list = rq_json_add_array(&json, bpe, "merges");
-    for (size_t i = 0; i < merge_count; i++)
-        rq_json_add_string(&json, list, NULL, merges[i]);
-    return (file->data = rq_json_finish(&json, false, arena, error));
+    const bool ok =
+        splitting
+            ? add_listed_merges(&json, list, model, &file->why_absent, arena, error)
+            : add_scored_merges(&json, list, model, &vocabulary, &file->why_absent, arena, error);
+    if (ok && !file->why_absent)
+        return (file->data = rq_json_finish(&json, false, arena, error));
+    cJSON_Delete(json.root);
+    return ok;
 }

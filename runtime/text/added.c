@@ -16,8 +16,8 @@ static bool is_set(const cJSON *entry, const char *key) {
     return cJSON_IsTrue(rq_json_get(entry, key));
 }
 
-static bool read_token(added_token *token, const cJSON *entry, bool nfc, rq_vocabulary *vocabulary,
-                       rq_arena *arena, rq_error *error) {
+static bool read_token(added_token *token, const cJSON *entry, const rq_normalizer *normalizer,
+                       rq_vocabulary *vocabulary, rq_arena *arena, rq_error *error) {
     const char *content = rq_json_string(entry, "content");
     if (!content || !*content || rq_string_of(content).size > MAX_TOKEN_BYTES)
         return rq_fail(error, "its content must be 1 to %d bytes of text", MAX_TOKEN_BYTES);
@@ -29,8 +29,8 @@ static bool read_token(added_token *token, const cJSON *entry, bool nfc, rq_voca
     token->single_word = is_set(entry, "single_word");
     token->lstrip = is_set(entry, "lstrip");
     token->rstrip = is_set(entry, "rstrip");
-    return !nfc || token->form == RQ_TEXT_AS_GIVEN ||
-           rq_normalize_nfc(&token->pattern, arena, error);
+    return token->form == RQ_TEXT_AS_GIVEN ||
+           rq_normalize(normalizer, &token->pattern, arena, error);
 }
 
 static void insert(rq_added *added, const added_token *token) {
@@ -44,8 +44,8 @@ static void insert(rq_added *added, const added_token *token) {
     added->token_at[node] = token;
 }
 
-bool rq_added_load(rq_added *added, const cJSON *list, bool nfc, rq_vocabulary *vocabulary,
-                   rq_arena *arena, rq_error *error) {
+bool rq_added_load(rq_added *added, const cJSON *list, const rq_normalizer *normalizer,
+                   rq_vocabulary *vocabulary, rq_arena *arena, rq_error *error) {
     if (list && !cJSON_IsArray(list))
         return rq_fail(error, "added_tokens is not a list");
     added_token *tokens =
@@ -57,7 +57,7 @@ bool rq_added_load(rq_added *added, const cJSON *list, bool nfc, rq_vocabulary *
     size_t count = 0, most_nodes = (size_t)added->node_count;
     const cJSON *entry;
     cJSON_ArrayForEach(entry, list) {
-        if (!read_token(&tokens[count], entry, nfc, vocabulary, arena, error))
+        if (!read_token(&tokens[count], entry, normalizer, vocabulary, arena, error))
             return rq_fail_in(error, "added token %zu", count + 1);
         most_nodes += tokens[count++].pattern.size;
     }

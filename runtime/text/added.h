@@ -15,8 +15,8 @@ typedef struct rq_added {
 } rq_added;
 
 /* Reads "added_tokens", which may be NULL, and gives the vocabulary those that it lacks. */
-bool rq_added_load(rq_added *added, const cJSON *list, bool nfc, rq_vocabulary *vocabulary,
-                   rq_arena *arena, rq_error *error);
+bool rq_added_load(rq_added *added, const cJSON *list, const rq_normalizer *normalizer,
+                   rq_vocabulary *vocabulary, rq_arena *arena, rq_error *error);
 
 /* One pass over a text. The last two members start at zero. */
 typedef struct rq_added_search {

@@ -4,9 +4,8 @@
 
 #include "base/arith.h"
 #include "base/json.h"
-#include "base/text.h"
 #include "runtime/text/jinja/render.h"
-#include "runtime/text/unicode.h"
+#include "runtime/text/pipeline.h"
 
 enum { MAX_TEMPLATE_BYTES = 1 << 20 };
 
@@ -85,12 +84,9 @@ static rq_value add_message(rq_heap *heap, rq_value messages, const char *role,
                            (rq_value){.kind = RQ_VALUE_DICTIONARY, .fields = fields});
 }
 
-static rq_value token_text(rq_heap *heap, const rq_tokenizer *tokenizer, int32_t id) {
-    rq_string bytes;
-    bytes.data = rq_token_bytes(tokenizer, id, &bytes.size);
-    if (rq_utf8_valid_prefix(bytes.data, bytes.size) < bytes.size)
-        return rq_refusal(heap, "the token %d is not text", id);
-    return id < 0 ? (rq_value){0} : rq_value_string(bytes.data);
+static rq_value token_text(const rq_tokenizer *tokenizer, int32_t id) {
+    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
+    return token ? rq_value_string(token->spelling.data) : (rq_value){0};
 }
 
 /* What transformers gives a template. */
@@ -110,8 +106,8 @@ static rq_binding *bind_variables(rq_heap *heap, const rq_tokenizer *tokenizer, 
         {.name = "add_generation_prompt", .value = rq_value_boolean(true)},
         {.name = "tools", .value = {.kind = RQ_VALUE_NONE}},
         {.name = "documents", .value = {.kind = RQ_VALUE_NONE}},
-        {.name = "bos_token", .value = token_text(heap, tokenizer, rq_tokenizer_bos(tokenizer))},
-        {.name = "eos_token", .value = token_text(heap, tokenizer, rq_tokenizer_eos(tokenizer))},
+        {.name = "bos_token", .value = token_text(tokenizer, tokenizer->bos)},
+        {.name = "eos_token", .value = token_text(tokenizer, tokenizer->eos)},
     };
     for (size_t i = 0; i < RQ_COUNT(given); i++)
         variables = rq_bind(heap, variables, given[i].name, given[i].value);

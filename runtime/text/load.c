@@ -34,17 +34,40 @@ static bool refuse_step(const cJSON *step, const char *supported, rq_error *erro
 }
 
 static bool load_normalizer(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
-    tokenizer->nfc = rq_json_string_is(step, "type", "NFC");
-    return tokenizer->nfc || refuse_step(step, "NFC", error);
+    return rq_normalizer_add(&tokenizer->normalizer, step, error);
 }
 
 static bool load_pre_tokenizer(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
     return rq_splitter_add(&tokenizer->splitter, step, error);
 }
 
-static bool check_decoder(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
-    (void)tokenizer;
-    return rq_json_string_is(step, "type", "ByteLevel") || refuse_step(step, "ByteLevel", error);
+static bool load_strip(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
+    const double start = cJSON_GetNumberValue(rq_json_get(step, "start"));
+    const double stop = cJSON_GetNumberValue(rq_json_get(step, "stop"));
+    tokenizer->strips_space = start == 1;
+    return (rq_json_string_is(step, "content", " ") && start <= 1 && stop == 0) ||
+           rq_fail(error, "a Strip of more than the first space is not supported");
+}
+
+/* The alphabet says what each token stands for, so these steps only have to agree with it. */
+static bool load_decoder(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
+    if (tokenizer->splitter.is_byte_level)
+        return rq_json_string_is(step, "type", "ByteLevel") ||
+               refuse_step(step, "ByteLevel", error);
+    if (rq_json_string_is(step, "type", "Strip"))
+        return load_strip(tokenizer, step, error);
+    if (rq_json_string_is(step, "type", "Metaspace")) {
+        tokenizer->strips_space = !rq_json_string_is(step, "prepend_scheme", "never") &&
+                                  !cJSON_IsFalse(rq_json_get(step, "add_prefix_space"));
+        return true;
+    }
+    return rq_step_replaces(step, RQ_SPACE_MARK, " ") ||
+           rq_json_string_is(step, "type", "ByteFallback") ||
+           rq_json_string_is(step, "type", "Fuse") ||
+           refuse_step(step,
+                       "a Replace of " RQ_SPACE_MARK
+                       " with a space, Metaspace, ByteFallback, Fuse and Strip",
+                       error);
 }
 
 /* Appends the ids that a piece of a TemplateProcessing step stands for. */
@@ -92,13 +115,9 @@ static bool check_model_type(const cJSON *model, rq_error *error) {
     /* Old files have no type, and are known by their merges. */
     const char *type = rq_json_string(model, "type");
     if (type && strcmp(type, "BPE") != 0)
-        return refuse_step(model, "byte-level BPE", error);
-    if (!type && !rq_json_get(model, "merges"))
-        return rq_fail(error, "it has no merges, and only byte-level BPE is supported");
-    if (cJSON_IsTrue(rq_json_get(model, "byte_fallback")))
-        return rq_fail(error,
-                       "SentencePiece's byte_fallback is not supported, only byte-level BPE");
-    return true;
+        return refuse_step(model, "BPE", error);
+    return type || rq_json_get(model, "merges") ||
+           rq_fail(error, "it has no merges, and only BPE is supported");
 }
 
 static bool load_pipeline(rq_tokenizer *tokenizer, const cJSON *json, rq_error *error) {
@@ -106,18 +125,21 @@ static bool load_pipeline(rq_tokenizer *tokenizer, const cJSON *json, rq_error *
     if (!check_model_type(model, error))
         return rq_fail_in(error, "model");
     if (!load_stage(tokenizer, json, "normalizer", "normalizers", load_normalizer, error) ||
-        !load_stage(tokenizer, json, "pre_tokenizer", "pretokenizers", load_pre_tokenizer, error) ||
-        !load_stage(tokenizer, json, "decoder", "decoders", check_decoder, error))
+        !load_stage(tokenizer, json, "pre_tokenizer", "pretokenizers", load_pre_tokenizer, error))
         return false;
-    if (!tokenizer->splitter.is_byte_level)
-        return rq_fail(error, "BPE without a ByteLevel pre_tokenizer is not supported");
+    const bool falls_back = cJSON_IsTrue(rq_json_get(model, "byte_fallback"));
+    if (falls_back == tokenizer->splitter.is_byte_level)
+        return rq_fail(error, "BPE must have either a ByteLevel pre_tokenizer or byte_fallback");
 
     rq_arena *arena = &tokenizer->arena;
     rq_vocabulary *vocabulary = &tokenizer->vocabulary;
-    return rq_vocabulary_load(vocabulary, rq_json_get(model, "vocab"),
+    return load_stage(tokenizer, json, "decoder", "decoders", load_decoder, error) &&
+           rq_vocabulary_load(vocabulary, rq_json_get(model, "vocab"),
+                              falls_back ? RQ_SENTENCEPIECE : RQ_BYTE_LEVEL,
                               (size_t)cJSON_GetArraySize(added), arena, error) &&
            rq_merges_load(&tokenizer->merges, model, vocabulary, arena, error) &&
-           rq_added_load(&tokenizer->added, added, tokenizer->nfc, vocabulary, arena, error) &&
+           rq_added_load(&tokenizer->added, added, &tokenizer->normalizer, vocabulary, arena,
+                         error) &&
            load_stage(tokenizer, json, "post_processor", "processors", load_post_processor, error);
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/text/merges.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum { MAX_MERGED_BYTES = 16 << 10, NONE = -1 };
@@ -14,22 +15,53 @@ static bool check_options(const cJSON *model, rq_error *error) {
     return true;
 }
 
+static int32_t find_byte(const rq_vocabulary *vocabulary, uint8_t byte) {
+    char buffer[8];
+    snprintf(buffer, sizeof buffer, "<0x%02X>", byte);
+    return rq_vocabulary_find_in_model(vocabulary,
+                                       vocabulary->alphabet == RQ_BYTE_LEVEL
+                                           ? rq_spell((rq_string){(char *)&byte, 1}, buffer)
+                                           : rq_string_of(buffer));
+}
+
 static bool find_bytes(rq_merges *merges, const cJSON *model, rq_error *error) {
     const char *unknown = rq_json_string(model, "unk_token");
-    for (int value = 0; value < 256; value++) {
-        char byte = (char)value, buffer[2];
-        int32_t id = rq_vocabulary_find_in_model(merges->vocabulary,
-                                                 rq_spell((rq_string){&byte, 1}, buffer));
-        if (id < 0 && unknown) {
-            id = rq_vocabulary_find_in_model(merges->vocabulary, rq_string_of(unknown));
-            if (id < 0)
-                return rq_fail(error, "the unk_token \"%.100s\" is not in the vocab", unknown);
-            if (cJSON_IsTrue(rq_json_get(model, "fuse_unk")))
-                return rq_fail(error, "fuse_unk is not supported where the vocab lacks a byte");
-        }
-        merges->byte_ids[value] = id;
+    merges->unknown_id =
+        unknown ? rq_vocabulary_find_in_model(merges->vocabulary, rq_string_of(unknown)) : NONE;
+    merges->fuses_unknowns = cJSON_IsTrue(rq_json_get(model, "fuse_unk"));
+    for (int byte = 0; byte < 256; byte++) {
+        merges->byte_ids[byte] = find_byte(merges->vocabulary, (uint8_t)byte);
+        if (merges->byte_ids[byte] == NONE && unknown && merges->unknown_id == NONE)
+            return rq_fail(error, "the unk_token \"%.100s\" is not in the vocab", unknown);
     }
     return true;
+}
+
+/* Before any merge is known. A character that is dropped would make neighbours of two words. */
+static bool keeps_words_apart(const rq_merges *merges) {
+    bool drops = false;
+    for (int byte = 0; byte < 256; byte++)
+        drops |= merges->byte_ids[byte] == NONE && merges->unknown_id == NONE;
+    return merges->vocabulary->alphabet == RQ_SENTENCEPIECE && !merges->prefers_whole_words &&
+           !drops &&
+           rq_vocabulary_find_in_model(merges->vocabulary, rq_string_of(RQ_SPACE_MARK)) != NONE;
+}
+
+static bool is_mark_at(rq_string text, size_t at) {
+    return rq_string_starts_with(rq_string_slice(text, at, text.size), RQ_SPACE_MARK);
+}
+
+/* Where a space mark first follows something else, or the end. */
+static size_t next_word(rq_string text) {
+    size_t at = 0;
+    while (is_mark_at(text, at))
+        at += strlen(RQ_SPACE_MARK);
+    const char *mark = memmem(text.data + at, text.size - at, RQ_SPACE_MARK, strlen(RQ_SPACE_MARK));
+    return mark ? (size_t)(mark - text.data) : text.size;
+}
+
+rq_string rq_first_word(const rq_merges *merges, rq_string text) {
+    return merges->stops_at_spaces ? rq_string_slice(text, 0, next_word(text)) : text;
 }
 
 /* A merge is "left right" or ["left", "right"]. */
@@ -69,6 +101,7 @@ static bool add_merge(rq_merges *merges, const cJSON *merge, int32_t rank, rq_er
     }
     rq_pairs_set(&merges->ranks, ids[0], ids[1], rank);
     merges->merged_ids[rank] = ids[2];
+    merges->stops_at_spaces &= next_word(spellings[2]) == spellings[2].size;
     return true;
 }
 
@@ -85,9 +118,9 @@ bool rq_merges_load(rq_merges *merges, const cJSON *model, const rq_vocabulary *
         !check_options(model, error) || !find_bytes(merges, model, error))
         return false;
 
-    int32_t rank = 0;
+    merges->stops_at_spaces = keeps_words_apart(merges);
     for (const cJSON *merge = list->child; merge; merge = merge->next)
-        if (!add_merge(merges, merge, ++rank, error))
+        if (!add_merge(merges, merge, ++merges->count, error))
             return false;
     return true;
 }
@@ -182,31 +215,78 @@ static bool reserve(rq_merge_space *space, size_t size, rq_arena *arena, rq_erro
     return space->symbols && space->heap && space->spelling && space->ids;
 }
 
+/* The ids that a word starts as. As in the library, an unknown unit waits for the next token that
+ * is in the vocabulary, and bytes that stand in for a character pass it. */
+typedef struct speller {
+    const rq_merges *merges;
+    rq_tokens *tokens;
+    bool owes_unknown;
+} speller;
+
+static void settle(speller *word) {
+    if (word->owes_unknown)
+        word->tokens->ids[word->tokens->count++] = word->merges->unknown_id;
+    word->owes_unknown = false;
+}
+
+static void add_unit(speller *word, int32_t id) {
+    if (id != NONE || !word->merges->fuses_unknowns)
+        settle(word);
+    if (id != NONE)
+        word->tokens->ids[word->tokens->count++] = id;
+    else
+        word->owes_unknown = word->merges->unknown_id != NONE;
+}
+
+static bool add_as_bytes(speller *word, rq_string character) {
+    int32_t *ids = word->tokens->ids + word->tokens->count;
+    for (size_t i = 0; i < character.size; i++)
+        if ((ids[i] = word->merges->byte_ids[(uint8_t)character.data[i]]) == NONE)
+            return false;
+    word->tokens->count += character.size;
+    return true;
+}
+
+static void spell_out(const rq_merges *merges, rq_string text, rq_tokens *tokens) {
+    speller word = {.merges = merges, .tokens = tokens};
+    for (size_t at = 0; at < text.size;) {
+        if (merges->vocabulary->alphabet == RQ_BYTE_LEVEL) {
+            add_unit(&word, merges->byte_ids[(uint8_t)text.data[at++]]);
+            continue;
+        }
+        const size_t start = at;
+        rq_next_character(text, &at);
+        const rq_string character = rq_string_slice(text, start, at);
+        const int32_t id = rq_vocabulary_find_in_model(merges->vocabulary, character);
+        if (id != NONE || !add_as_bytes(&word, character))
+            add_unit(&word, id);
+    }
+    settle(&word);
+}
+
 bool rq_merge_word(const rq_merges *merges, rq_string word, rq_merge_space *space, rq_arena *arena,
                    rq_tokens *tokens, rq_error *error) {
     if (!reserve(space, word.size, arena, error))
         return false;
     *tokens = (rq_tokens){.ids = space->ids};
     if (merges->prefers_whole_words) {
-        const int32_t id =
-            rq_vocabulary_find_in_model(merges->vocabulary, rq_spell(word, space->spelling));
+        const bool is_spelt = merges->vocabulary->alphabet == RQ_SENTENCEPIECE;
+        const int32_t id = rq_vocabulary_find_in_model(
+            merges->vocabulary, is_spelt ? word : rq_spell(word, space->spelling));
         if (id >= 0) {
             tokens->ids[tokens->count++] = id;
             return true;
         }
     }
 
+    spell_out(merges, word, tokens);
     symbol *symbols = space->symbols;
-    int32_t count = 0;
-    for (size_t i = 0; i < word.size; i++) {
-        symbols[count] = (symbol){merges->byte_ids[(uint8_t)word.data[i]], count - 1, count + 1};
-        count += symbols[count].id != NONE;
-    }
-    if (count == 0)
-        return true;
-    symbols[count - 1].next = NONE;
+    const int32_t count = (int32_t)tokens->count;
+    for (int32_t at = 0; at < count; at++)
+        symbols[at] = (symbol){tokens->ids[at], at - 1, at + 1 < count ? at + 1 : NONE};
     merge_all(&(merger){merges, symbols, space->heap, 0}, count);
-    for (int32_t at = 0; at != NONE; at = symbols[at].next)
+    tokens->count = 0;
+    for (int32_t at = count ? 0 : NONE; at != NONE; at = symbols[at].next)
         tokens->ids[tokens->count++] = symbols[at].id;
     return true;
 }

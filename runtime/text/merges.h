@@ -1,4 +1,5 @@
-/* Byte-pair encoding: a word starts as its bytes, and neighbours merge in the order of a list. */
+/* Byte-pair encoding: a word starts as its bytes or its characters, and neighbours merge in the
+ * order of a list. */
 #pragma once
 
 #include "runtime/text/pairs.h"
@@ -7,15 +8,22 @@
 
 typedef struct rq_merges {
     const rq_vocabulary *vocabulary;
-    int32_t byte_ids[256]; /* -1 for a byte that is dropped */
+    int32_t byte_ids[256]; /* -1 for a byte that has no token */
+    int32_t unknown_id;    /* or -1 */
     rq_pairs ranks;        /* of two ids, from 1 */
     int32_t *merged_ids;   /* by rank */
-    bool prefers_whole_words;
+    int32_t count;
+    bool prefers_whole_words, fuses_unknowns;
+    bool stops_at_spaces; /* nothing joins a space mark to the text before it */
 } rq_merges;
 
 /* Reads all of the "model" but its vocabulary, which must outlive the merges. */
 bool rq_merges_load(rq_merges *merges, const cJSON *model, const rq_vocabulary *vocabulary,
                     rq_arena *arena, rq_error *error);
+
+/* The start of a text that no merge joins to the rest. SentencePiece has no pre-tokenizer, and
+ * this spares it the time and memory of a word as long as the text. */
+rq_string rq_first_word(const rq_merges *merges, rq_string text);
 
 /* Memory that one word leaves to the next. Starts zeroed. */
 typedef struct rq_merge_space {

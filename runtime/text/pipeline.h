@@ -12,10 +12,11 @@ struct rq_tokenizer {
 
     /* The stages, in the order that a text meets them. */
     rq_added added;
-    bool nfc;
+    rq_normalizer normalizer;
     rq_splitter splitter;
     rq_merges merges;
     rq_tokens prefix, suffix;
+    bool strips_space; /* from the start of a decoded text */
 };
 
 /* Appends to ids that have grown in `arena` from none. */

@@ -42,19 +42,42 @@ static bool add_byte_level(rq_splitter *splitter, const cJSON *step, rq_error *e
            add_pattern(splitter, GPT2_PATTERN, true, error);
 }
 
+static bool add_metaspace(rq_splitter *splitter, const cJSON *step, rq_error *error) {
+    if (splitter->count || splitter->is_metaspace)
+        return rq_fail(error, "Metaspace after another step is not supported");
+    if (!rq_json_string_is(step, "replacement", RQ_SPACE_MARK))
+        return rq_fail(error, "Metaspace with a replacement other than " RQ_SPACE_MARK
+                              " is not supported");
+    splitter->is_metaspace = true;
+    const char *scheme = rq_json_string(step, "prepend_scheme");
+    if (!scheme)
+        scheme = cJSON_IsFalse(rq_json_get(step, "add_prefix_space")) ? "never" : "always";
+    if (strcmp(scheme, "always") == 0)
+        splitter->prepending = RQ_PREPEND_ALWAYS;
+    else if (strcmp(scheme, "first") == 0)
+        splitter->prepending = RQ_PREPEND_FIRST;
+    else if (strcmp(scheme, "never") != 0)
+        return rq_fail(error, "the prepend_scheme %.100s is not supported", scheme);
+    return cJSON_IsFalse(rq_json_get(step, "split")) ||
+           add_pattern(splitter, RQ_SPACE_MARK "[^" RQ_SPACE_MARK "]*", true, error);
+}
+
 bool rq_splitter_add(rq_splitter *splitter, const cJSON *step, rq_error *error) {
     const char *type = rq_json_string(step, "type");
     if (splitter->is_byte_level)
         return rq_fail(error, "%.100s after ByteLevel is not supported", type);
     if (strcmp(type, "ByteLevel") == 0)
         return add_byte_level(splitter, step, error);
+    if (strcmp(type, "Metaspace") == 0)
+        return add_metaspace(splitter, step, error);
     if (strcmp(type, "Split") == 0)
         return add_split(splitter, step, error);
     if (strcmp(type, "Digits") == 0) {
         const bool singly = cJSON_IsTrue(rq_json_get(step, "individual_digits"));
         return add_pattern(splitter, singly ? "\\p{N}" : "\\p{N}+", true, error);
     }
-    return rq_fail(error, "%.100s is not supported, only ByteLevel, Split and Digits", type);
+    return rq_fail(error, "%.100s is not supported, only ByteLevel, Metaspace, Split and Digits",
+                   type);
 }
 
 void rq_splitter_free(rq_splitter *splitter) {
@@ -104,16 +127,30 @@ static bool split_from(const splitting *job, size_t step, rq_string text, rq_err
            split_from(job, step + 1, rq_string_slice(text, taken, text.size), error);
 }
 
-bool rq_split(const rq_splitter *splitter, rq_string text, rq_word_sink *sink, void *context,
-              rq_error *error) {
+static bool mark_spaces(rq_prepending prepending, rq_string *text, bool is_first, rq_arena *arena,
+                        rq_error *error) {
+    const bool wants_mark =
+        prepending == RQ_PREPEND_ALWAYS || (prepending == RQ_PREPEND_FIRST && is_first);
+    const bool has_mark =
+        rq_string_starts_with(*text, " ") || rq_string_starts_with(*text, RQ_SPACE_MARK);
+    const rq_normalizer marking = {.prepends_mark = wants_mark && !has_mark, .marks_spaces = true};
+    return rq_normalize(&marking, text, arena, error);
+}
+
+bool rq_split(const rq_splitter *splitter, rq_string text, bool is_first, rq_word_sink *sink,
+              void *context, rq_error *error) {
     const splitting job = {splitter, pcre2_match_data_create(1, NULL),
                            pcre2_match_context_create(NULL), sink, context};
-    bool ok = (job.match && job.limits) || rq_fail_memory(error);
+    rq_arena marked = {0};
+    bool ok = ((job.match && job.limits) || rq_fail_memory(error)) &&
+              (!splitter->is_metaspace ||
+               mark_spaces(splitter->prepending, &text, is_first, &marked, error));
     if (ok) {
         /* Enough to back out of a run as long as the text, but not for a runaway pattern. */
         pcre2_set_match_limit(job.limits, (uint32_t)rq_min(100000 + 16 * text.size, UINT32_MAX));
         ok = split_from(&job, 0, text, error);
     }
+    rq_arena_free(&marked);
     pcre2_match_context_free(job.limits);
     pcre2_match_data_free(job.match);
     return ok;

@@ -20,12 +20,18 @@ bool rq_tokens_append(rq_tokens *tokens, const int32_t *ids, size_t count, rq_ar
     return true;
 }
 
-static bool encode_word(void *context, rq_string word, rq_error *error) {
+static bool encode_words(void *context, rq_string text, rq_error *error) {
     encoder *job = context;
-    rq_tokens merged;
-    return rq_merge_word(&job->tokenizer->merges, word, &job->space, &job->scratch, &merged,
-                         error) &&
-           rq_tokens_append(&job->tokens, merged.ids, merged.count, &job->scratch, error);
+    const rq_merges *merges = &job->tokenizer->merges;
+    while (text.size) {
+        const rq_string word = rq_first_word(merges, text);
+        rq_tokens merged;
+        if (!rq_merge_word(merges, word, &job->space, &job->scratch, &merged, error) ||
+            !rq_tokens_append(&job->tokens, merged.ids, merged.count, &job->scratch, error))
+            return false;
+        text = rq_string_slice(text, word.size, text.size);
+    }
+    return true;
 }
 
 typedef bool text_encoder(encoder *job, rq_string text, rq_error *error);
@@ -47,12 +53,13 @@ static bool encode_added(encoder *job, rq_string text, rq_text_form form, text_e
 }
 
 static bool split_and_encode(encoder *job, rq_string text, rq_error *error) {
-    return rq_split(&job->tokenizer->splitter, text, encode_word, job, error);
+    return rq_split(&job->tokenizer->splitter, text, job->tokens.count == 0, encode_words, job,
+                    error);
 }
 
 static bool normalize_and_encode(encoder *job, rq_string text, rq_error *error) {
     rq_arena normalized = {0};
-    const bool ok = (!job->tokenizer->nfc || rq_normalize_nfc(&text, &normalized, error)) &&
+    const bool ok = rq_normalize(&job->tokenizer->normalizer, &text, &normalized, error) &&
                     encode_added(job, text, RQ_TEXT_NORMALIZED, split_and_encode, error);
     rq_arena_free(&normalized);
     return ok;
@@ -95,6 +102,13 @@ const char *rq_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *si
     const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
     *size = token ? token->bytes.size : 0;
     return token ? token->bytes.data : "";
+}
+
+const char *rq_first_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *size) {
+    const char *bytes = rq_token_bytes(tokenizer, id, size);
+    const bool skips = tokenizer->strips_space && *bytes == ' ';
+    *size -= skips;
+    return bytes + skips;
 }
 
 bool rq_token_is_special(const rq_tokenizer *tokenizer, int32_t id) {

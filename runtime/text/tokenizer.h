@@ -1,4 +1,4 @@
-/* Byte-level BPE from a tokenizer.json, with the same ids as the `tokenizers` library. */
+/* BPE, byte-level or as in SentencePiece, with the same ids as the `tokenizers` library. */
 #pragma once
 
 #include "formats/side_files.h"
@@ -24,6 +24,9 @@ bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, b
 /* Raw bytes, which may be part of a character, and then a zero. An id that the tokenizer lacks,
  * as in a padded vocabulary, has size 0. */
 const char *rq_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *size);
+/* The same for the token that starts a text, such as an answer, rather than continues one:
+ * SentencePiece drops the space that it puts before each text. */
+const char *rq_first_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *size);
 bool rq_token_is_special(const rq_tokenizer *tokenizer, int32_t id);
 
 /* Each is -1 where the tokenizer names none. */

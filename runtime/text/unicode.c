@@ -18,6 +18,11 @@ bool rq_string_equals(rq_string a, rq_string b) {
     return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
 
+bool rq_string_starts_with(rq_string text, const char *prefix) {
+    const size_t size = strlen(prefix);
+    return text.size >= size && memcmp(text.data, prefix, size) == 0;
+}
+
 int32_t rq_next_character(rq_string text, size_t *at) {
     int32_t character;
     *at += (size_t)utf8proc_iterate((const uint8_t *)text.data + *at,

@@ -12,6 +12,7 @@ typedef struct rq_string {
 rq_string rq_string_of(const char *text);
 rq_string rq_string_slice(rq_string text, size_t start, size_t end);
 bool rq_string_equals(rq_string a, rq_string b);
+bool rq_string_starts_with(rq_string text, const char *prefix);
 
 /* Each returns the character on one side of `*at`, and moves `*at` over it. */
 int32_t rq_next_character(rq_string text, size_t *at);

@@ -1,52 +1,12 @@
 #include "runtime/text/vocabulary.h"
 
 #include <string.h>
-#include <utf8proc.h>
 
 #include "base/hash.h"
 #include "runtime/text/pairs.h"
 
 /* Bounds the table of ids by the size of the file. */
 enum { MAX_UNUSED_IDS = 1 << 16 };
-
-/* Printable Latin-1 spells itself. The other bytes take the characters from U+0100 on, in order. */
-static int32_t character_of(uint8_t byte) {
-    if (byte <= ' ')
-        return 0x100 + byte;
-    if (byte >= 0x7F && byte <= 0xA0)
-        return 0x121 + byte - 0x7F;
-    return byte == 0xAD ? 0x143 : byte;
-}
-
-/* -1 for a character that spells no byte. */
-static int32_t byte_of(int32_t character) {
-    if (character < 0x100)
-        return character_of((uint8_t)character) == character ? character : -1;
-    if (character < 0x121)
-        return character - 0x100;
-    if (character < 0x143)
-        return character - 0x121 + 0x7F;
-    return character == 0x143 ? 0xAD : -1;
-}
-
-rq_string rq_spell(rq_string bytes, char *buffer) {
-    char *end = buffer;
-    for (size_t i = 0; i < bytes.size; i++)
-        end += utf8proc_encode_char(character_of((uint8_t)bytes.data[i]), (uint8_t *)end);
-    return (rq_string){buffer, (size_t)(end - buffer)};
-}
-
-/* A spelling with any other character stands for itself. */
-static rq_string unspell(rq_string spelling, char *buffer) {
-    size_t size = 0;
-    for (size_t at = 0; at < spelling.size;) {
-        const int32_t byte = byte_of(rq_next_character(spelling, &at));
-        if (byte < 0)
-            return spelling;
-        buffer[size++] = (char)byte;
-    }
-    return (rq_string){buffer, size};
-}
 
 /* The spelling's slot, or the empty one where it belongs. */
 static const rq_token **slot_of(const rq_vocabulary *vocabulary, rq_string spelling) {
@@ -72,19 +32,23 @@ static bool insert(rq_vocabulary *vocabulary, size_t id, rq_string spelling, boo
     if (!copy)
         return false;
     token->spelling = (rq_string){memcpy(copy, spelling.data, spelling.size), spelling.size};
-    token->bytes = is_added ? token->spelling : unspell(token->spelling, copy + spelling.size + 1);
+    token->bytes =
+        is_added && vocabulary->alphabet == RQ_BYTE_LEVEL
+            ? token->spelling
+            : rq_unspell(vocabulary->alphabet, token->spelling, copy + spelling.size + 1);
     token->is_added = is_added;
     *slot = token;
     vocabulary->count++;
     return true;
 }
 
-bool rq_vocabulary_load(rq_vocabulary *vocabulary, const cJSON *vocab, size_t added,
-                        rq_arena *arena, rq_error *error) {
+bool rq_vocabulary_load(rq_vocabulary *vocabulary, const cJSON *vocab, rq_alphabet alphabet,
+                        size_t added, rq_arena *arena, rq_error *error) {
     if (!cJSON_IsObject(vocab) || !vocab->child)
         return rq_fail(error, "the model has no vocab");
     const size_t listed = (size_t)cJSON_GetArraySize(vocab), count = listed + added;
-    *vocabulary = (rq_vocabulary){.id_limit = count + MAX_UNUSED_IDS, .mask = rq_table_mask(count)};
+    *vocabulary = (rq_vocabulary){
+        .alphabet = alphabet, .id_limit = count + MAX_UNUSED_IDS, .mask = rq_table_mask(count)};
     vocabulary->tokens = rq_arena_alloc(arena, vocabulary->id_limit, sizeof(rq_token), error);
     vocabulary->slots = rq_arena_alloc(arena, vocabulary->mask + 1, sizeof(rq_token *), error);
     if (!vocabulary->tokens || !vocabulary->slots)

@@ -1,8 +1,7 @@
-/* The tokens, by id and by spelling. tokenizer.json spells each byte as one printable character. */
+/* The tokens, by id and by spelling. */
 #pragma once
 
-#include "base/json.h"
-#include "runtime/text/unicode.h"
+#include "runtime/text/spelling.h"
 
 typedef struct rq_token {
     rq_string spelling; /* NULL data for an id that is not in use */
@@ -11,6 +10,7 @@ typedef struct rq_token {
 } rq_token;
 
 typedef struct rq_vocabulary {
+    rq_alphabet alphabet;
     rq_token *tokens;
     size_t id_limit;
     size_t count; /* of the ids in use */
@@ -19,8 +19,8 @@ typedef struct rq_vocabulary {
 } rq_vocabulary;
 
 /* Reads the model's "vocab", and leaves room for `added` more tokens. */
-bool rq_vocabulary_load(rq_vocabulary *vocabulary, const cJSON *vocab, size_t added,
-                        rq_arena *arena, rq_error *error);
+bool rq_vocabulary_load(rq_vocabulary *vocabulary, const cJSON *vocab, rq_alphabet alphabet,
+                        size_t added, rq_arena *arena, rq_error *error);
 
 /* Gives `content` the next id unless it has one. The library does so whatever the file says. */
 bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_string content, int32_t *id, rq_arena *arena,
@@ -32,6 +32,3 @@ int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_string s
 
 /* NULL for an id that is not in use. */
 const rq_token *rq_vocabulary_token(const rq_vocabulary *vocabulary, int64_t id);
-
-/* `buffer` takes up to twice the bytes. */
-rq_string rq_spell(rq_string bytes, char *buffer);

@@ -1,6 +1,7 @@
 /* Shows runtime/text to the tests, as lines of JSON.
  *
  *   tokenize encode|encode-plain DIRECTORY FILE    the ids of each text; 0xFF ends a text
+ *   tokenize decode DIRECTORY ID...                their text, as it is
  *   tokenize vocabulary DIRECTORY COUNT            BOS and EOS, then [hex, special] from id -1 on
  *   tokenize chat DIRECTORY USER [SYSTEM]          the prompt */
 #include <stdio.h>
@@ -45,6 +46,17 @@ static bool print_vocabulary(const rq_tokenizer *tokenizer, long count) {
     return true;
 }
 
+static bool print_text(const rq_tokenizer *tokenizer, char **ids) {
+    for (char **word = ids; *word; word++) {
+        size_t size;
+        const int32_t id = (int32_t)strtol(*word, NULL, 10);
+        const char *bytes = word == ids ? rq_first_token_bytes(tokenizer, id, &size)
+                                        : rq_token_bytes(tokenizer, id, &size);
+        fwrite(bytes, 1, size, stdout);
+    }
+    return true;
+}
+
 static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, const char *user,
                          const char *system, rq_arena *arena, rq_error *error) {
     const char *prompt;
@@ -60,6 +72,8 @@ static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, c
 static bool run(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_error *error) {
     if (strcmp(argv[1], "chat") == 0)
         return print_prompt(tokenizer, argv[2], argv[3], argv[4], arena, error);
+    if (strcmp(argv[1], "decode") == 0)
+        return print_text(tokenizer, argv + 3);
     if (strcmp(argv[1], "vocabulary") == 0)
         return print_vocabulary(tokenizer, strtol(argv[3], NULL, 10));
     return print_ids(tokenizer, argv[3], strcmp(argv[1], "encode") == 0, arena, error);

@@ -115,6 +115,10 @@ def gguf_models(scratch):
     tiny_tokenizers.write_tokenizer(model, "qwen2", 270)
     tiny_gguf.write_from_hf(model, model / "model.gguf", "qwen2", "F16")
     yield model
+    model = write_speck(scratch / "pieces", "llama", vocab_size=280, rope_scaling=None)
+    tiny_tokenizers.write_tokenizer(model, "llama2", 280)
+    tiny_gguf.write_from_hf(model, model / "model.gguf", "default", "F16")
+    yield model
     blocks = {
         name: tiny_gguf.blocks_of(name, np.full((1, size), 17, np.uint8))
         for name, (_, values, size) in tiny_gguf.BLOCKS.items()

@@ -73,7 +73,8 @@ static void read_tensor(const rq_tensor *tensor, rq_error *error) {
 }
 
 static void use_tokenizer(const rq_side_source *sides, rq_arena *arena, rq_error *error) {
-    static const char text[] = "It's  12345 o'clock\r\n\n<|im_end|> e\xcc\x81\xf0\x9f\x99\x82 the ";
+    static const char text[] =
+        "It's  12345 o'clock\r\n\n<|im_end|><s> e\xcc\x81\xf0\x9f\x99\x82 the ";
     rq_tokenizer *tokenizer = rq_tokenizer_open(sides, error);
     if (!tokenizer)
         return;

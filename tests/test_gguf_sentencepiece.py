@@ -1,0 +1,129 @@
+"""SentencePiece in and out of GGUF, against sentencepiece itself, llama.cpp and `tokenizers`."""
+
+import io
+import json
+import random
+import shutil
+
+import gguf
+import pytest
+import sentencepiece
+from checkpoints import convert
+from programs import driver, execute, tool
+from tokenizers import Tokenizer
+
+from fixtures.portable_models import write_portable
+from fixtures.tiny_gguf import tokenizer_metadata, translate, write_gguf
+from fixtures.tiny_tokenizers import CORPUS, write_tokenizer
+
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-tokenize"), reason="needs llama-tokenize on PATH"
+)
+
+KEY = "tokenizer.ggml."
+PARTS = [*CORPUS.split(), *"etaoins" * 20, *(" " * count for count in range(12)), *" " * 150]
+TEXT = CORPUS + "".join(random.Random(1).choices(PARTS, k=5000)) + "𠮷"
+WITH_SPECIALS = TEXT + "</s><s>[INST] the</s> ferry"
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """With Llama 2's settings."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.splitlines()),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=500,
+        byte_fallback=True,
+        character_coverage=0.98,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_digits=True,
+        num_threads=1,
+        minloglevel=2,
+    )
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+@pytest.fixture
+def metadata(trained):
+    ids = range(len(trained))
+    return {
+        KEY + "model": "llama",
+        KEY + "tokens": [trained.id_to_piece(number) for number in ids],
+        KEY + "scores": [trained.get_score(number) for number in ids],
+        KEY + "token_type": [2, 3, 3] + [6 if trained.is_byte(n) else 1 for n in ids[3:]],
+    }
+
+
+def write_with(metadata, directory):
+    source = write_portable(directory / "source", "llama", vocab_size=len(metadata[KEY + "tokens"]))
+    tensors, settings, _ = translate(source)
+    return write_gguf(directory / "model.gguf", tensors, settings | metadata, "llama")
+
+
+def library_ids(directory, text):
+    return Tokenizer.from_file(str(directory / "tokenizer.json")).encode(text).ids
+
+
+def our_ids(path, text):
+    """Also checks that the library reads the tokenizer.json that we make in the same way."""
+    out = convert(path, path.with_suffix(".out"))
+    (path.parent / "text").write_bytes(text.encode())
+    ids = json.loads(driver("tokenize", "encode", out, path.parent / "text").stdout)
+    assert ids == library_ids(out, text)
+    return ids
+
+
+def llama_cpp_ids(path, text):
+    (path.parent / "text").write_bytes(text.encode())
+    options = ["-f", path.parent / "text", "--ids", "--no-escape", "--log-disable"]
+    return json.loads(execute(["llama-tokenize", "-m", path, *options], errors="replace").stdout)
+
+
+def test_ids_equal_sentencepieces(trained, metadata, tmp_path):
+    assert our_ids(write_with(metadata, tmp_path), TEXT) == trained.encode(TEXT, add_bos=True)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("prefix", [False, True])
+def test_ids_equal_llama_cpps_where_runs_of_spaces_tie(metadata, tmp_path, prefix):
+    tokens, scores = metadata[KEY + "tokens"], metadata[KEY + "scores"]
+    for run in ("▁" * count for count in (2, 4, 8, 5, 3, 6, 7)):
+        if run not in tokens:
+            tokens.append(run)
+            scores.append(0.0)
+            metadata[KEY + "token_type"].append(1)
+        scores[tokens.index(run)] = -1e9
+    path = write_with(metadata | {KEY + "add_space_prefix": prefix}, tmp_path)
+    assert our_ids(path, WITH_SPECIALS) == llama_cpp_ids(path, WITH_SPECIALS)
+
+
+def test_ids_stand_in_for_scores_that_are_all_alike(trained, metadata, tmp_path):
+    path = write_with(metadata | {KEY + "scores": [-1000.0] * len(trained)}, tmp_path)
+    assert our_ids(path, TEXT) == trained.encode(TEXT, add_bos=True)
+
+
+def test_bad_pieces_are_refused_with_the_cause(metadata, tmp_path):
+    path = write_with(metadata | {KEY + "scores": [0.0]}, tmp_path)
+    assert "scores differ in length" in tool("run", path, "-p", "Hi", code=3).stderr
+    metadata[KEY + "tokens"][-1] = "a" * 129
+    path = write_with(metadata, tmp_path)
+    assert "more than 128 bytes" in tool("run", path, "-p", "Hi", code=3).stderr
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "text"), [("llama2", WITH_SPECIALS), ("mistral", TEXT)], ids=["llama2", "mistral"]
+)
+def test_an_export_gives_the_same_ids(tmp_path, family, text):
+    source, path = write_portable(tmp_path / "source", "llama"), tmp_path / "model.gguf"
+    write_tokenizer(source, family)
+    warnings = tool("export", source, path, "--to", "gguf").stderr
+    assert ("adds a space" in warnings) == (family == "mistral")
+    assert llama_cpp_ids(path, text) == our_ids(path, text) == library_ids(source, text)
+    fields, expected = gguf.GGUFReader(path).fields, tokenizer_metadata(source, "default", 523)
+    for key in expected.keys() - {KEY + "scores"}:
+        assert fields[key].contents() == expected[key], key
