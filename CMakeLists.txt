@@ -14,7 +14,14 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+
+# The build tree is laid out like an installation, so plug-ins are found alike in both.
+set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Libraries and plug-ins, relative to the prefix")
+include(GNUInstallDirs)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/${CMAKE_INSTALL_BINDIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_property(SOURCE base/plugins.c PROPERTY COMPILE_DEFINITIONS RQ_BIN_TO_LIB="${bin_to_lib}")
 
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
@@ -57,9 +64,8 @@ list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
 
 include(verify/page/embed.cmake)
 add_library(requant STATIC ${sources})
-target_link_libraries(requant PUBLIC PkgConfig::LIBS OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
-# The CUDA plug-in calls the library of the program that loads it.
-target_link_options(requant INTERFACE LINKER:--export-dynamic)
+set(libraries PkgConfig::LIBS OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+target_link_libraries(requant PUBLIC ${libraries})
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND simd_sources)
   set(avx2_flags -mavx2 -mfma -mf16c)
@@ -72,9 +78,29 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND simd_sources)
     add_library(requant_${isa} OBJECT ${simd_sources})
     target_compile_options(requant_${isa} PRIVATE ${${isa}_flags})
     target_link_libraries(requant_${isa} PRIVATE PkgConfig::LIBS)
-    target_sources(requant PRIVATE $<TARGET_OBJECTS:requant_${isa}>)
+    list(APPEND simd_objects $<TARGET_OBJECTS:requant_${isa}>)
   endforeach()
 endif()
+target_sources(requant PRIVATE ${simd_objects})
+
+# The same objects as a shared library, which exports only the public interface.
+include(cmake/exports.cmake)
+set(exports ${CMAKE_BINARY_DIR}/generated/requant.map)
+write_export_list(${PROJECT_SOURCE_DIR}/include/requant.h ${exports})
+add_library(requant_shared SHARED $<TARGET_OBJECTS:requant> ${simd_objects})
+target_link_libraries(requant_shared PRIVATE ${libraries})
+target_link_options(requant_shared PRIVATE LINKER:--version-script=${exports})
+set_target_properties(requant_shared PROPERTIES OUTPUT_NAME requant LINK_DEPENDS ${exports}
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+install(TARGETS requant_shared)
+
+# A plug-in takes no symbol from what loads it, so it has its own copy of rq_fail.
+function(add_plugin name)
+  add_library(${name} MODULE ${ARGN} ${PROJECT_SOURCE_DIR}/base/error.c)
+  if(NOT REQUANT_SANITIZE)
+    target_link_options(${name} PRIVATE LINKER:--no-undefined)
+  endif()
+endfunction()
 
 # The tools: one main each, and what they share.
 set(tools inspect convert verify run export)
@@ -86,15 +112,16 @@ target_link_libraries(requant_cli PUBLIC requant)
 foreach(tool ${tools})
   add_executable(requant-${tool} tools/${tool}.c)
   target_link_libraries(requant-${tool} requant_cli)
+  install(TARGETS requant-${tool})
 endforeach()
 
 if(REQUANT_MPI)
   pkg_search_module(MPI IMPORTED_TARGET ompi-c mpich)
 endif()
 if(REQUANT_MPI AND MPI_FOUND)
-  add_library(requant-mpi MODULE tools/mpi/plugin.c)
-  target_link_libraries(requant-mpi PkgConfig::MPI)
-  set_target_properties(requant-mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
+  add_plugin(requant-mpi tools/mpi/plugin.c)
+  target_link_libraries(requant-mpi PRIVATE PkgConfig::MPI)
+  install(TARGETS requant-mpi DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
 add_subdirectory(runtime/cuda)

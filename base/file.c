@@ -149,13 +149,6 @@ char *rq_path_resolve(rq_arena *arena, const char *path, rq_error *error) {
     return rq_arena_printf(arena, error, "%s", resolved);
 }
 
-char *rq_path_of_plugin(rq_arena *arena, const char *name, rq_error *error) {
-    const char *path = rq_path_resolve(arena, "/proc/self/exe", error);
-    for (int level = 0; path && level < 2; level++)
-        path = rq_path_parent(arena, path, error);
-    return path ? rq_arena_printf(arena, error, "%s/lib/%s", path, name) : NULL;
-}
-
 const char *rq_path_name(const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? slash + 1 : path;

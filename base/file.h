@@ -47,8 +47,6 @@ char *rq_path_join(rq_arena *arena, const char *directory, const char *name, rq_
 char *rq_path_parent(rq_arena *arena, const char *path, rq_error *error);
 /* The absolute path with no links in it. */
 char *rq_path_resolve(rq_arena *arena, const char *path, rq_error *error);
-/* Where a plug-in would be: in the lib directory beside the program's own. */
-char *rq_path_of_plugin(rq_arena *arena, const char *name, rq_error *error);
 /* What follows the last slash. */
 const char *rq_path_name(const char *path);
 

@@ -3,9 +3,12 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "base/plugins.h"
 #include "runtime/plugin.h"
 
-/* REQUANT_CUDA_PLUGIN, or else the file in the lib directory beside the program's own. */
+#define ADDRESS(name) &rq_##name,
+const rq_library rq_this_library = {RQ_LENT_TO_PLUGIN(ADDRESS)};
+
 static const char *plugin_path(rq_arena *arena, rq_error *error) {
     const char *path = secure_getenv("REQUANT_CUDA_PLUGIN");
     if (path && *path)
@@ -28,7 +31,7 @@ static const rq_backend *load_plugin(const char *path, rq_error *error) {
         rq_fail(error, "%s belongs to another build of requant (%s; this is %s)", path,
                 plugin->version, rq_version());
     else
-        return plugin->find_backend(error);
+        return plugin->find_backend(&rq_this_library, error);
     return NULL;
 }
 

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
-#include "base/file.h"
+#include "base/plugins.h"
 
 /* Open MPI's launcher sets the first, and MPICH's the second. */
 static long launched_ranks(void) {

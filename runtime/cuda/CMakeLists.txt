@@ -44,8 +44,8 @@ if(REQUANT_WERROR)
 endif()
 target_link_libraries(requant_cuda PUBLIC requant CUDA::cudart_static CUDA::cublas)
 
-set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
 add_cuda_plugin(requant-cuda requant_cuda CUDA::cudart_static CUDA::cublas)
+install(TARGETS requant-cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})
 
 add_executable(requant-gpu-check ${gpu_check_sources})
 target_link_libraries(requant-gpu-check requant_cuda)

@@ -5,11 +5,6 @@
 #include <cstring>
 #include <new>
 
-extern "C" {
-#include "runtime/placement.h"
-#include "runtime/rope.h"
-}
-
 namespace rq {
 
 /* Up to this many tokens, reading the packed weights once for each beats dequantizing them. */
@@ -69,7 +64,7 @@ static bool tabulate_rope(rq_device &device, rq_error *error) {
         return false;
     auto *turns = static_cast<float *>(table.data);
     for (size_t position = 0; position < device.context; position++)
-        rq_rope_turns(device.architecture, position, turns + position * size);
+        library->rope_turns(device.architecture, position, turns + position * size);
     const bool ok = device.weights.send_floats(device.turns, turns, count, error);
     free(table.data);
     return ok;
@@ -82,14 +77,14 @@ static bool furnish(rq_device &device, rq_error *error) {
             std::clamp<size_t>(device.gpu.memory / 512, RQ_MAX_COLS, RQ_GPU_MAX_DEQUANTIZED);
         return device.gemm.open(device.gpu, device.memory, values * sizeof(bf16), error);
     }
-    const rq_gpu_buffers sizes = rq_gpu_buffers_for(device.architecture, device.context);
+    const rq_gpu_buffers sizes = library->gpu_buffers_for(device.architecture, device.context);
     return device.gemm.open(device.gpu, device.memory, sizes.dequantized, error) &&
            allocate_buffers(device, sizes, error) && tabulate_rope(device, error);
 }
 
 rq_device *open_device(const rq_architecture *architecture, size_t context,
                        const rq_observer *observer, rq_error *error) {
-    if (architecture && !rq_gpu_accepts(architecture, context, error))
+    if (architecture && !library->gpu_accepts(architecture, context, error))
         return nullptr;
     auto *device = new (std::nothrow) rq_device{};
     if (!device) {

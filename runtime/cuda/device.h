@@ -65,7 +65,7 @@ struct rq_device {
 namespace rq {
 
 /* NULL where this machine cannot run it. */
-const rq_backend *find_backend(rq_error *error);
+const rq_backend *find_backend(const rq_library *loader, rq_error *error);
 
 rq_device *open_device(const rq_architecture *architecture, size_t context,
                        const rq_observer *observer, rq_error *error);

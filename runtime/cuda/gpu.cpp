@@ -3,11 +3,9 @@
 #include <cstdlib>
 #include <cstring>
 
-extern "C" {
-#include "base/text.h"
-}
-
 namespace rq {
+
+const rq_library *library;
 
 bool succeeded(cudaError_t status, const char *action, rq_error *error) {
     return status == cudaSuccess || rq_fail(error, "CUDA cannot %s: %s (%s)", action,
@@ -76,12 +74,12 @@ bool free_memory(uint64_t *bytes, rq_error *error) {
 static void fail_room(size_t needed, bool on_host, const char *purpose, rq_error *error) {
     uint64_t available;
     if (on_host)
-        rq_fail(error, "CUDA cannot pin %s of host memory for %s", rq_size_label(needed).text,
+        rq_fail(error, "CUDA cannot pin %s of host memory for %s", library->size_label(needed).text,
                 purpose);
     else if (free_memory(&available, error))
         rq_fail(error, "too little GPU memory for %s: %s (%zu bytes) needed, %s (%zu bytes) free",
-                purpose, rq_size_label(needed).text, needed, rq_size_label(available).text,
-                size_t{available});
+                purpose, library->size_label(needed).text, needed,
+                library->size_label(available).text, size_t{available});
 }
 
 static void free_allocation(void *memory, bool on_host) {

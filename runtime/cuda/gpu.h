@@ -5,10 +5,13 @@
 
 extern "C" {
 #include "base/arith.h"
-#include "base/error.h"
+#include "runtime/plugin.h"
 }
 
 namespace rq {
+
+/* Set by find_backend. */
+extern const rq_library *library;
 
 /* Turns a status into "CUDA cannot <action>: <the reason>". */
 bool succeeded(cudaError_t status, const char *action, rq_error *error);

@@ -1,10 +1,6 @@
 /* The table of operations, and whether this machine can run it. */
 #include "runtime/cuda/device.h"
 
-extern "C" {
-#include "runtime/plugin.h"
-}
-
 namespace rq {
 
 template <bool on_host>
@@ -68,7 +64,8 @@ static bool has_usable_gpu(rq_error *error) {
                    card.name, card.major, card.minor);
 }
 
-const rq_backend *find_backend(rq_error *error) {
+const rq_backend *find_backend(const rq_library *loader, rq_error *error) {
+    library = loader;
     return has_usable_gpu(error) ? &backend : nullptr;
 }
 

@@ -11,11 +11,9 @@ if(REQUANT_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()
 
-# Links an object library of the back end into a plug-in that exports one symbol. It takes the
-# library's symbols from the program that loads it: codecs are told apart by their addresses, so
-# there must be only one copy.
+# Links an object library of the back end into a plug-in that exports one symbol.
 function(add_cuda_plugin name objects)
-  add_library(${name} MODULE $<TARGET_OBJECTS:${objects}>)
+  add_plugin(${name} $<TARGET_OBJECTS:${objects}>)
   target_link_libraries(${name} PRIVATE ${ARGN})
   target_link_options(${name} PRIVATE
     LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.map)

@@ -81,18 +81,19 @@ template <class Job> static bool with_channel(weight_store &store, rq_error *err
 static bool allocate_parts(matrix &weights, const rq_gpu_matrix &layout, size_t count,
                            gpu_arena &memory, const char *name, rq_error *error) {
     const rq_encoding encoding = layout.encoding;
-    weights.encoding = find_encoding(encoding.codec == &rq_plain ? rq_encoding_label(encoding).text
-                                                                 : encoding.codec->name);
+    weights.encoding =
+        find_encoding(encoding.codec == library->plain ? library->encoding_label(encoding).text
+                                                       : encoding.codec->name);
     if (weights.encoding < 0)
         return rq_fail(error, "%s: the CUDA back end lacks its kernel for %s", name,
-                       rq_encoding_label(encoding).text);
+                       library->encoding_label(encoding).text);
     if (encoding.codec->option_kind == rq_codec::RQ_GROUP_OPTION)
         weights.group_shift = __builtin_ctz(encoding.option);
     for (int p = 0; p < matrix::max_parts && layout.parts[p].rows; p++) {
         matrix::part &part = weights.parts[p];
         part.rows = int(layout.parts[p].rows);
         part.pitch = int(layout.parts[p].pitch);
-        part.row_shift = __builtin_ctzl(rq_part_of(encoding, p, weights.cols).rows_shared);
+        part.row_shift = __builtin_ctzl(library->part_of(encoding, p, weights.cols).rows_shared);
         if (!memory.allocate(&part.data, count * part.rows * part.pitch, name, error))
             return false;
     }
@@ -113,14 +114,14 @@ static bool send_band(void *context, const rq_window *window, const rq_band *sto
     if (upload.decodes) {
         if (!rq_scratch_reserve(&upload.decoded, band.rows * band.cols * sizeof(float), error))
             return false;
-        rq_decode(stored, static_cast<float *>(upload.decoded.data), rq_isa_best());
-        band.encoding = rq_plain_encoding(RQ_F32);
+        library->decode(stored, static_cast<float *>(upload.decoded.data), library->isa_best());
+        band.encoding = {library->plain, RQ_F32};
         band.parts[0] = upload.decoded.data;
     }
     for (int p = 0; p < matrix::max_parts && upload.weights.parts[p].data; p++) {
         const matrix::part &part = upload.weights.parts[p];
-        const size_t row_bytes = rq_part_of(band.encoding, p, band.cols).row_bytes;
-        const size_t rows = rq_band_part_bytes(&band, p) / row_bytes;
+        const size_t row_bytes = library->part_of(band.encoding, p, band.cols).row_bytes;
+        const size_t rows = library->band_part_bytes(&band, p) / row_bytes;
         const auto *from = static_cast<const uint8_t *>(band.parts[p]);
         uint8_t *to =
             part.data +
@@ -135,11 +136,11 @@ static bool send_band(void *context, const rq_window *window, const rq_band *sto
 
 static void warn_of_decoding(weight_store &store, const rq_observer *observer,
                              rq_encoding encoding) {
-    const rq_label label = rq_encoding_label(encoding);
+    const rq_label label = library->encoding_label(encoding);
     const std::lock_guard guard(store.lock);
     if (strcmp(store.warned_of, label.text) != 0)
-        rq_warn(observer, "the CUDA back end has no kernel for %s, so it decodes that to f32",
-                strcpy(store.warned_of, label.text));
+        library->warn(observer, "the CUDA back end has no kernel for %s, so it decodes that to f32",
+                      strcpy(store.warned_of, label.text));
 }
 
 const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
@@ -149,8 +150,8 @@ const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
     const size_t count = tensor.shape.rank == 3 ? tensor.shape.dims[0] : 1;
     if (count * rows > max_rows || cols > RQ_MAX_COLS) {
         rq_fail(error, "%s: %s is %s, and the CUDA back end takes at most [%zu, %d]",
-                rq_tensor_path(&tensor), tensor.name, rq_shape_label(&tensor.shape).text, max_rows,
-                RQ_MAX_COLS);
+                rq_tensor_path(&tensor), tensor.name, library->shape_label(&tensor.shape).text,
+                max_rows, RQ_MAX_COLS);
         return nullptr;
     }
     auto *weights = new (std::nothrow) rq_stack{};
@@ -163,7 +164,7 @@ const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
     weights->cols = int(cols);
     weights->on_host = on_host;
 
-    const rq_gpu_matrix layout = rq_gpu_matrix_for(tensor.encoding, rows, cols);
+    const rq_gpu_matrix layout = library->gpu_matrix_for(tensor.encoding, rows, cols);
     const bool decodes = !rq_encoding_equal(layout.encoding, tensor.encoding);
     if (decodes)
         warn_of_decoding(*this, observer, tensor.encoding);
@@ -171,7 +172,8 @@ const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
                                    tensor.name, error) &&
                     with_channel(*this, error, [&](channel &way) {
                         matrix_upload upload = {*weights, way, decodes, {}};
-                        const bool sent = rq_stream_tensor(&tensor, send_band, &upload, error);
+                        const bool sent =
+                            library->stream_tensor(&tensor, send_band, &upload, error);
                         free(upload.decoded.data);
                         return sent;
                     });
@@ -191,14 +193,14 @@ bool weight_store::send_floats(float *to, const float *values, size_t count, rq_
 }
 
 const float *weight_store::load_vector(const rq_tensor &tensor, rq_error *error) {
-    const size_t count = rq_shape_count(&tensor.shape);
-    auto *loaded =
-        static_cast<float *>(memory.allocate_bytes(rq_gpu_vector_bytes(count), tensor.name, error));
+    const size_t count = library->shape_count(&tensor.shape);
+    auto *loaded = static_cast<float *>(
+        memory.allocate_bytes(library->gpu_vector_bytes(count), tensor.name, error));
     rq_scratch values = {};
-    const bool ok =
-        loaded && rq_scratch_reserve(&values, count * sizeof(float), error) &&
-        rq_decode_tensor(&tensor, static_cast<float *>(values.data), rq_isa_best(), error) &&
-        send_floats(loaded, static_cast<float *>(values.data), count, error);
+    const bool ok = loaded && rq_scratch_reserve(&values, count * sizeof(float), error) &&
+                    library->decode_tensor(&tensor, static_cast<float *>(values.data),
+                                           library->isa_best(), error) &&
+                    send_floats(loaded, static_cast<float *>(values.data), count, error);
     free(values.data);
     return ok ? loaded : nullptr;
 }

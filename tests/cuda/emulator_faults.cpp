@@ -34,6 +34,7 @@ int main(int, char **argv) {
     float *values, on_host[threads];
     for (int i = 0; i < threads; i++)
         on_host[i] = float(i);
+    rq::library = &rq_this_library;
     bool ok = gpu.open(&error) && memory.allocate(&values, threads, "a test", &error);
     if (ok) {
         gpu.copy(values, on_host, sizeof on_host);

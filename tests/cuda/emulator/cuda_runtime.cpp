@@ -1,5 +1,6 @@
 #include "cuda_runtime.h"
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -10,7 +11,6 @@
 
 extern "C" {
 #include "base/arith.h"
-#include "base/observer.h"
 }
 
 struct emulated_graph {
@@ -334,7 +334,10 @@ cudaError_t cudaEventCreate(cudaEvent_t *event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    enqueue(stream, [=] { *event = rq_now(); });
+    enqueue(stream, [=] {
+        const auto now = std::chrono::steady_clock::now().time_since_epoch();
+        *event = std::chrono::duration<double>(now).count();
+    });
     return cudaSuccess;
 }
 

@@ -1,0 +1,10 @@
+# Writes a linker script that exports the functions that `header` declares, and nothing else.
+function(write_export_list header script)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+  file(READ ${header} text)
+  string(REGEX REPLACE "/\\*([^*]|\\*+[^*/])*\\*+/" "" text "${text}")
+  string(REGEX REPLACE "typedef[^;]*;" "" text "${text}")
+  string(REGEX MATCHALL "rq_[a-z0-9_]+\\(" functions "${text}")
+  string(REPLACE "(" "" functions "${functions}")
+  file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${functions}; local: *; };\n")
+endfunction()
