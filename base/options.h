@@ -11,6 +11,7 @@ typedef struct rq_option {
     const char *value; /* its name in the help; NULL for a flag */
     const char *help;
     char letter;
+    const char *choices; /* for a shell to offer, with spaces between them */
     bool *flag;
     const char **text;
     rq_names *texts; /* for an option that may be repeated */

@@ -11,12 +11,12 @@ enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
 rq_options rq_convert_job_options(rq_convert_job *job) {
     return (rq_options){{
         {"preset", "P", "mixed (the default), int8, int4, fp8 or unary",
-         .text = &job->recipe.preset},
+         .text = &job->recipe.preset, .choices = "mixed int8 int4 fp8 unary"},
         {"rule", "GLOB=ENCODING",
          "as in '*.mlp.*=int4:g32' or 'lm_head*=keep'; the last match wins",
          .texts = &job->recipe.rule_texts},
         {"method", "M", "search (the default) fits each scale; rtn takes it from the extremes",
-         .text = &job->recipe.method_name},
+         .text = &job->recipe.method_name, .choices = "search rtn"},
         {"calibrate", "TEXT", "round each layer so that its outputs on this text stay close",
          .text = &job->text_path},
         {"max-tokens", "N", "of that text (default 32768)", .count = &job->max_tokens, .min = 2},

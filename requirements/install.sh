@@ -15,7 +15,7 @@ packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson
 case $group in
 demo) ;;
 bench) packages+=(libcmocka-dev) ;;
-test) packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin) ;;
+test) packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin mandoc zsh fish) ;;
 fuzz) packages+=(libcmocka-dev clang libclang-rt-dev libomp-dev) ;;
 lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev libopenmpi-dev) ;;
 esac

@@ -5,6 +5,8 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "tools/help.h"
+
 void cli_note(cli *tool, const char *format, ...) {
     char note[2048];
     va_list arguments;
@@ -14,16 +16,6 @@ void cli_note(cli *tool, const char *format, ...) {
     cli_meter_clear(&tool->meter);
     if (!tool->quiet)
         cli_line(stderr, "%s", note);
-}
-
-static bool print_help(const cli_tool *definition, const rq_option *const *tables) {
-    printf("usage: %s %s [options]\n\n%s\n\n", definition->name, definition->operands,
-           definition->summary);
-    for (; *tables; tables++)
-        cli_print_options(*tables);
-    puts("\nExit codes: 0 done; 1 a check failed; 2 wrong usage; 3 bad input, or an I/O or device "
-         "error.");
-    return true;
 }
 
 /* The leader speaks for all, except that a rank gives its own reason for failing. */
@@ -40,15 +32,19 @@ static bool join_ranks(cli *tool, rq_error *error) {
 static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char **argv,
                           rq_error *error) {
     bool help = false, version = false;
+    const char *help_form = NULL;
     uint64_t threads = 0;
-    const rq_option device[] = {
-        {"device", "D", "auto (the default), cpu, cuda or reference", .text = &tool->device}, {0}};
+    const rq_option device[] = {{"device", "D", "auto (the default), cpu, cuda or reference",
+                                 .text = &tool->device, .choices = "auto cpu cuda reference"},
+                                {0}};
     const rq_option common[] = {
         {"json", NULL, "print the result as one JSON object", .flag = &tool->wants_json},
         {"threads", "N", "default: one for each processor", .count = &threads, .min = 1,
          .max = RQ_MAX_THREADS},
         {"quiet", NULL, "no progress or notes", 'q', .flag = &tool->quiet},
         {"help", NULL, "print this page", 'h', .flag = &help},
+        {"help-as", "FORM", "print it for man, or as completions for bash, zsh or fish",
+         .text = &help_form, .choices = "man bash zsh fish"},
         {"version", NULL, "print the version", .flag = &version},
         {0},
     };
@@ -57,9 +53,10 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
     rq_names operands = {0};
     if (!cli_parse(tables, argc, argv, &operands, &tool->arena, error))
         return false;
-    if (help) {
+    if (help || help_form) {
         tool->wants_json = false;
-        return print_help(definition, tables);
+        const cli_help page = {definition->name, definition->operands, definition->summary, tables};
+        return cli_print_help(&page, help_form ? help_form : "text", error);
     }
     if (version) {
         rq_json_add_string(&tool->json, tool->json.root, "version", rq_version());

@@ -16,7 +16,7 @@ static const rq_option options[] = {
     {"expert", "E", "only this expert of a stack", .count = &excerpt.expert, .max = 1e15},
     {"rows", "0,5,9-12", "only these rows; a range includes its end", .text = &excerpt.rows},
     {"tile", "ROW,COL", "only the 512 x 256 tile that starts here", .text = &excerpt.tile},
-    {"dtype", "T", "f32 (the default) or f16", .text = &excerpt.dtype},
+    {"dtype", "T", "f32 (the default) or f16", .text = &excerpt.dtype, .choices = "f32 f16"},
     {"out", "X.npy", "write the values for NumPy", .text = &excerpt.out},
     {"vram", "SIZE", "also show what would go on a GPU with this much memory", .size = &vram},
     {"context", "N", "for --vram; default: the model's limit, at most 8192", .count = &context,

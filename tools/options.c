@@ -1,6 +1,7 @@
 #include "tools/options.h"
 
 #include <getopt.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -62,13 +63,4 @@ bool cli_parse(const rq_option *const *tables, int argc, char **argv, rq_names *
     while (ok && optind < argc)
         ok = rq_names_add(operands, arena, argv[optind++], error);
     return ok;
-}
-
-void cli_print_options(const rq_option *table) {
-    for (const rq_option *option = table; option->name; option++) {
-        char usage[64];
-        snprintf(usage, sizeof usage, "--%s %s", option->name, option->value ? option->value : "");
-        printf(option->letter ? "  -%c, %-22s %s\n" : "   %c  %-22s %s\n",
-               option->letter ? option->letter : ' ', usage, option->help);
-    }
 }

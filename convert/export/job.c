@@ -6,9 +6,9 @@ rq_options rq_export_job_options(rq_export_job *job) {
     job->request.shard_bytes = 4ULL << 30;
     return (rq_options){{
         {"to", "TARGET", "hf, gguf, mlx, compressed-tensors, packed or tiles",
-         .text = &job->request.target},
+         .text = &job->request.target, .choices = "hf gguf mlx compressed-tensors packed tiles"},
         {"dtype", "TYPE", "f32, f16 or bf16, for the tensors that are written as floats",
-         .text = &job->request.dtype},
+         .text = &job->request.dtype, .choices = "f32 f16 bf16"},
         {"shard-size", "SIZE", "of each safetensors file (default 4GiB)",
          .size = &job->request.shard_bytes},
         {"force", NULL, "replace an earlier export at OUT", .flag = &job->request.force},

@@ -45,7 +45,7 @@ endif()
 target_link_libraries(requant_cuda PUBLIC requant CUDA::cudart_static CUDA::cublas)
 
 add_cuda_plugin(requant-cuda requant_cuda CUDA::cudart_static CUDA::cublas)
-install(TARGETS requant-cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS requant-cuda DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT cuda)
 
 add_executable(requant-gpu-check ${gpu_check_sources})
 target_link_libraries(requant-gpu-check requant_cuda)

@@ -1,0 +1,16 @@
+# Compiles `simd_sources` once for each of the processor's instruction sets, into `simd_objects`.
+macro(add_variant isa)
+  add_library(requant_${isa} OBJECT ${simd_sources})
+  target_compile_options(requant_${isa} PRIVATE ${ARGN})
+  target_link_libraries(requant_${isa} PRIVATE PkgConfig::LIBS)
+  list(APPEND simd_objects $<TARGET_OBJECTS:requant_${isa}>)
+endmacro()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_variant(avx2 ${avx2})
+  add_variant(avx512 ${avx512})
+  list(FILTER simd_sources INCLUDE REGEX "/runtime/cpu/simd/")
+  add_variant(vnni ${avx512} -mavx512vnni)
+endif()

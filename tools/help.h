@@ -1,0 +1,12 @@
+/* A tool explained from its option tables: as --help, as a manual page, and to three shells. */
+#pragma once
+
+#include "base/options.h"
+
+typedef struct cli_help {
+    const char *name, *operands, *summary;
+    const rq_option *const *tables; /* ends with NULL */
+} cli_help;
+
+/* `form` is "text", "man", "bash", "zsh" or "fish". */
+bool cli_print_help(const cli_help *help, const char *form, rq_error *error);
