@@ -32,7 +32,7 @@ static size_t next_piece(const char *text, const char *end, bool in_string, cons
             return strlen("Infinity");
         }
         if (has_word(text, end, "NaN")) {
-            *instead = "null";
+            *instead = " 0 "; /* until restore_numbers */
             return strlen("NaN");
         }
         return 1;
@@ -105,6 +105,30 @@ bool rq_json_check_limits(const char *text, size_t size, const char *path, rq_er
     return true;
 }
 
+/* Gives NaN its value or, if `verbatim`, each number its spelling too. The tree has its numbers in
+ * the order of the text, which `*text` moves through. False for lack of memory. */
+static bool restore_numbers(cJSON *item, const char **text, const char *end, bool verbatim) {
+    for (; item; item = item->next) {
+        if (!restore_numbers(item->child, text, end, verbatim))
+            return false;
+        if (!cJSON_IsNumber(item))
+            continue;
+        const char *start = *text;
+        while (start < end && !strchr("-0123456789IN", *start))
+            start = *start == '"' ? skip_string(start + 1, end) : start + 1;
+        for (*text = start; *text < end && !strchr(",]} \t\r\n", **text);)
+            ++*text;
+        if (start < end && *start == 'N')
+            item->valuedouble = NAN;
+        if (!verbatim)
+            continue;
+        item->type = cJSON_Raw;
+        if (!(item->valuestring = strndup(start, (size_t)(*text - start))))
+            return false;
+    }
+    return true;
+}
+
 cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *error) {
     if (memchr(text, 0, size)) {
         rq_fail(error, "%s: not valid JSON: it holds zero bytes, so it is damaged or not UTF-8",
@@ -134,31 +158,14 @@ cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *
         json = NULL;
     }
     free(plain);
+    if (memmem(text, size, "NaN", strlen("NaN")))
+        restore_numbers(json, &text, text + size, false);
     return json;
-}
-
-/* The tree has its numbers in the order of the text, which `*text` moves through. */
-static bool keep_spellings(cJSON *item, const char **text, const char *end) {
-    for (; item; item = item->next) {
-        if (!keep_spellings(item->child, text, end))
-            return false;
-        if (!cJSON_IsNumber(item))
-            continue;
-        const char *start = *text;
-        while (start < end && !strchr("-0123456789I", *start))
-            start = *start == '"' ? skip_string(start + 1, end) : start + 1;
-        for (*text = start; *text < end && !strchr(",]} \t\r\n", **text);)
-            ++*text;
-        item->type = cJSON_Raw;
-        if (!(item->valuestring = strndup(start, (size_t)(*text - start))))
-            return false;
-    }
-    return true;
 }
 
 cJSON *rq_json_parse_verbatim(const char *text, size_t size, const char *path, rq_error *error) {
     cJSON *json = rq_json_parse(text, size, path, error);
-    if (keep_spellings(json, &text, text + size))
+    if (restore_numbers(json, &text, text + size, true))
         return json;
     cJSON_Delete(json);
     rq_fail_memory(error);

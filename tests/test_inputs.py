@@ -146,6 +146,25 @@ def test_config_spellings(assert_as_clean, source, spelling):
     assert_as_clean(source)
 
 
+@pytest.mark.parametrize("key", ["rms_norm_eps", "rope_theta", "num_key_value_heads"])
+def test_nan_in_a_config_is_no_default(source, key):
+    update_json(source / "config.json", **{key: math.nan})
+    assert f"{key} must be" in tool("run", source, "--tokens", "1", code=3).stderr
+
+
+def test_nan_in_a_config_survives_export(source, tmp_path):
+    odd = {"NaN": ["NaN", 1.0, math.nan, None, -math.inf, {"x": math.nan}, 0]}
+    update_json(source / "config.json", odd=odd)
+    tool("export", source, tmp_path / "out", "--to", "hf")
+    assert repr(read_json(tmp_path / "out" / "config.json")["odd"]) == repr(odd)
+
+
+@pytest.mark.parametrize("text", ['{"x": -NaN}', '{"x": 1NaN}', '{"x": NaN.5}', "{NaN: 1}"])
+def test_nan_is_a_whole_value(refuse, source, text):
+    (source / "config.json").write_text(text)
+    refuse(source, "config.json", "not valid JSON")
+
+
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
 def test_json_as_other_editors_save_it(assert_as_clean, refuse, tmp_path, name):
     source = tmp_path / "sharded"
