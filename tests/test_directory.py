@@ -127,6 +127,16 @@ def test_manifest_that_disagrees_with_the_files_is_refused(converted, change, na
     assert tool("verify", converted, code=None).returncode in (1, 3)
 
 
+@pytest.mark.parametrize("rank", [4, 8])
+def test_codes_of_a_rank_past_a_stack_are_refused(source, tmp_path, rank):
+    """int4's scales have one axis more than their tensor, and no shape has more than eight."""
+    model = convert(source, tmp_path / "out", "--preset", "int4", "--compress")
+    manifest = decoder.load_manifest(model)
+    manifest["tensors"][UP]["shape"][:0] = [1] * (rank - 2)
+    write_json(model / "manifest.json", manifest)
+    assert "is impossible" in tool("inspect", model, code=3).stderr
+
+
 def test_tensor_dropped_from_the_manifest_is_noticed(converted):
     manifest = decoder.load_manifest(converted)
     del manifest["tensors"][UP]
