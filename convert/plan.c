@@ -2,8 +2,8 @@
 
 #include <limits.h>
 
-#include "formats/config.h"
 #include "formats/names.h"
+#include "formats/tied.h"
 #include "quant/carry.h"
 
 static const uint64_t max_file_bytes = 4ULL << 30;
@@ -36,17 +36,6 @@ static bool check_rules(const rq_plan *plan, const rq_tensor *repeat, const rq_o
             rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix of weights", text);
     }
     return true;
-}
-
-/* A tied head that only repeats the embedding, or NULL. */
-static bool find_repeat(const rq_checkpoint *source, const rq_tensor **repeat, rq_error *error) {
-    const rq_tensor *embedding = rq_checkpoint_find_logical(source, RQ_EMBEDDING_NAME);
-    const rq_tensor *head = rq_checkpoint_find_logical(source, RQ_HEAD_NAME);
-    bool identical = false;
-    const bool ok = !embedding || !head || !rq_config_ties_embeddings(source->config) ||
-                    rq_tensors_identical(embedding, head, &identical, error);
-    *repeat = identical ? head : NULL;
-    return ok;
 }
 
 static int by_layer(const void *left, const void *right) {
@@ -166,9 +155,11 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
     struct item *items = rq_arena_alloc(arena, source->tensor_count, sizeof *items, error);
     plan->tensors = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->tensors, error);
     plan->origins = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->origins, error);
-    const rq_tensor *repeat;
-    if (!items || !plan->tensors || !plan->origins || !find_repeat(source, &repeat, error) ||
-        !check_rules(plan, repeat, observer, error))
+    rq_second_head head;
+    if (!items || !plan->tensors || !plan->origins || !rq_find_second_head(source, &head, error))
+        return false;
+    const rq_tensor *repeat = head.repeats ? head.tensor : NULL; /* which is not stored again */
+    if (!check_rules(plan, repeat, observer, error))
         return false;
     plan->tensor_count = list_items(items, source, repeat);
     choose_encodings(plan, items, observer);

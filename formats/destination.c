@@ -22,9 +22,8 @@ static bool list_exported(rq_names *own, rq_arena *arena, const char *path, rq_e
     const cJSON *files = rq_json_get(record, RQ_EXPORT_KEY);
     bool ok = true;
     for (const cJSON *file = files ? files->child : NULL; ok && file; file = file->next) {
-        const char *text = cJSON_GetStringValue(file);
-        const char *name = rq_arena_printf(arena, error, "%s", text ? text : "");
-        ok = name && rq_names_add(own, arena, name, error);
+        const char *name = cJSON_GetStringValue(file);
+        ok = rq_names_add(own, arena, name ? name : "", error);
     }
     cJSON_Delete(record);
     return ok;

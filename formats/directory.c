@@ -36,16 +36,15 @@ bool rq_directory_locate(const char *path, rq_arena *arena, const char **directo
     return true;
 }
 
-static bool locate_parts(rq_tensor *tensor, const rq_safetensors *header, const rq_file *file,
-                         rq_error *error) {
+bool rq_locate_parts(rq_tensor *tensor, const rq_safetensors *header, const rq_file *file,
+                     rq_error *error) {
     for (int part = 0; part < rq_part_count(tensor->encoding); part++) {
         const rq_part layout = rq_part_of(tensor->encoding, part, 0);
         const rq_shape shape = rq_part_shape(tensor->encoding, part, &tensor->shape);
         const rq_entry *entry = rq_safetensors_find(header, tensor->name, layout.suffix);
         if (!entry || entry->dtype != layout.dtype || !rq_shape_equal(&entry->shape, &shape))
-            return rq_fail(error, "%s: the manifest disagrees: it expects %s%s as %s %s",
-                           file->path, tensor->name, layout.suffix, rq_dtype_name(layout.dtype),
-                           rq_shape_label(&shape).text);
+            return rq_fail(error, "the file should hold %s%s as %s %s", tensor->name, layout.suffix,
+                           rq_dtype_name(layout.dtype), rq_shape_label(&shape).text);
         tensor->parts[part] = (rq_extent){file, entry->offset};
     }
     return true;
@@ -88,7 +87,8 @@ static bool add_tensors(rq_checkpoint *checkpoint, const rq_listed_tensor *liste
                             .xxh3 = listed[i].xxh3};
         const bool found =
             cache ? rq_chunks_attach(&tensor, header, file, cache, &checkpoint->arena, error)
-                  : locate_parts(&tensor, header, file, error);
+                  : rq_locate_parts(&tensor, header, file, error) ||
+                        rq_fail_in(error, "%s: the manifest disagrees", file->path);
         if (!found || !rq_checkpoint_add(checkpoint, &tensor, error))
             return false;
         parts += (size_t)rq_part_count(tensor.encoding) * (cache ? 2 : 1);

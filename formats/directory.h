@@ -3,6 +3,7 @@
 
 #include "formats/checkpoint.h"
 #include "formats/manifest.h"
+#include "formats/safetensors.h"
 
 /* Sets `*directory` to the converted directory that `path` is, or is a part of; else to NULL. */
 bool rq_directory_locate(const char *path, rq_arena *arena, const char **directory,
@@ -21,3 +22,8 @@ bool rq_directory_read(rq_checkpoint *checkpoint, const char *directory, rq_erro
  * `manifest` must be sorted by file, and outlive the checkpoint. */
 bool rq_directory_read_listed(rq_checkpoint *checkpoint, const char *directory,
                               const rq_manifest *manifest, rq_error *error);
+
+/* Finds the parts of a tensor that has its name, shape and encoding. The caller puts the file's
+ * path before an error. */
+bool rq_locate_parts(rq_tensor *tensor, const rq_safetensors *header, const rq_file *file,
+                     rq_error *error);

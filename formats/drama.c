@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/config.h"
+#include "formats/directory.h"
 #include "formats/drama_layout.h"
 #include "formats/hf.h"
 #include "formats/names.h"
@@ -42,16 +43,8 @@ static bool join_parts(const struct reading *work, rq_tensor *tensor) {
         return rq_fail(work->error,
                        "%s: %s is quantized, but %s is no matrix of at most %d columns", path,
                        tensor->name, rq_shape_label(&tensor->shape).text, RQ_MAX_COLS);
-    for (int part = 0; part < rq_part_count(tensor->encoding); part++) {
-        const rq_part layout = rq_part_of(tensor->encoding, part, 0);
-        const rq_shape shape = rq_part_shape(tensor->encoding, part, &tensor->shape);
-        const rq_entry *entry = rq_safetensors_find(&work->header, tensor->name, layout.suffix);
-        if (!entry || entry->dtype != layout.dtype || !rq_shape_equal(&entry->shape, &shape))
-            return rq_fail(work->error, "%s: it should hold %s%s as %s %s", path, tensor->name,
-                           layout.suffix, rq_dtype_name(layout.dtype), rq_shape_label(&shape).text);
-        tensor->parts[part] = (rq_extent){work->file, entry->offset};
-    }
-    return true;
+    return rq_locate_parts(tensor, &work->header, work->file, work->error) ||
+           rq_fail_in(work->error, "%s", path);
 }
 
 /* Every file has the same names, so a stored name starts with its file's. */

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/arith.h"
+#include "formats/mistakes.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used as they are stored");
 
@@ -100,14 +101,6 @@ static int by_name(const void *a, const void *b) {
     return strcmp(((const rq_entry *)a)->name, ((const rq_entry *)b)->name);
 }
 
-static bool fail_truncated(const rq_file *file, const char *bound, uint64_t expected,
-                           rq_error *error) {
-    return rq_fail(error,
-                   "%s: truncated: it has %" PRIu64 " bytes, and should have %s%" PRIu64
-                   "; download or copy it again",
-                   file->path, file->size, bound, expected);
-}
-
 static bool check_coverage(rq_safetensors *header, const rq_file *file, uint64_t data_start,
                            rq_error *error) {
     qsort(header->entries, header->count, sizeof(rq_entry), by_offset);
@@ -119,8 +112,8 @@ static bool check_coverage(rq_safetensors *header, const rq_file *file, uint64_t
                            entry->offset < end ? "overlaps another tensor's" : "follows a gap");
         end += entry->bytes;
     }
-    if (end > file->size)
-        return fail_truncated(file, "", end, error);
+    if (!rq_require_bytes(file, end, true, error))
+        return rq_fail_in(error, "%s", file->path);
     if (end < file->size)
         return rq_fail(error, "%s: it has %" PRIu64 " bytes, but its tensors end at %" PRIu64,
                        file->path, file->size, end);
@@ -150,25 +143,12 @@ static bool parse_entries(rq_safetensors *header, const rq_file *file, uint64_t 
     return true;
 }
 
-const char *rq_mistaken_for(const char *start, const char *otherwise) {
-    if (rq_starts_with(start, "version https://git-lfs"))
-        return "a Git LFS pointer: the weights were not downloaded (git lfs pull)";
-    if (strcasestr(start, "<!doctype") || strcasestr(start, "<html") || strstr(start, "<?xml"))
-        return "a web page: the weights were not downloaded; check the address and your access";
-    if (rq_starts_with(start, "GGUF"))
-        return "a GGUF file, not safetensors; give the file itself as the source";
-    if (rq_starts_with(start, "PK\3\4") || rq_starts_with(start, "\x80\x02"))
-        return "pickle weights: load them in transformers and call save_pretrained, which writes "
-               "safetensors";
-    return otherwise;
-}
-
 static bool read_length(const rq_file *file, uint64_t *length, rq_error *error) {
     char start[64] = {0};
     if (!rq_file_read(file, 0, rq_min(file->size, sizeof start - 1), start, error))
         return false;
-    if (file->size <= LENGTH_BYTES)
-        return fail_truncated(file, "at least ", LENGTH_BYTES + sizeof "{}" - 1, error);
+    if (!rq_require_bytes(file, LENGTH_BYTES + strlen("{}"), false, error))
+        return rq_fail_in(error, "%s", file->path);
     memcpy(length, start, LENGTH_BYTES);
     if (start[LENGTH_BYTES] != '{')
         return rq_fail(error, "%s: %s", file->path,
@@ -176,9 +156,8 @@ static bool read_length(const rq_file *file, uint64_t *length, rq_error *error) 
     if (*length > RQ_MAX_HEADER_BYTES)
         return rq_fail(error, "%s: a header of %" PRIu64 " bytes is past the limit of %d",
                        file->path, *length, RQ_MAX_HEADER_BYTES);
-    if (*length > file->size - LENGTH_BYTES)
-        return fail_truncated(file, "at least ", LENGTH_BYTES + *length, error);
-    return true;
+    return rq_require_bytes(file, LENGTH_BYTES + *length, false, error) ||
+           rq_fail_in(error, "%s", file->path);
 }
 
 bool rq_safetensors_read(rq_safetensors *header, const rq_file *file, rq_error *error) {

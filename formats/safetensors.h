@@ -26,9 +26,6 @@ typedef struct rq_safetensors {
 bool rq_safetensors_read(rq_safetensors *header, const rq_file *file, rq_error *error);
 void rq_safetensors_free(rq_safetensors *header);
 
-/* Names what people have in place of weights, from a file's first bytes. */
-const char *rq_mistaken_for(const char *start, const char *otherwise);
-
 /* The entry named `name` followed by `suffix`, or NULL. */
 const rq_entry *rq_safetensors_find(const rq_safetensors *header, const char *name,
                                     const char *suffix);

@@ -73,18 +73,14 @@ static bool raise_largest(rq_tensor *tensor, rq_error *error) {
 
 static bool add_tensors(rq_checkpoint *checkpoint, const cJSON *json, const char *manifest,
                         rq_error *error) {
-    const cJSON *item;
     const rq_encoding unary = {&rq_unary, rq_unary.default_option};
-    cJSON_ArrayForEach(
-        item,
-        rq_json_get(json, "packed")) if (!add_tensor(checkpoint, item, unary, manifest, error) ||
-                                         !raise_largest(
-                                             &checkpoint->tensors[checkpoint->tensor_count - 1],
-                                             error)) return false;
-    cJSON_ArrayForEach(item,
-                       rq_json_get(json, "fp16")) if (!add_tensor(checkpoint, item,
-                                                                  rq_plain_encoding(RQ_F16),
-                                                                  manifest, error)) return false;
+    for (const cJSON *item = rq_json_get(json, "packed")->child; item; item = item->next)
+        if (!add_tensor(checkpoint, item, unary, manifest, error) ||
+            !raise_largest(&checkpoint->tensors[checkpoint->tensor_count - 1], error))
+            return false;
+    for (const cJSON *item = rq_json_get(json, "fp16")->child; item; item = item->next)
+        if (!add_tensor(checkpoint, item, rq_plain_encoding(RQ_F16), manifest, error))
+            return false;
     return rq_checkpoint_sort(checkpoint, error);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/parallel.h"
 #include "formats/names.h"
+#include "verify/trial.h"
 
 static const char *const choices[] = {"int4", "int4:g32", "int5", "int6", "int8", "bf16", "f16"};
 
@@ -39,20 +40,12 @@ struct rule {
     struct offer sum;
 };
 
-/* Σ (w − ŵ)² over Σ w², for these rows in an encoding. */
-static bool try_encoding(rq_encoding encoding, const float *values, size_t rows, size_t cols,
-                         double *noise, rq_arena *arena, rq_error *error) {
-    rq_band band = {encoding, 0, rows, cols, {0}};
-    void *memory = rq_arena_buffer(arena, 1, rq_band_bytes(&band), error);
-    float *decoded = rq_arena_buffer(arena, rows * cols, sizeof(float), error);
-    if (!memory || !decoded)
+/* Σ (w − ŵ)² over Σ w². */
+static bool try_encoding(const rq_trial_rows *sample, rq_encoding encoding, double *noise,
+                         rq_error *error) {
+    rq_stats stats;
+    if (!rq_trial_encode(sample, encoding, RQ_SEARCH, &stats, error))
         return false;
-    const rq_isa isa = rq_isa_best();
-    rq_stats stats = {0};
-    rq_band_place(&band, memory);
-    rq_encode(&band, values, RQ_SEARCH, isa);
-    rq_decode(&band, decoded, isa);
-    rq_measure(&stats, values, decoded, rows, cols, isa);
     *noise = stats.noise / stats.signal;
     return true;
 }
@@ -66,25 +59,20 @@ static bool make_offers(void *context, size_t index, rq_error *error) {
     /* Only tensors of the forward pass have a share, so a rule holds no name that a file chose. */
     if (!(entry->kl_share > 0) || !isfinite(entry->stats.noise))
         return true;
-    const size_t cols = rq_tensor_cols(original), all = rq_shape_count(&original->shape) / cols;
-    const size_t rows = rq_min(all, SAMPLED_ROWS);
     rq_arena arena = {0};
-    float *values = rq_arena_buffer(&arena, rows * cols, sizeof(float), error);
-    bool ok = values;
-    for (size_t row = 0; ok && row < rows; row++)
-        ok = rq_tensor_read(original, rq_share(all, row, rows), 1, values + row * cols, error);
+    rq_trial_rows sample;
+    bool ok = rq_trial_read(&sample, original, SAMPLED_ROWS, &arena, error);
 
     /* Calibration raises the weights' error to lower the outputs', so compare like with like. */
     double now = entry->stats.noise / entry->stats.signal, then;
     const rq_encoding current = entry->tensor->encoding;
     if (ok && current.codec != &rq_plain && rq_encoding_is_writable(current))
-        ok = try_encoding(current, values, rows, cols, &now, &arena, error);
+        ok = try_encoding(&sample, current, &now, error);
     const uint64_t held = rq_tensor_bytes(entry->tensor);
     const double kl = entry->kl_share * market->report->model->kl_mean.value;
     for (size_t i = 0; ok && i < CHOICES; i++) {
         const uint64_t bytes = rq_encoded_bytes(market->encodings[i], &original->shape);
-        if (bytes > held &&
-            (ok = try_encoding(market->encodings[i], values, rows, cols, &then, &arena, error)) &&
+        if (bytes > held && (ok = try_encoding(&sample, market->encodings[i], &then, error)) &&
             then < now)
             item->offers[i] = (struct offer){kl * (1 - then / now), bytes - held};
     }

@@ -8,8 +8,12 @@
 #include "convert/budget/sensitivity.h"
 #include "formats/names.h"
 #include "quant/carry.h"
+#include "verify/trial.h"
 
-enum { SAMPLED_ROWS = 64, GROUPS = 3, KEEP = 5 * GROUPS, OPTIONS };
+enum { SAMPLED_ROWS = 64 };
+
+/* A matrix's options are five integer encodings in three groups each, and then `keep`. */
+enum { GROUPS = 3, KEEP = 5 * GROUPS, OPTIONS };
 
 /* A matrix whose encoding is open. */
 struct item {
@@ -20,7 +24,7 @@ struct item {
     size_t choice;
 };
 
-struct shopping {
+struct choices {
     struct item *items;
     size_t count;
     rq_method method;
@@ -33,59 +37,49 @@ static rq_encoding encoding_of(const struct item *item, size_t option) {
 }
 
 static bool sample_noise(struct item *item, rq_method method, rq_arena *arena, rq_error *error) {
-    const size_t cols = rq_tensor_cols(item->tensor);
-    const size_t total = rq_shape_count(&item->tensor->shape) / cols,
-                 rows = rq_min(total, SAMPLED_ROWS);
-    uint64_t chosen[SAMPLED_ROWS];
-    for (size_t i = 0; i < rows; i++)
-        chosen[i] = rq_share(total, i, rows);
-    float *values = rq_arena_buffer(arena, 4 * rows, (cols + 32) * sizeof(float), error);
-    if (!values || !rq_tensor_gather(item->tensor, chosen, rows, values, error))
+    rq_trial_rows sample;
+    if (!rq_trial_read(&sample, item->tensor, SAMPLED_ROWS, arena, error))
         return false;
-    const rq_isa isa = rq_isa_best();
-    if (!isfinite(rq_peak(values, rows * cols, isa)))
+    if (!isfinite(rq_peak(sample.values, sample.rows * sample.cols, rq_isa_best())))
         return true; /* converting it will say where */
-    float *decoded = values + rows * cols;
     for (size_t option = 0; option < KEEP; option++) {
-        rq_band band = {encoding_of(item, option), 0, rows, cols, {0}};
-        rq_stats stats = {0};
-        rq_band_place(&band, decoded + rows * cols);
-        rq_encode(&band, values, method, isa);
-        rq_decode(&band, decoded, isa);
-        rq_measure(&stats, values, decoded, rows, cols, isa);
-        const bool exact = stats.noise == 0 || rq_carries(item->tensor->encoding, band.encoding);
+        const rq_encoding encoding = encoding_of(item, option);
+        rq_stats stats;
+        if (!rq_trial_encode(&sample, encoding, method, &stats, error))
+            return false;
+        const bool exact = stats.noise == 0 || rq_carries(item->tensor->encoding, encoding);
         item->noise[option] = exact ? 0 : fmin(stats.noise / stats.signal, 1);
-        if (rq_encoding_equal(band.encoding, RQ_PROBE_ENCODING))
+        if (rq_encoding_equal(encoding, RQ_PROBE_ENCODING))
             item->probe_noise = item->noise[option];
     }
     return true;
 }
 
 static bool sample_item(void *context, size_t index, rq_error *error) {
-    const struct shopping *shopping = context;
+    const struct choices *choices = context;
     rq_arena arena = {0};
-    const bool ok = sample_noise(&shopping->items[index], shopping->method, &arena, error);
+    const bool ok = sample_noise(&choices->items[index], choices->method, &arena, error);
     rq_arena_free(&arena);
     return ok;
 }
 
 /* What the text cannot measure keeps its prior, brought to the scale of what it can. */
-static bool weigh_items(const struct shopping *shopping, const rq_checkpoint *source,
+static bool weigh_items(const struct choices *choices, const rq_checkpoint *source,
                         const rq_corpus *corpus, const rq_observer *observer, rq_arena *arena,
                         rq_error *error) {
     size_t layers = 0;
     for (size_t i = 0; i < source->tensor_count; i++)
         layers = rq_max(layers, (size_t)(rq_layer_of(source->tensors[i].name, true) + 1));
-    rq_probe *probes = rq_arena_alloc(arena, shopping->count, sizeof *probes, error);
-    for (size_t i = 0; probes && i < shopping->count; i++)
-        probes[i] = (rq_probe){shopping->items[i].tensor, NAN};
+    rq_probe *probes = rq_arena_alloc(arena, choices->count, sizeof *probes, error);
+    for (size_t i = 0; probes && i < choices->count; i++)
+        probes[i] = (rq_probe){choices->items[i].tensor, NAN};
     if (!probes ||
-        (corpus && !rq_run_probes(probes, shopping->count, source, corpus, observer, error)))
+        (corpus && !rq_run_probes(probes, choices->count, source, corpus, observer, error)))
         return false;
 
     double measured = 0, guessed = 0;
-    for (size_t i = 0; i < shopping->count; i++) {
-        struct item *item = &shopping->items[i];
+    for (size_t i = 0; i < choices->count; i++) {
+        struct item *item = &choices->items[i];
         item->sensitivity = rq_prior_sensitivity(item->tensor, source, layers);
         probes[i].kl /= item->probe_noise;
         if (isnormal(probes[i].kl) && probes[i].kl > 0) {
@@ -93,17 +87,17 @@ static bool weigh_items(const struct shopping *shopping, const rq_checkpoint *so
             guessed += item->sensitivity;
         }
     }
-    for (size_t i = 0; measured && i < shopping->count; i++)
-        shopping->items[i].sensitivity = isnormal(probes[i].kl) && probes[i].kl > 0
-                                             ? probes[i].kl
-                                             : shopping->items[i].sensitivity * measured / guessed;
+    for (size_t i = 0; measured && i < choices->count; i++)
+        choices->items[i].sensitivity = isnormal(probes[i].kl) && probes[i].kl > 0
+                                            ? probes[i].kl
+                                            : choices->items[i].sensitivity * measured / guessed;
     return true;
 }
 
 /* Each item takes the option with the least error plus `price` for each byte. */
-static uint64_t choose_at(const struct shopping *shopping, double price) {
+static uint64_t choose_at(const struct choices *choices, double price) {
     uint64_t total = 0;
-    for (struct item *item = shopping->items; item < shopping->items + shopping->count; item++) {
+    for (struct item *item = choices->items; item < choices->items + choices->count; item++) {
         double least = INFINITY;
         for (size_t option = 0; option < OPTIONS; option++) {
             const double cost =
@@ -125,8 +119,8 @@ struct step {
 };
 
 /* Steps are numbered through the items' options. */
-static struct step step_at(const struct shopping *shopping, size_t index) {
-    struct item *item = &shopping->items[index / OPTIONS];
+static struct step step_at(const struct choices *choices, size_t index) {
+    struct item *item = &choices->items[index / OPTIONS];
     const size_t option = index % OPTIONS;
     return (struct step){item, option,
                          (double)item->bytes[option] - (double)item->bytes[item->choice],
@@ -139,10 +133,10 @@ static void take(struct step step, uint64_t *left) {
 }
 
 /* Takes the step that buys most for each byte, among those that fit. */
-static bool upgrade_one(const struct shopping *shopping, uint64_t *left) {
+static bool upgrade_one(const struct choices *choices, uint64_t *left) {
     struct step best = {.bytes = 1};
-    for (size_t i = 0; i < shopping->count * OPTIONS; i++) {
-        const struct step step = step_at(shopping, i);
+    for (size_t i = 0; i < choices->count * OPTIONS; i++) {
+        const struct step step = step_at(choices, i);
         if (step.bytes > 0 && step.bytes <= (double)*left &&
             step.gain / step.bytes > best.gain / best.bytes)
             best = step;
@@ -154,12 +148,12 @@ static bool upgrade_one(const struct shopping *shopping, uint64_t *left) {
 
 /* Pays for a step that is too large with a step down elsewhere, where the two together gain or
  * leave no more than `slack`. */
-static bool exchange_one(const struct shopping *shopping, uint64_t *left, uint64_t slack) {
+static bool exchange_one(const struct choices *choices, uint64_t *left, uint64_t slack) {
     struct step best_up = {.gain = -INFINITY}, best_down = {0};
-    for (size_t i = 0; i < shopping->count * OPTIONS; i++) {
-        const struct step up = step_at(shopping, i);
-        for (size_t j = 0; up.gain > 0 && j < shopping->count * OPTIONS; j++) {
-            const struct step down = step_at(shopping, j);
+    for (size_t i = 0; i < choices->count * OPTIONS; i++) {
+        const struct step up = step_at(choices, i);
+        for (size_t j = 0; up.gain > 0 && j < choices->count * OPTIONS; j++) {
+            const struct step down = step_at(choices, j);
             const double bytes = up.bytes + down.bytes, gain = up.gain + down.gain;
             if (down.item != up.item && bytes > 0 && bytes <= (double)*left &&
                 (gain > 0 || bytes >= (double)(*left - slack)) &&
@@ -177,15 +171,15 @@ static bool exchange_one(const struct shopping *shopping, uint64_t *left, uint64
 }
 
 /* Finds the lowest price of a byte that fits, and then spends what that leaves. */
-static void choose(const struct shopping *shopping, uint64_t budget) {
+static void choose(const struct choices *choices, uint64_t budget) {
     double cheap = 1e-40, dear = 1e20;
     for (int step = 0; step < 60; step++) {
         const double price = sqrt(cheap * dear);
-        *(choose_at(shopping, price) <= budget ? &dear : &cheap) = price;
+        *(choose_at(choices, price) <= budget ? &dear : &cheap) = price;
     }
-    uint64_t left = budget - choose_at(shopping, dear);
+    uint64_t left = budget - choose_at(choices, dear);
     const uint64_t slack = budget / 100;
-    while (upgrade_one(shopping, &left) || (left > slack && exchange_one(shopping, &left, slack)))
+    while (upgrade_one(choices, &left) || (left > slack && exchange_one(choices, &left, slack)))
         ;
 }
 
@@ -203,13 +197,13 @@ static int by_tensor(const void *left, const void *right) {
 }
 
 /* Returns the bytes of all the other tensors, and adds the items' fewest to `*smallest`. */
-static uint64_t list_items(struct shopping *shopping, const rq_plan *plan, uint64_t *smallest) {
+static uint64_t list_items(struct choices *choices, const rq_plan *plan, uint64_t *smallest) {
     uint64_t fixed = rq_plan_bytes(plan);
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const rq_tensor *tensor = plan->origins[i].tensor;
         if (!is_open(plan->recipe, tensor))
             continue;
-        struct item *item = &shopping->items[shopping->count++];
+        struct item *item = &choices->items[choices->count++];
         item->tensor = tensor;
         uint64_t fewest = UINT64_MAX;
         for (size_t option = 0; option < OPTIONS; option++) {
@@ -219,7 +213,7 @@ static uint64_t list_items(struct shopping *shopping, const rq_plan *plan, uint6
         *smallest += fewest;
         fixed -= rq_encoded_bytes(plan->tensors[i].encoding, &tensor->shape);
     }
-    qsort(shopping->items, shopping->count, sizeof(struct item), by_tensor);
+    qsort(choices->items, choices->count, sizeof(struct item), by_tensor);
     return fixed;
 }
 
@@ -227,26 +221,26 @@ bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t by
                      const rq_corpus *corpus, const rq_observer *observer, rq_arena *arena,
                      rq_error *error) {
     rq_plan plan;
-    struct shopping shopping = {
+    struct choices choices = {
         rq_arena_alloc(arena, source->tensor_count, sizeof(struct item), error), 0, recipe->method};
-    if (!shopping.items || !rq_plan_make(&plan, source, recipe, NULL, arena, error))
+    if (!choices.items || !rq_plan_make(&plan, source, recipe, NULL, arena, error))
         return false;
     const double parameters = (double)rq_plan_parameters(&plan);
     const uint64_t budget = bytes ? bytes : (uint64_t)(bits * parameters / 8);
     uint64_t smallest = 0, spent = 0;
-    const uint64_t fixed = list_items(&shopping, &plan, &smallest);
+    const uint64_t fixed = list_items(&choices, &plan, &smallest);
     if (budget < fixed + smallest)
         return rq_fail_usage(error,
                              "a budget of %" PRIu64 " bytes cannot be met: the smallest is %" PRIu64
                              " bytes, or %.2f bits a weight",
                              budget, fixed + smallest,
                              ceil(800 * (double)(fixed + smallest) / parameters) / 100);
-    if (!rq_parallel_for(shopping.count, sample_item, &shopping, error) ||
-        !weigh_items(&shopping, source, corpus, observer, arena, error))
+    if (!rq_parallel_for(choices.count, sample_item, &choices, error) ||
+        !weigh_items(&choices, source, corpus, observer, arena, error))
         return false;
-    choose(&shopping, budget - fixed);
+    choose(&choices, budget - fixed);
 
-    for (const struct item *item = shopping.items; item < shopping.items + shopping.count; item++) {
+    for (const struct item *item = choices.items; item < choices.items + choices.count; item++) {
         const rq_label label = rq_encoding_label(encoding_of(item, item->choice));
         if (!rq_recipe_pin(recipe, item->tensor, item->choice == KEEP ? "keep" : label.text, arena,
                            error))

@@ -5,6 +5,7 @@
 
 #include "convert/export/llama3.h"
 #include "formats/config.h"
+#include "formats/tied.h"
 
 static const char *const dtype_keys[] = {"dtype", "torch_dtype"};
 static const char *const dtype_names[] = {
@@ -36,7 +37,7 @@ const char *rq_config_clear(cJSON *object, const char *key) {
 }
 
 /* Transformers has given the dtype two names, and gives each tower its own. */
-static void make_true(rq_json_builder *json, cJSON *section, rq_dtype dtype) {
+static void update_section(rq_json_builder *json, cJSON *section, rq_dtype dtype) {
     rq_config_clear(section, "quantization");
     rq_config_clear(section, "quantization_config");
     for (size_t i = 0; i < RQ_COUNT(dtype_keys); i++)
@@ -51,23 +52,23 @@ bool rq_config_begin(rq_config_edit *edit, const rq_shipment *shipment, rq_dtype
     const rq_side_source sides = rq_checkpoint_sides(source);
     rq_side_file file = {.data = "{}", .size = 2};
     *edit = (rq_config_edit){0};
-    bool tied;
+    rq_second_head head;
     if ((source->config &&
          !rq_side_read(&sides, "config.json", RQ_MAX_JSON_BYTES, shipment->arena, &file, error)) ||
         !(file.data || rq_fail(error, "%s: it has gone", file.path)) ||
         !(edit->json.root = rq_json_parse_verbatim(file.data, file.size, file.path, error)) ||
-        !rq_head_is_tied(source, &tied, error))
+        !rq_find_second_head(source, &head, error))
         return false;
     cJSON *root = edit->language = edit->json.root;
-    make_true(&edit->json, root, dtype);
+    update_section(&edit->json, root, dtype);
     for (cJSON *section = root->child; section; section = section->next) {
         if (!cJSON_IsObject(section) || !rq_ends_with(section->string, "_config"))
             continue;
-        make_true(&edit->json, section, dtype);
+        update_section(&edit->json, section, dtype);
         if (strcmp(section->string, "text_config") == 0)
             edit->language = section;
     }
-    if (!tied && rq_config_ties_embeddings(source->config)) {
+    if (head.tensor && !head.repeats) {
         const char *key = "tie_word_embeddings";
         rq_json_add_bool(&edit->json, root, rq_config_clear(root, key), false);
         rq_json_add_bool(&edit->json, edit->language, rq_config_clear(edit->language, key), false);

@@ -1,9 +1,5 @@
 #include "convert/export/shards.h"
 
-#include <string.h>
-
-enum { ALIGNMENT = 64 };
-
 static uint64_t item_bytes(const rq_item *item) {
     uint64_t bytes = 0;
     for (int i = 0; i < item->piece_count; i++)
@@ -44,15 +40,14 @@ static bool ship_shard(rq_shipment *shipment, const char *name, const char *fram
     const char *text = rq_json_finish(&json, false, shipment->arena, error);
     if (!text)
         return false;
-    const uint64_t size = rq_round_up(sizeof size + strlen(text), ALIGNMENT);
-    const uint64_t length = size - sizeof size;
-    if (length > RQ_MAX_HEADER_BYTES)
-        return rq_fail(error, "%s: too many tensors for one header; lower --shard-size", name);
-    char *header = rq_arena_printf(shipment->arena, error, "%8s%-*s", "", (int)length, text);
-    rq_shipped_file *file = header ? rq_ship_file(shipment, name, header, size, error) : NULL;
+    const uint64_t size = rq_header_size(text);
+    const char *header = rq_header_bytes(text, size, name, shipment->arena, error);
+    if (!header)
+        return rq_fail_in(error, "at this --shard-size");
+    rq_shipped_file *file = rq_ship_file(shipment, name, header, size, error);
     if (!file)
         return false;
-    memcpy(header, &length, sizeof length);
+
     file->bytes += data_bytes;
     for (rq_item *item = first; item < end; item++)
         for (int i = 0; i < item->piece_count; i++) {

@@ -5,6 +5,7 @@
 #include "formats/config.h"
 #include "formats/gguf/conventions.h"
 #include "formats/names.h"
+#include "formats/tied.h"
 
 rq_item rq_item_of(const rq_shipment *shipment, const rq_tensor *tensor) {
     return (rq_item){*tensor, .outcome = &shipment->outcomes[tensor - shipment->source->tensors]};
@@ -128,23 +129,15 @@ bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error) {
 
 bool rq_skip_implied(const rq_shipment *shipment, rq_error *error) {
     const rq_checkpoint *source = shipment->source;
-    bool tied;
-    if (!rq_head_is_tied(source, &tied, error))
+    rq_second_head head;
+    if (!rq_find_second_head(source, &head, error))
         return false;
-    const bool repeated = tied && rq_checkpoint_find_logical(source, RQ_EMBEDDING_NAME);
     const rq_tensor *implied[] = {
-        repeated ? rq_checkpoint_find_logical(source, RQ_HEAD_NAME) : NULL,
+        head.repeats ? head.tensor : NULL,
         rq_checkpoint_find_logical(source, RQ_GGUF_DIVISORS),
     };
     for (size_t i = 0; i < RQ_COUNT(implied); i++)
         if (implied[i])
             rq_item_of(shipment, implied[i]).outcome->form = "implied";
     return true;
-}
-
-bool rq_head_is_tied(const rq_checkpoint *source, bool *tied, rq_error *error) {
-    const rq_tensor *embedding = rq_checkpoint_find_tied(source, RQ_EMBEDDING_NAME);
-    const rq_tensor *head = rq_checkpoint_find_tied(source, RQ_HEAD_NAME);
-    *tied = rq_config_ties_embeddings(source->config);
-    return !*tied || head == embedding || rq_tensors_identical(embedding, head, tied, error);
 }

@@ -100,6 +100,3 @@ bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error);
 /* Settles the outcomes of the tensors that the config will stand for: a head that repeats the
  * embedding, and a GGUF's rope divisors. */
 bool rq_skip_implied(const rq_shipment *shipment, rq_error *error);
-
-/* Whether the config ties the head to the embedding, and the source holds nothing else for it. */
-bool rq_head_is_tied(const rq_checkpoint *source, bool *tied, rq_error *error);

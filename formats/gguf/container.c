@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "formats/gguf/cursor.h"
-#include "formats/safetensors.h"
+#include "formats/mistakes.h"
 #include "quant/gguf/gguf.h"
 
 enum { MAX_VALUES = 1 << 16, MAX_TENSORS = 1 << 18, MAX_RANK = 4, Q2_0 = 42 };
@@ -155,7 +155,7 @@ static bool place_tensors(rq_gguf_header *header, uint64_t header_end, rq_error 
         end = offset + data_bytes(tensor);
         tensor->parts[0].offset += start;
     }
-    return !end || rq_gguf_require_bytes(&header->file, start + end, "", error);
+    return !end || rq_require_bytes(&header->file, start + end, true, error);
 }
 
 static bool read_header(rq_gguf_header *header, rq_arena *arena, rq_error *error) {

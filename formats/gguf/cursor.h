@@ -20,7 +20,3 @@ const char *rq_cursor_name(rq_cursor *cursor, rq_arena *arena, rq_error *error);
 
 /* Reads a key and its value. Messages leave the file's path to the caller. */
 bool rq_cursor_value(rq_cursor *cursor, rq_gguf_value *value, rq_arena *arena, rq_error *error);
-
-/* Refuses a file that ends before `needed`. */
-bool rq_gguf_require_bytes(const rq_file *file, uint64_t needed, const char *bound,
-                           rq_error *error);

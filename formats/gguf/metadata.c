@@ -4,25 +4,17 @@
 #include <string.h>
 
 #include "formats/gguf/cursor.h"
+#include "formats/mistakes.h"
 
 /* A string takes at least its length. */
 static const uint8_t item_bytes[RQ_GGUF_KIND_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8};
-
-bool rq_gguf_require_bytes(const rq_file *file, uint64_t needed, const char *bound,
-                           rq_error *error) {
-    return needed <= file->size ||
-           rq_fail(error,
-                   "truncated: it has %" PRIu64 " bytes, and should have %s%" PRIu64
-                   "; download or copy it again",
-                   file->size, bound, needed);
-}
 
 static bool skip(rq_cursor *cursor, uint64_t count, size_t size, rq_error *error) {
     if (count > RQ_GGUF_MAX_HEADER_BYTES || cursor->at + count * size > RQ_GGUF_MAX_HEADER_BYTES)
         return rq_fail(error, "damaged, or its header is past the limit of %s",
                        rq_size_label(RQ_GGUF_MAX_HEADER_BYTES).text);
     cursor->at += count * size;
-    return rq_gguf_require_bytes(cursor->file, cursor->at, "at least ", error);
+    return rq_require_bytes(cursor->file, cursor->at, false, error);
 }
 
 bool rq_cursor_take(rq_cursor *cursor, void *data, size_t size, rq_error *error) {

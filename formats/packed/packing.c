@@ -2,10 +2,11 @@
 
 #include "quant/affine.h"
 #include "quant/fp8.h"
+#include "quant/gguf/unpack.h"
+#include "quant/offset.h"
 
 /* Twice an E2M1 value is a whole number from −12 to 12, which makes it a signed code of 5 bits. */
 enum { FP4_BITS = 5, FP4_ZERO = 16 };
-static const int8_t fp4_doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 /* Where each of eight outputs lies in one of AWQ's words. */
 static const unsigned awq_shifts[8] = {0, 16, 4, 20, 8, 24, 12, 28};
@@ -133,15 +134,9 @@ static void unpack_row(const uint8_t *restrict stream, unsigned bits, size_t cou
         codes[k] = stream[k / 2] & 15;
         codes[k + 1] = stream[k / 2] >> 4;
     }
-    /* Eight fields are spread to eight bytes by halving them three times. */
-    const uint64_t fours = (1ULL << 4 * bits) - 1;
-    const uint64_t pairs = ((1ULL << 2 * bits) - 1) * 0x0000000100000001;
-    const uint64_t singles = ((1ULL << bits) - 1) * 0x0001000100010001;
     for (uint64_t word; k + 8 <= count; k += 8) {
         memcpy(&word, stream + k / 8 * bits, sizeof word);
-        word = (word & fours) | (word >> 4 * bits & fours) << 32;
-        word = (word & pairs) | (word >> 2 * bits & pairs) << 16;
-        word = (word & singles) | (word >> bits & singles) << 8;
+        word = rq_spread_codes(word, bits);
         memcpy(codes + k, &word, sizeof word);
     }
     for (; k < count; k++) {
@@ -170,7 +165,7 @@ static bool read_codes(struct job *job, uint8_t *codes) {
             codes[i] ^= 0x80;
     if (packing->code_type == RQ_F4)
         for (size_t i = 0; i < count; i++)
-            codes[i] = (uint8_t)(FP4_ZERO + fp4_doubled[codes[i]]);
+            codes[i] = (uint8_t)(FP4_ZERO + rq_doubled_e2m1[codes[i]]);
     return true;
 }
 
