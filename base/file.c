@@ -158,37 +158,6 @@ bool rq_is_plain_name(const char *name) {
     return *name && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
 }
 
-bool rq_names_add(rq_names *list, rq_arena *arena, const char *name, rq_error *error) {
-    const char **names = rq_arena_grow(arena, list->names, list->count, sizeof *names, error);
-    if (!names)
-        return false;
-    list->names = names;
-    names[list->count] = rq_arena_printf(arena, error, "%s", name);
-    if (!names[list->count])
-        return false;
-    list->count++;
-    return true;
-}
-
-static int compare_names(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
-void rq_names_sort(rq_names *list) {
-    if (!list->count)
-        return;
-    qsort(list->names, list->count, sizeof *list->names, compare_names);
-    size_t kept = 1;
-    for (size_t i = 1; i < list->count; i++)
-        if (strcmp(list->names[i], list->names[kept - 1]) != 0)
-            list->names[kept++] = list->names[i];
-    list->count = kept;
-}
-
-bool rq_names_contain(const rq_names *list, const char *name) {
-    return list->count && bsearch(&name, list->names, list->count, sizeof name, compare_names);
-}
-
 bool rq_list_directory(rq_names *list, rq_arena *arena, const char *path, rq_error *error) {
     *list = (rq_names){0};
     DIR *directory = opendir(path);

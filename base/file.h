@@ -3,7 +3,7 @@
 
 #include <sys/stat.h>
 
-#include "base/arena.h"
+#include "base/name_list.h"
 
 /* A regular file as it was when first seen. It holds no descriptor: each read opens the file
  * again, so any number of shards fit any limit on open files, and a change is noticed. */
@@ -52,17 +52,6 @@ const char *rq_path_name(const char *path);
 
 /* Whether a name that came from a file stays inside the directory that it is joined to. */
 bool rq_is_plain_name(const char *name);
-
-typedef struct rq_names {
-    const char **names;
-    size_t count;
-} rq_names;
-
-bool rq_names_add(rq_names *list, rq_arena *arena, const char *name, rq_error *error);
-/* Sorts by bytes and drops repeats. */
-void rq_names_sort(rq_names *list);
-/* In a sorted list. */
-bool rq_names_contain(const rq_names *list, const char *name);
 
 /* A directory's entries, sorted, without "." and "..". */
 bool rq_list_directory(rq_names *list, rq_arena *arena, const char *path, rq_error *error);

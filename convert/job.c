@@ -5,6 +5,7 @@
 #include "convert/budget/budget.h"
 #include "convert/recipe_file.h"
 #include "formats/destination.h"
+#include "formats/tensor_json.h"
 
 enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
 

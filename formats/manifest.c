@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "formats/safetensors.h"
+#include "formats/tensor_json.h"
 #include "formats/tiling.h"
 #include "quant/gguf/gguf.h"
 
@@ -190,11 +191,6 @@ rq_label rq_describe(rq_encoding encoding, const rq_shape *shape) {
     snprintf(label.text, sizeof label.text, "%.30s %.150s", rq_encoding_label(encoding).text,
              rq_shape_label(shape).text);
     return label;
-}
-
-void rq_stats_to_json(rq_json_builder *json, cJSON *parent, const rq_stats *stats) {
-    rq_json_add_number(json, parent, "sqnr_db", rq_sqnr_db(stats));
-    rq_json_add_number(json, parent, "max_abs_error", rq_max_abs_error(stats));
 }
 
 static void add_hash(rq_json_builder *json, cJSON *parent, const char *key, uint64_t hash) {

@@ -61,6 +61,3 @@ const rq_listed_tensor *rq_manifest_tensors_in(const rq_manifest *manifest, cons
 
 /* What a file's `__metadata__` says of a tensor: "int4:g64 [1536, 576]". */
 rq_label rq_describe(rq_encoding encoding, const rq_shape *shape);
-
-/* Adds `sqnr_db`, which is null where nothing was lost, and `max_abs_error`. */
-void rq_stats_to_json(rq_json_builder *json, cJSON *parent, const rq_stats *stats);

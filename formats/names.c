@@ -88,8 +88,7 @@ bool rq_is_routed_stack(const rq_tensor *tensor) {
     static const char *const stacks[] = {"*" RQ_EXPERTS "gate_proj.weight",
                                          "*" RQ_EXPERTS "up_proj.weight",
                                          "*" RQ_EXPERTS "down_proj.weight", NULL};
-    return tensor->shape.rank == 3 && rq_role_of(tensor) == RQ_EXPERT &&
-           rq_matches_any(tensor->name, stacks);
+    return rq_is_expert_stack(tensor) && rq_matches_any(tensor->name, stacks);
 }
 
 bool rq_may_be_infinite(const rq_tensor *tensor) {

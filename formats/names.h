@@ -7,6 +7,7 @@
 #define RQ_EMBEDDING_NAME "model.embed_tokens.weight"
 #define RQ_HEAD_NAME "lm_head.weight"
 #define RQ_PARTIAL_HEAD_NAME "lm_head_cand.weight" /* see rq_config_head_tokens */
+#define RQ_ROPE_DIVISORS_NAME "rope_freqs.weight"  /* Llama 3's rope scaling, as a GGUF has it */
 #define RQ_EXPERTS ".mlp.experts."
 
 /* Gives the language model the prefix "model.", whatever a multimodal wrapper calls it. */
@@ -27,7 +28,11 @@ typedef enum rq_role {
 
 rq_role rq_role_of(const rq_tensor *tensor);
 
-/* A layer's routed experts, as readers stack them. */
+static inline bool rq_is_expert_stack(const rq_tensor *tensor) {
+    return tensor->shape.rank == 3 && rq_role_of(tensor) == RQ_EXPERT;
+}
+
+/* One of the three stacks that readers make of a layer's routed experts, which is what runs. */
 bool rq_is_routed_stack(const rq_tensor *tensor);
 
 /* Masks and clamps may hold infinities; weights may not. */
@@ -36,8 +41,3 @@ bool rq_may_be_infinite(const rq_tensor *tensor);
 /* The number after "model.layers." or, with `any_prefix`, the name's first number that stands
  * between dots. -1 if there is none. */
 long rq_layer_of(const char *name, bool any_prefix);
-
-/* Undoes the 1 that some formats fold into Qwen3.5's norms. */
-static inline float rq_less_one(float value) {
-    return value - 1;
-}

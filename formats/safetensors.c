@@ -7,33 +7,11 @@
 
 #include "base/arith.h"
 #include "formats/mistakes.h"
+#include "formats/tensor_json.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used as they are stored");
 
 enum { LENGTH_BYTES = sizeof(uint64_t), HEADER_ALIGNMENT = 64 };
-static const uint64_t max_values = 1ULL << 48;
-
-bool rq_shape_from_json(const cJSON *json, rq_shape *shape, rq_error *error) {
-    if (!cJSON_IsArray(json))
-        return rq_fail(error, "it has no shape");
-    *shape = (rq_shape){0};
-    uint64_t values = 1;
-    for (const cJSON *item = json->child; item; item = item->next) {
-        if (shape->rank == RQ_MAX_RANK)
-            return rq_fail(error, "its rank is past the limit of %d", RQ_MAX_RANK);
-        uint64_t *dim = &shape->dims[shape->rank++];
-        if (!rq_json_uint(item, dim) || !rq_checked_mul(values, rq_max(*dim, 1), &values) ||
-            values > max_values)
-            return rq_fail(error, "its shape is impossible");
-    }
-    return true;
-}
-
-void rq_shape_to_json(rq_json_builder *json, cJSON *parent, const rq_shape *shape) {
-    cJSON *dims = rq_json_add_array(json, parent, "shape");
-    for (int axis = 0; axis < shape->rank; axis++)
-        rq_json_add_uint(json, dims, NULL, shape->dims[axis]);
-}
 
 void rq_entry_to_json(rq_json_builder *json, const rq_entry *entry, uint64_t data_offset) {
     cJSON *item = rq_json_add_object(json, json->root, entry->name);

@@ -30,9 +30,6 @@ void rq_safetensors_free(rq_safetensors *header);
 const rq_entry *rq_safetensors_find(const rq_safetensors *header, const char *name,
                                     const char *suffix);
 
-/* Refuses a shape whose size in bits, in any encoding, could overflow. */
-bool rq_shape_from_json(const cJSON *json, rq_shape *shape, rq_error *error);
-void rq_shape_to_json(rq_json_builder *json, cJSON *parent, const rq_shape *shape);
 /* Adds it to a header, at this offset from the start of the data. */
 void rq_entry_to_json(rq_json_builder *json, const rq_entry *entry, uint64_t data_offset);
 

@@ -7,6 +7,7 @@
 #include "formats/manifest.h"
 #include "formats/names.h"
 #include "formats/safetensors.h"
+#include "formats/tensor_json.h"
 #include "quant/codec.h"
 
 enum { ROW_MAXIMA = 3 }; /* the part */

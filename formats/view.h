@@ -19,7 +19,12 @@ bool rq_view_slice(rq_tensor *tensor, size_t first, size_t rows, rq_arena *arena
 bool rq_view_floats(rq_tensor *tensor, float (*change)(float), const uint32_t *order,
                     rq_arena *arena, rq_error *error);
 
-/* The same for columns that move in runs of `run`. Runs of whole GGUF blocks stay blocks. */
+/* A `change` that undoes the 1 that some formats fold into Qwen3.5's norms. */
+static inline float rq_less_one(float value) {
+    return value - 1;
+}
+
+/* Column k becomes column `order[k]`, in runs of `run`. Runs of whole GGUF blocks stay blocks. */
 bool rq_view_columns(rq_tensor *tensor, const uint32_t *order, size_t run, rq_arena *arena,
                      rq_error *error);
 

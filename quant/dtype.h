@@ -32,7 +32,9 @@ static inline bool rq_dtype_is_code(rq_dtype dtype) {
 
 enum { RQ_MAX_RANK = 8 };
 
-/* Readers refuse a shape whose product could overflow, so the functions here need no checks. */
+/* Readers refuse a shape with more values, so its size in bits cannot overflow in any encoding. */
+#define RQ_MAX_VALUES (1ULL << 48)
+
 typedef struct rq_shape {
     int rank;
     uint64_t dims[RQ_MAX_RANK];

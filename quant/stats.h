@@ -24,6 +24,10 @@ double rq_sqnr_db(const rq_stats *stats);
 /* Rounded to six digits, so that it prints briefly. NaN where the noise is not finite. */
 double rq_max_abs_error(const rq_stats *stats);
 
+/* For two residual streams, the sum over tokens of |stream − source|² / |source|². Each token
+ * counts alike, since a window's first can be hundreds of times as long as the rest. */
+double rq_relative_error(const float *source, const float *stream, size_t tokens, size_t hidden);
+
 /* The largest magnitude, or NaN if there is one. */
 float rq_peak(const float *values, size_t count, rq_isa isa);
 

@@ -1,5 +1,5 @@
-/* A back end is a table of coarse operations. model.c calls them in the order of the forward pass,
- * and each back end fuses what it likes inside one. */
+/* A back end is a table of coarse operations. forward.c calls them in order, and each back end
+ * fuses what it likes inside one. */
 #pragma once
 
 #include "base/observer.h"

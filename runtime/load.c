@@ -118,26 +118,3 @@ rq_encoding rq_loaded_encoding(const rq_tensor *tensor) {
         return tensor->encoding;
     return tensor->xxh3 ? rq_plain_encoding(RQ_F32) : rq_fitting_encoding(tensor->encoding);
 }
-
-static uint64_t loaded_bytes(const rq_tensor *tensor) {
-    return rq_encoded_bytes(rq_loaded_encoding(tensor), &tensor->shape);
-}
-
-void rq_budget_experts(rq_weights *weights, const rq_architecture *a, size_t context,
-                       uint64_t budget, const rq_observer *observer) {
-    uint64_t fixed =
-        2 * sizeof(uint16_t) * a->attention_layers * a->kv_heads * a->head_dim * context;
-    uint64_t routed = 0;
-    for (size_t i = 0; i < weights->slot_count; i++)
-        *(weights->slots[i].stack ? &routed : &fixed) += loaded_bytes(weights->slots[i].tensor);
-    if (!routed || fixed + routed <= budget)
-        return;
-    const size_t resident =
-        rq_max(rq_share(a->mixture.experts, budget - rq_min(fixed, budget), routed), 1);
-    for (size_t i = 0; i < weights->slot_count; i++)
-        weights->slots[i].resident = resident;
-    rq_warn(observer,
-            "%s of memory holds %zu of each layer's %zu experts; the others are read "
-            "when they are needed",
-            rq_size_label(budget).text, resident, a->mixture.experts);
-}

@@ -17,7 +17,3 @@ bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend
 
 /* A vector slot's values, in its form, in host memory. */
 bool rq_read_vector(const rq_slot *slot, float *values, rq_error *error);
-
-/* Lowers how many experts of each stack are resident, so that the CPU back end fits `budget`. */
-void rq_budget_experts(rq_weights *weights, const rq_architecture *architecture, size_t context,
-                       uint64_t budget, const rq_observer *observer);

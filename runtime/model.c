@@ -1,42 +1,15 @@
 #include "runtime/model.h"
 
-#include <math.h>
-
 #include "base/memory.h"
+#include "formats/names.h"
 #include "runtime/load.h"
 
 enum { DEFAULT_CONTEXT = 8192 };
 
-static void run_blocks(rq_device *device, const rq_model *model, size_t index, rq_blocks blocks) {
-    const rq_backend *backend = model->backend;
-    const rq_layer *layer = &model->weights.layers[index];
-    const rq_layer_kind kind = model->architecture.kinds[index];
-    if (blocks & RQ_FIRST_BLOCK && kind.delta) {
-        backend->delta(device, &layer->delta);
-    } else if (blocks & RQ_FIRST_BLOCK) {
-        backend->project(device, &layer->attention);
-        backend->attend(device, &layer->attention);
-    }
-    if (blocks & RQ_SECOND_BLOCK && kind.mixture)
-        backend->mixture(device, &layer->mixture);
-    else if (blocks & RQ_SECOND_BLOCK)
-        backend->feed_forward(device, &layer->feed_forward);
-}
-
-static void forward(rq_device *device, const void *context) {
-    const rq_model *model = context;
-    const rq_weights *weights = &model->weights;
-    model->backend->embed(device, weights->embedding);
-    for (size_t i = 0; i < model->architecture.layers; i++)
-        run_blocks(device, model, i, RQ_BOTH_BLOCKS);
-    model->backend->predict(device, weights->norm,
-                            weights->head ? weights->head : weights->embedding);
-}
-
 /* A GGUF has Llama 3's rope scaling as a tensor, which stays one when it is converted. */
 static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoint,
                                rq_error *error) {
-    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, "rope_freqs.weight");
+    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, RQ_ROPE_DIVISORS_NAME);
     const size_t pairs = a->head_dim / 2;
     float divisors[RQ_COUNT(a->rope_frequencies)];
     if (!tensor)
@@ -143,54 +116,6 @@ void rq_model_close(rq_model *model) {
     rq_arena_free(&model->arena);
 }
 
-bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count, size_t position,
-                      rq_error *error) {
-    if (position + count > model->context)
-        return rq_fail_usage(error, "%zu tokens do not fit a context of %zu", position + count,
-                             model->context);
-    for (size_t i = 0; i < count; i++)
-        if (tokens[i] < 0 || (size_t)tokens[i] >= model->architecture.vocabulary)
-            return rq_fail_usage(error, "token %d is outside the model's vocabulary of %zu",
-                                 tokens[i], model->architecture.vocabulary);
-    return true;
-}
-
-/* A partial head's results go to its tokens' places, and all other tokens get a logit of −∞. */
-static bool run_partial(rq_model *model, const rq_batch *batch, rq_error *error) {
-    const size_t candidates = model->architecture.candidates;
-    const size_t vocabulary = model->architecture.vocabulary;
-    const int32_t *tokens = model->weights.candidates;
-    rq_scratch logits = {0};
-    bool ok = !batch->logits ||
-              rq_scratch_reserve(&logits, batch->count * candidates * sizeof(float), error);
-    rq_batch partial = *batch;
-    partial.logits = logits.data;
-    ok = ok && model->backend->run(model->device, &partial, forward, model, error);
-    for (size_t t = 0; ok && batch->logits && t < batch->count; t++) {
-        for (size_t id = 0; id < vocabulary; id++)
-            batch->logits[t * vocabulary + id] = -INFINITY;
-        for (size_t i = 0; i < candidates; i++)
-            batch->logits[t * vocabulary + (size_t)tokens[i]] = partial.logits[t * candidates + i];
-    }
-    if (ok && batch->next && *batch->next >= 0)
-        *batch->next = tokens[*batch->next];
-    free(logits.data);
-    return ok;
-}
-
-bool rq_model_run(rq_model *model, const rq_batch *batch, rq_error *error) {
-    if (!rq_model_accepts(model, batch->tokens, batch->count, batch->position, error) ||
-        !(model->weights.candidates
-              ? run_partial(model, batch, error)
-              : model->backend->run(model->device, batch, forward, model, error)))
-        return false;
-    return !batch->next || *batch->next >= 0 ||
-           rq_fail(error,
-                   "%s: the logits at position %zu are not finite; requant-verify looks for the "
-                   "cause in the weights",
-                   model->checkpoint->path, batch->position + batch->count - 1);
-}
-
 bool rq_model_stream(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                      rq_error *error) {
     rq_architecture *a = &model->architecture;
@@ -208,29 +133,4 @@ bool rq_model_load_layer(rq_model *model, size_t layer, rq_error *error) {
     rq_arena_free(&model->loaded);
     return rq_load_slots(model->weights.slots + wanted->first_slot, wanted->slot_count,
                          model->backend, model->device, NULL, &model->loaded, error);
-}
-
-struct layer_pass {
-    const rq_model *model;
-    rq_blocks blocks;
-};
-
-static void forward_layer(rq_device *device, const void *context) {
-    const struct layer_pass *pass = context;
-    run_blocks(device, pass->model, pass->model->layer, pass->blocks);
-}
-
-bool rq_model_run_layer(rq_model *model, const rq_batch *batch, rq_blocks blocks, rq_error *error) {
-    const rq_architecture *a = &model->architecture;
-    rq_batch piece = *batch;
-    bool ok = true;
-    for (piece.position = 0; ok && piece.position < batch->count; piece.position += piece.count) {
-        piece.count = rq_min(batch->count - piece.position, model->backend->max_batch);
-        piece.stream = batch->stream + piece.position * a->hidden;
-        piece.routes = batch->routes ? batch->routes + piece.position * a->mixture.routes : NULL;
-        ok = rq_proceed(model->canceller, error) &&
-             model->backend->run(model->device, &piece, forward_layer,
-                                 &(struct layer_pass){model, blocks}, error);
-    }
-    return ok;
 }

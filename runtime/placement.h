@@ -1,5 +1,5 @@
-/* What goes on the GPU within a budget, and what stays in pinned host memory. It needs only the
- * headers of a checkpoint. */
+/* Fitting a model to a budget: what goes on the GPU and what stays in pinned host memory, or how
+ * many experts the CPU keeps. It needs only the headers of a checkpoint. */
 #pragma once
 
 #include "runtime/weights.h"
@@ -32,3 +32,7 @@ static inline bool rq_placement_fits(const rq_placement *placement) {
 
 /* Fails with the bytes needed and free, on the GPU or on the host. */
 bool rq_placement_check(const rq_placement *placement, rq_error *error);
+
+/* Lowers how many experts of each stack are resident, so that the CPU back end fits `budget`. */
+void rq_budget_experts(rq_weights *weights, const rq_architecture *architecture, size_t context,
+                       uint64_t budget, const rq_observer *observer);

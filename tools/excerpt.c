@@ -6,7 +6,7 @@
 
 #include "base/half.h"
 #include "formats/npy.h"
-#include "formats/safetensors.h"
+#include "formats/tensor_json.h"
 #include "tools/summary.h"
 
 enum { CHUNK_VALUES = 1 << 18 };

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "formats/manifest.h"
-#include "verify/tensors.h"
+#include "formats/names.h"
+#include "formats/tensor_json.h"
 
 static void add_checkpoint(rq_json_builder *json, const char *key,
                            const rq_checkpoint *checkpoint) {

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/parallel.h"
-#include "formats/gguf/conventions.h"
 #include "formats/names.h"
 #include "runtime/model.h"
 
@@ -110,7 +109,7 @@ static bool judge(struct job *job, rq_tensor_error *entry, const struct measurem
 /* Llama 3's rope scaling is a tensor in a GGUF, and part of the config elsewhere. One side may
  * lack that tensor if both arrive at the same frequencies. */
 static bool is_implied(const char *name, const rq_checkpoint *model, const rq_checkpoint *source) {
-    if (strcmp(name, RQ_GGUF_DIVISORS) != 0)
+    if (strcmp(name, RQ_ROPE_DIVISORS_NAME) != 0)
         return false;
     rq_error ignored;
     rq_model *a = rq_model_open(model, 0, &ignored), *b = rq_model_open(source, 0, &ignored);
@@ -143,7 +142,7 @@ static bool is_run(const rq_model *model, const rq_tensor *tensor) {
     for (size_t i = 0; i < model->weights.slot_count; i++)
         if (model->weights.slots[i].tensor == tensor)
             return true;
-    return strcmp(tensor->name, RQ_GGUF_DIVISORS) == 0;
+    return strcmp(tensor->name, RQ_ROPE_DIVISORS_NAME) == 0;
 }
 
 /* A tie stands in for one of the source's tensors only where the source has the two alike. */

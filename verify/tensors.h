@@ -2,17 +2,12 @@
 #pragma once
 
 #include "base/observer.h"
-#include "formats/names.h"
 #include "verify/report.h"
 
 /* A tensor that only one side has, another shape, and a value that is not finite are failures.
  * With a NULL source, only the last is looked for, and no errors are recorded. */
 bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
                        const rq_observer *observer, rq_error *error);
-
-static inline bool rq_is_expert_stack(const rq_tensor *tensor) {
-    return tensor->shape.rank == 3 && rq_role_of(tensor) == RQ_EXPERT;
-}
 
 /* Records a failure for each measured tensor that is below the limit, or has an expert that is. */
 bool rq_verify_min_sqnr(rq_report *report, double limit, rq_error *error);

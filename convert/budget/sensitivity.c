@@ -7,8 +7,8 @@
 #include "convert/calibration/draft.h"
 #include "formats/config.h"
 #include "formats/names.h"
+#include "quant/stats.h"
 #include "verify/heads.h"
-#include "verify/pair.h"
 
 /* Following each tensor's error to the end of the model would take too long. So a trial carries
  * the errors of a whole block, and its KL is shared out by what each did to the stream. So many

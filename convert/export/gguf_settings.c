@@ -4,6 +4,7 @@
 
 #include "convert/export/gguf.h"
 #include "formats/config.h"
+#include "formats/names.h"
 #include "formats/view.h"
 #include "runtime/rope.h"
 
@@ -83,7 +84,7 @@ static bool ship_divisors(rq_gguf_export *job, const rq_architecture *a, rq_erro
     made->outcome.source = shipment->source->tensors;
     rq_item item = {rq_tensor_in_memory(made->outcome.source, &made->band),
                     .outcome = &made->outcome};
-    item.tensor.name = RQ_GGUF_DIVISORS;
+    item.tensor.name = RQ_ROPE_DIVISORS_NAME;
     item.tensor.shape = (rq_shape){1, {pairs}};
     return rq_store_as(shipment, &item, made->band.encoding, error) &&
            rq_ship_item(shipment, &item, NULL, error);
@@ -126,7 +127,7 @@ static bool add_rope(rq_gguf_export *job, const rq_architecture *a, const cJSON 
     if (strcmp(type, "yarn") == 0)
         add_yarn(job, a, rope, factor);
     return strcmp(type, "llama3") != 0 ||
-           rq_checkpoint_find_logical(job->shipment->source, RQ_GGUF_DIVISORS) ||
+           rq_checkpoint_find_logical(job->shipment->source, RQ_ROPE_DIVISORS_NAME) ||
            ship_divisors(job, a, error);
 }
 

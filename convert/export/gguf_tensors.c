@@ -140,7 +140,8 @@ static bool ship(const rq_gguf_export *job, const rq_tensor *tensor, const char 
 
 bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
     const rq_weights *weights = &job->model->weights;
-    const rq_tensor *divisors = rq_checkpoint_find_logical(job->shipment->source, RQ_GGUF_DIVISORS);
+    const rq_tensor *divisors =
+        rq_checkpoint_find_logical(job->shipment->source, RQ_ROPE_DIVISORS_NAME);
     bool ok = rq_skip_implied(job->shipment, error);
     if (ok && divisors) {
         rq_item item = rq_item_of(job->shipment, divisors);

@@ -1,6 +1,6 @@
 #include "convert/export/job.h"
 
-#include "formats/manifest.h"
+#include "formats/tensor_json.h"
 
 rq_options rq_export_job_options(rq_export_job *job) {
     job->request.shard_bytes = 4ULL << 30;

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "formats/gguf/conventions.h"
+#include "formats/names.h"
 #include "runtime/model.h"
 #include "runtime/rope.h"
 
@@ -60,12 +60,12 @@ static bool add_settings(rq_config_edit *edit, const rq_architecture *a) {
 }
 
 bool rq_restore_llama3(rq_config_edit *edit, const rq_checkpoint *source, rq_error *error) {
-    if (!rq_checkpoint_find_logical(source, RQ_GGUF_DIVISORS))
+    if (!rq_checkpoint_find_logical(source, RQ_ROPE_DIVISORS_NAME))
         return true;
     rq_model *model = rq_model_open(source, 0, error);
-    const bool ok =
-        model && (add_settings(edit, &model->architecture) ||
-                  rq_fail(error, "%s: no rope_scaling gives its " RQ_GGUF_DIVISORS, source->path));
+    const bool ok = model && (add_settings(edit, &model->architecture) ||
+                              rq_fail(error, "%s: no rope_scaling gives its " RQ_ROPE_DIVISORS_NAME,
+                                      source->path));
     rq_model_close(model);
     return ok;
 }

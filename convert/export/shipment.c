@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "formats/config.h"
-#include "formats/gguf/conventions.h"
 #include "formats/names.h"
 #include "formats/tied.h"
 
@@ -98,10 +97,6 @@ bool rq_ship_floats(rq_shipment *shipment, rq_item *item, rq_dtype otherwise, rq
            rq_ship_item(shipment, item, NULL, error);
 }
 
-static int by_name(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 bool rq_check_names(const rq_shipment *shipment, rq_error *error) {
     const char **names =
         rq_arena_alloc(shipment->arena, shipment->item_count, RQ_MAX_PARTS * sizeof *names, error);
@@ -111,12 +106,9 @@ bool rq_check_names(const rq_shipment *shipment, rq_error *error) {
     for (size_t i = 0; i < shipment->item_count; i++)
         for (int j = 0; j < shipment->items[i].piece_count; j++)
             names[count++] = shipment->items[i].pieces[j].entry.name;
-    qsort((void *)names, count, sizeof *names, by_name);
-    for (size_t i = 1; i < count; i++)
-        if (strcmp(names[i - 1], names[i]) == 0)
-            return rq_fail(error, "%s: two of its tensors would be stored as %s",
-                           shipment->source->path, names[i]);
-    return true;
+    const char *repeat = rq_names_sort(&(rq_names){names, count});
+    return !repeat || rq_fail(error, "%s: two of its tensors would be stored as %s",
+                              shipment->source->path, repeat);
 }
 
 bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error) {
@@ -134,7 +126,7 @@ bool rq_skip_implied(const rq_shipment *shipment, rq_error *error) {
         return false;
     const rq_tensor *implied[] = {
         head.repeats ? head.tensor : NULL,
-        rq_checkpoint_find_logical(source, RQ_GGUF_DIVISORS),
+        rq_checkpoint_find_logical(source, RQ_ROPE_DIVISORS_NAME),
     };
     for (size_t i = 0; i < RQ_COUNT(implied); i++)
         if (implied[i])

@@ -5,6 +5,7 @@
 
 #include "convert/export/config.h"
 #include "formats/names.h"
+#include "formats/tensor_json.h"
 
 #define DATA_NAME "tiles.bin"
 

@@ -8,7 +8,6 @@
 #include "quant/gguf/gguf.h"
 
 enum { MAX_VALUES = 1 << 16, MAX_TENSORS = 1 << 18, MAX_RANK = 4, Q2_0 = 42 };
-static const uint64_t max_weights = 1ULL << 48;
 
 bool rq_gguf_has_magic(const char *path) {
     rq_error ignored;
@@ -72,7 +71,7 @@ static bool read_shape(rq_shape *shape, rq_cursor *cursor, rq_error *error) {
         uint64_t *dim = &shape->dims[rank];
         if (!rq_cursor_take(cursor, dim, sizeof *dim, error))
             return false;
-        if (!rq_checked_mul(weights, rq_max(*dim, 1), &weights) || weights > max_weights)
+        if (!rq_checked_mul(weights, rq_max(*dim, 1), &weights) || weights > RQ_MAX_VALUES)
             return rq_fail(error, "its shape is impossible");
     }
     return true;

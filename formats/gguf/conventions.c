@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "formats/names.h"
+#include "formats/view.h"
 
 enum { QWEN35 = RQ_GGUF_TILED | RQ_GGUF_PLUS_ONE | RQ_GGUF_NEGATED_EXP | RQ_GGUF_SQUEEZED };
 

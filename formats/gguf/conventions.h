@@ -50,9 +50,6 @@ bool rq_gguf_name_applies(const rq_gguf_name *name, const rq_gguf_family *family
 /* What follows the module's name, or NULL if this is not its weight, its bias or itself. */
 const char *rq_gguf_suffix(const char *rest, const char *module);
 
-/* Llama 3's rope scaling, which has no other name. */
-#define RQ_GGUF_DIVISORS "rope_freqs.weight"
-
 /* A setting: its key after "ARCHITECTURE.", and in config.json. Tables end with a row of zeros. */
 typedef struct rq_gguf_key {
     const char *gguf, *hf;
