@@ -41,6 +41,12 @@ void *rq_arena_buffer(rq_arena *arena, size_t count, size_t size, rq_error *erro
     return memory ? align_up(memory, CACHE_LINE) : NULL;
 }
 
+char *rq_arena_strdup(rq_arena *arena, const char *text, rq_error *error) {
+    const size_t size = strlen(text) + 1;
+    char *copy = rq_arena_alloc(arena, size, 1, error);
+    return copy ? memcpy(copy, text, size) : NULL;
+}
+
 char *rq_arena_printf(rq_arena *arena, rq_error *error, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

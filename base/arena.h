@@ -14,6 +14,7 @@ void *rq_arena_alloc(rq_arena *arena, size_t count, size_t size, rq_error *error
 /* The same for bulk data: aligned to a cache line, and touched only when it is first used. */
 void *rq_arena_buffer(rq_arena *arena, size_t count, size_t size, rq_error *error);
 
+char *rq_arena_strdup(rq_arena *arena, const char *text, rq_error *error);
 RQ_PRINTF(3) char *rq_arena_printf(rq_arena *arena, rq_error *error, const char *format, ...);
 
 /* Returns `items`, or a larger copy, with room for one more after the `count` that it holds.

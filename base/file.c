@@ -136,8 +136,8 @@ char *rq_path_join(rq_arena *arena, const char *directory, const char *name, rq_
 }
 
 char *rq_path_parent(rq_arena *arena, const char *path, rq_error *error) {
-    char *copy = rq_arena_printf(arena, error, "%s", path);
-    return copy ? rq_arena_printf(arena, error, "%s", dirname(copy)) : NULL;
+    char *copy = rq_arena_strdup(arena, path, error);
+    return copy ? rq_arena_strdup(arena, dirname(copy), error) : NULL;
 }
 
 char *rq_path_resolve(rq_arena *arena, const char *path, rq_error *error) {
@@ -146,7 +146,7 @@ char *rq_path_resolve(rq_arena *arena, const char *path, rq_error *error) {
         rq_fail_errno(error, path, "open");
         return NULL;
     }
-    return rq_arena_printf(arena, error, "%s", resolved);
+    return rq_arena_strdup(arena, resolved, error);
 }
 
 const char *rq_path_name(const char *path) {

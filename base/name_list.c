@@ -8,7 +8,7 @@ bool rq_names_add(rq_names *list, rq_arena *arena, const char *name, rq_error *e
     if (!names)
         return false;
     list->names = names;
-    names[list->count] = rq_arena_printf(arena, error, "%s", name);
+    names[list->count] = rq_arena_strdup(arena, name, error);
     if (!names[list->count])
         return false;
     list->count++;

@@ -110,7 +110,7 @@ static bool run(struct job *job, rq_error *error) {
     /* Damage in the source would otherwise come out under fresh hashes. */
     const bool ok =
         (leads || rq_staging_join(&job->staging, orders->journal, error)) &&
-        rq_team_require_intact(job->team, job->plan->source->path, job->observer, error) &&
+        rq_require_intact(job->team, job->plan->source->path, job->observer, error) &&
         rq_journal_open(&job->journal, job->plan, orders->journal, orders->directory, job->team,
                         job->observer, error) &&
         (!leads || prepare_directory(job, error)) &&

@@ -55,7 +55,7 @@ static bool check(const rq_plan *plan, const char *destination, const rq_observe
     bool same;
     if (!path || !compare_manifests(&manifest, plan, path, &same, arena, why, error))
         return false;
-    if (!same || !rq_require_intact(destination, observer, why))
+    if (!same || !rq_require_intact(NULL, destination, observer, why))
         return rq_proceed(observer, error);
 
     rq_plan adopted = *plan;

@@ -49,7 +49,7 @@ static uint64_t hash_choices(const rq_plan *plan, size_t first, size_t count, ui
     for (size_t i = first; i < first + count; i++) {
         const rq_listed_tensor *tensor = &plan->tensors[i];
         hash = rq_hash_text(hash + plan->origins[i].kept, tensor->name);
-        hash = rq_hash_text(hash, rq_describe(tensor->encoding, &tensor->shape).text);
+        hash = rq_hash_text(hash, rq_metadata_label(tensor->encoding, &tensor->shape).text);
         hash = rq_hash_text(hash, rq_encoding_label(plan->origins[i].tensor->encoding).text);
     }
     return hash;

@@ -6,6 +6,7 @@
 #include "formats/checkpoint.h"
 #include "formats/manifest.h"
 
+/* Where one of the plan's tensors comes from. */
 typedef struct rq_origin {
     const rq_tensor *tensor;
     bool kept;               /* no value may change */
@@ -26,9 +27,11 @@ typedef struct rq_planned_file {
 typedef struct rq_plan {
     const rq_checkpoint *source;
     const rq_recipe *recipe;
-    const struct rq_corpus *corpus; /* NULL, or the text to calibrate on: the caller sets it */
-    const struct rq_backend *gpu;   /* NULL, or what takes calibration's sums: the same */
-    rq_listed_tensor *tensors;      /* converting fills in their hashes and statistics */
+    /* To calibrate, the caller sets the text, and perhaps a GPU that takes the sums. */
+    const struct rq_corpus *corpus;
+    const struct rq_backend *gpu;
+
+    rq_listed_tensor *tensors; /* converting fills in their hashes and statistics */
     rq_origin *origins;
     size_t tensor_count;
     rq_planned_file *files;

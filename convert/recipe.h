@@ -6,7 +6,7 @@
 typedef struct rq_rule {
     const char *glob;
     bool literal;         /* a whole name, which is quick to match */
-    rq_encoding encoding; /* no codec stands for `keep` */
+    rq_encoding encoding; /* its codec is NULL for `keep` */
 } rq_rule;
 
 typedef struct rq_recipe {
@@ -32,7 +32,7 @@ bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor);
 /* Whether it matches, and its encoding can hold such a tensor. */
 bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor);
 
-/* No codec stands for `keep`. */
+/* The codec is NULL where the tensor is kept. */
 rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor, bool fp8_source);
 
 /* What `keep` gives: the tensor's own encoding if a directory can hold that. */

@@ -6,7 +6,7 @@
 static bool take_text(const char **text, const cJSON *item, rq_arena *arena, rq_error *error) {
     if (!cJSON_IsString(item))
         return rq_fail(error, "a preset, a method and each rule must be a string");
-    return (*text = rq_arena_printf(arena, error, "%s", item->valuestring));
+    return (*text = rq_arena_strdup(arena, item->valuestring, error));
 }
 
 static bool read_recipe(rq_recipe *saved, const cJSON *json, rq_arena *arena, rq_error *error) {

@@ -16,8 +16,7 @@
 /* Which of the two lists a directory's files. */
 const char *rq_destination_mark(const rq_names *listing);
 
-/* Succeeds if `path` is absent or empty or, with `force`, a model that we wrote and nothing else.
- */
+/* Succeeds if `path` is absent or empty or, with `force`, holds only a model that we wrote. */
 bool rq_destination_check(const char *path, bool force, rq_error *error);
 
 bool rq_destination_has_manifest(const char *path);

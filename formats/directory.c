@@ -16,8 +16,8 @@ bool rq_directory_locate(const char *path, rq_arena *arena, const char **directo
     const bool is_directory = rq_is_directory(path);
     if (!is_directory && !(rq_exists(path) && rq_matches_any(rq_path_name(path), own_files)))
         return true;
-    const char *candidate = is_directory ? rq_arena_printf(arena, error, "%s", path)
-                                         : rq_path_parent(arena, path, error);
+    const char *candidate =
+        is_directory ? rq_arena_strdup(arena, path, error) : rq_path_parent(arena, path, error);
     const char *manifest =
         candidate ? rq_path_join(arena, candidate, RQ_MANIFEST_NAME, error) : NULL;
     const char *globals = manifest ? rq_path_join(arena, candidate, RQ_GLOBALS_NAME, error) : NULL;
@@ -65,7 +65,7 @@ static bool check_metadata(const rq_listed_tensor *tensors, size_t count,
             bsearch(item->string, tensors, count, sizeof *tensors, name_against_tensor);
         if (!tensor)
             continue;
-        const rq_label expected = rq_describe(tensor->encoding, &tensor->shape);
+        const rq_label expected = rq_metadata_label(tensor->encoding, &tensor->shape);
         if (!cJSON_IsString(item) || strcmp(item->valuestring, expected.text) != 0)
             return rq_fail(error, "%s: the manifest disagrees: it calls %s %s", file->path,
                            tensor->name, expected.text);
@@ -100,8 +100,7 @@ static bool add_tensors(rq_checkpoint *checkpoint, const rq_listed_tensor *liste
     return check_metadata(listed, count, header, file, error);
 }
 
-/* A changed config or tokenizer would give wrong answers in silence, so these are hashed at once.
- */
+/* A changed config or tokenizer gives wrong answers in silence, so these are hashed at once. */
 static bool add_side_file(rq_checkpoint *checkpoint, const rq_listed_file *listed,
                           const rq_file *file, rq_error *error) {
     uint64_t hash;

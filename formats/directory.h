@@ -9,8 +9,7 @@
 bool rq_directory_locate(const char *path, rq_arena *arena, const char **directory,
                          rq_error *error);
 
-/* Fails, and sets `*name`, at a file that would change the model and has no hash in the manifest.
- */
+/* Fails, and sets `*name`, at a file that would change the model and is not in the manifest. */
 bool rq_directory_check_listing(const char *directory, const rq_manifest *manifest,
                                 const char **name, rq_arena *arena, rq_error *error);
 

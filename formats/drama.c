@@ -72,7 +72,7 @@ static bool add_entry(const struct reading *work, const rq_entry *entry) {
         }
         if (*stem_of(entry->name, encoding, 0, stem)) {
             tensor.encoding = encoding;
-            tensor.name = rq_arena_printf(&work->checkpoint->arena, work->error, "%s", stem);
+            tensor.name = rq_arena_strdup(&work->checkpoint->arena, stem, work->error);
             if (!tensor.name || !join_parts(work, &tensor))
                 return false;
         }

@@ -29,7 +29,7 @@ static bool add_entries(rq_checkpoint *checkpoint, const rq_safetensors *header,
     for (const rq_entry *entry = header->entries; entry < header->entries + header->count;
          entry++) {
         const rq_tensor tensor = {
-            .name = rq_arena_printf(&checkpoint->arena, error, "%s", entry->name),
+            .name = rq_arena_strdup(&checkpoint->arena, entry->name, error),
             .shape = entry->shape,
             .encoding = rq_plain_encoding(entry->dtype),
             .parts = {{file, entry->offset}},

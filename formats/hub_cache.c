@@ -62,7 +62,7 @@ static const char *choose_commit(const char *repository, const char *snapshots, 
 const char *rq_locate_source(const char *path, rq_arena *arena, rq_error *error) {
     const size_t owner = rq_exists(path) ? 0 : owner_length(path);
     if (!owner)
-        return rq_arena_printf(arena, error, "%s", path);
+        return rq_arena_strdup(arena, path, error);
     const char *root = cache_root(arena, error);
     const char *repository = root ? rq_arena_printf(arena, error, "%s/models--%.*s--%s", root,
                                                     (int)owner, path, path + owner + 1)

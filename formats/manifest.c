@@ -81,7 +81,7 @@ static bool parse_files(rq_manifest *manifest, rq_arena *arena, const cJSON *jso
         return false;
     for (const cJSON *item = json->child; item; item = item->next) {
         rq_listed_file *file = &manifest->files[manifest->file_count++];
-        if (!(file->name = rq_arena_printf(arena, error, "%s", item->string)))
+        if (!(file->name = rq_arena_strdup(arena, item->string, error)))
             return false;
         if (!rq_is_plain_name(file->name))
             return rq_fail(error, "the file '%s' is not inside the directory", file->name);
@@ -126,7 +126,7 @@ static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, 
         return false;
     if (tensor->encoding.codec != &rq_plain && !is_quantizable(&tensor->shape, tensor->encoding))
         return rq_fail(error, "%s is impossible",
-                       rq_describe(tensor->encoding, &tensor->shape).text);
+                       rq_metadata_label(tensor->encoding, &tensor->shape).text);
 
     const cJSON *hashes = rq_json_get(json, "xxh3");
     const int parts = rq_part_count(tensor->encoding);
@@ -146,7 +146,7 @@ static bool parse_tensors(rq_manifest *manifest, rq_arena *arena, const cJSON *j
         return false;
     for (const cJSON *item = json->child; item; item = item->next) {
         rq_listed_tensor *tensor = &manifest->tensors[manifest->tensor_count++];
-        tensor->name = rq_arena_printf(arena, error, "%s", item->string);
+        tensor->name = rq_arena_strdup(arena, item->string, error);
         if (!tensor->name || !parse_tensor(tensor, manifest, item, error))
             return rq_fail_in(error, "%.200s", item->string);
     }
@@ -164,7 +164,7 @@ bool rq_manifest_read(rq_manifest *manifest, rq_arena *arena, const char *path, 
     const bool ok = check_readable(manifest, json, error) &&
                     parse_files(manifest, arena, rq_json_get(json, "files"), error) &&
                     parse_tensors(manifest, arena, rq_json_get(json, "tensors"), error) &&
-                    (manifest->source_name = rq_arena_printf(arena, error, "%s", name ? name : ""));
+                    (manifest->source_name = rq_arena_strdup(arena, name ? name : "", error));
     cJSON_Delete(json);
     return ok || rq_fail_in(error, "%s", path);
 }
@@ -186,7 +186,7 @@ const rq_listed_tensor *rq_manifest_tensors_in(const rq_manifest *manifest, cons
     return run;
 }
 
-rq_label rq_describe(rq_encoding encoding, const rq_shape *shape) {
+rq_label rq_metadata_label(rq_encoding encoding, const rq_shape *shape) {
     rq_label label;
     snprintf(label.text, sizeof label.text, "%.30s %.150s", rq_encoding_label(encoding).text,
              rq_shape_label(shape).text);

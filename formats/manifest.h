@@ -23,7 +23,7 @@ typedef struct rq_listed_tensor {
     rq_shape shape;
     rq_encoding encoding;
     uint64_t xxh3[RQ_MAX_PARTS];
-    rq_stats stats; /* when read: only such that they print the same */
+    rq_stats stats; /* when read, only their ratio and the largest error are real */
 } rq_listed_tensor;
 
 typedef struct rq_manifest {
@@ -60,4 +60,4 @@ const rq_listed_tensor *rq_manifest_tensors_in(const rq_manifest *manifest, cons
                                                size_t *count);
 
 /* What a file's `__metadata__` says of a tensor: "int4:g64 [1536, 576]". */
-rq_label rq_describe(rq_encoding encoding, const rq_shape *shape);
+rq_label rq_metadata_label(rq_encoding encoding, const rq_shape *shape);

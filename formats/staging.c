@@ -82,7 +82,7 @@ static char *hidden_path(rq_staging *staging, const char *suffix, bool inside, r
 static bool choose_paths(rq_staging *staging, const char *given, rq_error *error) {
     rq_arena *arena = &staging->arena;
     char *destination = rq_exists(given) ? rq_path_resolve(arena, given, error)
-                                         : rq_arena_printf(arena, error, "%s", given);
+                                         : rq_arena_strdup(arena, given, error);
     if (!destination || !(staging->parent = rq_path_parent(arena, destination, error)))
         return false;
     while (strlen(destination) > 1 && rq_ends_with(destination, "/"))
@@ -185,7 +185,7 @@ static bool open_journal_lock(rq_staging *staging, const char *journal, int flag
     return staging->journal_lock >= 0 || rq_fail_errno(error, path, "open");
 }
 
-/* The lock ends up shared, so that helpers can take it too. Taking it whole first shows that
+/* The lock ends up shared, so that other ranks can take it too. Taking it whole first shows that
  * nobody else has it. */
 static bool claim_journal(rq_staging *staging, rq_error *error) {
     struct stat status;

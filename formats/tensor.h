@@ -24,11 +24,11 @@ struct rq_tensor {
     /* Set where the parts do not lie in a file as the encoding has them. */
     rq_reader *read;
     const void *state;
-    bool reads_any_cut; /* takes all the values as one matrix of any width */
+    bool reads_any_cut; /* the reader can serve all the values as one matrix of any width */
     uint64_t stored_bytes;
     const char *stored_as; /* "mlx:4:g64"; NULL unless it is quantized, and not as `encoding` */
 
-    size_t first_matrix; /* of rq_tensor_matrix */
+    size_t first_matrix; /* not 0 only in one matrix that rq_tensor_matrix took from a stack */
 };
 
 static inline size_t rq_tensor_cols(const rq_tensor *tensor) {

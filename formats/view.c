@@ -74,7 +74,7 @@ static bool read_floats(const void *state, size_t matrix, const rq_band *band, r
 
 static bool view_as_floats(rq_tensor *tensor, struct view settings, rq_arena *arena,
                            rq_error *error) {
-    const char *label = rq_arena_printf(arena, error, "%s", rq_tensor_label(tensor).text);
+    const char *label = rq_arena_strdup(arena, rq_tensor_label(tensor).text, error);
     if (!label || !wrap(tensor, settings, read_floats, arena, error))
         return false;
     set_encoding(tensor, rq_plain_encoding(RQ_F32), rq_tensor_is_quantized(tensor) ? label : NULL);

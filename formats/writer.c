@@ -85,7 +85,7 @@ static char *header_text(rq_writer *writer, size_t count, rq_error *error) {
     for (const rq_listed_tensor *tensor = writer->tensors; tensor < writer->tensors + count;
          tensor++)
         rq_json_add_string(&json, metadata, tensor->name,
-                           rq_describe(tensor->encoding, &tensor->shape).text);
+                           rq_metadata_label(tensor->encoding, &tensor->shape).text);
 
     uint64_t offset = 0;
     for (size_t i = 0; i < writer->part_count; i++) {
@@ -124,7 +124,7 @@ static bool start(rq_writer *writer, const char *path, size_t count, bool compre
             return false;
     writer->file_hash = rq_hash_begin(error);
     writer->read_back = rq_arena_buffer(&writer->arena, READ_BACK_BYTES, 1, error);
-    if (compress && !(writer->compressed_path = rq_arena_printf(&writer->arena, error, "%s", path)))
+    if (compress && !(writer->compressed_path = rq_arena_strdup(&writer->arena, path, error)))
         return false;
     path = rq_arena_printf(&writer->arena, error, "%s%s", path, compress ? ".draft" : "");
     return writer->file_hash && writer->read_back && path && create(writer, path, error) &&

@@ -1,6 +1,5 @@
 /* affine: the form in memory of other people's packed integers, whose readers unpack into it. A
- * weight is (code − zero) · scale + offset in f32, with a byte for each code. It is never stored.
- */
+ * weight is (code − zero) · scale + offset in f32, with a byte for each code. Never stored. */
 #pragma once
 
 #include "quant/codec.h"

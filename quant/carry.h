@@ -24,8 +24,8 @@ typedef struct rq_grid {
     float scale, lowest;
 } rq_grid;
 
-/* The values stay the same wherever f16 holds the scales and offsets, which only measuring tells.
- */
+/* Whether the grids fit. The values then stay the same wherever f16 holds the scales and offsets,
+ * which only measuring tells. */
 bool rq_carries(rq_encoding from, rq_encoding to);
 
 /* The smallest encoding that `from` carries to with no offset of its own making, or else f32. */

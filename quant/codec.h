@@ -1,4 +1,5 @@
-/* What an encoding's file provides. Only quant/ needs this header. */
+/* What an encoding's file provides. Outside quant/, only code that handles the codes or the grids
+ * themselves needs it; the rest goes through encoding.h and band.h. */
 #pragma once
 
 #include "base/arith.h"
@@ -8,8 +9,14 @@
 typedef struct rq_part_layout {
     const char *suffix;
     rq_dtype dtype;
-    enum { RQ_PER_WEIGHT, RQ_PER_GROUP, RQ_PER_ROW, RQ_PER_BLOCK, RQ_GGUF_BLOCKS } kind;
-    unsigned size; /* bits a weight; values a group; nothing; the side of a block; nothing */
+    enum {
+        RQ_PER_WEIGHT,  /* `size` bits for each weight */
+        RQ_PER_GROUP,   /* `size` values for each group of a row */
+        RQ_PER_ROW,     /* one value for each row */
+        RQ_PER_BLOCK,   /* one value for each `size` × `size` weights */
+        RQ_GGUF_BLOCKS, /* the blocks of the encoding's GGUF type */
+    } kind;
+    unsigned size;
 } rq_part_layout;
 
 /* Columns [begin, end) of one row of a band. A SIMD kernel gets a span from 0 to a multiple of

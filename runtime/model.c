@@ -69,8 +69,7 @@ static bool open_device(rq_model *model, const rq_backend *backend, const rq_obs
     return (model->device = backend->open(&model->architecture, model->context, observer, error));
 }
 
-/* The driver and cuBLAS allocate more as they go, so by default they are left some of what is free.
- */
+/* The driver and cuBLAS allocate as they go, so by default they are left some of what is free. */
 static bool place_on_gpu(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                          rq_error *error) {
     enum { MAX_HEADROOM = 512 << 20 };

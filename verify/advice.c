@@ -233,7 +233,7 @@ bool rq_advise(rq_report *report, rq_error *error) {
         return false;
     const struct basket basket = best_basket(&market);
     for (size_t i = 0; i < basket.count; i++) {
-        const char *rule = rq_arena_printf(&report->arena, error, "%s", basket.rules[i].text);
+        const char *rule = rq_arena_strdup(&report->arena, basket.rules[i].text, error);
         if (!rule)
             return false;
         found->advice[found->advice_count++] =

@@ -192,12 +192,8 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
     return check_files(&job, observer, error);
 }
 
-bool rq_require_intact(const char *path, const rq_observer *observer, rq_error *error) {
-    return rq_team_require_intact(NULL, path, observer, error);
-}
-
-bool rq_team_require_intact(const rq_team *team, const char *path, const rq_observer *observer,
-                            rq_error *error) {
+bool rq_require_intact(const rq_team *team, const char *path, const rq_observer *observer,
+                       rq_error *error) {
     rq_report report = {.team = team};
     bool ok = rq_verify_files(&report, path, observer, error);
     rq_report_sort(&report);

@@ -10,6 +10,5 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
                      rq_error *error);
 
 /* The same for a checkpoint that is an input: damage is then an error. */
-bool rq_require_intact(const char *path, const rq_observer *observer, rq_error *error);
-bool rq_team_require_intact(const rq_team *team, const char *path, const rq_observer *observer,
-                            rq_error *error);
+bool rq_require_intact(const rq_team *team, const char *path, const rq_observer *observer,
+                       rq_error *error);

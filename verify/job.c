@@ -58,9 +58,8 @@ static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error
         return true; /* damaged files are not parsed */
     if (!(job->model = rq_checkpoint_open(job->model_path, error)))
         return false;
-    if (job->source_path &&
-        !(rq_team_require_intact(report->team, job->source_path, observer, error) &&
-          (job->source = rq_checkpoint_open(job->source_path, error))))
+    if (job->source_path && !(rq_require_intact(report->team, job->source_path, observer, error) &&
+                              (job->source = rq_checkpoint_open(job->source_path, error))))
         return false;
     if ((job->source || !report->file_count) &&
         !rq_verify_tensors(report, job->model, job->source, observer, error))

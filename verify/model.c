@@ -104,10 +104,10 @@ static bool measure(rq_pair *pair, const rq_text_check *check, rq_text *text, rq
         .layers = rq_arena_alloc(&report->arena, layers, sizeof(rq_layer_error), error),
         .layer_count = layers,
     };
-    rq_outcomes outcomes;
+    rq_scored_positions scored;
     return report->model->layers && open_devices(pair, longest, check->backend, error) &&
-           rq_run_passes(pair, &text->corpus, &outcomes, arena, error) &&
-           rq_score(report, &outcomes, text, error) && rq_advise(report, error);
+           rq_run_passes(pair, &text->corpus, &scored, arena, error) &&
+           rq_score(report, &scored, text, error) && rq_advise(report, error);
 }
 
 bool rq_verify_model(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,

@@ -10,7 +10,7 @@ enum { ROUND_TOKENS = 16384 };
 struct passes {
     const rq_pair *pair;
     rq_model_error *found;
-    rq_outcomes *outcomes;
+    rq_scored_positions *scored;
     rq_progress progress;
 
     /* Of a round. */
@@ -66,7 +66,7 @@ static bool predict(struct passes *passes, rq_error *error) {
     const rq_pair *pair = passes->pair;
     const rq_corpus *corpus = &passes->corpus;
     const size_t hidden = pair->source->architecture.hidden;
-    rq_outcomes *outcomes = passes->outcomes;
+    rq_scored_positions *scored = passes->scored;
     float *const streams[] = {passes->source.stream, passes->model.stream};
     size_t count = 0;
     for (size_t t = 0; t + 1 < corpus->tokens.count; t++) {
@@ -74,14 +74,14 @@ static bool predict(struct passes *passes, rq_error *error) {
             continue;
         for (size_t i = 0; i < RQ_COUNT(streams); i++)
             memmove(streams[i] + count * hidden, streams[i] + t * hidden, hidden * sizeof(float));
-        outcomes->indices[outcomes->count + count] = passes->start + t;
+        scored->indices[scored->count + count] = passes->start + t;
         passes->targets[count++] = corpus->tokens.ids[t + 1];
     }
     const rq_ending endings[] = {
-        {pair->source, pair->source->backend, streams[0], outcomes->source + outcomes->count, NULL},
-        {pair->model, pair->model->backend, streams[1], outcomes->model + outcomes->count, NULL},
+        {pair->source, pair->source->backend, streams[0], scored->source + scored->count, NULL},
+        {pair->model, pair->model->backend, streams[1], scored->model + scored->count, NULL},
     };
-    outcomes->count += count;
+    scored->count += count;
     if (!rq_compare_heads(endings, RQ_COUNT(endings), passes->targets, count, NULL, error))
         return false;
     return rq_progress_add(&passes->progress, rq_tensor_bytes(pair->source->weights.head_tensor),
@@ -115,12 +115,12 @@ static bool allocate_batch(rq_batch *batch, const rq_architecture *a, size_t tok
                                                                   sizeof(rq_route), error)));
 }
 
-bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_outcomes *outcomes,
+bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_scored_positions *scored,
                    rq_arena *arena, rq_error *error) {
     const rq_architecture *a = &pair->source->architecture;
     const size_t tokens = corpus->tokens.count;
     const size_t round = rq_min(rq_round_up(ROUND_TOKENS, corpus->window), tokens);
-    *outcomes = (rq_outcomes){
+    *scored = (rq_scored_positions){
         .indices = rq_arena_alloc(arena, tokens, sizeof(size_t), error),
         .source = rq_arena_alloc(arena, tokens, sizeof(rq_prediction), error),
         .model = rq_arena_alloc(arena, tokens, sizeof(rq_prediction), error),
@@ -128,11 +128,11 @@ bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_outcomes *ou
     struct passes passes = {
         pair,
         pair->report->model,
-        outcomes,
+        scored,
         .corpus = {{corpus->tokens.ids, round}, .window = corpus->window},
         .targets = rq_arena_alloc(arena, round, sizeof(int32_t), error),
     };
-    if (!outcomes->indices || !outcomes->source || !outcomes->model || !passes.targets ||
+    if (!scored->indices || !scored->source || !scored->model || !passes.targets ||
         !allocate_batch(&passes.source, a, round, arena, error) ||
         !allocate_batch(&passes.model, a, round, arena, error) ||
         !(passes.probe = rq_probe_open(pair, &passes.corpus, arena, error)))

@@ -18,7 +18,7 @@ bool rq_report_failure(rq_report *report, rq_failure failure, rq_error *error, c
     {
         rq_failure *failures = rq_arena_grow(&report->arena, report->failures,
                                              report->failure_count, sizeof failure, error);
-        failure.message = rq_arena_printf(&report->arena, error, "%s", message);
+        failure.message = rq_arena_strdup(&report->arena, message, error);
         ok = failures && failure.message;
         if (ok) {
             failures[report->failure_count++] = failure;

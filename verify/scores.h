@@ -6,4 +6,5 @@
 
 /* Fills in the figures, the histogram and the worst positions of `report->model`. Standard errors
  * take the positions as independent. */
-bool rq_score(rq_report *report, const rq_outcomes *outcomes, const rq_text *text, rq_error *error);
+bool rq_score(rq_report *report, const rq_scored_positions *scored, const rq_text *text,
+              rq_error *error);

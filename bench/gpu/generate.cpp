@@ -98,7 +98,7 @@ rq_tensor generated_checkpoint::store_any_codes(size_t rows, size_t cols, rq_enc
 }
 
 void generated_checkpoint::add(const std::string &name, rq_tensor tensor) {
-    tensor.name = rq_arena_printf(&checkpoint.arena, &run.error, "%s", name.c_str());
+    tensor.name = rq_arena_strdup(&checkpoint.arena, name.c_str(), &run.error);
     run.require(tensor.name && rq_checkpoint_add(&checkpoint, &tensor, &run.error));
 }
 

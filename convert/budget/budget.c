@@ -70,11 +70,11 @@ static bool weigh_items(const struct choices *choices, const rq_checkpoint *sour
     size_t layers = 0;
     for (size_t i = 0; i < source->tensor_count; i++)
         layers = rq_max(layers, (size_t)(rq_layer_of(source->tensors[i].name, true) + 1));
-    rq_probe *probes = rq_arena_alloc(arena, choices->count, sizeof *probes, error);
+    rq_sensitivity *probes = rq_arena_alloc(arena, choices->count, sizeof *probes, error);
     for (size_t i = 0; probes && i < choices->count; i++)
-        probes[i] = (rq_probe){choices->items[i].tensor, NAN};
-    if (!probes ||
-        (corpus && !rq_run_probes(probes, choices->count, source, corpus, observer, error)))
+        probes[i] = (rq_sensitivity){choices->items[i].tensor, NAN};
+    if (!probes || (corpus && !rq_measure_sensitivities(probes, choices->count, source, corpus,
+                                                        observer, error)))
         return false;
 
     double measured = 0, guessed = 0;

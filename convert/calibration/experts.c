@@ -14,7 +14,7 @@ struct share {
     const rq_route *routes;
     const uint32_t *order;
     size_t count, per_token, hidden;
-    rq_summer gpu;
+    rq_gpu_sums gpu;
 };
 
 static float *decoded(const rq_draft *draft, size_t matrix, rq_arena *arena, rq_error *error) {
@@ -141,7 +141,7 @@ static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
 }
 
 bool rq_calibrate_mixture(const rq_mixture_drafts *drafts, const rq_architecture *a,
-                          const float *inputs, size_t count, rq_summer gpu,
+                          const float *inputs, size_t count, rq_gpu_sums gpu,
                           const rq_observer *observer, rq_error *error) {
     const struct share all = {inputs, .count = count, .per_token = a->mixture.routes,
                               .hidden = a->hidden, .gpu = gpu};

@@ -14,7 +14,7 @@ struct rq_calibrator {
     const rq_corpus *corpus;
     const rq_observer *observer;
     rq_model *models[MODELS];
-    rq_summer gpu;
+    rq_gpu_sums gpu;
     size_t *planned;        /* by the source's tensor: its place in the plan */
     rq_draft *drafts;       /* by slot */
     float *exact, *rounded; /* the source's residual stream, and the quantized model's */

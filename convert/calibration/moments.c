@@ -8,7 +8,7 @@
 void spotrf_(const char *triangle, const int *size, float *matrix, const int *stride, int *failed);
 
 static bool begin_on_gpu(rq_moments *moments, rq_error *error) {
-    const rq_summer gpu = moments->gpu;
+    const rq_gpu_sums gpu = moments->gpu;
     gpu.backend->unload(gpu.device);
     return (moments->gpu_gram =
                 gpu.backend->begin_sums(gpu.device, moments->size * moments->size, error)) &&
@@ -18,7 +18,7 @@ static bool begin_on_gpu(rq_moments *moments, rq_error *error) {
 
 static void add_on_gpu(const rq_moments *moments, const float *inputs, const float *errors,
                        size_t count) {
-    const rq_summer gpu = moments->gpu;
+    const rq_gpu_sums gpu = moments->gpu;
     const size_t size = moments->size;
     gpu.backend->add_products(gpu.device, moments->gpu_gram, inputs, size, inputs, size, count);
     if (moments->drift)
@@ -27,7 +27,7 @@ static void add_on_gpu(const rq_moments *moments, const float *inputs, const flo
 }
 
 static bool read_from_gpu(const rq_moments *moments, rq_error *error) {
-    const rq_summer gpu = moments->gpu;
+    const rq_gpu_sums gpu = moments->gpu;
     return gpu.backend->read_sums(gpu.device, moments->gpu_gram, moments->size * moments->size,
                                   moments->gram, error) &&
            (!moments->drift ||
@@ -36,7 +36,7 @@ static bool read_from_gpu(const rq_moments *moments, rq_error *error) {
 }
 
 bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool through_weights,
-                      rq_summer gpu, rq_arena *arena, rq_error *error) {
+                      rq_gpu_sums gpu, rq_arena *arena, rq_error *error) {
     *moments = (rq_moments){
         .size = size,
         .damping = 0.01f,

@@ -8,10 +8,10 @@
 #include "runtime/backend.h"
 
 /* A GPU that takes the sums, of one projection at a time. Without a device, OpenBLAS does. */
-typedef struct rq_summer {
+typedef struct rq_gpu_sums {
     const rq_backend *backend;
     rq_device *device;
-} rq_summer;
+} rq_gpu_sums;
 
 typedef struct rq_moments {
     size_t size, count; /* of an input; of the inputs so far */
@@ -24,7 +24,7 @@ typedef struct rq_moments {
     size_t error_size;
     bool through_weights;
 
-    rq_summer gpu;
+    rq_gpu_sums gpu;
     float *gpu_gram, *gpu_drift; /* where the sums are until they are factored */
 
     /* Once factored: H is damped and whole, and L·Lᵀ is H with its columns in `order`, which rises
@@ -35,7 +35,7 @@ typedef struct rq_moments {
 
 /* An `error_size` of zero leaves the target at the source's weights. */
 bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool through_weights,
-                      rq_summer gpu, rq_arena *arena, rq_error *error);
+                      rq_gpu_sums gpu, rq_arena *arena, rq_error *error);
 
 /* `inputs` is [count, size] and `errors` is [count, error_size]. */
 void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count);

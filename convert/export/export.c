@@ -173,7 +173,7 @@ const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
                         : rq_destination_check_apart(request->destination, source, error) &&
                               rq_destination_check(request->destination, request->force, error);
     /* No export has hashes, so damage in the source would never be found again. */
-    if (!may_write || !rq_require_intact(source->path, observer, error) ||
+    if (!may_write || !rq_require_intact(NULL, source->path, observer, error) ||
         !target->lay_out(&shipment, error) ||
         !(target->is_file ? write_file : write_directory)(&shipment, request, error))
         return NULL;

@@ -36,7 +36,7 @@ static unsigned file_type(const rq_shipment *shipment) {
 
 static bool describe(rq_gguf_export *job, uint64_t *data_bytes, rq_error *error) {
     const rq_shipment *shipment = job->shipment;
-    char *name = rq_arena_printf(shipment->arena, error, "%s", shipment->source->name);
+    char *name = rq_arena_strdup(shipment->arena, shipment->source->name, error);
     if (!name || !rq_gguf_add_settings(job, error) || !rq_gguf_add_tokenizer(job, error) ||
         !rq_gguf_ship_tensors(job, error))
         return false;

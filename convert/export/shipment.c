@@ -42,8 +42,8 @@ bool rq_ship_item(rq_shipment *shipment, const rq_item *item, const char *form, 
     for (int i = 0; i < item->piece_count; i++)
         outcome->bytes += item->pieces[i].entry.bytes;
     if (first)
-        outcome->form = rq_arena_printf(shipment->arena, error, "%s",
-                                        form ? form : rq_encoding_label(item->encoding).text);
+        outcome->form = rq_arena_strdup(
+            shipment->arena, form ? form : rq_encoding_label(item->encoding).text, error);
     return outcome->form;
 }
 

@@ -47,7 +47,7 @@ struct rq_item {
 
 typedef struct rq_shipment {
     const rq_checkpoint *source;
-    rq_encoding floats; /* that were asked for; no codec if none were */
+    rq_encoding floats; /* from --dtype; its codec is NULL without that */
     uint64_t shard_bytes;
     const rq_observer *observer;
     rq_arena *arena;

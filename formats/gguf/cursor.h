@@ -1,4 +1,4 @@
-/* Walks a GGUF header through a small buffer, never past the end of the file. */
+/* Walks a GGUF header through a small buffer, never past the end of the file. See metadata.c. */
 #pragma once
 
 #include "formats/gguf/container.h"

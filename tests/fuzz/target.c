@@ -92,7 +92,7 @@ static void use_tokenizer(const rq_side_source *sides, rq_arena *arena, rq_error
 }
 
 static void use_checkpoint(rq_arena *arena, rq_error *error) {
-    rq_require_intact(directory, NULL, error);
+    rq_require_intact(NULL, directory, NULL, error);
     *error->message = '\0';
     rq_checkpoint *checkpoint = rq_checkpoint_open(directory, error);
     require(checkpoint || *error->message, "a refusal has no message");
