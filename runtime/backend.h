@@ -65,7 +65,7 @@ typedef struct rq_tapped {
 } rq_tapped;
 
 /* Consecutive tokens, in host memory like their results. A batch starts a text at position 0, or
- * goes on where the last one ended. */
+ * goes on where the last one ended, or in a model without delta nets from any place before that. */
 typedef struct rq_batch {
     const int32_t *tokens;
     size_t count, position;

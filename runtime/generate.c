@@ -1,5 +1,7 @@
 #include "runtime/generate.h"
 
+#include <string.h>
+
 #include "base/random.h"
 
 static bool append(rq_tokens *tokens, int32_t id, rq_arena *arena, rq_error *error) {
@@ -38,6 +40,35 @@ bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokeniz
     return ok;
 }
 
+/* Leaves `*value` as it is where the key is absent. */
+static bool read_setting(const cJSON *config, const char *key, double max, double *value,
+                         rq_error *error) {
+    const cJSON *item = rq_json_get(config, key);
+    if (item)
+        *value = cJSON_GetNumberValue(item);
+    return (*value >= 0 && *value <= max) ||
+           rq_fail(error, "%s must be a number from 0 to %.0f", key, max);
+}
+
+bool rq_default_sampling(const rq_checkpoint *checkpoint, rq_sampling *sampling, rq_error *error) {
+    const rq_side_source sides = rq_checkpoint_sides(checkpoint);
+    cJSON *config;
+    if (!rq_side_json(&sides, "generation_config.json", false, &config, error))
+        return false;
+    const bool samples = cJSON_IsTrue(rq_json_get(config, "do_sample"));
+    double temperature = 1, top_k = samples ? 50 : 0, top_p = 1;
+    /* vLLM's word for keeping all tokens. */
+    const bool keeps_all = cJSON_GetNumberValue(rq_json_get(config, "top_k")) == -1;
+    const bool ok = read_setting(config, "temperature", 1e6, &temperature, error) &&
+                    (keeps_all || read_setting(config, "top_k", UINT32_MAX, &top_k, error)) &&
+                    read_setting(config, "top_p", 1, &top_p, error);
+    cJSON_Delete(config);
+    if (ok)
+        *sampling = (rq_sampling){samples ? (float)temperature : 0, keeps_all ? 0 : (uint32_t)top_k,
+                                  (float)top_p};
+    return ok || rq_fail_in_side_file(&sides, "generation_config.json", error);
+}
+
 static bool contains(const rq_tokens *tokens, int32_t id) {
     for (size_t i = 0; i < tokens->count; i++)
         if (tokens->ids[i] == id)
@@ -49,7 +80,36 @@ static float draw(rq_random *random) {
     return (float)(rq_random_bits(random) >> 40) * 0x1p-24f;
 }
 
-static bool prefill(rq_model *model, const rq_request *request, rq_batch batch, rq_error *error) {
+/* The prompt's last token always runs, for its logits. Attention can go back to any position, but a
+ * delta net's state has all tokens mixed in, so it can only go on. */
+static size_t count_reusable(const rq_model *model, const rq_request *request) {
+    const rq_tokens *cached = request->cached;
+    if (!cached || request->on_logits)
+        return 0;
+    size_t shared = 0;
+    while (shared < cached->count && shared + 1 < request->prompt.count &&
+           cached->ids[shared] == request->prompt.ids[shared])
+        shared++;
+    return model->architecture.delta.layers && shared < cached->count ? 0 : shared;
+}
+
+static bool run_batch(rq_model *model, rq_tokens *cached, const rq_batch *batch, rq_error *error) {
+    const bool ok = rq_model_run(model, batch, error);
+    if (cached)
+        cached->count = ok ? batch->position + batch->count : 0;
+    if (cached && ok)
+        memcpy(cached->ids + batch->position, batch->tokens, batch->count * sizeof *cached->ids);
+    return ok;
+}
+
+static bool is_stopped(const rq_request *request, rq_reply *reply) {
+    if (request->is_stopped && request->is_stopped(request->context))
+        reply->end = RQ_ENDED_BY_CALLER;
+    return reply->end == RQ_ENDED_BY_CALLER;
+}
+
+static bool prefill(rq_model *model, const rq_request *request, rq_batch batch, rq_reply *reply,
+                    rq_error *error) {
     const size_t total = request->prompt.count, vocabulary = model->architecture.vocabulary;
     const size_t step = rq_min(total, model->backend->max_batch);
     int32_t *next = batch.next;
@@ -57,11 +117,11 @@ static bool prefill(rq_model *model, const rq_request *request, rq_batch batch, 
     bool ok = !request->on_logits ||
               rq_scratch_reserve(&logits, step * vocabulary * sizeof(float), error);
     batch.logits = logits.data;
-    for (; ok && batch.position < total; batch.position += step) {
+    for (; ok && batch.position < total && !is_stopped(request, reply); batch.position += step) {
         batch.tokens = request->prompt.ids + batch.position;
         batch.count = rq_min(step, total - batch.position);
         batch.next = batch.position + batch.count == total ? next : NULL;
-        ok = rq_model_run(model, &batch, error);
+        ok = run_batch(model, request->cached, &batch, error);
         if (ok && request->on_logits)
             request->on_logits(request->context, batch.logits, batch.count * vocabulary);
     }
@@ -71,18 +131,22 @@ static bool prefill(rq_model *model, const rq_request *request, rq_batch batch, 
 
 bool rq_generate(rq_model *model, const rq_request *request, rq_arena *arena, rq_reply *reply,
                  rq_error *error) {
-    *reply = (rq_reply){.end = RQ_ENDED_BY_LENGTH};
+    *reply = (rq_reply){.end = RQ_ENDED_BY_LENGTH, .reused = count_reusable(model, request)};
     rq_random random = {request->seed};
     int32_t last, next = -1;
-    rq_batch batch = {.next = &next, .sampling = request->sampling, .draw = draw(&random)};
+    rq_batch batch = {.position = reply->reused,
+                      .next = &next,
+                      .sampling = request->sampling,
+                      .draw = draw(&random)};
     const double started = rq_now();
-    if (!prefill(model, request, batch, error))
+    if (!prefill(model, request, batch, reply, error))
         return false;
     const double prefilled = rq_now();
 
     batch.tokens = &last;
     batch.count = 1;
-    for (batch.position = request->prompt.count; reply->tokens.count < request->max_tokens;
+    for (batch.position = request->prompt.count;
+         reply->tokens.count < request->max_tokens && !is_stopped(request, reply);
          batch.position++) {
         if (contains(&request->stops, last = next)) {
             reply->end = RQ_ENDED_BY_TOKEN;
@@ -99,11 +163,11 @@ bool rq_generate(rq_model *model, const rq_request *request, rq_arena *arena, rq
             break;
         }
         batch.draw = draw(&random);
-        if (!rq_model_run(model, &batch, error))
+        if (!run_batch(model, request->cached, &batch, error))
             return false;
     }
     const size_t steps = batch.position - request->prompt.count;
-    reply->prefill_rate = (double)request->prompt.count / (prefilled - started);
+    reply->prefill_rate = (double)(request->prompt.count - reply->reused) / (prefilled - started);
     reply->decode_rate = steps ? (double)steps / (rq_now() - prefilled) : NAN;
     return true;
 }

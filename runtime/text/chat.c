@@ -7,7 +7,7 @@
 #include "runtime/text/jinja/render.h"
 #include "runtime/text/pipeline.h"
 
-enum { MAX_TEMPLATE_BYTES = 1 << 20 };
+enum { MAX_TEMPLATE_BYTES = 1 << 20, WORK_OF_A_MESSAGE = 4 << 20, WORK_OF_A_BYTE = 64 };
 
 #define ADVICE "with --raw, you can write the prompt in full"
 
@@ -74,14 +74,16 @@ static bool check_template(const chat_template *found, rq_error *error) {
     return rq_check_utf8(found->source, "it", error);
 }
 
-static rq_value add_message(rq_heap *heap, rq_value messages, const char *role,
-                            const char *content) {
-    if (!content)
-        return messages;
-    rq_binding *fields = rq_bind(heap, NULL, "role", rq_value_string(role));
-    fields = rq_bind(heap, fields, "content", rq_value_string(content));
-    return rq_value_append(heap, messages,
-                           (rq_value){.kind = RQ_VALUE_DICTIONARY, .fields = fields});
+static rq_value list_messages(rq_heap *heap, const rq_message *messages, size_t count) {
+    rq_value list = {.kind = RQ_VALUE_LIST};
+    for (const rq_message *message = messages; message < messages + count; message++) {
+        heap->allowance += WORK_OF_A_MESSAGE + WORK_OF_A_BYTE * strlen(message->content);
+        rq_binding *fields = rq_bind(heap, NULL, "role", rq_value_string(message->role));
+        fields = rq_bind(heap, fields, "content", rq_value_string(message->content));
+        list =
+            rq_value_append(heap, list, (rq_value){.kind = RQ_VALUE_DICTIONARY, .fields = fields});
+    }
+    return list;
 }
 
 static rq_value token_text(const rq_tokenizer *tokenizer, int32_t id) {
@@ -90,8 +92,8 @@ static rq_value token_text(const rq_tokenizer *tokenizer, int32_t id) {
 }
 
 /* What transformers gives a template. */
-static rq_binding *bind_variables(rq_heap *heap, const rq_tokenizer *tokenizer, const char *system,
-                                  const char *user) {
+static rq_binding *bind_variables(rq_heap *heap, const rq_tokenizer *tokenizer,
+                                  const rq_message *messages, size_t count) {
     static const char *const other_tokens[] = {"unk_token", "sep_token", "pad_token", "cls_token",
                                                "mask_token"};
     rq_binding *variables = NULL;
@@ -99,10 +101,8 @@ static rq_binding *bind_variables(rq_heap *heap, const rq_tokenizer *tokenizer, 
         variables = rq_bind(heap, variables, other_tokens[i],
                             rq_refusal(heap, "%s is not supported", other_tokens[i]));
 
-    const rq_value messages =
-        add_message(heap, (rq_value){.kind = RQ_VALUE_LIST}, "system", system);
     const rq_binding given[] = {
-        {.name = "messages", .value = add_message(heap, messages, "user", user)},
+        {.name = "messages", .value = list_messages(heap, messages, count)},
         {.name = "add_generation_prompt", .value = rq_value_boolean(true)},
         {.name = "tools", .value = {.kind = RQ_VALUE_NONE}},
         {.name = "documents", .value = {.kind = RQ_VALUE_NONE}},
@@ -125,20 +125,37 @@ static const char *render(const chat_template *found, rq_binding *variables, rq_
     return text;
 }
 
-bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
-                    const char *user, rq_arena *arena, const char **prompt, rq_error *error) {
+static bool check_messages(const rq_message *messages, size_t count, rq_error *error) {
+    for (size_t i = 0; i < count; i++) {
+        const char *what =
+            strcmp(messages[i].role, "system") == 0 ? "the system prompt" : "the prompt";
+        if (!rq_check_utf8(rq_string_of(messages[i].content), what, error))
+            return false;
+    }
+    return true;
+}
+
+bool rq_chat_render(const rq_side_source *files, const rq_tokenizer *tokenizer,
+                    const rq_message *messages, size_t count, rq_arena *arena, const char **prompt,
+                    rq_error *error) {
     *prompt = NULL;
     rq_heap heap = {0};
     chat_template found = {0};
-    bool ok = rq_check_utf8(rq_string_of(user), "the prompt", error) &&
-              (!system || rq_check_utf8(rq_string_of(system), "the system prompt", error)) &&
-              find_template(&found, files, &heap.arena, error);
+    bool ok =
+        check_messages(messages, count, error) && find_template(&found, files, &heap.arena, error);
     if (ok && found.source.data) {
         const char *text =
-            render(&found, bind_variables(&heap, tokenizer, system, user), &heap, error);
+            render(&found, bind_variables(&heap, tokenizer, messages, count), &heap, error);
         *prompt = text ? rq_arena_printf(arena, error, "%s", text) : NULL;
         ok = *prompt;
     }
     rq_arena_free(&heap.arena);
     return ok;
+}
+
+bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
+                    const char *user, rq_arena *arena, const char **prompt, rq_error *error) {
+    const rq_message messages[] = {{"system", system}, {"user", user}};
+    return rq_chat_render(files, tokenizer, messages + !system, system ? 2 : 1, arena, prompt,
+                          error);
 }

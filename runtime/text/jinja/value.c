@@ -13,7 +13,7 @@ static const rq_value EXHAUSTED = {.kind = RQ_VALUE_REFUSAL, .text = RQ_HEAP_EXH
 
 bool rq_heap_charge(rq_heap *heap, size_t work) {
     heap->work += work;
-    heap->is_exhausted |= heap->work > MAX_WORK;
+    heap->is_exhausted |= heap->work > MAX_WORK + heap->allowance;
     return !heap->is_exhausted;
 }
 

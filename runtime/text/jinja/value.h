@@ -39,7 +39,8 @@ typedef struct rq_binding {
 /* Holds the values, and bounds the time and memory that a template may take. Starts zeroed. */
 typedef struct rq_heap {
     rq_arena arena;
-    size_t work; /* in bytes allocated or read */
+    size_t work;      /* in bytes allocated or read */
+    size_t allowance; /* of work beyond the usual limit, for a long conversation */
     bool is_exhausted;
 } rq_heap;
 
