@@ -11,16 +11,22 @@
 
 enum { MAX_HEADS = 4096, MAX_WIDTH = 1 << 20, MAX_ITEMS = 1 << 30 };
 
+/* What turns sliding attention on: nothing, use_sliding_window, or a sliding_window that is not
+ * null. */
+typedef enum windowing { NO_WINDOW, WINDOW_BY_FLAG, WINDOW_BY_SIZE } windowing;
+
 /* What sets a family apart, and the defaults that transformers gives it. */
 static const struct family {
     const char *name;
-    bool qkv_bias, head_norms, reads_mlp_bias, reads_window, mixture, hybrid;
-    size_t head_dim, max_context; /* zero stands for hidden / heads, and for 32,768 */
+    bool qkv_bias, no_bias, head_norms, reads_mlp_bias, mixture, hybrid;
+    windowing window;
+    size_t kv_heads, head_dim, max_context; /* zero stands for heads, hidden / heads, and 32,768 */
 } families[] = {
     {"llama", .reads_mlp_bias = true, .max_context = 2048},
-    {"qwen2", .qkv_bias = true, .reads_window = true},
-    {"qwen3", .head_norms = true, .reads_window = true, .head_dim = 128},
-    {"qwen3_moe", .head_norms = true, .reads_window = true, .mixture = true},
+    {"mistral", .no_bias = true, .window = WINDOW_BY_SIZE, .kv_heads = 8, .max_context = 131072},
+    {"qwen2", .qkv_bias = true, .window = WINDOW_BY_FLAG},
+    {"qwen3", .head_norms = true, .window = WINDOW_BY_FLAG, .head_dim = 128},
+    {"qwen3_moe", .head_norms = true, .window = WINDOW_BY_FLAG, .mixture = true},
     {"qwen3_5", .head_norms = true, .hybrid = true, .head_dim = 256},
     {"qwen3_5_moe", .head_norms = true, .mixture = true, .hybrid = true, .head_dim = 256},
 };
@@ -38,12 +44,20 @@ static const struct family *find_family(const cJSON *config, rq_error *error) {
             return &families[i];
     if (name)
         rq_fail(error,
-                "the architecture '%s' converts, but does not run (llama, qwen2, qwen3, qwen3_moe, "
-                "qwen3_5 and qwen3_5_moe do)",
+                "the architecture '%s' converts, but does not run (llama, mistral, qwen2, qwen3, "
+                "qwen3_moe, qwen3_5 and qwen3_5_moe do)",
                 name);
     else
         rq_fail(error, "it has no model_type");
     return NULL;
+}
+
+static bool is_null(const cJSON *config, const char *key) {
+    return !rq_config_get(config, key) && cJSON_GetObjectItemCaseSensitive(config, key);
+}
+
+static size_t usual_kv_heads(const struct family *family, const cJSON *config, size_t heads) {
+    return family->kv_heads && !is_null(config, "num_key_value_heads") ? family->kv_heads : heads;
 }
 
 static bool read_sizes(rq_architecture *a, const struct family *family, const cJSON *config,
@@ -52,7 +66,8 @@ static bool read_sizes(rq_architecture *a, const struct family *family, const cJ
         !rq_config_size(config, "hidden_size", 0, MAX_WIDTH, &a->hidden, error) ||
         !rq_config_size(config, "vocab_size", 0, MAX_ITEMS, &a->vocabulary, error) ||
         !rq_config_size(config, "num_attention_heads", 0, MAX_HEADS, &a->heads, error) ||
-        !rq_config_size(config, "num_key_value_heads", a->heads, MAX_HEADS, &a->kv_heads, error) ||
+        !rq_config_size(config, "num_key_value_heads", usual_kv_heads(family, config, a->heads),
+                        MAX_HEADS, &a->kv_heads, error) ||
         !rq_config_size(config, "head_dim",
                         family->head_dim ? family->head_dim : a->hidden / a->heads, RQ_MAX_HEAD_DIM,
                         &a->head_dim, error) ||
@@ -81,12 +96,15 @@ static bool read_layers(rq_architecture *a, const struct family *family, const c
 }
 
 /* Within its window, sliding attention is full attention. */
-static bool limit_to_window(rq_architecture *a, const cJSON *config, rq_error *error) {
-    if (!cJSON_IsTrue(rq_config_get(config, "use_sliding_window")))
+static bool limit_to_window(rq_architecture *a, windowing kind, const cJSON *config,
+                            rq_error *error) {
+    if (kind == NO_WINDOW || is_null(config, "sliding_window") ||
+        (kind == WINDOW_BY_FLAG && !cJSON_IsTrue(rq_config_get(config, "use_sliding_window"))))
         return true;
     size_t window;
     if (!rq_config_size(config, "sliding_window", 4096, MAX_ITEMS, &window, error))
         return false;
+    a->is_windowed = window < a->max_context;
     a->max_context = rq_min(a->max_context, window);
     return true;
 }
@@ -98,7 +116,7 @@ bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *err
     if (!family || !read_sizes(a, family, config, error) ||
         !rq_config_positive(config, "rms_norm_eps", &epsilon, error) ||
         !read_layers(a, family, config, error) || !rq_rope_read(a, config, family->hybrid, error) ||
-        (family->reads_window && !limit_to_window(a, config, error)))
+        !limit_to_window(a, family->window, config, error))
         return false;
     const char *activation = cJSON_GetStringValue(rq_config_get(config, "hidden_act"));
     if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
@@ -107,7 +125,8 @@ bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *err
     a->norm_epsilon = (float)fmin(epsilon, 1e30);
     a->head_norms = family->head_norms;
     a->gated_attention = a->centred_norms = family->hybrid;
-    a->output_bias = !family->qkv_bias && cJSON_IsTrue(rq_config_get(config, "attention_bias"));
+    a->output_bias = !family->qkv_bias && !family->no_bias &&
+                     cJSON_IsTrue(rq_config_get(config, "attention_bias"));
     a->qkv_bias = family->qkv_bias || a->output_bias;
     a->feed_forward_bias =
         family->reads_mlp_bias && cJSON_IsTrue(rq_config_get(config, "mlp_bias"));

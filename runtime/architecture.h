@@ -35,6 +35,7 @@ typedef struct rq_architecture {
     size_t attention_layers;
     size_t heads, kv_heads, head_dim; /* kv_heads divides heads */
     size_t max_context;
+    bool is_windowed; /* so that max_context is the sliding window */
     float norm_epsilon;
     bool qkv_bias, output_bias, feed_forward_bias, head_norms;
     bool gated_attention; /* each query head is followed by a gate for its result */

@@ -25,6 +25,13 @@ static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoi
                             rq_tensor_path(tensor), tensor->name, pairs);
 }
 
+const char *rq_window_remark(const rq_model *model, size_t context) {
+    const rq_architecture *a = &model->architecture;
+    return a->is_windowed && context == a->max_context
+               ? ": attention past its sliding_window is not supported"
+               : "";
+}
+
 static bool describe(rq_model *model, size_t context, rq_error *error) {
     const rq_checkpoint *checkpoint = model->checkpoint;
     const rq_side_source sides = rq_checkpoint_sides(checkpoint);
@@ -37,8 +44,8 @@ static bool describe(rq_model *model, size_t context, rq_error *error) {
         return false;
     const size_t limit = model->architecture.max_context;
     if (context > limit)
-        return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu", context,
-                             limit);
+        return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu%s", context,
+                             limit, rq_window_remark(model, limit));
     model->context = context ? context : rq_min(limit, DEFAULT_CONTEXT);
     return rq_weights_bind(&model->weights, checkpoint, checkpoint, &model->architecture,
                            &model->arena, error);

@@ -33,6 +33,9 @@ bool rq_model_take_experts(rq_model *model, const rq_checkpoint *experts, rq_err
 bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                    rq_error *error);
 
+/* What a message about a context of this size adds, where a sliding window is what limits it. */
+const char *rq_window_remark(const rq_model *model, size_t context);
+
 /* Whether the tokens are in the vocabulary, and fit the context from `position` on. */
 bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count, size_t position,
                       rq_error *error);

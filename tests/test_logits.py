@@ -32,6 +32,8 @@ MODELS = {
     "llama dynamic rope": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 3.0}}),
     "llama one key head": ("llama", {"num_key_value_heads": 1, "head_dim": 10}),
     "llama ungrouped": ("llama", {"num_key_value_heads": 6, "head_dim": 128}),
+    "mistral": ("mistral", {}),
+    "mistral up to its window": ("mistral", {"sliding_window": len(TOKENS)}),
     "qwen2": ("qwen2", {}),
     "qwen2 untied": ("qwen2", {"tie_word_embeddings": False}),
     "qwen2 unused window": ("qwen2", {"sliding_window": 16, "use_sliding_window": False}),

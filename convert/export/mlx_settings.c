@@ -86,6 +86,10 @@ bool rq_mlx_add_settings(rq_config_edit *edit, const rq_shipment *shipment,
     if (a->mixture.experts && !a->gated_attention &&
         a->rope_frequencies[a->rotary_dim / 2 - 1] != rq_rope_frequency(a, a->rotary_dim / 2 - 1))
         rq_warn(shipment->observer, "mlx-lm ignores the rope scaling of a Qwen3-MoE");
+    if (a->is_windowed)
+        rq_warn(shipment->observer,
+                "mlx-lm may ignore the sliding window, which matters past %zu tokens",
+                a->max_context);
     set_bool(edit, "tie_word_embeddings", rq_config_ties_embeddings(edit->json.root));
     add_sizes(edit, a);
     add_rope(edit, a);

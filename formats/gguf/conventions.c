@@ -10,6 +10,7 @@ enum { QWEN35 = RQ_GGUF_TILED | RQ_GGUF_PLUS_ONE | RQ_GGUF_NEGATED_EXP | RQ_GGUF
 /* clang-format off */
 const rq_gguf_family rq_gguf_families[] = {
     {"llama",     "llama",            "LlamaForCausalLM",      false, false, RQ_GGUF_PAIRS},
+    {"llama",     "mistral",          "MistralForCausalLM",    false, false, RQ_GGUF_PAIRS},
     {"llama",     "mixtral",          "MixtralForCausalLM",    true,  false, RQ_GGUF_PAIRS},
     {"qwen2",     "qwen2",            "Qwen2ForCausalLM",      false, false, 0},
     {"qwen3",     "qwen3",            "Qwen3ForCausalLM",      false, false, 0},

@@ -40,7 +40,7 @@ static size_t quotient(size_t total, size_t parts) {
 
 static void describe(rq_gguf_model *model) {
     model->architecture = rq_gguf_text(rq_gguf_find(model->header, "general.architecture"));
-    /* Where two families share an architecture, the one with experts comes second. */
+    /* Of the families that share an architecture, a file is the first, or with experts the last. */
     for (const rq_gguf_family *family = rq_gguf_families; family->architecture; family++)
         if (model->architecture && strcmp(family->architecture, model->architecture) == 0 &&
             (!model->family || size_of(model, "expert_count", 0)))
