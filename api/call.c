@@ -106,11 +106,11 @@ void rq_call_end(rq_call *call) {
     call->observer = (rq_observer){0};
 }
 
-char *rq_hand_over(const char *data, size_t size, rq_error *error) {
+void *rq_hand_over(const void *data, size_t size, rq_error *error) {
     char *copy = calloc(size + 1, 1);
     if (!copy)
         rq_fail_memory(error);
-    return copy ? memcpy(copy, data, size) : NULL;
+    return copy && size ? memcpy(copy, data, size) : copy;
 }
 
 char *rq_hand_over_json(rq_json_builder *json, rq_error *error) {
@@ -121,6 +121,6 @@ char *rq_hand_over_json(rq_json_builder *json, rq_error *error) {
     return copy;
 }
 
-void rq_free(char *text) {
-    free(text);
+void rq_free(void *memory) {
+    free(memory);
 }

@@ -38,6 +38,6 @@ void rq_call_begin(rq_call *call, uint64_t threads, rq_callback *callback, void 
 void rq_call_end(rq_call *call);
 
 /* A copy with a zero after it, for rq_free. */
-char *rq_hand_over(const char *data, size_t size, rq_error *error);
+void *rq_hand_over(const void *data, size_t size, rq_error *error);
 /* The same for a document, which it frees. */
 char *rq_hand_over_json(rq_json_builder *json, rq_error *error);

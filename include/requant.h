@@ -1,4 +1,4 @@
-/* requant's public interface: read any checkpoint's tensors, convert, verify and export.
+/* requant's public interface: read any checkpoint's tensors, convert, verify, export and run.
  *
  * No function prints, exits or keeps global state. An open checkpoint may be read from any number
  * of threads at once. Each function that closes or frees takes NULL. */
@@ -34,8 +34,8 @@ typedef struct rq_tensor rq_tensor; /* owned by its checkpoint */
 
 const char *rq_version(void);
 
-/* Releases a string that one of these functions allocated. */
-void rq_free(char *text);
+/* Releases a string or an array that one of these functions allocated. */
+void rq_free(void *memory);
 
 /* Opens a directory, a file, one shard of a set, or "org/name" in the local Hugging Face cache.
  * No weights are read. */
@@ -106,6 +106,48 @@ bool rq_verify(const char *model, const char *const *options, rq_callback *callb
                char **json, rq_error *error);
 bool rq_export(const char *model, const char *destination, const char *const *options,
                rq_callback *callback, void *context, char **json, rq_error *error);
+
+/* A model on a device, and the one text that it is at. Functions that take it as const may be
+ * called from any number of threads at once, and the others from one at a time. */
+typedef struct rq_runner rq_runner;
+
+/* Loads a checkpoint, which must outlive the runner. The options are requant-run's: context,
+ * experts-from, ram, vram, tokenizer, device and threads. */
+rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *options,
+                          rq_callback *callback, void *context, rq_error *error);
+void rq_runner_close(rq_runner *runner);
+
+/* JSON with the `device`, the `context` and whether there is a `tokenizer`, which the next three
+ * functions need. Release it with rq_free. */
+char *rq_runner_describe(const rq_runner *runner, rq_error *error);
+
+/* The chat template's text for a conversation, to be tokenized without `add_specials`. Release it
+ * with rq_free. `messages` are roles and contents, and end with NULL:
+ *
+ *     {"system", "Be brief.", "user", "Hello", NULL} */
+char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages, rq_error *error);
+
+/* `text` is UTF-8. `add_specials` adds what the tokenizer puts around a text, such as a BOS.
+ * Release the ids with rq_free. */
+int32_t *rq_runner_tokenize(const rq_runner *runner, const char *text, size_t size,
+                            bool add_specials, size_t *count, rq_error *error);
+
+/* Bytes that the runner owns, which may be part of a character. A token that `starts_text`, such as
+ * the first of an answer, loses the space that SentencePiece puts there. */
+const char *rq_runner_token_bytes(const rq_runner *runner, int32_t token, bool starts_text,
+                                  size_t *size, rq_error *error);
+
+/* Ends the last text, and runs a prompt, apart from a beginning that is still in the cache.
+ * Progress counts tokens. The options are temperature, top-p, top-k and seed. */
+bool rq_runner_start(rq_runner *runner, const int32_t *tokens, size_t count,
+                     const char *const *options, rq_callback *callback, void *context,
+                     rq_error *error);
+
+enum { RQ_END_OF_TEXT = -1, RQ_END_OF_CONTEXT = -2 };
+
+/* Computes the text's next token. A negative one says why there are no more. After a failure of
+ * this or of rq_runner_start, there is no text until another is started. */
+bool rq_runner_next(rq_runner *runner, int32_t *token, rq_error *error);
 
 #ifdef __cplusplus
 }

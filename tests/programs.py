@@ -8,6 +8,7 @@ from pathlib import Path
 BUILD = Path(os.environ.get("REQUANT_BUILD", "build")).resolve()
 # `make stress` runs in full the campaigns that the tests otherwise sample.
 STRESS = bool(os.environ.get("REQUANT_STRESS"))
+SANITIZED = "REQUANT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
 ISAS = ["scalar", "avx2", "avx512"]
 
 # A sanitizer's own exit code would pass for "a check failed".

@@ -6,11 +6,9 @@ import re
 import numpy as np
 import pytest
 from checkpoints import UP, convert, logits, random_tokens, read_json, run
-from programs import BUILD, driver, emulated, tool, tool_json
+from programs import SANITIZED, driver, emulated, tool, tool_json
 
 from fixtures.tiny_models import write_model
-
-SANITIZED = "REQUANT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
 
 FAMILIES = ["llama", "qwen2", "qwen3"]
 

@@ -1,0 +1,252 @@
+/* A model for a program, which asks for one token at a time. */
+#include <omp.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "api/call.h"
+#include "base/random.h"
+#include "runtime/generate.h"
+#include "runtime/text/chat.h"
+
+struct rq_runner {
+    rq_arena arena;
+    rq_call call; /* the device keeps the address of its observer */
+    uint64_t threads;
+    rq_checkpoint *experts;
+    rq_model *model;
+    rq_side_source text_files;
+    rq_tokenizer *tokenizer;
+    rq_error why_no_tokenizer;
+    rq_sampling default_sampling;
+
+    rq_request request; /* its prompt is the text so far, and empty where there is none */
+    rq_tokens cached;
+    int32_t newest; /* a token, or an end */
+    bool newest_is_taken;
+    bool prompt_has_begun;
+};
+
+typedef struct settings {
+    rq_hardware hardware;
+    const char *experts, *tokenizer;
+    uint64_t context, ram, vram;
+} settings;
+
+static bool parse_settings(settings *given, const char *const *options, rq_arena *arena,
+                           rq_error *error) {
+    const rq_options table = {{
+        {"context", "N", .count = &given->context, .min = 1},
+        {"experts-from", "SRC", .text = &given->experts},
+        {"ram", "SIZE", .size = &given->ram},
+        {"vram", "SIZE", .size = &given->vram},
+        {"tokenizer", "DIR", .text = &given->tokenizer},
+    }};
+    return rq_hardware_parse(&given->hardware, true, table, options, arena, error);
+}
+
+static bool has_tokenizer(const rq_runner *runner, rq_error *error) {
+    if (!runner->tokenizer)
+        *error = runner->why_no_tokenizer;
+    return runner->tokenizer || rq_fail_in(error, "text needs a tokenizer");
+}
+
+/* Token ids need no tokenizer, so only one that was asked for has to open. */
+static bool open_text(rq_runner *runner, const char *directory, rq_error *error) {
+    const rq_checkpoint *checkpoint = runner->model->checkpoint;
+    if (directory && !(directory = rq_arena_printf(&runner->arena, error, "%s", directory)))
+        return false;
+    runner->text_files =
+        directory ? (rq_side_source){.path = directory} : rq_checkpoint_sides(checkpoint);
+    runner->tokenizer = rq_tokenizer_open(&runner->text_files, &runner->why_no_tokenizer);
+    return (!directory || has_tokenizer(runner, error)) &&
+           rq_default_sampling(checkpoint, &runner->default_sampling, error) &&
+           rq_stop_tokens(checkpoint, runner->tokenizer, &runner->arena, &runner->request.stops,
+                          error);
+}
+
+static bool load(rq_runner *runner, const rq_checkpoint *checkpoint, const settings *given,
+                 rq_error *error) {
+    rq_model *model = runner->model = rq_model_open(checkpoint, given->context, error);
+    if (!model || !open_text(runner, given->tokenizer, error))
+        return false;
+    if (given->experts && !((runner->experts = rq_checkpoint_open(given->experts, error)) &&
+                            rq_model_take_experts(model, runner->experts, error)))
+        return false;
+    model->memory = given->ram;
+    model->vram = given->vram;
+    const rq_observer *observer = &runner->call.observer;
+    const rq_backend *backend = rq_backend_choose(given->hardware.device, observer, error);
+    /* A full context still predicts one more token. */
+    const size_t room = model->context + 1;
+    return backend && rq_model_load(model, backend, observer, error) &&
+           (runner->cached.ids = rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error)) &&
+           (runner->request.prompt.ids =
+                rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error));
+}
+
+rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *options,
+                          rq_callback *callback, void *context, rq_error *error) {
+    rq_runner *runner = calloc(1, sizeof *runner);
+    if (!runner) {
+        rq_fail_memory(error);
+        return NULL;
+    }
+    runner->request = (rq_request){.max_tokens = 1, .cached = &runner->cached, .context = runner};
+    settings given = {0};
+    bool ok = parse_settings(&given, options, &runner->arena, error);
+    if (ok) {
+        const uint64_t threads = given.hardware.threads;
+        runner->threads = threads ? threads : (uint64_t)omp_get_max_threads();
+        rq_call_begin(&runner->call, runner->threads, callback, context);
+        ok = load(runner, checkpoint, &given, error);
+        rq_call_end(&runner->call);
+    }
+    if (!ok)
+        rq_runner_close(runner);
+    return ok ? runner : NULL;
+}
+
+void rq_runner_close(rq_runner *runner) {
+    if (!runner)
+        return;
+    rq_tokenizer_close(runner->tokenizer);
+    rq_model_close(runner->model);
+    rq_checkpoint_close(runner->experts);
+    rq_arena_free(&runner->arena);
+    free(runner);
+}
+
+char *rq_runner_describe(const rq_runner *runner, rq_error *error) {
+    rq_json_builder json = rq_json_begin();
+    rq_json_add_string(&json, json.root, "device", runner->model->backend->name);
+    rq_json_add_uint(&json, json.root, "context", runner->model->context);
+    rq_json_add_bool(&json, json.root, "tokenizer", runner->tokenizer);
+    return rq_hand_over_json(&json, error);
+}
+
+char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages, rq_error *error) {
+    size_t count = 0;
+    while (messages[2 * count] && messages[2 * count + 1])
+        count++;
+    rq_arena arena = {0};
+    const char *prompt = NULL;
+    rq_message *turns;
+    bool ok = ((count && !messages[2 * count]) ||
+               rq_fail_usage(error, "messages are pairs of a role and a content")) &&
+              has_tokenizer(runner, error) &&
+              (turns = rq_arena_alloc(&arena, count, sizeof *turns, error));
+    for (size_t i = 0; ok && i < count; i++)
+        turns[i] = (rq_message){messages[2 * i], messages[2 * i + 1]};
+    ok = ok &&
+         rq_chat_render(&runner->text_files, runner->tokenizer, turns, count, &arena, &prompt,
+                        error) &&
+         (prompt || rq_fail_usage(error, "%s has no chat template", runner->text_files.path));
+    char *copy = ok ? rq_hand_over(prompt, strlen(prompt), error) : NULL;
+    rq_arena_free(&arena);
+    return copy;
+}
+
+int32_t *rq_runner_tokenize(const rq_runner *runner, const char *text, size_t size,
+                            bool add_specials, size_t *count, rq_error *error) {
+    rq_arena arena = {0};
+    rq_tokens tokens = {0};
+    const bool ok =
+        has_tokenizer(runner, error) &&
+        rq_tokenize(runner->tokenizer, text, size, add_specials, &arena, &tokens, error);
+    int32_t *ids = ok ? rq_hand_over(tokens.ids, tokens.count * sizeof *ids, error) : NULL;
+    *count = ids ? tokens.count : 0;
+    rq_arena_free(&arena);
+    return ids;
+}
+
+const char *rq_runner_token_bytes(const rq_runner *runner, int32_t token, bool starts_text,
+                                  size_t *size, rq_error *error) {
+    if (!has_tokenizer(runner, error) || !rq_model_accepts(runner->model, &token, 1, 0, error))
+        return NULL;
+    return (starts_text ? rq_first_token_bytes : rq_token_bytes)(runner->tokenizer, token, size);
+}
+
+static bool report_prompt(void *context) {
+    rq_runner *runner = context;
+    const rq_observer *observer = &runner->call.observer;
+    /* Before the first batch, the cache is still the last text's. */
+    const size_t done = runner->prompt_has_begun ? runner->cached.count : 0;
+    runner->prompt_has_begun = true;
+    observer->progress(observer->context, "prompt", done, runner->request.prompt.count);
+    return observer->cancelled(observer->context);
+}
+
+/* Continues the text by one token. All but its last are in the cache, unless it is new. */
+static bool step(rq_runner *runner, rq_callback *callback, void *context, rq_error *error) {
+    rq_request *request = &runner->request;
+    rq_arena arena = {0};
+    rq_reply reply;
+    request->is_stopped = callback ? report_prompt : NULL;
+    runner->prompt_has_begun = false;
+    rq_call_begin(&runner->call, runner->threads, callback, context);
+    const bool ok = rq_generate(runner->model, request, &arena, &reply, error) &&
+                    rq_proceed(&runner->call.observer, error);
+    rq_call_end(&runner->call);
+
+    runner->newest = ok && reply.tokens.count ? reply.tokens.ids[0] : RQ_END_OF_TEXT;
+    runner->newest_is_taken = false;
+    if (runner->newest >= 0)
+        request->prompt.ids[request->prompt.count++] = runner->newest;
+    if (!ok)
+        request->prompt.count = 0;
+    /* Past the draw that was used, so that a seed gives the text that it gives requant-run. */
+    rq_random random = {request->seed};
+    rq_random_bits(&random);
+    request->seed = random.state;
+    rq_arena_free(&arena);
+    return ok;
+}
+
+static bool parse_sampling(rq_runner *runner, const char *const *options, rq_error *error) {
+    const rq_sampling *defaults = &runner->default_sampling;
+    double temperature = defaults->temperature, top_p = defaults->top_p;
+    uint64_t top_k = defaults->top_k, seed;
+    if (getrandom(&seed, sizeof seed, 0) < 0)
+        seed = 0;
+    const rq_options table = {{
+        {"temperature", "T", .number = &temperature, .max = 1e6},
+        {"top-p", "P", .number = &top_p, .max = 1},
+        {"top-k", "K", .count = &top_k, .max = UINT32_MAX},
+        {"seed", "S", .count = &seed},
+    }};
+    if (!rq_options_parse(&table, options, &runner->arena, error))
+        return false;
+    runner->request.sampling = (rq_sampling){(float)temperature, (uint32_t)top_k, (float)top_p};
+    runner->request.seed = seed;
+    return true;
+}
+
+bool rq_runner_start(rq_runner *runner, const int32_t *tokens, size_t count,
+                     const char *const *options, rq_callback *callback, void *context,
+                     rq_error *error) {
+    rq_tokens *text = &runner->request.prompt;
+    text->count = 0;
+    if (!count)
+        return rq_fail_usage(error, "the prompt is empty");
+    if (!rq_model_accepts(runner->model, tokens, count, 0, error) ||
+        !parse_sampling(runner, options, error))
+        return false;
+    memcpy(text->ids, tokens, count * sizeof *tokens);
+    text->count = count;
+    return step(runner, callback, context, error);
+}
+
+bool rq_runner_next(rq_runner *runner, int32_t *token, rq_error *error) {
+    const size_t count = runner->request.prompt.count;
+    if (!count)
+        return rq_fail_usage(error, "no text is started");
+    if (runner->newest_is_taken && runner->newest >= 0) {
+        if (count > runner->model->context)
+            runner->newest = RQ_END_OF_CONTEXT;
+        else if (!step(runner, NULL, NULL, error))
+            return false;
+    }
+    runner->newest_is_taken = true;
+    *token = runner->newest;
+    return true;
+}

@@ -1,0 +1,113 @@
+"""convert, verify and export. Their keywords are the tools' options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from ctypes import c_void_p
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from requant._errors import CheckFailed
+from requant._hub import locate
+from requant._library import StrPath, c_options, c_string, call, library, take_json
+from requant._watch import Progress, watch
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Device = Literal["auto", "cpu", "cuda", "reference"]
+Size = int | str  # bytes, or as in "4.5GiB"
+
+
+class ConvertOptions(TypedDict, total=False):
+    preset: Literal["mixed", "int8", "int4", "fp8", "unary"]
+    rule: str | list[str]
+    method: Literal["search", "rtn"]
+    calibrate: StrPath
+    max_tokens: int
+    context: int
+    target_size: Size
+    target_bits: float
+    recipe: StrPath
+    save_recipe: StrPath
+    compress: bool
+    dry_run: bool
+    force: bool
+    device: Device
+    threads: int
+
+
+class VerifyOptions(TypedDict, total=False):
+    source: StrPath
+    text: StrPath
+    max_tokens: int
+    context: int
+    skip: int
+    kernels: bool
+    min_sqnr: float
+    max_kl: float
+    report: StrPath
+    device: Device
+    threads: int
+
+
+class ExportOptions(TypedDict, total=False):
+    to: Literal["hf", "gguf", "mlx", "compressed-tensors", "packed", "tiles"]
+    dtype: Literal["f32", "f16", "bf16"]
+    shard_size: Size
+    force: bool
+    threads: int
+
+
+def _run(
+    job: Callable[..., bool],
+    paths: list[StrPath],
+    options: Mapping[str, object],
+    progress: Progress | None,
+) -> dict[str, Any]:
+    arguments = [*map(c_string, paths), c_options(options)]
+
+    def work(callback: object) -> dict[str, Any]:
+        result = c_void_p()
+        try:
+            call(job, *arguments, callback, None, result)
+        except CheckFailed as failure:
+            failure.result = take_json(result)
+            raise
+        return take_json(result)
+
+    return watch(work, progress, depth=2)
+
+
+def convert(
+    source: StrPath,
+    destination: StrPath,
+    *,
+    progress: Progress | None = None,
+    **options: Unpack[ConvertOptions],
+) -> dict[str, Any]:
+    """Requantizes a checkpoint into a directory, and returns what `requant-convert --json` prints.
+
+    After an exception the destination is as it was, and the same call goes on from the files that
+    were finished.
+    """
+    return _run(library.rq_convert, [locate(source), destination], options, progress)
+
+
+def verify(
+    model: StrPath, *, progress: Progress | None = None, **options: Unpack[VerifyOptions]
+) -> dict[str, Any]:
+    """Checks a model, and returns what `requant-verify --json` prints or raises CheckFailed."""
+    if source := options.get("source"):
+        options["source"] = locate(source)
+    return _run(library.rq_verify, [locate(model)], options, progress)
+
+
+def export(
+    model: StrPath,
+    destination: StrPath,
+    *,
+    progress: Progress | None = None,
+    **options: Unpack[ExportOptions],
+) -> dict[str, Any]:
+    """Writes a checkpoint for another engine, and returns what `requant-export --json` prints."""
+    return _run(library.rq_export, [locate(model), destination], options, progress)
