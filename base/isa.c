@@ -2,14 +2,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 
-const char *rq_isa_name(rq_isa isa) {
-    static const char *const names[RQ_ISA_COUNT] = {"scalar", "avx2", "avx512"};
-    return names[isa];
-}
+#if defined(__x86_64__)
+static const char *const names[RQ_ISA_COUNT] = {"scalar", "avx2", "avx512"};
+static const char names_in_words[] = "scalar, avx2 or avx512";
 
 static rq_isa detect(void) {
-#ifdef __x86_64__
     /* Every CPU with AVX2 and FMA has F16C, which not every compiler can ask for. */
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         return RQ_ISA_SCALAR;
@@ -17,17 +16,33 @@ static rq_isa detect(void) {
         !__builtin_cpu_supports("avx512vl"))
         return RQ_ISA_AVX2;
     return RQ_ISA_AVX512;
-#else
-    return RQ_ISA_SCALAR;
-#endif
 }
 
-bool rq_isa_has_vnni(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_supports("avx512vnni");
+bool rq_isa_has_byte_dot(rq_isa isa) {
+    return isa == RQ_ISA_AVX512 && __builtin_cpu_supports("avx512vnni");
+}
+#elif defined(__aarch64__)
+static const char *const names[RQ_ISA_COUNT] = {"scalar", "neon"};
+static const char names_in_words[] = "scalar or neon";
+
+static rq_isa detect(void) {
+    return RQ_ISA_NEON;
+}
+
+bool rq_isa_has_byte_dot(rq_isa isa) {
+    return isa == RQ_ISA_NEON && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
 #else
-    return false;
+static const char *const names[RQ_ISA_COUNT] = {"scalar"};
+static const char names_in_words[] = "scalar";
+
+static rq_isa detect(void) {
+    return RQ_ISA_SCALAR;
+}
 #endif
+
+const char *rq_isa_name(rq_isa isa) {
+    return names[isa];
 }
 
 /* RQ_ISA_COUNT for an unknown name. */
@@ -48,5 +63,5 @@ rq_isa rq_isa_best(void) {
 
 bool rq_isa_check_environment(rq_error *error) {
     return environment_cap() < RQ_ISA_COUNT ||
-           rq_fail_usage(error, "REQUANT_ISA must be scalar, avx2 or avx512");
+           rq_fail_usage(error, "REQUANT_ISA must be %s", names_in_words);
 }

@@ -38,5 +38,7 @@ endif()
 add_subdirectory(cuda)
 
 add_executable(read_rate ${PROJECT_SOURCE_DIR}/bench/read_rate.c)
-target_compile_options(read_rate PRIVATE -march=native)
+if(NOT CMAKE_CROSSCOMPILING)
+  target_compile_options(read_rate PRIVATE -march=native)
+endif()
 target_link_libraries(read_rate OpenMP::OpenMP_C)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,7 @@ BUILD = Path(os.environ.get("REQUANT_BUILD", "build")).resolve()
 # `make stress` runs in full the campaigns that the tests otherwise sample.
 STRESS = bool(os.environ.get("REQUANT_STRESS"))
 SANITIZED = "REQUANT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
-ISAS = ["scalar", "avx2", "avx512"]
+ISAS = ["scalar", "neon"] if platform.machine() == "aarch64" else ["scalar", "avx2", "avx512"]
 
 # A sanitizer's own exit code would pass for "a check failed".
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}

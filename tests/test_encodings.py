@@ -121,7 +121,7 @@ def test_values_are_close_and_the_manifest_says_how_close(
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_bytes_depend_on_neither_threads_nor_instruction_set(source, tmp_path, encoding, method):
     outputs = []
-    for isa, threads in [("scalar", 2), ("avx2", 1), ("avx512", 1), ("avx512", 2), ("avx2", 5)]:
+    for isa, threads in [(ISAS[0], 2), (ISAS[1], 1), (ISAS[-1], 1), (ISAS[-1], 2), (ISAS[1], 5)]:
         arguments = ["--method", method, "--threads", threads]
         out = tmp_path / f"{isa}-{threads}"
         outputs.append(

@@ -92,6 +92,12 @@ static inline void vi_store_nibbles(void *to, vi x) {
     memcpy(to, &word, sizeof word);
 }
 
+static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
+    const __m128i indices = _mm_loadu_si128((const void *)codes);
+    _mm_storeu_si128((void *)codes,
+                     _mm_shuffle_epi8(_mm_loadu_si128((const void *)table), indices));
+}
+
 static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
     return (vi)_mm256_add_epi16((__m256i)sums,
                                 _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));

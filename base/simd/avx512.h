@@ -76,6 +76,13 @@ static inline void vi_store_nibbles(void *to, vi x) {
     _mm_storel_epi64(to, _mm512_cvtepi64_epi8((__m512i)x | _mm512_srli_epi64((__m512i)x, 28)));
 }
 
+/* Replaces each code, which is below 16, with its entry. */
+static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
+    const __m128i indices = _mm_loadu_si128((const void *)codes);
+    _mm_storeu_si128((void *)codes,
+                     _mm_shuffle_epi8(_mm_loadu_si128((const void *)table), indices));
+}
+
 /* In each of these, a lane of `sums` gains four products of bytes: of codes with signed inputs.
  *
  *   vi_dot_u4   codes below 16, at most 8 times from zero; vi_finish_u4 then gives the sums

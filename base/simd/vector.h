@@ -10,6 +10,8 @@
 #include "base/simd/avx512.h"
 #elif defined(__AVX2__)
 #include "base/simd/avx2.h"
+#elif defined(__aarch64__)
+#include "base/simd/neon.h"
 #else
 #error "the files in a simd/ folder need an instruction set's flags"
 #endif

@@ -2,15 +2,20 @@
 
 #include "quant/simd/scale.h"
 
+/* The signs are taken in whole bytes. */
+enum { STEP = LANES < 8 ? 8 : LANES };
+
 static void decode(const rq_band *band, rq_span span, float *values) {
     const uint8_t *magnitudes = rq_unary_magnitudes(band, span.row);
     const uint8_t *signs = rq_unary_signs(band, span.row);
     const float scale = *rq_unary_scale(band, span.row);
-    for (size_t k = 0; k < span.end; k += LANES) {
+    for (size_t k = 0; k < span.end; k += STEP) {
         unsigned negative = 0;
-        memcpy(&negative, signs + k / 8, LANES / 8);
-        vf_store(values + k,
-                 vf_negate_lanes(vf_from_int(vi_load_u8(magnitudes + k)) * scale, negative));
+        memcpy(&negative, signs + k / 8, STEP / 8);
+        for (size_t i = 0; i < STEP; i += LANES) {
+            const vf magnitude = vf_from_int(vi_load_u8(magnitudes + k + i)) * scale;
+            vf_store(values + k + i, vf_negate_lanes(magnitude, negative >> i));
+        }
     }
 }
 
@@ -36,11 +41,14 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     uint8_t *signs = rq_unary_signs(band, span.row);
     const float inverse = rq_inverse(*rq_unary_scale(band, span.row));
     const float largest = (float)band->encoding.option;
-    for (size_t k = 0; k < span.end; k += LANES) {
-        const vf code = vf_nearest_code(vf_load(values + k) * inverse, -largest, largest);
-        const unsigned negative = vf_negative_lanes(code);
-        vi_store_low_bytes(magnitudes + k, vi_round(vf_abs(code)));
-        memcpy(signs + k / 8, &negative, LANES / 8);
+    for (size_t k = 0; k < span.end; k += STEP) {
+        unsigned negative = 0;
+        for (size_t i = 0; i < STEP; i += LANES) {
+            const vf code = vf_nearest_code(vf_load(values + k + i) * inverse, -largest, largest);
+            negative |= vf_negative_lanes(code) << i;
+            vi_store_low_bytes(magnitudes + k + i, vi_round(vf_abs(code)));
+        }
+        memcpy(signs + k / 8, &negative, STEP / 8);
     }
 }
 

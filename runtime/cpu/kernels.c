@@ -60,9 +60,10 @@ const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
                                              exponentiate, delta,         false};
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);
-#ifdef __x86_64__
-    if (isa == RQ_ISA_AVX512 && rq_isa_has_vnni())
-        return &rq_cpu_kernels_vnni;
+#ifdef RQ_BYTE_DOT_VARIANT
+    extern const rq_cpu_kernels RQ_BYTE_DOT_VARIANT(rq_cpu_kernels);
+    if (rq_isa_has_byte_dot(isa))
+        return &RQ_BYTE_DOT_VARIANT(rq_cpu_kernels);
 #endif
     return variants[isa];
 }

@@ -49,4 +49,3 @@ typedef struct rq_cpu_kernels {
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa);
 
 RQ_DECLARE_SIMD(extern const rq_cpu_kernels, rq_cpu_kernels);
-extern const rq_cpu_kernels rq_cpu_kernels_vnni;

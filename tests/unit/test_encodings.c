@@ -58,7 +58,7 @@ static void skip_without_simd(void) {
 static void check_encoders(const char *encoding, size_t rows, size_t cols) {
     float *values = awkward_matrix(rows, cols);
     for (rq_method method = RQ_SEARCH; method <= RQ_RTN; method++)
-        for (rq_isa isa = RQ_ISA_AVX2; isa <= rq_isa_best(); isa++) {
+        for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++) {
             /* Different fills, so that a byte that neither writes shows. */
             rq_band expected = new_band(encoding, rows, cols, 0x00);
             rq_band actual = new_band(encoding, rows, cols, 0xFF);
@@ -92,7 +92,7 @@ static void check_decoders(const char *encoding, size_t rows, size_t cols) {
     float *expected = calloc(rows * cols, sizeof(float));
     float *actual = calloc(rows * cols, sizeof(float));
     rq_decode(&band, expected, RQ_ISA_SCALAR);
-    for (rq_isa isa = RQ_ISA_AVX2; isa <= rq_isa_best(); isa++) {
+    for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++) {
         memset(actual, 0x55, rows * cols * sizeof(float));
         for (size_t row = 0; row < rows; row += 5) {
             const rq_band slice = rq_band_slice(&band, row, 5);
@@ -162,7 +162,7 @@ static void statistics_have_the_same_bits(void **state) {
     enum { ROWS = 24, COLS = 203 };
     float *values = awkward_matrix(ROWS, COLS);
     float *decoded = round_trip("int4", values, ROWS, COLS, RQ_SEARCH);
-    for (rq_isa isa = RQ_ISA_AVX2; isa <= rq_isa_best(); isa++)
+    for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++)
         for (size_t at = 0; at < (size_t)ROWS * COLS; at += COLS) {
             rq_stats expected = {0}, actual = {0};
             rq_measure(&expected, values + at, decoded + at, 1, COLS, RQ_ISA_SCALAR);

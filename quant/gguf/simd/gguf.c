@@ -2,12 +2,6 @@
 
 #include "base/simd/vector.h"
 
-static inline void look_up_levels(int8_t *codes, size_t count, const int8_t levels[16]) {
-    const __m128i table = _mm_loadu_si128((const __m128i *)levels);
-    for (__m128i *at = (__m128i *)codes; at < (__m128i *)(codes + count); at++)
-        _mm_storeu_si128(at, _mm_shuffle_epi8(table, _mm_loadu_si128(at)));
-}
-
 static void decode(const rq_band *band, rq_span span, float *values) {
     const rq_gguf_type type = *rq_gguf_type_of(band->encoding.option);
     const uint8_t *bytes = rq_gguf_block_at(band, &type, span.row, 0);
@@ -21,7 +15,8 @@ static void decode(const rq_band *band, rq_span span, float *values) {
     for (size_t k = 0; k < span.end; k += type.values, bytes += type.bytes) {
         type.unpack(bytes, &block);
         if (type.levels)
-            look_up_levels(block.codes, type.values, type.levels);
+            for (size_t i = 0; i < type.values; i += 16)
+                look_up_16_bytes(block.codes + i, type.levels);
         for (size_t i = 0; i < type.values; i += LANES) {
             const vf levels = vf_from_int(vi_load_i8(block.codes + i));
             const size_t group = i >> group_shift;
