@@ -17,10 +17,14 @@ include Makefile.inc
 .PHONY: all demo test test-builds lint bench stress fuzz gpu-check clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
+# Packages arrive uncompiled, so Python must keep its bytecode, or each process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 INSTALL = PYTHON=$(PYTHON) requirements/install.sh $(VENV)
 SOURCES = $(shell find * -path 'build*' -prune -o -path $(VENV) -prune -o \
-	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' \) -print)
+	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print)
+# Workers share the cores, so the idle threads of torch and NumPy must sleep.
+NO_SPINNING = OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 DEMO_SOURCE = $(BUILD)/demo/$(notdir $(DEMO_MODEL))
 DEMO_OUTPUT = $(DEMO_SOURCE)-$(DEMO_PRESET)
 
@@ -31,10 +35,12 @@ cmake --build $1 --parallel $(JOBS)
 endef
 
 # $(call run_tests,DIRECTORY,PYTEST OPTIONS)
+# A worker takes whole files, so that their fixtures are made once.
 define run_tests
 ctest --test-dir $1 --parallel $(JOBS) --output-on-failure --no-tests=error
-PATH="$$PATH:$(abspath $(VENV))/llama.cpp/bin" REQUANT_BUILD=$1 \
-	$(VENV)/bin/pytest -q --numprocesses $(JOBS) --maxprocesses 4 $2 $(PYTEST_FLAGS)
+PATH="$$PATH:$(abspath $(VENV))/llama.cpp/bin" REQUANT_BUILD=$1 $(NO_SPINNING) \
+	$(VENV)/bin/pytest -q --numprocesses $(JOBS) --maxprocesses 4 \
+	--dist loadfile --no-loadscope-reorder $2 $(PYTEST_FLAGS)
 endef
 
 all:

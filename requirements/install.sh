@@ -2,7 +2,7 @@
 # Usage: install.sh VENV GROUP [COMMAND...]
 #
 # Installs a group's Debian packages, and then its Python packages into VENV. COMMAND needs only
-# the former, so it runs while pip does.
+# the former, so it runs while the latter arrive.
 set -euo pipefail
 
 venv=$1
@@ -48,10 +48,15 @@ if [[ $group == test && ! -d $venv/llama.cpp ]] && command -v micromamba >/dev/n
         --channel conda-forge 'llama.cpp=*=cpu*' &
 fi
 
-"$venv/bin/pip" install --quiet --no-compile --requirement "$requirements" &
-pip=$!
-trap 'kill $pip 2>/dev/null' EXIT
+# uv unpacks torch in a quarter of pip's time. It reads none of pip's settings, so it is given the
+# index, and the patience, that a mirror needs.
+[[ -x $venv/bin/uv ]] || "$venv/bin/pip" install --quiet uv
+index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
+UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-300} "$venv/bin/uv" pip install --quiet --python "$venv" \
+    ${index:+--default-index "$index"} --requirement "$requirements" &
+uv=$!
+trap 'kill $uv 2>/dev/null' EXIT
 "$@"
 trap - EXIT
-wait $pip
+wait $uv
 wait

@@ -16,6 +16,9 @@ ISAS = ["scalar", "neon"] if platform.machine() == "aarch64" else ["scalar", "av
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
 # Tests run side by side, so an idle thread must not spin.
 OPENMP = {"OMP_WAIT_POLICY": "passive"}
+# Loading cuBLAS takes twenty times as long as running a tiny model, so tests ask for the plug-in.
+NO_CUDA = {"REQUANT_CUDA_PLUGIN": str(BUILD / "no-cuda-unless-asked")}
+REAL_CUDA = {"REQUANT_CUDA_PLUGIN": ""}
 
 
 def execute(command, *, code=0, env=None, **options):
@@ -52,9 +55,9 @@ def tool_path(name):
     return BUILD / "bin" / f"requant-{name}"
 
 
-def tool(name, *arguments, **options):
+def tool(name, *arguments, env=None, **options):
     """Runs requant-NAME, and asserts its exit code."""
-    return execute([tool_path(name), *arguments], **options)
+    return execute([tool_path(name), *arguments], env=NO_CUDA | (env or {}), **options)
 
 
 def tool_json(name, *arguments, **options):

@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from programs import BUILD, execute, tool, tool_path
+from programs import BUILD, REAL_CUDA, execute, tool, tool_path
 
 PLUGIN = BUILD / "lib" / "librequant-cuda.so"
 CHIPS = {80, 86, 89, 90, 100, 120}
@@ -56,7 +56,8 @@ def test_a_plugin_of_another_version_is_refused(converted, tmp_path):
 
 @needs_plugin
 def test_plugin_loads_and_looks_for_a_gpu(converted):
-    result = tool("run", converted, "--tokens", 1, "-n", 1, env={"CUDA_VISIBLE_DEVICES": ""})
+    env = REAL_CUDA | {"CUDA_VISIBLE_DEVICES": ""}
+    result = tool("run", converted, "--tokens", 1, "-n", 1, env=env)
     assert re.search(r"device: cpu \(.*(NVIDIA driver|CUDA cannot find a GPU)", result.stderr)
 
 

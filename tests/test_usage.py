@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from programs import execute, tool, tool_json, tool_path
+from programs import REAL_CUDA, execute, tool, tool_json, tool_path
 
 COMMON_FLAGS = "--json --threads --quiet --help --version"
 FLAGS = {
@@ -110,7 +110,7 @@ def test_lost_output_is_an_error(name, source):
 
 @pytest.mark.parametrize("words", [["verify", "--kernels"], ["run", "--tokens", "1"]])
 def test_missing_gpu_is_a_device_error(converted, words):
-    env = {"CUDA_VISIBLE_DEVICES": ""}
+    env = REAL_CUDA | {"CUDA_VISIBLE_DEVICES": ""}
     result = tool(*words, converted, "--device", "cuda", code=3, env=env)
     assert "cuda" in result.stderr.lower()
 

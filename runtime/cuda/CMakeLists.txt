@@ -51,7 +51,7 @@ add_executable(requant-gpu-check ${gpu_check_sources})
 target_link_libraries(requant-gpu-check requant_cuda)
 target_compile_options(requant-gpu-check PRIVATE -fopenmp-simd)
 set_target_properties(requant-gpu-check PROPERTIES
-  OUTPUT_NAME gpu-check RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bench)
+  UNITY_BUILD ON OUTPUT_NAME gpu-check RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bench)
 if(NOT REQUANT_TESTS)
   set_target_properties(requant-gpu-check PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

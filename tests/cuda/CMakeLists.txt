@@ -1,6 +1,14 @@
 # The CUDA back end's own sources, compiled for the host against the emulator. No toolkit is needed.
 include(${PROJECT_SOURCE_DIR}/runtime/cuda/sources.cmake)
 
+# To save build time: -O3 takes several times as long over the kernels, and parsing the C++ headers
+# is most of the work for each other file.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(${cuda_kernel_sources} emulator/kernel.cpp emulator/cuda_runtime.cpp
+  token_logits.c PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 set_source_files_properties(${cuda_kernel_sources} PROPERTIES LANGUAGE CXX)
 add_library(emulated_cuda OBJECT
   ${cuda_host_sources} ${cuda_kernel_sources} emulator/kernel.cpp emulator/cuda_runtime.cpp)
