@@ -1,11 +1,11 @@
 /* A model for a program, which asks for one token at a time. */
 #include <omp.h>
 #include <string.h>
-#include <sys/random.h>
 
 #include "api/call.h"
 #include "base/random.h"
 #include "runtime/generate.h"
+#include "runtime/sampling_options.h"
 #include "runtime/text/chat.h"
 
 struct rq_runner {
@@ -53,7 +53,7 @@ static bool has_tokenizer(const rq_runner *runner, rq_error *error) {
 /* Token ids need no tokenizer, so only one that was asked for has to open. */
 static bool open_text(rq_runner *runner, const char *directory, rq_error *error) {
     const rq_checkpoint *checkpoint = runner->model->checkpoint;
-    if (directory && !(directory = rq_arena_printf(&runner->arena, error, "%s", directory)))
+    if (directory && !(directory = rq_arena_strdup(&runner->arena, directory, error)))
         return false;
     runner->text_files =
         directory ? (rq_side_source){.path = directory} : rq_checkpoint_sides(checkpoint);
@@ -138,7 +138,7 @@ char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages
     for (size_t i = 0; ok && i < count; i++)
         turns[i] = (rq_message){messages[2 * i], messages[2 * i + 1]};
     ok = ok &&
-         rq_chat_render(&runner->text_files, runner->tokenizer, turns, count, &arena, &prompt,
+         rq_chat_prompt(&runner->text_files, runner->tokenizer, turns, count, &arena, &prompt,
                         error) &&
          (prompt || rq_fail_usage(error, "%s has no chat template", runner->text_files.path));
     char *copy = ok ? rq_hand_over(prompt, strlen(prompt), error) : NULL;
@@ -203,21 +203,13 @@ static bool step(rq_runner *runner, rq_callback *callback, void *context, rq_err
 }
 
 static bool parse_sampling(rq_runner *runner, const char *const *options, rq_error *error) {
-    const rq_sampling *defaults = &runner->default_sampling;
-    double temperature = defaults->temperature, top_p = defaults->top_p;
-    uint64_t top_k = defaults->top_k, seed;
-    if (getrandom(&seed, sizeof seed, 0) < 0)
-        seed = 0;
-    const rq_options table = {{
-        {"temperature", "T", .number = &temperature, .max = 1e6},
-        {"top-p", "P", .number = &top_p, .max = 1},
-        {"top-k", "K", .count = &top_k, .max = UINT32_MAX},
-        {"seed", "S", .count = &seed},
-    }};
+    rq_sampling_choices choices;
+    rq_options table = {0};
+    rq_sampling_options(&table, &choices);
     if (!rq_options_parse(&table, options, &runner->arena, error))
         return false;
-    runner->request.sampling = (rq_sampling){(float)temperature, (uint32_t)top_k, (float)top_p};
-    runner->request.seed = seed;
+    runner->request.sampling = rq_sampling_choose(&choices, runner->default_sampling);
+    runner->request.seed = choices.seed;
     return true;
 }
 

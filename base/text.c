@@ -42,6 +42,19 @@ void rq_utf8_scrub(char *text) {
         *text = '?';
 }
 
+bool rq_text_make_plain(char *text, size_t *size, const char *path, rq_error *error) {
+    static const char byte_order_mark[] = "\xEF\xBB\xBF";
+    if (memchr(text, 0, *size))
+        return rq_fail(
+            error, "%s: it holds zero bytes, so it is UTF-16 or no text; save it as UTF-8", path);
+    const char *from = text + (rq_starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0);
+    for (*size = 0; *from; from++)
+        if (from[0] != '\r' || from[1] != '\n')
+            text[(*size)++] = *from == '\r' ? '\n' : *from;
+    text[*size] = 0;
+    return true;
+}
+
 rq_label rq_size_label(uint64_t bytes) {
     static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
     double size = (double)bytes;

@@ -1,9 +1,7 @@
 /* Small string helpers. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "base/error.h"
 
 /* Returned by value, so that it can be formatted inside a printf's arguments. */
 typedef struct rq_label {
@@ -21,6 +19,10 @@ size_t rq_utf8_valid_prefix(const char *text, size_t size);
 
 /* Overwrites each byte that is not valid UTF-8 with '?'. */
 void rq_utf8_scrub(char *text);
+
+/* Drops a byte order mark and turns line ends into \n, so that a text gives the same tokens
+ * whichever editor saved it. It ends with a zero, before and after. `path` is for the message. */
+bool rq_text_make_plain(char *text, size_t *size, const char *path, rq_error *error);
 
 /* "269.0 MB" */
 rq_label rq_size_label(uint64_t bytes);

@@ -1,21 +1,8 @@
 #include "runtime/corpus.h"
 
-#include <string.h>
-
 #include "base/hash.h"
 
 enum { MAX_TEXT_BYTES = 256 << 20 };
-
-/* So that a text gives the same tokens whichever editor saved it. */
-static size_t make_plain(char *text, size_t size) {
-    static const char byte_order_mark[] = "\xEF\xBB\xBF";
-    size_t kept = 0;
-    for (size_t i = rq_starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0; i < size;
-         i++)
-        if (text[i] != '\r' || text[i + 1] != '\n')
-            text[kept++] = text[i] == '\r' ? '\n' : text[i];
-    return kept;
-}
 
 static bool mark_window_starts(rq_corpus *corpus, const rq_tokenizer *tokenizer, rq_arena *arena,
                                rq_error *error) {
@@ -32,12 +19,8 @@ bool rq_corpus_read(rq_corpus *corpus, const char *path, const rq_tokenizer *tok
                     size_t max_tokens, size_t window, rq_arena *arena, rq_error *error) {
     size_t size;
     char *text = rq_read_whole(arena, path, MAX_TEXT_BYTES, &size, error);
-    if (!text)
+    if (!text || !rq_text_make_plain(text, &size, path, error))
         return false;
-    if (memchr(text, 0, size))
-        return rq_fail(
-            error, "%s: it holds zero bytes, so it is UTF-16 or no text; save it as UTF-8", path);
-    size = make_plain(text, size);
     *corpus = (rq_corpus){.window = window, .xxh3 = XXH3_64bits(text, size)};
     if (!rq_tokenize(tokenizer, text, size, true, arena, &corpus->tokens, error))
         return rq_fail_in(error, "%s", path);

@@ -40,35 +40,6 @@ bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokeniz
     return ok;
 }
 
-/* Leaves `*value` as it is where the key is absent. */
-static bool read_setting(const cJSON *config, const char *key, double max, double *value,
-                         rq_error *error) {
-    const cJSON *item = rq_json_get(config, key);
-    if (item)
-        *value = cJSON_GetNumberValue(item);
-    return (*value >= 0 && *value <= max) ||
-           rq_fail(error, "%s must be a number from 0 to %.0f", key, max);
-}
-
-bool rq_default_sampling(const rq_checkpoint *checkpoint, rq_sampling *sampling, rq_error *error) {
-    const rq_side_source sides = rq_checkpoint_sides(checkpoint);
-    cJSON *config;
-    if (!rq_side_json(&sides, "generation_config.json", false, &config, error))
-        return false;
-    const bool samples = cJSON_IsTrue(rq_json_get(config, "do_sample"));
-    double temperature = 1, top_k = samples ? 50 : 0, top_p = 1;
-    /* vLLM's word for keeping all tokens. */
-    const bool keeps_all = cJSON_GetNumberValue(rq_json_get(config, "top_k")) == -1;
-    const bool ok = read_setting(config, "temperature", 1e6, &temperature, error) &&
-                    (keeps_all || read_setting(config, "top_k", UINT32_MAX, &top_k, error)) &&
-                    read_setting(config, "top_p", 1, &top_p, error);
-    cJSON_Delete(config);
-    if (ok)
-        *sampling = (rq_sampling){samples ? (float)temperature : 0, keeps_all ? 0 : (uint32_t)top_k,
-                                  (float)top_p};
-    return ok || rq_fail_in_side_file(&sides, "generation_config.json", error);
-}
-
 static bool contains(const rq_tokens *tokens, int32_t id) {
     for (size_t i = 0; i < tokens->count; i++)
         if (tokens->ids[i] == id)

@@ -9,9 +9,6 @@
 bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokenizer, rq_arena *arena,
                     rq_tokens *stops, rq_error *error);
 
-/* What generation_config.json asks for, as transformers reads it. */
-bool rq_default_sampling(const rq_checkpoint *checkpoint, rq_sampling *sampling, rq_error *error);
-
 typedef struct rq_request {
     rq_tokens prompt, stops;
     size_t max_tokens;

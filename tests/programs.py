@@ -22,6 +22,8 @@ REAL_CUDA = {"REQUANT_CUDA_PLUGIN": ""}
 
 
 def execute(command, *, code=0, env=None, **options):
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
     result = subprocess.run(
         [str(word) for word in command],
         capture_output=True,

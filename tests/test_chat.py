@@ -1,6 +1,7 @@
 """The chat prompt against transformers' apply_chat_template."""
 
 import json
+from itertools import chain, cycle
 
 import pytest
 from programs import driver
@@ -8,11 +9,12 @@ from transformers import PreTrainedTokenizerFast
 
 from fixtures.tiny_tokenizers import CHATML, DEEPSEEK_CHAT, FAMILIES, write_tokenizer
 
-# A question, and perhaps a system prompt.
+# A question, and perhaps a system prompt and what was said before.
 TURNS = [
     ("What is the capital of France?",),
     (" 日本 🙂 {{ 1 }} %s\n\n", "\u3000Be brief.\x1c\n"),
     ("", ""),
+    ("And Italy?", "Be brief.", ["France?", "<think>\nEasy.\n</think>\n\nParis. "]),
 ]
 
 
@@ -22,20 +24,25 @@ def llama(tmp_path):
     return tmp_path
 
 
+def conversation(question, system=None, earlier=()):
+    messages = [] if system is None else [("system", system)]
+    return [*messages, *zip(cycle(["user", "assistant"]), [*earlier, question])]
+
+
 def prompt(directory, *turn):
-    return json.loads(driver("tokenize", "chat", directory, *turn).stdout)["prompt"]
+    words = chain(*conversation(*turn))
+    return json.loads(driver("tokenize", "chat", directory, *words).stdout)["prompt"]
 
 
 def refusal(directory, *turn):
-    return driver("tokenize", "chat", directory, *turn, code=3).stderr
+    return driver("tokenize", "chat", directory, *chain(*conversation(*turn)), code=3).stderr
 
 
 def compare(directory, turns=TURNS):
     reference = PreTrainedTokenizerFast.from_pretrained(directory)
-    for user, *system in turns:
-        messages = [{"role": "system", "content": text} for text in system]
-        messages.append({"role": "user", "content": user})
-        assert prompt(directory, user, *system) == reference.apply_chat_template(
+    for turn in turns:
+        messages = [{"role": role, "content": text} for role, text in conversation(*turn)]
+        assert prompt(directory, *turn) == reference.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )
 
@@ -108,6 +115,13 @@ SUPPORTED = {
     "calls": "{% set m = messages[-1] %}{{ m.content.strip() }}{{ m.content | length }}"
     "{{ m.get('role') }}{{ x | default('a') }}{{ m.role.startswith('us') + 0 }}"
     "{{ m.role.endswith('us') + 0 }}{{ strftime_now('%%') }}{{ eos_token }}",
+    "splitting": r"{% for s in 'a<>é\n<><>\nbéé'.split('<>') %}[{{ s.lstrip('\n') }}|"
+    r"{{ s.rstrip('é\n') }}|{{ s.strip('\né') }}|{{ s.lstrip() }}|{{ s.rstrip() }}]{% endfor %}",
+    "macros": "{% macro m(a, b=a + 1, c='c') %}{% set top = top + a %}{{ a }}{{ b }}{{ c }}"
+    "{{ top }}{{ n }}{{ m(a - 1) if a > 1 }}{% endmacro %}{% set top = 10 %}{{ m(1) | length }}"
+    "{% for n in [1, 3] %}{% set top = 20 %}{{ m(n, c='d') }},{{ m(n, 7) }},{% endfor %}{{ top }}",
+    "a macro that is not needed": "{% macro m() %}{{ raise_exception('no') }}{% endmacro %}"
+    "{{ 'a' or m() }}",
     "tests": "{% for x in [missing, tools, false, true, 0, 'a', [], {}] %}"
     "{% for answer in [x is defined, x is undefined, x is not none, x is string, x is mapping, "
     "x is iterable, x is true, x is false, not x] %}{{ answer + 0 }}{% endfor %}{% endfor %}",
@@ -124,7 +138,10 @@ def test_a_feature_of_jinja(llama, feature):
 
 REFUSED = {
     "line 2: this use of the filter tojson": "a\n{{ messages | tojson }}",
-    "macros, such as show": "{% macro show() %}a{% endmacro %}{{ show() }}",
+    "the macro m: line 1: it does not take": "{% macro m(a) %}{% endmacro %}{{ m(1, a=2) }}",
+    "changing a namespace in a macro": "{% set ns = namespace() %}"
+    "{% macro m() %}{% set ns.a = 1 %}{% endmacro %}{{ m() }}",
+    "the macro m: line 1: the macro m": "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}",
     'the template says "No system role"': "{{ raise_exception('No system role') }}",
     "printing a list": "{{ messages }}",
     "pad_token is not supported": "{{ pad_token }}",

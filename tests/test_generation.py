@@ -94,6 +94,34 @@ def test_greedy(die, settings):
     assert roll(die, 30, *settings.split()) == [logits(die, [1], "reference").argmax()] * 30
 
 
+@pytest.mark.parametrize(
+    ("saved", "given", "meaning"),
+    [
+        ({}, "", "0 0 1"),
+        ({"temperature": 2, "top_k": 9}, "", "0 0 1"),
+        ({"do_sample": True}, "", "1 50 1"),
+        ({"do_sample": True, "temperature": 2, "top_k": 9, "top_p": 0.8}, "", "2 9 0.8"),
+        ({"do_sample": True, "temperature": 2, "top_k": -1, "top_p": None}, "", "2 0 1"),
+        ({"do_sample": True, "temperature": 2, "top_k": 9}, "--top-k 0 --top-p 0.9", "2 0 0.9"),
+        ({"top_k": 9}, "--temperature 3", "3 9 1"),
+    ],
+)
+def test_sampling_defaults_to_the_generation_config(die, tmp_path, saved, given, meaning):
+    model = shutil.copytree(die, tmp_path / "model")
+    update_json(model / "generation_config.json", **saved)
+    explicit = itertools.chain(
+        *zip(["--temperature", "--top-k", "--top-p"], meaning.split(), strict=True)
+    )
+    expected = roll(die, 200, "--seed", 1, *explicit)
+    assert roll(model, 200, "--seed", 1, *given.split()) == expected
+
+
+@pytest.mark.parametrize("key", ["temperature", "top_k", "top_p"])
+def test_a_sampling_default_that_is_not_a_number_is_refused(source, key):
+    update_json(source / "generation_config.json", **{key: "high"})
+    assert f"generation_config.json: {key} must be" in run(source, [1], code=3)["error"]
+
+
 def test_seed_decides_the_tokens(die):
     first, again, other = (roll(die, 50, "--temperature", 1, "--seed", seed) for seed in (7, 7, 8))
     assert first == again != other
@@ -168,6 +196,22 @@ def test_chat_prompt(tmp_path, template_file):
             "<|im_start|>user\nAhoy<|im_end|>\n<|im_start|>assistant\n"
         )
         assert prompt_tokens(out, "-p", "Ahoy", *arguments) == tokenizer_of(model).encode(text).ids
+
+
+@pytest.mark.parametrize("piped", ["a\nb", "a\nb\n", "\ufeffa\r\nb\r\n"])
+def test_prompt_from_a_pipe(source, piped):
+    report = tool_json("run", source, "-n", 1, "--raw", input=piped)
+    assert report["prompt_tokens"] == prompt_tokens(source, "-p", "a\nb", "--raw")
+
+
+@pytest.mark.parametrize(
+    ("piped", "code", "cause"),
+    [("\n", 2, "is empty"), ("a\0b", 3, "zero"), ("a" * (16 << 20 | 1), 3, "16 MiB")],
+    ids=["empty", "binary", "long"],
+)
+def test_a_pipe_without_a_usable_prompt_is_refused(source, piped, code, cause):
+    message = tool("run", source, input=piped, code=code).stderr
+    assert "standard input" in message and cause in message
 
 
 def test_tokenizer_from_elsewhere(source, tmp_path):

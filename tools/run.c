@@ -1,32 +1,30 @@
-/* requant-run: continues a prompt, or measures how fast it would. */
+/* requant-run: answers a prompt, holds a chat, or measures how fast it would. */
 #include <ctype.h>
 #include <string.h>
-#include <sys/random.h>
+#include <unistd.h>
 
 #include "base/random.h"
 #include "formats/npy.h"
-#include "runtime/generate.h"
-#include "runtime/text/chat.h"
+#include "runtime/sampling_options.h"
+#include "tools/chat.h"
 #include "tools/placement.h"
 
+enum { DEFAULT_LENGTH = 256, MAX_PIPED_BYTES = 16 << 20 };
 enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
 
 static const char *prompt, *token_list, *system_prompt, *tokenizer_path, *logits_path,
     *experts_path;
 static bool no_verify, raw, bench;
-static uint64_t max_tokens = 256, top_k, seed, context, ram, vram;
-static double temperature, top_p = 1;
+static uint64_t max_tokens = UINT64_MAX, context, ram, vram;
+static rq_sampling_choices sampling;
 
-static const rq_option options[] = {
+static rq_options options = {{
     {"prompt", "TEXT", "the question, or with --raw the text to continue", 'p', .text = &prompt},
     {"tokens", "1,2,3", "the prompt as token ids; needs no tokenizer", .text = &token_list},
     {"system", "TEXT", "replace the chat template's system prompt", .text = &system_prompt},
     {"raw", NULL, "skip the chat template", .flag = &raw},
-    {"length", "N", "generate at most this many tokens (default 256)", 'n', .count = &max_tokens},
-    {"temperature", "T", "0, the default, is greedy", .number = &temperature, .max = 1e6},
-    {"top-p", "P", "keep the fewest tokens that hold this probability", .number = &top_p, .max = 1},
-    {"top-k", "K", "keep the K likeliest tokens; 0 keeps all", .count = &top_k, .max = UINT32_MAX},
-    {"seed", "S", "default: a random one", .count = &seed},
+    {"length", "N", "generate at most this many tokens (default 256, and no limit in a chat)", 'n',
+     .count = &max_tokens},
     {"context", "N", "default: the model's limit, at most 8192", .count = &context, .min = 1},
     {"experts-from", "SRC", "take the routed experts from another checkpoint of this model",
      .text = &experts_path},
@@ -39,29 +37,52 @@ static const rq_option options[] = {
      .text = &logits_path},
     {"no-verify", NULL, "do not check the hashes of the weights as they load", .flag = &no_verify},
     {"bench", NULL, "time a 512-token prefill and 128 decoded tokens", .flag = &bench},
-    {0},
-};
+}};
 
 struct session {
     cli *tool;
     rq_checkpoint *checkpoint, *experts;
     rq_model *model;
+    rq_side_source text_files;
     rq_tokenizer *tokenizer; /* NULL if --tokens or --bench does without */
     rq_request request;
-    rq_reply reply;
     rq_output logits;
-    FILE *text; /* grows `bytes` */
-    char *bytes;
-    size_t size, shown;
-    bool starts_text; /* the next token begins an answer */
+    cli_answer answer;
 };
 
-static bool check_usage(rq_error *error) {
-    if (!!prompt + !!token_list + bench != 1)
-        return rq_fail_usage(error, "give one of -p, --tokens and --bench");
-    if (system_prompt && (raw || !prompt))
-        return rq_fail_usage(error, "--system needs -p and the chat template");
-    return !(bench && logits_path) || rq_fail_usage(error, "--bench writes no --logits");
+static bool is_chat(void) {
+    return !prompt && !token_list && !bench;
+}
+
+static bool read_piped_prompt(rq_arena *arena, rq_error *error) {
+    static const char name[] = "standard input";
+    char *text = rq_arena_alloc(arena, MAX_PIPED_BYTES + 1, 1, error);
+    if (!text)
+        return false;
+    size_t size = fread(text, 1, MAX_PIPED_BYTES + 1, stdin);
+    if (ferror(stdin))
+        return rq_fail_errno(error, name, "read");
+    if (size > MAX_PIPED_BYTES)
+        return rq_fail(error, "%s: a prompt is at most %d MiB", name, MAX_PIPED_BYTES >> 20);
+    if (!rq_text_make_plain(text, &size, name, error))
+        return false;
+    if (size && text[size - 1] == '\n')
+        text[size - 1] = 0;
+    prompt = text;
+    return *text || rq_fail_usage(error, "%s is empty; give -p, --tokens or --bench", name);
+}
+
+static bool settle_usage(cli *tool, rq_error *error) {
+    if (!!prompt + !!token_list + bench > 1)
+        return rq_fail_usage(error, "give only one of -p, --tokens and --bench");
+    if (system_prompt && (raw || token_list || bench))
+        return rq_fail_usage(error, "--system needs a text prompt and the chat template");
+    if (bench && logits_path)
+        return rq_fail_usage(error, "--bench writes no --logits");
+    if (is_chat() && !isatty(STDIN_FILENO))
+        return read_piped_prompt(&tool->arena, error);
+    return !is_chat() || !(raw || logits_path || tool->wants_json) ||
+           rq_fail_usage(error, "a chat takes no --raw, --logits or --json; give a prompt with -p");
 }
 
 static bool parse_tokens(rq_tokens *tokens, const char *list, rq_arena *arena, rq_error *error) {
@@ -78,81 +99,64 @@ static bool parse_tokens(rq_tokens *tokens, const char *list, rq_arena *arena, r
     }
 }
 
-static bool tokenize_prompt(struct session *session, const rq_side_source *files, rq_error *error) {
+static bool tokenize_prompt(struct session *session, rq_error *error) {
     rq_arena *arena = &session->tool->arena;
+    const rq_message messages[] = {{"system", system_prompt}, {"user", prompt}};
     const char *chat = NULL;
-    if (!raw &&
-        !rq_chat_prompt(files, session->tokenizer, system_prompt, prompt, arena, &chat, error))
+    if (!raw && !rq_chat_prompt(&session->text_files, session->tokenizer, messages + !system_prompt,
+                                system_prompt ? 2 : 1, arena, &chat, error))
         return false;
     if (!chat && system_prompt)
         return rq_fail_usage(error, "%s has no chat template, so --system has no place",
-                             files->path);
+                             session->text_files.path);
     if (!chat && !raw)
         cli_note(session->tool, "the model has no chat template, so the prompt is taken as it is");
-    session->starts_text = chat;
+    session->answer.starts_text = chat;
     const char *text = chat ? chat : prompt;
     rq_tokens *tokens = &session->request.prompt;
     return rq_tokenize(session->tokenizer, text, strlen(text), !chat, arena, tokens, error) &&
            (tokens->count || rq_fail_usage(error, "the prompt is empty"));
 }
 
-static bool prepare_prompt(struct session *session, rq_error *error) {
-    const rq_side_source files = tokenizer_path ? (rq_side_source){.path = tokenizer_path}
-                                                : rq_checkpoint_sides(session->checkpoint);
+/* Token ids need a tokenizer only to show the text, so they do without one that fails. */
+static bool open_tokenizer(struct session *session, rq_error *error) {
+    session->text_files = tokenizer_path ? (rq_side_source){.path = tokenizer_path}
+                                         : rq_checkpoint_sides(session->checkpoint);
+    if ((session->tokenizer = rq_tokenizer_open(&session->text_files, error)))
+        return true;
+    return !tokenizer_path &&
+           (token_list ||
+            rq_fail_in(error, "text needs a tokenizer, which --tokenizer can supply"));
+}
+
+/* All that can be wrong with the request, before the weights take their time to load. */
+static bool prepare_request(struct session *session, rq_error *error) {
     rq_request *request = &session->request;
-    /* Token ids need a tokenizer only to show the text, so they do without one that fails. */
-    session->tokenizer = rq_tokenizer_open(&files, error);
-    if (!session->tokenizer && tokenizer_path)
+    rq_arena *arena = &session->tool->arena;
+    if (!open_tokenizer(session, error) ||
+        !rq_default_sampling(session->checkpoint, &request->sampling, error) ||
+        !rq_stop_tokens(session->checkpoint, session->tokenizer, arena, &request->stops, error))
         return false;
-    if (!session->tokenizer && prompt)
-        return rq_fail_in(error, "-p needs a tokenizer, which --tokenizer can supply");
-    return (prompt ? tokenize_prompt(session, &files, error)
-                   : parse_tokens(&request->prompt, token_list, &session->tool->arena, error)) &&
-           rq_model_accepts(session->model, request->prompt.ids, request->prompt.count, 0, error) &&
-           rq_stop_tokens(session->checkpoint, session->tokenizer, &session->tool->arena,
-                          &request->stops, error);
-}
-
-static void save_logits(void *self, const float *logits, size_t count) {
-    fwrite(logits, sizeof *logits, count, ((struct session *)self)->logits.file);
-}
-
-static void show_text(struct session *session, bool last) {
-    if (fflush(session->text) == 0 && !session->tool->wants_json)
-        session->shown +=
-            cli_text(session->bytes + session->shown, session->size - session->shown, last);
-}
-
-static void show_token(void *self, int32_t token) {
-    struct session *session = self;
-    size_t size;
-    if (session->tokenizer) {
-        const char *bytes = (session->starts_text ? rq_first_token_bytes : rq_token_bytes)(
-            session->tokenizer, token, &size);
-        session->starts_text = false;
-        fwrite(bytes, 1, size, session->text);
-    } else {
-        fprintf(session->text, session->size ? ",%d" : "%d", token);
-    }
-    show_text(session, false);
+    if (is_chat())
+        return cli_chat_check(&session->text_files, session->tokenizer, system_prompt, error);
+    return (prompt ? tokenize_prompt(session, error)
+                   : parse_tokens(&request->prompt, token_list, arena, error)) &&
+           rq_model_accepts(session->model, request->prompt.ids, request->prompt.count, 0, error);
 }
 
 static bool answer(struct session *session, rq_error *error) {
-    rq_request *request = &session->request;
-    const rq_shape shape = {2, {request->prompt.count, session->model->architecture.vocabulary}};
-    if (!(session->text = open_memstream(&session->bytes, &session->size)))
-        return rq_fail_memory(error);
+    const rq_model *model = session->model;
+    const rq_shape shape = {2, {session->request.prompt.count, model->architecture.vocabulary}};
     if (logits_path && !rq_npy_begin(&session->logits, logits_path, RQ_F32, &shape, error))
         return false;
-    request->on_logits = logits_path ? save_logits : NULL;
-    request->on_token = show_token;
-    bool ok = rq_generate(session->model, request, &session->tool->arena, &session->reply, error);
-    show_text(session, true);
-    if (session->shown)
-        cli_text("\n", 1, true);
+    session->answer.tokenizer = session->tokenizer;
+    session->answer.is_silent = session->tool->wants_json;
+    session->answer.logits = session->logits.file;
+    bool ok = cli_answer_generate(&session->answer, session->model, session->request,
+                                  &session->tool->arena, error);
     ok = rq_output_end(&session->logits, ok, error);
-    if (ok && session->reply.end == RQ_ENDED_BY_CONTEXT)
-        rq_warn(&session->tool->observer, "the context of %zu is full", session->model->context);
+    if (ok && session->answer.reply.end == RQ_ENDED_BY_CONTEXT)
+        rq_warn(&session->tool->observer, "the context of %zu is full", model->context);
     return ok;
 }
 
@@ -160,8 +164,8 @@ static bool time_request(struct session *session, size_t prompt_size, size_t ste
                          rq_error *error) {
     session->request.prompt.count = rq_min(prompt_size, session->model->context);
     session->request.max_tokens = steps + 1;
-    return rq_generate(session->model, &session->request, &session->tool->arena, &session->reply,
-                       error);
+    return rq_generate(session->model, &session->request, &session->tool->arena,
+                       &session->answer.reply, error);
 }
 
 static bool benchmark(struct session *session, rq_error *error) {
@@ -173,11 +177,11 @@ static bool benchmark(struct session *session, rq_error *error) {
     if (!ids || !time_request(session, BENCH_WARM_UP, BENCH_WARM_UP, error) ||
         !time_request(session, 1, BENCH_DECODE, error))
         return false;
-    const rq_reply decoded = session->reply;
+    const rq_reply decoded = session->answer.reply;
     if (!time_request(session, BENCH_PREFILL, 0, error))
         return false;
-    session->reply.tokens = decoded.tokens;
-    session->reply.decode_rate = decoded.decode_rate;
+    session->answer.reply.tokens = decoded.tokens;
+    session->answer.reply.decode_rate = decoded.decode_rate;
     return true;
 }
 
@@ -188,17 +192,14 @@ static void add_tokens(rq_json_builder *json, const char *key, const rq_tokens *
 }
 
 static void summarize(struct session *session) {
-    const rq_reply *reply = &session->reply;
+    const rq_reply *reply = &session->answer.reply;
     const rq_model *model = session->model;
     const uint64_t bytes = rq_bytes_per_token(&model->weights, &model->architecture);
     rq_json_builder *json = &session->tool->json;
-    for (size_t i = 0; i < session->size; i++)
-        if (!session->bytes[i])
-            session->bytes[i] = '?'; /* it would end the string */
     rq_json_add_string(json, json->root, "device", session->model->backend->name);
     add_tokens(json, "prompt_tokens", &session->request.prompt);
     add_tokens(json, "tokens", &reply->tokens);
-    rq_json_add_string(json, json->root, "text", session->tokenizer ? session->bytes : NULL);
+    rq_json_add_string(json, json->root, "text", session->tokenizer ? session->answer.text : NULL);
     rq_json_add_number(json, json->root, "prefill_tok_s", reply->prefill_rate);
     rq_json_add_number(json, json->root, "decode_tok_s", reply->decode_rate);
     rq_json_add_uint(json, json->root, "bytes_per_token", bytes);
@@ -234,37 +235,41 @@ static rq_checkpoint *open_weights(const char *path, rq_error *error) {
     return checkpoint;
 }
 
-static bool run_session(struct session *session, rq_error *error) {
+static bool load(struct session *session, rq_error *error) {
     cli *tool = session->tool;
-    if (!check_usage(error) || !(session->checkpoint = open_weights(tool->operands[0], error)) ||
-        !(session->model = rq_model_open(session->checkpoint, context, error)) ||
-        (!bench && !prepare_prompt(session, error)))
-        return false;
     if (experts_path && !((session->experts = open_weights(experts_path, error)) &&
                           rq_model_take_experts(session->model, session->experts, error)))
         return false;
     session->model->memory = ram;
     session->model->vram = vram;
     const rq_backend *backend = rq_backend_choose(tool->device, &tool->observer, error);
-    if (!backend || !rq_model_load(session->model, backend, &tool->observer, error) ||
-        !(bench ? benchmark(session, error) : answer(session, error)))
+    return backend && rq_model_load(session->model, backend, &tool->observer, error);
+}
+
+static bool run_session(struct session *session, rq_error *error) {
+    cli *tool = session->tool;
+    rq_request *request = &session->request;
+    if (!settle_usage(tool, error) ||
+        !(session->checkpoint = open_weights(tool->operands[0], error)) ||
+        !(session->model = rq_model_open(session->checkpoint, context, error)) ||
+        (!bench && !prepare_request(session, error)) || !load(session, error))
+        return false;
+    request->sampling = rq_sampling_choose(&sampling, request->sampling);
+    request->seed = sampling.seed;
+    request->max_tokens = max_tokens == UINT64_MAX && !is_chat() ? DEFAULT_LENGTH : max_tokens;
+    if (is_chat())
+        return cli_chat(tool, session->model, &session->text_files, session->tokenizer,
+                        system_prompt, request, error);
+    if (!(bench ? benchmark(session, error) : answer(session, error)))
         return false;
     summarize(session);
     return true;
 }
 
 static bool run(cli *tool, rq_error *error) {
-    struct session session = {.tool = tool};
-    session.request = (rq_request){
-        .max_tokens = max_tokens,
-        .sampling = {(float)temperature, (uint32_t)top_k, (float)top_p},
-        .seed = seed,
-        .context = &session,
-    };
+    struct session session = {.tool = tool, .request.sampling.top_p = 1};
     const bool ok = run_session(&session, error);
-    if (session.text)
-        fclose(session.text);
-    free(session.bytes);
+    free(session.answer.text);
     rq_tokenizer_close(session.tokenizer);
     rq_model_close(session.model);
     rq_checkpoint_close(session.checkpoint);
@@ -276,13 +281,14 @@ int main(int argc, char **argv) {
     static const cli_tool definition = {
         .name = "requant-run",
         .operands = "MODEL",
-        .summary = "Runs a Llama, Qwen2, Qwen3 or Qwen3.5 model, converted or not.",
+        .summary = "Runs a Llama, Mistral, Qwen2, Qwen3 or Qwen3.5 model, converted or not.\n"
+                   "Without a prompt it is a chat on a terminal, and otherwise reads the prompt\n"
+                   "from standard input.",
         .operand_count = 1,
-        .options = options,
+        .options = options.rows,
         .takes_device = true,
         .run = run,
     };
-    if (getrandom(&seed, sizeof seed, 0) < 0)
-        seed = 0;
+    rq_sampling_options(&options, &sampling);
     return cli_main(&definition, argc, argv);
 }

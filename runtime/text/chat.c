@@ -135,7 +135,7 @@ static bool check_messages(const rq_message *messages, size_t count, rq_error *e
     return true;
 }
 
-bool rq_chat_render(const rq_side_source *files, const rq_tokenizer *tokenizer,
+bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer,
                     const rq_message *messages, size_t count, rq_arena *arena, const char **prompt,
                     rq_error *error) {
     *prompt = NULL;
@@ -151,11 +151,4 @@ bool rq_chat_render(const rq_side_source *files, const rq_tokenizer *tokenizer,
     }
     rq_arena_free(&heap.arena);
     return ok;
-}
-
-bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
-                    const char *user, rq_arena *arena, const char **prompt, rq_error *error) {
-    const rq_message messages[] = {{"system", system}, {"user", user}};
-    return rq_chat_render(files, tokenizer, messages + !system, system ? 2 : 1, arena, prompt,
-                          error);
 }

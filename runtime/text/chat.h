@@ -9,13 +9,9 @@ typedef struct rq_message {
 
 /* The text of transformers' apply_chat_template with add_generation_prompt, to be tokenized
  * without `add_specials`. Sets `*prompt` to NULL, and succeeds, where the model has no template. */
-bool rq_chat_render(const rq_side_source *files, const rq_tokenizer *tokenizer,
+bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer,
                     const rq_message *messages, size_t count, rq_arena *arena, const char **prompt,
                     rq_error *error);
-
-/* The same for one question. A NULL `system` leaves the template's default in place. */
-bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
-                    const char *user, rq_arena *arena, const char **prompt, rq_error *error);
 
 /* The template's own text, or NULL. */
 bool rq_chat_template(const rq_side_source *files, rq_arena *arena, const char **source,

@@ -111,11 +111,6 @@ const char *rq_first_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size
     return bytes + skips;
 }
 
-bool rq_token_is_special(const rq_tokenizer *tokenizer, int32_t id) {
-    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
-    return token && token->is_special;
-}
-
 int32_t rq_tokenizer_bos(const rq_tokenizer *tokenizer) {
     return tokenizer->bos;
 }

@@ -27,7 +27,6 @@ const char *rq_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *si
 /* The same for the token that starts a text, such as an answer, rather than continues one:
  * SentencePiece drops the space that it puts before each text. */
 const char *rq_first_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *size);
-bool rq_token_is_special(const rq_tokenizer *tokenizer, int32_t id);
 
 /* Each is -1 where the tokenizer names none. */
 int32_t rq_tokenizer_bos(const rq_tokenizer *tokenizer);

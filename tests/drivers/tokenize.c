@@ -3,7 +3,7 @@
  *   tokenize encode|encode-plain DIRECTORY FILE    the ids of each text; 0xFF ends a text
  *   tokenize decode DIRECTORY ID...                their text, as it is
  *   tokenize vocabulary DIRECTORY COUNT            BOS and EOS, then [hex, special] from id -1 on
- *   tokenize chat DIRECTORY USER [SYSTEM]          the prompt */
+ *   tokenize chat DIRECTORY [ROLE CONTENT]...      the prompt */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "runtime/text/chat.h"
+#include "runtime/text/pipeline.h"
 
 static bool print_ids(const rq_tokenizer *tokenizer, const char *path, bool add_specials,
                       rq_arena *arena, rq_error *error) {
@@ -41,7 +42,8 @@ static bool print_vocabulary(const rq_tokenizer *tokenizer, long count) {
         printf("[\"");
         for (size_t i = 0; i < size; i++)
             printf("%02x", (uint8_t)bytes[i]);
-        printf("\",%s]\n", rq_token_is_special(tokenizer, id) ? "true" : "false");
+        const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
+        printf("\",%s]\n", token && token->is_special ? "true" : "false");
     }
     return true;
 }
@@ -57,10 +59,14 @@ static bool print_text(const rq_tokenizer *tokenizer, char **ids) {
     return true;
 }
 
-static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, const char *user,
-                         const char *system, rq_arena *arena, rq_error *error) {
+static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, char **words,
+                         rq_arena *arena, rq_error *error) {
+    rq_message messages[16];
+    size_t count = 0;
+    for (; words[0] && words[1] && count < sizeof messages / sizeof *messages; words += 2)
+        messages[count++] = (rq_message){words[0], words[1]};
     const char *prompt;
-    if (!rq_chat_prompt(&(rq_side_source){.path = directory}, tokenizer, system, user, arena,
+    if (!rq_chat_prompt(&(rq_side_source){.path = directory}, tokenizer, messages, count, arena,
                         &prompt, error))
         return false;
     rq_json_builder json = rq_json_begin();
@@ -71,7 +77,7 @@ static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, c
 
 static bool run(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_error *error) {
     if (strcmp(argv[1], "chat") == 0)
-        return print_prompt(tokenizer, argv[2], argv[3], argv[4], arena, error);
+        return print_prompt(tokenizer, argv[2], argv + 3, arena, error);
     if (strcmp(argv[1], "decode") == 0)
         return print_text(tokenizer, argv + 3);
     if (strcmp(argv[1], "vocabulary") == 0)

@@ -81,7 +81,8 @@ static void use_tokenizer(const rq_side_source *sides, rq_arena *arena, rq_error
     rq_tokens tokens;
     const char *prompt;
     rq_tokenize(tokenizer, text, sizeof text - 1, true, arena, &tokens, error);
-    if (rq_chat_prompt(sides, tokenizer, NULL, text, arena, &prompt, error) && prompt)
+    if (rq_chat_prompt(sides, tokenizer, &(rq_message){"user", text}, 1, arena, &prompt, error) &&
+        prompt)
         rq_tokenize(tokenizer, prompt, strlen(prompt), false, arena, &tokens, error);
     for (int32_t id = 0; id < TOKENS_SPELT; id++) {
         size_t size;

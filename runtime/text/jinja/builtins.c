@@ -11,21 +11,21 @@
 #define KIND(name) (1u << RQ_VALUE_##name)
 #define ANY_KIND (~0u)
 
-static rq_value argument(const rq_call *call, size_t index) {
+static rq_value argument(const rq_invocation *call, size_t index) {
     return call->arguments.items[index];
 }
 
-static rq_value make_namespace(rq_heap *heap, const rq_call *call) {
+static rq_value make_namespace(rq_heap *heap, const rq_invocation *call) {
     /* Fields are added behind a nameless first one, so that every copy sees them. */
     return (rq_value){.kind = RQ_VALUE_NAMESPACE,
                       .fields = rq_bind(heap, call->keywords, "", (rq_value){0})};
 }
 
-static rq_value raise_exception(rq_heap *heap, const rq_call *call) {
+static rq_value raise_exception(rq_heap *heap, const rq_invocation *call) {
     return rq_refusal(heap, "the template says \"%s\"", argument(call, 0).text);
 }
 
-static rq_value strftime_now(rq_heap *heap, const rq_call *call) {
+static rq_value strftime_now(rq_heap *heap, const rq_invocation *call) {
     const char *format = argument(call, 0).text;
     static const char *const only_python[] = {"*%[fzZ:]*", NULL};
     const time_t now = time(NULL);
@@ -37,29 +37,60 @@ static rq_value strftime_now(rq_heap *heap, const rq_call *call) {
     return rq_value_format(heap, RQ_VALUE_STRING, "%s", text);
 }
 
-static rq_value starts_with(rq_heap *heap, const rq_call *call) {
+static rq_value starts_with(rq_heap *heap, const rq_invocation *call) {
     (void)heap;
     return rq_value_boolean(rq_starts_with(call->subject.text, argument(call, 0).text));
 }
 
-static rq_value ends_with(rq_heap *heap, const rq_call *call) {
+static rq_value ends_with(rq_heap *heap, const rq_invocation *call) {
     (void)heap;
     return rq_value_boolean(rq_ends_with(call->subject.text, argument(call, 0).text));
 }
 
-static rq_value strip(rq_heap *heap, const rq_call *call) {
-    rq_string text = rq_strip_start(rq_string_of(call->subject.text), rq_is_python_space);
-    text = rq_strip_end(text, rq_is_python_space);
-    return rq_value_format(heap, RQ_VALUE_STRING, "%.*s", (int)text.size, text.data);
+static rq_value substring(rq_heap *heap, const char *start, size_t size) {
+    return rq_value_format(heap, RQ_VALUE_STRING, "%.*s", (int)size, start);
 }
 
-static rq_value get(rq_heap *heap, const rq_call *call) {
+static bool is_stripped(rq_heap *heap, const rq_invocation *call, int32_t character) {
+    if (!call->arguments.count)
+        return rq_is_python_space(character);
+    const rq_string set = rq_string_of(argument(call, 0).text);
+    for (size_t at = 0; at < set.size && rq_heap_charge(heap, set.size);)
+        if (rq_next_character(set, &at) == character)
+            return true;
+    return false;
+}
+
+/* Also lstrip and rstrip. */
+static rq_value strip(rq_heap *heap, const rq_invocation *call) {
+    const rq_string text = rq_string_of(call->subject.text);
+    size_t start = 0, end = text.size;
+    for (size_t at = start; *call->name != 'r' && start < end; start = at)
+        if (!is_stripped(heap, call, rq_next_character(text, &at)))
+            break;
+    for (size_t at = end; *call->name != 'l' && start < end; end = at)
+        if (!is_stripped(heap, call, rq_previous_character(text, &at)))
+            break;
+    return substring(heap, text.data + start, end - start);
+}
+
+static rq_value split(rq_heap *heap, const rq_invocation *call) {
+    const char *rest = call->subject.text, *separator = argument(call, 0).text;
+    if (!*separator)
+        return rq_refusal(heap, "split needs a separator that is not empty");
+    rq_value pieces = {.kind = RQ_VALUE_LIST};
+    for (const char *end; (end = strstr(rest, separator)); rest = end + strlen(separator))
+        pieces = rq_value_append(heap, pieces, substring(heap, rest, (size_t)(end - rest)));
+    return rq_value_append(heap, pieces, rq_value_string(rest));
+}
+
+static rq_value get(rq_heap *heap, const rq_invocation *call) {
     (void)heap;
     const rq_binding *binding = rq_binding_find(call->subject.fields, argument(call, 0).text);
     return binding ? binding->value : (rq_value){.kind = RQ_VALUE_NONE};
 }
 
-static rq_value length(rq_heap *heap, const rq_call *call) {
+static rq_value length(rq_heap *heap, const rq_invocation *call) {
     (void)heap;
     if (call->subject.kind != RQ_VALUE_STRING)
         return rq_value_integer((int64_t)call->subject.count);
@@ -70,17 +101,17 @@ static rq_value length(rq_heap *heap, const rq_call *call) {
     return rq_value_integer(characters);
 }
 
-static rq_value or_default(rq_heap *heap, const rq_call *call) {
+static rq_value or_default(rq_heap *heap, const rq_invocation *call) {
     (void)heap;
     return call->subject.kind == RQ_VALUE_UNDEFINED ? argument(call, 0) : call->subject;
 }
 
 static const struct builtin {
-    rq_call_kind kind;
+    rq_callee_kind kind;
     const char *name;
     unsigned subject_kinds;
     unsigned argument_kinds; /* of the one argument, or zero where it takes none */
-    rq_value (*apply)(rq_heap *heap, const rq_call *call);
+    rq_value (*apply)(rq_heap *heap, const rq_invocation *call);
 } BUILTINS[] = {
     {RQ_CALL_FUNCTION, "namespace", KIND(FUNCTION), 0, make_namespace},
     {RQ_CALL_FUNCTION, "raise_exception", KIND(FUNCTION), KIND(STRING), raise_exception},
@@ -88,6 +119,12 @@ static const struct builtin {
     {RQ_CALL_METHOD, "startswith", KIND(STRING), KIND(STRING), starts_with},
     {RQ_CALL_METHOD, "endswith", KIND(STRING), KIND(STRING), ends_with},
     {RQ_CALL_METHOD, "strip", KIND(STRING), 0, strip},
+    {RQ_CALL_METHOD, "lstrip", KIND(STRING), 0, strip},
+    {RQ_CALL_METHOD, "rstrip", KIND(STRING), 0, strip},
+    {RQ_CALL_METHOD, "strip", KIND(STRING), KIND(STRING), strip},
+    {RQ_CALL_METHOD, "lstrip", KIND(STRING), KIND(STRING), strip},
+    {RQ_CALL_METHOD, "rstrip", KIND(STRING), KIND(STRING), strip},
+    {RQ_CALL_METHOD, "split", KIND(STRING), KIND(STRING), split},
     {RQ_CALL_METHOD, "get", KIND(DICTIONARY), KIND(STRING), get},
     {RQ_CALL_FILTER, "trim", KIND(STRING), 0, strip},
     {RQ_CALL_FILTER, "length", KIND(STRING) | KIND(LIST) | KIND(UNDEFINED), 0, length},
@@ -98,7 +135,7 @@ static bool is_among(rq_value value, unsigned kinds) {
     return kinds >> value.kind & 1;
 }
 
-static bool accepts(const struct builtin *builtin, const rq_call *call) {
+static bool accepts(const struct builtin *builtin, const rq_invocation *call) {
     const size_t count = builtin->argument_kinds != 0;
     return builtin->kind == call->kind && strcmp(builtin->name, call->name) == 0 &&
            is_among(call->subject, builtin->subject_kinds) && call->arguments.count == count &&
@@ -106,7 +143,7 @@ static bool accepts(const struct builtin *builtin, const rq_call *call) {
            (!call->keywords || builtin->apply == make_namespace);
 }
 
-rq_value rq_builtin_call(rq_heap *heap, const rq_call *call) {
+rq_value rq_builtin_call(rq_heap *heap, const rq_invocation *call) {
     static const char *const by_kind[] = {"function", "method", "filter"};
     if (call->subject.kind == RQ_VALUE_REFUSAL)
         return call->subject;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/arith.h"
-#include "runtime/text/jinja/builtins.h"
+#include "runtime/text/jinja/render.h"
 
 static const rq_value NONE = {.kind = RQ_VALUE_NONE};
 
@@ -34,23 +34,16 @@ static rq_value negate_if(bool wanted, rq_value value) {
                                                     : value;
 }
 
-/* Whether a list that `close` ends has another item. It may have a comma after its last. */
-static bool has_item(rq_reader *in, bool is_first, const char *close) {
-    if (!is_first && !rq_reader_sees(in, 0, close))
-        rq_reader_expect(in, ",");
-    return !rq_reader_accept(in, close) && !in->has_failed;
-}
-
 static rq_value read_list(rq_reader *in) {
     rq_value list = {.kind = RQ_VALUE_LIST};
-    for (bool is_first = true; has_item(in, is_first, "]"); is_first = false)
+    for (bool is_first = true; rq_reader_has_item(in, is_first, "]"); is_first = false)
         list = rq_value_append(in->heap, list, rq_read_expression(in));
     return list;
 }
 
 static rq_value read_dictionary(rq_reader *in) {
     rq_value dictionary = {.kind = RQ_VALUE_DICTIONARY};
-    for (bool is_first = true; has_item(in, is_first, "}"); is_first = false) {
+    for (bool is_first = true; rq_reader_has_item(in, is_first, "}"); is_first = false) {
         const char *key = rq_reader_take(in, RQ_LEXEME_STRING);
         if (!key)
             rq_reader_unexpected(in);
@@ -65,10 +58,11 @@ static rq_value read_dictionary(rq_reader *in) {
 }
 
 /* Reads the arguments, if there are any. */
-static rq_value read_call(rq_reader *in, rq_call_kind kind, const char *name, rq_value subject) {
-    rq_call call = {kind, name, subject, .arguments = {.kind = RQ_VALUE_LIST}};
+static rq_value read_call(rq_reader *in, rq_callee_kind kind, const char *name, rq_value subject) {
+    rq_invocation call = {kind, name, subject, .arguments = {.kind = RQ_VALUE_LIST}};
     const bool has_arguments = rq_reader_accept(in, "(");
-    for (bool is_first = true; has_arguments && has_item(in, is_first, ")"); is_first = false) {
+    for (bool is_first = true; has_arguments && rq_reader_has_item(in, is_first, ")");
+         is_first = false) {
         const char *keyword = rq_reader_sees(in, 1, "=") ? rq_reader_expect_name(in) : NULL;
         if (keyword)
             rq_reader_expect(in, "=");
@@ -78,7 +72,9 @@ static rq_value read_call(rq_reader *in, rq_call_kind kind, const char *name, rq
         else
             call.arguments = rq_value_append(in->heap, call.arguments, value);
     }
-    return rq_builtin_call(in->heap, &call);
+    return kind == RQ_CALL_FUNCTION && subject.kind == RQ_VALUE_MACRO
+               ? rq_jinja_call_macro(in, &call)
+               : rq_builtin_call(in->heap, &call);
 }
 
 rq_value rq_read_variable(rq_reader *in, const char *name) {

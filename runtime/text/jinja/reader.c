@@ -55,6 +55,12 @@ const char *rq_reader_expect_name(rq_reader *in) {
     return name ? name : "";
 }
 
+bool rq_reader_has_item(rq_reader *in, bool is_first, const char *close) {
+    if (!is_first && !rq_reader_sees(in, 0, close))
+        rq_reader_expect(in, ",");
+    return !rq_reader_accept(in, close) && !in->has_failed;
+}
+
 void rq_reader_enter(rq_reader *in) {
     if (++in->depth > MAX_DEPTH)
         rq_reader_fail(in, "it is nested too deeply");

@@ -5,11 +5,13 @@
 #include "runtime/text/jinja/value.h"
 
 typedef struct rq_reader {
-    const rq_lexeme *next;
+    const rq_lexeme *first, *next;
     rq_binding *variables;
     rq_binding *given; /* the variables that it started with */
+    rq_binding *top;   /* inside a loop or a macro, those outside them all */
     rq_heap *heap;
-    size_t depth, loop_depth;
+    size_t depth, loop_depth; /* a macro counts as a loop */
+    bool is_in_macro;
     /* After the first failure no lexeme matches, so every loop ends without a check of its own. */
     bool has_failed;
     rq_error *error;
@@ -27,6 +29,9 @@ bool rq_reader_accept(rq_reader *in, const char *word);
 void rq_reader_expect(rq_reader *in, const char *word);
 /* Never NULL. */
 const char *rq_reader_expect_name(rq_reader *in);
+
+/* Whether a list that `close` ends has another item. It may have a comma after its last. */
+bool rq_reader_has_item(rq_reader *in, bool is_first, const char *close);
 
 /* Around each recursion, to bound the stack. */
 void rq_reader_enter(rq_reader *in);

@@ -98,6 +98,8 @@ static void run_for(rq_reader *in, rq_value *output) {
 
     const rq_lexeme *body = in->next;
     rq_binding *outer = in->variables; /* what one pass sets is gone by the next */
+    if (!in->loop_depth)
+        in->top = outer;
     for (size_t i = 0; i < list.count && !in->has_failed; i++) {
         in->next = body;
         in->variables = rq_bind(in->heap, outer, "loop", loop_variable(in->heap, i, list.count));
@@ -123,7 +125,10 @@ static void run_set(rq_reader *in) {
     rq_binding **scope = &in->variables;
     if (rq_reader_accept(in, ".")) {
         const rq_value owner = rq_read_variable(in, name);
-        if (owner.kind == RQ_VALUE_NAMESPACE && owner.fields)
+        /* It would also happen on the side of an `or` or an `if` that is not needed. */
+        if (in->is_in_macro)
+            rq_reader_fail(in, "changing a namespace in a macro is not supported");
+        else if (owner.kind == RQ_VALUE_NAMESPACE && owner.fields)
             scope = &owner.fields->older;
         else
             rq_reader_fail(in, "%s is not a namespace", name);
@@ -137,11 +142,12 @@ static void run_set(rq_reader *in) {
     rq_reader_expect(in, "%}");
 }
 
-/* Templates define macros for tools, so only a call is refused. */
-static void skip_macro(rq_reader *in) {
+static void define_macro(rq_reader *in) {
     const char *name = rq_reader_expect_name(in);
-    in->variables = rq_bind(in->heap, in->variables, name,
-                            rq_refusal(in->heap, "macros, such as %s, are not supported", name));
+    const rq_value macro =
+        in->loop_depth ? rq_refusal(in->heap, "a macro in a loop or a macro is not supported")
+                       : (rq_value){.kind = RQ_VALUE_MACRO, .number = in->next - in->first};
+    in->variables = rq_bind(in->heap, in->variables, name, macro);
     skip_body(in);
     expect_end(in, "endmacro");
 }
@@ -154,7 +160,7 @@ static void run_statement(rq_reader *in, rq_value *output) {
     else if (rq_reader_accept(in, "set"))
         run_set(in);
     else if (rq_reader_accept(in, "macro"))
-        skip_macro(in);
+        define_macro(in);
     else
         rq_reader_unexpected(in);
 }
@@ -199,10 +205,52 @@ static const char *concatenate(rq_reader *in, rq_value strings) {
     return text;
 }
 
+static void bind_parameters(rq_reader *in, const rq_invocation *call) {
+    size_t count = 0, unused_keywords = 0;
+    for (const rq_binding *keyword = call->keywords; keyword; keyword = keyword->older)
+        unused_keywords++;
+    rq_reader_expect(in, "(");
+    for (; rq_reader_has_item(in, !count, ")"); count++) {
+        const char *name = rq_reader_expect_name(in);
+        const rq_binding *keyword = rq_binding_find(call->keywords, name);
+        rq_value value = rq_reader_accept(in, "=") ? rq_read_expression(in) : (rq_value){0};
+        if (count < call->arguments.count) {
+            value = call->arguments.items[count];
+        } else if (keyword) {
+            value = keyword->value;
+            unused_keywords--;
+        }
+        in->variables = rq_bind(in->heap, in->variables, name, checked(in, value));
+    }
+    if (count < call->arguments.count || unused_keywords)
+        rq_reader_fail(in, "it does not take these arguments");
+    rq_reader_expect(in, "%}");
+}
+
+rq_value rq_jinja_call_macro(const rq_reader *caller, const rq_invocation *call) {
+    if (call->arguments.kind == RQ_VALUE_REFUSAL || caller->has_failed)
+        return call->arguments;
+    /* A reader of its own, since a failure counts only if the result is needed. */
+    rq_error error;
+    rq_reader in = *caller;
+    in.next = in.first + call->subject.number;
+    in.variables = in.top = caller->loop_depth ? caller->top : caller->variables;
+    in.loop_depth++;
+    in.is_in_macro = true;
+    in.error = &error;
+
+    rq_value output = {.kind = RQ_VALUE_LIST};
+    bind_parameters(&in, call);
+    run_body(&in, &output);
+    const char *text = in.has_failed ? NULL : concatenate(&in, output);
+    return text ? rq_value_string(text)
+                : rq_refusal(in.heap, "the macro %s: %s", call->name, error.message);
+}
+
 const char *rq_jinja_render(const char *source, rq_binding *variables, rq_heap *heap,
                             rq_error *error) {
     rq_reader in = {.variables = variables, .given = variables, .heap = heap, .error = error};
-    in.next = rq_jinja_lex(source, &heap->arena, error);
+    in.first = in.next = rq_jinja_lex(source, &heap->arena, error);
     if (!in.next)
         return NULL;
     rq_value output = {.kind = RQ_VALUE_LIST};

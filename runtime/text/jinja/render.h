@@ -5,8 +5,12 @@
  */
 #pragma once
 
-#include "runtime/text/jinja/value.h"
+#include "runtime/text/jinja/builtins.h"
+#include "runtime/text/jinja/reader.h"
 
 /* The text, which lives on `heap`. All input is valid UTF-8. An error starts with the line. */
 const char *rq_jinja_render(const char *source, rq_binding *variables, rq_heap *heap,
                             rq_error *error);
+
+/* What the macro prints, or a refusal. */
+rq_value rq_jinja_call_macro(const rq_reader *caller, const rq_invocation *call);

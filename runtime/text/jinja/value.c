@@ -58,7 +58,7 @@ rq_value rq_value_format(rq_heap *heap, rq_value_kind kind, const char *format, 
 const char *rq_value_description(rq_value value) {
     static const char *const by_kind[] = {
         "an undefined value", "none",        "a boolean", "an integer", "a string", "a list",
-        "a dictionary",       "a namespace", "a loop",    "a function", "a refusal"};
+        "a dictionary",       "a namespace", "a loop",    "a function", "a macro",  "a refusal"};
     return by_kind[value.kind];
 }
 

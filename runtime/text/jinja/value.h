@@ -14,6 +14,7 @@ typedef enum rq_value_kind {
     RQ_VALUE_NAMESPACE,
     RQ_VALUE_LOOP,
     RQ_VALUE_FUNCTION,
+    RQ_VALUE_MACRO,
     /* The result of whatever fails or is not supported, and of whatever uses such a result. It is
      * a value so that `and`, `or` and `if` can evaluate both sides, and drop the one not needed. */
     RQ_VALUE_REFUSAL,
@@ -21,7 +22,7 @@ typedef enum rq_value_kind {
 
 typedef struct rq_value {
     rq_value_kind kind;
-    int64_t number;   /* of a boolean or an integer */
+    int64_t number;   /* of a boolean or an integer; the lexeme after a macro's name */
     const char *text; /* a string, a function's name, or the reason for a refusal */
     struct rq_value *items;
     size_t count;
