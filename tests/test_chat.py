@@ -117,6 +117,9 @@ SUPPORTED = {
     "{{ m.role.endswith('us') + 0 }}{{ strftime_now('%%') }}{{ eos_token }}",
     "splitting": r"{% for s in 'a<>é\n<><>\nbéé'.split('<>') %}[{{ s.lstrip('\n') }}|"
     r"{{ s.rstrip('é\n') }}|{{ s.strip('\né') }}|{{ s.lstrip() }}|{{ s.rstrip() }}]{% endfor %}",
+    "selecting": "{% for role in ['user', 'tool'] %}"
+    "{% set found = messages | selectattr('role', 'equalto', role) %}{{ 'a' if found }}"
+    "{% for m in found | list %}{{ m.content }}{% endfor %}{% endfor %}",
     "macros": "{% macro m(a, b=a + 1, c='c') %}{% set top = top + a %}{{ a }}{{ b }}{{ c }}"
     "{{ top }}{{ n }}{{ m(a - 1) if a > 1 }}{% endmacro %}{% set top = 10 %}{{ m(1) | length }}"
     "{% for n in [1, 3] %}{% set top = 20 %}{{ m(n, c='d') }},{{ m(n, 7) }},{% endfor %}{{ top }}",

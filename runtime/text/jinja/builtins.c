@@ -106,29 +106,56 @@ static rq_value or_default(rq_heap *heap, const rq_invocation *call) {
     return call->subject.kind == RQ_VALUE_UNDEFINED ? argument(call, 0) : call->subject;
 }
 
+static rq_value select_attribute(rq_heap *heap, const rq_invocation *call) {
+    if (strcmp(argument(call, 1).text, "equalto") != 0)
+        return rq_refusal(heap, "selectattr supports only equalto");
+    rq_value selected = {.kind = RQ_VALUE_LIST};
+    for (size_t i = 0; i < call->subject.count; i++) {
+        const rq_value item = call->subject.items[i];
+        const rq_value attribute = rq_value_item(heap, item, argument(call, 0));
+        const rq_value is_equal = rq_value_operate(heap, attribute, "==", argument(call, 2));
+        if (is_equal.kind == RQ_VALUE_REFUSAL)
+            return is_equal;
+        if (rq_value_is_true(is_equal))
+            selected = rq_value_append(heap, selected, item);
+    }
+    if (selected.kind == RQ_VALUE_LIST)
+        selected.kind = RQ_VALUE_GENERATOR;
+    return selected;
+}
+
+static rq_value to_list(rq_heap *heap, const rq_invocation *call) {
+    (void)heap;
+    rq_value list = call->subject;
+    list.kind = RQ_VALUE_LIST;
+    return list;
+}
+
 static const struct builtin {
     rq_callee_kind kind;
     const char *name;
     unsigned subject_kinds;
-    unsigned argument_kinds; /* of the one argument, or zero where it takes none */
+    unsigned argument_count, argument_kinds;
     rq_value (*apply)(rq_heap *heap, const rq_invocation *call);
 } BUILTINS[] = {
-    {RQ_CALL_FUNCTION, "namespace", KIND(FUNCTION), 0, make_namespace},
-    {RQ_CALL_FUNCTION, "raise_exception", KIND(FUNCTION), KIND(STRING), raise_exception},
-    {RQ_CALL_FUNCTION, "strftime_now", KIND(FUNCTION), KIND(STRING), strftime_now},
-    {RQ_CALL_METHOD, "startswith", KIND(STRING), KIND(STRING), starts_with},
-    {RQ_CALL_METHOD, "endswith", KIND(STRING), KIND(STRING), ends_with},
-    {RQ_CALL_METHOD, "strip", KIND(STRING), 0, strip},
-    {RQ_CALL_METHOD, "lstrip", KIND(STRING), 0, strip},
-    {RQ_CALL_METHOD, "rstrip", KIND(STRING), 0, strip},
-    {RQ_CALL_METHOD, "strip", KIND(STRING), KIND(STRING), strip},
-    {RQ_CALL_METHOD, "lstrip", KIND(STRING), KIND(STRING), strip},
-    {RQ_CALL_METHOD, "rstrip", KIND(STRING), KIND(STRING), strip},
-    {RQ_CALL_METHOD, "split", KIND(STRING), KIND(STRING), split},
-    {RQ_CALL_METHOD, "get", KIND(DICTIONARY), KIND(STRING), get},
-    {RQ_CALL_FILTER, "trim", KIND(STRING), 0, strip},
-    {RQ_CALL_FILTER, "length", KIND(STRING) | KIND(LIST) | KIND(UNDEFINED), 0, length},
-    {RQ_CALL_FILTER, "default", ANY_KIND, ANY_KIND, or_default},
+    {RQ_CALL_FUNCTION, "namespace", KIND(FUNCTION), 0, 0, make_namespace},
+    {RQ_CALL_FUNCTION, "raise_exception", KIND(FUNCTION), 1, KIND(STRING), raise_exception},
+    {RQ_CALL_FUNCTION, "strftime_now", KIND(FUNCTION), 1, KIND(STRING), strftime_now},
+    {RQ_CALL_METHOD, "startswith", KIND(STRING), 1, KIND(STRING), starts_with},
+    {RQ_CALL_METHOD, "endswith", KIND(STRING), 1, KIND(STRING), ends_with},
+    {RQ_CALL_METHOD, "strip", KIND(STRING), 0, 0, strip},
+    {RQ_CALL_METHOD, "lstrip", KIND(STRING), 0, 0, strip},
+    {RQ_CALL_METHOD, "rstrip", KIND(STRING), 0, 0, strip},
+    {RQ_CALL_METHOD, "strip", KIND(STRING), 1, KIND(STRING), strip},
+    {RQ_CALL_METHOD, "lstrip", KIND(STRING), 1, KIND(STRING), strip},
+    {RQ_CALL_METHOD, "rstrip", KIND(STRING), 1, KIND(STRING), strip},
+    {RQ_CALL_METHOD, "split", KIND(STRING), 1, KIND(STRING), split},
+    {RQ_CALL_METHOD, "get", KIND(DICTIONARY), 1, KIND(STRING), get},
+    {RQ_CALL_FILTER, "trim", KIND(STRING), 0, 0, strip},
+    {RQ_CALL_FILTER, "length", KIND(STRING) | KIND(LIST) | KIND(UNDEFINED), 0, 0, length},
+    {RQ_CALL_FILTER, "default", ANY_KIND, 1, ANY_KIND, or_default},
+    {RQ_CALL_FILTER, "selectattr", KIND(LIST), 3, KIND(STRING), select_attribute},
+    {RQ_CALL_FILTER, "list", KIND(LIST) | KIND(GENERATOR), 0, 0, to_list},
 };
 
 static bool is_among(rq_value value, unsigned kinds) {
@@ -136,10 +163,12 @@ static bool is_among(rq_value value, unsigned kinds) {
 }
 
 static bool accepts(const struct builtin *builtin, const rq_invocation *call) {
-    const size_t count = builtin->argument_kinds != 0;
+    for (size_t i = 0; i < call->arguments.count; i++)
+        if (!is_among(argument(call, i), builtin->argument_kinds))
+            return false;
     return builtin->kind == call->kind && strcmp(builtin->name, call->name) == 0 &&
-           is_among(call->subject, builtin->subject_kinds) && call->arguments.count == count &&
-           (!count || is_among(argument(call, 0), builtin->argument_kinds)) &&
+           is_among(call->subject, builtin->subject_kinds) &&
+           call->arguments.count == builtin->argument_count &&
            (!call->keywords || builtin->apply == make_namespace);
 }
 
@@ -166,7 +195,8 @@ rq_value rq_builtin_test(rq_heap *heap, const char *name, rq_value subject) {
         {"none", KIND(NONE)},
         {"string", KIND(STRING)},
         {"mapping", KIND(DICTIONARY)},
-        {"iterable", KIND(UNDEFINED) | KIND(STRING) | KIND(LIST) | KIND(DICTIONARY) | KIND(LOOP)},
+        {"iterable", KIND(UNDEFINED) | KIND(STRING) | KIND(LIST) | KIND(DICTIONARY) | KIND(LOOP) |
+                         KIND(GENERATOR)},
     };
     if (subject.kind == RQ_VALUE_REFUSAL)
         return subject;

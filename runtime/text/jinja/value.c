@@ -58,12 +58,14 @@ rq_value rq_value_format(rq_heap *heap, rq_value_kind kind, const char *format, 
 const char *rq_value_description(rq_value value) {
     static const char *const by_kind[] = {
         "an undefined value", "none",        "a boolean", "an integer", "a string", "a list",
-        "a dictionary",       "a namespace", "a loop",    "a function", "a macro",  "a refusal"};
+        "a dictionary",       "a namespace", "a loop",    "a function", "a macro",  "a generator",
+        "a refusal"};
     return by_kind[value.kind];
 }
 
 bool rq_value_is_true(rq_value value) {
-    return value.number || value.count || value.fields || (value.text && *value.text);
+    return value.number || value.count || value.fields || (value.text && *value.text) ||
+           value.kind == RQ_VALUE_GENERATOR;
 }
 
 rq_value rq_value_print(rq_heap *heap, rq_value value) {

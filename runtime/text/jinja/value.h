@@ -15,6 +15,7 @@ typedef enum rq_value_kind {
     RQ_VALUE_LOOP,
     RQ_VALUE_FUNCTION,
     RQ_VALUE_MACRO,
+    RQ_VALUE_GENERATOR, /* a list that only the filter `list` can read */
     /* The result of whatever fails or is not supported, and of whatever uses such a result. It is
      * a value so that `and`, `or` and `if` can evaluate both sides, and drop the one not needed. */
     RQ_VALUE_REFUSAL,
