@@ -17,16 +17,11 @@ static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
     return (rq_grid){grid.scale, grid.offset - grid.zero * grid.scale};
 }
 
-/* Simple enough that the compiler's own vectors serve every instruction set. */
-static void decode(const rq_band *band, rq_span span, float *restrict values) {
-    const uint8_t *restrict codes = rq_affine_codes(band, span.row);
-    const size_t group = rq_group_in(band->encoding.option);
+static void decode(const rq_band *band, rq_span span, float *values) {
+    const uint8_t *codes = rq_affine_codes(band, span.row);
     const rq_affine_grid *grids = rq_affine_grids(band, span.row);
-    for (size_t k = span.begin, g = k / group; k < span.end; g++) {
-        const rq_affine_grid grid = grids[g];
-        for (const size_t end = rq_min((g + 1) * group, span.end); k < end; k++)
-            values[k] = ((float)codes[k] - grid.zero) * grid.scale + grid.offset;
-    }
+    for (size_t k = span.begin; k < span.end; k++)
+        values[k] = rq_affine_value(grids[k / rq_group_in(band->encoding.option)], codes[k]);
 }
 
 static const rq_kernels reference = {.decode = decode};
@@ -34,7 +29,7 @@ static const rq_kernels reference = {.decode = decode};
 const rq_codec rq_affine = {
     .name = "affine",
     .parts = {{".codes", RQ_U8, RQ_PER_WEIGHT, 8}, {".grids", RQ_F32, RQ_PER_GROUP, 3}},
-    .kernels = {&reference, &reference, &reference},
+    .kernels = RQ_VARIANTS(&reference, &rq_affine),
     .lattice = lattice,
     .grid = grid_at,
 };

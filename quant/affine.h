@@ -18,3 +18,9 @@ static inline uint8_t *rq_affine_codes(const rq_band *band, size_t row) {
 static inline rq_affine_grid *rq_affine_grids(const rq_band *band, size_t row) {
     return (rq_affine_grid *)band->parts[1] + row * rq_group_count(band);
 }
+
+static inline float rq_affine_value(rq_affine_grid grid, uint8_t code) {
+    return ((float)code - grid.zero) * grid.scale + grid.offset;
+}
+
+RQ_DECLARE_SIMD(extern const rq_kernels, rq_affine);

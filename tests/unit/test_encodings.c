@@ -3,6 +3,7 @@
 
 #include "base/half.h"
 #include "base/random.h"
+#include "quant/affine.h"
 #include "quant/stats.h"
 
 static const char *const encodings[] = {
@@ -42,10 +43,10 @@ static float *awkward_matrix(size_t rows, size_t cols) {
     return values;
 }
 
-static void for_each_case(void (*check)(const char *encoding, size_t rows, size_t cols)) {
+static void for_each_case(void (*check)(rq_encoding encoding, size_t rows, size_t cols)) {
     for (size_t e = 0; e < RQ_COUNT(encodings); e++)
         for (size_t s = 0; s < RQ_COUNT(shapes); s++)
-            check(encodings[e], shapes[s][0], shapes[s][1]);
+            check(encoding_named(encodings[e]), shapes[s][0], shapes[s][1]);
 }
 
 static void skip_without_simd(void) {
@@ -55,7 +56,7 @@ static void skip_without_simd(void) {
     }
 }
 
-static void check_encoders(const char *encoding, size_t rows, size_t cols) {
+static void check_encoders(rq_encoding encoding, size_t rows, size_t cols) {
     float *values = awkward_matrix(rows, cols);
     for (rq_method method = RQ_SEARCH; method <= RQ_RTN; method++)
         for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++) {
@@ -67,8 +68,8 @@ static void check_encoders(const char *encoding, size_t rows, size_t cols) {
             for (int part = 0; part < rq_part_count(actual.encoding); part++)
                 if (memcmp(expected.parts[part], actual.parts[part],
                            rq_band_part_bytes(&actual, part)) != 0)
-                    fail_msg("%s %s [%zu, %zu]: part %d", rq_isa_name(isa), encoding, rows, cols,
-                             part);
+                    fail_msg("%s %s [%zu, %zu]: part %d", rq_isa_name(isa),
+                             rq_encoding_label(encoding).text, rows, cols, part);
             free_band(&expected);
             free_band(&actual);
         }
@@ -82,7 +83,7 @@ static void encoders_give_the_same_bytes(void **state) {
 }
 
 /* Random bytes reach codes and scales that no encoder of ours writes. */
-static void check_decoders(const char *encoding, size_t rows, size_t cols) {
+static void check_decoders(rq_encoding encoding, size_t rows, size_t cols) {
     rq_random random = {cols};
     rq_band band = new_band(encoding, rows, cols, 0);
     for (int part = 0; part < rq_part_count(band.encoding); part++)
@@ -101,7 +102,8 @@ static void check_decoders(const char *encoding, size_t rows, size_t cols) {
         for (size_t i = 0; i < rows * cols; i++)
             if (isnan(expected[i]) ? !isnan(actual[i])
                                    : rq_float_bits(expected[i]) != rq_float_bits(actual[i]))
-                fail_msg("%s %s [%zu, %zu]: value %zu", rq_isa_name(isa), encoding, rows, cols, i);
+                fail_msg("%s %s [%zu, %zu]: value %zu", rq_isa_name(isa),
+                         rq_encoding_label(encoding).text, rows, cols, i);
     }
     free(expected);
     free(actual);
@@ -112,9 +114,12 @@ static void decoders_give_the_same_bits(void **state) {
     (void)state;
     skip_without_simd();
     for_each_case(check_decoders);
+    static const size_t groups[] = {1, 5, 16, 24, 64, 384};
+    for (size_t i = 0; i < RQ_COUNT(groups); i++)
+        check_decoders(rq_affine_encoding((rq_lattice){.group = groups[i], .bits = 8}), 7, 257);
 }
 
-static float *round_trip(const char *encoding, const float *values, size_t rows, size_t cols,
+static float *round_trip(rq_encoding encoding, const float *values, size_t rows, size_t cols,
                          rq_method method) {
     rq_band band = new_band(encoding, rows, cols, 0);
     float *decoded = malloc(rows * cols * sizeof *decoded);
@@ -124,7 +129,7 @@ static float *round_trip(const char *encoding, const float *values, size_t rows,
     return decoded;
 }
 
-static void check_methods(const char *encoding, size_t rows, size_t cols) {
+static void check_methods(rq_encoding encoding, size_t rows, size_t cols) {
     float *values = awkward_matrix(rows, cols);
     float *searched = round_trip(encoding, values, rows, cols, RQ_SEARCH);
     float *plain = round_trip(encoding, values, rows, cols, RQ_RTN);
@@ -150,7 +155,7 @@ static void a_scale_past_f16_decodes_to_no_number(void **state) {
     static const char *const narrow[] = {"int8", "int4", "unary", "f16"};
     const float values[64] = {1, 3e38f, -3e38f, [40] = 2};
     for (size_t i = 0; i < RQ_COUNT(narrow); i++) {
-        float *decoded = round_trip(narrow[i], values, 1, 64, RQ_SEARCH);
+        float *decoded = round_trip(encoding_named(narrow[i]), values, 1, 64, RQ_SEARCH);
         assert_false(isfinite(rq_peak(decoded, 64, RQ_ISA_SCALAR)));
         free(decoded);
     }
@@ -161,7 +166,7 @@ static void statistics_have_the_same_bits(void **state) {
     skip_without_simd();
     enum { ROWS = 24, COLS = 203 };
     float *values = awkward_matrix(ROWS, COLS);
-    float *decoded = round_trip("int4", values, ROWS, COLS, RQ_SEARCH);
+    float *decoded = round_trip(encoding_named("int4"), values, ROWS, COLS, RQ_SEARCH);
     for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++)
         for (size_t at = 0; at < (size_t)ROWS * COLS; at += COLS) {
             rq_stats expected = {0}, actual = {0};

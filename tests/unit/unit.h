@@ -20,8 +20,8 @@ static inline rq_encoding encoding_named(const char *name) {
 }
 
 /* Each part is an allocation of its own, so that sanitizers see a kernel overrun it. */
-static inline rq_band new_band(const char *encoding, size_t rows, size_t cols, int fill) {
-    rq_band band = {.encoding = encoding_named(encoding), .rows = rows, .cols = cols};
+static inline rq_band new_band(rq_encoding encoding, size_t rows, size_t cols, int fill) {
+    rq_band band = {.encoding = encoding, .rows = rows, .cols = cols};
     for (int part = 0; part < rq_part_count(band.encoding); part++) {
         const size_t bytes = rq_band_part_bytes(&band, part);
         band.parts[part] = __builtin_memset(malloc(bytes), fill, bytes);
