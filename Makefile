@@ -1,20 +1,21 @@
 # Short commands around the CMake build. Their settings are in Makefile.inc.
 #
-#   make            build the tools into build/bin
-#   make demo       fetch a small chat model, convert it, verify it and ask it a question
-#   make test       run the tests, plain and under AddressSanitizer and UBSan
-#   make lint       check format, warnings and types
-#   make bench      time conversion and decoding
-#   make stress     run in full the kills, failures and huge sources that the tests sample
-#   make fuzz       fuzz each parser under the sanitizers, ten minutes a target
-#   make gpu-check  compare the CUDA kernels with the reference
-#   make clean      remove the builds
+#   make                build the tools into build/bin
+#   make demo           fetch a small chat model, convert it, verify it and ask it a question
+#   make test           run the tests, plain and under AddressSanitizer and UBSan
+#   make lint           check format, warnings and types
+#   make bench          time conversion and decoding
+#   make stress         run in full the kills, failures and huge sources that the tests sample
+#   make fuzz           fuzz each parser under the sanitizers, ten minutes a target
+#   make release-check  try the packages, the aarch64 build, and the README on a bare Debian
+#   make gpu-check      compare the CUDA kernels with the reference
+#   make clean          remove the builds
 #
-# demo, test, lint, bench, stress and fuzz first install what they need, and say so.
+# Those from demo to release-check first install what they need, and say so.
 
 include Makefile.inc
 
-.PHONY: all demo test test-builds lint bench stress fuzz gpu-check clean
+.PHONY: all demo test test-builds lint bench stress fuzz release-check gpu-check clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 # Packages arrive uncompiled, so Python must keep its bytecode, or each process compiles torch again.
@@ -85,7 +86,7 @@ bench:
 stress:
 	@$(INSTALL) test $(MAKE) test-builds
 	REQUANT_STRESS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -s tests/test_kills.py \
-		tests/test_scale.py $(PYTEST_FLAGS)
+		tests/test_scale.py tests/test_manual.py $(PYTEST_FLAGS)
 	REQUANT_STRESS=1 REQUANT_BUILD=$(SANITIZED_BUILD) $(VENV)/bin/pytest -s tests/test_faults.py \
 		$(PYTEST_FLAGS)
 
@@ -95,6 +96,10 @@ fuzz:
 		-DREQUANT_TESTS=ON -DREQUANT_SANITIZE=ON -DREQUANT_FUZZ=ON -DREQUANT_CUDA=OFF
 	cmake --build $(FUZZ_BUILD) --parallel $(JOBS) --target fuzz requant-convert
 	REQUANT_BUILD=$(FUZZ_BUILD) PYTHONPATH=.:tests $(VENV)/bin/python -m fuzz.campaign $(FUZZ_FLAGS)
+
+release-check:
+	@$(INSTALL) release $(MAKE) all
+	REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest tests/release $(PYTEST_FLAGS)
 
 gpu-check: all
 	cmake --build $(BUILD) --target gpu-check

@@ -17,6 +17,7 @@ demo) ;;
 bench) packages+=(libcmocka-dev) ;;
 test) packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin mandoc zsh fish) ;;
 fuzz) packages+=(libcmocka-dev clang libclang-rt-dev libomp-dev) ;;
+release) packages+=(git dpkg-dev file debootstrap qemu-user {gcc,g++}-aarch64-linux-gnu) ;;
 lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev libopenmpi-dev) ;;
 esac
 

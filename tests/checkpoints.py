@@ -11,6 +11,7 @@ from programs import driver, tool, tool_json
 from fixtures.tiny_models import write_json, write_weights
 
 PRESETS = ["int8", "int4", "mixed", "fp8", "unary"]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODINGS = [
     *(f"{kind}:g{group}" for kind in ("int8", "int4") for group in (32, 64, 128)),
     *("int3:g32", "int5:g64", "int6:g128", "int4:g32:sym", "int4:g128:sym"),

@@ -2,13 +2,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from checkpoints import contents, convert, differing_files
+from checkpoints import REAL_MODEL, contents, convert, differing_files
 from huggingface_hub import snapshot_download
-from programs import tool
+from programs import BUILD, execute, tool
 
 from fixtures.tiny_models import write_model
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +22,14 @@ def pristine(tmp_path_factory):
     write_model(directory / "source", "llama", tokenizer=True)
     convert(directory / "source", directory / "converted")
     return directory
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    """An installation that has been moved, so that no path in it can be absolute."""
+    home = tmp_path_factory.mktemp("installation")
+    execute(["cmake", "--install", BUILD, "--prefix", home / "first"])
+    return (home / "first").rename(home / "second")
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import platform
 import subprocess
 from pathlib import Path
 
+ROOT = Path(__file__).parent.parent
 BUILD = Path(os.environ.get("REQUANT_BUILD", "build")).resolve()
 # `make stress` runs in full the campaigns that the tests otherwise sample.
 STRESS = bool(os.environ.get("REQUANT_STRESS"))
@@ -21,7 +22,7 @@ NO_CUDA = {"REQUANT_CUDA_PLUGIN": str(BUILD / "no-cuda-unless-asked")}
 REAL_CUDA = {"REQUANT_CUDA_PLUGIN": ""}
 
 
-def execute(command, *, code=0, env=None, **options):
+def execute(command, *, code=0, env=None, timeout=600, **options):
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
     result = subprocess.run(
@@ -29,7 +30,7 @@ def execute(command, *, code=0, env=None, **options):
         capture_output=True,
         encoding="utf-8",
         env=os.environ | SANITIZERS | OPENMP | (env or {}),
-        timeout=600,
+        timeout=timeout,
         **options,
     )
     assert code is None or result.returncode == code, result.stdout + result.stderr

@@ -7,15 +7,13 @@ import select
 import shlex
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from checkpoints import contents, differing_files
-from programs import BUILD, execute, tool, tool_json
+from programs import BUILD, ROOT, execute, tool, tool_json
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parent.parent
 CONSUMER = ROOT / "tests" / "consumer"
 TOOLS = ["inspect", "convert", "verify", "run", "export"]
 
@@ -23,14 +21,6 @@ TOOLS = ["inspect", "convert", "verify", "run", "export"]
 def need(program):
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    """An installation that has been moved, so that no path in it can be absolute."""
-    home = tmp_path_factory.mktemp("installation")
-    execute(["cmake", "--install", BUILD, "--prefix", home / "first"])
-    return (home / "first").rename(home / "second")
 
 
 def test_the_tools_convert_verify_and_run(prefix, source, tmp_path):

@@ -1,12 +1,8 @@
 """What requant fetches through huggingface_hub, from a local stand-in for the Hub."""
 
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
+import hub
 import pytest
 from checkpoints import gaussian
 from package import python
@@ -14,62 +10,14 @@ from package import python
 from fixtures.tiny_gguf import write_gguf, write_shards
 from fixtures.tiny_models import write_model
 
-COMMIT = "1" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves the directory ROOT/NAME as the repository org/NAME."""
-
-    def do_GET(self):
-        parts = unquote(urlsplit(self.path).path).split("/")[1:]
-        is_api = parts[0] == "api"
-        _, name, *rest = parts[2:] if is_api else parts
-        folder = self.server.root / name
-        if not folder.is_dir():
-            return self.answer(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
-        if not is_api:
-            return self.answer(folder.joinpath(*rest[2:]).read_bytes())
-        paths = [path for path in folder.rglob("*") if path.is_file()]
-        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-        tree = [
-            {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-            for path, data in files.items()
-        ]
-        info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
-        return self.answer(json.dumps(tree if rest[:1] == ["tree"] else info).encode())
-
-    do_HEAD = do_GET
-
-    def answer(self, body, status=200, headers=None):
-        self.send_response(status)
-        about = {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-        for key, value in (about | {"X-Repo-Commit": COMMIT} | (headers or {})).items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
 def client(tmp_path):
     """Runs Python with an empty cache, and with tmp_path as the Hub's repositories."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root = tmp_path
-        threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        settings = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
-            "HF_HUB_OFFLINE": "0",
-        }
+    with hub.serving(tmp_path) as settings:
         yield lambda code, fails=False, **env: python(
             f"import requant\n{code}", env=settings | env, cwd=tmp_path, code=int(fails)
         )
-        server.shutdown()
 
 
 def fetched(tmp_path):

@@ -1,0 +1,62 @@
+"""A local stand-in for the Hugging Face Hub."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "1" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the directory ROOT/NAME as the repository org/NAME."""
+
+    def do_GET(self):
+        parts = unquote(urlsplit(self.path).path).split("/")[1:]
+        is_api = parts[0] == "api"
+        _, name, *rest = parts[2:] if is_api else parts
+        folder = self.server.root / name
+        if not folder.is_dir():
+            return self.answer(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
+        if not is_api:
+            return self.answer(folder.joinpath(*rest[2:]).read_bytes())
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        tree = [
+            {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for path, data in files.items()
+        ]
+        info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
+        return self.answer(json.dumps(tree if rest[:1] == ["tree"] else info).encode())
+
+    do_HEAD = do_GET
+
+    def answer(self, body, status=200, headers=None):
+        self.send_response(status)
+        about = {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+        for key, value in (about | {"X-Repo-Commit": COMMIT} | (headers or {})).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def serving(root):
+    """Yields the environment of a client, whose empty cache is in `root` too."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root = root
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(root / "home"),
+            "HF_HUB_CACHE": str(root / "cache"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "HF_HUB_OFFLINE": "0",
+        }
+        server.shutdown()
