@@ -16,10 +16,11 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = unquote(urlsplit(self.path).path).split("/")[1:]
         is_api = parts[0] == "api"
-        _, name, *rest = parts[2:] if is_api else parts
-        folder = self.server.root / name
-        if not folder.is_dir():
+        repository = parts[2:] if is_api else parts
+        if len(repository) < 2 or not (self.server.root / repository[1]).is_dir():
             return self.answer(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
+        _, name, *rest = repository
+        folder = self.server.root / name
         if not is_api:
             return self.answer(folder.joinpath(*rest[2:]).read_bytes())
         paths = [path for path in folder.rglob("*") if path.is_file()]

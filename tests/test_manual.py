@@ -38,7 +38,9 @@ def run(prefix, pristine, tmp_path):
     }
     with hub.serving(tmp_path / "hub") as stand_in:
         env = installed | ENVIRONMENT | NO_CUDA | ({} if STRESS else stand_in)
-        yield lambda *command: execute(command, env=env, cwd=tmp_path, timeout=3600)
+        yield lambda *command: execute(
+            command, env=env, cwd=tmp_path, timeout=3600, errors="replace"
+        )
 
 
 @pytest.mark.parametrize("page", PAGES)
