@@ -20,7 +20,7 @@ __all__ = ["ENVIRONMENT", "python", "requant", "start_python"]
 ENVIRONMENT = {"PYTHONPATH": str(Path(requant.__file__).parent.parent)}
 
 
-def python(code, *arguments, env=None, **options):
+def python(code, /, *arguments, env=None, **options):
     return execute(
         [sys.executable, "-c", code, *arguments], env=ENVIRONMENT | (env or {}), **options
     )
