@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench.harness import Run, execute, median_ratio, print_table, tool
+from bench.harness import Panels, Run, execute, median_ratio, print_table, tool
 
 Job = Callable[[Path], Run]
 COPY = "cp + sync"
@@ -57,8 +57,8 @@ def _remove(path: Path) -> None:
     os.sync()
 
 
-def compare(title: str, jobs: dict[str, Job], work: Path, rounds: int) -> dict[str, float]:
-    """Returns each job's time over the copy's. One copy beforehand warms the page cache."""
+def compare(title: str, jobs: dict[str, Job], work: Path, rounds: int) -> Panels:
+    """One copy beforehand warms the page cache."""
     runs: dict[str, list[Run]] = {name: [] for name in jobs}
     out = work / "output"
     for name in [COPY, *rounds * list(jobs)]:
@@ -79,4 +79,4 @@ def compare(title: str, jobs: dict[str, Job], work: Path, rounds: int) -> dict[s
         for name, times in seconds.items()
     ]
     print_table(title, ["", "seconds", f"over {COPY}", "peak MB"], rows)
-    return ratios
+    return {f"Converting: time over {COPY}": ratios}

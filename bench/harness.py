@@ -13,6 +13,8 @@ from typing import Any
 
 BUILD = Path(os.environ.get("REQUANT_BUILD", "build")).resolve()
 
+Panels = dict[str, dict[str, float]]  # of a bar chart: each has a title, and named values
+
 
 @dataclass(frozen=True)
 class Run:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from bench.harness import BUILD, execute, median_ratio, print_table, tool
+from bench.harness import BUILD, Panels, execute, median_ratio, print_table, tool
 
 DEPTH = 4096
 
@@ -43,8 +43,8 @@ def llama_bench(llama_cpp: Path, gguf: Path, deep: bool) -> Rates:
     return Rates(prefill["avg_ts"], decode["avg_ts"], deep_decode, decode["model_size"])
 
 
-def compare(title: str, jobs: dict[str, Callable[[], Rates]], rounds: int) -> dict[str, float]:
-    """Returns each job's share of the memory's rate, which is measured just before it."""
+def compare(title: str, jobs: dict[str, Callable[[], Rates]], rounds: int) -> Panels:
+    """The memory's rate is measured just before each job."""
     rates: dict[str, list[Rates]] = {name: [] for name in jobs}
     limits: dict[str, list[float]] = {name: [] for name in jobs}
     for name in rounds * list(jobs):
@@ -68,4 +68,9 @@ def compare(title: str, jobs: dict[str, Callable[[], Rates]], rounds: int) -> di
         )
     header = ["", "MB a token", "prefill", "decode", f"after {DEPTH}", "GB/s", "of the limit"]
     print_table(f"{title}, in tokens a second", header, rows)
-    return shares
+    return {
+        "Decoding: % of the memory's rate": {name: 100 * share for name, share in shares.items()},
+        "Prefill: tokens a second": {
+            name: median(run.prefill for run in runs) for name, runs in rates.items()
+        },
+    }

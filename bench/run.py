@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import conversion, inference, scaling
-from bench.harness import BUILD, execute, shaped_model, tool
+from bench.harness import BUILD, Panels, execute, shaped_model, tool
 
 PRESETS = ["int8", "int4", "fp8", "unary"]
 PARTS = ["convert", "run", "experts", "export", "scaling"]
@@ -35,7 +35,7 @@ def _converted(source: Path, out: Path, *recipe: str) -> Path:
     return out
 
 
-def _time_inference(source: Path, ggufs: dict[str, Path], settings: argparse.Namespace) -> None:
+def _time_inference(source: Path, ggufs: dict[str, Path], settings: argparse.Namespace) -> Panels:
     recipes = {preset: ["--preset", preset] for preset in settings.presets}
     jobs: dict[str, Callable[[], inference.Rates]] = {}
     models = settings.work / "models"
@@ -45,8 +45,9 @@ def _time_inference(source: Path, ggufs: dict[str, Path], settings: argparse.Nam
     for kind in ("Q8_0", "Q4_0") if ggufs else ():
         peer = partial(inference.llama_bench, settings.llama_cpp, ggufs[kind], settings.deep)
         jobs[f"llama.cpp {kind}"] = peer
-    inference.compare(f"Running {DENSE}", jobs, settings.rounds)
+    panels = inference.compare(f"Running {DENSE}", jobs, settings.rounds)
     shutil.rmtree(models)
+    return panels
 
 
 def _time_experts(dense: Path, work: Path, rounds: int) -> None:
@@ -77,12 +78,13 @@ def main() -> None:
     work, llama_cpp = settings.work, settings.llama_cpp
     source = shaped_model(work, DENSE)
     ggufs = _ggufs(source, llama_cpp, work) if llama_cpp else {}
+    panels: Panels = {}
     if "convert" in settings.parts:
         jobs = conversion.jobs_for(source, settings.presets)
         jobs |= conversion.peer_jobs(llama_cpp, ggufs) if ggufs else {}
-        conversion.compare(f"Converting {DENSE}", jobs, work, settings.rounds)
+        panels |= conversion.compare(f"Converting {DENSE}", jobs, work, settings.rounds)
     if "run" in settings.parts:
-        _time_inference(source, ggufs, settings)
+        panels |= _time_inference(source, ggufs, settings)
     if "export" in settings.parts:
         int4 = _converted(source, work / "models" / DENSE, "--preset", "int4")
         jobs = conversion.export_jobs(source, int4)
@@ -94,6 +96,11 @@ def main() -> None:
         shutil.rmtree(work / "models")
     if "experts" in settings.parts:
         _time_experts(source, work, settings.rounds)
+    if panels:
+        from bench import charts  # only now, since its size would count in each peak
+
+        charts.bars(work / "performance.png", panels)
+        print(f"\nThe chart is in {work / 'performance.png'}")
 
 
 if __name__ == "__main__":

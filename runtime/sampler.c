@@ -8,13 +8,14 @@ enum { DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
 
 static int32_t first_largest(const float *logits, size_t count) {
     size_t best = 0;
-    bool any_nan = false;
-    for (size_t i = 0; i < count; i++) {
-        any_nan |= isnan(logits[i]);
-        if (logits[i] > logits[best])
-            best = i;
-    }
-    return any_nan || isinf(logits[best]) ? -1 : (int32_t)best;
+    float largest = -INFINITY;
+    for (size_t i = 0; i < count; i++)
+        if (!(logits[i] <= largest)) {
+            if (isnan(logits[i]))
+                return -1;
+            largest = logits[best = i];
+        }
+    return isinf(largest) ? -1 : (int32_t)best;
 }
 
 /* The largest weight such that those no smaller reach `target`, in number or else in sum. Weights
