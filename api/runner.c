@@ -5,6 +5,7 @@
 #include "api/call.h"
 #include "base/random.h"
 #include "runtime/generate.h"
+#include "runtime/load_options.h"
 #include "runtime/sampling_options.h"
 #include "runtime/text/chat.h"
 
@@ -26,24 +27,6 @@ struct rq_runner {
     bool prompt_has_begun;
 };
 
-typedef struct settings {
-    rq_hardware hardware;
-    const char *experts, *tokenizer;
-    uint64_t context, ram, vram;
-} settings;
-
-static bool parse_settings(settings *given, const char *const *options, rq_arena *arena,
-                           rq_error *error) {
-    const rq_options table = {{
-        {"context", "N", .count = &given->context, .min = 1},
-        {"experts-from", "SRC", .text = &given->experts},
-        {"ram", "SIZE", .size = &given->ram},
-        {"vram", "SIZE", .size = &given->vram},
-        {"tokenizer", "DIR", .text = &given->tokenizer},
-    }};
-    return rq_hardware_parse(&given->hardware, true, table, options, arena, error);
-}
-
 static bool has_tokenizer(const rq_runner *runner, rq_error *error) {
     if (!runner->tokenizer)
         *error = runner->why_no_tokenizer;
@@ -51,34 +34,27 @@ static bool has_tokenizer(const rq_runner *runner, rq_error *error) {
 }
 
 /* Token ids need no tokenizer, so only one that was asked for has to open. */
-static bool open_text(rq_runner *runner, const char *directory, rq_error *error) {
+static bool open_text(rq_runner *runner, const rq_load_choices *choices, rq_error *error) {
     const rq_checkpoint *checkpoint = runner->model->checkpoint;
-    if (directory && !(directory = rq_arena_strdup(&runner->arena, directory, error)))
+    if (!rq_choose_text_files(choices, checkpoint, &runner->arena, &runner->text_files, error))
         return false;
-    runner->text_files =
-        directory ? (rq_side_source){.path = directory} : rq_checkpoint_sides(checkpoint);
     runner->tokenizer = rq_tokenizer_open(&runner->text_files, &runner->why_no_tokenizer);
-    return (!directory || has_tokenizer(runner, error)) &&
+    return (!choices->tokenizer || has_tokenizer(runner, error)) &&
            rq_default_sampling(checkpoint, &runner->default_sampling, error) &&
            rq_stop_tokens(checkpoint, runner->tokenizer, &runner->arena, &runner->request.stops,
                           error);
 }
 
-static bool load(rq_runner *runner, const rq_checkpoint *checkpoint, const settings *given,
-                 rq_error *error) {
-    rq_model *model = runner->model = rq_model_open(checkpoint, given->context, error);
-    if (!model || !open_text(runner, given->tokenizer, error))
+static bool load(rq_runner *runner, const rq_checkpoint *checkpoint, const rq_load_choices *choices,
+                 const char *device, rq_error *error) {
+    rq_model *model = runner->model = rq_model_open(checkpoint, choices->context, error);
+    if (!model || !open_text(runner, choices, error) ||
+        (choices->experts && !(runner->experts = rq_checkpoint_open(choices->experts, error))))
         return false;
-    if (given->experts && !((runner->experts = rq_checkpoint_open(given->experts, error)) &&
-                            rq_model_take_experts(model, runner->experts, error)))
-        return false;
-    model->memory = given->ram;
-    model->vram = given->vram;
-    const rq_observer *observer = &runner->call.observer;
-    const rq_backend *backend = rq_backend_choose(given->hardware.device, observer, error);
     /* A full context still predicts one more token. */
     const size_t room = model->context + 1;
-    return backend && rq_model_load(model, backend, observer, error) &&
+    return rq_load_as_chosen(model, choices, runner->experts, device, &runner->call.observer,
+                             error) &&
            (runner->cached.ids = rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error)) &&
            (runner->request.prompt.ids =
                 rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error));
@@ -92,13 +68,16 @@ rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *op
         return NULL;
     }
     runner->request = (rq_request){.max_tokens = 1, .cached = &runner->cached, .context = runner};
-    settings given = {0};
-    bool ok = parse_settings(&given, options, &runner->arena, error);
+    rq_load_choices choices = {0};
+    rq_hardware hardware = {0};
+    rq_options table = {0};
+    rq_load_options(&table, &choices);
+    bool ok = rq_hardware_parse(&hardware, true, table, options, &runner->arena, error);
     if (ok) {
-        const uint64_t threads = given.hardware.threads;
+        const uint64_t threads = hardware.threads;
         runner->threads = threads ? threads : (uint64_t)omp_get_max_threads();
         rq_call_begin(&runner->call, runner->threads, callback, context);
-        ok = load(runner, checkpoint, &given, error);
+        ok = load(runner, checkpoint, &choices, hardware.device, error);
         rq_call_end(&runner->call);
     }
     if (!ok)

@@ -44,6 +44,8 @@ static bool check_usage(const rq_convert_job *job, const rq_observer *observer, 
         return rq_fail_usage(error, "--device cuda needs --calibrate");
     if (job->max_tokens && !job->text_path)
         return rq_fail_usage(error, "--max-tokens needs --calibrate");
+    if (job->context && !job->text_path && !job->dry_run)
+        return rq_fail_usage(error, "--context needs --calibrate, or --dry-run and --vram");
     if ((job->target_size || job->target_bits) && job->recipe.preset)
         rq_warn(observer, "--preset changes nothing under a budget; --rule does");
     return true;

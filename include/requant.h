@@ -1,7 +1,8 @@
 /* requant's public interface: read any checkpoint's tensors, convert, verify, export and run.
  *
  * No function prints, exits or keeps global state. An open checkpoint may be read from any number
- * of threads at once. Each function that closes or frees takes NULL. */
+ * of threads at once. Each function that closes or frees takes NULL. Other pointers, `error` among
+ * them, may be NULL only where that is said. */
 #ifndef REQUANT_H
 #define REQUANT_H
 
@@ -38,7 +39,8 @@ const char *rq_version(void);
 void rq_free(void *memory);
 
 /* Opens a directory, a file, one shard of a set, or "org/name" in the local Hugging Face cache.
- * No weights are read. */
+ * No weights are read. Files are opened as they are needed, so give an absolute path if the working
+ * directory may change. */
 rq_checkpoint *rq_checkpoint_open(const char *path, rq_error *error);
 void rq_checkpoint_close(rq_checkpoint *checkpoint);
 

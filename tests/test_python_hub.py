@@ -6,6 +6,7 @@ import hub
 import pytest
 from checkpoints import gaussian
 from package import python
+from programs import tool
 
 from fixtures.tiny_gguf import write_gguf, write_shards
 from fixtures.tiny_models import write_model
@@ -47,6 +48,15 @@ def test_one_of_several_ggufs(client, tmp_path):
     code = f"print(*requant.open(requant.fetch('org/tiny', file='{parts[0].name}')).tensors)"
     assert client(code).stdout == "a b\n"
     assert fetched(tmp_path) == {part.name for part in parts}
+    absent = "requant.fetch('org/tiny', file='small.gguf')"
+    assert "is not in the cache" in client(absent, fails=True, HF_HUB_OFFLINE="1").stderr
+
+
+def test_a_tokenizer_by_name(client, source, tmp_path):
+    write_model(tmp_path / "bare", "llama")
+    client("assert requant.Model('bare', tokenizer='org/source').chat('Hi', length=2).read()")
+    cache = {"HF_HUB_CACHE": str(tmp_path / "cache")}
+    tool("run", tmp_path / "bare", "--tokenizer", "org/source", "-p", "Hi", "-n", 2, env=cache)
 
 
 def test_a_name_that_is_nowhere(client):

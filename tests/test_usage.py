@@ -1,10 +1,14 @@
 """What all tools share: flags, output streams and exit codes."""
 
+import json
 import re
 import shlex
+import signal
+import time
 
 import pytest
-from programs import REAL_CUDA, execute, tool, tool_json, tool_path
+from checkpoints import update_json
+from programs import REAL_CUDA, execute, start, tool, tool_json, tool_path
 
 COMMON_FLAGS = "--json --threads --quiet --help --version"
 FLAGS = {
@@ -31,6 +35,8 @@ WRONG = [
     "convert source out --rule '*=unary:0'",
     "convert source out --rule '*=unary:256'",
     "convert source out --rule '*='",
+    "convert source out --context 77",
+    "verify source --device cuda",
     "verify source --min-sqnr 20",
     "verify source --source source --min-sqnr nan",
     "verify source --kernels --device abacus",
@@ -131,3 +137,20 @@ def test_a_result_replaces_only_an_earlier_one(source, tmp_path, words):
         before = path.read_bytes()
         assert path.name in tool(words[0], source, *words[1:], path, code=3).stderr
         assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "command", ["verify source --source source --text text --report", "run source -p a --logits"]
+)
+def test_a_stop_says_so_and_leaves_no_file(source, tmp_path, command):
+    update_json(source / "config.json", eos_token_id=None, max_position_embeddings=8192)
+    (tmp_path / "text").write_text("Some words. " * 100_000)
+    name, *words = command.split()
+    words += ["result", "--json", "--device", "reference", *(["-n", 8000] if name == "run" else [])]
+    process = start([tool_path(name), *words], cwd=tmp_path)
+    while not list(tmp_path.glob("result*")) and process.poll() is None:
+        time.sleep(0.002)
+    process.send_signal(signal.SIGTERM)
+    assert json.loads(process.communicate()[0]) == {"error": "stopped"}
+    assert process.returncode == -signal.SIGTERM
+    assert not list(tmp_path.glob("result*"))

@@ -140,3 +140,8 @@ def test_a_file_that_the_manifest_does_not_list(converted, name):
     [failure] = tool_json("verify", converted, code=1)["failures"]
     assert (failure["check"], failure["file"]) == ("unlisted", name)
     assert name in tool("run", converted, "-p", "hi", code=3).stderr
+
+
+def test_the_json_says_whether_there_were_hashes(source, converted):
+    assert tool_json("verify", source)["hashed_files"] == 0
+    assert tool_json("verify", converted)["hashed_files"] == len(list(converted.iterdir())) - 1

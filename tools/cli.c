@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "tools/help.h"
+#include "tools/stop.h"
 
 void cli_note(cli *tool, const char *format, ...) {
     char note[2048];
@@ -73,8 +74,12 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
     tool->operands = operands.names;
     tool->meter = (cli_meter){.tool = definition->name, .quiet = tool->quiet};
     tool->observer = cli_observer(&tool->meter);
-    return rq_isa_check_environment(error) && rq_backend_check_name(tool->device, error) &&
-           (!definition->spreads || join_ranks(tool, error)) && definition->run(tool, error);
+    if (!rq_isa_check_environment(error) || !rq_backend_check_name(tool->device, error) ||
+        (definition->spreads && !join_ranks(tool, error)))
+        return false;
+    if (rq_team_leads(cli_team(&tool->ranks)))
+        cli_advise_on_stop(definition->name, "stopped", tool->wants_json);
+    return definition->run(tool, error);
 }
 
 static int complain(const cli_tool *definition, const rq_error *error) {

@@ -7,6 +7,7 @@
 #include "base/half.h"
 #include "formats/npy.h"
 #include "formats/tensor_json.h"
+#include "tools/stop.h"
 #include "tools/summary.h"
 
 enum { CHUNK_VALUES = 1 << 18 };
@@ -210,10 +211,12 @@ bool cli_show_excerpt(cli *tool, const rq_checkpoint *checkpoint, const cli_exce
     if (!tensor)
         return false;
     struct reading reading = {*tensor, .dtype = RQ_F32};
+    cli_discard_on_stop(&reading.out);
     bool ok = select_values(&reading, excerpt, &tool->arena, error) &&
               (!excerpt->out ||
                rq_npy_begin(&reading.out, excerpt->out, reading.dtype, &reading.shape, error));
     ok = rq_output_end(&reading.out, ok && read_values(&reading, excerpt, error), error);
+    cli_discard_on_stop(NULL);
     if (ok)
         show(tool, &reading);
     free(reading.values.data);

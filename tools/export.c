@@ -1,6 +1,7 @@
 /* requant-export: writes a checkpoint in the form that another engine loads. */
 #include "convert/export/job.h"
 #include "tools/cli.h"
+#include "tools/stop.h"
 
 static rq_export_job job;
 
@@ -22,6 +23,9 @@ static void summarize(void) {
 static bool export_model(cli *tool, rq_error *error) {
     job.source_path = tool->operands[0];
     job.request.destination = tool->operands[1];
+    cli_advise_on_stop("requant-export",
+                       "stopped; run it again, or delete the .requant-partial folder beside OUT",
+                       tool->wants_json);
     const bool ok = rq_export_job_run(&job, &tool->observer, error);
     cli_meter_clear(&tool->meter);
     if (ok && tool->wants_json)

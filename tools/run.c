@@ -5,17 +5,19 @@
 
 #include "base/random.h"
 #include "formats/npy.h"
+#include "runtime/load_options.h"
 #include "runtime/sampling_options.h"
 #include "tools/chat.h"
 #include "tools/placement.h"
+#include "tools/stop.h"
 
 enum { DEFAULT_LENGTH = 256, MAX_PIPED_BYTES = 16 << 20 };
 enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
 
-static const char *prompt, *token_list, *system_prompt, *tokenizer_path, *logits_path,
-    *experts_path;
+static const char *prompt, *token_list, *system_prompt, *logits_path;
 static bool no_verify, raw, bench;
-static uint64_t max_tokens = UINT64_MAX, context, ram, vram;
+static uint64_t max_tokens = UINT64_MAX;
+static rq_load_choices loading;
 static rq_sampling_choices sampling;
 
 static rq_options options = {{
@@ -25,14 +27,6 @@ static rq_options options = {{
     {"raw", NULL, "skip the chat template", .flag = &raw},
     {"length", "N", "generate at most this many tokens (default 256, and no limit in a chat)", 'n',
      .count = &max_tokens},
-    {"context", "N", "default: the model's limit, at most 8192", .count = &context, .min = 1},
-    {"experts-from", "SRC", "take the routed experts from another checkpoint of this model",
-     .text = &experts_path},
-    {"ram", "SIZE", "on the CPU, read experts on demand past this; default: what is available",
-     .size = &ram},
-    {"vram", "SIZE", "on a GPU, keep experts on the host past this; default: what is free",
-     .size = &vram},
-    {"tokenizer", "DIR", "take the tokenizer and chat template from here", .text = &tokenizer_path},
     {"logits", "X.npy", "write the prompt's logits as f32 [tokens, vocabulary]",
      .text = &logits_path},
     {"no-verify", NULL, "do not check the hashes of the weights as they load", .flag = &no_verify},
@@ -120,11 +114,12 @@ static bool tokenize_prompt(struct session *session, rq_error *error) {
 
 /* Token ids need a tokenizer only to show the text, so they do without one that fails. */
 static bool open_tokenizer(struct session *session, rq_error *error) {
-    session->text_files = tokenizer_path ? (rq_side_source){.path = tokenizer_path}
-                                         : rq_checkpoint_sides(session->checkpoint);
+    if (!rq_choose_text_files(&loading, session->checkpoint, &session->tool->arena,
+                              &session->text_files, error))
+        return false;
     if ((session->tokenizer = rq_tokenizer_open(&session->text_files, error)))
         return true;
-    return !tokenizer_path &&
+    return !loading.tokenizer &&
            (token_list ||
             rq_fail_in(error, "text needs a tokenizer, which --tokenizer can supply"));
 }
@@ -208,7 +203,7 @@ static void summarize(struct session *session) {
     if (model->placement.device) {
         cli_placement_to_json(json, model);
         cli_note(session->tool, "%s", cli_placement_label(model).text);
-    } else if (vram) {
+    } else if (loading.vram) {
         rq_warn(&session->tool->observer, "--vram has no effect on the %s back end",
                 model->backend->name);
     }
@@ -236,14 +231,9 @@ static rq_checkpoint *open_weights(const char *path, rq_error *error) {
 }
 
 static bool load(struct session *session, rq_error *error) {
-    cli *tool = session->tool;
-    if (experts_path && !((session->experts = open_weights(experts_path, error)) &&
-                          rq_model_take_experts(session->model, session->experts, error)))
-        return false;
-    session->model->memory = ram;
-    session->model->vram = vram;
-    const rq_backend *backend = rq_backend_choose(tool->device, &tool->observer, error);
-    return backend && rq_model_load(session->model, backend, &tool->observer, error);
+    return (!loading.experts || (session->experts = open_weights(loading.experts, error))) &&
+           rq_load_as_chosen(session->model, &loading, session->experts, session->tool->device,
+                             &session->tool->observer, error);
 }
 
 static bool run_session(struct session *session, rq_error *error) {
@@ -251,7 +241,7 @@ static bool run_session(struct session *session, rq_error *error) {
     rq_request *request = &session->request;
     if (!settle_usage(tool, error) ||
         !(session->checkpoint = open_weights(tool->operands[0], error)) ||
-        !(session->model = rq_model_open(session->checkpoint, context, error)) ||
+        !(session->model = rq_model_open(session->checkpoint, loading.context, error)) ||
         (!bench && !prepare_request(session, error)) || !load(session, error))
         return false;
     request->sampling = rq_sampling_choose(&sampling, request->sampling);
@@ -268,7 +258,9 @@ static bool run_session(struct session *session, rq_error *error) {
 
 static bool run(cli *tool, rq_error *error) {
     struct session session = {.tool = tool, .request.sampling.top_p = 1};
+    cli_discard_on_stop(&session.logits);
     const bool ok = run_session(&session, error);
+    cli_discard_on_stop(NULL);
     free(session.answer.text);
     rq_tokenizer_close(session.tokenizer);
     rq_model_close(session.model);
@@ -289,6 +281,7 @@ int main(int argc, char **argv) {
         .takes_device = true,
         .run = run,
     };
+    rq_load_options(&options, &loading);
     rq_sampling_options(&options, &sampling);
     return cli_main(&definition, argc, argv);
 }

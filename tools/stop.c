@@ -9,8 +9,12 @@
 
 /* A handler cannot format anything. */
 static char message[256], json[256];
+static const rq_output *_Atomic unfinished;
 
 static void advise(int number) {
+    const rq_output *output = unfinished;
+    if (output && *output->temporary)
+        unlink(output->temporary);
     (void)!write(STDERR_FILENO, message, strlen(message));
     (void)!write(STDOUT_FILENO, json, strlen(json));
     signal(number, SIG_DFL);
@@ -31,4 +35,8 @@ void cli_advise_on_stop(const char *tool, const char *advice, bool as_json) {
     for (size_t i = 0; i < RQ_COUNT(numbers); i++)
         if (signal(numbers[i], advise) == SIG_IGN) /* as a shell has it for a background job */
             signal(numbers[i], SIG_IGN);
+}
+
+void cli_discard_on_stop(const rq_output *output) {
+    unfinished = output;
 }

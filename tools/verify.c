@@ -1,5 +1,6 @@
 /* requant-verify: is a model intact, how far is it from its source, and do the kernels agree? */
 #include "tools/cli.h"
+#include "tools/stop.h"
 #include "tools/verify_summary.h"
 #include "verify/job.h"
 
@@ -9,6 +10,7 @@ static bool verify(cli *tool, rq_error *error) {
     job.model_path = tool->operands[0];
     job.device = tool->device;
     job.report.team = cli_team(&tool->ranks);
+    cli_discard_on_stop(&job.page);
     bool ok = rq_verify_job_run(&job, &tool->observer, error);
     cli_meter_clear(&tool->meter);
     if (!ok)

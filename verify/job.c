@@ -41,6 +41,8 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
         return rq_fail_usage(error, "--text needs --source");
     if (!job->text_path && (job->max_tokens || job->context || job->skip))
         return rq_fail_usage(error, "--max-tokens, --context and --skip need --text");
+    if (strcmp(job->device, "cuda") == 0 && !job->text_path && !job->check_kernels)
+        return rq_fail_usage(error, "--device cuda needs --text or --kernels");
     return !job->text_path || rq_exists(job->text_path) ||
            rq_fail_errno(error, job->text_path, "open");
 }
@@ -79,13 +81,13 @@ static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error
 
 bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
     const bool writes_page = job->page_path && rq_team_leads(job->report.team);
-    rq_output page = {0};
+    rq_output *page = &job->page;
     bool ok = check_usage(job, error) &&
-              (!writes_page || rq_output_begin(&page, job->page_path, "<!doctype html>", error)) &&
+              (!writes_page || rq_output_begin(page, job->page_path, "<!doctype html>", error)) &&
               run_checks(job, observer, error);
     rq_report_sort(&job->report);
-    ok = ok && (!writes_page || rq_write_page(&page, &job->report, job->model, job->source, error));
-    return rq_output_end(&page, ok, error);
+    ok = ok && (!writes_page || rq_write_page(page, &job->report, job->model, job->source, error));
+    return rq_output_end(page, ok, error);
 }
 
 void rq_verify_job_to_json(const rq_verify_job *job, rq_json_builder *json) {

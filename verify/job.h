@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/options.h"
+#include "base/output.h"
 #include "runtime/backend.h"
 #include "verify/report.h"
 
@@ -16,6 +17,7 @@ typedef struct rq_verify_job {
     bool check_kernels;
 
     rq_report report;
+    rq_output page;
     rq_checkpoint *model, *source; /* either may be NULL */
     const rq_backend *backend;
 } rq_verify_job;

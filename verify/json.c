@@ -111,6 +111,7 @@ static void add_model(rq_json_builder *json, const rq_model_error *found) {
 void rq_report_to_json(rq_json_builder *json, const rq_report *report, const rq_checkpoint *model,
                        const rq_checkpoint *source) {
     rq_json_add_string(json, json->root, "verdict", rq_report_verdict(report));
+    rq_json_add_uint(json, json->root, "hashed_files", report->file_count);
     add_checkpoint(json, "checkpoint", model);
     add_checkpoint(json, "source", source);
     cJSON *failures = rq_json_add_array(json, json->root, "failures");

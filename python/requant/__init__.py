@@ -6,6 +6,7 @@ from requant._hub import fetch
 from requant._jobs import ConvertOptions, ExportOptions, VerifyOptions, convert, export, verify
 from requant._library import library as _library
 from requant._model import Generation, Model, ModelOptions, Sampling, Token
+from requant._watch import Progress
 
 __version__: str = _library.rq_version().decode()
 
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelOptions",
+    "Progress",
     "RequantWarning",
     "Sampling",
     "TensorInfo",

@@ -67,7 +67,11 @@ def fetch(name: str, *, revision: str | None = None, file: str | None = None) ->
     try:
         listing = hub.list_repo_files(name, revision=revision)
     except Exception as error:  # the hub's own, and those of whichever HTTP client it has
-        return _cached(name, revision, error) / (file or "")
+        if not (path := _cached(name, revision, error) / (file or "")).exists():
+            raise InputError(
+                f"{name}: {file} is not in the cache, nor can it be fetched"
+            ) from error
+        return path
     top = [each for each in listing if "/" not in each]
     try:
         weights = (

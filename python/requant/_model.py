@@ -75,7 +75,9 @@ class Model:
         if experts := options.get("experts_from"):
             options["experts_from"] = Path(locate(experts)).absolute()
         tokenizer = options.get("tokenizer")
-        self._text_folder = Path(tokenizer).absolute() if tokenizer else None
+        self._text_folder = Path(locate(tokenizer)).absolute() if tokenizer else None
+        if self._text_folder:
+            options["tokenizer"] = self._text_folder
         weights, words = self._checkpoint._open_handle(), c_options(options)
 
         def load(callback: object) -> Handle:
