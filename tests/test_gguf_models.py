@@ -244,6 +244,8 @@ def test_transformers_takes_the_side_files(tmp_path, family):
     hf = tmp_path / "hf"
     # GGUF has neither Llama 3's rope settings nor dense layers among sparse ones.
     write_model(hf, family, tokenizer=True, rope_scaling=YARN, mlp_only_layers=[])
+    if family == "mistral":  # Nor can it say that no space follows a special token.
+        write_tokenizer(hf, "llama2")
     path = write_from_hf(hf, tmp_path / "a.gguf", "llama-bpe" if family == "llama" else "qwen2")
     assert tool_json("verify", path, "--source", hf, "--min-sqnr", 100)["ok"]
     out = convert(path, tmp_path / "out")

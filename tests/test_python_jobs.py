@@ -68,7 +68,7 @@ def test_a_wrong_option(source, tmp_path, options, words):
 )
 def test_the_types_name_the_options_of_the_tool(name, keywords, left_out):
     flags = set(re.findall(r"^ +(?:-\w, )?--([\w-]+)", tool(name, "--help").stdout, re.MULTILINE))
-    expected = flags - left_out - {"json", "quiet", "help", "version"}
+    expected = flags - left_out - {"json", "quiet", "help", "help-as", "version"}
     assert {keyword.replace("_", "-") for keyword in keywords.__annotations__} == expected
 
 
