@@ -49,8 +49,7 @@ all:
 
 demo:
 	@$(INSTALL) demo $(MAKE) all
-	$(VENV)/bin/hf download $(DEMO_MODEL) --local-dir $(DEMO_SOURCE) \
-		--include '*.json' --include '*.jinja' --include '*.safetensors'
+	echo $(DEMO_FILES) | xargs -n 1 $(VENV)/bin/hf download --local-dir $(DEMO_SOURCE) $(DEMO_MODEL)
 	$(BUILD)/bin/requant-convert $(DEMO_SOURCE) $(DEMO_OUTPUT) --preset $(DEMO_PRESET) --force
 	$(BUILD)/bin/requant-verify $(DEMO_OUTPUT) --source $(DEMO_SOURCE) --kernels \
 		--text fixtures/demo.txt --report $(DEMO_OUTPUT).html

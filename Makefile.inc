@@ -21,6 +21,9 @@ CLANG_FORMAT = clang-format
 CLANG_TIDY = clang-tidy
 
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+# Fetched one by one, which also works through a mirror that cannot list a commit's files.
+DEMO_FILES = config.json generation_config.json tokenizer.json tokenizer_config.json \
+	model.safetensors
 DEMO_PRESET = int8
 DEMO_QUESTION = What is the capital of France, and what is it known for?
 

@@ -1,10 +1,9 @@
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 from checkpoints import REAL_MODEL, contents, convert, differing_files
-from huggingface_hub import snapshot_download
+from hub import download
 from programs import BUILD, execute, tool
 
 from fixtures.tiny_models import write_model
@@ -17,8 +16,7 @@ def pytest_configure():
 
 @pytest.fixture(scope="session")
 def real_model():
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(REAL_MODEL, allow_patterns=patterns))
+    return download(REAL_MODEL, "*.json", "*.txt", "model.safetensors")
 
 
 @pytest.fixture(scope="session")

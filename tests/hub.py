@@ -1,13 +1,23 @@
-"""A local stand-in for the Hugging Face Hub."""
+"""The Hugging Face Hub, and a local stand-in for it."""
 
 import contextlib
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import hf_hub_download, list_repo_files
+from huggingface_hub.utils import filter_repo_objects
+
 COMMIT = "1" * 40
+
+
+def download(repository, *patterns):
+    """As snapshot_download, which fails on a mirror that lists only branches."""
+    files = filter_repo_objects(list_repo_files(repository), allow_patterns=list(patterns))
+    return min(Path(hf_hub_download(repository, file)).parent for file in files)
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -23,6 +33,8 @@ class Hub(BaseHTTPRequestHandler):
         folder = self.server.root / name
         if not is_api:
             return self.answer(folder.joinpath(*rest[2:]).read_bytes())
+        if rest[:2] == ["tree", COMMIT] and not self.server.lists_commits:
+            return self.answer(b"", 404)
         paths = [path for path in folder.rglob("*") if path.is_file()]
         files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         tree = [
@@ -47,10 +59,10 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(root):
+def serving(root, lists_commits=True):
     """Yields the environment of a client, whose empty cache is in `root` too."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root = root
+        server.root, server.lists_commits = root, lists_commits
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",

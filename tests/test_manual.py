@@ -27,7 +27,8 @@ PAGES = {
 @pytest.fixture
 def run(prefix, pristine, tmp_path):
     """Runs a command as a user who has installed requant, and has two texts."""
-    shutil.copytree(pristine / "source", tmp_path / "hub" / Path(REAL_MODEL).name)
+    model = shutil.copytree(pristine / "source", tmp_path / "hub" / Path(REAL_MODEL).name)
+    (model / "generation_config.json").write_text("{}")
     shutil.copy(ROOT / "fixtures/demo.txt", tmp_path / "sample.txt")
     shutil.copy(ROOT / "docs/accuracy.md", tmp_path / "calibration.txt")
     installed = {

@@ -1,13 +1,12 @@
 """Real checkpoints of architectures that are not run still convert and verify."""
 
 import os
-from pathlib import Path
 
 import decoder
 import numpy as np
 import pytest
 from checkpoints import convert, sqnr_db
-from huggingface_hub import snapshot_download
+from hub import download
 from programs import tool_json
 from safetensors.numpy import load_file
 
@@ -28,9 +27,7 @@ LARGE = pytest.mark.skipif(
     ],
 )
 def test_every_tensor_is_converted_or_carried(tmp_path, repository, matrix):
-    source = Path(
-        snapshot_download(repository, allow_patterns=["config.json", "model.safetensors"])
-    )
+    source = download(repository, "config.json", "model.safetensors")
     out = convert(source, tmp_path / "out")
     assert tool_json("verify", out, "--source", source, "--min-sqnr", 30)["ok"]
 

@@ -14,8 +14,8 @@ from fixtures.tiny_models import write_model
 
 @pytest.fixture
 def client(tmp_path):
-    """Runs Python with an empty cache, and with tmp_path as the Hub's repositories."""
-    with hub.serving(tmp_path) as settings:
+    """Runs Python with an empty cache, and with tmp_path as a mirror's repositories."""
+    with hub.serving(tmp_path, lists_commits=False) as settings:
         yield lambda code, fails=False, **env: python(
             f"import requant\n{code}", env=settings | env, cwd=tmp_path, code=int(fails)
         )

@@ -1,10 +1,10 @@
 """Fetches from the Hugging Face Hub the files that requant would read."""
 
-import glob
 import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -20,6 +20,7 @@ SIDE_FILES = [
 ]
 PACKED_PARTS = ["*.fp16", "*.mags", "*.signs", "*.scales", "*.rmm"]
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+DOWNLOADS = 8
 
 
 def _matching(files: Iterable[str], *patterns: str) -> list[str]:
@@ -80,12 +81,22 @@ def fetch(name: str, *, revision: str | None = None, file: str | None = None) ->
             else _choose_weights(top, lambda f: hub.hf_hub_download(name, f, revision=revision))
         )
         ggufs = [] if weights else _choose_gguf(name, listing, file)
-        wanted = ggufs or weights + _matching(top, *SIDE_FILES)
-        patterns = [glob.escape(each) for each in wanted]
-        snapshot = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        snapshot = _download(name, revision, ggufs or _matching(top, *SIDE_FILES) + weights)
     except OSError as error:
         raise InputError(f"{name}: cannot fetch it: {error}") from error
     return snapshot / ggufs[0] if ggufs else snapshot
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    """File by file, since snapshot_download lists a commit, and some mirrors list only branches."""
+    import huggingface_hub as hub
+
+    first = Path(hub.hf_hub_download(name, files[0], revision=revision))
+    snapshot = first.parents[files[0].count("/")]
+    commit = snapshot.name  # the branch may move meanwhile
+    with ThreadPoolExecutor(DOWNLOADS) as pool:
+        list(pool.map(lambda file: hub.hf_hub_download(name, file, revision=commit), files[1:]))
+    return snapshot
 
 
 def _cached(name: str, revision: str | None, reason: Exception) -> Path:
