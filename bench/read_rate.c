@@ -21,7 +21,7 @@ static double seconds_to_read(const line *memory, size_t streams, uint64_t *chec
 #pragma omp for
         for (size_t i = 0; i < run; i++)
             for (size_t at = i; at < streams * run; at += run) {
-                __builtin_prefetch(memory + at + AHEAD);
+                __builtin_prefetch(memory + at + AHEAD, 0, 2);
                 sum ^= memory[at];
             }
         for (size_t lane = 0; lane < sizeof sum / sizeof total; lane++)

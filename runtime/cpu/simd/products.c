@@ -3,6 +3,7 @@
 #include "runtime/cpu/simd/products.h"
 
 #include "base/arith.h"
+#include "quant/codec.h"
 
 /* With a sanitizer's checks, the unrolled loops take minutes to compile. */
 #ifdef __SANITIZE_ADDRESS__
@@ -20,6 +21,7 @@ enum {
     FLOAT_TILE = REGISTERS * 3 / 4 / STRIP,
     STEP_BYTES = 4 * RQ_PANEL, /* four bytes of each row */
     PREFETCH_BYTES = 4096,
+    RUN = 4 * RQ_MAX_GROUP / RQ_BLOCK, /* the blocks unpacked at once, to stay in the first cache */
 };
 
 /* A lone input takes the whole panel at once, so that memory is read in order. */
@@ -27,11 +29,16 @@ INLINE size_t strip(size_t tile) {
     return tile == 1 ? VECTORS : STRIP;
 }
 
-/* The hardware's own prefetching stops at each page, and a lone input leaves little to wait on. */
-INLINE void prefetch(const uint8_t *next, size_t bytes, size_t tile) {
-    if (tile == 1)
-        UNROLLED (line, bytes / 64)
-            __builtin_prefetch(next + PREFETCH_BYTES + 64 * line);
+/* A batch unpacks its planes once, and then all its tiles read a byte for each code. */
+INLINE bool is_unpacked(rq_panel_kind kind, size_t tile) {
+    return tile > 1 && rq_panel_layouts[kind].planes[0];
+}
+
+/* The hardware's own prefetching stops at each page. The second cache can await more lines at once
+ * than the first. */
+INLINE void prefetch(const uint8_t *next, size_t bytes) {
+    UNROLLED (line, bytes / 64)
+        __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 2);
 }
 
 INLINE vi four_codes(const rq_rounded *x, size_t step) {
@@ -79,7 +86,8 @@ INLINE void integer_block(rq_panel_kind kind, size_t tile, size_t top, const uin
     UNROLLED (step, RQ_BLOCK / 4) {
         vi codes[VECTORS];
         UNROLLED (v, strip(tile))
-            codes[v] = step_codes(kind, block + (top + v) * sizeof(vi), step);
+            codes[v] = step_codes(is_unpacked(kind, tile) ? RQ_PANEL_INT8 : kind,
+                                  block + (top + v) * sizeof(vi), step);
         UNROLLED (t, tile) {
             const vi inputs = four_codes(&x[t * stride], step);
             UNROLLED (v, strip(tile))
@@ -134,7 +142,7 @@ INLINE void float_group(rq_panel_kind kind, size_t tile, size_t top, const uint8
 
     for (size_t b = 0; b < blocks; b++, block += block_bytes, x += RQ_BLOCK)
         for (size_t first = 0; first < RQ_BLOCK; first += 4) {
-            prefetch(block + first * block_bytes / RQ_BLOCK, 4 * block_bytes / RQ_BLOCK, tile);
+            prefetch(block + first * block_bytes / RQ_BLOCK, 4 * block_bytes / RQ_BLOCK);
             UNROLLED (k, 4)
                 UNROLLED (v, strip(tile)) {
                     const vf weights = float_weights(kind, block, first + k, top + v);
@@ -156,21 +164,23 @@ INLINE void float_group(rq_panel_kind kind, size_t tile, size_t top, const uint8
 INLINE void multiply_strip(rq_panel_kind kind, size_t tile, size_t top, const rq_panels *panels,
                            size_t panel, const rq_inputs *inputs, size_t first, float *outputs,
                            size_t stride) {
-    const size_t block_bytes = rq_panel_layouts[kind].block_bytes;
+    const bool unpacked = is_unpacked(kind, tile);
+    const size_t block_bytes = unpacked ? RQ_BLOCK_VALUES : rq_panel_layouts[kind].block_bytes;
+    outputs += first * stride + top * LANES;
     vf totals[FLOAT_TILE][VECTORS];
     UNROLLED (t, tile)
         UNROLLED (v, strip(tile))
-            totals[t][v] = vf_splat(0);
+            totals[t][v] = unpacked ? vf_load(outputs + t * stride + v * LANES) : vf_splat(0);
 
     const uint8_t *header = panels->data + panel * panels->panel_bytes;
     for (size_t done = 0; done < panels->blocks; done += panels->group_blocks) {
         const size_t blocks = rq_min(panels->group_blocks, panels->blocks - done);
         const size_t at = first * inputs->stride + done;
         const uint8_t *block = header + rq_panel_layouts[kind].header_bytes;
-        prefetch(header, rq_panel_layouts[kind].header_bytes, tile);
+        prefetch(header, unpacked ? 0 : rq_panel_layouts[kind].header_bytes);
         if (rq_panel_is_integer(kind))
             for (size_t b = 0; b < blocks; b++) {
-                prefetch(block + b * block_bytes, block_bytes, tile);
+                prefetch(block + b * block_bytes, unpacked ? 0 : block_bytes);
                 integer_block(kind, tile, top, header, block + b * block_bytes,
                               inputs->rounded + at + b, inputs->stride, totals);
             }
@@ -182,7 +192,7 @@ INLINE void multiply_strip(rq_panel_kind kind, size_t tile, size_t top, const rq
 
     UNROLLED (t, tile)
         UNROLLED (v, strip(tile))
-            vf_store(outputs + (first + t) * stride + (top + v) * LANES, totals[t][v]);
+            vf_store(outputs + t * stride + v * LANES, totals[t][v]);
 }
 
 INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *panels, size_t panel,
@@ -191,8 +201,9 @@ INLINE void multiply_tile(rq_panel_kind kind, size_t tile, const rq_panels *pane
         multiply_strip(kind, tile, top, panels, panel, inputs, first, outputs, stride);
 }
 
-INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
-                     const rq_inputs *inputs, float *outputs, size_t stride) {
+/* Leaves out the last of an odd number of inputs. */
+INLINE void multiply_batch(rq_panel_kind kind, const rq_panels *panels, size_t panel,
+                           const rq_inputs *inputs, float *outputs, size_t stride) {
     const size_t widest = rq_panel_is_integer(kind) ? INTEGER_TILE : FLOAT_TILE;
     size_t done = 0;
     for (; done + widest <= inputs->count; done += widest)
@@ -201,8 +212,52 @@ INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
         multiply_tile(kind, 4, panels, panel, inputs, done, outputs, stride);
     for (; widest > 2 && done + 2 <= inputs->count; done += 2)
         multiply_tile(kind, 2, panels, panel, inputs, done, outputs, stride);
-    if (done < inputs->count)
-        multiply_tile(kind, 1, panels, panel, inputs, done, outputs, stride);
+}
+
+/* Fills `run` from the groups at `from`, and returns their end. */
+INLINE const uint8_t *unpack(rq_panel_kind kind, const rq_panels *run, const uint8_t *from) {
+    const size_t header_bytes = rq_panel_layouts[kind].header_bytes,
+                 block_bytes = rq_panel_layouts[kind].block_bytes;
+    uint8_t *to = run->data;
+    for (size_t b = 0; b < run->blocks; b++, from += block_bytes, to += RQ_BLOCK_VALUES) {
+        if (b % run->group_blocks == 0) {
+            prefetch(from, header_bytes);
+            memcpy(to, from, header_bytes);
+            from += header_bytes, to += header_bytes;
+        }
+        prefetch(from, block_bytes);
+        UNROLLED (step, RQ_BLOCK / 4)
+            UNROLLED (v, VECTORS)
+                vf_store((float *)(to + step * STEP_BYTES + v * sizeof(vi)),
+                         (vf)step_codes(kind, from + v * sizeof(vi), step));
+    }
+    return from;
+}
+
+INLINE void multiply_unpacked(rq_panel_kind kind, const rq_panels *panels, size_t panel,
+                              const rq_inputs *inputs, float *outputs, size_t stride) {
+    for (size_t t = 0; t < inputs->count; t++)
+        memset(outputs + t * stride, 0, RQ_PANEL * sizeof(float));
+    _Alignas(64) uint8_t bytes[RUN * (RQ_BLOCK_VALUES + 2 * RQ_PANEL * sizeof(uint16_t))];
+    rq_panels run = {.group_blocks = panels->group_blocks, .data = bytes};
+    rq_inputs part = *inputs;
+    const uint8_t *from = panels->data + panel * panels->panel_bytes;
+    for (size_t done = 0; done < panels->blocks; done += RUN) {
+        run.blocks = rq_min(RUN, panels->blocks - done);
+        part.rounded = inputs->rounded + done;
+        from = unpack(kind, &run, from);
+        multiply_batch(kind, &run, 0, &part, outputs, stride);
+    }
+}
+
+INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
+                     const rq_inputs *inputs, float *outputs, size_t stride) {
+    if (is_unpacked(kind, inputs->count))
+        multiply_unpacked(kind, panels, panel, inputs, outputs, stride);
+    else if (!rq_panel_layouts[kind].planes[0])
+        multiply_batch(kind, panels, panel, inputs, outputs, stride);
+    if (inputs->count % 2)
+        multiply_tile(kind, 1, panels, panel, inputs, inputs->count - 1, outputs, stride);
 }
 
 #define PRODUCT(name, kind)                                                          \
