@@ -112,6 +112,15 @@ def test_kernels(source, tmp_path, encoding, isa):
         assert 0 <= kernel["error"] <= kernel["tolerance"] <= 5e-4, kernel["name"]
 
 
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("encoding", ["int3:g32", "int4:g64", "int5:g128", "int6:g128"])
+def test_kernels_on_rows_that_are_unpacked_in_several_runs(tmp_path, encoding, isa):
+    write_tensors(tmp_path / "wide", {UP: gaussian(40, 1100)})
+    out = encode(tmp_path / "wide", tmp_path / "out", encoding)
+    report = tool_json("verify", out, "--kernels", "--device", "cpu", env={"REQUANT_ISA": isa})
+    assert 0 <= by_name(report["kernels"])[f"matmul {encoding}"]["error"] <= 5e-4
+
+
 def test_a_tie_does_not_stand_in_for_another_head(source, tensors, tmp_path):
     tied = shutil.copytree(source, tmp_path / "tied")
     update_json(tied / "config.json", tie_word_embeddings=True)
