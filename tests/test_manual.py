@@ -25,10 +25,12 @@ PAGES = {
 
 
 @pytest.fixture
-def run(prefix, pristine, tmp_path):
+def run(prefix, pristine, tmp_path, request):
     """Runs a command as a user who has installed requant, and has two texts."""
-    model = shutil.copytree(pristine / "source", tmp_path / "hub" / Path(REAL_MODEL).name)
-    (model / "generation_config.json").write_text("{}")
+    source = request.getfixturevalue("real_model") if STRESS else pristine / "source"
+    model = shutil.copytree(source, tmp_path / "hub" / Path(REAL_MODEL).name)
+    if not STRESS:
+        (model / "generation_config.json").write_text("{}")
     shutil.copy(ROOT / "fixtures/demo.txt", tmp_path / "sample.txt")
     shutil.copy(ROOT / "docs/accuracy.md", tmp_path / "calibration.txt")
     installed = {
@@ -38,7 +40,7 @@ def run(prefix, pristine, tmp_path):
         "MAKEFLAGS": "",
     }
     with hub.serving(tmp_path / "hub") as stand_in:
-        env = installed | ENVIRONMENT | NO_CUDA | ({} if STRESS else stand_in)
+        env = installed | ENVIRONMENT | NO_CUDA | stand_in
         yield lambda *command: execute(
             command, env=env, cwd=tmp_path, timeout=3600, errors="replace"
         )
