@@ -8,8 +8,10 @@ import re
 import shutil
 
 import pytest
-from checkpoints import contents, convert, gaussian, update_json, write_tensors, writings
-from programs import STRESS, faulty_convert
+from checkpoints import contents, convert, export, gaussian, update_json, write_tensors, writings
+from programs import ROOT, STRESS, faulty_convert
+
+from fixtures.tiny_models import write_model
 
 REASONS = {
     "allocation": "out of memory",
@@ -18,19 +20,40 @@ REASONS = {
     "rename": "Input/output error",
     "folder": "Input/output error",
 }
+SCENARIOS = ["force", "resume", "gguf", "compressed", "calibrated", "budget"] + ["fresh"] * STRESS
+
+
+def prepare(directory, scenario):
+    """Gives the source and the options."""
+    source = directory / "source"
+    if scenario in ("force", "resume", "fresh", "compressed"):
+        names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
+        write_tensors(source, dict.fromkeys(names, gaussian(3, 40)))
+        update_json(source / "config.json", model_type="llama")
+    else:
+        write_model(source, "llama", tokenizer=True)
+
+    if scenario == "gguf":
+        export(source, directory / "source.gguf", "gguf")
+        return directory / "source.gguf", []
+    if scenario == "compressed":
+        return convert(source, directory / "compressed", "--preset", "unary", "--compress"), []
+    text = ["--calibrate", ROOT / "fixtures" / "demo.txt", "--context", 16, "--max-tokens", 32]
+    options = {
+        "force": ["--compress", "--force"],
+        "calibrated": text,
+        "budget": [*text, "--target-bits", 5],
+    }
+    return source, options.get(scenario, [])
 
 
 @pytest.mark.parametrize("kind", REASONS)
-@pytest.mark.parametrize(
-    "scenario", ["force", "fresh", "resume"] if STRESS else ["force", "resume"]
-)
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_each_call_fails_in_turn(tmp_path, scenario, kind):
-    tensors = {f"model.layers.{layer}.mlp.up_proj.weight": gaussian(3, 40) for layer in (0, 1)}
-    source = write_tensors(tmp_path / "source", tensors)
-    update_json(source / "config.json", model_type="llama")
+    source, options = prepare(tmp_path, scenario)
+    options += ["--threads", 1]
     start, parent = tmp_path / "start", tmp_path / "parent"
     model, partial = parent / "model", parent / ".model.requant-partial"
-    options = ["--threads", 1] + ["--compress", "--force"] * (scenario == "force")
     new = contents(convert(source, tmp_path / "new", *options))
 
     start.mkdir()

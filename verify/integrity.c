@@ -108,6 +108,15 @@ static bool compare_hashes(struct job *job, const rq_listed_file *listed, const 
                              "%s: damaged: its hash is not the manifest's", path);
 }
 
+/* A header too damaged to read is left to the file's hash. A lack of memory says nothing of it. */
+static bool read_header(struct hashes *hashes, rq_error *error) {
+    errno = 0;
+    if (rq_safetensors_read(&hashes->header, &hashes->file, error))
+        return true;
+    rq_safetensors_free(&hashes->header);
+    return errno != ENOMEM;
+}
+
 static bool check_file(struct job *job, const rq_listed_file *listed, struct hashes *hashes,
                        rq_arena *arena, rq_error *error) {
     const char *path = rq_path_join(arena, job->directory, listed->name, error);
@@ -127,10 +136,9 @@ static bool check_file(struct job *job, const rq_listed_file *listed, struct has
                                  "%s: it has %" PRIu64 " bytes, and should have %" PRIu64, path,
                                  file.size, listed->bytes);
     }
-    if (rq_ends_with(path, ".safetensors") && !rq_safetensors_read(&hashes->header, &file, &cause))
-        rq_safetensors_free(&hashes->header);
     hashes->file = file;
-    return hash_file(hashes, &file, &job->progress, arena, error) &&
+    return (!rq_ends_with(path, ".safetensors") || read_header(hashes, error)) &&
+           hash_file(hashes, &file, &job->progress, arena, error) &&
            compare_hashes(job, listed, path, hashes, error);
 }
 
