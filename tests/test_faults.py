@@ -31,7 +31,7 @@ def prepare(directory, scenario):
         write_tensors(source, dict.fromkeys(names, gaussian(3, 40)))
         update_json(source / "config.json", model_type="llama")
     else:
-        write_model(source, "llama", tokenizer=True)
+        write_model(source, "llama", tokenizer=True, hidden_size=40, intermediate_size=40)
 
     if scenario == "gguf":
         export(source, directory / "source.gguf", "gguf")
