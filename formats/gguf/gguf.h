@@ -3,6 +3,9 @@
 
 #include "formats/checkpoint.h"
 
+/* Whether a path ends in .gguf, in any case. */
+bool rq_names_a_gguf(const char *path);
+
 /* A file by its name or its first bytes, or a directory with GGUF files and no safetensors. */
 bool rq_gguf_recognize(const char *path, bool *recognized, rq_error *error);
 

@@ -9,9 +9,13 @@
 #define NUMBER "[0-9][0-9][0-9][0-9][0-9]"
 enum { TAIL = sizeof "-00001-of-00003.gguf" - 1 };
 
+bool rq_names_a_gguf(const char *path) {
+    return fnmatch("*.gguf", path, FNM_CASEFOLD) == 0;
+}
+
 /* Like a shell, this passes over hidden files. */
 static bool is_gguf_name(const char *name) {
-    return fnmatch("*.gguf", name, FNM_PERIOD | FNM_CASEFOLD) == 0;
+    return *name != '.' && rq_names_a_gguf(name);
 }
 
 bool rq_gguf_recognize(const char *path, bool *recognized, rq_error *error) {
