@@ -1,19 +1,52 @@
 #include "base/parallel.h"
 
-#include <stdatomic.h>
+#include <pthread.h>
+
+#include "base/waiting.h"
+
+struct loop {
+    rq_awaited turn; /* the index whose turn it is */
+    rq_task *task, *in_turn;
+    void *context;
+    atomic_size_t failed; /* the lowest index that did, or the count */
+    pthread_mutex_t lock;
+    rq_error *error;
+};
+
+static void attempt(struct loop *loop, rq_task *task, size_t index) {
+    rq_error error;
+    if (index >= atomic_load(&loop->failed) || task(loop->context, index, &error))
+        return;
+    pthread_mutex_lock(&loop->lock);
+    if (index < atomic_load(&loop->failed)) {
+        atomic_store(&loop->failed, index);
+        *loop->error = error;
+    }
+    pthread_mutex_unlock(&loop->lock);
+}
+
+static void take_step(void *context, size_t index) {
+    struct loop *loop = context;
+    attempt(loop, loop->task, index);
+    if (!loop->in_turn)
+        return;
+    rq_await(&loop->turn, (uint32_t)index);
+    attempt(loop, loop->in_turn, index);
+    loop->turn.value++;
+    rq_wake(&loop->turn, UINT32_MAX);
+}
+
+bool rq_parallel_ordered(size_t count, rq_task *task, rq_task *in_turn, void *context,
+                         rq_error *error) {
+    struct loop loop = {.task = task, in_turn, context, count, PTHREAD_MUTEX_INITIALIZER, error};
+    rq_share_steps(count, false, take_step, &loop);
+    return atomic_load(&loop.failed) == count;
+}
 
 bool rq_parallel_for(size_t count, rq_task *task, void *context, rq_error *error) {
-    atomic_size_t failed = count;
-#pragma omp parallel for schedule(monotonic : dynamic) if (count > 1)
-    for (size_t i = 0; i < count; i++) {
-        rq_error own;
-        if (i > atomic_load(&failed) || task(context, i, &own))
-            continue;
-#pragma omp critical(rq_parallel_for)
-        if (i < atomic_load(&failed)) {
-            atomic_store(&failed, i);
-            *error = own;
-        }
-    }
-    return atomic_load(&failed) == count;
+    struct loop loop = {.task = task, NULL, context, count, PTHREAD_MUTEX_INITIALIZER, error};
+#pragma omp parallel for schedule(monotonic : dynamic) if (count > 1) num_threads(rq_threads())
+    for (size_t i = 0; i < count; i++)
+        take_step(&loop, i);
+    return atomic_load(&loop.failed) == count;
 }
