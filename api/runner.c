@@ -18,7 +18,7 @@ struct rq_runner {
     rq_side_source text_files;
     rq_tokenizer *tokenizer;
     rq_error why_no_tokenizer;
-    rq_sampling default_sampling;
+    rq_sampling_defaults default_sampling;
 
     rq_request request; /* its prompt is the text so far, and empty where there is none */
     rq_tokens cached;
@@ -187,9 +187,9 @@ static bool parse_sampling(rq_runner *runner, const char *const *options, rq_err
     rq_sampling_options(&table, &choices);
     if (!rq_options_parse(&table, options, &runner->arena, error))
         return false;
-    runner->request.sampling = rq_sampling_choose(&choices, runner->default_sampling);
     runner->request.seed = choices.seed;
-    return true;
+    return rq_sampling_choose(&choices, &runner->default_sampling, &runner->request.sampling,
+                              error);
 }
 
 bool rq_runner_start(rq_runner *runner, const int32_t *tokens, size_t count,

@@ -140,7 +140,8 @@ const char *rq_runner_token_bytes(const rq_runner *runner, int32_t token, bool s
                                   size_t *size, rq_error *error);
 
 /* Ends the last text, and runs a prompt, apart from a beginning that is still in the cache.
- * Progress counts tokens. The options are temperature, top-p, top-k and seed. */
+ * Progress counts tokens. The options are temperature, top-p, top-k, min-p, repetition-penalty,
+ * no-model-sampling and seed. */
 bool rq_runner_start(rq_runner *runner, const int32_t *tokens, size_t count,
                      const char *const *options, rq_callback *callback, void *context,
                      rq_error *error);

@@ -51,6 +51,35 @@ static float draw(rq_random *random) {
     return (float)(rq_random_bits(random) >> 40) * 0x1p-24f;
 }
 
+static void set_bit(uint32_t *bits, size_t index) {
+    bits[index / 32] |= UINT32_C(1) << index % 32;
+}
+
+/* A partial head has one row for the end of text, and then a run of consecutive tokens. */
+static void mark_seen(const rq_model *model, uint32_t *seen, int32_t id) {
+    const int32_t *tokens = model->weights.candidates;
+    const size_t rows = model->architecture.candidates;
+    if (!tokens && (size_t)id < rows)
+        set_bit(seen, (size_t)id);
+    if (tokens && id == tokens[0])
+        set_bit(seen, 0);
+    if (tokens && id >= tokens[1] && id <= tokens[rows - 1])
+        set_bit(seen, 1 + (size_t)(id - tokens[1]));
+}
+
+/* The rows of the head that the penalty applies to at first, or NULL where there is no penalty. */
+static bool mark_prompt(const rq_model *model, const rq_request *request, rq_arena *arena,
+                        uint32_t **seen, rq_error *error) {
+    const float penalty = request->sampling.repetition_penalty;
+    *seen = NULL;
+    if (penalty == 0 || penalty == 1)
+        return true;
+    *seen = rq_arena_alloc(arena, (model->architecture.candidates + 31) / 32, sizeof **seen, error);
+    for (size_t i = 0; *seen && i < request->prompt.count; i++)
+        mark_seen(model, *seen, request->prompt.ids[i]);
+    return *seen;
+}
+
 /* The prompt's last token always runs, for its logits. Attention can go back to any position, but a
  * delta net's state has all tokens mixed in, so it can only go on. */
 static size_t count_reusable(const rq_model *model, const rq_request *request) {
@@ -109,6 +138,10 @@ bool rq_generate(rq_model *model, const rq_request *request, rq_arena *arena, rq
                       .next = &next,
                       .sampling = request->sampling,
                       .draw = draw(&random)};
+    uint32_t *seen;
+    if (!mark_prompt(model, request, arena, &seen, error))
+        return false;
+    batch.sampling.seen = seen;
     const double started = rq_now();
     if (!prefill(model, request, batch, reply, error))
         return false;
@@ -133,6 +166,8 @@ bool rq_generate(rq_model *model, const rq_request *request, rq_arena *arena, rq
             reply->end = RQ_ENDED_BY_CONTEXT;
             break;
         }
+        if (seen)
+            mark_seen(model, seen, last);
         batch.draw = draw(&random);
         if (!run_batch(model, request->cached, &batch, error))
             return false;

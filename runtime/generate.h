@@ -12,7 +12,7 @@ bool rq_stop_tokens(const rq_checkpoint *checkpoint, const rq_tokenizer *tokeniz
 typedef struct rq_request {
     rq_tokens prompt, stops;
     size_t max_tokens;
-    rq_sampling sampling;
+    rq_sampling sampling; /* its `seen` is not read: the penalty is on the prompt and the reply */
     uint64_t seed;
     /* NULL starts afresh. Otherwise the tokens that the model has run, with room for its context:
      * what the prompt shares with them is not run again, and they are kept up to date. */

@@ -46,7 +46,18 @@ static double drop_below(float *weights, size_t count, float least) {
     return total;
 }
 
+static void penalize(float *logits, size_t count, const uint32_t *seen, float penalty) {
+    for (size_t first = 0; first < count; first += 32)
+        for (uint32_t bits = seen[first / 32]; bits; bits &= bits - 1) {
+            const size_t i = first + (size_t)__builtin_ctz(bits);
+            if (i < count)
+                logits[i] = logits[i] < 0 ? logits[i] * penalty : logits[i] / penalty;
+        }
+}
+
 int32_t rq_sample(float *logits, size_t vocabulary, const rq_sampling *sampling, float draw) {
+    if (sampling->seen && sampling->repetition_penalty > 0)
+        penalize(logits, vocabulary, sampling->seen, sampling->repetition_penalty);
     const int32_t best = first_largest(logits, vocabulary);
     if (best < 0 || sampling->temperature <= 0)
         return best;
@@ -60,6 +71,8 @@ int32_t rq_sample(float *logits, size_t vocabulary, const rq_sampling *sampling,
     if (sampling->top_p < 1)
         total = drop_below(weights, vocabulary,
                            threshold(weights, vocabulary, sampling->top_p * total, false));
+    if (sampling->min_p > 0)
+        total = drop_below(weights, vocabulary, sampling->min_p);
 
     double rest = draw * total;
     for (size_t i = 0; i < vocabulary; i++)

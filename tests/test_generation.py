@@ -55,24 +55,34 @@ def roll(die, count, *arguments):
     return run(die, [1], "--device", "reference", "-n", count, *arguments)["tokens"]
 
 
-def probabilities(scores, temperature, top_k, top_p):
-    """Temperature, then top-k, then the fewest tokens that reach top-p."""
+def probabilities(scores, temperature, top_k, top_p, min_p):
+    """Temperature, then top-k, then the fewest tokens that reach top-p, then min-p."""
     order = np.argsort(-scores)[: top_k or None]
     kept = np.exp(log_softmax(scores[order] / temperature))
     kept[np.cumsum(kept) - kept >= top_p] = 0
+    kept[kept < min_p * kept[0]] = 0
     result = np.zeros(len(scores))
     result[order] = kept / kept.sum()
     return result
 
 
+def settings(words):
+    names = ["--temperature", "--top-k", "--top-p", "--min-p"]
+    return list(itertools.chain(*zip(names, words.split(), strict=True)))
+
+
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(1, 0, 1), (0.5, 0, 1), (2.5, 0, 1), (1, 5, 1), (1, 9999, 1), (0.8, 0, 0.6), (1.5, 20, 0.7)],
+    "words",
+    [
+        *("1 0 1 0", "0.5 0 1 0", "2.5 0 1 0", "1 5 1 0", "1 9999 1 0", "0.8 0 0.6 0"),
+        *("1.5 20 0.7 0", "2 0 1 0.4", "1.5 40 0.9 0.5"),
+    ],
 )
-def test_tokens_follow_the_distribution(die, temperature, top_k, top_p):
-    expected = DRAWS * probabilities(logits(die, [1], "reference")[0], temperature, top_k, top_p)
-    settings = ["--temperature", temperature, "--top-k", top_k, "--top-p", top_p, "--seed", 1]
-    counts = np.bincount(roll(die, DRAWS, *settings), minlength=len(expected))
+def test_tokens_follow_the_distribution(die, words):
+    temperature, top_k, top_p, min_p = map(float, words.split())
+    scores = logits(die, [1], "reference")[0]
+    expected = DRAWS * probabilities(scores, temperature, int(top_k), top_p, min_p)
+    counts = np.bincount(roll(die, DRAWS, *settings(words), "--seed", 1), minlength=len(expected))
     assert counts.sum() == DRAWS
     assert not counts[expected == 0].any()
     assert counts[expected > 15].all()
@@ -82,41 +92,101 @@ def test_tokens_follow_the_distribution(die, temperature, top_k, top_p):
 
 
 @pytest.mark.parametrize(
-    "settings",
+    "given",
     [
         "--temperature 0",
         "--temperature 1e-30",
         "--temperature 3 --top-k 1",
         "--temperature 3 --top-p 1e-9",
+        "--min-p 1",
     ],
 )
-def test_greedy(die, settings):
-    assert roll(die, 30, *settings.split()) == [logits(die, [1], "reference").argmax()] * 30
+def test_greedy(die, given):
+    assert roll(die, 30, *given.split()) == [logits(die, [1], "reference").argmax()] * 30
 
 
 @pytest.mark.parametrize(
     ("saved", "given", "meaning"),
     [
-        ({}, "", "0 0 1"),
-        ({"temperature": 2, "top_k": 9}, "", "0 0 1"),
-        ({"do_sample": True}, "", "1 50 1"),
-        ({"do_sample": True, "temperature": 2, "top_k": 9, "top_p": 0.8}, "", "2 9 0.8"),
-        ({"do_sample": True, "temperature": 2, "top_k": -1, "top_p": None}, "", "2 0 1"),
-        ({"do_sample": True, "temperature": 2, "top_k": 9}, "--top-k 0 --top-p 0.9", "2 0 0.9"),
-        ({"top_k": 9}, "--temperature 3", "3 9 1"),
+        ({}, "", "0 0 1 0"),
+        ({"temperature": 2, "top_k": 9}, "", "0 0 1 0"),
+        ({"do_sample": True}, "", "1 50 1 0"),
+        ({"do_sample": True, "temperature": 2, "top_k": 9, "top_p": 0.8}, "", "2 9 0.8 0"),
+        ({"do_sample": True, "temperature": 2, "top_k": -1, "top_p": None}, "", "2 0 1 0"),
+        ({"do_sample": True, "temperature": 2, "top_k": 9}, "--top-k 0 --top-p 0.9", "2 0 0.9 0"),
+        ({"do_sample": True, "min_p": 0.5}, "", "1 50 1 0.5"),
+        ({"do_sample": True, "min_p": 0.5}, "--min-p 0", "1 50 1 0"),
+        ({"top_k": 9}, "--temperature 3", "3 9 1 0"),
+        ({}, "--top-p 0.9", "1 0 0.9 0"),
+        ({"temperature": 2}, "--top-k 9", "2 9 1 0"),
+        ({"temperature": 0}, "--min-p 0.1", "1 0 1 0.1"),
+        ({}, "--top-p 0.9 --temperature 0", "0 0 1 0"),
+        ({"typical_p": 0.5, "num_beams": 1, "suppress_tokens": [], "min_length": 0}, "", "0 0 1 0"),
+        ({"do_sample": True, "num_beams": 4}, "--no-model-sampling", "0 0 1 0"),
     ],
 )
 def test_sampling_defaults_to_the_generation_config(die, tmp_path, saved, given, meaning):
     model = shutil.copytree(die, tmp_path / "model")
     update_json(model / "generation_config.json", **saved)
-    explicit = itertools.chain(
-        *zip(["--temperature", "--top-k", "--top-p"], meaning.split(), strict=True)
-    )
-    expected = roll(die, 200, "--seed", 1, *explicit)
+    expected = roll(die, 200, "--seed", 1, *settings(meaning))
     assert roll(model, 200, "--seed", 1, *given.split()) == expected
 
 
-@pytest.mark.parametrize("key", ["temperature", "top_k", "top_p"])
+def test_the_config_counts_only_without_a_generation_config(die, tmp_path):
+    model = shutil.copytree(die, tmp_path / "model")
+    update_json(model / "config.json", do_sample=True, temperature=2)
+    update_json(model / "generation_config.json")
+    assert roll(model, 50) == roll(die, 50)
+    (model / "generation_config.json").unlink()
+    assert roll(model, 50, "--seed", 1) == roll(die, 50, "--seed", 1, *settings("2 50 1 0"))
+
+
+def penalized_run(scores, prompt, penalty, count):
+    text = list(prompt)
+    for _ in range(count):
+        lowered = np.where(scores < 0, scores * np.float32(penalty), scores / np.float32(penalty))
+        text.append(int(np.where(np.isin(range(len(scores)), text), lowered, scores).argmax()))
+    return text[len(prompt) :]
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("partial_head", [False, True])
+def test_the_penalty_is_on_the_prompt_and_the_answer(tmp_path, device, partial_head):
+    tensors = write_model(tmp_path, "llama", **SMALL)
+    tensors[EMBEDDING][:] = tensors[EMBEDDING][0]
+    if partial_head:
+        tensors["lm_head_cand.weight"] = tensors.pop(HEAD)[:201]
+        semantic = {"semantic_start_token_id": 300, "semantic_end_token_id": 499}
+        update_json(tmp_path / "config.json", eos_token_id=7, **semantic)
+    write_tensors(tmp_path, tensors)
+    scores = logits(tmp_path, [1], device)[0]
+    prompt = [1, int(scores.argmax())]
+    expected = penalized_run(scores, prompt, 1.5, 30)
+    assert expected[0] != prompt[1] and len(set(expected)) > 3
+    assert run(tmp_path, prompt, "--device", device, "-n", 30, "--repetition-penalty", 1.5)[
+        "tokens"
+    ] == list(itertools.takewhile(lambda token: token != 7 or not partial_head, expected))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"num_beams": 4},
+        {"no_repeat_ngram_size": 3},
+        {"bad_words_ids": [[5]]},
+        {"stop_strings": "END"},
+        {"forced_bos_token_id": 0},
+        {"typical_p": 0.5, "do_sample": True},
+    ],
+    ids=lambda saved: next(iter(saved)),
+)
+def test_a_setting_that_is_not_honoured_is_refused(source, saved):
+    update_json(source / "generation_config.json", **saved)
+    message = run(source, [1], code=3)["error"]
+    assert f"generation_config.json: {next(iter(saved))} is not supported" in message
+
+
+@pytest.mark.parametrize("key", ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"])
 def test_a_sampling_default_that_is_not_a_number_is_refused(source, key):
     update_json(source / "generation_config.json", **{key: "high"})
     assert f"generation_config.json: {key} must be" in run(source, [1], code=3)["error"]

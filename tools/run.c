@@ -124,12 +124,21 @@ static bool open_tokenizer(struct session *session, rq_error *error) {
             rq_fail_in(error, "text needs a tokenizer, which --tokenizer can supply"));
 }
 
+/* A benchmark is greedy unless it is told otherwise, whatever the model. */
+static bool choose_sampling(struct session *session, rq_error *error) {
+    rq_sampling_defaults defaults = {0};
+    sampling.no_model_sampling |= bench;
+    session->request.seed = sampling.seed;
+    return (sampling.no_model_sampling ||
+            rq_default_sampling(session->checkpoint, &defaults, error)) &&
+           rq_sampling_choose(&sampling, &defaults, &session->request.sampling, error);
+}
+
 /* All that can be wrong with the request, before the weights take their time to load. */
 static bool prepare_request(struct session *session, rq_error *error) {
     rq_request *request = &session->request;
     rq_arena *arena = &session->tool->arena;
     if (!open_tokenizer(session, error) ||
-        !rq_default_sampling(session->checkpoint, &request->sampling, error) ||
         !rq_stop_tokens(session->checkpoint, session->tokenizer, arena, &request->stops, error))
         return false;
     if (is_chat())
@@ -242,10 +251,9 @@ static bool run_session(struct session *session, rq_error *error) {
     if (!settle_usage(tool, error) ||
         !(session->checkpoint = open_weights(tool->operands[0], error)) ||
         !(session->model = rq_model_open(session->checkpoint, loading.context, error)) ||
-        (!bench && !prepare_request(session, error)) || !load(session, error))
+        !choose_sampling(session, error) || (!bench && !prepare_request(session, error)) ||
+        !load(session, error))
         return false;
-    request->sampling = rq_sampling_choose(&sampling, request->sampling);
-    request->seed = sampling.seed;
     request->max_tokens = max_tokens == UINT64_MAX && !is_chat() ? DEFAULT_LENGTH : max_tokens;
     if (is_chat())
         return cli_chat(tool, session->model, &session->text_files, session->tokenizer,
@@ -257,7 +265,7 @@ static bool run_session(struct session *session, rq_error *error) {
 }
 
 static bool run(cli *tool, rq_error *error) {
-    struct session session = {.tool = tool, .request.sampling.top_p = 1};
+    struct session session = {.tool = tool};
     cli_discard_on_stop(&session.logits);
     const bool ok = run_session(&session, error);
     cli_discard_on_stop(NULL);

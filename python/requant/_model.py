@@ -43,6 +43,9 @@ class Sampling(TypedDict, total=False):
     temperature: float
     top_p: float
     top_k: int
+    min_p: float
+    repetition_penalty: float
+    no_model_sampling: bool
     seed: int
 
 
