@@ -9,6 +9,12 @@ static inline float rq_sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
+static inline void rq_add_scaled(float *restrict to, const float *restrict from, float scale,
+                                 size_t size) {
+    for (size_t i = 0; i < size; i++)
+        to[i] += scale * from[i];
+}
+
 static inline float rq_sum_of_squares(const float *x, size_t size) {
     double squares = 0;
 #pragma omp simd reduction(+ : squares)
@@ -24,6 +30,13 @@ static inline void rq_norm(float *to, const float *from, const float *weights, s
     for (size_t i = 0; i < size; i++)
         to[i] = from[i] * scale * weights[i];
 }
+
+/* The same for `count` rows of the stream, on all threads. */
+void rq_norm_rows(const rq_architecture *a, float *to, const float *from, const float *weights,
+                  size_t count);
+
+/* ups *= silu(gates), both [count, width], on all threads. */
+void rq_gate_rows(float *ups, const float *gates, size_t count, size_t width);
 
 /* Chooses a token's experts from the router's logits, likeliest first and then by number. A NaN
  * logit gives NaN weights, and experts that exist. */
