@@ -65,6 +65,13 @@ static bool has_fp8(const rq_checkpoint *source) {
     return false;
 }
 
+/* Codes can be kept only the way round that they lie. The directory's reader turns them again. */
+static bool stays_unturned(const rq_tensor *tensor, rq_encoding target) {
+    const rq_tensor *unturned = tensor->unturned;
+    return unturned && unturned->encoding.codec != &rq_plain &&
+           (!target.codec || (target.codec == &rq_fp8 && unturned->encoding.codec == &rq_fp8));
+}
+
 static void choose_encodings(rq_plan *plan, const struct item *items, const rq_observer *observer) {
     const bool fp8_source = has_fp8(plan->source);
     for (size_t i = 0; i < plan->tensor_count; i++) {
@@ -75,11 +82,14 @@ static void choose_encodings(rq_plan *plan, const struct item *items, const rq_o
                     RQ_MAX_COLS);
             encoding.codec = NULL;
         }
+        if (stays_unturned(tensor, encoding))
+            tensor = tensor->unturned;
         plan->origins[i] = (rq_origin){tensor, .kept = !encoding.codec};
         plan->tensors[i] = (rq_listed_tensor){
             .name = tensor->name,
             .shape = tensor->shape,
             .encoding = encoding.codec ? encoding : rq_kept_encoding(tensor),
+            .stored = tensor->stored,
         };
     }
 }

@@ -14,6 +14,11 @@ void rq_checkpoint_close(rq_checkpoint *checkpoint) {
     rq_arena_free(&checkpoint->arena);
 }
 
+void rq_checkpoint_warn(const rq_checkpoint *checkpoint, const rq_observer *observer) {
+    if (checkpoint->warning)
+        rq_warn(observer, "%s", checkpoint->warning);
+}
+
 bool rq_checkpoint_locate(rq_checkpoint *checkpoint, const char *const *own_files, const char *mark,
                           const char **mark_path, rq_error *error) {
     const char *directory = checkpoint->path;

@@ -2,6 +2,7 @@
  * Face's names. Formats differ only in the reader that fills it in. */
 #pragma once
 
+#include "base/observer.h"
 #include "formats/side_files.h"
 #include "formats/tensor.h"
 
@@ -18,12 +19,17 @@ struct rq_checkpoint {
     size_t tensor_count;
     rq_tensor *stored; /* those that also answer, as they are stored, to another name; unsorted */
     size_t stored_count;
+    rq_names adapters;   /* the folders of the adapters that are merged into its tensors */
+    const char *warning; /* NULL, or a choice among its files that the user should hear of */
 };
 
 static inline rq_side_source rq_checkpoint_sides(const rq_checkpoint *checkpoint) {
     return checkpoint->generated.generate ? checkpoint->generated
                                           : (rq_side_source){checkpoint->directory, NULL, NULL};
 }
+
+/* Opening has no observer, so each job passes on what it found. */
+void rq_checkpoint_warn(const rq_checkpoint *checkpoint, const rq_observer *observer);
 
 uint64_t rq_checkpoint_bytes(const rq_checkpoint *checkpoint);
 uint64_t rq_checkpoint_parameters(const rq_checkpoint *checkpoint);

@@ -40,6 +40,18 @@ static const rq_tensor *expert(const struct stacking *work, const rq_tensor *fir
     return sibling(work, first->name, prefix, rest);
 }
 
+/* `first` is the stored name of expert 0, or NULL. */
+static bool record_singles(rq_tensor *stack, const char *first, const char *projection,
+                           rq_arena *arena, rq_error *error) {
+    if (!first)
+        return true;
+    const int prefix = (int)(strlen(first) - strlen(projection) - strlen("0."));
+    stack->stored =
+        (rq_stored){rq_arena_printf(arena, error, "%.*s*.%s", prefix, first, projection),
+                    .share = RQ_BY_EXPERT};
+    return stack->stored.name;
+}
+
 /* Experts of different shapes stay single. So do any after a gap, under their own names. */
 static bool stack_singles(struct stacking *work, const rq_tensor *first, int prefix,
                           const char *projection, rq_error *error) {
@@ -56,7 +68,8 @@ static bool stack_singles(struct stacking *work, const rq_tensor *first, int pre
         matrices[i] = *single;
         work->used[single - work->checkpoint->tensors] = true;
     }
-    return stack && rq_view_stack(stack, matrices, count, arena, error);
+    return stack && rq_view_stack(stack, matrices, count, arena, error) &&
+           record_singles(stack, first->stored.name, projection, arena, error);
 }
 
 /* Only [E, 2F, H] with the gate's rows first. Families that transpose the matrices, or alternate
@@ -77,6 +90,7 @@ static bool split_fused(struct stacking *work, const rq_tensor *fused, int prefi
         if (!stack ||
             !rq_view_slice(stack, half * dims[2], dims[2], &work->checkpoint->arena, error))
             return false;
+        stack->stored.share = half ? RQ_UP_HALF : RQ_GATE_HALF;
     }
     return add_stack(work, down, prefix, projections[2], error);
 }

@@ -71,9 +71,17 @@ static bool check_index(rq_checkpoint *checkpoint, const rq_hf_files *files, rq_
 
 static bool read_weights(rq_checkpoint *checkpoint, const rq_names *listing, const char *chosen,
                          rq_error *error) {
+    const char *named = rq_json_string(checkpoint->config, "transformers_weights");
+    if (named && (!chosen || strcmp(chosen, "config.json") == 0)) {
+        if (!rq_names_contain(listing, named))
+            return rq_fail(error, "%s: its config's transformers_weights, %s, is missing",
+                           checkpoint->directory, named);
+        chosen = named;
+    }
     rq_hf_files files = {0};
     bool ok =
         rq_hf_find_files(&files, &checkpoint->arena, checkpoint->directory, listing, chosen, error);
+    checkpoint->warning = files.warning;
     for (size_t i = 0; ok && i < files.shards.count; i++)
         ok = read_shard(checkpoint, files.shards.names[i], error);
     ok = ok && rq_checkpoint_sort(checkpoint, error) && rq_unpack(checkpoint, error) &&

@@ -21,7 +21,7 @@ static struct matches matching(const rq_names *listing, const char *pattern) {
     struct matches found = {0};
     for (size_t i = 0; i < listing->count; i++) {
         const char *name = listing->names[i];
-        if (fnmatch(pattern, name, FNM_PERIOD) != 0)
+        if (name[0] == '.' || fnmatch(pattern, name, FNM_EXTMATCH) != 0)
             continue;
         const size_t used = strlen(found.list);
         snprintf(found.list + used, sizeof found.list - used, "%s%s", used ? ", " : "", name);
@@ -101,15 +101,14 @@ static bool explain_no_weights(const char *directory, const rq_names *listing, r
 
 static bool choose_single(const char *directory, const rq_names *listing, const char **chosen,
                           rq_error *error) {
-    const struct matches found = matching(listing, "*.safetensors");
+    const struct matches found = matching(listing, "!(adapter_model).safetensors");
     if (rq_names_contain(listing, SINGLE))
         *chosen = SINGLE;
     else if (rq_names_contain(listing, "globals.safetensors"))
         return rq_fail(error, "%s: not a finished model: it has no manifest.json", directory);
-    else if (matching(listing, "adapter_model.*").count)
+    else if (!found.count && matching(listing, "adapter_model.*").count)
         return rq_fail(error,
-                       "%s: a LoRA adapter, not a model: merge it into its base with PEFT's "
-                       "merge_and_unload, and save that as safetensors",
+                       "%s: an adapter with no adapter_config.json, so its base is not known",
                        directory);
     else if (matching(listing, ANY_SHARD).count)
         *chosen = matching(listing, ANY_SHARD).first;
@@ -120,11 +119,32 @@ static bool choose_single(const char *directory, const rq_names *listing, const 
     return true;
 }
 
+/* transformers takes the single file first, since saving a model again leaves its old shards. An
+ * index that lists the file only adds to it. */
+static bool prefer_single(rq_hf_files *files, rq_arena *arena, const char *directory,
+                          const rq_names *listing, rq_error *error) {
+    if (!read_index(files, arena, directory, INDEX, error))
+        return false;
+    if (rq_names_contain(&files->shards, SINGLE))
+        return check_shards_exist(files, listing, error);
+    cJSON_Delete(files->index);
+    *files = (rq_hf_files){
+        .warning = rq_arena_printf(arena, error,
+                                   "%s: reading " SINGLE ", as transformers does, and not the "
+                                   "shards of " INDEX "; name that file to read them",
+                                   directory)};
+    return files->warning && rq_names_add(&files->shards, arena, SINGLE, error);
+}
+
 bool rq_hf_find_files(rq_hf_files *files, rq_arena *arena, const char *directory,
                       const rq_names *listing, const char *chosen, rq_error *error) {
     const char *index = find_index(listing);
-    if (chosen && rq_ends_with(chosen, ".json")) {
-        index = fnmatch(ANY_INDEX, chosen, 0) == 0 ? chosen : index;
+    if (chosen && fnmatch(ANY_INDEX, chosen, 0) == 0) {
+        index = chosen;
+        chosen = NULL;
+    } else if (!chosen || rq_ends_with(chosen, ".json")) {
+        if (index && rq_names_contain(listing, SINGLE))
+            return prefer_single(files, arena, directory, listing, error);
         chosen = NULL;
     }
     if (index) {

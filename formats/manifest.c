@@ -64,9 +64,10 @@ static bool check_readable(rq_manifest *manifest, const cJSON *json, rq_error *e
         return rq_fail(error, "it has no list under 'requires'");
     for (const cJSON *item = features->child; item; item = item->next) {
         const char *feature = cJSON_IsString(item) ? item->valuestring : "?";
-        if (strcmp(feature, "zlib") != 0)
+        if (strcmp(feature, "zlib") == 0)
+            manifest->compressed = true;
+        else if (strcmp(feature, "transposed") != 0)
             return rq_fail(error, "the feature '%s' needs a newer requant", feature);
-        manifest->compressed = true;
     }
     return true;
 }
@@ -110,7 +111,7 @@ static rq_stats parse_stats(const cJSON *json) {
 }
 
 static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, const cJSON *json,
-                         rq_error *error) {
+                         rq_arena *arena, rq_error *error) {
     if (strlen(tensor->name) > RQ_MAX_NAME_BYTES)
         return rq_fail(error, "its name is past the limit of %d bytes", RQ_MAX_NAME_BYTES);
     const char *file_name = rq_json_string(json, "file");
@@ -122,7 +123,9 @@ static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, 
 
     const char *encoding = rq_json_string(json, "encoding");
     if (!rq_encoding_parse(encoding ? encoding : "", &tensor->encoding, error) ||
-        !rq_shape_from_json(rq_json_get(json, "shape"), &tensor->shape, error))
+        !rq_shape_from_json(rq_json_get(json, "shape"), &tensor->shape, error) ||
+        !rq_stored_from_json(&tensor->stored, rq_json_get(json, "stored"), tensor->name,
+                             &tensor->shape, arena, error))
         return false;
     if (tensor->encoding.codec != &rq_plain && !is_quantizable(&tensor->shape, tensor->encoding))
         return rq_fail(error, "%s is impossible",
@@ -147,7 +150,7 @@ static bool parse_tensors(rq_manifest *manifest, rq_arena *arena, const cJSON *j
     for (const cJSON *item = json->child; item; item = item->next) {
         rq_listed_tensor *tensor = &manifest->tensors[manifest->tensor_count++];
         tensor->name = rq_arena_strdup(arena, item->string, error);
-        if (!tensor->name || !parse_tensor(tensor, manifest, item, error))
+        if (!tensor->name || !parse_tensor(tensor, manifest, item, arena, error))
             return rq_fail_in(error, "%.200s", item->string);
     }
     rq_manifest_sort_tensors(manifest);
@@ -229,15 +232,25 @@ static void describe_tensor(rq_json_builder *json, const rq_listed_tensor *tenso
     for (int part = 0; part < rq_part_count(tensor->encoding); part++)
         add_hash(json, hashes, NULL, tensor->xxh3[part]);
     rq_stats_to_json(json, item, &tensor->stats);
+    rq_stored_to_json(json, item, &tensor->stored, tensor->name);
+}
+
+static void add_features(rq_json_builder *json, const rq_manifest *manifest) {
+    bool transposed = false;
+    for (size_t i = 0; i < manifest->tensor_count; i++)
+        transposed |= manifest->tensors[i].stored.transposed;
+    cJSON *features = rq_json_add_array(json, json->root, "requires");
+    if (manifest->compressed)
+        rq_json_add_string(json, features, NULL, "zlib");
+    if (transposed)
+        rq_json_add_string(json, features, NULL, "transposed");
 }
 
 char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error) {
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "format", "requant");
     rq_json_add_uint(&json, json.root, "version", RQ_FORMAT_VERSION);
-    cJSON *features = rq_json_add_array(&json, json.root, "requires");
-    if (manifest->compressed)
-        rq_json_add_string(&json, features, NULL, "zlib");
+    add_features(&json, manifest);
     add_origin(&json, manifest);
 
     qsort(manifest->files, manifest->file_count, sizeof(rq_listed_file), by_name);

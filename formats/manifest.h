@@ -2,8 +2,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "base/json.h"
-#include "quant/encoding.h"
+#include "formats/stored.h"
 #include "quant/stats.h"
 
 #define RQ_MANIFEST_NAME "manifest.json"
@@ -24,6 +23,7 @@ typedef struct rq_listed_tensor {
     rq_encoding encoding;
     uint64_t xxh3[RQ_MAX_PARTS];
     rq_stats stats; /* when read, only their ratio and the largest error are real */
+    rq_stored stored;
 } rq_listed_tensor;
 
 typedef struct rq_manifest {

@@ -28,6 +28,7 @@ rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index) {
         return matrix;
     matrix.shape = (rq_shape){2, {rq_tensor_rows(tensor), rq_tensor_cols(tensor)}};
     matrix.xxh3 = NULL;
+    matrix.unturned = NULL;
     matrix.stored_bytes = rq_share(tensor->stored_bytes, 1, tensor->shape.dims[0]);
     matrix.first_matrix = index;
     return matrix;
@@ -50,6 +51,26 @@ bool rq_fill_band(const rq_tensor *tensor, size_t matrix, const rq_band *band, r
                               band->first_row, band->rows, band->cols};
     return tensor->read ? tensor->read(tensor->state, window.matrix, band, error)
                         : read_parts(tensor, &window, band, error);
+}
+
+bool rq_fill_columns(const rq_tensor *tensor, size_t matrix, size_t first_col, const rq_band *band,
+                     rq_error *error) {
+    const rq_encoding encoding = tensor->encoding;
+    const rq_window window = {tensor->first_matrix + matrix, rq_tensor_rows(tensor),
+                              band->first_row, band->rows, rq_tensor_cols(tensor)};
+    if (band->cols == window.cols)
+        return read_parts(tensor, &window, band, error);
+    for (int part = 0; part < rq_part_count(encoding); part++) {
+        const rq_extent *extent = &tensor->parts[part];
+        const size_t piece = rq_part_of(encoding, part, band->cols).row_bytes;
+        const size_t skipped = rq_part_of(encoding, part, first_col + band->cols).row_bytes - piece;
+        if (!rq_file_gather(
+                extent->file, extent->offset + rq_window_offset(&window, encoding, part) + skipped,
+                piece, rq_band_part_bytes(band, part) / piece,
+                rq_part_of(encoding, part, window.cols).row_bytes, band->parts[part], error))
+            return false;
+    }
+    return true;
 }
 
 /* A recut window of plain values covers whole rows, perhaps of several matrices. */
@@ -142,6 +163,8 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
 }
 
 bool rq_check_tensor(const rq_tensor *tensor, rq_error *error) {
+    if (tensor->unturned)
+        tensor = tensor->unturned;
     return !tensor->xxh3 || rq_stream_tensor(tensor, NULL, NULL, error);
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "base/scratch.h"
+#include "formats/stored.h"
 #include "formats/tiling.h"
 
 typedef struct rq_extent {
@@ -29,6 +30,9 @@ struct rq_tensor {
     const char *stored_as; /* "mlx:4:g64"; NULL unless it is quantized, and not as `encoding` */
 
     size_t first_matrix; /* not 0 only in one matrix that rq_tensor_matrix took from a stack */
+
+    rq_stored stored;
+    const rq_tensor *unturned; /* NULL, or what this view transposes */
 };
 
 static inline size_t rq_tensor_cols(const rq_tensor *tensor) {
@@ -65,6 +69,12 @@ bool rq_fill_band(const rq_tensor *tensor, size_t matrix, const rq_band *band, r
 /* Reads a window as it is stored. The band's parts point into `scratch`. */
 bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,
                   rq_band *band, rq_error *error);
+
+/* Fills a band with some columns of a tensor that has no reader. Where it is quantized, they start
+ * on a multiple of RQ_COLUMN_STEP, and end on one or with the row. */
+enum { RQ_COLUMN_STEP = 256 };
+bool rq_fill_columns(const rq_tensor *tensor, size_t matrix, size_t first_col, const rq_band *band,
+                     rq_error *error);
 
 typedef bool rq_band_visitor(void *context, const rq_window *window, const rq_band *band,
                              rq_error *error);

@@ -9,7 +9,8 @@
 struct view {
     rq_tensor source;
     const uint32_t *order;
-    const rq_tensor *scales;
+    const rq_tensor *scales, *below;
+    rq_transposer *transposer;
     size_t first, run;
     float (*change)(float);
 };
@@ -30,6 +31,7 @@ static bool wrap(rq_tensor *tensor, struct view settings, rq_reader *read, rq_ar
     tensor->reads_any_cut = false;
     tensor->first_matrix = 0;
     tensor->xxh3 = NULL;
+    tensor->unturned = NULL;
     return true;
 }
 
@@ -245,6 +247,71 @@ bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena,
         tensor->reads_any_cut = true;
     }
     tensor->shape = *shape;
+    return true;
+}
+
+static bool read_transposed(const void *state, size_t matrix, const rq_band *band,
+                            rq_error *error) {
+    const struct view *view = state;
+    return rq_read_columns(view->transposer, &view->source, matrix, band->first_row, band->rows,
+                           band->parts[0], error);
+}
+
+bool rq_can_transpose(const rq_tensor *tensor) {
+    return (tensor->shape.rank == 2 || tensor->shape.rank == 3) && rq_shape_count(&tensor->shape) &&
+           rq_encoding_is_real(tensor->encoding) &&
+           rq_max(rq_tensor_rows(tensor), rq_tensor_cols(tensor)) <= RQ_MAX_COLS;
+}
+
+bool rq_view_transposed(rq_tensor *tensor, rq_transposer **transposer, rq_arena *arena,
+                        rq_error *error) {
+    if (tensor->unturned) {
+        const char *name = tensor->name;
+        *tensor = *tensor->unturned;
+        tensor->name = name;
+        return true;
+    }
+    if (!rq_can_transpose(tensor))
+        return rq_fail(error, "%s: %s (%s) cannot be transposed", rq_tensor_path(tensor),
+                       tensor->name, rq_shape_label(&tensor->shape).text);
+    const size_t rows = rq_tensor_rows(tensor), cols = rq_tensor_cols(tensor);
+    const char *label = rq_arena_strdup(arena, rq_tensor_label(tensor).text, error);
+    if (!label || !(*transposer || (*transposer = rq_transposer_new(arena, error))) ||
+        !wrap(tensor, (struct view){.transposer = *transposer}, read_transposed, arena, error))
+        return false;
+    set_encoding(tensor, rq_column_encoding(tensor), rq_tensor_is_quantized(tensor) ? label : NULL);
+    tensor->shape.dims[tensor->shape.rank - 2] = cols;
+    tensor->shape.dims[tensor->shape.rank - 1] = rows;
+    tensor->unturned = &((const struct view *)tensor->state)->source;
+    return true;
+}
+
+static bool read_joined(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    const size_t half = rq_tensor_rows(&view->source);
+    const size_t above = rq_min(band->rows, half - rq_min(half, band->first_row));
+    const rq_band top = rq_band_slice(band, 0, above);
+    rq_band bottom = rq_band_slice(band, above, band->rows - above);
+    bottom.first_row -= half;
+    return (!top.rows || rq_fill_band(&view->source, matrix, &top, error)) &&
+           (!bottom.rows || rq_fill_band(view->below, matrix, &bottom, error));
+}
+
+bool rq_view_joined(rq_tensor *tensor, const rq_tensor *below, rq_arena *arena, rq_error *error) {
+    rq_tensor *second = rq_arena_alloc(arena, 1, sizeof *second, error);
+    if (!second)
+        return false;
+    *second = *below;
+    /* Rows that share a scale could come from both. */
+    const bool as_they_are = rq_encoding_equal(tensor->encoding, below->encoding) &&
+                             rq_encode_step(tensor->encoding) == 1;
+    if (!as_they_are && !(rq_view_floats(tensor, NULL, NULL, arena, error) &&
+                          rq_view_floats(second, NULL, NULL, arena, error)))
+        return false;
+    if (!wrap(tensor, (struct view){.below = second}, read_joined, arena, error))
+        return false;
+    tensor->shape.dims[tensor->shape.rank - 2] *= 2;
+    tensor->stored_bytes += rq_tensor_bytes(below);
     return true;
 }
 

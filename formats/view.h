@@ -4,7 +4,7 @@
  * RQ_MAX_COLS wide. A view has no hashes. */
 #pragma once
 
-#include "formats/tensor.h"
+#include "formats/transposer.h"
 
 /* Row r of each matrix becomes row `order[r]` of the source's, for r below `rows`. For a vector,
  * these are its elements. `order` must outlive the view. */
@@ -33,6 +33,17 @@ bool rq_view_scaled(rq_tensor *tensor, const rq_tensor *scales, rq_arena *arena,
 
 /* The same values in the same order. Codes become f32 unless the rows stay as they are. */
 bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error);
+
+/* Whether it is a matrix or a stack of real numbers, with neither side past RQ_MAX_COLS. */
+bool rq_can_transpose(const rq_tensor *tensor);
+
+/* Transposes each matrix. Codes become f32, unless this undoes an earlier transposition.
+ * `*transposer` starts as NULL, and is shared by views that live in one arena. */
+bool rq_view_transposed(rq_tensor *tensor, rq_transposer **transposer, rq_arena *arena,
+                        rq_error *error);
+
+/* Puts the rows of `below`, which has the same shape, after those of each matrix. */
+bool rq_view_joined(rq_tensor *tensor, const rq_tensor *below, rq_arena *arena, rq_error *error);
 
 /* Stacks matrices of one shape, which must outlive the view. `*tensor` gives only the name. */
 bool rq_view_stack(rq_tensor *tensor, rq_tensor *matrices, size_t count, rq_arena *arena,

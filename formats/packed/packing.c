@@ -54,7 +54,7 @@ static void *read_rows(struct job *job, const rq_tensor *part, size_t height, si
     const bool ok =
         data &&
         (job->packing->transposer
-             ? rq_read_columns(job->packing->transposer, part, first, rows, data, job->error)
+             ? rq_read_columns(job->packing->transposer, part, 0, first, rows, data, job->error)
              : rq_file_read(extent->file, extent->offset + (matrix * height + first) * row_bytes,
                             rows * row_bytes, data, job->error));
     return ok ? data : NULL;

@@ -2,7 +2,7 @@
  * A weight is (code − zero) · scale + offset, where a block of codes shares the last three. */
 #pragma once
 
-#include "formats/packed/transposer.h"
+#include "formats/transposer.h"
 
 /* The shapes below are those of one matrix [N, K] with G groups a row. Whoever fills this in has
  * checked them. */

@@ -176,10 +176,10 @@ bool rq_parts_add(rq_parts *parts, rq_packing *packing, const char *ending) {
         (packing->column_groups && !simplify_column_groups(parts, packing)))
         return false;
 
-    char name[2 * RQ_MAX_NAME_BYTES];
-    snprintf(name, sizeof name, "%.*s%s", parts->stem, parts->codes->name, ending);
+    const char *name = weight.stored.name =
+        rq_arena_printf(arena, parts->error, "%.*s%s", parts->stem, parts->codes->name, ending);
     rq_packing *state = rq_arena_alloc(arena, 1, sizeof *state, parts->error);
-    weight.name = rq_logical_name(arena, name, parts->error);
+    weight.name = name ? rq_logical_name(arena, name, parts->error) : NULL;
     weight.stored_as = label_of(packing, arena, parts->error);
     weight.encoding = rq_packing_encoding(packing);
     if (!state || !weight.name || !weight.stored_as)

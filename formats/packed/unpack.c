@@ -40,6 +40,7 @@ static bool add_plain(const rq_parts *parts, rq_tensor tensor) {
                              "start from the unquantized checkpoint"
                            : "that no config.json describes; put the model's own beside it, or "
                              "start from the unquantized checkpoint");
+    tensor.stored.name = tensor.name;
     tensor.name = rq_logical_name(&parts->checkpoint->arena, tensor.name, parts->error);
     return tensor.name && rq_checkpoint_add(parts->checkpoint, &tensor, parts->error);
 }

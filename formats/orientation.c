@@ -1,0 +1,138 @@
+#include "formats/orientation.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "formats/config.h"
+#include "formats/safetensors.h"
+#include "formats/view.h"
+
+/* Names, where no shape tells. */
+static const struct {
+    const char *family, *names[8];
+} by_name[] = {
+    {"dbrx", {"*.experts.mlp.w2"}},
+    {"ergo",
+     {"*.feed_forward.up_proj", "*.feed_forward.down_proj", "*.feed_forward.shared_*_proj"}},
+    {"*", {"*.experts.gate_and_up_projs", "*.experts.down_projs"}},
+};
+
+/* The two stacks of a layer's fused experts. */
+static const char *const fused_pairs[][2] = {
+    {"gate_up_proj", "down_proj"},
+    {"gate_up_proj.weight", "down_proj.weight"},
+    {"fc1.weight", "fc2.weight"},
+};
+
+static const char *const conv1d_names[] = {"*.c_attn.weight", "*.q_attn.weight", "*.c_proj.weight",
+                                           "*.c_fc.weight",   "*.c_fc2.weight",  NULL};
+static const char *const conv1d_families[] = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", NULL};
+
+struct survey {
+    const rq_checkpoint *checkpoint;
+    const char *family;
+    bool has_conv1d; /* some matrix is seen to be one, and still [in, out] where it was read */
+};
+
+/* The tensor whose name has `ending` in place of this one's `own_ending`, or NULL. */
+static const rq_tensor *sibling(const rq_checkpoint *checkpoint, const rq_tensor *tensor,
+                                const char *own_ending, const char *ending) {
+    if (!rq_ends_with(tensor->name, own_ending))
+        return NULL;
+    char name[2 * RQ_MAX_NAME_BYTES];
+    snprintf(name, sizeof name, "%.*s%s", (int)(strlen(tensor->name) - strlen(own_ending)),
+             tensor->name, ending);
+    return rq_checkpoint_find_logical(checkpoint, name);
+}
+
+/* These two are of the matrices as they were read, whether or not they have been turned since. */
+static size_t stored_rows(const rq_tensor *tensor) {
+    return tensor->stored.transposed ? rq_tensor_cols(tensor) : rq_tensor_rows(tensor);
+}
+
+static size_t stored_cols(const rq_tensor *tensor) {
+    return tensor->stored.transposed ? rq_tensor_rows(tensor) : rq_tensor_cols(tensor);
+}
+
+/* [H, 2F] and [F, H], which the usual [2F, H] and [H, F] can never be taken for. */
+static bool is_transposed_pair(const rq_tensor *gate_up, const rq_tensor *down) {
+    return gate_up && down && gate_up->shape.rank == 3 && down->shape.rank == 3 &&
+           stored_rows(gate_up) == stored_cols(down) &&
+           stored_cols(gate_up) == 2 * stored_rows(down);
+}
+
+static bool is_in_transposed_pair(const rq_checkpoint *checkpoint, const rq_tensor *tensor) {
+    for (size_t i = 0; tensor->shape.rank == 3 && i < RQ_COUNT(fused_pairs); i++) {
+        const char *gate_up = fused_pairs[i][0], *down = fused_pairs[i][1];
+        if (is_transposed_pair(tensor, sibling(checkpoint, tensor, gate_up, down)) ||
+            is_transposed_pair(sibling(checkpoint, tensor, down, gate_up), tensor))
+            return true;
+    }
+    return false;
+}
+
+static bool may_be_conv1d(const rq_tensor *tensor) {
+    return tensor->shape.rank == 2 && rq_matches_any(tensor->name, conv1d_names);
+}
+
+/* Other families give these names to linear layers. The bias tells, unless the matrix is square. */
+static bool is_conv1d(const struct survey *survey, const rq_tensor *tensor) {
+    const rq_tensor *bias = sibling(survey->checkpoint, tensor, "weight", "bias");
+    if (bias && stored_rows(tensor) != stored_cols(tensor))
+        return rq_shape_count(&bias->shape) == stored_cols(tensor);
+    /* GPTQ and AWQ turn what they quantize. */
+    const bool turned = tensor->stored_as && !rq_starts_with(tensor->stored_as, "fp8");
+    return survey->has_conv1d && !turned;
+}
+
+static bool has_inputs_first(const struct survey *survey, const rq_tensor *tensor) {
+    if (may_be_conv1d(tensor))
+        return is_conv1d(survey, tensor);
+    for (size_t i = 0; i < RQ_COUNT(by_name); i++)
+        if (rq_matches_any(survey->family, (const char *[]){by_name[i].family, NULL}) &&
+            rq_matches_any(tensor->name, by_name[i].names))
+            return true;
+    return is_in_transposed_pair(survey->checkpoint, tensor);
+}
+
+/* gpt-oss's MXFP4 blocks are [out, in], and a weight of a module of their own. Its floats are
+ * neither. */
+static bool mark_turned_experts(rq_checkpoint *checkpoint, rq_tensor *tensor, rq_error *error) {
+    const rq_tensor *bias = sibling(checkpoint, tensor, "_proj.weight", "_proj_bias");
+    if (tensor->shape.rank != 3 || !bias || !rq_ends_with(bias->stored.name, "_bias"))
+        return true;
+    const char *name = bias->stored.name;
+    tensor->stored = (rq_stored){rq_arena_printf(&checkpoint->arena, error, "%.*s",
+                                                 (int)(strlen(name) - strlen("_bias")), name),
+                                 .transposed = true};
+    return tensor->stored.name;
+}
+
+static bool can_be_turned(const rq_tensor *tensor) {
+    return !tensor->stored.transposed && tensor->stored.share != RQ_GATE_HALF &&
+           tensor->stored.share != RQ_UP_HALF && rq_can_transpose(tensor);
+}
+
+bool rq_orient(rq_checkpoint *checkpoint, rq_error *error) {
+    const char *family = rq_config_architecture(checkpoint->config);
+    struct survey survey = {checkpoint, family ? family : "", false};
+    rq_tensor *const end = checkpoint->tensors + checkpoint->tensor_count;
+    for (const rq_tensor *tensor = checkpoint->tensors; tensor < end; tensor++)
+        survey.has_conv1d |= may_be_conv1d(tensor) && is_conv1d(&survey, tensor);
+
+    rq_transposer *transposer = NULL;
+    for (rq_tensor *tensor = checkpoint->tensors; tensor < end; tensor++) {
+        if (!can_be_turned(tensor))
+            continue;
+        if (has_inputs_first(&survey, tensor)) {
+            if (!rq_view_transposed(tensor, &transposer, &checkpoint->arena, error))
+                return false;
+            tensor->stored.transposed = true;
+        } else if (may_be_conv1d(tensor)) {
+            tensor->stored.transposed = rq_matches_any(survey.family, conv1d_families);
+        } else if (!mark_turned_experts(checkpoint, tensor, error)) {
+            return false;
+        }
+    }
+    return true;
+}

@@ -1,0 +1,77 @@
+#include "formats/usual.h"
+
+#include <string.h>
+
+#include "formats/config.h"
+#include "formats/names.h"
+
+static const char *const projections[] = {"gate_proj.weight", "up_proj.weight", "down_proj.weight"};
+
+/* What follows "experts." in the stored names of the three projections. */
+static const struct experts {
+    const char *families[6];
+    rq_stored forms[3];
+} usual_experts[] = {
+    {{"mixtral", "phimoe", "minimax*", "lfm2_moe"},
+     {{"*.w1.weight", .share = RQ_BY_EXPERT},
+      {"*.w3.weight", .share = RQ_BY_EXPERT},
+      {"*.w2.weight", .share = RQ_BY_EXPERT}}},
+    {{"qwen3_vl_moe*"},
+     {{"gate_up_proj", .share = RQ_GATE_HALF},
+      {"gate_up_proj", .share = RQ_UP_HALF},
+      {"down_proj", .share = RQ_WHOLE}}},
+    {{"*"},
+     {{"*.gate_proj.weight", .share = RQ_BY_EXPERT},
+      {"*.up_proj.weight", .share = RQ_BY_EXPERT},
+      {"*.down_proj.weight", .share = RQ_BY_EXPERT}}},
+};
+
+static const struct experts *experts_of(const cJSON *config) {
+    const char *family = rq_config_architecture(config);
+    const struct experts *experts = usual_experts;
+    while (!rq_matches_any(family ? family : "", experts->families))
+        experts++;
+    return experts;
+}
+
+/* The other towers' names tell where a multimodal model keeps its language model. */
+static rq_nesting nesting_of(const rq_checkpoint *checkpoint) {
+    static const char *const beside[] = {"vision_tower.*", "vision_model.*", "audio_tower.*",
+                                         "multi_modal_projector.*", NULL};
+    if (!rq_json_get(checkpoint->config, "text_config"))
+        return RQ_NOT_NESTED;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        if (rq_matches_any(checkpoint->tensors[i].name, beside))
+            return RQ_NESTED_OUTSIDE;
+    return RQ_NESTED_INSIDE;
+}
+
+static bool assume(rq_tensor *tensor, rq_nesting nesting, const struct experts *experts,
+                   rq_arena *arena, rq_error *error) {
+    const char *name = rq_stored_name(arena, tensor->name, nesting, error);
+    tensor->stored = (rq_stored){.name = name};
+    const char *rest = name && rq_is_expert_stack(tensor) ? strstr(name, ".experts.") : NULL;
+    if (!rest)
+        return name;
+    rest += strlen(".experts.");
+    for (size_t i = 0; i < RQ_COUNT(projections); i++)
+        if (strcmp(rest, projections[i]) == 0) {
+            tensor->stored.share = experts->forms[i].share;
+            tensor->stored.name = rq_arena_printf(arena, error, "%.*s%s", (int)(rest - name), name,
+                                                  experts->forms[i].name);
+        }
+    return tensor->stored.name;
+}
+
+bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
+    const bool own_names = strcmp(checkpoint->format, "mlx") == 0;
+    const rq_nesting nesting = nesting_of(checkpoint);
+    const struct experts *experts = experts_of(checkpoint->config);
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        rq_tensor *tensor = &checkpoint->tensors[i];
+        if ((own_names || !tensor->stored.name) &&
+            !assume(tensor, nesting, experts, &checkpoint->arena, error))
+            return false;
+    }
+    return true;
+}
