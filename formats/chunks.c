@@ -1,11 +1,12 @@
 #include "formats/chunks.h"
 
 #include <inttypes.h>
-#include <omp.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <zlib.h>
+
+#include "base/threads.h"
 
 enum {
     MAX_STREAM_BYTES = 2 * RQ_CHUNK_BYTES,
@@ -48,7 +49,7 @@ struct compressed {
 
 rq_chunk_cache *rq_chunk_cache_make(rq_arena *arena, rq_error *error) {
     /* Each thread may be in the middle of every part of a tensor of its own. */
-    const size_t count = RQ_MAX_PARTS * ((size_t)omp_get_max_threads() + 1);
+    const size_t count = RQ_MAX_PARTS * (rq_threads() + 1);
     rq_chunk_cache *cache = rq_arena_alloc(arena, 1, sizeof *cache, error);
     struct slot *slots = rq_arena_alloc(arena, count, sizeof *slots, error);
     uint8_t *data = rq_arena_buffer(arena, count, RQ_CHUNK_BYTES, error);

@@ -1,10 +1,10 @@
 #include "formats/compress.h"
 
-#include <stdatomic.h>
 #include <string.h>
 #include <zlib.h>
 
 #include "base/hash.h"
+#include "base/parallel.h"
 #include "formats/chunks.h"
 
 enum { STREAM_ROOM = RQ_CHUNK_BYTES + RQ_CHUNK_BYTES / 4 };
@@ -12,6 +12,11 @@ enum { STREAM_ROOM = RQ_CHUNK_BYTES + RQ_CHUNK_BYTES / 4 };
 struct chunk {
     const rq_entry *entry;
     uint64_t start; /* in that entry */
+};
+
+struct deflated {
+    rq_scratch scratch;
+    size_t size;
 };
 
 /* The file is its header, then every part's ends, then every part's streams. */
@@ -25,8 +30,7 @@ struct job {
     uint64_t *ends; /* of each chunk, from the start of its part */
     size_t chunk_count;
     uint64_t written;
-    rq_error *error;
-    atomic_bool failed;
+    struct deflated *deflated; /* by thread */
 };
 
 static size_t chunks_in(const rq_entry *entry) {
@@ -98,40 +102,36 @@ static bool deflate_chunk(void *input, size_t size, void *output, size_t *output
     return status == Z_STREAM_END || rq_fail(error, "zlib failed: %s", zError(status));
 }
 
-/* A stream's place depends on those before it, so only the writing waits its turn. */
-static void compress_chunk(struct job *job, size_t index, rq_scratch *scratch) {
+static bool compress_chunk(void *context, size_t index, rq_error *error) {
+    struct job *job = context;
     const struct chunk *chunk = &job->chunks[index];
-    rq_error error;
-    size_t size = 0;
-    if (atomic_load(&job->failed))
-        return;
-    const bool ok = rq_scratch_reserve(scratch, RQ_CHUNK_BYTES + STREAM_ROOM, &error) &&
-                    rq_file_read(&job->plain, chunk->entry->offset + chunk->start, size_of(chunk),
-                                 (char *)scratch->data + STREAM_ROOM, &error) &&
-                    deflate_chunk((char *)scratch->data + STREAM_ROOM, size_of(chunk),
-                                  scratch->data, &size, &error);
-#pragma omp ordered
-    if (!atomic_load(&job->failed)) {
-        if (ok && rq_write_at(job->fd, job->path, job->written, size, scratch->data, &error)) {
-            job->ends[index] = (chunk->start ? job->ends[index - 1] : 0) + size;
-            job->written += size;
-        } else {
-            *job->error = error;
-            atomic_store(&job->failed, true);
-        }
-    }
+    struct deflated *own = &job->deflated[rq_thread_index()];
+    if (!rq_scratch_reserve(&own->scratch, RQ_CHUNK_BYTES + STREAM_ROOM, error))
+        return false;
+    char *input = (char *)own->scratch.data + STREAM_ROOM;
+    return rq_file_read(&job->plain, chunk->entry->offset + chunk->start, size_of(chunk), input,
+                        error) &&
+           deflate_chunk(input, size_of(chunk), own->scratch.data, &own->size, error);
 }
 
-static bool compress_chunks(struct job *job) {
-#pragma omp parallel
-    {
-        rq_scratch scratch = {0};
-#pragma omp for schedule(dynamic) ordered
-        for (size_t i = 0; i < job->chunk_count; i++)
-            compress_chunk(job, i, &scratch);
-        free(scratch.data);
-    }
-    return !atomic_load(&job->failed);
+/* A stream's place depends on those before it, so the writing waits its turn. */
+static bool write_chunk(void *context, size_t index, rq_error *error) {
+    struct job *job = context;
+    const struct deflated *own = &job->deflated[rq_thread_index()];
+    const uint64_t place = job->written;
+    job->ends[index] = (job->chunks[index].start ? job->ends[index - 1] : 0) + own->size;
+    job->written += own->size;
+    return rq_write_at(job->fd, job->path, place, own->size, own->scratch.data, error);
+}
+
+static bool compress_chunks(struct job *job, rq_error *error) {
+    const size_t threads = rq_threads();
+    if (!(job->deflated = rq_arena_alloc(&job->arena, threads, sizeof *job->deflated, error)))
+        return false;
+    const bool ok = rq_parallel_ordered(job->chunk_count, compress_chunk, write_chunk, job, error);
+    for (size_t i = 0; i < threads; i++)
+        free(job->deflated[i].scratch.data);
+    return ok;
 }
 
 static bool write_file(struct job *job, rq_error *error) {
@@ -141,7 +141,7 @@ static bool write_file(struct job *job, rq_error *error) {
     const uint64_t header_size = rq_header_size(text);
     const size_t ends_size = job->chunk_count * sizeof *job->ends;
     job->written = header_size + ends_size;
-    if (!compress_chunks(job) || !(text = header_text(job, error)))
+    if (!compress_chunks(job, error) || !(text = header_text(job, error)))
         return false;
     const char *header = rq_header_bytes(text, header_size, job->path, &job->arena, error);
     return header && rq_write_at(job->fd, job->path, 0, header_size, header, error) &&
@@ -150,7 +150,7 @@ static bool write_file(struct job *job, rq_error *error) {
 
 bool rq_compress_file(const char *plain_path, int fd, const char *path, rq_listed_file *listed,
                       rq_error *error) {
-    struct job job = {.fd = fd, .path = path, .error = error};
+    struct job job = {.fd = fd, .path = path};
     rq_file file;
     const bool ok = rq_file_stat(&job.plain, plain_path, error) &&
                     rq_safetensors_read(&job.header, &job.plain, error) &&

@@ -1,8 +1,9 @@
 #include "formats/transposer.h"
 
-#include <omp.h>
 #include <pthread.h>
 #include <string.h>
+
+#include "base/threads.h"
 
 enum {
     SLAB_BYTES = 8 << 20,
@@ -33,7 +34,7 @@ struct rq_transposer {
 };
 
 rq_transposer *rq_transposer_new(rq_arena *arena, rq_error *error) {
-    const size_t count = SLABS_A_THREAD * ((size_t)omp_get_max_threads() + 1);
+    const size_t count = SLABS_A_THREAD * (rq_threads() + 1);
     rq_transposer *transposer = rq_arena_alloc(arena, 1, sizeof *transposer, error);
     struct slab *slabs = rq_arena_alloc(arena, count, sizeof *slabs, error);
     if (!transposer || !slabs)
