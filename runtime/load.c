@@ -6,12 +6,12 @@
 #include "formats/view.h"
 #include "quant/carry.h"
 
-/* The view, or NULL where the tensor is best taken as it is. A view would skip the hashes, and the
- * reference must not depend on an encoder. */
+/* The view, or NULL where the tensor is best taken as it is. A view skips the hashes, so they are
+ * checked first. The reference must not depend on an encoder. */
 static const rq_tensor *carried(const rq_backend *backend, const rq_tensor *tensor,
                                 rq_arena *arena) {
     const rq_encoding fitting = rq_fitting_encoding(tensor->encoding);
-    if (rq_encoding_is_writable(tensor->encoding) || fitting.codec == &rq_plain || tensor->xxh3 ||
+    if (rq_encoding_is_writable(tensor->encoding) || fitting.codec == &rq_plain ||
         backend == &rq_reference_backend)
         return NULL;
     rq_tensor *view;
@@ -30,9 +30,10 @@ static const rq_matrix *load_matrix(const rq_backend *backend, matrix_loader *lo
                                     rq_device *device, const rq_tensor *tensor, rq_error *error) {
     rq_arena arena = {0};
     const rq_tensor *view = carried(backend, tensor, &arena);
-    const rq_matrix *matrix = view ? load(device, view, error) : NULL;
+    const bool intact = !view || rq_check_tensor(tensor, error);
+    const rq_matrix *matrix = view && intact ? load(device, view, error) : NULL;
     rq_arena_free(&arena);
-    return matrix ? matrix : load(device, tensor, error);
+    return matrix || !intact ? matrix : load(device, tensor, error);
 }
 
 const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
@@ -81,6 +82,8 @@ static const rq_stack *load_stack(const struct loading *loading, const rq_slot *
                                   rq_error *error) {
     const rq_backend *backend = loading->backend;
     const rq_tensor *view = carried(backend, slot->tensor, loading->arena);
+    if (view && !rq_check_tensor(slot->tensor, error))
+        return NULL;
     const size_t resident = slot->on_host ? 0 : slot->resident;
     const rq_stack *stack =
         view ? backend->load_stack(loading->device, view, resident, error) : NULL;
@@ -114,7 +117,6 @@ bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend
 }
 
 rq_encoding rq_loaded_encoding(const rq_tensor *tensor) {
-    if (rq_encoding_is_writable(tensor->encoding))
-        return tensor->encoding;
-    return tensor->xxh3 ? rq_plain_encoding(RQ_F32) : rq_fitting_encoding(tensor->encoding);
+    return rq_encoding_is_writable(tensor->encoding) ? tensor->encoding
+                                                     : rq_fitting_encoding(tensor->encoding);
 }
