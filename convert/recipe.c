@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 #include <string.h>
+#include <strings.h>
 
 #include "formats/names.h"
 #include "quant/carry.h"
@@ -22,7 +23,7 @@ static const char wildcards[] = "*?[\\";
 
 static bool parse_target(const char *name, rq_encoding *encoding, rq_error *error) {
     *encoding = (rq_encoding){0};
-    if (strcmp(name, "keep") == 0)
+    if (strcasecmp(name, "keep") == 0)
         return true;
     if (!rq_encoding_parse(name, encoding, error)) {
         error->status = RQ_BAD_USAGE;
@@ -34,10 +35,12 @@ static bool parse_target(const char *name, rq_encoding *encoding, rq_error *erro
 
 static bool parse_preset(rq_recipe *recipe, rq_error *error) {
     for (const struct preset *preset = presets; preset < presets + RQ_COUNT(presets); preset++)
-        if (strcmp(preset->name, recipe->preset) == 0)
+        if (strcasecmp(preset->name, recipe->preset) == 0) {
+            recipe->preset = preset->name;
             return parse_target(preset->linear, &recipe->linear, error) &&
                    parse_target(preset->expert, &recipe->expert, error) &&
                    parse_target(preset->embedding, &recipe->embedding, error);
+        }
     return rq_fail_usage(error, "unknown preset '%s' (known: mixed, int8, int4, fp8, unary)",
                          recipe->preset);
 }
@@ -54,10 +57,11 @@ static bool parse_rule(rq_rule *rule, const char *text, rq_arena *arena, rq_erro
 bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
     recipe->preset = recipe->preset ? recipe->preset : "mixed";
     recipe->method_name = recipe->method_name ? recipe->method_name : "search";
-    recipe->method = strcmp(recipe->method_name, "rtn") == 0 ? RQ_RTN : RQ_SEARCH;
-    if (recipe->method == RQ_SEARCH && strcmp(recipe->method_name, "search") != 0)
+    recipe->method = strcasecmp(recipe->method_name, "rtn") == 0 ? RQ_RTN : RQ_SEARCH;
+    if (recipe->method == RQ_SEARCH && strcasecmp(recipe->method_name, "search") != 0)
         return rq_fail_usage(error, "unknown method '%s' (known: search, rtn)",
                              recipe->method_name);
+    recipe->method_name = recipe->method == RQ_RTN ? "rtn" : "search";
     const rq_names *texts = &recipe->rule_texts;
     if (!(recipe->rules = rq_arena_alloc(arena, texts->count, sizeof(rq_rule), error)))
         return false;
