@@ -129,7 +129,7 @@ static bool restore_numbers(cJSON *item, const char **text, const char *end, boo
     return true;
 }
 
-cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *error) {
+static cJSON *parse(const char *text, size_t size, int type, const char *path, rq_error *error) {
     if (memchr(text, 0, size)) {
         rq_fail(error, "%s: not valid JSON: it holds zero bytes, so it is damaged or not UTF-8",
                 path);
@@ -152,8 +152,8 @@ cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *
         rq_fail(error, "%s: a Git LFS pointer: the file was not downloaded (git lfs pull)", path);
     else if (!json)
         rq_fail(error, "%s: not valid JSON at line %zu", path, line_of(plain, stop));
-    else if (!cJSON_IsObject(json)) {
-        rq_fail(error, "%s: not a JSON object", path);
+    else if (json->type != type) {
+        rq_fail(error, "%s: not a JSON %s", path, type == cJSON_Array ? "array" : "object");
         cJSON_Delete(json);
         json = NULL;
     }
@@ -161,6 +161,14 @@ cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *
     if (memmem(text, size, "NaN", strlen("NaN")))
         restore_numbers(json, &text, text + size, false);
     return json;
+}
+
+cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *error) {
+    return parse(text, size, cJSON_Object, path, error);
+}
+
+cJSON *rq_json_parse_array(const char *text, size_t size, const char *path, rq_error *error) {
+    return parse(text, size, cJSON_Array, path, error);
 }
 
 cJSON *rq_json_parse_verbatim(const char *text, size_t size, const char *path, rq_error *error) {

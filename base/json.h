@@ -21,6 +21,7 @@ bool rq_json_check_limits(const char *text, size_t size, const char *path, rq_er
  * Infinity and NaN are numbers, and a lone surrogate becomes U+FFFD. "\u0000" becomes the bytes
  * C0 80, so it neither cuts a string short nor passes for valid UTF-8. */
 cJSON *rq_json_parse(const char *text, size_t size, const char *path, rq_error *error);
+cJSON *rq_json_parse_array(const char *text, size_t size, const char *path, rq_error *error);
 /* For a document that will be printed again: its numbers become raw items, which keep their
  * spelling. cJSON would print 1.0 as 1, which Python takes for another type. */
 cJSON *rq_json_parse_verbatim(const char *text, size_t size, const char *path, rq_error *error);

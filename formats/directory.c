@@ -6,9 +6,15 @@
 #include "base/hash.h"
 #include "formats/chunks.h"
 
+#define WEIGHTS_FILES "@(globals|layer+([0-9]))?(-+([0-9])).safetensors"
+
 static const char *const own_files[] = {
     RQ_MANIFEST_NAME, "config.json", "globals*.safetensors", "layer[0-9]*.safetensors", NULL,
 };
+
+bool rq_is_weights_name(const char *name) {
+    return fnmatch(WEIGHTS_FILES, name, FNM_EXTMATCH) == 0;
+}
 
 bool rq_directory_locate(const char *path, rq_arena *arena, const char **directory,
                          rq_error *error) {
@@ -84,7 +90,7 @@ static bool add_tensors(rq_checkpoint *checkpoint, const rq_listed_tensor *liste
     size_t parts = 0;
     for (size_t i = 0; i < count; i++) {
         rq_tensor tensor = {listed[i].name, listed[i].shape, listed[i].encoding,
-                            .xxh3 = listed[i].xxh3};
+                            .xxh3 = listed[i].xxh3, .stored = listed[i].stored};
         const bool found =
             cache ? rq_chunks_attach(&tensor, header, file, cache, &checkpoint->arena, error)
                   : rq_locate_parts(&tensor, header, file, error) ||
@@ -100,13 +106,16 @@ static bool add_tensors(rq_checkpoint *checkpoint, const rq_listed_tensor *liste
     return check_metadata(listed, count, header, file, error);
 }
 
-/* A changed config or tokenizer gives wrong answers in silence, so these are hashed at once. */
+/* A changed config or tokenizer gives wrong answers in silence, so these are hashed at once. The
+ * weights of a codec or a module are large, and only copied, which checks every hash first. */
 static bool add_side_file(rq_checkpoint *checkpoint, const rq_listed_file *listed,
                           const rq_file *file, rq_error *error) {
-    uint64_t hash;
-    if (!rq_hash_extent(file, 0, file->size, &hash, NULL, error))
+    static const char *const weights[] = {"*.safetensors", "*.bin", "*.pt", NULL};
+    uint64_t hash = listed->xxh3;
+    if (!rq_matches_any(listed->name, weights) &&
+        !rq_hash_extent(file, 0, file->size, &hash, NULL, error))
         return false;
-    if (hash != listed->xxh3)
+    if (hash != listed->xxh3 || file->size != listed->bytes)
         return rq_fail(error,
                        "%s: damaged or edited: its hash is not the manifest's; convert again",
                        file->path);
@@ -121,7 +130,7 @@ static bool read_file(rq_checkpoint *checkpoint, const rq_manifest *manifest,
         return false;
     size_t count;
     const rq_listed_tensor *listed = rq_manifest_tensors_in(manifest, entry->name, &count);
-    if (!count && !rq_ends_with(path, ".safetensors"))
+    if (!count && !rq_is_weights_name(entry->name))
         return add_side_file(checkpoint, entry, file, error);
 
     rq_safetensors header = {0};
@@ -149,7 +158,7 @@ bool rq_directory_check_listing(const char *directory, const rq_manifest *manife
                                 const char **name, rq_arena *arena, rq_error *error) {
     static const char model_files[] =
         "@(@(config|generation_config|tokenizer|tokenizer_config|special_tokens_map).json|"
-        "chat_template.@(json|jinja)|@(globals|layer+([0-9]))?(-+([0-9])).safetensors)";
+        "chat_template.@(json|jinja)|" WEIGHTS_FILES ")";
     rq_names listing = {0};
     if (!rq_list_directory(&listing, arena, directory, error))
         return false;

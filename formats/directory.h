@@ -5,6 +5,9 @@
 #include "formats/manifest.h"
 #include "formats/safetensors.h"
 
+/* Whether a converted directory keeps its tensors under such a name, and so no side file. */
+bool rq_is_weights_name(const char *name);
+
 /* Sets `*directory` to the converted directory that `path` is, or is a part of; else to NULL. */
 bool rq_directory_locate(const char *path, rq_arena *arena, const char **directory,
                          rq_error *error);

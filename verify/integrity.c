@@ -137,7 +137,7 @@ static bool check_file(struct job *job, const rq_listed_file *listed, struct has
                                  file.size, listed->bytes);
     }
     hashes->file = file;
-    return (!rq_ends_with(path, ".safetensors") || read_header(hashes, error)) &&
+    return (!rq_is_weights_name(listed->name) || read_header(hashes, error)) &&
            hash_file(hashes, &file, &job->progress, arena, error) &&
            compare_hashes(job, listed, path, hashes, error);
 }
