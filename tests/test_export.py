@@ -59,10 +59,13 @@ def random_model(generator, directory, family):
 
     sizes = {"hidden_size": width(32, 64, 128, 256), "vocab_size": width(37, 129)}
     sizes |= {"intermediate_size": width(32, 128, 45), "head_dim": width(8, 32)}
+    if family == "qwen2":  # llama.cpp needs its heads to add up to its width
+        heads = sizes["hidden_size"] // 32
+        sizes |= {"head_dim": 32, "num_attention_heads": heads, "num_key_value_heads": heads}
     if "moe" in family:
         sizes |= {"moe_intermediate_size": width(32, 64, 45), "num_experts": 3}
     if "qwen3_5" in family:
-        sizes |= {"linear_value_head_dim": width(32, 64)}
+        sizes |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], width(32, 64))
     seed = generator.integers(1 << 30)
     return write_portable(directory, family, seed=seed, tokenizer=False, **sizes)
 
@@ -104,7 +107,7 @@ def test_exact_mappings_change_no_value(tmp_path, target, seed):
 def test_rounding_again_is_named_and_measured(tmp_path, target, encoding, written, least_db):
     source = write_portable(tmp_path / "source", "llama", tokenizer=False)
     model = convert(source, tmp_path / "model", "--rule=*=keep", f"--rule={UP}={encoding}")
-    result = tool("export", model, tmp_path / "out", "--to", target, "--quiet")
+    result = tool("export", model, tmp_path / "out", "--to", target)
     tensor = export(model, tmp_path / "out", target, "--force")["tensors"][UP]
     assert (tensor["encoding"], tensor["exact"]) == (written, False)
     assert tensor["sqnr_db"] == measured(tmp_path / "out", model)[UP]["sqnr_db"] > least_db

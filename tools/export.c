@@ -30,7 +30,7 @@ static bool export_model(cli *tool, rq_error *error) {
     cli_meter_clear(&tool->meter);
     if (ok && tool->wants_json)
         rq_export_job_to_json(&job, &tool->json);
-    else if (ok)
+    else if (ok && !tool->quiet)
         summarize();
     rq_export_job_end(&job);
     return ok;
@@ -40,7 +40,7 @@ int main(int argc, char **argv) {
     const rq_options options = rq_export_job_options(&job);
     const cli_tool definition = {
         .name = "requant-export",
-        .operands = "MODEL OUT --to TARGET",
+        .operands = "MODEL OUT",
         .summary = "Writes the checkpoint MODEL in the form that another engine loads. Codes are\n"
                    "carried over where the grids fit, and each tensor that changes is listed.",
         .operand_count = 2,

@@ -2,9 +2,10 @@
 
 #include <string.h>
 
+#include "convert/export/gguf.h"
 #include "convert/export/stream.h"
 #include "formats/destination.h"
-#include "formats/gguf/container.h"
+#include "formats/gguf/gguf.h"
 #include "formats/staging.h"
 #include "verify/integrity.h"
 
@@ -30,6 +31,9 @@ static const struct target *parse(const rq_export_request *request, rq_encoding 
     *floats = target && target->is_f16 ? rq_plain_encoding(RQ_F16) : (rq_encoding){0};
     if (!target)
         rq_fail_usage(error, "--to must be hf, gguf, mlx, compressed-tensors, packed or tiles");
+    else if (!target->is_file && rq_names_a_gguf(request->destination))
+        rq_fail_usage(error, "%s: --to %s writes a directory, so leave out .gguf or --to",
+                      request->destination, target->name);
     else if (request->dtype && !(rq_encoding_parse(request->dtype, floats, error) &&
                                  floats->codec == &rq_plain && rq_encoding_is_writable(*floats)))
         rq_fail_usage(error, "--dtype must be f32, f16 or bf16");
@@ -40,7 +44,9 @@ static const struct target *parse(const rq_export_request *request, rq_encoding 
     return NULL;
 }
 
-bool rq_export_check(const rq_export_request *request, rq_error *error) {
+bool rq_export_check(rq_export_request *request, rq_error *error) {
+    if (!request->target && rq_names_a_gguf(request->destination))
+        request->target = "gguf";
     return parse(request, &(rq_encoding){0}, error);
 }
 
@@ -71,10 +77,13 @@ static bool check_file(const rq_checkpoint *source, const rq_export_request *req
         return true;
     if (stat(path, &status) == 0 && is_source(source, &status))
         return rq_fail(error, "%s: is the source; choose another destination", path);
-    if (!request->force)
-        return rq_fail(error, "%s: exists; choose another path, or --force to replace it", path);
-    return rq_gguf_has_magic(path) ||
-           rq_fail(error, "%s: not a GGUF file, and --force replaces nothing else", path);
+    if (!rq_gguf_is_export(path))
+        return rq_fail(error,
+                       "%s: exists, and --force replaces only a GGUF that requant-export wrote; "
+                       "choose another path, or move it away",
+                       path);
+    return request->force ||
+           rq_fail(error, "%s: exists; choose another path, or --force to replace it", path);
 }
 
 static uint64_t total_bytes(const rq_shipment *shipment) {

@@ -6,6 +6,21 @@
 #include "formats/config.h"
 #include "quant/gguf/gguf.h"
 
+/* llama-quantize copies every key into its own output, so our mark also says how large the
+ * tensors were. */
+#define MARK_KEY "requant.export.data_bytes"
+
+bool rq_gguf_is_export(const char *path) {
+    rq_arena arena = {0};
+    const rq_gguf_header *header = rq_gguf_read_header(path, &arena, &(rq_error){0});
+    const rq_gguf_value *mark = header ? rq_gguf_find(header, MARK_KEY) : NULL;
+    const bool is_export =
+        mark && header->tensor_count &&
+        mark->number == (double)(header->file.size - header->tensors[0].parts[0].offset);
+    rq_arena_free(&arena);
+    return is_export;
+}
+
 static const rq_gguf_family *family_of(const cJSON *config) {
     const char *name = rq_config_architecture(config);
     const rq_gguf_family *family = rq_gguf_families;
@@ -34,25 +49,42 @@ static unsigned file_type(const rq_shipment *shipment) {
     return labels[most];
 }
 
-static bool describe(rq_gguf_export *job, uint64_t *data_bytes, rq_error *error) {
-    const rq_shipment *shipment = job->shipment;
-    char *name = rq_arena_strdup(shipment->arena, shipment->source->name, error);
-    if (!name || !rq_gguf_add_settings(job, error) || !rq_gguf_add_tokenizer(job, error) ||
-        !rq_gguf_ship_tensors(job, error))
+static bool add_name(rq_gguf_export *job, rq_error *error) {
+    char *name = rq_arena_strdup(job->shipment->arena, job->shipment->source->name, error);
+    if (!name)
         return false;
     rq_utf8_scrub(name);
+    /* llama.cpp gives any model of such a name Phi-3's tokens, and fails if it has others. */
+    if (!strcasestr(name, "phi3") && !strcasestr(name, "phi-3"))
+        rq_gguf_add_text(&job->header, "general.name", name);
+    return true;
+}
+
+/* Gives the bytes of them all. */
+static uint64_t place_tensors(const rq_shipment *shipment) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < shipment->item_count; i++) {
+        rq_entry *entry = &shipment->items[i].pieces[0].entry;
+        entry->offset = bytes;
+        bytes += rq_round_up(entry->bytes, RQ_GGUF_ALIGNMENT);
+    }
+    return bytes;
+}
+
+static bool describe(rq_gguf_export *job, uint64_t *data_bytes, rq_error *error) {
+    const rq_shipment *shipment = job->shipment;
+    if (!add_name(job, error) || !rq_gguf_add_settings(job, error) ||
+        !rq_gguf_add_tokenizer(job, error) || !rq_gguf_ship_tensors(job, error))
+        return false;
+    *data_bytes = place_tensors(shipment);
     rq_gguf_add_text(&job->header, "general.type", "model");
-    rq_gguf_add_text(&job->header, "general.name", name);
     rq_gguf_add_number(&job->header, "general.file_type", RQ_GGUF_U32, file_type(shipment));
     rq_gguf_add_number(&job->header, "general.quantization_version", RQ_GGUF_U32, 2);
-    for (size_t i = 0; i < shipment->item_count; i++) {
-        rq_item *item = &shipment->items[i];
-        rq_entry *entry = &item->pieces[0].entry;
-        entry->offset = *data_bytes;
+    rq_gguf_add_number(&job->header, MARK_KEY, RQ_GGUF_U64, (double)*data_bytes);
+    for (const rq_item *item = shipment->items; item < shipment->items + shipment->item_count;
+         item++)
         rq_gguf_add_tensor(&job->header, item->tensor.name, &item->tensor.shape, item->type,
-                           entry->offset);
-        *data_bytes += rq_round_up(entry->bytes, RQ_GGUF_ALIGNMENT);
-    }
+                           item->pieces[0].entry.offset);
     return true;
 }
 

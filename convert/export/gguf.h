@@ -13,6 +13,9 @@ typedef struct rq_gguf_export {
     rq_gguf_builder header;
 } rq_gguf_export;
 
+/* Whether a file is as this export wrote it. */
+bool rq_gguf_is_export(const char *path);
+
 /* gguf_settings.c: refuses a model that llama.cpp would run as another. It may ship a tensor. */
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
 

@@ -99,19 +99,9 @@ static void add_yarn(rq_gguf_export *job, const rq_architecture *a, const cJSON 
     add_setting(job, key, RQ_GGUF_U32,
                 rq_json_get(rope, key) ? rq_json_get(rope, key)->valuedouble : (double)original);
 
-    /* llama.cpp multiplies the usual gain by one key, and the other is for readers like ours. */
-    const double ratio = a->rope_gain / (1 + 0.1 * log(fmax(factor, 1)));
-    if (fabs(ratio - 1) > 1e-6) {
+    const double ratio = a->rope_gain / rq_gguf_yarn_gain(factor);
+    if (fabs(ratio - 1) > 1e-6)
         rq_gguf_add_number(&job->header, ".rope.scaling.attn_factor", RQ_GGUF_F32, ratio);
-        add_setting(job, "attention_factor", RQ_GGUF_F32, a->rope_gain);
-    }
-    const double fast = cJSON_GetNumberValue(rq_json_get(rope, "beta_fast"));
-    const double slow = cJSON_GetNumberValue(rq_json_get(rope, "beta_slow"));
-    add_setting(job, "beta_fast", RQ_GGUF_F32, fast);
-    add_setting(job, "beta_slow", RQ_GGUF_F32, slow);
-    if ((fast > 0 && fast != 32) || (slow > 0 && slow != 1))
-        rq_warn(job->shipment->observer, "llama.cpp does not read YaRN's betas from the file: give "
-                                         "it --yarn-beta-fast and --yarn-beta-slow");
 }
 
 static bool add_rope(rq_gguf_export *job, const rq_architecture *a, const cJSON *rope,
@@ -131,43 +121,50 @@ static bool add_rope(rq_gguf_export *job, const rq_architecture *a, const cJSON 
            ship_divisors(job, a, error);
 }
 
-/* What GGUF has no key for, or llama.cpp would ignore. */
-static const char *inexpressible(const rq_gguf_export *job, const rq_architecture *a,
-                                 const cJSON *rope) {
+static bool differs(const cJSON *rope, const char *key, double usual) {
+    return rq_json_get(rope, key) && cJSON_GetNumberValue(rq_json_get(rope, key)) != usual;
+}
+
+/* What llama.cpp would ignore in the rope's settings, or NULL. */
+static const char *rope_obstacle(const rq_gguf_export *job, const cJSON *rope) {
+    const char *type = rq_rope_type(rope);
+    if (strcmp(type, "llama3") == 0 && strcmp(job->family->architecture, "llama") != 0)
+        return "Llama 3's rope scaling in another family";
+    if (strcmp(type, "yarn") != 0)
+        return NULL;
+    if (cJSON_IsFalse(rq_json_get(rope, "truncate")))
+        return "YaRN without truncation";
+    return differs(rope, "beta_fast", 32) || differs(rope, "beta_slow", 1)
+               ? "YaRN with another beta_fast than 32, or beta_slow than 1"
+               : NULL;
+}
+
+/* What llama.cpp would refuse, or run as another model, or NULL. */
+static const char *obstacle(const rq_gguf_export *job, const rq_architecture *a,
+                            const cJSON *rope) {
+    const char *architecture = job->family->architecture;
     if (job->model->weights.candidates)
         return "a head for only some of the tokens";
     if (a->mixture.experts && !a->mixture.renormalize)
         return "experts without norm_topk_prob";
     if (a->mixture.experts && a->intermediate)
         return "dense layers among those with experts";
-    if (strcmp(rq_rope_type(rope), "llama3") == 0 &&
-        strcmp(job->family->architecture, "llama") != 0)
-        return "Llama 3's rope scaling in another family";
-    if (strcmp(rq_rope_type(rope), "yarn") == 0 && cJSON_IsFalse(rq_json_get(rope, "truncate")))
-        return "YaRN without truncation";
-    return NULL;
-}
-
-/* What GGUF holds well, and llama.cpp refuses by itself. */
-static const char *unloadable(const rq_gguf_export *job, const rq_architecture *a) {
-    const char *architecture = job->family->architecture;
     if (a->delta.key_dim != a->delta.value_dim)
         return "a delta net whose keys and values differ in size";
     if (strcmp(architecture, "qwen2") == 0 && a->heads * a->head_dim != a->hidden)
         return "a Qwen2 whose heads do not add up to hidden_size";
-    return a->output_bias && strcmp(architecture, "llama") != 0 ? "a Qwen with attention_bias"
-                                                                : NULL;
+    if (a->output_bias && strcmp(architecture, "llama") != 0)
+        return "a Qwen with attention_bias";
+    return rope_obstacle(job, rope);
 }
 
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error) {
     const rq_checkpoint *source = job->shipment->source;
     const rq_architecture *a = &job->model->architecture;
     const cJSON *rope = rq_rope_settings(source->config);
-    if (inexpressible(job, a, rope))
-        return rq_fail(error, "%s: llama.cpp does not run %s", source->path,
-                       inexpressible(job, a, rope));
-    if (unloadable(job, a))
-        rq_warn(job->shipment->observer, "llama.cpp does not load %s", unloadable(job, a));
+    if (obstacle(job, a, rope))
+        return rq_fail(error, "%s: llama.cpp does not run %s; " RQ_OTHER_TARGETS, source->path,
+                       obstacle(job, a, rope));
     add_sizes(job, a);
     if (job->family->delta_net)
         add_delta_net(job, a, rope);

@@ -5,7 +5,8 @@
 rq_options rq_export_job_options(rq_export_job *job) {
     job->request.shard_bytes = 4ULL << 30;
     return (rq_options){{
-        {"to", "TARGET", "hf, gguf, mlx, compressed-tensors, packed or tiles",
+        {"to", "TARGET",
+         "hf, gguf (the default for X.gguf), mlx, compressed-tensors, packed or tiles",
          .text = &job->request.target, .choices = "hf gguf mlx compressed-tensors packed tiles"},
         {"dtype", "TYPE", "f32, f16 or bf16, for the tensors that are written as floats",
          .text = &job->request.dtype, .choices = "f32 f16 bf16"},

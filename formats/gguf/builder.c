@@ -35,6 +35,10 @@ void rq_gguf_put_number(rq_gguf_builder *builder, rq_gguf_kind kind, double valu
         fputc(value != 0, builder->stream);
     else if (kind == RQ_GGUF_F32)
         fwrite(&(float){(float)fmin(value, FLT_MAX)}, sizeof(float), 1, builder->stream);
+    else if (kind == RQ_GGUF_I32)
+        put_u32(builder, (uint32_t)(int32_t)fmin(fmax(value, INT32_MIN), INT32_MAX));
+    else if (kind == RQ_GGUF_U64)
+        put_u64(builder, (uint64_t)value);
     else
         put_u32(builder, (uint32_t)fmin(fmax(value, 0), UINT32_MAX));
 }

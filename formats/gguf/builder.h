@@ -19,7 +19,7 @@ typedef struct rq_gguf_builder {
 /* On success, call rq_gguf_finish. */
 bool rq_gguf_begin(rq_gguf_builder *builder, const char *architecture, rq_error *error);
 
-/* Numbers are u32, i32, f32 or bool, the only kinds that llama.cpp asks for. */
+/* Numbers are u32, i32, u64, f32 or bool. */
 void rq_gguf_add_number(rq_gguf_builder *builder, const char *key, rq_gguf_kind kind, double value);
 void rq_gguf_add_text(rq_gguf_builder *builder, const char *key, const char *text);
 

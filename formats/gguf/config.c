@@ -6,17 +6,6 @@
 #include "formats/gguf/model.h"
 #include "formats/names.h"
 
-/* The shortest decimal that f32 rounds to the same value: 1e-05, not 9.9999997e-06. */
-static double as_written(const rq_gguf_value *value) {
-    for (int digits = 1; value->kind == RQ_GGUF_F32 && digits < 9; digits++) {
-        char text[32];
-        snprintf(text, sizeof text, "%.*g", digits, value->number);
-        if (strtof(text, NULL) == value->number)
-            return strtod(text, NULL);
-    }
-    return value->number;
-}
-
 static void add_settings(const rq_gguf_model *model, rq_json_builder *json, cJSON *parent,
                          const rq_gguf_key *keys) {
     for (; keys->gguf; keys++) {
@@ -26,7 +15,7 @@ static void add_settings(const rq_gguf_model *model, rq_json_builder *json, cJSO
         if (value->kind == RQ_GGUF_BOOL)
             rq_json_add_bool(json, parent, keys->hf, value->number != 0);
         else
-            rq_json_add_number(json, parent, keys->hf, as_written(value));
+            rq_json_add_number(json, parent, keys->hf, rq_gguf_decimal(value));
     }
 }
 
@@ -55,6 +44,33 @@ static bool add_rope_sections(const rq_gguf_model *model, rq_json_builder *json,
     return sections;
 }
 
+struct scaling {
+    const char *type;
+    double factor;
+    double gain; /* of queries and keys, beyond the one that YaRN has by itself */
+};
+
+static double setting_or(const rq_gguf_model *model, const char *key, double fallback) {
+    const rq_gguf_value *value = rq_gguf_setting(model, key);
+    return value && value->number > 0 ? rq_gguf_decimal(value) : fallback;
+}
+
+/* As llama.cpp runs these families: it reads none of the keys that start with "yarn_". */
+static struct scaling scaling_of(const rq_gguf_model *model) {
+    struct scaling scaling = {
+        rq_gguf_text(rq_gguf_setting(model, "rope.scaling.type")),
+        setting_or(model, "rope.scaling.factor", setting_or(model, "rope.scale_linear", 1)),
+        setting_or(model, "rope.scaling.attn_factor", 1),
+    };
+    if (!scaling.type)
+        scaling.type = "linear";
+    /* Only YaRN has a gain in a config, and with a factor of 1 it does nothing else. */
+    if (strcmp(scaling.type, "none") == 0 ||
+        (strcmp(scaling.type, "linear") == 0 && scaling.factor == 1))
+        return (struct scaling){scaling.gain == 1 ? "default" : "yarn", 1, scaling.gain};
+    return scaling;
+}
+
 /* In the older spelling, which every version of transformers reads. */
 static bool add_rope(const rq_gguf_model *model, rq_json_builder *json, rq_arena *arena,
                      rq_error *error) {
@@ -65,24 +81,23 @@ static bool add_rope(const rq_gguf_model *model, rq_json_builder *json, rq_arena
         rq_json_add_number(json, json->root, "partial_rotary_factor",
                            (double)rotated / (double)head_dim);
 
-    const char *type = rq_gguf_text(rq_gguf_setting(model, "rope.scaling.type"));
-    const rq_gguf_value *factor = rq_gguf_setting(model, "rope.scaling.factor");
-    if (!factor)
-        factor = rq_gguf_setting(model, "rope.scale_linear");
-    if (factor && !(factor->number > 0))
-        factor = NULL;
-    if (!type)
-        type = "linear";
-    const bool scaled = strcmp(type, "none") != 0 && (factor || strcmp(type, "linear") != 0);
+    const struct scaling scaling = scaling_of(model);
+    const bool scaled = strcmp(scaling.type, "default") != 0;
+    if (scaling.gain != 1 && strcmp(scaling.type, "yarn") != 0)
+        return rq_fail(error, "%s: rope.scaling.attn_factor is not supported with %s scaling",
+                       model->header->file.path, scaling.type);
     if (!scaled && !delta_net)
         return true;
-    cJSON *scaling = rq_json_add_object(json, json->root, "rope_scaling");
-    rq_json_add_string(json, scaling, "rope_type", scaled ? type : "default");
+    cJSON *settings = rq_json_add_object(json, json->root, "rope_scaling");
+    rq_json_add_string(json, settings, "rope_type", scaling.type);
     if (scaled) {
-        rq_json_add_number(json, scaling, "factor", factor ? as_written(factor) : 1);
-        add_settings(model, json, scaling, rq_gguf_rope_scaling_keys);
+        rq_json_add_number(json, settings, "factor", scaling.factor);
+        add_settings(model, json, settings, rq_gguf_rope_scaling_keys);
     }
-    return !delta_net || add_rope_sections(model, json, scaling, arena, error);
+    if (scaling.gain != 1)
+        rq_json_add_number(json, settings, "attention_factor",
+                           scaling.gain * rq_gguf_yarn_gain(scaling.factor));
+    return !delta_net || add_rope_sections(model, json, settings, arena, error);
 }
 
 /* The tensors say which layers are which, whichever key the metadata has for it. */
@@ -101,6 +116,9 @@ static bool add_family(const rq_gguf_model *model, rq_json_builder *json, rq_are
     const rq_gguf_family *family = model->family;
     const rq_tensor *embedding = rq_checkpoint_find_logical(model->checkpoint, RQ_EMBEDDING_NAME);
     cJSON *root = json->root;
+    if (rq_checkpoint_find_logical(model->checkpoint, "lm_head.bias"))
+        return rq_fail(error, "%s: output.bias is not supported: a %s has no bias in its head",
+                       model->header->file.path, family->model_class);
     rq_json_add_string(json, rq_json_add_array(json, root, "architectures"), NULL,
                        family->model_class);
     add_size(json, "vocab_size", embedding ? rq_tensor_rows(embedding) : 0);
@@ -110,8 +128,9 @@ static bool add_family(const rq_gguf_model *model, rq_json_builder *json, rq_are
     rq_json_add_bool(json, root, "attention_bias", has_tensor(model, 0, "self_attn.q_proj.bias"));
     if (has_tensor(model, 0, "mlp.up_proj.bias"))
         rq_json_add_bool(json, root, "mlp_bias", true);
-    if (family->experts) /* llama.cpp always renormalizes, so no key says so */
-        rq_json_add_bool(json, root, "norm_topk_prob", true);
+    if (family->experts) /* llama.cpp always renormalizes, and only Ollama has a key for it */
+        rq_json_add_bool(json, root, "norm_topk_prob",
+                         rq_gguf_size(rq_gguf_setting(model, "norm_top_k_prob"), true));
     if (family->delta_net)
         add_delta_net(model, json);
     return add_rope(model, json, arena, error);

@@ -44,6 +44,9 @@ const rq_gguf_value *rq_gguf_find(const rq_gguf_header *header, const char *key)
 const char *rq_gguf_text(const rq_gguf_value *value);
 size_t rq_gguf_size(const rq_gguf_value *value, size_t fallback);
 
+/* A number as the shortest decimal that its type rounds to it: 1e-05, not 9.9999997e-06. */
+double rq_gguf_decimal(const rq_gguf_value *value);
+
 /* The items of an array, or a lone value. A string that is not UTF-8 text is loaded as NULL. */
 const char **rq_gguf_load_strings(const rq_gguf_header *header, const rq_gguf_value *value,
                                   rq_arena *arena, rq_error *error);

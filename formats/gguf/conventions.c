@@ -62,6 +62,7 @@ const rq_gguf_name rq_gguf_names[] = {
     {"ssm_conv1d",  "linear_attn.conv1d",      LAYER, RQ_GGUF_VALUE_ROWS | RQ_GGUF_SQUEEZED},
     {"ssm_a",       "linear_attn.A_log",       LAYER, RQ_GGUF_VALUE_HEADS | RQ_GGUF_NEGATED_EXP},
     {"ssm_dt.bias", "linear_attn.dt_bias",     LAYER, RQ_GGUF_VALUE_HEADS},
+    {"ssm_dt",      "linear_attn.dt_bias",     LAYER, RQ_GGUF_VALUE_HEADS}, /* Ollama's */
     {"ssm_norm",    "linear_attn.norm",        LAYER},
     {"ssm_out",     "linear_attn.out_proj",    LAYER, RQ_GGUF_VALUE_COLUMNS},
 
@@ -79,6 +80,7 @@ const rq_gguf_key rq_gguf_common_keys[] = {
     {"feed_forward_length", "intermediate_size"},
     {"attention.head_count", "num_attention_heads"},
     {"attention.layer_norm_rms_epsilon", "rms_norm_eps"},
+    {"attention.causal", "is_causal"},
     {"rope.freq_base", "rope_theta"},
     {"expert_count", "num_experts"},
     {"expert_used_count", "num_experts_per_tok"},
@@ -98,10 +100,6 @@ const rq_gguf_key rq_gguf_delta_net_keys[] = {
 
 const rq_gguf_key rq_gguf_rope_scaling_keys[] = {
     {"rope.scaling.original_context_length", "original_max_position_embeddings"},
-    {"rope.scaling.yarn_attn_factor", "attention_factor"},
-    {"rope.scaling.yarn_beta_fast", "beta_fast"},
-    {"rope.scaling.yarn_beta_slow", "beta_slow"},
-    {"rope.scaling.yarn_truncate", "truncate"},
     {0},
 };
 
@@ -113,6 +111,10 @@ const char *rq_gguf_key_for(const char *hf) {
             if (strcmp(key->hf, hf) == 0)
                 return key->gguf;
     return hf;
+}
+
+double rq_gguf_yarn_gain(double factor) {
+    return 1 + 0.1 * log(fmax(factor, 1));
 }
 
 const char *rq_gguf_suffix(const char *rest, const char *module) {

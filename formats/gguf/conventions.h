@@ -60,6 +60,9 @@ extern const rq_gguf_key rq_gguf_common_keys[], rq_gguf_delta_net_keys[],
 
 const char *rq_gguf_key_for(const char *hf);
 
+/* What llama.cpp multiplies by "rope.scaling.attn_factor" under YaRN. */
+double rq_gguf_yarn_gain(double factor);
+
 /* A change to each value, and its reverse. NULL where the changes have none. */
 typedef struct rq_gguf_folding {
     float (*fold)(float), (*undo)(float);

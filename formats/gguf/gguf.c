@@ -7,23 +7,6 @@
 #include "formats/gguf/shards.h"
 #include "formats/view.h"
 
-static const struct {
-    const char *name;
-    rq_gguf_generator *generate;
-} side_files[] = {
-    {"chat_template.jinja", rq_gguf_chat_template},        {"config.json", rq_gguf_config},
-    {"generation_config.json", rq_gguf_generation_config}, {"tokenizer.json", rq_gguf_tokenizer},
-    {"tokenizer_config.json", rq_gguf_tokenizer_config},
-};
-
-static bool generate(const void *model, const char *name, rq_arena *arena, rq_side_file *file,
-                     rq_error *error) {
-    for (size_t i = 0; i < RQ_COUNT(side_files); i++)
-        if (strcmp(side_files[i].name, name) == 0)
-            return side_files[i].generate(model, arena, file, error);
-    return true;
-}
-
 const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key) {
     char full[512];
     snprintf(full, sizeof full, "%s.%s", model->architecture, key);
@@ -38,24 +21,41 @@ static size_t quotient(size_t total, size_t parts) {
     return parts && total % parts == 0 ? total / parts : 0;
 }
 
-static void describe(rq_gguf_model *model) {
+/* Ollama gives a count for each layer, which is zero for a delta net. */
+static bool count_kv_heads(rq_gguf_model *model, rq_arena *arena, rq_error *error) {
+    const rq_gguf_value *value = rq_gguf_setting(model, "attention.head_count_kv");
+    if (!value || !value->is_array || !model->family) {
+        model->sizes.kv_heads = rq_gguf_size(value, model->sizes.heads);
+        return true;
+    }
+    const double *counts = rq_gguf_load_numbers(model->header, value, arena, error);
+    for (size_t i = 0; counts && i < value->count; i++)
+        model->sizes.kv_heads =
+            rq_max(model->sizes.kv_heads, rq_gguf_size(&(rq_gguf_value){.number = counts[i]}, 0));
+    return counts;
+}
+
+static bool describe(rq_gguf_model *model, rq_arena *arena, rq_error *error) {
     model->architecture = rq_gguf_text(rq_gguf_find(model->header, "general.architecture"));
     /* Of the families that share an architecture, a file is the first, or with experts the last. */
     for (const rq_gguf_family *family = rq_gguf_families; family->architecture; family++)
         if (model->architecture && strcmp(family->architecture, model->architecture) == 0 &&
             (!model->family || size_of(model, "expert_count", 0)))
             model->family = family;
+    model->changes = model->family ? model->family->changes : 0;
+    if (!size_of(model, "ssm.v_head_reordered", true))
+        model->changes &= ~RQ_GGUF_TILED;
 
     const size_t blocks = size_of(model, "block_count", 0);
     model->layers = blocks - rq_min(size_of(model, "nextn_predict_layers", 0), blocks);
     rq_gguf_sizes *sizes = &model->sizes;
     sizes->heads = size_of(model, "attention.head_count", 0);
-    sizes->kv_heads = size_of(model, "attention.head_count_kv", sizes->heads);
     sizes->head_dim = size_of(model, "attention.key_length",
                               quotient(size_of(model, "embedding_length", 0), sizes->heads));
     sizes->key_heads = size_of(model, "ssm.group_count", 0);
     sizes->value_heads = size_of(model, "ssm.time_step_rank", 0);
     sizes->value_dim = quotient(size_of(model, "ssm.inner_size", 0), sizes->value_heads);
+    return count_kv_heads(model, arena, error);
 }
 
 static bool refuse_other_contents(const rq_gguf_header *header, rq_error *error) {
@@ -91,14 +91,11 @@ bool rq_gguf_read(rq_checkpoint *checkpoint, rq_error *error) {
         !refuse_other_contents(shards.headers[0], error))
         return false;
     *model = (rq_gguf_model){checkpoint, .header = shards.headers[0]};
-    describe(model);
+    if (!describe(model, arena, error) || !rq_gguf_offer_side_files(checkpoint, model, error))
+        return false;
     checkpoint->format = "gguf";
     checkpoint->name = shards.name;
     checkpoint->directory = shards.directory;
-    checkpoint->generated = (rq_side_source){model->header->file.path, generate, model};
-    for (size_t i = 0; i < RQ_COUNT(side_files); i++)
-        if (!rq_names_add(&checkpoint->side_files, arena, side_files[i].name, error))
-            return false;
     for (size_t i = 0; i < shards.count; i++)
         for (size_t j = 0; j < shards.headers[i]->tensor_count; j++)
             if (!add_stored(checkpoint, shards.headers[i]->tensors[j], error))

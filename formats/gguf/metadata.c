@@ -1,6 +1,7 @@
 /* A header's keys and values. */
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "formats/gguf/cursor.h"
@@ -140,6 +141,16 @@ size_t rq_gguf_size(const rq_gguf_value *value, size_t fallback) {
         return fallback;
     const double number = value->number;
     return number >= 0 && number <= UINT32_MAX && number == floor(number) ? (size_t)number : 0;
+}
+
+double rq_gguf_decimal(const rq_gguf_value *value) {
+    for (int digits = 1; value->kind == RQ_GGUF_F32 && digits < 9; digits++) {
+        char text[32];
+        snprintf(text, sizeof text, "%.*g", digits, value->number);
+        if (strtof(text, NULL) == value->number)
+            return strtod(text, NULL);
+    }
+    return value->number;
 }
 
 static char *load(const rq_gguf_header *header, const rq_gguf_value *value, bool strings,

@@ -2,14 +2,17 @@
 #pragma once
 
 #include "formats/checkpoint.h"
-#include "formats/gguf/container.h"
+#include "formats/gguf/behaviour.h"
 #include "formats/gguf/conventions.h"
+
+#define RQ_GGUF_POOLING_FOLDER "1_Pooling"
 
 typedef struct rq_gguf_model {
     const rq_checkpoint *checkpoint;
     const rq_gguf_header *header;
     const char *architecture;
     const rq_gguf_family *family; /* NULL for an architecture whose names we keep */
+    unsigned changes;             /* those of the family's that this file has */
     rq_gguf_sizes sizes;
     size_t layers; /* without those for multi-token prediction; zero if it does not say */
 } rq_gguf_model;
@@ -21,11 +24,18 @@ const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key
 bool rq_gguf_translate_tensors(rq_checkpoint *checkpoint, const rq_gguf_model *model,
                                rq_error *error);
 
+/* side_files.c: lists the side files, which are then made when they are read. */
+bool rq_gguf_offer_side_files(rq_checkpoint *checkpoint, const rq_gguf_model *model,
+                              rq_error *error);
+
 /* Each makes one side file. The config needs the logical tensors. */
 typedef bool rq_gguf_generator(const rq_gguf_model *model, rq_arena *arena, rq_side_file *file,
                                rq_error *error);
 rq_gguf_generator rq_gguf_config, rq_gguf_generation_config, rq_gguf_tokenizer,
-    rq_gguf_tokenizer_config, rq_gguf_chat_template;
+    rq_gguf_tokenizer_config, rq_gguf_modules, rq_gguf_pooling_config;
+
+/* NULL unless the model makes one embedding of a text. */
+const rq_gguf_pooling *rq_gguf_pooling_of(const rq_gguf_model *model);
 
 /* The id under "tokenizer.ggml.ROLE_token_id", or -1 if that names no token. */
 long rq_gguf_token_id(const rq_gguf_model *model, const char *role);

@@ -14,7 +14,7 @@ typedef enum rq_gguf_token_type {
 
 typedef struct rq_pre_tokenizer {
     const char *names[6]; /* values of tokenizer.ggml.pre; llama.cpp's converter writes the first */
-    const char *patterns[5]; /* each splits the pieces of the one before */
+    const char *patterns[6]; /* each splits the pieces of the one before */
     bool nfc, ignore_merges;
     bool adds_bos; /* unless the metadata says */
 } rq_pre_tokenizer;

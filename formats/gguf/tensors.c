@@ -62,7 +62,7 @@ static bool add_logical(struct translation *work, rq_tensor tensor, rq_error *er
     rq_arena *arena = &work->checkpoint->arena;
     const struct place place = place_of(tensor.name);
     const rq_gguf_name *rule = find_rule(model, place);
-    unsigned changes = rule ? rule->changes & model->family->changes : 0;
+    unsigned changes = rule ? rule->changes & model->changes : 0;
     if (rq_ends_with(tensor.name, ".bias"))
         changes &= ~RQ_GGUF_VALUE_COLUMNS;
     if (rule && rq_gguf_can_undo(&work->undoer, changes) &&

@@ -1,18 +1,11 @@
-/* The side files about text, from the keys under "tokenizer.". */
+/* tokenizer.json and tokenizer_config.json, from the keys under "tokenizer.". */
 #include <stdio.h>
 #include <string.h>
 
-#include "formats/gguf/model.h"
 #include "formats/gguf/pieces.h"
-#include "formats/gguf/pre_tokenizers.h"
+#include "formats/gguf/vocabulary.h"
 
 #define SPACE_MARK "\u2581"
-
-struct vocabulary {
-    const char **tokens;
-    const double *types; /* NULL where all are normal */
-    size_t count;        /* without the padding at the end */
-};
 
 static const rq_gguf_value *key(const rq_gguf_model *model, const char *rest) {
     char full[64];
@@ -43,8 +36,14 @@ long rq_gguf_token_id(const rq_gguf_model *model, const char *role) {
     return id >= 0 && id < limit ? (long)id : -1;
 }
 
-static double type_of(const struct vocabulary *vocabulary, size_t id) {
+static double type_of(const rq_gguf_vocabulary *vocabulary, size_t id) {
     return vocabulary->types ? vocabulary->types[id] : RQ_GGUF_NORMAL;
+}
+
+bool rq_gguf_is_control(const rq_gguf_vocabulary *vocabulary, size_t id,
+                        const char *const *patterns) {
+    return type_of(vocabulary, id) == RQ_GGUF_CONTROL && vocabulary->tokens[id] &&
+           rq_matches_any(vocabulary->tokens[id], patterns);
 }
 
 /* An array with a number for each token, or NULL if it is absent. */
@@ -58,10 +57,10 @@ static bool load_by_token(const double **numbers, const rq_gguf_model *model, co
     return !value || (*numbers = rq_gguf_load_numbers(model->header, value, arena, error));
 }
 
-static bool load_vocabulary(struct vocabulary *vocabulary, const rq_gguf_model *model,
-                            rq_arena *arena, rq_error *error) {
+bool rq_gguf_load_vocabulary(rq_gguf_vocabulary *vocabulary, const rq_gguf_model *model,
+                             rq_arena *arena, rq_error *error) {
     const rq_gguf_value *tokens = key(model, "tokens");
-    *vocabulary = (struct vocabulary){0};
+    *vocabulary = (rq_gguf_vocabulary){0};
     if (!tokens)
         return true;
     if (!load_by_token(&vocabulary->types, model, "token_type", arena, error) ||
@@ -73,7 +72,7 @@ static bool load_vocabulary(struct vocabulary *vocabulary, const rq_gguf_model *
     return true;
 }
 
-static const char *token_for(const rq_gguf_model *model, const struct vocabulary *vocabulary,
+static const char *token_for(const rq_gguf_model *model, const rq_gguf_vocabulary *vocabulary,
                              const char *role) {
     const long id = rq_gguf_token_id(model, role);
     return id >= 0 && (size_t)id < vocabulary->count ? vocabulary->tokens[id] : NULL;
@@ -85,43 +84,6 @@ void rq_gguf_add_token_ids(const rq_gguf_model *model, rq_json_builder *json) {
         rq_json_add_uint(json, json->root, "bos_token_id", (size_t)bos);
     if (padding >= 0)
         rq_json_add_uint(json, json->root, "pad_token_id", (size_t)padding);
-}
-
-/* GGUF has no list of the tokens that end a reply, so llama.cpp also knows them by sight. */
-bool rq_gguf_generation_config(const rq_gguf_model *model, rq_arena *arena, rq_side_file *file,
-                               rq_error *error) {
-    static const char *const endings[] = {"<|im_end|>", "<|endoftext|>",   "<|eot_id|>",
-                                          "<|eom_id|>", "<|end_of_text|>", NULL};
-    const long named[] = {rq_gguf_token_id(model, "eos"), rq_gguf_token_id(model, "eot"),
-                          rq_gguf_token_id(model, "eom")};
-    struct vocabulary vocabulary;
-    if (named[0] < 0)
-        return true;
-    if (!load_vocabulary(&vocabulary, model, arena, error))
-        return false;
-    rq_json_builder json = rq_json_begin();
-    rq_gguf_add_token_ids(model, &json);
-    cJSON *ids = rq_json_add_array(&json, json.root, "eos_token_id");
-    rq_json_add_uint(&json, ids, NULL, (size_t)named[0]);
-    for (long id = 0; (size_t)id < vocabulary.count; id++) {
-        const char *token = vocabulary.tokens[id];
-        const bool ends = token && type_of(&vocabulary, (size_t)id) == RQ_GGUF_CONTROL &&
-                          rq_matches_any(token, endings);
-        if (id != named[0] && (ends || id == named[1] || id == named[2]))
-            rq_json_add_uint(&json, ids, NULL, (size_t)id);
-    }
-    return (file->data = rq_json_finish(&json, true, arena, error));
-}
-
-bool rq_gguf_chat_template(const rq_gguf_model *model, rq_arena *arena, rq_side_file *file,
-                           rq_error *error) {
-    const rq_gguf_value *value = rq_gguf_find(model->header, "tokenizer.chat_template");
-    if (!value || value->is_array)
-        return true;
-    const char **text = rq_gguf_load_strings(model->header, value, arena, error);
-    if (text && !(file->data = *text))
-        file->why_absent = "it is not UTF-8 text";
-    return text;
 }
 
 /* NULL for a tokenizer that is not byte-level BPE with a splitting that we know. */
@@ -152,10 +114,10 @@ bool rq_gguf_tokenizer_config(const rq_gguf_model *model, rq_arena *arena, rq_si
                                            {"eos", "eos_token"},
                                            {"unknown", "unk_token"},
                                            {"padding", "pad_token"}};
-    struct vocabulary vocabulary;
+    rq_gguf_vocabulary vocabulary;
     if (!splitting_of(model) && !is_sentencepiece(model))
         return true;
-    if (!load_vocabulary(&vocabulary, model, arena, error))
+    if (!rq_gguf_load_vocabulary(&vocabulary, model, arena, error))
         return false;
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "tokenizer_class", "PreTrainedTokenizerFast");
@@ -179,8 +141,9 @@ static void add_byte_level(rq_json_builder *json, cJSON *parent, const char *nam
     rq_json_add_bool(json, step, "use_regex", false);
 }
 
-static void add_splitting(rq_json_builder *json, const rq_pre_tokenizer *splitting) {
-    if (splitting->nfc)
+static void add_splitting(rq_json_builder *json, const rq_gguf_model *model,
+                          const rq_pre_tokenizer *splitting) {
+    if (rq_gguf_size(key(model, "normalizer.nfc"), splitting->nfc))
         add_step(json, json->root, "normalizer", "NFC");
     cJSON *sequence = add_step(json, json->root, "pre_tokenizer", "Sequence");
     cJSON *steps = rq_json_add_array(json, sequence, "pretokenizers");
@@ -200,16 +163,30 @@ static void add_replace(rq_json_builder *json, cJSON *steps, const char *from, c
     rq_json_add_string(json, step, "content", to);
 }
 
-/* As in llama.cpp, a space goes before the text and after each added token, or nowhere. */
-static void add_space_marks(rq_json_builder *json, const rq_gguf_model *model) {
+/* Unless the file has a Metaspace's scheme, a space goes before the text and after each added
+ * token, or nowhere. Returns whether one goes before the text. */
+static bool add_prepending(rq_json_builder *json, const rq_gguf_model *model) {
+    const char *scheme = rq_gguf_text(key(model, "metaspace.prepend_scheme"));
+    if (scheme && rq_matches_any(scheme, (const char *[]){"first", "always", NULL})) {
+        cJSON *step = add_step(json, json->root, "pre_tokenizer", "Metaspace");
+        rq_json_add_string(json, step, "replacement", SPACE_MARK);
+        rq_json_add_string(json, step, "prepend_scheme", scheme);
+        rq_json_add_bool(json, step, "split", false);
+        return true;
+    }
     const bool prepends = rq_gguf_size(key(model, "add_space_prefix"), true);
     cJSON *steps = rq_json_add_array(json, add_step(json, json->root, "normalizer", "Sequence"),
                                      "normalizers");
     if (prepends)
         rq_json_add_string(json, add_step(json, steps, NULL, "Prepend"), "prepend", SPACE_MARK);
     add_replace(json, steps, " ", SPACE_MARK);
+    return prepends;
+}
 
-    steps = rq_json_add_array(json, add_step(json, json->root, "decoder", "Sequence"), "decoders");
+static void add_space_marks(rq_json_builder *json, const rq_gguf_model *model) {
+    const bool prepends = add_prepending(json, model);
+    cJSON *steps =
+        rq_json_add_array(json, add_step(json, json->root, "decoder", "Sequence"), "decoders");
     add_replace(json, steps, SPACE_MARK, " ");
     add_step(json, steps, NULL, "ByteFallback");
     add_step(json, steps, NULL, "Fuse");
@@ -219,7 +196,7 @@ static void add_space_marks(rq_json_builder *json, const rq_gguf_model *model) {
     rq_json_add_uint(json, strip, "stop", 0);
 }
 
-static void add_added_tokens(rq_json_builder *json, const struct vocabulary *vocabulary) {
+static void add_added_tokens(rq_json_builder *json, const rq_gguf_vocabulary *vocabulary) {
     static const char *const unset[] = {"single_word", "lstrip", "rstrip", "normalized"};
     cJSON *list = rq_json_add_array(json, json->root, "added_tokens");
     for (size_t id = 0; id < vocabulary->count; id++) {
@@ -245,7 +222,7 @@ static void add_piece(rq_json_builder *json, cJSON *pieces, const char *kind, co
 
 /* The tokens that go around a text. */
 static void add_post_processor(rq_json_builder *json, const rq_gguf_model *model,
-                               const struct vocabulary *vocabulary, bool adds_bos) {
+                               const rq_gguf_vocabulary *vocabulary, bool adds_bos) {
     const char *roles[] = {"bos", "eos"};
     const char *around[] = {
         rq_gguf_size(key(model, "add_bos_token"), adds_bos) ? token_for(model, vocabulary, "bos")
@@ -297,7 +274,7 @@ static bool add_listed_merges(rq_json_builder *json, cJSON *list, const rq_gguf_
 }
 
 static bool add_scored_merges(rq_json_builder *json, cJSON *list, const rq_gguf_model *model,
-                              const struct vocabulary *vocabulary, const char **why_not,
+                              const rq_gguf_vocabulary *vocabulary, const char **why_not,
                               rq_arena *arena, rq_error *error) {
     const double *scores;
     rq_piece *pieces = rq_arena_alloc(arena, vocabulary->count, sizeof *pieces, error);
@@ -315,8 +292,8 @@ bool rq_gguf_tokenizer(const rq_gguf_model *model, rq_arena *arena, rq_side_file
     const rq_pre_tokenizer *splitting = splitting_of(model);
     if (!splitting && !is_sentencepiece(model))
         return explain_absence(model, arena, file, error);
-    struct vocabulary vocabulary;
-    if (!load_vocabulary(&vocabulary, model, arena, error))
+    rq_gguf_vocabulary vocabulary;
+    if (!rq_gguf_load_vocabulary(&vocabulary, model, arena, error))
         return false;
     if (!all_are_text(vocabulary.tokens, vocabulary.count)) {
         file->why_absent = NOT_TEXT;
@@ -329,7 +306,7 @@ bool rq_gguf_tokenizer(const rq_gguf_model *model, rq_arena *arena, rq_side_file
     add_post_processor(&json, model, &vocabulary, !splitting || splitting->adds_bos);
     cJSON *bpe = add_step(&json, json.root, "model", "BPE");
     if (splitting) {
-        add_splitting(&json, splitting);
+        add_splitting(&json, model, splitting);
         rq_json_add_bool(&json, bpe, "ignore_merges", splitting->ignore_merges);
     } else {
         add_space_marks(&json, model);
