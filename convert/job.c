@@ -5,6 +5,7 @@
 #include "convert/budget/budget.h"
 #include "convert/recipe_file.h"
 #include "formats/destination.h"
+#include "formats/gguf/gguf.h"
 #include "formats/tensor_json.h"
 
 enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
@@ -38,6 +39,12 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
 }
 
 static bool check_usage(const rq_convert_job *job, const rq_observer *observer, rq_error *error) {
+    const char *destination = job->conversion.destination;
+    if (rq_names_a_gguf(destination))
+        return rq_fail_usage(error,
+                             "%s: conversion writes a directory, which then exports as a GGUF: run "
+                             "`requant-convert SRC DIR`, then `requant-export DIR %s`",
+                             destination, destination);
     if (job->target_size && job->target_bits)
         return rq_fail_usage(error, "give --target-size or --target-bits, not both");
     if (strcmp(job->device, "cuda") == 0 && !job->text_path)
@@ -98,13 +105,19 @@ static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error
            rq_recipe_save(&job->recipe, job->saved_path, error);
 }
 
+static bool open_source(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
+    if (!(job->source = rq_checkpoint_open(job->source_path, error)))
+        return false;
+    rq_checkpoint_warn(job->source, observer);
+    return true;
+}
+
 bool rq_convert_job_run(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
     const double started = rq_now();
     const bool ok =
         check_usage(job, observer, error) &&
         (!job->recipe_path || rq_recipe_load(&job->recipe, job->recipe_path, &job->arena, error)) &&
-        rq_recipe_parse(&job->recipe, &job->arena, error) &&
-        (job->source = rq_checkpoint_open(job->source_path, error)) &&
+        rq_recipe_parse(&job->recipe, &job->arena, error) && open_source(job, observer, error) &&
         check_destination(job, observer, error) && make_plan(job, observer, error) &&
         (job->dry_run || rq_convert_plan(&job->plan, &job->conversion, observer, error));
     job->seconds = rq_now() - started;

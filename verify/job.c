@@ -63,6 +63,9 @@ static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error
     if (job->source_path && !(rq_require_intact(report->team, job->source_path, observer, error) &&
                               (job->source = rq_checkpoint_open(job->source_path, error))))
         return false;
+    rq_checkpoint_warn(job->model, observer);
+    if (job->source)
+        rq_checkpoint_warn(job->source, observer);
     if ((job->source || !report->file_count) &&
         !rq_verify_tensors(report, job->model, job->source, observer, error))
         return false;
