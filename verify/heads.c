@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/parallel.h"
 #include "formats/view.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/host.h"
@@ -100,27 +101,32 @@ static void add_other(const struct pass *pass, const struct side *side, size_t p
                  sum_of(weights, pass->rows) * pass->rescale[t].slice;
 }
 
+struct tile {
+    struct pass *pass;
+    const struct side *side;
+    size_t first;
+};
+
+static void add_position(void *context, size_t t) {
+    const struct tile *tile = context;
+    if (tile->side == tile->pass->sides)
+        add_source(tile->pass, tile->first + t, t);
+    else
+        add_other(tile->pass, tile->side, tile->first + t, t);
+}
+
 static bool add_tile(struct pass *pass, const struct side *side, size_t first, size_t count,
                      rq_error *error) {
     const rq_backend *backend = side->ending->backend;
     const rq_architecture *a = &side->ending->model->architecture;
-    const bool source = side == pass->sides;
-    float *logits = source ? pass->source_logits : pass->logits;
-#pragma omp parallel for
-    for (size_t t = 0; t < count; t++)
-        rq_norm(pass->normed + t * a->hidden, side->ending->stream + (first + t) * a->hidden,
-                side->norm, a->hidden, a->norm_epsilon);
+    float *logits = side == pass->sides ? pass->source_logits : pass->logits;
+    rq_norm_rows(a, pass->normed, side->ending->stream + first * a->hidden, side->norm, count);
     for (size_t t = 0; t < count; t += backend->max_batch)
         if (!backend->multiply(side->owner->device, side->owner->slice,
                                pass->normed + t * a->hidden, rq_min(count - t, backend->max_batch),
                                logits + t * pass->rows, error))
             return false;
-#pragma omp parallel for
-    for (size_t t = 0; t < count; t++)
-        if (source)
-            add_source(pass, first + t, t);
-        else
-            add_other(pass, side, first + t, t);
+    rq_parallel_each(count, add_position, &(struct tile){pass, side, first});
     return true;
 }
 

@@ -1,9 +1,9 @@
 #include "verify/kernels.h"
 
-#include <cblas.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/dense.h"
 #include "base/random.h"
 #include "formats/names.h"
 #include "runtime/load.h"
@@ -44,9 +44,10 @@ static bool check_band(void *context, const rq_window *window, const rq_band *ba
                                     error))
         return false;
     rq_measure(&check->stats[DEQUANTIZE], reference, tuned, rows, cols, isa);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, BATCH, (int)rows, (int)cols, 1,
-                check->inputs, (int)cols, reference, (int)cols, 0,
-                check->expected + window->first_row, (int)window->matrix_rows);
+    const rq_dense expected = rq_dense_of(check->expected, BATCH, window->matrix_rows);
+    rq_gemm(rq_dense_part(expected, 0, window->first_row, BATCH, rows), 1,
+            rq_dense_of(check->inputs, BATCH, cols),
+            rq_transposed(rq_dense_of(reference, rows, cols)), false);
     return true;
 }
 

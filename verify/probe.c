@@ -1,8 +1,8 @@
 #include "verify/probe.h"
 
-#include <cblas.h>
 #include <string.h>
 
+#include "base/dense.h"
 #include "verify/heads.h"
 
 /* The sample is the first SPAN tokens of some windows. Each costs about three times what the two
@@ -78,9 +78,8 @@ void rq_probe_embedding(rq_probe *probe, const float *source, const float *model
 /* Returns how many outputs it wrote. */
 static size_t multiply(const rq_tapped *product, float *outputs) {
     const size_t rows = rq_tensor_rows(product->tensor);
-    const int cols = (int)rq_tensor_cols(product->tensor);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, (int)product->count, (int)rows, cols, 1,
-                product->inputs, cols, product->weights, cols, 0, outputs, (int)rows);
+    rq_apply_weights(product->weights, rows, rq_tensor_cols(product->tensor), product->inputs,
+                     product->count, outputs);
     return product->count * rows;
 }
 
