@@ -1,4 +1,6 @@
 /* Decode and prefill of generated models, as a whole and kernel by kernel. */
+#include <regex.h>
+
 #include "bench/gpu/check.h"
 
 struct workload {
@@ -185,14 +187,28 @@ struct measurement {
     }
 };
 
-static void measure_model(session &run, cJSON *entry, const model_shape &shape,
+static bool is_wanted(session &run, const std::string &title) {
+    regex_t pattern;
+    run.require(regcomp(&pattern, run.wanted ? run.wanted : "", REG_EXTENDED) == 0 ||
+                rq_fail_usage(&run.error, "'%s' is not a regular expression", run.wanted));
+    const bool found = regexec(&pattern, title.c_str(), 0, nullptr, 0) == 0;
+    regfree(&pattern);
+    return found;
+}
+
+static void measure_model(session &run, cJSON *entries, const model_shape &shape,
                           const model_recipe &recipe, workload work, double peak,
                           bool host_experts = false) {
+    const std::string title = std::string(shape.name) + " " + recipe.linear[0] +
+                              (host_experts ? ", experts on the host" : "");
+    if (!is_wanted(run, title))
+        return;
+    cJSON *entry = rq_json_add_object(&run.json, entries, nullptr);
     rq_json_add_string(&run.json, entry, "shape", shape.name);
     rq_json_add_string(&run.json, entry, "encoding", recipe.linear[0]);
     if (shape.mixture.experts)
         rq_json_add_string(&run.json, entry, "experts", host_experts ? "host" : "device");
-    printf("%s %s%s: ", shape.name, recipe.linear[0], host_experts ? ", experts on the host" : "");
+    printf("%s: ", title.c_str());
     generated_checkpoint generated(run);
     const rq_checkpoint *checkpoint = generate_model(run, generated, shape, recipe);
     const model_handle model = open_model(run, checkpoint, work.prefill_tokens);
@@ -212,11 +228,13 @@ static void measure_model(session &run, cJSON *entry, const model_shape &shape,
     measured.add(entry, "upload_seconds", model->load_seconds);
     measured.measure_decode(peak);
     measured.measure_prefill();
+    run.save();
 }
 
 void benchmark(session &run, double peak) {
     static const model_shape shapes[] = {
         {"Llama-3.2-1B", "llama", 16, 2048, 8192, 32, 8, 64, 128256, false, true},
+        {"SmolLM2-1.7B", "llama", 24, 2048, 8192, 32, 32, 64, 49152, false, true},
         {"Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256, false, false},
     };
     /* Eight layers of each, which keeps the pinned memory near 4 GB. */
@@ -234,19 +252,18 @@ void benchmark(session &run, double peak) {
         {{"int3"}, "int8", true}, {{"int5"}, "int8", true}, {{"int6"}, "int8", true}};
     const model_recipe mixed = {{"int8"}, "int8", true, "int4"};
     cJSON *entries = rq_json_add_array(&run.json, run.json.root, "benchmarks");
-    const auto entry = [&] { return rq_json_add_object(&run.json, entries, nullptr); };
     if (run.quick) {
         const model_shape dense = {"tiny", "llama", 1, 64, 96, 2, 1, 32, 300, false, true};
         const model_shape hybrid = {"tiny hybrid", "qwen3_5_moe", 2, 32, 0, 2, 1, 16, 30};
-        measure_model(run, entry(), dense, recipes[0], {8, 2, 1}, peak);
-        measure_model(run, entry(), hybrid.routed(8, 2, 16, 16).hybrid(1, 2, 8, 8, 4), mixed,
+        measure_model(run, entries, dense, recipes[0], {8, 2, 1}, peak);
+        measure_model(run, entries, hybrid.routed(8, 2, 16, 16).hybrid(1, 2, 8, 8, 4), mixed,
                       {8, 2, 1}, peak, true);
         return;
     }
     for (const model_shape &shape : shapes)
         for (const model_recipe &recipe : recipes)
-            measure_model(run, entry(), shape, recipe, {2048, 128, 5}, peak);
+            measure_model(run, entries, shape, recipe, {2048, 128, 5}, peak);
     for (const model_shape &shape : mixtures)
         for (const bool host_experts : {false, true})
-            measure_model(run, entry(), shape, mixed, {2048, 128, 3}, peak, host_experts);
+            measure_model(run, entries, shape, mixed, {2048, 128, 3}, peak, host_experts);
 }

@@ -16,7 +16,9 @@ extern "C" {
 
 struct session {
     const rq_backend *backend;
-    bool quick; /* sizes for an emulator or a sanitizer */
+    bool quick;              /* sizes for an emulator or a sanitizer */
+    const char *report_path; /* or NULL */
+    const char *wanted;      /* a regular expression for the benchmarks to run, or NULL for all */
     rq_error error;
     rq_json_builder json;
     cJSON *checks;
@@ -27,6 +29,8 @@ struct session {
     void require_cuda(cudaError_t status);
     /* Adds a check to the report. A NaN fails. */
     void record(const std::string &name, double measured, double tolerance);
+    /* Writes the report so far, so that a run that is cut short leaves what it found. */
+    void save();
 };
 
 /* An fp8 matrix of random codes with this many rows has a NaN in some of them. */

@@ -7,10 +7,12 @@
 #include "bench/gpu/check.h"
 
 static const char usage[] =
-    "usage: gpu-check [--report X.json] [--sanitizer PATH] [--quick] [PART]...\n\n"
+    "usage: gpu-check [--report X.json] [--sanitizer PATH] [--quick] [--match REGEX] "
+    "[PART]...\n\n"
     "The parts are products, sampling, models, mixtures, sanitizer and benchmark.\n"
     "The default is all. "
     "--quick takes small sizes. --sanitizer names compute-sanitizer.\n"
+    "--match keeps the benchmarks whose title it finds, as in '8B int[48]'.\n"
     "Exit codes: 0 passed; 1 a check failed; 2 wrong usage; 3 no GPU, or a device error.\n";
 
 void session::require(bool ok) const {
@@ -31,6 +33,18 @@ void session::record(const std::string &name, double measured, double tolerance)
     rq_json_add_bool(&json, check, "ok", ok);
     printf("%-6s %-40s %.3g (limit %g)\n", ok ? "ok" : "FAILED", name.c_str(), measured, tolerance);
     failures += !ok;
+    save();
+}
+
+void session::save() {
+    if (!report_path)
+        return;
+    const std::unique_ptr<char, void (*)(void *)> text(cJSON_Print(json.root), cJSON_free);
+    require((text && !json.failed) || rq_fail_memory(&error));
+    const std::string draft = report_path + std::string(".partial");
+    require(((std::ofstream(draft) << text.get() << std::endl) &&
+             rename(draft.c_str(), report_path) == 0) ||
+            rq_fail_errno(&error, report_path, "write"));
 }
 
 /* Returns the peak bandwidth, in bytes a second. */
@@ -76,6 +90,7 @@ static void sanitize(session &run, const char *sanitizer, const char *self) {
         }
         rq_json_add_string(&run.json, results, tool, result);
         printf("%s: %s\n", tool, result);
+        run.save();
     }
 }
 
@@ -103,30 +118,27 @@ static void run_parts(session &run, const std::vector<std::string> &parts, const
             run.require(rq_fail_usage(&run.error, "unknown part '%s'", part.c_str()));
 }
 
-static bool write_report(session &run, const char *path) {
-    rq_arena arena = {};
-    const char *text = rq_json_finish(&run.json, true, &arena, &run.error);
-    const bool ok = text && (!path || std::ofstream(path) << text << std::endl);
-    if (!ok)
-        fprintf(stderr, "gpu-check: cannot write the report\n");
-    else if (path)
-        printf("report: %s\n", path);
-    rq_arena_free(&arena);
-    return ok;
+static rq_status complain(session &run) {
+    fprintf(stderr, "gpu-check: %s\n", run.error.message);
+    rq_json_add_string(&run.json, run.json.root, "error", run.error.message);
+    return run.error.status;
 }
 
 int main(int argc, char **argv) {
     static const option options[] = {{"report", required_argument, nullptr, 'r'},
                                      {"sanitizer", required_argument, nullptr, 's'},
+                                     {"match", required_argument, nullptr, 'm'},
                                      {"quick", no_argument, nullptr, 'q'},
                                      {}};
     session run = {};
-    const char *report = nullptr, *sanitizer = nullptr;
+    const char *sanitizer = nullptr;
     for (int letter; (letter = getopt_long(argc, argv, "", options, nullptr)) != -1;)
         if (letter == 'r')
-            report = optarg;
+            run.report_path = optarg;
         else if (letter == 's')
             sanitizer = optarg;
+        else if (letter == 'm')
+            run.wanted = optarg;
         else if (letter == 'q')
             run.quick = true;
         else
@@ -142,11 +154,15 @@ int main(int argc, char **argv) {
         run_parts(run, parts, sanitizer, argv[0]);
         status = run.failures ? RQ_CHECK_FAILED : RQ_OK;
         printf("gpu-check: %d checks failed\n", run.failures);
-    } catch (const rq_error &error) {
-        fprintf(stderr, "gpu-check: %s\n", error.message);
-        rq_json_add_string(&run.json, run.json.root, "error", error.message);
-        status = error.status;
+    } catch (const rq_error &) {
+        status = complain(run);
     }
-    rq_json_add_bool(&run.json, run.json.root, "ok", status == RQ_OK);
-    return write_report(run, report) ? status : RQ_BAD_INPUT;
+    try {
+        rq_json_add_bool(&run.json, run.json.root, "ok", status == RQ_OK);
+        run.save();
+    } catch (const rq_error &) {
+        status = complain(run);
+    }
+    cJSON_Delete(run.json.root);
+    return status;
 }
