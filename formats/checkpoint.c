@@ -1,9 +1,11 @@
 #include "formats/checkpoint.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "formats/config.h"
 #include "formats/names.h"
+#include "formats/safetensors.h"
 
 enum { MAX_TENSORS = 1 << 20 };
 
@@ -96,6 +98,16 @@ const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const 
     return strcmp(name, RQ_EMBEDDING_NAME) == 0
                ? rq_checkpoint_find_logical(checkpoint, RQ_HEAD_NAME)
                : NULL;
+}
+
+const rq_tensor *rq_checkpoint_sibling(const rq_checkpoint *checkpoint, const rq_tensor *tensor,
+                                       const char *own_ending, const char *ending) {
+    if (!rq_ends_with(tensor->name, own_ending))
+        return NULL;
+    char name[2 * RQ_MAX_NAME_BYTES];
+    snprintf(name, sizeof name, "%.*s%s", (int)(strlen(tensor->name) - strlen(own_ending)),
+             tensor->name, ending);
+    return rq_checkpoint_find_logical(checkpoint, name);
 }
 
 uint64_t rq_checkpoint_bytes(const rq_checkpoint *checkpoint) {

@@ -25,7 +25,7 @@ struct rq_checkpoint {
 
 static inline rq_side_source rq_checkpoint_sides(const rq_checkpoint *checkpoint) {
     return checkpoint->generated.generate ? checkpoint->generated
-                                          : (rq_side_source){checkpoint->directory, NULL, NULL};
+                                          : (rq_side_source){.path = checkpoint->directory};
 }
 
 /* Opening has no observer, so each job passes on what it found. */
@@ -40,6 +40,10 @@ const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, con
 /* The same, but where the config ties the embedding and the head and only one of
  * them is stored, that one answers to both names. */
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name);
+
+/* The tensor whose name has `ending` in place of this one's `own_ending`, or NULL. */
+const rq_tensor *rq_checkpoint_sibling(const rq_checkpoint *checkpoint, const rq_tensor *tensor,
+                                       const char *own_ending, const char *ending);
 
 /* For readers of a directory that a file marks as theirs. The checkpoint's `path` is the directory
  * or a file in it that matches `own_files`. If the mark is there, this sets the checkpoint's

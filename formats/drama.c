@@ -150,7 +150,8 @@ static bool read_side_file(const void *state, const char *name, rq_arena *arena,
 }
 
 static bool list_side_files(rq_checkpoint *checkpoint, rq_error *error) {
-    checkpoint->generated = (rq_side_source){checkpoint->directory, read_side_file, checkpoint};
+    checkpoint->generated =
+        (rq_side_source){checkpoint->directory, read_side_file, .state = checkpoint};
     const bool ok = rq_hf_adopt_directory(checkpoint, error) &&
                     rq_names_add(&checkpoint->side_files, &checkpoint->arena, "config.json", error);
     rq_names_sort(&checkpoint->side_files);

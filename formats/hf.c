@@ -2,22 +2,11 @@
 
 #include <string.h>
 
+#include "formats/carried.h"
 #include "formats/manifest.h"
 #include "formats/names.h"
 #include "formats/packed/unpack.h"
 #include "formats/safetensors.h"
-
-static const char *const side_files[] = {
-    "config.json",       "*_config.json",
-    "tokenizer.*",       "special_tokens_map.json",
-    "added_tokens.json", "vocab.*",
-    "merges.txt",        "*.model",
-    "*.tiktoken",        "tekken.json",
-    "params.json",       "chat_template.*",
-    "LICEN[CS]E*",       "[Ll]icen[cs]e*",
-    "NOTICE*",           "Notice*",
-    "USE_POLICY*",       NULL,
-};
 
 static bool add_entries(rq_checkpoint *checkpoint, const rq_safetensors *header,
                         const rq_file *file, rq_error *error) {
@@ -90,21 +79,6 @@ static bool read_weights(rq_checkpoint *checkpoint, const rq_names *listing, con
     return ok;
 }
 
-static bool list_side_files(rq_checkpoint *checkpoint, const rq_names *listing, rq_error *error) {
-    for (size_t i = 0; i < listing->count; i++) {
-        const char *name = listing->names[i];
-        if (name[0] == '.' || !rq_matches_any(name, side_files) ||
-            rq_ends_with(name, ".safetensors") ||
-            rq_utf8_valid_prefix(name, strlen(name)) < strlen(name))
-            continue;
-        const char *path = rq_path_join(&checkpoint->arena, checkpoint->directory, name, error);
-        if (!path || (!rq_is_directory(path) &&
-                      !rq_names_add(&checkpoint->side_files, &checkpoint->arena, name, error)))
-            return false;
-    }
-    return true;
-}
-
 /* The directory's name or, in a cache's "models--ORG--NAME/snapshots/COMMIT", the repository's. */
 static const char *directory_title(rq_checkpoint *checkpoint, rq_error *error) {
     char *path = rq_path_resolve(&checkpoint->arena, checkpoint->directory, error);
@@ -120,11 +94,9 @@ static const char *directory_title(rq_checkpoint *checkpoint, rq_error *error) {
 }
 
 bool rq_hf_adopt_directory(rq_checkpoint *checkpoint, rq_error *error) {
-    rq_names listing;
     checkpoint->name = directory_title(checkpoint, error);
-    return checkpoint->name &&
-           rq_list_directory(&listing, &checkpoint->arena, checkpoint->directory, error) &&
-           list_side_files(checkpoint, &listing, error);
+    return checkpoint->name && rq_list_carried(&checkpoint->side_files, checkpoint->directory,
+                                               &checkpoint->arena, error);
 }
 
 bool rq_hf_read(rq_checkpoint *checkpoint, rq_error *error) {

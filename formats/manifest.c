@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/tree.h"
+#include "formats/directory.h"
 #include "formats/safetensors.h"
 #include "formats/tensor_json.h"
 #include "formats/tiling.h"
@@ -66,7 +68,7 @@ static bool check_readable(rq_manifest *manifest, const cJSON *json, rq_error *e
         const char *feature = cJSON_IsString(item) ? item->valuestring : "?";
         if (strcmp(feature, "zlib") == 0)
             manifest->compressed = true;
-        else if (strcmp(feature, "transposed") != 0)
+        else if (strcmp(feature, "transposed") != 0 && strcmp(feature, "attachments") != 0)
             return rq_fail(error, "the feature '%s' needs a newer requant", feature);
     }
     return true;
@@ -84,7 +86,7 @@ static bool parse_files(rq_manifest *manifest, rq_arena *arena, const cJSON *jso
         rq_listed_file *file = &manifest->files[manifest->file_count++];
         if (!(file->name = rq_arena_strdup(arena, item->string, error)))
             return false;
-        if (!rq_is_plain_name(file->name))
+        if (!rq_is_inner_path(file->name))
             return rq_fail(error, "the file '%s' is not inside the directory", file->name);
         if (!rq_json_uint(rq_json_get(item, "bytes"), &file->bytes) ||
             !parse_hash(rq_json_get(item, "xxh3"), &file->xxh3))
@@ -235,8 +237,15 @@ static void describe_tensor(rq_json_builder *json, const rq_listed_tensor *tenso
     rq_stored_to_json(json, item, &tensor->stored, tensor->name);
 }
 
+/* A side file that a reader without the feature would call a stray path, or damaged tensors. */
+static bool is_attachment(const char *name) {
+    return strchr(name, '/') || (rq_ends_with(name, ".safetensors") && !rq_is_weights_name(name));
+}
+
 static void add_features(rq_json_builder *json, const rq_manifest *manifest) {
-    bool transposed = false;
+    bool transposed = false, attachments = false;
+    for (size_t i = 0; i < manifest->file_count; i++)
+        attachments |= is_attachment(manifest->files[i].name);
     for (size_t i = 0; i < manifest->tensor_count; i++)
         transposed |= manifest->tensors[i].stored.transposed;
     cJSON *features = rq_json_add_array(json, json->root, "requires");
@@ -244,6 +253,8 @@ static void add_features(rq_json_builder *json, const rq_manifest *manifest) {
         rq_json_add_string(json, features, NULL, "zlib");
     if (transposed)
         rq_json_add_string(json, features, NULL, "transposed");
+    if (attachments)
+        rq_json_add_string(json, features, NULL, "attachments");
 }
 
 char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error) {

@@ -34,7 +34,7 @@ static bool restore_prefix(rq_checkpoint *checkpoint, rq_error *error) {
     return rq_checkpoint_sort(checkpoint, error);
 }
 
-bool rq_normalize(rq_checkpoint *checkpoint, rq_error *error) {
+bool rq_checkpoint_normalize(rq_checkpoint *checkpoint, rq_error *error) {
     return rq_assume_usual_storage(checkpoint, error) && restore_prefix(checkpoint, error) &&
            rq_orient(checkpoint, error);
 }

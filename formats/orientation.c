@@ -1,10 +1,8 @@
 #include "formats/orientation.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "formats/config.h"
-#include "formats/safetensors.h"
 #include "formats/view.h"
 
 /* Names, where no shape tells. */
@@ -34,17 +32,6 @@ struct survey {
     bool has_conv1d; /* some matrix is seen to be one, and still [in, out] where it was read */
 };
 
-/* The tensor whose name has `ending` in place of this one's `own_ending`, or NULL. */
-static const rq_tensor *sibling(const rq_checkpoint *checkpoint, const rq_tensor *tensor,
-                                const char *own_ending, const char *ending) {
-    if (!rq_ends_with(tensor->name, own_ending))
-        return NULL;
-    char name[2 * RQ_MAX_NAME_BYTES];
-    snprintf(name, sizeof name, "%.*s%s", (int)(strlen(tensor->name) - strlen(own_ending)),
-             tensor->name, ending);
-    return rq_checkpoint_find_logical(checkpoint, name);
-}
-
 /* These two are of the matrices as they were read, whether or not they have been turned since. */
 static size_t stored_rows(const rq_tensor *tensor) {
     return tensor->stored.transposed ? rq_tensor_cols(tensor) : rq_tensor_rows(tensor);
@@ -64,8 +51,8 @@ static bool is_transposed_pair(const rq_tensor *gate_up, const rq_tensor *down) 
 static bool is_in_transposed_pair(const rq_checkpoint *checkpoint, const rq_tensor *tensor) {
     for (size_t i = 0; tensor->shape.rank == 3 && i < RQ_COUNT(fused_pairs); i++) {
         const char *gate_up = fused_pairs[i][0], *down = fused_pairs[i][1];
-        if (is_transposed_pair(tensor, sibling(checkpoint, tensor, gate_up, down)) ||
-            is_transposed_pair(sibling(checkpoint, tensor, down, gate_up), tensor))
+        if (is_transposed_pair(tensor, rq_checkpoint_sibling(checkpoint, tensor, gate_up, down)) ||
+            is_transposed_pair(rq_checkpoint_sibling(checkpoint, tensor, down, gate_up), tensor))
             return true;
     }
     return false;
@@ -77,7 +64,7 @@ static bool may_be_conv1d(const rq_tensor *tensor) {
 
 /* Other families give these names to linear layers. The bias tells, unless the matrix is square. */
 static bool is_conv1d(const struct survey *survey, const rq_tensor *tensor) {
-    const rq_tensor *bias = sibling(survey->checkpoint, tensor, "weight", "bias");
+    const rq_tensor *bias = rq_checkpoint_sibling(survey->checkpoint, tensor, "weight", "bias");
     if (bias && stored_rows(tensor) != stored_cols(tensor))
         return rq_shape_count(&bias->shape) == stored_cols(tensor);
     /* GPTQ and AWQ turn what they quantize. */
@@ -98,7 +85,7 @@ static bool has_inputs_first(const struct survey *survey, const rq_tensor *tenso
 /* gpt-oss's MXFP4 blocks are [out, in], and a weight of a module of their own. Its floats are
  * neither. */
 static bool mark_turned_experts(rq_checkpoint *checkpoint, rq_tensor *tensor, rq_error *error) {
-    const rq_tensor *bias = sibling(checkpoint, tensor, "_proj.weight", "_proj_bias");
+    const rq_tensor *bias = rq_checkpoint_sibling(checkpoint, tensor, "_proj.weight", "_proj_bias");
     if (tensor->shape.rank != 3 || !bias || !rq_ends_with(bias->stored.name, "_bias"))
         return true;
     const char *name = bias->stored.name;

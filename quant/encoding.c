@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "quant/gguf/gguf.h"
 
@@ -28,21 +29,24 @@ static const char *variant_of(const rq_codec *codec) {
 
 static bool parse_as(const rq_codec *codec, const char *name, rq_encoding *encoding) {
     *encoding = (rq_encoding){codec, codec->default_option};
-    if (rq_starts_with(name, codec->name) &&
-        strcmp(name + strlen(codec->name), variant_of(codec)) == 0)
+    if (strncasecmp(name, codec->name, strlen(codec->name)) == 0 &&
+        strcasecmp(name + strlen(codec->name), variant_of(codec)) == 0)
         return true;
     const char *digits = strchr(name, ':');
     if (!digits)
         return false;
-    const unsigned long option = strtoul(digits + strspn(digits, ":g"), NULL, 10);
+    const unsigned long option = strtoul(digits + strspn(digits, ":gG"), NULL, 10);
     encoding->option = (unsigned)option;
-    return option_is_valid(codec, option) && strcmp(name, rq_encoding_label(*encoding).text) == 0;
+    return option_is_valid(codec, option) &&
+           strcasecmp(name, rq_encoding_label(*encoding).text) == 0;
 }
 
 static bool parse_gguf(const char *name, rq_encoding *encoding) {
-    for (unsigned id = 0; rq_starts_with(name, rq_gguf.name) && id < RQ_GGUF_TYPE_COUNT; id++) {
+    if (strncasecmp(name, rq_gguf.name, strlen(rq_gguf.name)) != 0)
+        return false;
+    for (unsigned id = 0; id < RQ_GGUF_TYPE_COUNT; id++) {
         *encoding = rq_gguf_type_of(id) ? rq_gguf_encoding(id) : rq_plain_encoding(RQ_F32);
-        if (strcmp(name, rq_encoding_label(*encoding).text) == 0)
+        if (strcasecmp(name, rq_encoding_label(*encoding).text) == 0)
             return true;
     }
     return false;
