@@ -5,6 +5,7 @@
 #include "formats/gguf/gguf.h"
 #include "formats/hf.h"
 #include "formats/hub_cache.h"
+#include "formats/normalize.h"
 #include "formats/unary_directory.h"
 
 static bool read_any_format(rq_checkpoint *checkpoint, const char *path, rq_error *error) {
@@ -34,7 +35,7 @@ rq_checkpoint *rq_checkpoint_open(const char *path, rq_error *error) {
     if (!checkpoint)
         return NULL;
     checkpoint->arena = arena;
-    if (read_any_format(checkpoint, path, error))
+    if (read_any_format(checkpoint, path, error) && rq_checkpoint_normalize(checkpoint, error))
         return checkpoint;
     rq_checkpoint_close(checkpoint);
     return NULL;
