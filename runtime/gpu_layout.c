@@ -31,6 +31,7 @@ static void size_attention(rq_gpu_buffers *to, const rq_architecture *a, size_t 
                            size_t rows) {
     const size_t width = (size_t)rq_gpu_head_width(a->head_dim);
     to->cache = a->attention_layers * 2 * a->kv_heads * context * halves(width);
+    to->bounds = a->attention_layers * 3 * sizeof(float);
     to->turns = context * a->rotary_dim * sizeof(float);
     to->partials = a->heads * RQ_GPU_SPLITS * (width + 4) * sizeof(float);
     to->arrivals = a->kv_heads * sizeof(unsigned);
@@ -70,6 +71,7 @@ rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
     const size_t largest =
         rq_round_up(rq_max(projected, dense), CHUNK) * rq_round_up(a->hidden, CHUNK);
     rq_gpu_buffers buffers = {
+        .seen = rq_gpu_seen_bytes(a->candidates),
         .exchange = RQ_GPU_EXCHANGE_BYTES,
         .dequantized = halves(rq_min(largest, RQ_GPU_MAX_DEQUANTIZED)),
         .stream = rows * floats(a->hidden),

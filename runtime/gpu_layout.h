@@ -25,10 +25,14 @@ static inline int rq_gpu_head_width(size_t head_dim) {
     return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : RQ_GPU_MAX_HEAD_DIM;
 }
 
+static inline size_t rq_gpu_seen_bytes(size_t candidates) {
+    return rq_ceil_div(candidates, 32) * sizeof(uint32_t);
+}
+
 /* The bytes of all but the weights. runtime/cuda/device.h says what each holds. */
 typedef struct rq_gpu_buffers {
     uint64_t cache, history, states;
-    uint64_t turns, partials, arrivals, exchange, dequantized;
+    uint64_t bounds, seen, turns, partials, arrivals, exchange, dequantized;
     uint64_t stream, queries, keys, values, inner, narrow, gate, up, turned, logits;
     uint64_t gates, rates, strengths, convolved, factors, recalled;
     uint64_t router_logits, shares, routes, loads, members, results, shared_results;

@@ -93,6 +93,7 @@ struct model_recipe {
     const char *ends;                 /* of the embedding and the head */
     bool repeats;                     /* layers share their weights, to save time and disk */
     const char *experts;              /* or NULL, where they take turns with the linear weights */
+    float head_gain = 1; /* of keys and values; queries and the output projection undo it */
 };
 
 const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,
@@ -109,6 +110,9 @@ std::vector<int32_t> random_tokens(size_t count, size_t vocabulary);
 /* A quantile over rows of Σ (actual − expected)² / Σ expected², or NaN if either side has one. */
 double row_error(const std::vector<float> &expected, const std::vector<float> &actual, size_t cols,
                  double quantile = 1);
+
+/* How many values differ in a bit, or are NaN. */
+double count_differences(const std::vector<float> &expected, const std::vector<float> &actual);
 
 /* The size of each batch in turn. */
 using schedule = std::vector<size_t>;
@@ -127,5 +131,6 @@ void check_products(session &run);
 void check_sampling(session &run);
 void check_models(session &run);
 void check_mixtures(session &run);
+void check_hosting(session &run);
 /* `peak` is the memory's bandwidth in bytes a second. */
 void benchmark(session &run, double peak);

@@ -9,7 +9,7 @@
 static const char usage[] =
     "usage: gpu-check [--report X.json] [--sanitizer PATH] [--quick] [--match REGEX] "
     "[PART]...\n\n"
-    "The parts are products, sampling, models, mixtures, sanitizer and benchmark.\n"
+    "The parts are products, sampling, models, mixtures, hosting, sanitizer and benchmark.\n"
     "The default is all. "
     "--quick takes small sizes. --sanitizer names compute-sanitizer.\n"
     "--match keeps the benchmarks whose title it finds, as in '8B int[48]'.\n"
@@ -110,6 +110,8 @@ static void run_parts(session &run, const std::vector<std::string> &parts, const
             check_models(run);
         else if (part == "mixtures")
             check_mixtures(run);
+        else if (part == "hosting")
+            check_hosting(run);
         else if (part == "sanitizer")
             sanitize(run, sanitizer, self);
         else if (part == "benchmark")
@@ -145,7 +147,7 @@ int main(int argc, char **argv) {
             return fputs(usage, stderr), RQ_BAD_USAGE;
     std::vector<std::string> parts(argv + optind, argv + argc);
     if (parts.empty())
-        parts = {"products", "sampling", "models", "mixtures", "benchmark", "sanitizer"};
+        parts = {"products", "sampling", "models", "mixtures", "hosting", "benchmark", "sanitizer"};
 
     setvbuf(stdout, nullptr, _IOLBF, 0);
     run.json = rq_json_begin();

@@ -1,6 +1,4 @@
 /* Mixtures of experts and hybrids: against the reference, and in each placement. */
-#include <cstring>
-
 #include "bench/gpu/check.h"
 
 extern "C" {
@@ -80,12 +78,10 @@ static void check_placements(session &run, model_shape shape, const model_recipe
             continue;
         }
         const rq_placement &placement = model->placement;
-        size_t wrong =
+        const bool misplaced =
             placement.host_layers != shape.layers - layers || !placement.embedding_on_host;
-        for (size_t i = 0; i < logits.size(); i++)
-            wrong += std::isnan(logits[i]) || memcmp(&logits[i], &first[i], sizeof(float)) != 0;
         run.record(std::string("host experts ") + shape.name + (layers ? ", some" : ", all"),
-                   double(wrong), 0);
+                   count_differences(first, logits) + misplaced, 0);
     }
 }
 

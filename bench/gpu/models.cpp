@@ -133,6 +133,10 @@ void check_models(session &run) {
     };
     const model_recipe assorted = {
         {"int4:g32", "int4:g128", "fp8", "unary", "int8:g32", "f16", "bf16", "f32"}, "int4", false};
+    for (const auto &[name, gain] :
+         {std::pair{"heads above f16", 1e7f}, {"heads below f16", 1e-7f}})
+        check_model(run, {name, "llama", 1, 40, 9, 2, 1, 8, 31},
+                    {{"bf16", "fp8"}, "bf16", false, nullptr, gain}, 9, 18);
     if (run.quick) {
         check_model(run, ragged[0], assorted, 35, 145);
         check_model(run, ragged[1], {{"int8", "int3", "int5", "int6"}, "fp8", false}, 35, 145);

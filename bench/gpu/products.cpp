@@ -28,6 +28,13 @@ double row_error(const std::vector<float> &expected, const std::vector<float> &a
     return errors[size_t(std::ceil(quantile * double(errors.size() - 1)))];
 }
 
+double count_differences(const std::vector<float> &expected, const std::vector<float> &actual) {
+    size_t count = 0;
+    for (size_t i = 0; i < expected.size(); i++)
+        count += std::isnan(actual[i]) || memcmp(&actual[i], &expected[i], sizeof(float)) != 0;
+    return double(count);
+}
+
 struct errors {
     double dequantize, matvec, matmul, hidden_nans;
 };
@@ -47,7 +54,7 @@ struct subject {
     }
 
     /* How many values differ in a bit, or in being NaN. It takes two calls, to try an offset. */
-    double count_differences() const {
+    double count_misread() const {
         std::vector<float> values(rows * cols, 12345);
         const size_t split = rows / 3;
         run.require(run.backend->dequantize(device, loaded, 0, split, values.data(), &run.error) &&
@@ -106,7 +113,7 @@ struct subject {
 };
 
 static void check_matrix(const subject &matrix, errors &worst) {
-    worst.dequantize += matrix.count_differences();
+    worst.dequantize += matrix.count_misread();
     if (matrix.rows == nan_rows) {
         for (const bool nan_input : {false, true})
             worst.hidden_nans +=

@@ -5,20 +5,27 @@
 
 struct sampling_memory {
     float logits[1 << 17];
+    uint32_t seen[(1 << 17) / 32];
     rq::batch_state batch;
     int32_t next;
 };
 
 static int count_wrong_tokens(session &run, rq::gpu &gpu, sampling_memory *memory,
                               const std::vector<float> &logits) {
-    static const rq_sampling settings[] = {{0, 0, 1},       {1, 0, 1},         {0.7f, 40, 1},
-                                           {1.3f, 0, 0.9f}, {2, 300, 0.55f},   {1, 1, 1},
-                                           {1, 0, 0},       {1e-30f, 0, 0.5f}, {0.5f, 1u << 31, 1}};
+    static const rq_sampling settings[] = {
+        {0, 0, 1},           {1, 0, 1},           {0.7f, 40, 1},   {1.3f, 0, 0.9f},
+        {2, 300, 0.55f},     {1, 1, 1},           {1, 0, 0},       {1e-30f, 0, 0.5f},
+        {0.5f, 1u << 31, 1}, {1.5f, 0, 1, 0.05f}, {0, 0, 1, 0, 3}, {1.1f, 50, 0.9f, 0.02f, 1.3f}};
     rq_random random = {logits.size()};
     gpu.copy(memory->logits, logits.data(), logits.size() * sizeof(float));
+    std::vector<uint32_t> seen(rq_ceil_div(logits.size(), 32));
+    for (uint32_t &word : seen)
+        word = uint32_t(rq_random_bits(&random));
+    gpu.copy(memory->seen, seen.data(), seen.size() * sizeof(uint32_t));
     int wrong = 0;
-    for (const rq_sampling &sampling : settings)
+    for (rq_sampling sampling : settings)
         for (int i = 0; i < (run.quick ? 1 : 8); i++) {
+            sampling.seen = memory->seen;
             const rq::batch_state batch = {0, sampling, float(rq_random_uniform(&random)), {}};
             int32_t next = -2;
             gpu.copy(&memory->batch, &batch, sizeof batch);
@@ -28,6 +35,7 @@ static int count_wrong_tokens(session &run, rq::gpu &gpu, sampling_memory *memor
             run.require(gpu.finish(&run.error));
 
             /* The two sides round their weights differently, which moves each boundary a little. */
+            sampling.seen = seen.data();
             bool matches = false;
             for (const float nudge : {0.0f, -1e-6f, 1e-6f}) {
                 std::vector<float> copy = logits;

@@ -62,11 +62,12 @@ struct builder {
     }
 
     /* A prime number of distinct rows keeps a stack's experts apart. */
-    void add_weights(const std::string &module, const rq_shape &size, const char *encoding) {
+    void add_weights(const std::string &module, const rq_shape &size, const char *encoding,
+                     float gain = 1) {
         rq_tensor &tensor = latest[rq_shape_label(&size).text + std::string(encoding)];
         if (!recipe.repeats || !tensor.shape.rank)
             tensor = generated.store_normal(size, encoding_named(run, encoding), 0,
-                                            1 / sqrtf(float(size.dims[size.rank - 1])),
+                                            gain / sqrtf(float(size.dims[size.rank - 1])),
                                             recipe.repeats ? 257 : SIZE_MAX);
         generated.add(prefix + module + ".weight", tensor);
     }
@@ -75,17 +76,18 @@ struct builder {
         return recipe.linear[turn++ % recipe.linear.size()];
     }
 
-    void add_linear(const std::string &module, size_t rows, size_t cols) {
-        add_weights(module, {2, {rows, cols}}, next_encoding());
+    void add_linear(const std::string &module, size_t rows, size_t cols, float gain = 1) {
+        add_weights(module, {2, {rows, cols}}, next_encoding(), gain);
         add_floats(module + ".bias", {1, {rows}}, 0); /* read only where the config says */
     }
 
     void add_attention() {
         const size_t queries = shape.heads * shape.head_dim, keys = shape.kv_heads * shape.head_dim;
-        add_linear("self_attn.q_proj", queries * (shape.interval ? 2 : 1), shape.hidden);
-        add_linear("self_attn.k_proj", keys, shape.hidden);
-        add_linear("self_attn.v_proj", keys, shape.hidden);
-        add_linear("self_attn.o_proj", shape.hidden, queries);
+        const float gain = recipe.head_gain;
+        add_linear("self_attn.q_proj", queries * (shape.interval ? 2 : 1), shape.hidden, 1 / gain);
+        add_linear("self_attn.k_proj", keys, shape.hidden, gain);
+        add_linear("self_attn.v_proj", keys, shape.hidden, gain);
+        add_linear("self_attn.o_proj", shape.hidden, queries, 1 / gain);
         add_norm("self_attn.q_norm", shape.head_dim);
         add_norm("self_attn.k_norm", shape.head_dim);
     }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <utility>
 
 namespace rq {
 
@@ -20,6 +21,8 @@ static bool allocate_buffers(rq_device &device, const rq_gpu_buffers &sizes, rq_
     };
     activations &work = device.work;
     take(device.cache, sizes.cache, "the cache, which a shorter context shrinks");
+    take(device.bounds, sizes.bounds);
+    take(device.seen, sizes.seen);
     take(device.history, sizes.history, "recurrent state");
     take(device.states, sizes.states, "recurrent state");
     take(device.turns, sizes.turns, "rope");
@@ -115,6 +118,7 @@ static void forget_graph(rq_device &device) {
 void unload(rq_device *device) {
     forget_graph(*device);
     device->weights.unload();
+    device->bounded_layers = 0;
 }
 
 void close_device(rq_device *device) {
@@ -132,10 +136,15 @@ static bool record_token(rq_device &device, rq_pass *pass, const void *model, rq
         return true;
     forget_graph(device);
     gpu &gpu = device.gpu;
-    if (!succeeded(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal),
+    device.batch = nullptr;
+    /* Bounds are found once, so they stay out of the graph. */
+    const char *const only = std::exchange(gpu.only, "bounds");
+    pass(&device, model);
+    gpu.only = only;
+    if (!gpu.finish(error) ||
+        !succeeded(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal),
                    "record a graph", error))
         return false;
-    device.batch = nullptr;
     pass(&device, model);
     cudaGraph_t graph = nullptr;
     gpu.note(cudaStreamEndCapture(gpu.stream, &graph), "record a graph");
@@ -157,6 +166,10 @@ static bool run_whole(rq_device &device, const rq_batch &batch, rq_pass *pass, c
     batch_state &state = device.pinned->batch;
     state.position = int(batch.position);
     state.sampling = batch.sampling;
+    if (batch.next && batch.sampling.seen)
+        gpu.copy(device.seen, batch.sampling.seen,
+                 rq_gpu_seen_bytes(device.architecture->candidates));
+    state.sampling.seen = batch.next && batch.sampling.seen ? device.seen : nullptr;
     state.draw = batch.draw;
     memcpy(state.tokens, batch.tokens, batch.count * sizeof(int32_t));
     gpu.copy(&device.exchange->batch, &state,

@@ -48,10 +48,13 @@ struct rq_device {
     size_t context;
     rq::activations work;
     rq::f16 *cache;          /* [layers, keys and values, kv_heads, context, width] */
+    rq::head_bounds *bounds; /* of each attention layer, found when a pass first reaches it */
+    size_t bounded_layers;
     float *history, *states; /* of each delta net in turn */
     float *turns;
     uint8_t *landing; /* for the three matrices of a token's experts, where they are on the host */
     size_t landing_bytes;
+    uint32_t *seen; /* rq_sampling's */
     rq::split_scratch splits;
     rq::exchange *pinned, *exchange;
 

@@ -1,7 +1,10 @@
 #include "runtime/cuda/gemm.h"
 
 #include <algorithm>
+#include <mutex>
+#include <new>
 #include <type_traits>
+#include <utility>
 
 namespace rq {
 
@@ -10,18 +13,41 @@ static bool succeeded(cublasStatus_t status, const char *action, rq_error *error
            rq_fail(error, "cuBLAS cannot %s: %s", action, cublasGetStatusString(status));
 }
 
+/* cublasDestroy waits for the whole GPU, which ruins a graph that any thread is recording. So a
+ * handle is never destroyed, but kept for the next device. */
+struct blas_handle {
+    cublasHandle_t handle;
+    blas_handle *next_idle;
+};
+
+static std::mutex idle_lock;
+static blas_handle *idle_handles;
+
+static blas_handle *borrow_handle(rq_error *error) {
+    const std::lock_guard guard(idle_lock);
+    if (idle_handles)
+        return std::exchange(idle_handles, idle_handles->next_idle);
+    auto *fresh = new (std::nothrow) blas_handle{};
+    if (fresh ? succeeded(cublasCreate(&fresh->handle), "start", error) : rq_fail_memory(error))
+        return fresh;
+    delete fresh;
+    return nullptr;
+}
+
 bool gemm::open(gpu &gpu, gpu_arena &memory, size_t scratch_bytes, rq_error *error) {
     scratch_values = scratch_bytes / sizeof(bf16);
     return memory.allocate(&scratch, scratch_values, "dequantized weights", error) &&
-           succeeded(cublasCreate(&handle), "start", error) &&
-           succeeded(cublasSetStream(handle, gpu.stream), "start", error) &&
-           succeeded(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
-                     "start", error);
+           (blas = borrow_handle(error)) &&
+           succeeded(cublasSetStream(blas->handle, gpu.stream), "start", error) &&
+           succeeded(
+               cublasSetMathMode(blas->handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
+               "start", error);
 }
 
 void gemm::close() {
-    if (handle)
-        cublasDestroy(handle);
+    const std::lock_guard guard(idle_lock);
+    if (blas)
+        blas->next_idle = std::exchange(idle_handles, blas);
 }
 
 /* Slices of about equal size, in whole tiles of cuBLAS where the scratch has room for one. */
@@ -46,9 +72,9 @@ void gemm::multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int cou
             dequantize(gpu, weights, first, rows, scratch);
         /* cuBLAS counts in columns, so to it each of our matrices is its transpose. */
         if (gpu.wants("gemm"))
-            succeeded(cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, rows, count, weights.cols,
-                                   &alpha, dense, CUDA_R_16BF, pitch, inputs, CUDA_R_16BF,
-                                   int(padded(weights.cols)), &beta, outputs + first,
+            succeeded(cublasGemmEx(blas->handle, CUBLAS_OP_T, CUBLAS_OP_N, rows, count,
+                                   weights.cols, &alpha, dense, CUDA_R_16BF, pitch, inputs,
+                                   CUDA_R_16BF, int(padded(weights.cols)), &beta, outputs + first,
                                    std::is_same_v<T, float> ? CUDA_R_32F : CUDA_R_16BF,
                                    int(padded(weights.rows)), CUBLAS_COMPUTE_32F,
                                    CUBLAS_GEMM_DEFAULT),
@@ -63,9 +89,9 @@ void gemm::add_products(gpu &gpu, float *sums, const float *left, int rows, cons
                         int cols, int count) {
     const float one = 1;
     if (gpu.wants("gemm"))
-        succeeded(cublasGemmEx(handle, CUBLAS_OP_N, CUBLAS_OP_T, cols, rows, count, &one, right,
-                               CUDA_R_32F, cols, left, CUDA_R_32F, rows, &one, sums, CUDA_R_32F,
-                               cols, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+        succeeded(cublasGemmEx(blas->handle, CUBLAS_OP_N, CUBLAS_OP_T, cols, rows, count, &one,
+                               right, CUDA_R_32F, cols, left, CUDA_R_32F, rows, &one, sums,
+                               CUDA_R_32F, cols, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
                   "multiply", &gpu.failure);
 }
 

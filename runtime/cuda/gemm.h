@@ -11,7 +11,7 @@ namespace rq {
 
 /* Starts zeroed. */
 struct gemm {
-    cublasHandle_t handle;
+    struct blas_handle *blas;
     bf16 *scratch;
     size_t scratch_values;
 

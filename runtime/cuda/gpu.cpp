@@ -12,13 +12,34 @@ bool succeeded(cudaError_t status, const char *action, rq_error *error) {
                                             cudaGetErrorString(status), cudaGetErrorName(status));
 }
 
+/* A failure here recurs in the next call, which reports it. */
+gpu_scope::gpu_scope() {
+    cudaThreadExchangeStreamCaptureMode(&their_mode);
+    if (cudaGetDevice(&their_gpu) == cudaSuccess && their_gpu)
+        cudaSetDevice(0);
+}
+
+gpu_scope::~gpu_scope() {
+    if (their_gpu)
+        cudaSetDevice(their_gpu);
+    cudaThreadExchangeStreamCaptureMode(&their_mode);
+}
+
+static bool read_switch(const char *name, bool *on, rq_error *error) {
+    const char *value = getenv(name);
+    *on = !value || !*value || strcmp(value, "on") == 0;
+    return *on || strcmp(value, "off") == 0 ||
+           rq_fail_usage(error, "%s is '%s', and must be on or off", name, value);
+}
+
 bool gpu::open(rq_error *error) {
     cudaDeviceProp card;
-    if (!succeeded(cudaGetDeviceProperties(&card, 0), "describe the GPU", error))
+    if (!read_switch("REQUANT_CUDA_CHAINING", &chains_launches, error) ||
+        !read_switch("REQUANT_CUDA_PREFETCHING", &prefetches, error) ||
+        !succeeded(cudaGetDeviceProperties(&card, 0), "describe the GPU", error))
         return false;
     processors = card.multiProcessorCount;
     memory = card.totalGlobalMem;
-    chains_launches = card.major >= 9;
     return succeeded(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "open the GPU",
                      error);
 }

@@ -16,13 +16,27 @@ extern const rq_library *library;
 /* Turns a status into "CUDA cannot <action>: <the reason>". */
 bool succeeded(cudaError_t status, const char *action, rq_error *error);
 
+/* While it lives, this thread's calls go to the first GPU, whichever one the host program chose,
+ * and they leave alone a graph that the program is recording on another thread. */
+class gpu_scope {
+  public:
+    gpu_scope();
+    gpu_scope(const gpu_scope &) = delete;
+    ~gpu_scope();
+
+  private:
+    int their_gpu = 0;
+    cudaStreamCaptureMode their_mode = cudaStreamCaptureModeRelaxed;
+};
+
 struct gpu {
     cudaStream_t stream;
     int processors;
     size_t memory;
-    bool chains_launches; /* programmatic dependent launch */
-    const char *only;     /* for profiling: unless NULL, kernels of any other name are skipped */
-    rq_error failure;     /* queueing work returns nothing, so `finish` reports this */
+    bool chains_launches; /* programmatic dependent launch, for the kernels that have it */
+    bool prefetches;
+    const char *only; /* for profiling: unless NULL, kernels of any other name are skipped */
+    rq_error failure; /* queueing work returns nothing, so `finish` reports this */
 
     bool open(rq_error *error);
     void close();

@@ -40,12 +40,23 @@ static attention_job describe(const rq_device &device, const rq_attention &atten
     job.turns = device.turns;
     job.key_cache = device.cache + attention.layer * 2 * cache_values;
     job.value_cache = job.key_cache + cache_values;
+    job.bounds = device.bounds + attention.layer;
+    job.prefetches = device.gpu.prefetches;
     return job;
 }
 
 void attend(rq_device *device, const rq_attention *attention) {
     const activations &work = device->work;
     const attention_job job = describe(*device, *attention);
+    if (attention->layer == device->bounded_layers) {
+        const auto product = [](rq_linear linear) {
+            return matvec_job::product{*linear.weight, linear.bias};
+        };
+        bound_heads(device->gpu, job, attention->norm,
+                    {product(attention->query), product(attention->key), product(attention->value)},
+                    device->architecture->rope_gain);
+        device->bounded_layers++;
+    }
     if (device->batch) {
         attend_batch(device->gpu, job, token_count(*device), work.turned, work.narrow);
         project_batch(*device, work.narrow, attention->output, work.stream, true);
@@ -78,6 +89,7 @@ static delta_job describe(const rq_device &device, const rq_delta &weights) {
     job.epsilon = device.architecture->norm_epsilon;
     job.history = device.history + weights.layer * d.taps * d.channels;
     job.state = device.states + weights.layer * d.value_heads * d.value_dim * padded(job.key_dim);
+    job.prefetches = device.gpu.prefetches;
     job.convolved = work.convolved;
     job.factors = work.factors;
     job.recalled = work.recalled;

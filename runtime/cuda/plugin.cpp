@@ -8,25 +8,35 @@ static const rq_matrix *load_matrix(rq_device *device, const rq_tensor *tensor, 
     return device->weights.load(*tensor, on_host, device->observer, error);
 }
 
+static const rq_stack *load_stack(rq_device *device, const rq_tensor *tensor, size_t resident,
+                                  rq_error *error) {
+    return device->weights.load(*tensor, resident == 0, device->observer, error);
+}
+
+static const float *load_vector(rq_device *device, const rq_tensor *tensor, rq_error *error) {
+    return device->weights.load_vector(*tensor, error);
+}
+
+/* For each way in from the library. The operations are called only inside `run`. */
+template <auto function, class... Arguments> static auto scoped(Arguments... arguments) {
+    const gpu_scope scope;
+    return function(arguments...);
+}
+
 static constexpr rq_backend make_backend() {
     rq_backend table = {};
     table.name = RQ_CUDA_NAME;
     table.max_batch = batch_state::max_tokens;
-    table.open = open_device;
-    table.close = close_device;
-    table.free_memory = free_memory;
-    table.follow = follow;
-    table.load_matrix = load_matrix<false>;
-    table.load_host_table = load_matrix<true>;
-    table.load_stack = [](rq_device *device, const rq_tensor *tensor, size_t resident,
-                          rq_error *error) {
-        return device->weights.load(*tensor, resident == 0, device->observer, error);
-    };
-    table.load_vector = [](rq_device *device, const rq_tensor *tensor, rq_error *error) {
-        return device->weights.load_vector(*tensor, error);
-    };
-    table.unload = unload;
-    table.run = run;
+    table.open = scoped<open_device>;
+    table.close = scoped<close_device>;
+    table.free_memory = scoped<free_memory>;
+    table.follow = scoped<follow>;
+    table.load_matrix = scoped<load_matrix<false>>;
+    table.load_host_table = scoped<load_matrix<true>>;
+    table.load_stack = scoped<load_stack>;
+    table.load_vector = scoped<load_vector>;
+    table.unload = scoped<unload>;
+    table.run = scoped<run>;
     table.embed = embed;
     table.project = project;
     table.attend = attend;
@@ -34,11 +44,11 @@ static constexpr rq_backend make_backend() {
     table.delta = delta;
     table.mixture = mixture;
     table.predict = predict;
-    table.dequantize = dequantize_for_host;
-    table.multiply = multiply_for_host;
-    table.begin_sums = begin_sums;
-    table.add_products = add_products;
-    table.read_sums = read_sums;
+    table.dequantize = scoped<dequantize_for_host>;
+    table.multiply = scoped<multiply_for_host>;
+    table.begin_sums = scoped<begin_sums>;
+    table.add_products = scoped<add_products>;
+    table.read_sums = scoped<read_sums>;
     return table;
 }
 

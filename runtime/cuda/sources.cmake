@@ -7,6 +7,7 @@ enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 # The C structs are filled in as C does it, with zeros for what is not named.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+add_compile_definitions($<$<COMPILE_LANGUAGE:CXX>:restrict=__restrict>) # for the C headers
 if(REQUANT_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()

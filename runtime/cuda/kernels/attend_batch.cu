@@ -87,13 +87,13 @@ template <int width> struct running_softmax {
     }
 
     /* Turns the scores of the lane's upper or lower row into weights. */
-    RQ_DEVICE void weigh(int half) {
+    RQ_DEVICE void weigh(int half, float scale) {
         const int left = 2 * half, right = left + 1;
-        float peak = peaks[half];
+        float peak = -INFINITY;
 #pragma unroll
         for (const auto &tile : scores)
             peak = fmaxf(peak, fmaxf(tile[left], tile[right]));
-        peak = max_lanes<4>(peak);
+        peak = fmaxf(peaks[half], max_lanes<4>(peak) * scale);
         const float kept = fast_exp2(peaks[half] - peak);
         peaks[half] = peak;
         totals[half] *= kept;
@@ -102,8 +102,8 @@ template <int width> struct running_softmax {
             tile[left] *= kept, tile[right] *= kept;
 #pragma unroll
         for (auto &tile : scores) {
-            tile[left] = fast_exp2(tile[left] - peak);
-            tile[right] = fast_exp2(tile[right] - peak);
+            tile[left] = fast_exp2(tile[left] * scale - peak);
+            tile[right] = fast_exp2(tile[right] * scale - peak);
             totals[half] += tile[left] + tile[right];
         }
     }
@@ -144,6 +144,7 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
     shared.queries.start_loading(turned + size_t(head) * count * width, block_token, count);
     shared.keys.start_loading(key_cache, 0, end);
     running_softmax<width> softmax;
+    const float scale = score_scale(job);
 
     /* Values load while keys are in use, and the other way round. */
     for (int first = 0; first < end; first += positions) {
@@ -162,8 +163,8 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
             continue;
         if (last_seen < positions - 1)
             softmax.mask(last_seen);
-        softmax.weigh(0);
-        softmax.weigh(1);
+        softmax.weigh(0, scale);
+        softmax.weigh(1, scale);
         softmax.add(shared);
     }
 

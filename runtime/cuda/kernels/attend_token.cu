@@ -56,12 +56,13 @@ RQ_DEVICE void follow_strands(const attention_job &job, split part, const float 
     const int strand = lane_index() / lanes, col = lane_index() % lanes * octet;
     floats sum = {};
     float peak = no_peak, total = 0;
+    const float scale = score_scale(job);
 #pragma unroll 1
     for (; first < part.end; first += depth * stride) {
         const auto load = [&](f16 *cache, int d) {
             const int position = min(first + d * stride + strand, part.end - 1);
             const f16 *at = cached<width>(job, cache, part.kv_head, position) + col;
-            if (position + lookahead < part.end)
+            if (job.prefetches && position + lookahead < part.end)
                 prefetch_sector(at + lookahead * width);
             return *reinterpret_cast<const uint4 *>(at);
         };
@@ -79,7 +80,7 @@ RQ_DEVICE void follow_strands(const attention_job &job, split part, const float 
 #pragma unroll
             for (int i = 0; i < octet; i++)
                 score += q.at[i] * key.at[i];
-            score = sum_lanes<lanes>(score);
+            score = sum_lanes<lanes>(score) * scale;
             scores[d] = first + d * stride + strand < part.end ? score : -INFINITY;
             new_peak = fmaxf(new_peak, scores[d]);
         }
@@ -167,11 +168,12 @@ RQ_CHAINED_KERNEL void attend_token_kernel(const __grid_constant__ attention_job
         return split{item % job.kv_heads, index, count, index * span,
                      min((index + 1) * span, length)};
     };
-    if (const split part = split_of(int(blockIdx.x)); threadIdx.x < 2 && part.index < count)
+    if (const split part = split_of(int(blockIdx.x));
+        job.prefetches && threadIdx.x < 2 && part.index < count)
         prefetch(cached<width>(job, threadIdx.x ? job.value_cache : job.key_cache, part.kv_head,
                                part.begin),
                  min(part.end - part.begin, lookahead) * width * int(sizeof(f16)));
-    if (const int i = int(threadIdx.x) * octet; i < job.head_dim) {
+    if (const int i = int(threadIdx.x) * octet; job.prefetches && i < job.head_dim) {
         if (i < job.rotary_dim)
             prefetch_sector(turns_at(job, position) + i);
         if (job.query_norm)

@@ -22,7 +22,13 @@ constexpr int chained_threads = 512, chained_warps = chained_threads / warp_size
 #define RQ_CHAINED_KERNEL __global__ __launch_bounds__(chained_threads, 2)
 
 inline launch_shape chained_shape(const gpu &gpu, size_t shared_bytes) {
-    return {dim3(gpu.processors), chained_threads, shared_bytes, gpu.chains_launches};
+    return {dim3(gpu.processors), chained_threads, shared_bytes, true};
+}
+
+/* Code for an earlier chip has no wait in it, even when the driver compiles it for a later one. */
+template <class Kernel> bool can_await(Kernel *kernel) {
+    cudaFuncAttributes compiled;
+    return cudaFuncGetAttributes(&compiled, kernel) == cudaSuccess && compiled.ptxVersion >= 90;
 }
 
 template <class... Parameters, class... Arguments>
@@ -30,6 +36,7 @@ void launch(gpu &gpu, const char *name, void (*kernel)(Parameters...), launch_sh
             const Arguments &...arguments) {
     if (!gpu.wants(name))
         return;
+    shape.chained = shape.chained && gpu.chains_launches && can_await(kernel);
     constexpr size_t default_shared_limit = 48 << 10;
     cudaError_t status = cudaSuccess;
     if (shape.shared_bytes > default_shared_limit)
@@ -59,9 +66,9 @@ inline launch_shape flat_shape(size_t count, size_t shared_bytes = 0) {
 }
 
 /* The same for a kernel that serves one token in a chain, and batches outside one. */
-inline launch_shape step_shape(const gpu &gpu, int tokens, size_t count, size_t shared_bytes = 0) {
+inline launch_shape step_shape(int tokens, size_t count, size_t shared_bytes = 0) {
     launch_shape shape = flat_shape(count, shared_bytes);
-    shape.chained = gpu.chains_launches && tokens == 1;
+    shape.chained = tokens == 1;
     return shape;
 }
 
@@ -113,6 +120,10 @@ RQ_DEVICE float sigmoid(float x) {
 RQ_DEVICE uint32_t ordered_bits(float x) {
     const uint32_t bits = __float_as_uint(x + 0.0f);
     return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+RQ_DEVICE float from_ordered_bits(uint32_t bits) {
+    return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
 }
 
 template <class T> RQ_DEVICE void put(T *to, float value) {

@@ -108,7 +108,7 @@ __global__ void recur_kernel(const __grid_constant__ delta_job job, int count) {
               element = column % job.value_dim;
     const bool writes = flat_index() / lanes < columns && col < job.key_dim;
     float *stored = job.state + column * padded(job.key_dim);
-    if (writes)
+    if (writes && job.prefetches)
         prefetch_sector(stored + col);
     await_predecessor();
 
@@ -159,9 +159,7 @@ __global__ void gate_heads_kernel(const __grid_constant__ delta_job job, int cou
 }
 
 template <class T> void delta_net(gpu &gpu, const delta_job &job, int count, T *out) {
-    const auto shape = [&](size_t items, int lanes) {
-        return step_shape(gpu, count, items * lanes);
-    };
+    const auto shape = [&](size_t items, int lanes) { return step_shape(count, items * lanes); };
     launch(gpu, "convolve", convolve_kernel,
            shape(size_t(ceil_div(count, run_tokens)) * head_count(job), warp_size), job, count);
     with_width(job.key_dim, [&](auto width) {

@@ -23,6 +23,20 @@ RQ_DEVICE f16 *cached(const attention_job &job, f16 *cache, int kv_head, int pos
     return cache + (size_t(kv_head) * job.context + position) * width;
 }
 
+/* The power of two that takes a bound to between 2^14 and 2^15. Its limits keep the product of two
+ * such gains, and its inverse, within a float. */
+RQ_DEVICE float gain_for(const float *bound) {
+    constexpr int bias = 127, limit = 60;
+    const int exponent = int(__float_as_uint(load_constant(bound)) >> 23) - bias;
+    return __uint_as_float(uint32_t(min(max(14 - exponent, -limit), limit) + bias) << 23);
+}
+
+/* Takes the product of a query and a key, as they are held, to a score for exp2. */
+RQ_DEVICE float score_scale(const attention_job &job) {
+    return __fdividef(float(M_LOG2E) * rsqrtf(float(job.head_dim)),
+                      gain_for(&job.bounds->query) * gain_for(&job.bounds->key));
+}
+
 /* A head's elements in pairs: first those that rope turns together, and then the rest. */
 struct element_pair {
     int first, second;
@@ -76,18 +90,18 @@ RQ_DEVICE const float *query_of(const attention_job &job, int token, int head) {
            size_t(head) * job.query_stride;
 }
 
-/* What element i of a head's result is multiplied by. */
+/* What element i of a head's result is multiplied by: its gate, over the values' gain. */
 RQ_DEVICE float gate_of(const attention_job &job, int token, int head, int i) {
-    return job.query_stride == job.head_dim
-               ? 1
-               : sigmoid(load_fresh(query_of(job, token, head) + job.head_dim + i));
+    const float gate = job.query_stride == job.head_dim
+                           ? 1
+                           : sigmoid(load_fresh(query_of(job, token, head) + job.head_dim + i));
+    return __fdividef(gate, gain_for(&job.bounds->value));
 }
 
-/* The query takes on the scale of the scores, and a factor that lets softmax use exp2. */
 template <int width, class T>
 RQ_DEVICE void prepare_query(const attention_job &job, int token, int position, int head, T *out) {
     turn_head<width>(job, query_of(job, token, head), job.query_norm, turns_at(job, position),
-                     float(M_LOG2E) * rsqrtf(float(job.head_dim)), out);
+                     gain_for(&job.bounds->query), out);
 }
 
 template <int width>
@@ -97,7 +111,8 @@ RQ_DEVICE void cache_head(const attention_job &job, int token, int position, int
         token * padded(job.kv_heads * job.head_dim) + size_t(kv_head) * job.head_dim;
     turn_head<width>(
         job, (is_key ? job.keys : job.values) + start, is_key ? job.key_norm : nullptr,
-        is_key ? turns_at(job, position) : nullptr, 1,
+        is_key ? turns_at(job, position) : nullptr,
+        gain_for(is_key ? &job.bounds->key : &job.bounds->value),
         cached<width>(job, is_key ? job.key_cache : job.value_cache, kv_head, position));
 }
 

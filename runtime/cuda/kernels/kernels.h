@@ -109,6 +109,12 @@ void normalize(gpu &gpu, const float *rows, const float *norm, float epsilon, in
 template <class T> void add_bias(gpu &gpu, T *rows, const float *bias, int count, int cols);
 void apply_gate(gpu &gpu, bf16 *gate, const bf16 *up, int count, int cols);
 
+/* What no element of a layer's heads can pass, whatever the text. Heads are held in f16 times the
+ * power of two that takes their bound to the top of its range, so none overflows. */
+struct head_bounds {
+    float query, key, value;
+};
+
 /* One layer's attention. Both kinds apply head norms and rope, and add to the cache. */
 struct attention_job {
     int heads, kv_heads, head_dim, rotary_dim, context;
@@ -119,7 +125,13 @@ struct attention_job {
     float epsilon;
     const float *turns;           /* rq_rope_turns of every position */
     f16 *key_cache, *value_cache; /* [kv_heads, context, width] */
+    head_bounds *bounds;
+    bool prefetches;
 };
+
+/* Fills in the job's bounds. `rope_gain` is what rope multiplies by, besides turning. */
+void bound_heads(gpu &gpu, const attention_job &job, const float *norm,
+                 const matvec_job::product (&projections)[3], float rope_gain);
 
 /* Where the blocks that share a head's positions meet. */
 struct split_scratch {
@@ -140,6 +152,7 @@ struct delta_job {
     float epsilon;
     float *history; /* [position mod taps, channel]: the convolution's latest inputs */
     float *state;   /* [value head, value element, padded key element] */
+    bool prefetches;
 
     /* Scratch. Heads are numbered through the queries, the keys and the values. */
     float *convolved; /* [token, head, padded element] */

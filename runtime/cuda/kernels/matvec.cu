@@ -11,6 +11,7 @@ struct matvec_slice {
     int rows; /* of the stack */
     int first_chunk, cols;
     int expert; /* of the block, which finds it out itself */
+    bool prefetches;
 };
 
 /* A warp prefetches a segment of both its rows into L2 while it works on the one before, and its
@@ -55,7 +56,7 @@ RQ_DEVICE stacked_row locate_in_pair(const matvec_job &job, int rows, int pair, 
 /* A row's scales come along with its first segment. */
 template <class Chunk>
 RQ_DEVICE void prefetch_segment(const matvec_job &job, matvec_slice slice, int pair, int first) {
-    if (lane_index() >= 2 || pair >= ceil_div(slice.rows, 2))
+    if (!slice.prefetches || lane_index() >= 2 || pair >= ceil_div(slice.rows, 2))
         return;
     const stacked_row at = locate_in_pair(job, slice.rows, pair, lane_index());
     const matrix &weights = at.product->weights;
@@ -170,7 +171,7 @@ RQ_CHAINED_KERNEL void matvec_kernel(const __grid_constant__ matvec_job job, mat
         slice.expert = int(load_fresh(&job.experts.routes[blockIdx.y].expert));
     }
     prefetch_segment<Chunk>(job, slice, first_pair, 0);
-    if (job.norm && blockIdx.x == 0 && threadIdx.x == 0)
+    if (slice.prefetches && job.norm && blockIdx.x == 0 && threadIdx.x == 0)
         prefetch(job.norm, int(padded(slice.cols) * sizeof(float)));
     await_predecessor();
 
@@ -209,7 +210,8 @@ void matvec(gpu &gpu, const char *name, const matvec_job &whole) {
             using Chunk = decltype(chunk);
             static_assert(sizeof(inputs_of<Chunk>) % 32 == 16);
             const matvec_slice slice = {rows, col / Chunk::size,
-                                        int(rq_min(first.cols - col, max_staged_cols)), 0};
+                                        int(rq_min(first.cols - col, max_staged_cols)), 0,
+                                        gpu.prefetches};
             const size_t chunks = rq_round_up(slice.cols, warp_cols) / Chunk::size;
             const size_t shared = chained_warps * sizeof(float) + chunks * sizeof(inputs_of<Chunk>);
             launch(gpu, name, matvec_kernel<Chunk>, shape_for(gpu, job.experts, shared), job,

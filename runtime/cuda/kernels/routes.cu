@@ -58,7 +58,7 @@ __global__ void route_kernel(routing routing, const float *logits, int count) {
 void route(gpu &gpu, const routing &routing, const float *logits, int count) {
     if (routing.loads && gpu.wants("route"))
         gpu.clear(routing.loads, routing.experts * sizeof(int));
-    launch_shape shape = step_shape(gpu, count, size_t(count) * warp_size,
+    launch_shape shape = step_shape(count, size_t(count) * warp_size,
                                     size_t(flat_warps) * routing.experts * sizeof(float));
     shape.chained &= !routing.loads;
     launch(gpu, "route", route_kernel, shape, routing, logits, count);
@@ -121,7 +121,7 @@ template <class T>
 void add_experts(gpu &gpu, const routing &routing, const T *results, const T *shared,
                  const float *shares, int count, int cols, float *stream) {
     launch(gpu, "add_experts", add_experts_kernel<T>,
-           step_shape(gpu, count, size_t(count) * ceil_div(cols, octet)), routing, results, shared,
+           step_shape(count, size_t(count) * ceil_div(cols, octet)), routing, results, shared,
            shares, count, cols, stream);
 }
 

@@ -17,17 +17,33 @@ struct sample_memory {
     amount target;
 };
 
-/* The softmax weight of each token, before division by the total. */
-struct weigher {
+/* The logits, after the repetition penalty. */
+struct scores {
     const float *logits;
     int vocabulary;
+    const uint32_t *seen;
+    float penalty;
+
+    RQ_DEVICE floats octet_at(int id) const {
+        floats x = read_octet(logits + id);
+        if (const uint32_t bits = seen ? seen[id / 32] >> id % 32 & 0xFF : 0)
+#pragma unroll
+            for (int i = 0; i < octet; i++)
+                if (bits >> i & 1)
+                    x.at[i] = x.at[i] < 0 ? x.at[i] * penalty : x.at[i] / penalty;
+        return x;
+    }
+};
+
+/* The softmax weight of each token, before division by the total. */
+struct weigher : scores {
     float peak, gain, least;
 
     /* Calls `visit(id, weight)` for the tokens that are still in, in every `stride`th octet. */
     template <class Visitor>
     RQ_DEVICE void each(int begin, int end, int stride, Visitor visit) const {
         for (int id = begin; id < min(end, vocabulary); id += stride * octet) {
-            const floats x = read_octet(logits + id);
+            const floats x = octet_at(id);
 #pragma unroll
             for (int i = 0; i < octet; i++) {
                 const float weight = fast_exp2((x.at[i] - peak) * gain);
@@ -68,15 +84,20 @@ RQ_DEVICE running_sum sum_threads(amount mine) {
     return {before, total};
 }
 
-/* The first of the largest logits, or -1. */
-RQ_DEVICE int first_largest(const float *logits, int vocabulary) {
+struct winner {
+    int id; /* -1 where a score is NaN, or the largest is not finite */
+    float score;
+};
+
+RQ_DEVICE winner first_largest(const scores &all) {
     auto &shared = *shared_memory<sample_memory>();
+    const int vocabulary = all.vocabulary;
     float peak = -INFINITY;
     int best = -1;
     bool any_nan = false;
 #pragma unroll 2
     for (int id = int(threadIdx.x) * octet; id < vocabulary; id += sample_threads * octet) {
-        const floats x = read_octet(logits + id);
+        const floats x = all.octet_at(id);
 #pragma unroll
         for (int i = 0; i < octet; i++)
             if (id + i < vocabulary) {
@@ -94,7 +115,7 @@ RQ_DEVICE int first_largest(const float *logits, int vocabulary) {
     __syncthreads();
     const amount block_key = max_lanes(shared.warp_results[lane_index()]);
     __syncthreads();
-    return int(~uint32_t(block_key));
+    return {int(~uint32_t(block_key)), from_ordered_bits(uint32_t(block_key >> 32))};
 }
 
 /* The largest weight such that those no smaller number `count`, or where that is zero, hold `share`
@@ -158,18 +179,21 @@ __global__ __launch_bounds__(sample_threads,
                              1) void sample_kernel(const float *logits, int vocabulary,
                                                    const batch_state *batch, int32_t *next) {
     const rq_sampling sampling = batch->sampling;
-    const int best = first_largest(logits, vocabulary);
-    if (best < 0 || sampling.temperature <= 0) {
+    const float penalty = sampling.repetition_penalty;
+    const scores all = {logits, vocabulary, penalty > 0 ? sampling.seen : nullptr, penalty};
+    const winner best = first_largest(all);
+    if (best.id < 0 || sampling.temperature <= 0) {
         if (threadIdx.x == 0)
-            *next = best;
+            *next = best.id;
         return;
     }
     const float gain = fminf(fmaxf(float(M_LOG2E) / sampling.temperature, FLT_MIN), FLT_MAX);
-    weigher weights = {logits, vocabulary, logits[best], gain, 0};
+    weigher weights = {all, best.score, gain, 0};
     if (sampling.top_k)
         weights.least = threshold(weights, sampling.top_k, 0);
     if (sampling.top_p < 1)
         weights.least = threshold(weights, 0, sampling.top_p);
+    weights.least = fmaxf(weights.least, sampling.min_p);
     pick(weights, batch->draw, next);
 }
 

@@ -25,11 +25,6 @@ inline cublasStatus_t cublasCreate(cublasHandle_t *handle) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
-inline cublasStatus_t cublasDestroy(cublasHandle_t handle) {
-    delete handle;
-    return CUBLAS_STATUS_SUCCESS;
-}
-
 inline cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
     *handle = stream;
     return CUBLAS_STATUS_SUCCESS;

@@ -31,8 +31,12 @@ std::recursive_mutex lock;
 ranges allocations, pinned;
 size_t allocated;
 std::map<any_kernel, int> raised_shared_limits;
-cudaStream_t capturing;
-emulated_graph *captured;
+int global_captures;
+
+thread_local int current_gpu;
+thread_local cudaStreamCaptureMode thread_mode, capture_mode;
+thread_local cudaStream_t capturing;
+thread_local emulated_graph *captured;
 
 /* Out of reach except while a stream's work runs, so that the host faults if it looks. */
 char *const memory = static_cast<char *>(
@@ -54,6 +58,10 @@ struct immediate_call {
     immediate_call() {
         if (capturing)
             fault("a call that cannot be recorded is made during a capture");
+        if (global_captures && thread_mode == cudaStreamCaptureModeGlobal)
+            fault("a call spoils another thread's capture");
+        if (current_gpu)
+            fault("a call goes to the GPU that the host program chose for itself");
     }
 };
 
@@ -114,6 +122,10 @@ void enqueue(cudaStream_t stream, std::function<void()> work) {
     (stream == capturing ? captured : stream)->work.push_back(std::move(work));
 }
 
+int ptx_version() {
+    return int(setting("EMULATED_PTX", setting("EMULATED_CAPABILITY", 90)));
+}
+
 cudaError_t set_attribute(any_kernel kernel, cudaFuncAttribute attribute, int value) {
     const bool is_limit = attribute == cudaFuncAttributeMaxDynamicSharedMemorySize;
     if (value > (is_limit ? shared_limit : 100))
@@ -133,6 +145,8 @@ cudaError_t launch(const cudaLaunchConfig_t &config, any_kernel kernel,
     if (config.dynamicSmemBytes >
         size_t(raised_shared_limits.try_emplace(kernel, default_shared_limit).first->second))
         return cudaErrorInvalidValue;
+    if (config.numAttrs && ptx_version() < 90)
+        fault("a kernel is chained, though it was compiled without the wait");
     const grid launched = {blocks, threads, config.dynamicSmemBytes, config.numAttrs > 0, body};
     enqueue(config.stream, [launched] { run_grid(launched); });
     return cudaSuccess;
@@ -163,8 +177,18 @@ cudaError_t cudaDriverGetVersion(int *version) {
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
-    *count = setting("EMULATED_DRIVER", CUDART_VERSION) >= CUDART_VERSION;
+    *count = setting("EMULATED_DRIVER", CUDART_VERSION) >= CUDART_VERSION ? 2 : 0;
     return *count ? cudaSuccess : cudaErrorInsufficientDriver;
+}
+
+cudaError_t cudaGetDevice(int *device) {
+    *device = current_gpu;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+    current_gpu = device;
+    return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
@@ -293,8 +317,15 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode) {
+    std::swap(*mode, thread_mode);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
     const immediate_call call;
+    capture_mode = mode;
+    global_captures += mode == cudaStreamCaptureModeGlobal;
     capturing = stream;
     captured = new emulated_graph;
     return cudaSuccess;
@@ -303,6 +334,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     if (stream != capturing)
         return cudaErrorInvalidValue;
+    const std::lock_guard guard(lock);
+    global_captures -= capture_mode == cudaStreamCaptureModeGlobal;
     capturing = nullptr;
     *graph = captured;
     return cudaSuccess;

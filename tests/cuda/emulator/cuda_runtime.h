@@ -2,8 +2,10 @@
  *
  * These variables of the environment describe the GPU, each as a whole number: EMULATED_DRIVER
  * (zero for none), EMULATED_CAPABILITY, EMULATED_PROCESSORS, EMULATED_MEMORY and
- * EMULATED_MAX_THREADS. With EMULATED_PEAK=1, the most memory that was in use is printed at exit.
- */
+ * EMULATED_MAX_THREADS. EMULATED_PTX is the chip that the kernels were compiled for, if that is an
+ * earlier one. With EMULATED_PEAK=1, the most memory that was in use is printed at exit.
+ *
+ * There is a second GPU, for a host program to choose. Using it is a fault. */
 #pragma once
 
 #include "kernel.h"
@@ -18,7 +20,11 @@ enum cudaError_t {
     cudaErrorInsufficientDriver,
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDefault };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeThreadLocal };
+enum cudaStreamCaptureMode {
+    cudaStreamCaptureModeGlobal,
+    cudaStreamCaptureModeThreadLocal,
+    cudaStreamCaptureModeRelaxed
+};
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
 enum cudaDeviceAttr { cudaDevAttrMemoryClockRate, cudaDevAttrGlobalMemoryBusWidth };
 enum cudaFuncAttribute {
@@ -36,6 +42,10 @@ struct cudaDeviceProp {
     char name[256];
     size_t totalGlobalMem;
     int major, minor, multiProcessorCount, l2CacheSize;
+};
+
+struct cudaFuncAttributes {
+    int ptxVersion;
 };
 
 struct cudaLaunchAttribute {
@@ -58,6 +68,8 @@ const char *cudaGetErrorString(cudaError_t status);
 cudaError_t cudaGetLastError();
 cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
+cudaError_t cudaGetDevice(int *device);
+cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int device);
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device);
 
@@ -76,6 +88,7 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode);
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph);
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *ready, cudaGraph_t graph,
@@ -95,10 +108,17 @@ using any_kernel = void (*)();
 
 /* Work waits in its stream until somebody waits for it, which is as late as a GPU may do it. */
 void enqueue(cudaStream_t stream, std::function<void()> work);
+int ptx_version();
 cudaError_t set_attribute(any_kernel kernel, cudaFuncAttribute attribute, int value);
 cudaError_t launch(const cudaLaunchConfig_t &config, any_kernel kernel, std::function<void()> body);
 
 } // namespace emulator
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, Kernel *) {
+    attributes->ptxVersion = emulator::ptx_version();
+    return cudaSuccess;
+}
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute attribute, int value) {

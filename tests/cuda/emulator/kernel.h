@@ -93,6 +93,12 @@ template <class T> T atomicAdd(T *target, T value) {
     return old;
 }
 
+inline unsigned atomicMax(unsigned *target, unsigned value) {
+    const unsigned old = *target;
+    *target = std::max(old, value);
+    return old;
+}
+
 inline unsigned atomicInc(unsigned *target, unsigned limit) {
     const unsigned old = *target;
     *target = old >= limit ? 0 : old + 1;
