@@ -1,6 +1,7 @@
 #include "formats/config.h"
 
 #include <math.h>
+#include <string.h>
 
 const cJSON *rq_config_get(const cJSON *config, const char *key) {
     const cJSON *nested = rq_json_get(rq_json_get(config, "text_config"), key);
@@ -8,11 +9,14 @@ const cJSON *rq_config_get(const cJSON *config, const char *key) {
 }
 
 const char *rq_config_architecture(const cJSON *config) {
-    return cJSON_GetStringValue(rq_config_get(config, "model_type"));
+    const char *type = cJSON_GetStringValue(rq_config_get(config, "model_type"));
+    /* Drama 3 has a name of its own for this backbone. */
+    return type && strcmp(type, "fish_omni_text") == 0 ? "qwen3_5_moe_text" : type;
 }
 
 bool rq_config_ties_embeddings(const cJSON *config) {
-    return cJSON_IsTrue(rq_config_get(config, "tie_word_embeddings"));
+    return cJSON_IsTrue(rq_json_get(config, "tie_word_embeddings")) ||
+           cJSON_IsTrue(rq_config_get(config, "tie_word_embeddings"));
 }
 
 bool rq_config_size(const cJSON *config, const char *key, size_t fallback, size_t limit,

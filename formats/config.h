@@ -9,6 +9,7 @@ const cJSON *rq_config_get(const cJSON *config, const char *key);
 /* The language model's `model_type`, or NULL. */
 const char *rq_config_architecture(const cJSON *config);
 
+/* A multimodal config may say so at either level. */
 bool rq_config_ties_embeddings(const cJSON *config);
 
 /* A whole number from 1 to `limit`. A `fallback` of zero makes the key required. */

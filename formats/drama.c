@@ -19,6 +19,7 @@ struct reading {
     rq_checkpoint *checkpoint;
     rq_drama_layout *layout;
     rq_encoding encodings[2]; /* int8 and int4, with the directory's groups */
+    bool dense_only;          /* the routed experts were left in the original checkpoint */
     rq_error *error;
 
     const char *stem, *prefix; /* of the file at hand */
@@ -120,6 +121,7 @@ static bool read_description(struct reading *work, const cJSON *json, size_t *la
         return rq_fail(error, "it has no config");
     if (!(checkpoint->config = cJSON_Duplicate(rq_json_get(json, "config"), true)))
         return rq_fail_memory(error);
+    work->dense_only = cJSON_IsTrue(rq_json_get(json, "dense_only"));
     return read_group(json, "q8_group", "int8", 128, &work->encodings[0], error) &&
            read_group(json, "q4_group", "int4", 64, &work->encodings[1], error) &&
            rq_config_size(checkpoint->config, "num_hidden_layers", 0, MAX_LAYERS, layers, error) &&
@@ -134,7 +136,14 @@ static bool read_files(struct reading *work, size_t layers) {
         snprintf(prefix, sizeof prefix, RQ_LAYER_PREFIX "%zu.", i);
         ok = read_file(work, stem, prefix, false);
     }
-    return ok && rq_checkpoint_sort(work->checkpoint, work->error);
+    if (!ok || !rq_checkpoint_sort(work->checkpoint, work->error))
+        return false;
+    return work->dense_only ||
+           rq_checkpoint_find_logical(work->checkpoint,
+                                      RQ_LAYER_PREFIX "0" RQ_EXPERTS "down_proj.weight") ||
+           rq_fail(work->error,
+                   "%s: layer 0 has no moe.down, and " DESCRIPTION " is not dense_only",
+                   work->checkpoint->directory);
 }
 
 /* The config is in the description. Other side files lie in the directory. */

@@ -109,20 +109,32 @@ static bool limit_to_window(rq_architecture *a, windowing kind, const cJSON *con
     return true;
 }
 
-bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *error) {
-    *a = (rq_architecture){0};
-    const struct family *family = find_family(config, error);
-    double epsilon = 1e-6;
-    if (!family || !read_sizes(a, family, config, error) ||
-        !rq_config_positive(config, "rms_norm_eps", &epsilon, error) ||
-        !read_layers(a, family, config, error) || !rq_rope_read(a, config, family->hybrid, error) ||
-        !limit_to_window(a, family->window, config, error))
-        return false;
-    const char *activation = cJSON_GetStringValue(rq_config_get(config, "hidden_act"));
-    if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return rq_fail(error, "the activation '%s' does not run (silu does)", activation);
+/* A switch that we run in one position only. */
+struct fixed {
+    const char *key;
+    bool value;
+};
 
-    a->norm_epsilon = (float)fmin(epsilon, 1e30);
+static bool check_fixed(const cJSON *config, const struct fixed *settings, size_t count,
+                        rq_error *error) {
+    for (const struct fixed *setting = settings; setting < settings + count; setting++) {
+        const cJSON *places[] = {rq_json_get(config, setting->key),
+                                 rq_config_get(config, setting->key)};
+        for (size_t i = 0; i < RQ_COUNT(places); i++)
+            if (cJSON_IsBool(places[i]) && cJSON_IsTrue(places[i]) != setting->value)
+                return rq_fail(error, "a model whose %s is %s converts, but does not run",
+                               setting->key, setting->value ? "false" : "true");
+    }
+    return true;
+}
+
+static bool read_blocks(rq_architecture *a, const struct family *family, const cJSON *config,
+                        rq_error *error) {
+    static const struct fixed hybrid[] = {
+        {"attn_output_gate", true}, {"use_qk_norm", true}, {"shared_expert_gate", true}};
+    const cJSON *by_layer = rq_config_get(config, "per_layer_config");
+    if (by_layer && by_layer->child)
+        return rq_fail(error, "a model with a per_layer_config converts, but does not run");
     a->head_norms = family->head_norms;
     a->gated_attention = a->centred_norms = family->hybrid;
     a->output_bias = !family->qkv_bias && !family->no_bias &&
@@ -130,7 +142,39 @@ bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *err
     a->qkv_bias = family->qkv_bias || a->output_bias;
     a->feed_forward_bias =
         family->reads_mlp_bias && cJSON_IsTrue(rq_config_get(config, "mlp_bias"));
-    return true;
+    return !family->hybrid || check_fixed(config, hybrid, RQ_COUNT(hybrid), error);
+}
+
+bool rq_architecture_read_sizes(rq_architecture *a, const cJSON *config, rq_error *error) {
+    *a = (rq_architecture){0};
+    const struct family *family = find_family(config, error);
+    return family && read_sizes(a, family, config, error) &&
+           read_layers(a, family, config, error) && read_blocks(a, family, config, error);
+}
+
+static bool refuse_other_arithmetic(const cJSON *config, rq_error *error) {
+    static const struct fixed common[] = {
+        {"is_causal", true},
+        {"rope_traditional", false}, /* mlx-lm's, and the rest Drama's */
+        {"rotary_interleaved", false},
+        {"layernorm_zero_centered_gamma", true},
+    };
+    const char *activation = cJSON_GetStringValue(rq_config_get(config, "hidden_act"));
+    if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
+        return rq_fail(error, "the activation '%s' does not run (silu does)", activation);
+    return check_fixed(config, common, RQ_COUNT(common), error);
+}
+
+bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *error) {
+    const struct family *family = find_family(config, error);
+    double epsilon = 1e-6;
+    if (!family || !rq_architecture_read_sizes(a, config, error) ||
+        !rq_config_positive(config, "rms_norm_eps", &epsilon, error))
+        return false;
+    a->norm_epsilon = (float)fmin(epsilon, 1e30);
+    return rq_rope_read(a, config, family->hybrid, error) &&
+           limit_to_window(a, family->window, config, error) &&
+           refuse_other_arithmetic(config, error);
 }
 
 size_t rq_attention_interval(const rq_architecture *a) {

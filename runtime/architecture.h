@@ -52,8 +52,12 @@ typedef struct rq_architecture {
     rq_layer_kind kinds[RQ_MAX_LAYERS];
 } rq_architecture;
 
-/* An architecture, activation or rope type that we do not run is refused by name. */
+/* An architecture, activation, rope type or other setting that we do not run is refused by name. */
 bool rq_architecture_read(rq_architecture *architecture, const cJSON *config, rq_error *error);
+
+/* Only what decides which tensors there are, and their shapes. */
+bool rq_architecture_read_sizes(rq_architecture *architecture, const cJSON *config,
+                                rq_error *error);
 
 /* Every how many layers there is attention, or 0 where that is not regular. */
 size_t rq_attention_interval(const rq_architecture *architecture);

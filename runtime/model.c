@@ -32,6 +32,20 @@ const char *rq_window_remark(const rq_model *model, size_t context) {
                : "";
 }
 
+static bool bind(rq_model *model, const rq_checkpoint *experts, rq_error *error) {
+    const rq_checkpoint *checkpoint = model->checkpoint;
+    const bool has_mixtures = model->architecture.mixture.experts;
+    if (experts && !has_mixtures)
+        return rq_fail_usage(error, "%s has no routed experts", checkpoint->path);
+    if (!experts && has_mixtures && rq_is_dense_only(checkpoint))
+        return rq_fail(error,
+                       "%s: it holds no routed experts; run it with --experts-from and the "
+                       "checkpoint that it was made from",
+                       checkpoint->path);
+    return rq_weights_bind(&model->weights, checkpoint, experts ? experts : checkpoint,
+                           &model->architecture, &model->arena, error);
+}
+
 static bool describe(rq_model *model, size_t context, rq_error *error) {
     const rq_checkpoint *checkpoint = model->checkpoint;
     const rq_side_source sides = rq_checkpoint_sides(checkpoint);
@@ -47,27 +61,28 @@ static bool describe(rq_model *model, size_t context, rq_error *error) {
         return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu%s", context,
                              limit, rq_window_remark(model, limit));
     model->context = context ? context : rq_min(limit, DEFAULT_CONTEXT);
-    return rq_weights_bind(&model->weights, checkpoint, checkpoint, &model->architecture,
-                           &model->arena, error);
+    return true;
 }
 
 rq_model *rq_model_open(const rq_checkpoint *checkpoint, size_t context, rq_error *error) {
+    return rq_model_open_with_experts(checkpoint, NULL, context, error);
+}
+
+rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_checkpoint *experts,
+                                     size_t context, rq_error *error) {
     rq_arena arena = {0};
     rq_model *model = rq_arena_alloc(&arena, 1, sizeof *model, error);
     if (!model)
         return NULL;
     *model = (rq_model){arena, .checkpoint = checkpoint};
-    if (describe(model, context, error))
+    if (describe(model, context, error) && bind(model, experts, error))
         return model;
     rq_model_close(model);
     return NULL;
 }
 
 bool rq_model_take_experts(rq_model *model, const rq_checkpoint *experts, rq_error *error) {
-    if (!model->architecture.mixture.experts)
-        return rq_fail_usage(error, "%s has no routed experts", model->checkpoint->path);
-    return rq_weights_bind(&model->weights, model->checkpoint, experts, &model->architecture,
-                           &model->arena, error);
+    return bind(model, experts, error);
 }
 
 static bool open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,

@@ -6,8 +6,11 @@
 #include "base/arith.h"
 #include "formats/config.h"
 
+#define ORIGINAL_CONTEXT "original_max_position_embeddings"
+
 struct rope {
     const cJSON *settings;
+    const cJSON *context_from; /* the top of the config wins over the settings */
     double theta, factor, original_context;
 };
 
@@ -101,15 +104,21 @@ static bool apply_scaling(rq_architecture *a, struct rope *rope, rq_error *error
     for (size_t i = 0; i < RQ_COUNT(types); i++)
         if (strcmp(type, types[i].name) == 0)
             return rq_config_positive(rope->settings, "factor", &rope->factor, error) &&
-                   rq_config_positive(rope->settings, "original_max_position_embeddings",
-                                      &rope->original_context, error) &&
+                   rq_config_positive(rope->context_from, ORIGINAL_CONTEXT, &rope->original_context,
+                                      error) &&
                    types[i].scale(a, rope, error);
     return rq_fail(error, "the rope type '%s' does not run (default, linear, llama3 and yarn do)",
                    type);
 }
 
 bool rq_rope_read(rq_architecture *a, const cJSON *config, bool partial, rq_error *error) {
-    struct rope rope = {rq_rope_settings(config), 10000, 0, (double)a->max_context};
+    const cJSON *settings = rq_rope_settings(config), *item;
+    struct rope rope = {settings, rq_config_get(config, ORIGINAL_CONTEXT) ? config : settings,
+                        10000, 0, (double)a->max_context};
+    cJSON_ArrayForEach(item, settings) {
+        if (cJSON_IsObject(item))
+            return rq_fail(error, "rope settings for each type of layer do not run");
+    }
     double share = partial ? 0.25 : 1;
     const cJSON *places[] = {config, rope.settings};
     for (size_t i = 0; i < RQ_COUNT(places); i++)

@@ -8,7 +8,7 @@
 /* After a failure, binding does nothing more, so that the lists below read straight through. */
 struct binder {
     rq_weights *weights;
-    const rq_checkpoint *checkpoint, *experts;
+    const rq_checkpoint *checkpoint, *experts; /* without the second, no stack is bound */
     const rq_architecture *a;
     rq_arena *arena;
     rq_error *error;
@@ -65,8 +65,9 @@ static void bind_linear(struct binder *binder, const char *module, size_t rows, 
 static void bind_stack(struct binder *binder, const char *module, size_t rows, size_t cols,
                        const rq_stack **stack) {
     const size_t experts = binder->a->mixture.experts;
-    bind(binder, module, "weight", (rq_shape){3, {experts, rows, cols}},
-         (rq_slot){.stack = stack, .resident = experts});
+    if (binder->experts)
+        bind(binder, module, "weight", (rq_shape){3, {experts, rows, cols}},
+             (rq_slot){.stack = stack, .resident = experts});
 }
 
 static void bind_attention(struct binder *binder, rq_attention *to) {
@@ -159,26 +160,57 @@ static bool list_candidates(rq_weights *weights, const cJSON *config, rq_archite
     return (weights->candidates = tokens);
 }
 
-bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
-                     const rq_checkpoint *experts, rq_architecture *a, rq_arena *arena,
-                     rq_error *error) {
+static bool bind_model(struct binder binder, rq_architecture *a, bool head_needed) {
+    const rq_checkpoint *checkpoint = binder.checkpoint;
+    rq_weights *weights = binder.weights;
     *weights = (rq_weights){
-        .layers = rq_arena_alloc(arena, a->layers, sizeof(rq_layer), error),
+        .layers = rq_arena_alloc(binder.arena, a->layers, sizeof(rq_layer), binder.error),
         .embedding_tensor = rq_checkpoint_find_tied(checkpoint, RQ_EMBEDDING_NAME),
         .head_tensor = rq_checkpoint_find_logical(checkpoint, RQ_PARTIAL_HEAD_NAME),
     };
-    struct binder binder = {weights, checkpoint, experts, a, arena, error, .ok = weights->layers};
+    binder.ok = weights->layers;
     bind_norm(&binder, "model.norm", a->hidden, &weights->norm);
     bind_matrix(&binder, "model.embed_tokens", a->vocabulary, a->hidden, &weights->embedding);
     if (!weights->head_tensor)
         weights->head_tensor = rq_checkpoint_find_tied(checkpoint, RQ_HEAD_NAME);
-    else if (binder.ok && !list_candidates(weights, checkpoint->config, a, arena, error))
-        return rq_fail_in(error, "%s", checkpoint->path);
-    if (weights->head_tensor != weights->embedding_tensor)
+    else if (binder.ok &&
+             !list_candidates(weights, checkpoint->config, a, binder.arena, binder.error))
+        return rq_fail_in(binder.error, "%s", checkpoint->path);
+    if (binder.ok && !weights->head_tensor && head_needed)
+        return rq_fail(binder.error,
+                       "%s: it has no tensor " RQ_HEAD_NAME ", and its config does not set "
+                       "tie_word_embeddings",
+                       checkpoint->path);
+    if (weights->head_tensor && weights->head_tensor != weights->embedding_tensor)
         bind_matrix(&binder, weights->candidates ? "lm_head_cand" : "lm_head", a->candidates,
                     a->hidden, &weights->head);
     bind_layers(&binder);
     return binder.ok;
+}
+
+bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
+                     const rq_checkpoint *experts, rq_architecture *a, rq_arena *arena,
+                     rq_error *error) {
+    return bind_model((struct binder){weights, checkpoint, experts, a, arena, .error = error}, a,
+                      true);
+}
+
+bool rq_is_dense_only(const rq_checkpoint *checkpoint) {
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        if (rq_is_routed_stack(&checkpoint->tensors[i]))
+            return false;
+    return rq_checkpoint_find_logical(checkpoint, RQ_PARTIAL_HEAD_NAME);
+}
+
+bool rq_weights_check(const rq_checkpoint *checkpoint, rq_architecture *a, bool head_needed,
+                      rq_error *error) {
+    const rq_checkpoint *experts = rq_is_dense_only(checkpoint) ? NULL : checkpoint;
+    rq_weights weights;
+    rq_arena arena = {0};
+    const bool ok = bind_model(
+        (struct binder){&weights, checkpoint, experts, a, &arena, .error = error}, a, head_needed);
+    rq_arena_free(&arena);
+    return ok;
 }
 
 uint64_t rq_bytes_per_token(const rq_weights *weights, const rq_architecture *a) {

@@ -40,5 +40,12 @@ bool rq_weights_bind(rq_weights *weights, const rq_checkpoint *checkpoint,
                      const rq_checkpoint *experts, rq_architecture *architecture, rq_arena *arena,
                      rq_error *error);
 
+/* Only checks. A head need not be there unless it is `needed`, nor a speech model's experts. */
+bool rq_weights_check(const rq_checkpoint *checkpoint, rq_architecture *architecture,
+                      bool head_needed, rq_error *error);
+
+/* drama-rs can leave a speech model's routed experts in the checkpoint that it came from. */
+bool rq_is_dense_only(const rq_checkpoint *checkpoint);
+
 /* What decoding a token reads, as stored. */
 uint64_t rq_bytes_per_token(const rq_weights *weights, const rq_architecture *architecture);

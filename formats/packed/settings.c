@@ -16,6 +16,7 @@ static const struct method {
     {"mlx", {0}},
     {"fp8", {0}},
     {"fbgemm_fp8", {0}},
+    {"bsgemm-moe", {0}},
     {"mxfp8", {0}},
     {"mxfp4", {0}},
     {"modelopt", {0}},
@@ -66,17 +67,26 @@ static void add_sides(rq_parts *parts, const cJSON *scheme) {
     add_side(&parts->groups, rq_json_get(scheme, "q_group_size"));
 }
 
+/* Each adds to what the model computes as it runs, so the weights alone are not the model. */
+static bool refuse_additions(const rq_parts *parts, const cJSON *settings) {
+    static const char *const keys[] = {"transform_config", "rotation", "adapter"};
+    for (size_t i = 0; i < RQ_COUNT(keys); i++) {
+        const cJSON *item = rq_json_get(settings, keys[i]);
+        if (item && (item->child || (cJSON_IsString(item) && *item->valuestring)))
+            return refuse(parts, keys[i]);
+    }
+    return true;
+}
+
 static bool read_method(rq_parts *parts, const struct method *method) {
     const cJSON *settings = parts->settings, *scheme;
     const cJSON *schemes = rq_json_get(settings, "config_groups");
-    const cJSON *transforms = rq_json_get(settings, "transform_config");
     if (cJSON_IsTrue(rq_json_get(settings, "is_marlin_format")))
         return refuse(parts, "marlin");
     if (rq_json_string_is(settings, "backend", "llm-awq"))
         return refuse(parts, "llm-awq");
-    /* These rotate activations as the model runs, so the weights alone are not the model. */
-    if (transforms && transforms->child)
-        return refuse(parts, "transform_config");
+    if (!refuse_additions(parts, settings))
+        return false;
     if (cJSON_GetArraySize(schemes) > RQ_MAX_SCHEMES)
         return refuse(parts, "more than 32 config_groups");
     add_sides(parts, settings);
@@ -114,8 +124,17 @@ static bool find_settings(rq_parts *parts, cJSON **file) {
     return true;
 }
 
+/* GPTQModel reads its own file before the config. */
+static bool check_own_file(const rq_parts *parts, cJSON **file) {
+    if (*file || strcmp(parts->method, "gptq") != 0)
+        return true;
+    return rq_json_load_optional(parts->checkpoint->directory, "quantize_config.json", file,
+                                 parts->error) &&
+           refuse_additions(parts, *file);
+}
+
 bool rq_read_settings(rq_parts *parts, cJSON **file) {
-    if (!find_settings(parts, file))
+    if (!find_settings(parts, file) || !check_own_file(parts, file))
         return false;
     if (strcmp(parts->method, "mlx") == 0)
         parts->checkpoint->format = "mlx";
