@@ -89,7 +89,7 @@ bool rq_write_at(int fd, const char *path, uint64_t offset, size_t size, const v
     return true;
 }
 
-static bool sync_descriptor(int fd, const char *path, rq_error *error) {
+bool rq_sync_descriptor(int fd, const char *path, rq_error *error) {
     /* EINVAL: this file system has nothing to flush, as some say of directories. */
     return fsync(fd) == 0 || errno == EINVAL || rq_fail_errno(error, path, "sync");
 }
@@ -106,7 +106,8 @@ bool rq_write_new(const char *path, const void *data, size_t size, rq_error *err
     const int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (fd < 0)
         return rq_fail_errno(error, path, "create");
-    const bool ok = rq_write_at(fd, path, 0, size, data, error) && sync_descriptor(fd, path, error);
+    const bool ok =
+        rq_write_at(fd, path, 0, size, data, error) && rq_sync_descriptor(fd, path, error);
     close(fd);
     return ok;
 }
@@ -115,9 +116,18 @@ bool rq_sync(const char *path, rq_error *error) {
     const int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return rq_fail_errno(error, path, "open");
-    const bool ok = sync_descriptor(fd, path, error);
+    const bool ok = rq_sync_descriptor(fd, path, error);
     close(fd);
     return ok;
+}
+
+void rq_reserve_standard_streams(void) {
+    int fd;
+    do
+        fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+    while (fd >= 0 && fd <= STDERR_FILENO);
+    if (fd >= 0)
+        close(fd);
 }
 
 bool rq_exists(const char *path) {

@@ -38,6 +38,11 @@ bool rq_write_new(const char *path, const void *data, size_t size, rq_error *err
 
 /* Flushes a file or a directory to the disk. */
 bool rq_sync(const char *path, rq_error *error);
+bool rq_sync_descriptor(int fd, const char *path, rq_error *error);
+
+/* Opens /dev/null for each standard stream that is closed. Else the next file that we create would
+ * take its number, and receive all that is printed. */
+void rq_reserve_standard_streams(void);
 
 /* True for a dangling link too, so that reading it reports the cause. */
 bool rq_exists(const char *path);

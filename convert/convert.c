@@ -82,11 +82,14 @@ static bool prepare_directory(struct job *job, rq_error *error) {
     }
     job->conversion->resumed = finished.count;
     rq_names_sort(&finished);
+    rq_carried carried;
+    if (!rq_carried_plan(&carried, plan->source, NULL, &job->arena, error))
+        return false;
     /* What compression will save is not known, so only the draft of a file is sure to be needed. */
-    return rq_staging_prepare(&job->staging, &finished, plan->recipe->compress ? largest : needed,
-                              error) &&
-           rq_describe_plan(&job->manifest, plan, job->staging.path, job->observer, &job->arena,
-                            error);
+    needed = carried.bytes + (plan->recipe->compress ? largest : needed);
+    return rq_staging_prepare(&job->staging, &finished, needed, error) &&
+           rq_describe_plan(&job->manifest, plan, &carried, job->staging.path, job->observer,
+                            &job->arena, error);
 }
 
 static bool land(struct job *job, rq_error *error) {

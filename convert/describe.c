@@ -1,34 +1,30 @@
 #include "convert/describe.h"
 
-#include "base/hash.h"
 #include "runtime/corpus.h"
 
-enum { MAX_SIDE_FILE_BYTES = 1 << 30 };
-
 /* Lists the file, unless the source turns out to have none. */
-static bool add_side_file(rq_manifest *manifest, const rq_checkpoint *source, const char *name,
+static bool add_side_file(rq_manifest *manifest, const rq_side_source *sides, const char *name,
                           const char *directory, const rq_observer *observer, rq_error *error) {
-    const rq_side_source sides = rq_checkpoint_sides(source);
     rq_arena arena = {0};
     rq_side_file file;
-    bool ok = rq_side_read(&sides, name, MAX_SIDE_FILE_BYTES, &arena, &file, error);
-    if (ok && file.data)
-        manifest->files[manifest->file_count++] =
-            (rq_listed_file){name, file.size, XXH3_64bits(file.data, file.size)};
-    else if (ok && file.why_absent)
+    const char *path = directory ? rq_path_join(&arena, directory, name, error) : NULL;
+    bool ok = (path || !directory) && rq_side_find(sides, name, &arena, &file, error);
+    if (ok && rq_side_is_found(&file)) {
+        rq_listed_file *listed = &manifest->files[manifest->file_count++];
+        *listed = (rq_listed_file){name, .bytes = file.size};
+        ok = rq_side_copy(&file, path, observer, &listed->xxh3, error);
+    } else if (ok && file.why_absent) {
         rq_warn(observer, "%s is left out: %s", name, file.why_absent);
-    if (ok && file.data && directory) {
-        const char *path = rq_path_join(&arena, directory, name, error);
-        ok = path && rq_write_new(path, file.data, file.size, error);
     }
     rq_arena_free(&arena);
     return ok;
 }
 
-bool rq_describe_plan(rq_manifest *manifest, const rq_plan *plan, const char *directory,
-                      const rq_observer *observer, rq_arena *arena, rq_error *error) {
+bool rq_describe_plan(rq_manifest *manifest, const rq_plan *plan, const rq_carried *carried,
+                      const char *directory, const rq_observer *observer, rq_arena *arena,
+                      rq_error *error) {
     const rq_checkpoint *source = plan->source;
-    const rq_names *sides = &source->side_files;
+    const rq_names *sides = &carried->names;
     *manifest = (rq_manifest){
         .compressed = plan->recipe->compress,
         .source_format = source->format,
@@ -47,6 +43,6 @@ bool rq_describe_plan(rq_manifest *manifest, const rq_plan *plan, const char *di
     };
     bool ok = manifest->files;
     for (size_t i = 0; ok && i < sides->count; i++)
-        ok = add_side_file(manifest, source, sides->names[i], directory, observer, error);
+        ok = add_side_file(manifest, &carried->source, sides->names[i], directory, observer, error);
     return ok;
 }

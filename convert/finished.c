@@ -36,7 +36,9 @@ static bool compare_manifests(rq_manifest *ours, const rq_plan *plan, const char
     if (!rq_manifest_read(&theirs, arena, path, why))
         return true;
     rq_fail(why, "it is not this source in this recipe");
-    if (!rq_describe_plan(ours, plan, NULL, NULL, arena, error) ||
+    rq_carried carried;
+    if (!rq_carried_plan(&carried, plan->source, NULL, arena, error) ||
+        !rq_describe_plan(ours, plan, &carried, NULL, NULL, arena, error) ||
         !(ours->tensors = rq_arena_alloc(arena, plan->tensor_count, sizeof *ours->tensors, error)))
         return false;
     take_results(ours, plan, &theirs);

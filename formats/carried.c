@@ -32,7 +32,7 @@ static const char *const read_by_name[] = {
     /* weights that a loader takes from a file of their own */
     "@(codec|attention_mask).safetensors",
     "adapter.*.@(safetensors|bin)",
-    "@(spk_dict.pt|colbert_linear.pt|sparse_linear.pt|model_head.pkl)",
+    "@(codec.pth|spk_dict.pt|colbert_linear.pt|sparse_linear.pt|model_head.pkl)",
     /* terms of use */
     "?(MODEL[-_])@(LICEN[CS]E|NOTICE|USE_POLICY|COPYING)*([!.]|.[0-9])?(.@(txt|md|rst|pdf|html))",
     "@([Ll]icen[cs]e|[Nn]otice)?(.@(txt|md|rst|pdf|html))",

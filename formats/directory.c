@@ -110,7 +110,7 @@ static bool add_tensors(rq_checkpoint *checkpoint, const rq_listed_tensor *liste
  * weights of a codec or a module are large, and only copied, which checks every hash first. */
 static bool add_side_file(rq_checkpoint *checkpoint, const rq_listed_file *listed,
                           const rq_file *file, rq_error *error) {
-    static const char *const weights[] = {"*.safetensors", "*.bin", "*.pt", NULL};
+    static const char *const weights[] = {"*.safetensors", "*.bin", "*.pt", "*.pth", NULL};
     uint64_t hash = listed->xxh3;
     if (!rq_matches_any(listed->name, weights) &&
         !rq_hash_extent(file, 0, file->size, &hash, NULL, error))

@@ -44,6 +44,11 @@ bool rq_ship_item(rq_shipment *shipment, const rq_item *item, const char *form, 
     if (first)
         outcome->form = rq_arena_strdup(
             shipment->arena, form ? form : rq_encoding_label(item->encoding).text, error);
+    if (item->partner) {
+        item->partner->form = outcome->form;
+        item->partner->bytes = outcome->bytes / 2;
+        outcome->bytes -= item->partner->bytes;
+    }
     return outcome->form;
 }
 
@@ -54,7 +59,7 @@ rq_shipped_file *rq_ship_file(rq_shipment *shipment, const char *name, const voi
     if (!files)
         return NULL;
     shipment->files = files;
-    files[shipment->file_count] = (rq_shipped_file){name, head, head_bytes, head_bytes};
+    files[shipment->file_count] = (rq_shipped_file){name, head, head_bytes, .bytes = head_bytes};
     return &files[shipment->file_count++];
 }
 

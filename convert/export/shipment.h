@@ -5,6 +5,7 @@
 #pragma once
 
 #include "convert/export/export.h"
+#include "formats/carried_plan.h"
 #include "formats/safetensors.h"
 
 typedef struct rq_shipped_file {
@@ -12,6 +13,7 @@ typedef struct rq_shipped_file {
     const void *head; /* the bytes that it starts with */
     size_t head_bytes;
     uint64_t bytes;
+    const rq_side_file *copy_of; /* NULL, or the side file that it is, for rq_side_copy */
 } rq_shipped_file;
 
 /* One of the arrays that hold a tensor. */
@@ -31,6 +33,7 @@ typedef bool rq_packer(const rq_item *item, const rq_band *band, size_t row, con
 struct rq_item {
     rq_tensor tensor; /* a view of the source's, with the target's name and order */
     rq_outcome *outcome;
+    rq_outcome *partner; /* NULL, or the other half of a fused tensor */
     rq_encoding encoding;
     rq_piece pieces[RQ_MAX_PARTS];
     int piece_count;
@@ -47,10 +50,12 @@ struct rq_item {
 
 typedef struct rq_shipment {
     const rq_checkpoint *source;
+    rq_carried carried; /* read side files through its `source`, if their text is to be written */
     rq_encoding floats; /* from --dtype; its codec is NULL without that */
     uint64_t shard_bytes;
     const rq_observer *observer;
     rq_arena *arena;
+    struct rq_transposer *transposer; /* made on first use */
 
     rq_outcome *outcomes; /* by the source's tensors */
     rq_item *items;
