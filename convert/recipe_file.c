@@ -1,7 +1,8 @@
 #include "convert/recipe_file.h"
 
 #include "base/json.h"
-#include "base/output.h"
+#include "base/tree.h"
+#include "formats/destination.h"
 
 static bool take_text(const char **text, const cJSON *item, rq_arena *arena, rq_error *error) {
     if (!cJSON_IsString(item))
@@ -46,6 +47,7 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
 
 bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error) {
     rq_json_builder json = rq_json_begin();
+    rq_json_add_string(&json, json.root, "format", RQ_RECIPE_FORMAT);
     rq_json_add_string(&json, json.root, "preset", recipe->preset);
     rq_json_add_string(&json, json.root, "method", recipe->method_name);
     cJSON *rules = rq_json_add_array(&json, json.root, "rules");
@@ -54,7 +56,9 @@ bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error) 
     rq_arena arena = {0};
     rq_output output = {0};
     const char *text = rq_json_finish(&json, true, &arena, error);
-    const bool ok = text && rq_output_begin(&output, path, "{\n\t\"preset\"", error);
+    /* The path may lie in the destination, which is yet to be made. */
+    const bool ok = text && rq_make_parents(path, error) &&
+                    rq_output_create(&output, path, rq_is_saved_recipe, error);
     if (ok)
         fprintf(output.file, "%s\n", text);
     rq_arena_free(&arena);

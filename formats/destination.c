@@ -4,81 +4,154 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/access.h"
+#include "base/tree.h"
 #include "formats/manifest.h"
 
-bool rq_destination_ignores(const char *name) {
-    static const char *const ignored[] = {RQ_STAGING_NAME, RQ_JOURNAL_NAME, "lost+found",
-                                          ".DS_Store",     "._*",           NULL};
-    return rq_matches_any(name, ignored);
+bool rq_is_saved_recipe(const char *opening) {
+    char format[sizeof RQ_RECIPE_FORMAT + 1];
+    return sscanf(opening, " { \"format\" : \"%15[^\"]", format) == 1 &&
+           strcmp(format, RQ_RECIPE_FORMAT) == 0;
 }
 
-const char *rq_destination_mark(const rq_names *listing) {
-    return rq_names_contain(listing, RQ_EXPORT_RECORD) ? RQ_EXPORT_RECORD : RQ_MANIFEST_NAME;
+/* What a file manager leaves in any folder, and a result of ours that is being written. */
+static bool is_litter(const char *name) {
+    static const char *const litter[] = {".DS_Store", "._*", ".*" RQ_DRAFT_SUFFIX, NULL};
+    return rq_matches_any(rq_path_name(name), litter);
 }
 
-/* Leaves the list empty unless `path` is an export's record. */
-static bool list_exported(rq_names *own, rq_arena *arena, const char *path, rq_error *error) {
-    cJSON *record = rq_json_load(path, &(rq_error){0});
-    const cJSON *files = rq_json_get(record, RQ_EXPORT_KEY);
-    bool ok = true;
-    for (const cJSON *file = files ? files->child : NULL; ok && file; file = file->next) {
-        const char *name = cJSON_GetStringValue(file);
-        ok = rq_names_add(own, arena, name ? name : "", error);
-    }
-    cJSON_Delete(record);
-    return ok;
-}
-
-static bool list_own_files(rq_names *own, rq_arena *arena, const char *path,
-                           const char *manifest_name, rq_error *error) {
-    const char *manifest_path = rq_path_join(arena, path, manifest_name, error);
-    rq_manifest manifest = {0};
-    const bool may_be_export = strcmp(manifest_name, RQ_MANIFEST_NAME) != 0;
-    if (!manifest_path || (may_be_export && !list_exported(own, arena, manifest_path, error)))
-        return false;
-    if (!own->count && !rq_manifest_read(&manifest, arena, manifest_path, error))
-        return rq_fail_in(error, "%s: not empty, and --force replaces only a converted model",
-                          path);
-    bool ok = rq_names_add(own, arena, manifest_name, error);
-    for (size_t i = 0; ok && i < manifest.file_count; i++)
-        ok = rq_names_add(own, arena, manifest.files[i].name, error);
-    rq_names_sort(own);
-    return ok;
-}
-
-static bool check_contents(rq_arena *arena, const char *path, bool force, rq_error *error) {
-    rq_names listing, own = {0};
+bool rq_destination_list(const char *path, rq_names *contents, rq_names *recipes, rq_arena *arena,
+                         rq_error *error) {
+    static const char *const folders[] = {RQ_STAGING_NAME, RQ_JOURNAL_NAME, "lost+found", NULL};
+    rq_names listing;
+    *contents = (rq_names){0};
     if (!rq_list_directory(&listing, arena, path, error))
         return false;
-    const bool interrupted = rq_names_contain(&listing, RQ_PENDING_NAME);
-    const char *mark = interrupted ? RQ_PENDING_NAME : rq_destination_mark(&listing);
     for (size_t i = 0; i < listing.count; i++) {
-        const char *name = listing.names[i];
-        if (rq_destination_ignores(name))
-            continue;
-        if (!force && !interrupted)
-            return rq_fail(error,
-                           "%s: not empty; choose another path, or --force to replace a "
-                           "converted model",
-                           path);
-        if (!own.count && !list_own_files(&own, arena, path, mark, error))
+        const char *name = listing.names[i], *entry = rq_path_join(arena, path, name, error);
+        if (!entry)
             return false;
-        if (!rq_names_contain(&own, name))
-            return rq_fail(error, "%s: holds %s, which requant did not write; move it away first",
-                           path, name);
+        if (rq_is_folder(entry) ? rq_matches_any(name, folders) : is_litter(name))
+            continue;
+        rq_names *list = rq_has_mark(entry, rq_is_saved_recipe) ? recipes : contents;
+        if (list && !rq_names_add(list, arena, name, error))
+            return false;
     }
     return true;
 }
 
-bool rq_destination_check(const char *path, bool force, rq_error *error) {
+const char *rq_destination_mark(const rq_names *listing) {
+    if (rq_names_contain(listing, RQ_PENDING_NAME))
+        return RQ_PENDING_NAME;
+    return rq_names_contain(listing, RQ_EXPORT_RECORD) ? RQ_EXPORT_RECORD : RQ_MANIFEST_NAME;
+}
+
+/* Adds the file and the folders that lead to it, as rq_list_tree names them. */
+static bool add_own(rq_names *own, rq_arena *arena, const char *name, rq_error *error) {
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s", name);
+    for (char *slash; (slash = strrchr(folder, '/')); *slash = '\0') {
+        slash[1] = '\0';
+        if (!rq_names_add(own, arena, folder, error))
+            return false;
+    }
+    return rq_names_add(own, arena, name, error);
+}
+
+static bool list_exported(rq_names *own, rq_arena *arena, const char *path, rq_error *error) {
+    cJSON *record = rq_json_load(path, error);
+    const cJSON *files = rq_json_get(record, RQ_EXPORT_KEY);
+    bool ok =
+        record && (cJSON_IsArray(files) || rq_fail(error, "%s: not an export's record", path));
+    for (const cJSON *file = ok ? files->child : NULL; ok && file; file = file->next)
+        ok = !cJSON_IsString(file) || add_own(own, arena, file->valuestring, error);
+    cJSON_Delete(record);
+    return ok;
+}
+
+static bool list_converted(rq_names *own, rq_arena *arena, const char *path, rq_error *error) {
+    rq_manifest manifest;
+    bool ok = rq_manifest_read(&manifest, arena, path, error);
+    for (size_t i = 0; ok && i < manifest.file_count; i++)
+        ok = add_own(own, arena, manifest.files[i].name, error);
+    return ok;
+}
+
+/* What a job writes, and so all that it may replace. */
+struct kind {
+    const char *noun, *mark;
+    bool (*list)(rq_names *own, rq_arena *arena, const char *mark_path, rq_error *error);
+};
+
+static bool check_entry(const char *directory, const char *name, const rq_names *own,
+                        rq_arena *arena, rq_error *error) {
+    if (!rq_names_contain(own, name))
+        return is_litter(name) ||
+               rq_fail(error, "%s: holds %s, which requant did not write; move it away first",
+                       directory, name);
+    const char *path = rq_path_join(arena, directory, name, error);
+    return path && rq_check_unprotected(path, error);
+}
+
+static bool check_entry_and_below(const char *directory, const char *name, const rq_names *own,
+                                  rq_arena *arena, rq_error *error) {
+    const char *path = rq_path_join(arena, directory, name, error);
+    if (!path || !rq_is_folder(path))
+        return path && check_entry(directory, name, own, arena, error);
+    rq_names below = {0};
+    const char *folder = rq_path_join(arena, name, "", error);
+    bool ok = folder && check_entry(directory, folder, own, arena, error) &&
+              rq_list_tree(&below, arena, path, error);
+    for (size_t i = 0; ok && i < below.count; i++) {
+        const char *inner = rq_path_join(arena, folder, below.names[i], error);
+        ok = inner && check_entry(directory, inner, own, arena, error);
+    }
+    return ok;
+}
+
+static bool check_contents(const struct kind *kind, const char *path, bool force, rq_arena *arena,
+                           rq_error *error) {
+    rq_names contents, own = {0};
+    if (!rq_destination_list(path, &contents, NULL, arena, error))
+        return false;
+    if (!contents.count)
+        return true;
+    const bool interrupted = rq_names_contain(&contents, RQ_PENDING_NAME);
+    if (!force && !interrupted)
+        return rq_fail(error, "%s: not empty; choose another path, or --force to replace %s", path,
+                       kind->noun);
+    const char *mark = interrupted ? RQ_PENDING_NAME : kind->mark;
+    const char *mark_path = rq_path_join(arena, path, mark, error);
+    if (!mark_path || !kind->list(&own, arena, mark_path, error))
+        return rq_fail_in(error, "%s: not empty, and --force replaces only %s", path, kind->noun);
+    bool ok = rq_names_add(&own, arena, mark, error);
+    rq_names_sort(&own);
+    for (size_t i = 0; ok && i < contents.count; i++)
+        ok = check_entry_and_below(path, contents.names[i], &own, arena, error);
+    return ok;
+}
+
+static bool check(const struct kind *kind, const char *path, bool force, rq_error *error) {
     if (!rq_exists(path))
         return true;
     if (!rq_is_directory(path))
         return rq_fail(error, "%s: exists, and is not a directory", path);
     rq_arena scratch = {0};
-    const bool ok = check_contents(&scratch, path, force, error);
+    const char *resolved = rq_path_resolve(&scratch, path, error);
+    const bool ok = resolved && check_contents(kind, path, force, &scratch, error) &&
+                    rq_check_unprotected(resolved, error);
     rq_arena_free(&scratch);
     return ok;
+}
+
+bool rq_destination_check(const char *path, bool force, rq_error *error) {
+    return check(&(struct kind){"a converted model", RQ_MANIFEST_NAME, list_converted}, path, force,
+                 error);
+}
+
+bool rq_destination_check_export(const char *path, bool force, rq_error *error) {
+    return check(&(struct kind){"an earlier export", RQ_EXPORT_RECORD, list_exported}, path, force,
+                 error);
 }
 
 bool rq_destination_has_manifest(const char *path) {
@@ -92,8 +165,7 @@ static bool check_outside(rq_arena *arena, const char *destination, const char *
     const char *resolved = rq_path_resolve(arena, path, error);
     if (!resolved)
         return false;
-    const size_t length = strlen(destination);
-    if (rq_starts_with(resolved, destination) && (!resolved[length] || resolved[length] == '/'))
+    if (rq_path_is_within(resolved, destination))
         return rq_fail(error, "%s: is the source, or holds it; choose another destination",
                        destination);
     return true;

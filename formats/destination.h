@@ -1,6 +1,7 @@
-/* Where a conversion may write: nothing of the user's is ever replaced. */
+/* Where a conversion or an export may write: nothing of the user's is ever replaced. */
 #pragma once
 
+#include "base/output.h"
 #include "formats/checkpoint.h"
 
 /* Where files are moved in one by one, they are built in a folder of the first name, and the
@@ -13,16 +14,24 @@
 #define RQ_EXPORT_RECORD ".requant-export"
 #define RQ_EXPORT_KEY "exported"
 
-/* Which of the two lists a directory's files. */
+/* A saved recipe's `format`, which is its first key. */
+#define RQ_RECIPE_FORMAT "requant-recipe"
+rq_mark_test rq_is_saved_recipe;
+
+/* The file that lists a directory's others: a pending one, an export's record or a manifest. */
 const char *rq_destination_mark(const rq_names *listing);
 
-/* Succeeds if `path` is absent or empty or, with `force`, holds only a model that we wrote. */
+/* Each succeeds if `path` is absent or empty or, with `force`, holds only what we wrote: a
+ * converted model for the first, and an export for the second. Nothing may be write-protected. */
 bool rq_destination_check(const char *path, bool force, rq_error *error);
+bool rq_destination_check_export(const char *path, bool force, rq_error *error);
 
 bool rq_destination_has_manifest(const char *path);
 
 /* Refuses a destination that is the source, or holds any of its files. */
 bool rq_destination_check_apart(const char *path, const rq_checkpoint *source, rq_error *error);
 
-/* Whether a directory entry is one that even an empty destination may have. */
-bool rq_destination_ignores(const char *name);
+/* A directory's entries, but for those that even an empty destination may have. Saved recipes are
+ * among those, and go to `recipes` unless that is NULL: they outlive the model beside them. */
+bool rq_destination_list(const char *path, rq_names *contents, rq_names *recipes, rq_arena *arena,
+                         rq_error *error);

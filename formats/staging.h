@@ -14,6 +14,7 @@ typedef struct rq_staging {
     rq_arena arena;
     const char *destination, *parent;
     const char *aside; /* for the old model, where two directories cannot be exchanged */
+    bool (*check)(const char *destination, bool force, rq_error *error);
     bool force;
     bool inside; /* the destination itself cannot be replaced, so files move into it one by one */
     int lock, old_lock, journal_lock;
@@ -24,13 +25,14 @@ static inline rq_staging rq_staging_none(void) {
     return (rq_staging){.lock = -1, .old_lock = -1, .journal_lock = -1};
 }
 
-/* Clears up after an earlier run that was killed, and refuses one that is still running.
- * Call rq_staging_end either way. */
+/* For an export. Clears up after an earlier run that was killed, and refuses one that is still
+ * running. Call rq_staging_end either way. */
 bool rq_staging_begin(rq_staging *staging, const char *destination, bool force,
                       uint64_t bytes_needed, rq_error *error);
 
-/* The same in three steps, for a job that can resume. The first only looks. The second takes both
- * folders, and the third removes all from the hidden one but the files in the sorted `finished`. */
+/* The same in three steps, for a conversion, which can resume. The first only looks. The second
+ * takes both folders, and the third removes all from the hidden one but the files in the sorted
+ * `finished`. */
 bool rq_staging_locate(rq_staging *staging, const char *destination, bool force, rq_error *error);
 bool rq_staging_claim(rq_staging *staging, rq_error *error);
 bool rq_staging_prepare(rq_staging *staging, const rq_names *finished, uint64_t bytes_needed,
@@ -44,10 +46,11 @@ static inline bool rq_staging_is_claimed(const rq_staging *staging) {
  * one, no other can claim it. */
 bool rq_staging_join(rq_staging *staging, const char *journal, rq_error *error);
 
+/* What moves in takes the mode, owner and group of what it replaces. */
 bool rq_staging_commit(rq_staging *staging, const rq_observer *observer, rq_error *error);
 
 /* The same for a destination that is one file, built in the hidden folder as `name`. The caller
- * decides whether what is there may be replaced. */
+ * decides whether what is there is ours. */
 bool rq_staging_begin_file(rq_staging *staging, const char *destination, uint64_t bytes_needed,
                            rq_error *error);
 bool rq_staging_commit_file(rq_staging *staging, const char *name, rq_error *error);
