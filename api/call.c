@@ -1,11 +1,11 @@
 #include "api/call.h"
 
 #include <locale.h>
-#include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/isa.h"
+#include "base/threads.h"
 #include "runtime/backend.h"
 
 /* Progress comes with each band, and a callback may have to wait for an interpreter's lock. */
@@ -73,6 +73,9 @@ static void on_progress(void *context, const char *stage, uint64_t done, uint64_
 
 static void on_warning(void *context, const char *message) {
     rq_call *call = context;
+    rq_warnings_add(&call->warnings, message);
+    if (!call->callback)
+        return;
     pthread_mutex_lock(&call->lock);
     tell(call, RQ_WARNING, message);
     pthread_mutex_unlock(&call->lock);
@@ -90,20 +93,23 @@ static bool is_cancelled(void *context) {
 }
 
 void rq_call_begin(rq_call *call, uint64_t threads, rq_callback *callback, void *context) {
-    *call = (rq_call){.callback = callback,
+    rq_reserve_standard_streams();
+    *call = (rq_call){.observer = {.warning = on_warning, .context = call},
+                      .warnings = rq_no_warnings(),
+                      .callback = callback,
                       .context = context,
                       .lock = PTHREAD_MUTEX_INITIALIZER,
-                      .callers_threads = omp_get_max_threads()};
-    if (callback)
-        call->observer =
-            (rq_observer){on_progress, on_warning, .cancelled = is_cancelled, .context = call};
-    if (threads)
-        omp_set_num_threads((int)threads);
+                      .callers_threads = rq_set_threads(threads)};
+    if (callback) {
+        call->observer.progress = on_progress;
+        call->observer.cancelled = is_cancelled;
+    }
 }
 
 void rq_call_end(rq_call *call) {
-    omp_set_num_threads(call->callers_threads);
+    rq_set_threads(call->callers_threads);
     call->observer = (rq_observer){0};
+    rq_warnings_free(&call->warnings);
 }
 
 void *rq_hand_over(const void *data, size_t size, rq_error *error) {

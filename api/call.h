@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/observer.h"
 #include "base/options.h"
+#include "base/warnings.h"
 
 /* `words` is NULL, or ends with it. The targets point into the words. */
 bool rq_options_parse(const rq_options *table, const char *const *words, rq_arena *arena,
@@ -22,6 +23,7 @@ bool rq_hardware_parse(rq_hardware *hardware, bool takes_device, rq_options tabl
 
 typedef struct rq_call {
     rq_observer observer;
+    rq_warnings warnings; /* until rq_call_end */
     rq_callback *callback;
     void *context;
     pthread_mutex_t lock;
@@ -29,7 +31,7 @@ typedef struct rq_call {
     uint64_t done, total;
     double last_called;
     bool cancelled;
-    int callers_threads;
+    size_t callers_threads;
 } rq_call;
 
 /* Until rq_call_end, this thread's parallel regions have `threads`, unless that is zero. The call

@@ -10,6 +10,8 @@ static bool check_path(const char *path, rq_error *error) {
 
 /* The result is empty unless the job `ran`. */
 static bool finish(rq_call *call, bool ran, rq_json_builder *result, char **json, rq_error *error) {
+    if (json && ran)
+        rq_warnings_to_json(&call->warnings, result);
     rq_call_end(call);
     if (json && ran)
         return (*json = rq_hand_over_json(result, error));

@@ -36,7 +36,7 @@ static bool parse_size(const rq_option *option, const char *text, rq_error *erro
     unit += strspn(unit, " ");
     const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
     if (prefix) {
-        const bool binary = *++unit == 'i';
+        const bool binary = tolower((unsigned char)*++unit) == 'i';
         unit += binary;
         bytes *= pow(binary ? 1024 : 1000, (double)(prefix - prefixes + 1));
     }

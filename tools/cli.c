@@ -1,10 +1,10 @@
 #include "tools/cli.h"
 
-#include <omp.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <string.h>
 
+#include "base/threads.h"
 #include "tools/help.h"
 #include "tools/stop.h"
 
@@ -40,8 +40,8 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
                                 {0}};
     const rq_option common[] = {
         {"json", NULL, "print the result as one JSON object", .flag = &tool->wants_json},
-        {"threads", "N", "default: one for each processor", .count = &threads, .min = 1,
-         .max = RQ_MAX_THREADS},
+        {"threads", "N", "default: one for each processor, within a container's quota",
+         .count = &threads, .min = 1, .max = RQ_MAX_THREADS},
         {"quiet", NULL, "no progress or notes", 'q', .flag = &tool->quiet},
         {"help", NULL, "print this page", 'h', .flag = &help},
         {"help-as", "FORM", "print it for man, or as completions for bash, zsh or fish",
@@ -69,10 +69,9 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
     for (size_t i = 0; i < operands.count; i++)
         if (!*operands.names[i])
             return rq_fail_usage(error, "a path is empty");
-    if (threads)
-        omp_set_num_threads((int)threads);
+    rq_set_threads(threads);
     tool->operands = operands.names;
-    tool->meter = (cli_meter){.tool = definition->name, .quiet = tool->quiet};
+    tool->meter.quiet = tool->quiet;
     tool->observer = cli_observer(&tool->meter);
     if (!rq_isa_check_environment(error) || !rq_backend_check_name(tool->device, error) ||
         (definition->spreads && !join_ranks(tool, error)))
@@ -90,6 +89,8 @@ static int complain(const cli_tool *definition, const rq_error *error) {
 }
 
 static bool print_result(cli *tool, rq_error *error) {
+    if (tool->operands)
+        rq_warnings_to_json(&tool->meter.warnings, &tool->json);
     const char *text = rq_json_finish(&tool->json, false, &tool->arena, error);
     if (text && tool->wants_json)
         puts(text);
@@ -98,9 +99,12 @@ static bool print_result(cli *tool, rq_error *error) {
 }
 
 int cli_main(const cli_tool *definition, int argc, char **argv) {
+    rq_reserve_standard_streams();
     signal(SIGXFSZ, SIG_IGN); /* a file size limit is then an error like any other */
     setvbuf(stderr, NULL, _IOLBF, 0);
-    cli tool = {.device = "auto", .json = rq_json_begin()};
+    cli tool = {.device = "auto",
+                .json = rq_json_begin(),
+                .meter = {.tool = definition->name, .warnings = rq_no_warnings()}};
     rq_error error;
     int code = 0;
     if (!parse_and_run(definition, &tool, argc, argv, &error)) {
@@ -113,6 +117,7 @@ int cli_main(const cli_tool *definition, int argc, char **argv) {
         code = complain(definition, &error);
     if (code == RQ_OK || code == RQ_CHECK_FAILED)
         cli_ranks_leave(&tool.ranks);
+    rq_warnings_free(&tool.meter.warnings);
     rq_arena_free(&tool.arena);
     return code;
 }

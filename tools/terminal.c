@@ -1,5 +1,6 @@
 #include "tools/terminal.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <string.h>
 #include <unistd.h>
@@ -52,14 +53,30 @@ void cli_meter_clear(cli_meter *meter) {
     meter->drawn = false;
 }
 
+/* ", 12:05 left", or nothing while that is not known. */
+static rq_label time_left_label(double seconds) {
+    rq_label label = {""};
+    const long left = isnan(seconds) ? -1 : lround(seconds);
+    if (left >= 3600)
+        sprintf(label.text, ", %ld:%02ld:%02ld left", left / 3600, left / 60 % 60, left % 60);
+    else if (left >= 0)
+        sprintf(label.text, ", %ld:%02ld left", left / 60, left % 60);
+    return label;
+}
+
 static void show_progress(void *context, const char *stage, uint64_t done, uint64_t total) {
     cli_meter *meter = context;
     const double now = rq_now();
-    if (!done)
+    if (!done) {
         meter->started = meter->shown = now;
+        meter->pace = (rq_pace){0};
+    }
     if (done >= total)
         cli_meter_clear(meter);
-    if (!done || done >= total || now - meter->shown < 0.1)
+    if (!done || done >= total)
+        return;
+    const double left = rq_pace_seconds_left(&meter->pace, now, done, total);
+    if (now - meter->shown < 0.1)
         return;
     /* A log gets a line each time the job's age grows by half. */
     const bool terminal = isatty(STDERR_FILENO);
@@ -67,10 +84,9 @@ static void show_progress(void *context, const char *stage, uint64_t done, uint6
         return;
 
     const double rate = (double)done / (now - meter->started);
-    const long left = (long)((double)(total - done) / rate + 0.5);
-    fprintf(stderr, "%s%s: %.0f%% of %s, %s/s, %ld:%02ld left%s", terminal ? "\r\033[K" : "", stage,
+    fprintf(stderr, "%s%s: %.0f%% of %s, %s/s%s%s", terminal ? "\r\033[K" : "", stage,
             100 * (double)done / (double)total, rq_size_label(total).text,
-            rq_size_label((uint64_t)rate).text, left / 60, left % 60, terminal ? "" : "\n");
+            rq_size_label((uint64_t)rate).text, time_left_label(left).text, terminal ? "" : "\n");
     fflush(stderr);
     meter->shown = now;
     meter->drawn = terminal;
@@ -80,6 +96,7 @@ static void show_warning(void *context, const char *message) {
     cli_meter *meter = context;
     cli_meter_clear(meter);
     cli_line(stderr, "%s: warning: %s", meter->tool, message);
+    rq_warnings_add(&meter->warnings, message);
 }
 
 static void show_note(void *meter, const char *message) {

@@ -5,6 +5,8 @@
 #include <stdio.h>
 
 #include "base/observer.h"
+#include "base/pace.h"
+#include "base/warnings.h"
 
 /* One line, with its newline added. */
 RQ_PRINTF(2) void cli_line(FILE *stream, const char *format, ...);
@@ -17,7 +19,9 @@ size_t cli_text(const char *text, size_t size, bool last);
 typedef struct cli_meter {
     const char *tool;
     bool quiet; /* warnings only */
+    rq_warnings warnings;
     double started, shown;
+    rq_pace pace;
     bool drawn; /* a terminal's line awaits erasing */
 } cli_meter;
 
