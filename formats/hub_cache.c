@@ -6,6 +6,7 @@
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "base/tree.h"
 
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 
@@ -37,20 +38,31 @@ static const char *cache_root(rq_arena *arena, rq_error *error) {
     return rq_arena_printf(arena, error, "%s/.cache/huggingface/hub", home);
 }
 
+static const char *read_ref(const char *ref, rq_arena *arena, rq_error *error) {
+    char *commit = rq_read_whole(arena, ref, 256, &(size_t){0}, error);
+    if (!commit)
+        return NULL;
+    commit[strcspn(commit, " \r\n")] = '\0';
+    return rq_is_plain_name(commit) || rq_fail(error, "%s: names no commit", ref) ? commit : NULL;
+}
+
+/* A branch, a tag or a commit. Gives "" where the cache lacks it. */
+static const char *find_commit(const char *repository, const char *revision, rq_arena *arena,
+                               rq_error *error) {
+    const char *ref = rq_arena_printf(arena, error, "%s/refs/%s", repository, revision);
+    const char *snapshot =
+        ref ? rq_arena_printf(arena, error, "%s/snapshots/%s", repository, revision) : NULL;
+    if (!snapshot)
+        return NULL;
+    if (rq_is_inner_path(revision) && rq_exists(ref))
+        return read_ref(ref, arena, error);
+    return rq_is_plain_name(revision) && rq_is_directory(snapshot) ? revision : "";
+}
+
 /* A model that was downloaded by its commit has no refs/main, but often just one snapshot. */
-static const char *choose_commit(const char *repository, const char *snapshots, rq_arena *arena,
-                                 rq_error *error) {
-    const char *main = rq_path_join(arena, repository, "refs/main", error);
-    if (main && rq_exists(main)) {
-        char *commit = rq_read_whole(arena, main, 256, &(size_t){0}, error);
-        if (commit)
-            commit[strcspn(commit, " \r\n")] = '\0';
-        return !commit || rq_is_plain_name(commit) || rq_fail(error, "%s: names no commit", main)
-                   ? commit
-                   : NULL;
-    }
+static const char *only_commit(const char *snapshots, rq_arena *arena, rq_error *error) {
     rq_names commits;
-    if (!main || !rq_list_directory(&commits, arena, snapshots, error))
+    if (!rq_list_directory(&commits, arena, snapshots, error))
         return NULL;
     if (commits.count == 1)
         return commits.names[0];
@@ -59,7 +71,8 @@ static const char *choose_commit(const char *repository, const char *snapshots, 
     return NULL;
 }
 
-const char *rq_locate_source(const char *path, rq_arena *arena, rq_error *error) {
+const char *rq_locate_revision(const char *path, const char *revision, rq_arena *arena,
+                               rq_error *error) {
     const size_t owner = rq_exists(path) ? 0 : owner_length(path);
     if (!owner)
         return rq_arena_strdup(arena, path, error);
@@ -68,13 +81,20 @@ const char *rq_locate_source(const char *path, rq_arena *arena, rq_error *error)
                                                     (int)owner, path, path + owner + 1)
                                   : NULL;
     const char *snapshots = repository ? rq_path_join(arena, repository, "snapshots", error) : NULL;
-    if (snapshots && !rq_is_directory(snapshots)) {
+    const char *commit =
+        snapshots ? find_commit(repository, revision ? revision : "main", arena, error) : NULL;
+    if (commit && !*commit && !revision && rq_is_directory(snapshots))
+        commit = only_commit(snapshots, arena, error);
+    if (commit && !*commit) {
         rq_fail(error,
                 "%s: no such file or directory, nor a model in the cache at %s; if it is on the "
-                "Hub, run: hf download %s",
-                path, root, path);
+                "Hub, run: hf download %s%s%s",
+                path, root, path, revision ? " --revision " : "", revision ? revision : "");
         return NULL;
     }
-    const char *commit = snapshots ? choose_commit(repository, snapshots, arena, error) : NULL;
     return commit ? rq_path_join(arena, snapshots, commit, error) : NULL;
+}
+
+const char *rq_locate_source(const char *path, rq_arena *arena, rq_error *error) {
+    return rq_locate_revision(path, NULL, arena, error);
 }
