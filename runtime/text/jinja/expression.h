@@ -1,10 +1,10 @@
 /* The grammar of Jinja's expressions. */
 #pragma once
 
-#include "runtime/text/jinja/reader.h"
+#include "runtime/text/jinja/parser.h"
 
 /* Each reads an expression, and returns its value. The second stops at an `if`. */
-rq_value rq_read_expression(rq_reader *in);
-rq_value rq_read_unconditional(rq_reader *in);
+rq_value rq_read_expression(rq_parser *in);
+rq_value rq_read_unconditional(rq_parser *in);
 
-rq_value rq_read_variable(rq_reader *in, const char *name);
+rq_value rq_read_variable(rq_parser *in, const char *name);

@@ -6,11 +6,11 @@
 #pragma once
 
 #include "runtime/text/jinja/builtins.h"
-#include "runtime/text/jinja/reader.h"
+#include "runtime/text/jinja/parser.h"
 
 /* The text, which lives on `heap`. All input is valid UTF-8. An error starts with the line. */
 const char *rq_jinja_render(const char *source, rq_binding *variables, rq_heap *heap,
                             rq_error *error);
 
 /* What the macro prints, or a refusal. */
-rq_value rq_jinja_call_macro(const rq_reader *caller, const rq_invocation *call);
+rq_value rq_jinja_call_macro(const rq_parser *caller, const rq_invocation *call);

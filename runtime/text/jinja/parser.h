@@ -4,7 +4,7 @@
 #include "runtime/text/jinja/lexer.h"
 #include "runtime/text/jinja/value.h"
 
-typedef struct rq_reader {
+typedef struct rq_parser {
     const rq_lexeme *first, *next;
     rq_binding *variables;
     rq_binding *given; /* the variables that it started with */
@@ -15,24 +15,24 @@ typedef struct rq_reader {
     /* After the first failure no lexeme matches, so every loop ends without a check of its own. */
     bool has_failed;
     rq_error *error;
-} rq_reader;
+} rq_parser;
 
-RQ_PRINTF(2) void rq_reader_fail(rq_reader *in, const char *format, ...);
-void rq_reader_unexpected(rq_reader *in);
+RQ_PRINTF(2) void rq_parser_fail(rq_parser *in, const char *format, ...);
+void rq_parser_unexpected(rq_parser *in);
 
 /* Moves over the next lexeme if it is of this kind, and returns its text. Otherwise NULL. */
-const char *rq_reader_take(rq_reader *in, rq_lexeme_kind kind);
+const char *rq_parser_take(rq_parser *in, rq_lexeme_kind kind);
 
 /* Each looks for a name or a symbol. The last two move over it, and the last fails without it. */
-bool rq_reader_sees(const rq_reader *in, size_t ahead, const char *word);
-bool rq_reader_accept(rq_reader *in, const char *word);
-void rq_reader_expect(rq_reader *in, const char *word);
+bool rq_parser_sees(const rq_parser *in, size_t ahead, const char *word);
+bool rq_parser_accept(rq_parser *in, const char *word);
+void rq_parser_expect(rq_parser *in, const char *word);
 /* Never NULL. */
-const char *rq_reader_expect_name(rq_reader *in);
+const char *rq_parser_expect_name(rq_parser *in);
 
 /* Whether a list that `close` ends has another item. It may have a comma after its last. */
-bool rq_reader_has_item(rq_reader *in, bool is_first, const char *close);
+bool rq_parser_has_item(rq_parser *in, bool is_first, const char *close);
 
 /* Around each recursion, to bound the stack. */
-void rq_reader_enter(rq_reader *in);
-void rq_reader_leave(rq_reader *in);
+void rq_parser_enter(rq_parser *in);
+void rq_parser_leave(rq_parser *in);
