@@ -44,7 +44,7 @@ set_target_properties(requant_shared PROPERTIES OUTPUT_NAME requant EXPORT_NAME 
 set(mains inspect convert verify run export)
 file(GLOB cli_sources CONFIGURE_DEPENDS tools/*.c)
 add_library(requant_cli STATIC)
-target_link_libraries(requant_cli PUBLIC requant)
+target_link_libraries(requant_cli PUBLIC requant PRIVATE PkgConfig::EDITOR)
 foreach(main ${mains})
   add_executable(requant-${main} tools/${main}.c)
   target_link_libraries(requant-${main} requant_cli)
