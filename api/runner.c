@@ -13,11 +13,11 @@ struct rq_runner {
     rq_arena arena;
     rq_call call; /* the device keeps the address of its observer */
     uint64_t threads;
-    rq_checkpoint *experts;
+    rq_checkpoint *experts, *texts; /* where options name them */
     rq_model *model;
-    rq_side_source text_files;
     rq_tokenizer *tokenizer;
-    rq_error why_no_tokenizer;
+    rq_chat chat;
+    rq_error why_no_tokenizer, why_no_chat; /* the second is RQ_OK where there is one */
     rq_sampling_defaults default_sampling;
 
     rq_request request; /* its prompt is the text so far, and empty where there is none */
@@ -33,12 +33,21 @@ static bool has_tokenizer(const rq_runner *runner, rq_error *error) {
     return runner->tokenizer || rq_fail_in(error, "text needs a tokenizer");
 }
 
+static bool has_chat(const rq_runner *runner, rq_error *error) {
+    if (runner->why_no_chat.status != RQ_OK)
+        *error = runner->why_no_chat;
+    return runner->why_no_chat.status == RQ_OK;
+}
+
 /* Token ids need no tokenizer, so only one that was asked for has to open. */
 static bool open_text(rq_runner *runner, const rq_load_choices *choices, rq_error *error) {
     const rq_checkpoint *checkpoint = runner->model->checkpoint;
-    if (!rq_choose_text_files(choices, checkpoint, &runner->arena, &runner->text_files, error))
+    if (choices->tokenizer && !(runner->texts = rq_open_text_source(choices->tokenizer, error)))
         return false;
-    runner->tokenizer = rq_tokenizer_open(&runner->text_files, &runner->why_no_tokenizer);
+    const rq_checkpoint *source = runner->texts ? runner->texts : checkpoint;
+    const rq_side_source files = rq_checkpoint_sides(source);
+    runner->tokenizer = rq_tokenizer_open(&files, &runner->why_no_tokenizer);
+    rq_chat_open(&runner->chat, source, runner->tokenizer, &runner->why_no_chat);
     return (!choices->tokenizer || has_tokenizer(runner, error)) &&
            rq_default_sampling(checkpoint, &runner->default_sampling, error) &&
            rq_stop_tokens(checkpoint, runner->tokenizer, &runner->arena, &runner->request.stops,
@@ -88,9 +97,11 @@ rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *op
 void rq_runner_close(rq_runner *runner) {
     if (!runner)
         return;
+    rq_chat_close(&runner->chat);
     rq_tokenizer_close(runner->tokenizer);
     rq_model_close(runner->model);
     rq_checkpoint_close(runner->experts);
+    rq_checkpoint_close(runner->texts);
     rq_arena_free(&runner->arena);
     free(runner);
 }
@@ -112,15 +123,38 @@ char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages
     rq_message *turns;
     bool ok = ((count && !messages[2 * count]) ||
                rq_fail_usage(error, "messages are pairs of a role and a content")) &&
-              has_tokenizer(runner, error) &&
+              has_tokenizer(runner, error) && has_chat(runner, error) &&
               (turns = rq_arena_alloc(&arena, count, sizeof *turns, error));
     for (size_t i = 0; ok && i < count; i++)
         turns[i] = (rq_message){messages[2 * i], messages[2 * i + 1]};
-    ok = ok &&
-         rq_chat_prompt(&runner->text_files, runner->tokenizer, turns, count, &arena, &prompt,
-                        error) &&
-         (prompt || rq_fail_usage(error, "%s has no chat template", runner->text_files.path));
+    ok = ok && (prompt = rq_chat_prompt(&runner->chat, turns, count, &arena, error));
     char *copy = ok ? rq_hand_over(prompt, strlen(prompt), error) : NULL;
+    rq_arena_free(&arena);
+    return copy;
+}
+
+char *rq_runner_chat_templates(const rq_runner *runner, rq_error *error) {
+    if (!has_chat(runner, error))
+        return NULL;
+    const rq_chat_templates *templates = &runner->chat.templates;
+    const rq_tokenizer_settings *settings = &runner->chat.settings;
+    rq_json_builder json = rq_json_begin();
+    cJSON *sources = rq_json_add_object(&json, json.root, "templates");
+    for (size_t i = 0; i < templates->count; i++)
+        rq_json_add_string(&json, sources, templates->items[i].name, templates->items[i].source);
+    cJSON *tokens = rq_json_add_object(&json, json.root, "tokens");
+    for (size_t i = 0; i < settings->special_count && settings->specials[i].role; i++)
+        rq_json_add_string(&json, tokens, settings->specials[i].role,
+                           settings->specials[i].content);
+    return rq_hand_over_json(&json, error);
+}
+
+char *rq_runner_escape(const rq_runner *runner, const char *role, const char *text,
+                       rq_error *error) {
+    rq_arena arena = {0};
+    const char *marked =
+        has_chat(runner, error) ? rq_chat_escape(&runner->chat, role, text, &arena, error) : NULL;
+    char *copy = marked ? rq_hand_over(marked, strlen(marked), error) : NULL;
     rq_arena_free(&arena);
     return copy;
 }
@@ -131,7 +165,7 @@ int32_t *rq_runner_tokenize(const rq_runner *runner, const char *text, size_t si
     rq_tokens tokens = {0};
     const bool ok =
         has_tokenizer(runner, error) &&
-        rq_tokenize(runner->tokenizer, text, size, add_specials, &arena, &tokens, error);
+        rq_tokenize_prompt(runner->tokenizer, text, size, add_specials, &arena, &tokens, error);
     int32_t *ids = ok ? rq_hand_over(tokens.ids, tokens.count * sizeof *ids, error) : NULL;
     *count = ids ? tokens.count : 0;
     rq_arena_free(&arena);

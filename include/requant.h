@@ -119,15 +119,26 @@ rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *op
                           rq_callback *callback, void *context, rq_error *error);
 void rq_runner_close(rq_runner *runner);
 
-/* JSON with the `device`, the `context` and whether there is a `tokenizer`, which the next three
- * functions need. Release it with rq_free. */
+/* JSON with the `device`, the `context` and whether there is a `tokenizer`, which
+ * rq_runner_chat_prompt, rq_runner_tokenize and rq_runner_token_bytes need. Release it with
+ * rq_free. */
 char *rq_runner_describe(const rq_runner *runner, rq_error *error);
 
 /* The chat template's text for a conversation, to be tokenized without `add_specials`. Release it
  * with rq_free. `messages` are roles and contents, and end with NULL:
  *
- *     {"system", "Be brief.", "user", "Hello", NULL} */
+ *     {"system", "Be brief.", "user", "Hello", NULL}
+ *
+ * A control token that a message holds, such as <|im_end|>, stays text: it gets the mark U+FDD0
+ * U+FDD1 after its first character, which rq_runner_tokenize heeds and drops. */
 char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages, rq_error *error);
+
+/* For a program that renders templates itself. The first is JSON with the model's `templates` by
+ * name, and the `tokens` that they take as variables. The second marks the control tokens in a
+ * text, as for a message of this role. Release each with rq_free. */
+char *rq_runner_chat_templates(const rq_runner *runner, rq_error *error);
+char *rq_runner_escape(const rq_runner *runner, const char *role, const char *text,
+                       rq_error *error);
 
 /* `text` is UTF-8. `add_specials` adds what the tokenizer puts around a text, such as a BOS.
  * Release the ids with rq_free. */

@@ -1,9 +1,5 @@
 #include "runtime/corpus.h"
 
-#include "base/hash.h"
-
-enum { MAX_TEXT_BYTES = 256 << 20 };
-
 static bool mark_window_starts(rq_corpus *corpus, const rq_tokenizer *tokenizer, rq_arena *arena,
                                rq_error *error) {
     rq_tokens specials;
@@ -15,19 +11,21 @@ static bool mark_window_starts(rq_corpus *corpus, const rq_tokenizer *tokenizer,
     return true;
 }
 
+bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq_arena *arena,
+                    rq_error *error) {
+    *corpus = (rq_corpus){.window = window};
+    if (!rq_read_tokens(text, arena, &corpus->tokens, &corpus->xxh3, error))
+        return false;
+    if (corpus->tokens.count < 2)
+        return rq_fail(error, "%s: it has fewer than two tokens", text->path);
+    return mark_window_starts(corpus, text->tokenizer, arena, error);
+}
+
 bool rq_corpus_read(rq_corpus *corpus, const char *path, const rq_tokenizer *tokenizer,
                     size_t max_tokens, size_t window, rq_arena *arena, rq_error *error) {
-    size_t size;
-    char *text = rq_read_whole(arena, path, MAX_TEXT_BYTES, &size, error);
-    if (!text || !rq_text_make_plain(text, &size, path, error))
-        return false;
-    *corpus = (rq_corpus){.window = window, .xxh3 = XXH3_64bits(text, size)};
-    if (!rq_tokenize(tokenizer, text, size, true, arena, &corpus->tokens, error))
-        return rq_fail_in(error, "%s", path);
-    corpus->tokens.count = rq_min(corpus->tokens.count, max_tokens);
-    if (corpus->tokens.count < 2)
-        return rq_fail(error, "%s: it has fewer than two tokens", path);
-    return mark_window_starts(corpus, tokenizer, arena, error);
+    const rq_reading text = {path, &(rq_checkpoint){.directory = "/dev/null"}, tokenizer,
+                             max_tokens};
+    return rq_corpus_load(corpus, &text, window, arena, error);
 }
 
 bool rq_corpus_embed(const rq_corpus *corpus, const rq_model *model, const rq_tensor *embedding,

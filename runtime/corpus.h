@@ -2,16 +2,18 @@
 #pragma once
 
 #include "runtime/model.h"
-#include "runtime/text/tokenizer.h"
+#include "runtime/text/reading.h"
 
 typedef struct rq_corpus {
     rq_tokens tokens; /* the windows, end to end */
     size_t window;    /* the last may be short */
-    uint64_t xxh3;    /* of the text, without a byte order mark and with plain newlines */
+    uint64_t xxh3;    /* of as much of the text as was read */
 } rq_corpus;
 
-/* Takes the text's first `max_tokens`. Where the tokenizer adds a BOS, that replaces the first
- * token of each window. */
+/* Where the tokenizer adds a BOS, that replaces the first token of each window. */
+bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq_arena *arena,
+                    rq_error *error);
+/* The same with no chat template. */
 bool rq_corpus_read(rq_corpus *corpus, const char *path, const rq_tokenizer *tokenizer,
                     size_t max_tokens, size_t window, rq_arena *arena, rq_error *error);
 

@@ -12,9 +12,8 @@ typedef struct rq_load_choices {
 /* Adds the options that set them. */
 void rq_load_options(rq_options *table, rq_load_choices *choices);
 
-/* Where the tokenizer and the chat template are. */
-bool rq_choose_text_files(const rq_load_choices *choices, const rq_checkpoint *checkpoint,
-                          rq_arena *arena, rq_side_source *files, rq_error *error);
+/* For the choice of a tokenizer: any checkpoint, or a directory with only a tokenizer's files. */
+rq_checkpoint *rq_open_text_source(const char *path, rq_error *error);
 
 /* `experts` is the checkpoint that the choices name, or NULL. It must outlive the model. */
 bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices,

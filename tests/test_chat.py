@@ -147,7 +147,6 @@ REFUSED = {
     "the macro m: line 1: the macro m": "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}",
     'the template says "No system role"': "{{ raise_exception('No system role') }}",
     "printing a list": "{{ messages }}",
-    "pad_token is not supported": "{{ pad_token }}",
     "the attribute revindex": "{% for m in messages %}{{ loop.revindex }}{% endfor %}",
     "the attribute pop": "{{ {'pop': 1}.pop }}",
     "self is not supported": "{{ self }}",
@@ -164,7 +163,6 @@ REFUSED = {
     "a string is not closed": "{{ 'a\\",
     "a comment is not closed": "{# a",
     "it is empty": "",
-    "zero bytes": "a\0b",
     "nested too deeply": "{{" + "(" * 10000 + "}}",
     "too much time or memory": "{% set a = 'a' %}" + "{% set a = a + a %}" * 64,
     "it takes too much time": "{% for a in [1, 2] %}" * 40 + "{% endfor %}" * 40,
@@ -183,3 +181,5 @@ def test_text_that_is_not_utf8_is_refused(llama):
     assert "the system prompt is not UTF-8" in refusal(llama, "Hi", "caf\udce9")
     (llama / "chat_template.jinja").write_bytes(b"caf\xe9")
     assert "byte 0xE9 at offset 3" in refusal(llama, "Hi")
+    write_jinja(llama, "a\0b")
+    assert "chat_template.jinja: it holds zero bytes" in refusal(llama, "Hi")

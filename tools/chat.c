@@ -9,7 +9,7 @@
 struct chat {
     cli *tool;
     rq_model *model;
-    const rq_side_source *files;
+    const rq_chat *format;
     const rq_tokenizer *tokenizer;
     rq_request request;
     rq_message *messages;
@@ -28,16 +28,13 @@ static bool is_interrupted(void *context) {
     return interrupted;
 }
 
-bool cli_chat_check(const rq_side_source *files, const rq_tokenizer *tokenizer, const char *system,
-                    rq_error *error) {
+bool cli_chat_check(const rq_chat *format, const char *system, rq_error *error) {
+    if (!format->templates.count)
+        return rq_fail_usage(error, "%s has no chat template, so give a text to continue with -p",
+                             format->path);
     const rq_message messages[] = {{"system", system}, {"user", "Hello"}};
     rq_arena arena = {0};
-    const char *text;
-    const bool ok =
-        rq_chat_prompt(files, tokenizer, messages + !system, system ? 2 : 1, &arena, &text,
-                       error) &&
-        (text || rq_fail_usage(error, "%s has no chat template, so give a text to continue with -p",
-                               files->path));
+    const bool ok = rq_chat_prompt(format, messages + !system, system ? 2 : 1, &arena, error);
     rq_arena_free(&arena);
     return ok;
 }
@@ -68,9 +65,10 @@ static void report(struct chat *chat, const rq_reply *reply) {
 static bool answer_prompt(struct chat *chat, rq_arena *scratch, rq_error *error) {
     cli_answer answer = {chat->tokenizer, .starts_text = true};
     interrupted = false;
-    const sighandler_t usual = signal(SIGINT, interrupt);
+    struct sigaction usual;
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = interrupt, .sa_flags = SA_RESTART}, &usual);
     bool ok = cli_answer_generate(&answer, chat->model, chat->request, scratch, error);
-    signal(SIGINT, usual);
+    sigaction(SIGINT, &usual, NULL);
     chat->request.seed++;
     /* Templates want turns to alternate, so a question that was stopped unanswered goes. */
     if (interrupted && !answer.reply.tokens.count)
@@ -88,11 +86,9 @@ static bool take_turn(struct chat *chat, const char *line, rq_error *error) {
     const char *text;
     bool ok =
         remember(chat, "user", line, error) &&
-        rq_chat_prompt(chat->files, chat->tokenizer, chat->messages, chat->count, &scratch, &text,
-                       error) &&
-        (text || rq_fail(error, "%s: the chat template is gone", chat->files->path)) &&
-        rq_tokenize(chat->tokenizer, text, strlen(text), false, &scratch, prompt, error) &&
-        (prompt->count || rq_fail(error, "%s: the chat template is empty", chat->files->path));
+        (text = rq_chat_prompt(chat->format, chat->messages, chat->count, &scratch, error)) &&
+        rq_tokenize_prompt(chat->tokenizer, text, strlen(text), false, &scratch, prompt, error) &&
+        (prompt->count || rq_fail(error, "%s: the chat template is empty", chat->format->path));
     if (ok && prompt->count > chat->model->context) {
         chat->count--;
         rq_warn(&chat->tool->observer,
@@ -105,37 +101,29 @@ static bool take_turn(struct chat *chat, const char *line, rq_error *error) {
     return ok;
 }
 
-static bool ask(char **line, size_t *capacity) {
-    fputs("> ", stderr);
-    fflush(stderr);
-    if (getline(line, capacity, stdin) < 0) {
-        fputc('\n', stderr);
-        return false;
+/* `opening` is the number of messages that a new conversation has. */
+static bool converse(struct chat *chat, cli_editor *editor, size_t opening, rq_error *error) {
+    for (const char *line; cli_editor_read(editor, &line, error);) {
+        if (!line || strcmp(line, "/exit") == 0)
+            return true;
+        if (strcmp(line, "/reset") == 0)
+            chat->count = opening;
+        else if (*line && !take_turn(chat, line, error))
+            return false;
     }
-    (*line)[strcspn(*line, "\n")] = 0;
-    rq_utf8_scrub(*line); /* a terminal may erase half of a character */
-    return strcmp(*line, "/exit") != 0;
+    return false;
 }
 
-bool cli_chat(cli *tool, rq_model *model, const rq_side_source *files,
+bool cli_chat(cli *tool, cli_editor *editor, rq_model *model, const rq_chat *format,
               const rq_tokenizer *tokenizer, const char *system, const rq_request *request,
               rq_error *error) {
-    struct chat chat = {tool, model, files, tokenizer, .request = *request};
+    struct chat chat = {tool, model, format, tokenizer, .request = *request};
     rq_tokens cached = {0};
     cached.ids = rq_arena_alloc(&tool->arena, model->context, sizeof *cached.ids, error);
     chat.request.cached = &cached;
     chat.request.is_stopped = is_interrupted;
-    bool ok = cached.ids && (!system || remember(&chat, "system", system, error));
+    if (!cached.ids || (system && !remember(&chat, "system", system, error)))
+        return false;
     cli_note(tool, "Ctrl-C stops an answer, " WAY_OUT ", and /exit or Ctrl-D leaves.");
-
-    char *line = NULL;
-    size_t capacity = 0;
-    while (ok && ask(&line, &capacity)) {
-        if (strcmp(line, "/reset") == 0)
-            chat.count = system ? 1 : 0;
-        else if (*line)
-            ok = take_turn(&chat, line, error);
-    }
-    free(line);
-    return ok;
+    return converse(&chat, editor, chat.count, error);
 }

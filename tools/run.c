@@ -24,7 +24,8 @@ static rq_options options = {{
     {"prompt", "TEXT", "the question, or with --raw the text to continue", 'p', .text = &prompt},
     {"tokens", "1,2,3", "the prompt as token ids; needs no tokenizer", .text = &token_list},
     {"system", "TEXT", "replace the chat template's system prompt", .text = &system_prompt},
-    {"raw", NULL, "skip the chat template", .flag = &raw},
+    {"raw", NULL, "skip the chat template, and take control tokens as they are written",
+     .flag = &raw},
     {"length", "N", "generate at most this many tokens (default 256, and no limit in a chat)", 'n',
      .count = &max_tokens},
     {"logits", "X.npy", "write the prompt's logits as f32 [tokens, vocabulary]",
@@ -35,10 +36,11 @@ static rq_options options = {{
 
 struct session {
     cli *tool;
-    rq_checkpoint *checkpoint, *experts;
+    rq_checkpoint *checkpoint, *experts, *texts; /* the last two only where options name them */
     rq_model *model;
-    rq_side_source text_files;
     rq_tokenizer *tokenizer; /* NULL if --tokens or --bench does without */
+    rq_chat chat;
+    cli_editor *editor; /* of a chat: open while the weights load, since a user may type ahead */
     rq_request request;
     rq_output logits;
     cli_answer answer;
@@ -93,31 +95,45 @@ static bool parse_tokens(rq_tokens *tokens, const char *list, rq_arena *arena, r
     }
 }
 
-static bool tokenize_prompt(struct session *session, rq_error *error) {
+static const rq_checkpoint *text_source(const struct session *session) {
+    return session->texts ? session->texts : session->checkpoint;
+}
+
+static bool open_chat(struct session *session, rq_error *error) {
+    return rq_chat_open(&session->chat, text_source(session), session->tokenizer, error) ||
+           rq_fail_in(error, "without --raw, a prompt needs the chat template");
+}
+
+static bool tokenize_question(struct session *session, rq_error *error) {
     rq_arena *arena = &session->tool->arena;
     const rq_message messages[] = {{"system", system_prompt}, {"user", prompt}};
-    const char *chat = NULL;
-    if (!raw && !rq_chat_prompt(&session->text_files, session->tokenizer, messages + !system_prompt,
-                                system_prompt ? 2 : 1, arena, &chat, error))
+    const char *text = rq_chat_prompt(&session->chat, messages + !system_prompt,
+                                      system_prompt ? 2 : 1, arena, error);
+    session->answer.starts_text = true;
+    return text && rq_tokenize_prompt(session->tokenizer, text, strlen(text), false, arena,
+                                      &session->request.prompt, error);
+}
+
+static bool tokenize_prompt(struct session *session, rq_error *error) {
+    if (!raw && !open_chat(session, error))
         return false;
-    if (!chat && system_prompt)
+    if (session->chat.templates.count)
+        return tokenize_question(session, error);
+    if (system_prompt)
         return rq_fail_usage(error, "%s has no chat template, so --system has no place",
-                             session->text_files.path);
-    if (!chat && !raw)
+                             session->chat.path);
+    if (!raw)
         cli_note(session->tool, "the model has no chat template, so the prompt is taken as it is");
-    session->answer.starts_text = chat;
-    const char *text = chat ? chat : prompt;
-    rq_tokens *tokens = &session->request.prompt;
-    return rq_tokenize(session->tokenizer, text, strlen(text), !chat, arena, tokens, error) &&
-           (tokens->count || rq_fail_usage(error, "the prompt is empty"));
+    return rq_tokenize(session->tokenizer, prompt, strlen(prompt), true, &session->tool->arena,
+                       &session->request.prompt, error);
 }
 
 /* Token ids need a tokenizer only to show the text, so they do without one that fails. */
 static bool open_tokenizer(struct session *session, rq_error *error) {
-    if (!rq_choose_text_files(&loading, session->checkpoint, &session->tool->arena,
-                              &session->text_files, error))
+    if (loading.tokenizer && !(session->texts = rq_open_text_source(loading.tokenizer, error)))
         return false;
-    if ((session->tokenizer = rq_tokenizer_open(&session->text_files, error)))
+    const rq_side_source files = rq_checkpoint_sides(text_source(session));
+    if ((session->tokenizer = rq_tokenizer_open(&files, error)))
         return true;
     return !loading.tokenizer &&
            (token_list ||
@@ -142,9 +158,11 @@ static bool prepare_request(struct session *session, rq_error *error) {
         !rq_stop_tokens(session->checkpoint, session->tokenizer, arena, &request->stops, error))
         return false;
     if (is_chat())
-        return cli_chat_check(&session->text_files, session->tokenizer, system_prompt, error);
+        return open_chat(session, error) && cli_chat_check(&session->chat, system_prompt, error) &&
+               (session->editor = cli_editor_open(error));
     return (prompt ? tokenize_prompt(session, error)
                    : parse_tokens(&request->prompt, token_list, arena, error)) &&
+           (request->prompt.count || rq_fail_usage(error, "the prompt is empty")) &&
            rq_model_accepts(session->model, request->prompt.ids, request->prompt.count, 0, error);
 }
 
@@ -256,7 +274,7 @@ static bool run_session(struct session *session, rq_error *error) {
         return false;
     request->max_tokens = max_tokens == UINT64_MAX && !is_chat() ? DEFAULT_LENGTH : max_tokens;
     if (is_chat())
-        return cli_chat(tool, session->model, &session->text_files, session->tokenizer,
+        return cli_chat(tool, session->editor, session->model, &session->chat, session->tokenizer,
                         system_prompt, request, error);
     if (!(bench ? benchmark(session, error) : answer(session, error)))
         return false;
@@ -270,10 +288,13 @@ static bool run(cli *tool, rq_error *error) {
     const bool ok = run_session(&session, error);
     cli_discard_on_stop(NULL);
     free(session.answer.text);
+    cli_editor_close(session.editor);
+    rq_chat_close(&session.chat);
     rq_tokenizer_close(session.tokenizer);
     rq_model_close(session.model);
     rq_checkpoint_close(session.checkpoint);
     rq_checkpoint_close(session.experts);
+    rq_checkpoint_close(session.texts);
     return ok;
 }
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,6 +15,9 @@ import jinja2.sandbox
 from requant._errors import Error, InputError, UsageError
 
 Message = Mapping[str, Any]
+Escape = Callable[[str, str], str]  # takes a role and a text
+
+MARK = "\ufdd0\ufdd1"  # the library's, which keeps a control token as text
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -64,9 +68,32 @@ def _tidy(message: Message) -> Message:
     return tidy
 
 
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, dict):
+        return {escape(key): _escaped(item, escape) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item, escape) for item in value]
+    return value
+
+
+def _escaped_message(message: Message, escape: Callable[[str], str]) -> Message:
+    """A template joins the parts of a content, which must not make a control token either."""
+    escaped: Message = _escaped(message, escape)
+    content = escaped.get("content")
+    if isinstance(content, list):
+        parts = [p for p in content if isinstance(p, dict) and isinstance(p.get("text"), str)]
+        joined = "".join(part["text"].strip() for part in parts).replace(MARK, " ")
+        if escape(joined) != joined:
+            for part in parts:
+                part["text"] += MARK
+    return escaped
+
+
 class ChatTemplate:
-    def __init__(self, where: str, read_file: Callable[[str], bytes | None]) -> None:
-        self._where = where
+    def __init__(self, where: str, sources: Mapping[str, str], tokens: Mapping[str, str]) -> None:
+        self._where, self._sources, self._tokens = where, sources, tokens
         self._environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -75,29 +102,10 @@ class ChatTemplate:
         self._environment.filters["tojson"] = _to_json
         self._environment.globals["raise_exception"] = _refuse
         self._environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-        try:
-            self._read(read_file)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{where}: cannot read the chat template: {error!r}") from error
 
-    def _read(self, read_file: Callable[[str], bytes | None]) -> None:
-        config = json.loads(read_file("tokenizer_config.json") or "{}")
-        if "added_tokens_decoder" not in config:  # it is from before the two files became one
-            config |= json.loads(read_file("special_tokens_map.json") or "{}")
-        if isinstance(extra := config.get("extra_special_tokens"), dict):
-            config |= extra
-        self._tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        file = read_file("chat_template.jinja")
-        found = file.decode() if file else config.get("chat_template") or {}
-        if isinstance(found, list):
-            found = {each["name"]: each["template"] for each in found}
-        self._sources: dict[str, str] = {"default": found} if isinstance(found, str) else {**found}
-
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], escape: Escape
+    ) -> str:
         messages, variables = _plain(messages), _plain(variables)
         if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
             raise UsageError('messages are a list such as [{"role": "user", "content": "Hello"}]')
@@ -105,11 +113,21 @@ class ChatTemplate:
         source = self._sources.get("tool_use" if has_tools else "default")
         if source is None:
             raise UsageError(f"{self._where} has no chat template; `generate` takes plain text")
+        given = {
+            name: value if name.endswith("_token") else _escaped(value, partial(escape, ""))
+            for name, value in variables.items()
+        }
+        turns = [_escaped_message(m, partial(escape, str(m.get("role")))) for m in messages]
+        text = self._run(source, {**given, "messages": list(map(_tidy, turns))})
+        if (given, turns) == (variables, messages):
+            return text
+        return text.replace(ascii(MARK)[1:-1], MARK)  # as `tojson` and `string` may write it
+
+    def _run(self, source: str, variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._environment.from_string(source).render(
-                {**self._tokens, **defaults, **variables, "messages": list(map(_tidy, messages))}
-            )
+            template = self._environment.from_string(source)
+            return template.render({**self._tokens, **defaults, **variables})
         except Error:
             raise
         except Exception as error:  # a template is a program, so it can raise anything

@@ -45,6 +45,8 @@ def _load() -> ctypes.CDLL:
         "runner_open": (handle, handle, *job, error),
         "runner_close": (None, handle),
         "runner_describe": (c_void_p, handle, error),
+        "runner_chat_templates": (c_void_p, handle, error),
+        "runner_escape": (c_void_p, handle, c_char_p, c_char_p, error),
         "runner_tokenize": (array, handle, c_char_p, c_size_t, c_bool, size, error),
         "runner_token_bytes": (c_void_p, handle, c_int32, c_bool, size, error),
         "runner_start": (c_bool, handle, array, c_size_t, *job, error),

@@ -16,7 +16,7 @@ from requant._checkpoint import Checkpoint
 from requant._errors import UsageError
 from requant._hub import locate
 from requant._jobs import Device, Size
-from requant._library import Handle, StrPath, c_options, call, library, take, take_json
+from requant._library import Handle, StrPath, c_options, c_string, call, library, take, take_json
 from requant._watch import Progress, watch
 
 if TYPE_CHECKING:
@@ -77,10 +77,9 @@ class Model:
         self._checkpoint = Checkpoint(source)
         if experts := options.get("experts_from"):
             options["experts_from"] = Path(locate(experts)).absolute()
-        tokenizer = options.get("tokenizer")
-        self._text_folder = Path(locate(tokenizer)).absolute() if tokenizer else None
-        if self._text_folder:
-            options["tokenizer"] = self._text_folder
+        if tokenizer := options.get("tokenizer"):
+            options["tokenizer"] = Path(locate(tokenizer)).absolute()
+        self._text_source = str(options.get("tokenizer") or self._checkpoint.path)
         weights, words = self._checkpoint._open_handle(), c_options(options)
 
         def load(callback: object) -> Handle:
@@ -108,9 +107,12 @@ class Model:
         return b"".join(pieces).decode(errors="replace")
 
     def chat_prompt(self, messages: Sequence[Message], **variables: Any) -> str:
-        """Renders the chat template, with variables such as `tools` or `enable_thinking`."""
+        """Renders the chat template, with variables such as `tools` or `enable_thinking`.
+
+        A control token in a message or a variable is marked, so that `tokenize` keeps it as text.
+        """
         self._open_handle()
-        return self._template.render(messages, variables)
+        return self._template.render(messages, variables, self._escape)
 
     def generate(
         self,
@@ -148,12 +150,14 @@ class Model:
             ChatTemplate,  # only when it is needed, since Jinja is slow to load
         )
 
-        if (folder := self._text_folder) is None:
-            return ChatTemplate(str(self._checkpoint.path), self._checkpoint.read_file)
-        return ChatTemplate(
-            str(folder),
-            lambda name: path.read_bytes() if (path := folder / name).exists() else None,
-        )
+        found = take_json(call(library.rq_runner_chat_templates, self._open_handle()))
+        return ChatTemplate(self._text_source, found["templates"], found["tokens"])
+
+    def _escape(self, role: str, text: str) -> str:
+        runner = self._open_handle()
+        pieces = text.encode(errors="surrogatepass").split(b"\0")
+        marked = (take(call(library.rq_runner_escape, runner, c_string(role), p)) for p in pieces)
+        return b"\0".join(marked).decode()
 
     def _open_handle(self) -> Handle:
         if (handle := self._handle) is None:

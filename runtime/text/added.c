@@ -2,41 +2,15 @@
 
 #include "base/arith.h"
 
-/* Bounds the work at each position of a text. */
-enum { MAX_TOKEN_BYTES = 512 };
+typedef struct pattern {
+    const rq_token *token;
+    rq_string text; /* as the token's own form has it */
+} pattern;
 
-typedef struct rq_added_token {
-    rq_string pattern;
-    rq_text_form form;
-    int32_t id;
-    bool single_word, lstrip, rstrip;
-} added_token;
-
-static bool is_set(const cJSON *entry, const char *key) {
-    return cJSON_IsTrue(rq_json_get(entry, key));
-}
-
-static bool read_token(added_token *token, const cJSON *entry, const rq_normalizer *normalizer,
-                       rq_vocabulary *vocabulary, rq_arena *arena, rq_error *error) {
-    const char *content = rq_json_string(entry, "content");
-    if (!content || !*content || rq_string_of(content).size > MAX_TOKEN_BYTES)
-        return rq_fail(error, "its content must be 1 to %d bytes of text", MAX_TOKEN_BYTES);
-    if (!rq_vocabulary_add(vocabulary, rq_string_of(content), &token->id, arena, error))
-        return false;
-    vocabulary->tokens[token->id].is_special |= is_set(entry, "special");
-    token->pattern = vocabulary->tokens[token->id].spelling;
-    token->form = is_set(entry, "normalized") ? RQ_TEXT_NORMALIZED : RQ_TEXT_AS_GIVEN;
-    token->single_word = is_set(entry, "single_word");
-    token->lstrip = is_set(entry, "lstrip");
-    token->rstrip = is_set(entry, "rstrip");
-    return token->form == RQ_TEXT_AS_GIVEN ||
-           rq_normalize(normalizer, &token->pattern, arena, error);
-}
-
-static void insert(rq_added *added, const added_token *token) {
-    int32_t node = (int32_t)token->form;
-    for (size_t i = 0; i < token->pattern.size; i++) {
-        const uint8_t byte = (uint8_t)token->pattern.data[i];
+static void insert(rq_added *added, rq_text_form form, rq_string text, const rq_token *token) {
+    int32_t node = (int32_t)form;
+    for (size_t i = 0; i < text.size; i++) {
+        const uint8_t byte = (uint8_t)text.data[i];
         if (!rq_pairs_get(&added->edges, node, byte))
             rq_pairs_set(&added->edges, node, byte, added->node_count++);
         node = rq_pairs_get(&added->edges, node, byte);
@@ -44,41 +18,60 @@ static void insert(rq_added *added, const added_token *token) {
     added->token_at[node] = token;
 }
 
-bool rq_added_load(rq_added *added, const cJSON *list, const rq_normalizer *normalizer,
-                   rq_vocabulary *vocabulary, rq_arena *arena, rq_error *error) {
-    if (list && !cJSON_IsArray(list))
-        return rq_fail(error, "added_tokens is not a list");
-    added_token *tokens =
-        rq_arena_alloc(arena, (size_t)cJSON_GetArraySize(list), sizeof *tokens, error);
-    if (!tokens)
-        return false;
-
-    added->node_count = RQ_TEXT_NORMALIZED + 1;
+bool rq_added_index(rq_added *added, const rq_vocabulary *vocabulary,
+                    const rq_normalizer *normalizer, rq_arena *arena, rq_error *error) {
+    added->vocabulary = vocabulary;
+    added->node_count = RQ_TEXT_SPELT + 1;
+    pattern *patterns = NULL;
     size_t count = 0, most_nodes = (size_t)added->node_count;
-    const cJSON *entry;
-    cJSON_ArrayForEach(entry, list) {
-        if (!read_token(&tokens[count], entry, normalizer, vocabulary, arena, error))
-            return rq_fail_in(error, "added token %zu", count + 1);
-        most_nodes += tokens[count++].pattern.size;
+    for (size_t id = 0; id < vocabulary->id_limit; id++) {
+        const rq_token *token = &vocabulary->tokens[id];
+        rq_string text = token->spelling;
+        if (!token->is_declared)
+            continue;
+        if ((token->normalized && !rq_normalize(normalizer, &text, arena, error)) ||
+            !(patterns = rq_arena_grow(arena, patterns, count, sizeof *patterns, error)))
+            return false;
+        patterns[count++] = (pattern){token, text};
+        most_nodes += text.size + token->spelling.size;
     }
-    added->token_at = rq_arena_alloc(arena, most_nodes, sizeof(added_token *), error);
+    added->token_at = rq_arena_alloc(arena, most_nodes, sizeof(rq_token *), error);
     if (!added->token_at || !rq_pairs_init(&added->edges, most_nodes, arena, error))
         return false;
-    for (size_t i = 0; i < count; i++)
-        insert(added, &tokens[i]);
+    for (size_t i = 0; i < count; i++) {
+        const rq_token *token = patterns[i].token;
+        insert(added, token->normalized ? RQ_TEXT_NORMALIZED : RQ_TEXT_AS_GIVEN, patterns[i].text,
+               token);
+        insert(added, RQ_TEXT_SPELT, token->spelling, token);
+    }
     return true;
 }
 
-static const added_token *longest_at(const rq_added_search *search, size_t start) {
-    const added_token *longest = NULL;
-    int32_t node = (int32_t)search->form;
-    for (size_t at = start; at < search->text.size; at++) {
-        node = rq_pairs_get(&search->added->edges, node, (uint8_t)search->text.data[at]);
-        if (!node)
+const rq_token *rq_added_step(const rq_added *added, rq_added_walk *walk) {
+    int32_t node = walk->node;
+    for (size_t at = walk->size; at < walk->text.size; at++) {
+        if (!(node = rq_pairs_get(&added->edges, node, (uint8_t)walk->text.data[at])))
             break;
-        if (search->added->token_at[node])
-            longest = search->added->token_at[node];
+        if (added->token_at[node]) {
+            walk->node = node;
+            walk->size = at + 1;
+            return added->token_at[node];
+        }
     }
+    return NULL;
+}
+
+static rq_string unsearched(const rq_added_search *search) {
+    return rq_string_slice(search->text, search->searched, search->text.size);
+}
+
+/* Moves the search over the longest token that comes next, or else over one byte. */
+static const rq_token *take_longest(rq_added_search *search) {
+    rq_added_walk walk = {unsearched(search), .node = (int32_t)search->form};
+    const rq_token *longest = NULL;
+    for (const rq_token *token; (token = rq_added_step(search->added, &walk));)
+        longest = token;
+    search->searched += longest ? walk.size : 1;
     return longest;
 }
 
@@ -87,13 +80,18 @@ static bool touches_a_word(rq_string text, size_t start, size_t end) {
            (end < text.size && rq_is_word(rq_next_character(text, &end)));
 }
 
+static bool stays_text(const rq_added_search *search, const rq_token *token, size_t start) {
+    return (token->is_special && search->added->splits_specials) ||
+           (token->single_word && touches_a_word(search->text, start, search->searched)) ||
+           (search->heeds_marks && rq_string_starts_with(unsearched(search), RQ_TEXT_MARK));
+}
+
 int32_t rq_added_next(rq_added_search *search, rq_string *before) {
     const rq_string text = search->text;
     while (search->searched < text.size) {
         const size_t start = search->searched;
-        const added_token *token = longest_at(search, start);
-        search->searched += token ? token->pattern.size : 1;
-        if (!token || (token->single_word && touches_a_word(text, start, search->searched)))
+        const rq_token *token = take_longest(search);
+        if (!token || stays_text(search, token, start))
             continue;
 
         /* As in the library, the search goes on inside the white space that rstrip takes, so a
@@ -109,7 +107,7 @@ int32_t rq_added_next(rq_added_search *search, rq_string *before) {
         if (token->lstrip)
             *before = rq_strip_end(*before, rq_is_space);
         if (!token->lstrip || search->taken > taken)
-            return token->id;
+            return (int32_t)(token - search->added->vocabulary->tokens);
     }
     *before = rq_string_slice(text, search->taken, text.size);
     return -1;

@@ -3,152 +3,175 @@
 #include <string.h>
 
 #include "base/arith.h"
-#include "base/json.h"
 #include "runtime/text/jinja/render.h"
-#include "runtime/text/pipeline.h"
+#include "runtime/text/unicode.h"
 
-enum { MAX_TEMPLATE_BYTES = 1 << 20, WORK_OF_A_MESSAGE = 4 << 20, WORK_OF_A_BYTE = 64 };
+enum { WORK_OF_A_MESSAGE = 4 << 20, WORK_OF_A_BYTE = 64 };
 
 #define ADVICE "with --raw, you can write the prompt in full"
 
-typedef struct chat_template {
-    const char *path;
-    rq_string source; /* NULL data where there is none */
-} chat_template;
-
-/* "chat_template" is a string, or a list of named ones of which "default" is for plain turns. */
-static const char *default_source(const cJSON *templates) {
-    const cJSON *entry;
-    cJSON_ArrayForEach(entry, templates) {
-        if (rq_json_string_is(entry, "name", "default"))
-            return rq_json_string(entry, "template");
-    }
-    return cJSON_GetStringValue(templates);
-}
-
-static bool read_from_config(chat_template *found, const rq_side_file *file, rq_arena *arena,
-                             rq_error *error) {
-    cJSON *json = rq_json_parse(file->data, file->size, file->path, error);
-    const cJSON *templates = rq_json_get(json, "chat_template");
-    const char *source = default_source(templates);
-    bool ok = json;
-    if (source) {
-        found->source = (rq_string){rq_arena_printf(arena, error, "%s", source), strlen(source)};
-        ok = found->source.data;
-    } else if (templates) {
-        ok = rq_fail(error, "%s: chat_template has no default; " ADVICE, found->path);
-    }
-    cJSON_Delete(json);
-    return ok;
-}
-
-static bool find_template(chat_template *found, const rq_side_source *files, rq_arena *arena,
-                          rq_error *error) {
-    rq_side_file file;
-    if (!rq_side_read(files, "chat_template.jinja", MAX_TEMPLATE_BYTES, arena, &file, error))
-        return false;
-    *found = (chat_template){file.path, {file.data, file.size}};
-    if (file.data || file.why_absent)
-        return file.data || rq_fail(error, "%s: %s; " ADVICE, file.path, file.why_absent);
-    if (!rq_side_read(files, "tokenizer_config.json", RQ_MAX_JSON_BYTES, arena, &file, error))
-        return false;
-    found->path = file.path;
-    return !file.data || read_from_config(found, &file, arena, error);
-}
-
 bool rq_chat_template(const rq_side_source *files, rq_arena *arena, const char **source,
                       rq_error *error) {
-    chat_template found = {0};
-    const bool ok = find_template(&found, files, arena, error);
-    *source = found.source.data;
-    return ok;
-}
-
-static bool check_template(const chat_template *found, rq_error *error) {
-    if (found->source.size == 0)
-        return rq_fail(error, "it is empty");
-    if (found->source.size > MAX_TEMPLATE_BYTES)
-        return rq_fail(error, "it is longer than %d bytes", MAX_TEMPLATE_BYTES);
-    if (memchr(found->source.data, 0, found->source.size))
-        return rq_fail(error, "it holds zero bytes, so it is damaged or not UTF-8");
-    return rq_check_utf8(found->source, "it", error);
-}
-
-static rq_value list_messages(rq_heap *heap, const rq_message *messages, size_t count) {
-    rq_value list = {.kind = RQ_VALUE_LIST};
-    for (const rq_message *message = messages; message < messages + count; message++) {
-        heap->allowance += WORK_OF_A_MESSAGE + WORK_OF_A_BYTE * strlen(message->content);
-        rq_binding *fields = rq_bind(heap, NULL, "role", rq_value_string(message->role));
-        fields = rq_bind(heap, fields, "content", rq_value_string(message->content));
-        list =
-            rq_value_append(heap, list, (rq_value){.kind = RQ_VALUE_DICTIONARY, .fields = fields});
-    }
-    return list;
-}
-
-static rq_value token_text(const rq_tokenizer *tokenizer, int32_t id) {
-    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
-    return token ? rq_value_string(token->spelling.data) : (rq_value){0};
-}
-
-/* What transformers gives a template. */
-static rq_binding *bind_variables(rq_heap *heap, const rq_tokenizer *tokenizer,
-                                  const rq_message *messages, size_t count) {
-    static const char *const other_tokens[] = {"unk_token", "sep_token", "pad_token", "cls_token",
-                                               "mask_token"};
-    rq_binding *variables = NULL;
-    for (size_t i = 0; i < RQ_COUNT(other_tokens); i++)
-        variables = rq_bind(heap, variables, other_tokens[i],
-                            rq_refusal(heap, "%s is not supported", other_tokens[i]));
-
-    const rq_binding given[] = {
-        {.name = "messages", .value = list_messages(heap, messages, count)},
-        {.name = "add_generation_prompt", .value = rq_value_boolean(true)},
-        {.name = "tools", .value = {.kind = RQ_VALUE_NONE}},
-        {.name = "documents", .value = {.kind = RQ_VALUE_NONE}},
-        {.name = "bos_token", .value = token_text(tokenizer, tokenizer->bos)},
-        {.name = "eos_token", .value = token_text(tokenizer, tokenizer->eos)},
-    };
-    for (size_t i = 0; i < RQ_COUNT(given); i++)
-        variables = rq_bind(heap, variables, given[i].name, given[i].value);
-    return variables;
-}
-
-static const char *render(const chat_template *found, rq_binding *variables, rq_heap *heap,
-                          rq_error *error) {
-    const char *text = NULL;
-    rq_error cause;
-    if (check_template(found, &cause))
-        text = rq_jinja_render(found->source.data, variables, heap, &cause);
-    if (!text)
-        rq_fail(error, "%s: cannot use the chat template: %s; " ADVICE, found->path, cause.message);
-    return text;
-}
-
-static bool check_messages(const rq_message *messages, size_t count, rq_error *error) {
-    for (size_t i = 0; i < count; i++) {
-        const char *what =
-            strcmp(messages[i].role, "system") == 0 ? "the system prompt" : "the prompt";
-        if (!rq_check_utf8(rq_string_of(messages[i].content), what, error))
-            return false;
-    }
+    const rq_checkpoint checkpoint = {.directory = files->path, .generated = *files};
+    rq_chat_templates templates;
+    if (!rq_chat_templates_read(&checkpoint, arena, &templates, error))
+        return false;
+    const rq_named_template *found = rq_chat_templates_find(&templates, "default");
+    *source = found ? found->source : NULL;
     return true;
 }
 
-bool rq_chat_prompt(const rq_side_source *files, const rq_tokenizer *tokenizer,
-                    const rq_message *messages, size_t count, rq_arena *arena, const char **prompt,
-                    rq_error *error) {
-    *prompt = NULL;
-    rq_heap heap = {0};
-    chat_template found = {0};
-    bool ok =
-        check_messages(messages, count, error) && find_template(&found, files, &heap.arena, error);
-    if (ok && found.source.data) {
-        const char *text =
-            render(&found, bind_variables(&heap, tokenizer, messages, count), &heap, error);
-        *prompt = text ? rq_arena_printf(arena, error, "%s", text) : NULL;
-        ok = *prompt;
+bool rq_chat_open(rq_chat *chat, const rq_checkpoint *checkpoint, const rq_tokenizer *tokenizer,
+                  rq_error *error) {
+    const rq_side_source files = rq_checkpoint_sides(checkpoint);
+    *chat = (rq_chat){.path = files.path};
+    return rq_chat_templates_read(checkpoint, &chat->arena, &chat->templates, error) &&
+           rq_tokenizer_settings_read(&chat->settings, &files, error) &&
+           (!tokenizer || rq_controls_find(&chat->controls, tokenizer, &chat->settings,
+                                           &chat->templates, &chat->arena, error));
+}
+
+void rq_chat_close(rq_chat *chat) {
+    rq_tokenizer_settings_free(&chat->settings);
+    rq_arena_free(&chat->arena);
+}
+
+const char *rq_chat_escape(const rq_chat *chat, const char *role, const char *text, rq_arena *arena,
+                           rq_error *error) {
+    const char *what = strcmp(role, "system") == 0 ? "the system prompt" : "the prompt";
+    if (!rq_check_utf8(rq_string_of(text), what, error))
+        return NULL;
+    return chat->controls.tokenizer ? rq_escape_controls(&chat->controls, role, text, arena, error)
+                                    : text;
+}
+
+/* A conversation on its way into a template's values. A failure waits in it until they are made. */
+typedef struct rendering {
+    const rq_chat *chat;
+    rq_heap heap;
+    bool has_failed;
+    rq_error *error;
+} rendering;
+
+static const char *escaped(rendering *job, const char *role, const char *text) {
+    job->heap.allowance += WORK_OF_A_BYTE * strlen(text);
+    if (!job->has_failed)
+        job->has_failed =
+            !(text = rq_chat_escape(job->chat, role, text, &job->heap.arena, job->error));
+    return job->has_failed ? "" : text;
+}
+
+static rq_value add_field(rendering *job, rq_value dictionary, const char *key, rq_value value) {
+    dictionary.fields = rq_bind(&job->heap, dictionary.fields, key, value);
+    return dictionary;
+}
+
+static rq_value from_message(rendering *job, rq_message message) {
+    rq_value fields = {.kind = RQ_VALUE_DICTIONARY};
+    fields = add_field(job, fields, "role", rq_value_string(escaped(job, "", message.role)));
+    return add_field(job, fields, "content",
+                     rq_value_string(escaped(job, message.role, message.content)));
+}
+
+static rq_value from_json(rendering *job, const char *role, const cJSON *item) {
+    if (!item || cJSON_IsNull(item))
+        return (rq_value){.kind = RQ_VALUE_NONE};
+    if (cJSON_IsString(item))
+        return rq_value_string(escaped(job, role, item->valuestring));
+    if (cJSON_IsBool(item))
+        return rq_value_boolean(cJSON_IsTrue(item));
+    if (cJSON_IsNumber(item))
+        return item->valuedouble == item->valueint
+                   ? rq_value_integer(item->valueint)
+                   : rq_refusal(&job->heap, "the number %g is not supported", item->valuedouble);
+    rq_value all = {.kind = cJSON_IsArray(item) ? RQ_VALUE_LIST : RQ_VALUE_DICTIONARY};
+    for (item = item->child; item; item = item->next) {
+        const rq_value value = from_json(job, role, item);
+        all = item->string ? add_field(job, all, item->string, value)
+                           : rq_value_append(&job->heap, all, value);
     }
-    rq_arena_free(&heap.arena);
-    return ok;
+    return all;
+}
+
+static rq_value add_message(rendering *job, rq_value messages, rq_value message) {
+    job->heap.allowance += WORK_OF_A_MESSAGE;
+    return rq_value_append(&job->heap, messages, message);
+}
+
+/* What transformers gives a template. `record` may be NULL. */
+static rq_binding *bind_variables(rendering *job, rq_value messages, const cJSON *record) {
+    const rq_tokenizer_settings *settings = &job->chat->settings;
+    rq_binding *variables = NULL;
+    for (size_t i = 0; i < settings->special_count && settings->specials[i].role; i++)
+        variables = rq_bind(&job->heap, variables, settings->specials[i].role,
+                            rq_value_string(settings->specials[i].content));
+    const rq_binding given[] = {
+        {.name = "messages", .value = messages},
+        {.name = "add_generation_prompt", .value = rq_value_boolean(!record)},
+        {.name = "tools", .value = from_json(job, "", rq_json_get(record, "tools"))},
+        {.name = "documents", .value = from_json(job, "", rq_json_get(record, "documents"))},
+    };
+    for (size_t i = 0; i < RQ_COUNT(given); i++)
+        variables = rq_bind(&job->heap, variables, given[i].name, given[i].value);
+    return variables;
+}
+
+static const rq_named_template *choose_template(const rq_chat *chat, bool has_tools,
+                                                rq_error *error) {
+    const rq_chat_templates *all = &chat->templates;
+    const rq_named_template *found = has_tools ? rq_chat_templates_find(all, "tool_use") : NULL;
+    if (!found)
+        found = rq_chat_templates_find(all, "default");
+    if (!found && all->count)
+        rq_fail(error, "%s: chat_template has no default", all->items[0].path);
+    else if (!found)
+        rq_fail_usage(error, "%s has no chat template", chat->path);
+    return found;
+}
+
+static const char *run_template(rendering *job, rq_value messages, const cJSON *record) {
+    rq_binding *variables = bind_variables(job, messages, record);
+    const rq_named_template *found =
+        job->has_failed ? NULL
+                        : choose_template(job->chat, rq_json_get(record, "tools"), job->error);
+    if (!found)
+        return NULL;
+    rq_error cause = {.message = "it is empty"};
+    const char *text =
+        *found->source ? rq_jinja_render(found->source, variables, &job->heap, &cause) : NULL;
+    if (!text)
+        rq_fail(job->error, "%s: cannot use the chat template: %s%s", found->path, cause.message,
+                record ? "" : "; " ADVICE);
+    return text;
+}
+
+static const char *render(rendering *job, rq_value messages, const cJSON *record, rq_arena *arena) {
+    const char *text = run_template(job, messages, record);
+    text = text ? rq_arena_strdup(arena, text, job->error) : NULL;
+    rq_arena_free(&job->heap.arena);
+    return text;
+}
+
+const char *rq_chat_prompt(const rq_chat *chat, const rq_message *messages, size_t count,
+                           rq_arena *arena, rq_error *error) {
+    rendering job = {chat, .error = error};
+    rq_value list = {.kind = RQ_VALUE_LIST};
+    for (size_t i = 0; i < count; i++)
+        list = add_message(&job, list, from_message(&job, messages[i]));
+    return render(&job, list, NULL, arena);
+}
+
+const char *rq_chat_transcript(const rq_chat *chat, const cJSON *record, rq_arena *arena,
+                               rq_error *error) {
+    rendering job = {chat, .error = error};
+    rq_value list = {.kind = RQ_VALUE_LIST};
+    const cJSON *messages = rq_json_get(record, "messages"), *message;
+    cJSON_ArrayForEach(message, messages) {
+        const char *role = rq_json_string(message, "role");
+        if (role)
+            list = add_message(&job, list, from_json(&job, role, message));
+        else
+            job.has_failed = !rq_fail(error, "a message has no role");
+    }
+    return render(&job, list, record, arena);
 }

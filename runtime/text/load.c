@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "runtime/text/declared.h"
 #include "runtime/text/pipeline.h"
 
 typedef bool step_loader(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error);
@@ -120,8 +121,9 @@ static bool check_model_type(const cJSON *model, rq_error *error) {
            rq_fail(error, "it has no merges, and only BPE is supported");
 }
 
-static bool load_pipeline(rq_tokenizer *tokenizer, const cJSON *json, rq_error *error) {
-    const cJSON *model = rq_json_get(json, "model"), *added = rq_json_get(json, "added_tokens");
+/* All of tokenizer.json that needs no added tokens. */
+static bool load_model(rq_tokenizer *tokenizer, const cJSON *json, size_t added, rq_error *error) {
+    const cJSON *model = rq_json_get(json, "model");
     if (!check_model_type(model, error))
         return rq_fail_in(error, "model");
     if (!load_stage(tokenizer, json, "normalizer", "normalizers", load_normalizer, error) ||
@@ -135,45 +137,61 @@ static bool load_pipeline(rq_tokenizer *tokenizer, const cJSON *json, rq_error *
     rq_vocabulary *vocabulary = &tokenizer->vocabulary;
     return load_stage(tokenizer, json, "decoder", "decoders", load_decoder, error) &&
            rq_vocabulary_load(vocabulary, rq_json_get(model, "vocab"),
-                              falls_back ? RQ_SENTENCEPIECE : RQ_BYTE_LEVEL,
-                              (size_t)cJSON_GetArraySize(added), arena, error) &&
-           rq_merges_load(&tokenizer->merges, model, vocabulary, arena, error) &&
-           rq_added_load(&tokenizer->added, added, &tokenizer->normalizer, vocabulary, arena,
-                         error) &&
-           load_stage(tokenizer, json, "post_processor", "processors", load_post_processor, error);
+                              falls_back ? RQ_SENTENCEPIECE : RQ_BYTE_LEVEL, added, arena, error) &&
+           rq_merges_load(&tokenizer->merges, model, vocabulary, arena, error);
 }
 
-static bool load_tokenizer_json(rq_tokenizer *tokenizer, const rq_side_source *files,
-                                rq_error *error) {
-    cJSON *json;
-    const bool ok = rq_side_json(files, "tokenizer.json", true, &json, error) &&
-                    (load_pipeline(tokenizer, json, error) ||
-                     rq_fail_in_side_file(files, "tokenizer.json", error));
-    cJSON_Delete(json);
-    return ok;
+/* Llama's class has its own way to put a space before a text, whatever tokenizer.json says. */
+static void follow_llama_class(rq_tokenizer *tokenizer, const cJSON *config) {
+    rq_normalizer *normalizer = &tokenizer->normalizer;
+    rq_splitter *splitter = &tokenizer->splitter;
+    const cJSON *asked = rq_json_get(config, "add_prefix_space");
+    const bool prepends =
+        asked ? cJSON_IsTrue(asked)
+              : normalizer->prepends_mark || splitter->prepending != RQ_PREPEND_NEVER;
+    const bool is_legacy = cJSON_IsTrue(rq_json_get(config, "legacy"));
+    normalizer->prepends_mark = normalizer->marks_spaces = false;
+    splitter->is_metaspace = true;
+    splitter->prepending = !prepends   ? RQ_PREPEND_NEVER
+                           : is_legacy ? RQ_PREPEND_ALWAYS
+                                       : RQ_PREPEND_FIRST;
+    tokenizer->strips_space = prepends;
 }
 
-/* Sets `*id`, unless an earlier file has. The token is a string, or an object with a content. */
-static bool find_role(const rq_tokenizer *tokenizer, const cJSON *config, const char *role,
-                      int32_t *id, rq_error *error) {
-    const cJSON *token = rq_json_get(config, role);
-    const char *content =
-        cJSON_IsString(token) ? token->valuestring : rq_json_string(token, "content");
-    if (*id >= 0 || !content || !*content)
-        return true;
-    *id = rq_vocabulary_find(&tokenizer->vocabulary, rq_string_of(content));
-    return *id >= 0 || rq_fail(error, "the %s \"%.100s\" is not in tokenizer.json", role, content);
+static bool follow_settings(rq_tokenizer *tokenizer, const rq_tokenizer_settings *settings,
+                            rq_error *error) {
+    const cJSON *config = settings->config;
+    const bool is_llama = rq_tokenizer_is_class(settings, "LlamaTokenizer");
+    tokenizer->added.splits_specials = cJSON_IsTrue(rq_json_get(config, "split_special_tokens"));
+    if (is_llama && !tokenizer->splitter.is_byte_level)
+        follow_llama_class(tokenizer, config);
+    return is_llama || !settings->class_name || !tokenizer->splitter.is_byte_level ||
+           !cJSON_IsTrue(rq_json_get(config, "add_prefix_space")) ||
+           rq_fail(error, "add_prefix_space is not supported in byte-level BPE");
 }
 
-static bool load_roles(rq_tokenizer *tokenizer, const rq_side_source *files, const char *name,
-                       rq_error *error) {
-    cJSON *config;
-    if (!rq_side_json(files, name, false, &config, error))
+static int32_t find_role(const rq_tokenizer *tokenizer, const rq_tokenizer_settings *settings,
+                         const char *role) {
+    const rq_special_token *token = rq_special_token_for(settings, role);
+    return token ? rq_vocabulary_find(&tokenizer->vocabulary, rq_string_of(token->content)) : -1;
+}
+
+static bool load(rq_tokenizer *tokenizer, const cJSON *json, const rq_tokenizer_settings *settings,
+                 const rq_side_source *files, rq_error *error) {
+    const rq_declarations declared = {rq_json_get(json, "added_tokens"), settings, files};
+    if (!load_model(tokenizer, json, rq_count_declared(&declared), error))
+        return rq_fail_in_side_file(files, "tokenizer.json", error);
+    if (!follow_settings(tokenizer, settings, error))
+        return rq_fail_in_side_file(files, "tokenizer_config.json", error);
+    if (!rq_add_declared(&declared, &tokenizer->vocabulary, &tokenizer->arena, error) ||
+        !rq_added_index(&tokenizer->added, &tokenizer->vocabulary, &tokenizer->normalizer,
+                        &tokenizer->arena, error))
         return false;
-    const bool ok = find_role(tokenizer, config, "bos_token", &tokenizer->bos, error) &&
-                    find_role(tokenizer, config, "eos_token", &tokenizer->eos, error);
-    cJSON_Delete(config);
-    return ok || rq_fail_in_side_file(files, name, error);
+    tokenizer->bos = find_role(tokenizer, settings, "bos_token");
+    tokenizer->eos = find_role(tokenizer, settings, "eos_token");
+    return load_stage(tokenizer, json, "post_processor", "processors", load_post_processor,
+                      error) ||
+           rq_fail_in_side_file(files, "tokenizer.json", error);
 }
 
 rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error) {
@@ -181,10 +199,15 @@ rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error) {
     rq_tokenizer *tokenizer = rq_arena_alloc(&arena, 1, sizeof *tokenizer, error);
     if (!tokenizer)
         return NULL;
-    *tokenizer = (rq_tokenizer){.arena = arena, .bos = -1, .eos = -1};
-    if (load_tokenizer_json(tokenizer, files, error) &&
-        load_roles(tokenizer, files, "tokenizer_config.json", error) &&
-        load_roles(tokenizer, files, "special_tokens_map.json", error))
+    *tokenizer = (rq_tokenizer){.arena = arena};
+    cJSON *json;
+    rq_tokenizer_settings settings = {0};
+    const bool ok = rq_side_json(files, "tokenizer.json", true, &json, error) &&
+                    rq_tokenizer_settings_read(&settings, files, error) &&
+                    load(tokenizer, json, &settings, files, error);
+    cJSON_Delete(json);
+    rq_tokenizer_settings_free(&settings);
+    if (ok)
         return tokenizer;
     rq_tokenizer_close(tokenizer);
     return NULL;

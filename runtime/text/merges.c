@@ -140,6 +140,7 @@ typedef struct merger {
     symbol *symbols;
     candidate *heap;
     size_t heap_size;
+    bool shuns_declared;
 } merger;
 
 static bool precedes(candidate a, candidate b) {
@@ -166,12 +167,18 @@ static candidate pop(merger *word) {
     return first;
 }
 
+static bool is_declared(const rq_merges *merges, int32_t id) {
+    return merges->vocabulary->tokens[id].is_declared;
+}
+
 /* The rank of merging a symbol with the next, or zero. */
 static int32_t rank_at(const merger *word, int32_t position) {
     if (position == NONE || word->symbols[position].next == NONE)
         return 0;
     const symbol *left = &word->symbols[position];
-    return rq_pairs_get(&word->merges->ranks, left->id, word->symbols[left->next].id);
+    const rq_merges *merges = word->merges;
+    const int32_t rank = rq_pairs_get(&merges->ranks, left->id, word->symbols[left->next].id);
+    return rank && word->shuns_declared && is_declared(merges, merges->merged_ids[rank]) ? 0 : rank;
 }
 
 static void propose(merger *word, int32_t position) {
@@ -273,7 +280,7 @@ bool rq_merge_word(const rq_merges *merges, rq_string word, rq_merge_space *spac
         const bool is_spelt = merges->vocabulary->alphabet == RQ_SENTENCEPIECE;
         const int32_t id = rq_vocabulary_find_in_model(
             merges->vocabulary, is_spelt ? word : rq_spell(word, space->spelling));
-        if (id >= 0) {
+        if (id >= 0 && !(space->shuns_declared && is_declared(merges, id))) {
             tokens->ids[tokens->count++] = id;
             return true;
         }
@@ -284,7 +291,7 @@ bool rq_merge_word(const rq_merges *merges, rq_string word, rq_merge_space *spac
     const int32_t count = (int32_t)tokens->count;
     for (int32_t at = 0; at < count; at++)
         symbols[at] = (symbol){tokens->ids[at], at - 1, at + 1 < count ? at + 1 : NONE};
-    merge_all(&(merger){merges, symbols, space->heap, 0}, count);
+    merge_all(&(merger){merges, symbols, space->heap, 0, space->shuns_declared}, count);
     tokens->count = 0;
     for (int32_t at = count ? 0 : NONE; at != NONE; at = symbols[at].next)
         tokens->ids[tokens->count++] = symbols[at].id;

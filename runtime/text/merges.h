@@ -27,6 +27,7 @@ rq_string rq_first_word(const rq_merges *merges, rq_string text);
 
 /* Memory that one word leaves to the next. Starts zeroed. */
 typedef struct rq_merge_space {
+    bool shuns_declared; /* so that text which spells an added token does not merge into it */
     size_t capacity;
     struct rq_symbol *symbols;
     struct rq_candidate *heap;

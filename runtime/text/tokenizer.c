@@ -1,9 +1,12 @@
 #include "runtime/text/tokenizer.h"
 
+#include <string.h>
+
 #include "runtime/text/pipeline.h"
 
 typedef struct encoder {
     const rq_tokenizer *tokenizer;
+    bool heeds_marks;
     rq_arena scratch;
     rq_merge_space space;
     rq_tokens tokens;
@@ -39,7 +42,7 @@ typedef bool text_encoder(encoder *job, rq_string text, rq_error *error);
 /* Encodes the added tokens of one form, and leaves the text between them to `encode_rest`. */
 static bool encode_added(encoder *job, rq_string text, rq_text_form form, text_encoder *encode_rest,
                          rq_error *error) {
-    rq_added_search search = {.added = &job->tokenizer->added, .form = form, .text = text};
+    rq_added_search search = {&job->tokenizer->added, form, text, .heeds_marks = job->heeds_marks};
     for (;;) {
         rq_string before;
         const int32_t id = rq_added_next(&search, &before);
@@ -52,9 +55,32 @@ static bool encode_added(encoder *job, rq_string text, rq_text_form form, text_e
     }
 }
 
+static const char *find_mark(rq_string text) {
+    return memmem(text.data, text.size, RQ_TEXT_MARK, strlen(RQ_TEXT_MARK));
+}
+
+static bool drop_marks(rq_string *text, rq_arena *arena, rq_error *error) {
+    char *const plain = rq_arena_alloc(arena, text->size, 1, error), *end = plain;
+    if (!plain)
+        return false;
+    rq_string rest = *text;
+    for (const char *mark; (mark = find_mark(rest));) {
+        const size_t before = (size_t)(mark - rest.data);
+        end = mempcpy(end, rest.data, before);
+        rest = rq_string_slice(rest, before + strlen(RQ_TEXT_MARK), rest.size);
+    }
+    end = mempcpy(end, rest.data, rest.size);
+    *text = (rq_string){plain, (size_t)(end - plain)};
+    return true;
+}
+
 static bool split_and_encode(encoder *job, rq_string text, rq_error *error) {
-    return rq_split(&job->tokenizer->splitter, text, job->tokens.count == 0, encode_words, job,
-                    error);
+    const bool is_marked = job->heeds_marks && find_mark(text);
+    job->space.shuns_declared = is_marked;
+    if (is_marked && !drop_marks(&text, &job->scratch, error))
+        return false;
+    return !text.size || rq_split(&job->tokenizer->splitter, text, job->tokens.count == 0,
+                                  encode_words, job, error);
 }
 
 static bool normalize_and_encode(encoder *job, rq_string text, rq_error *error) {
@@ -87,15 +113,25 @@ static bool post_process(const rq_tokenizer *tokenizer, rq_tokens text, bool add
     return true;
 }
 
-bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, bool add_specials,
-                 rq_arena *arena, rq_tokens *tokens, rq_error *error) {
-    const rq_string span = {text, size};
-    encoder job = {.tokenizer = tokenizer};
-    const bool ok = rq_check_utf8(span, "the text", error) &&
-                    encode_added(&job, span, RQ_TEXT_AS_GIVEN, normalize_and_encode, error) &&
-                    post_process(tokenizer, job.tokens, add_specials, arena, tokens, error);
+static bool encode(encoder job, rq_string text, bool add_specials, rq_arena *arena,
+                   rq_tokens *tokens, rq_error *error) {
+    const bool ok = rq_check_utf8(text, "the text", error) &&
+                    encode_added(&job, text, RQ_TEXT_AS_GIVEN, normalize_and_encode, error) &&
+                    post_process(job.tokenizer, job.tokens, add_specials, arena, tokens, error);
     rq_arena_free(&job.scratch);
     return ok;
+}
+
+bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, bool add_specials,
+                 rq_arena *arena, rq_tokens *tokens, rq_error *error) {
+    return encode((encoder){.tokenizer = tokenizer}, (rq_string){text, size}, add_specials, arena,
+                  tokens, error);
+}
+
+bool rq_tokenize_prompt(const rq_tokenizer *tokenizer, const char *text, size_t size,
+                        bool add_specials, rq_arena *arena, rq_tokens *tokens, rq_error *error) {
+    return encode((encoder){tokenizer, .heeds_marks = true}, (rq_string){text, size}, add_specials,
+                  arena, tokens, error);
 }
 
 const char *rq_token_bytes(const rq_tokenizer *tokenizer, int32_t id, size_t *size) {

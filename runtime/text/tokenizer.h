@@ -11,7 +11,7 @@ typedef struct rq_tokens {
     size_t count;
 } rq_tokens;
 
-/* Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json where present. */
+/* Reads tokenizer.json, with the tokens and settings that the files beside it add. */
 rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error);
 /* Takes NULL. */
 void rq_tokenizer_close(rq_tokenizer *tokenizer);
@@ -20,6 +20,11 @@ void rq_tokenizer_close(rq_tokenizer *tokenizer);
  * text, except a BOS that the text already starts with. */
 bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, bool add_specials,
                  rq_arena *arena, rq_tokens *tokens, rq_error *error);
+
+/* The same for a chat prompt, in which a mark keeps a control token as text, and is then dropped.
+ */
+bool rq_tokenize_prompt(const rq_tokenizer *tokenizer, const char *text, size_t size,
+                        bool add_specials, rq_arena *arena, rq_tokens *tokens, rq_error *error);
 
 /* Raw bytes, which may be part of a character, and then a zero. An id that the tokenizer lacks,
  * as in a padded vocabulary, has size 0. */

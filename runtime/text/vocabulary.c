@@ -84,6 +84,10 @@ int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_string s
     return id >= 0 && !vocabulary->tokens[id].is_added ? id : -1;
 }
 
+bool rq_token_is_markup(const rq_token *token) {
+    return token->spelling.size > 2 && strchr("<[", *token->spelling.data);
+}
+
 const rq_token *rq_vocabulary_token(const rq_vocabulary *vocabulary, int64_t id) {
     const bool in_range = id >= 0 && (uint64_t)id < vocabulary->id_limit;
     return in_range && vocabulary->tokens[id].spelling.data ? &vocabulary->tokens[id] : NULL;

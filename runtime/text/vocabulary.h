@@ -6,7 +6,9 @@
 typedef struct rq_token {
     rq_string spelling; /* NULL data for an id that is not in use */
     rq_string bytes;
-    bool is_added, is_special;
+    bool is_declared; /* as an added token, so that it is cut out of a text whole */
+    bool is_added;    /* declared, and not one of the model's own */
+    bool is_special, single_word, lstrip, rstrip, normalized; /* the options of a declared one */
 } rq_token;
 
 typedef struct rq_vocabulary {
@@ -29,6 +31,9 @@ bool rq_vocabulary_add(rq_vocabulary *vocabulary, rq_string content, int32_t *id
 /* Each returns -1 where there is no such token. The second passes over added tokens. */
 int32_t rq_vocabulary_find(const rq_vocabulary *vocabulary, rq_string spelling);
 int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_string spelling);
+
+/* Whether it is spelt like <s> or [INST], rather than like a word. */
+bool rq_token_is_markup(const rq_token *token);
 
 /* NULL for an id that is not in use. */
 const rq_token *rq_vocabulary_token(const rq_vocabulary *vocabulary, int64_t id);

@@ -3,7 +3,10 @@
  *   tokenize encode|encode-plain DIRECTORY FILE    the ids of each text; 0xFF ends a text
  *   tokenize decode DIRECTORY ID...                their text, as it is
  *   tokenize vocabulary DIRECTORY COUNT            BOS and EOS, then [hex, special] from id -1 on
- *   tokenize chat DIRECTORY [ROLE CONTENT]...      the prompt */
+ *   tokenize chat DIRECTORY [ROLE CONTENT]...      the prompt and its ids
+ *   tokenize read DIRECTORY FILE COUNT             the first ids of a text or of JSONL
+ *   tokenize check DIRECTORY                       how many ids the files have: own, and added */
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +14,16 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "runtime/text/chat.h"
+#include "runtime/text/check.h"
 #include "runtime/text/pipeline.h"
+#include "runtime/text/reading.h"
+
+static void print_tokens(rq_tokens tokens) {
+    putchar('[');
+    for (size_t i = 0; i < tokens.count; i++)
+        printf("%s%d", i ? "," : "", tokens.ids[i]);
+    puts("]");
+}
 
 static bool print_ids(const rq_tokenizer *tokenizer, const char *path, bool add_specials,
                       rq_arena *arena, rq_error *error) {
@@ -26,10 +38,7 @@ static bool print_ids(const rq_tokenizer *tokenizer, const char *path, bool add_
         if (!rq_tokenize(tokenizer, text, (size_t)(stop - text), add_specials, arena, &tokens,
                          error))
             return false;
-        putchar('[');
-        for (size_t i = 0; i < tokens.count; i++)
-            printf("%s%d", i ? "," : "", tokens.ids[i]);
-        puts("]");
+        print_tokens(tokens);
     }
     return true;
 }
@@ -65,19 +74,47 @@ static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, c
     size_t count = 0;
     for (; words[0] && words[1] && count < sizeof messages / sizeof *messages; words += 2)
         messages[count++] = (rq_message){words[0], words[1]};
-    const char *prompt;
-    if (!rq_chat_prompt(&(rq_side_source){.path = directory}, tokenizer, messages, count, arena,
-                        &prompt, error))
+    rq_chat chat;
+    const char *prompt = NULL;
+    const bool ok =
+        rq_chat_open(&chat, &(rq_checkpoint){.directory = directory}, tokenizer, error) &&
+        (!chat.templates.count || (prompt = rq_chat_prompt(&chat, messages, count, arena, error)));
+    rq_chat_close(&chat);
+    rq_tokens tokens = {0};
+    if (!ok || (prompt && !rq_tokenize_prompt(tokenizer, prompt, strlen(prompt), false, arena,
+                                              &tokens, error)))
         return false;
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "prompt", prompt);
+    cJSON *ids = rq_json_add_array(&json, json.root, "ids");
+    for (size_t i = 0; i < tokens.count; i++)
+        rq_json_add_uint(&json, ids, NULL, (uint64_t)tokens.ids[i]);
     const char *line = rq_json_finish(&json, false, arena, error);
     return line && puts(line) >= 0;
+}
+
+static bool print_start(const rq_tokenizer *tokenizer, char **words, rq_arena *arena,
+                        rq_error *error) {
+    const rq_reading text = {words[1], &(rq_checkpoint){.directory = words[0]}, tokenizer,
+                             strtoull(words[2], NULL, 10)};
+    rq_tokens tokens;
+    const bool ok = rq_read_tokens(&text, arena, &tokens, &(uint64_t){0}, error);
+    if (ok)
+        print_tokens(tokens);
+    return ok;
+}
+
+static bool print_counts(const rq_side_source *files, rq_error *error) {
+    rq_token_counts counts;
+    return rq_tokenizer_check(files, &counts, error) &&
+           printf("[%" PRIu64 ",%" PRIu64 "]\n", counts.own, counts.added) > 0;
 }
 
 static bool run(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_error *error) {
     if (strcmp(argv[1], "chat") == 0)
         return print_prompt(tokenizer, argv[2], argv + 3, arena, error);
+    if (strcmp(argv[1], "read") == 0)
+        return print_start(tokenizer, argv + 2, arena, error);
     if (strcmp(argv[1], "decode") == 0)
         return print_text(tokenizer, argv + 3);
     if (strcmp(argv[1], "vocabulary") == 0)
@@ -86,15 +123,19 @@ static bool run(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_
 }
 
 int main(int argc, char **argv) {
-    if (argc < 4)
+    if (argc < 3)
         return RQ_BAD_USAGE;
     rq_error error = {0};
     rq_arena arena = {0};
-    rq_tokenizer *tokenizer = rq_tokenizer_open(&(rq_side_source){.path = argv[2]}, &error);
-    const bool ok = tokenizer && run(tokenizer, argv, &arena, &error);
+    const rq_side_source files = {.path = argv[2]};
+    rq_tokenizer *tokenizer = NULL;
+    const bool ok = strcmp(argv[1], "check") == 0
+                        ? print_counts(&files, &error)
+                        : (tokenizer = rq_tokenizer_open(&files, &error)) &&
+                              run(tokenizer, argv, &arena, &error);
     rq_tokenizer_close(tokenizer);
     rq_arena_free(&arena);
     if (!ok)
         fprintf(stderr, "%s\n", error.message);
-    return (int)error.status;
+    return ok ? RQ_OK : (int)error.status;
 }
