@@ -83,8 +83,8 @@ static size_t cut(size_t size, size_t pieces) {
 }
 
 static void multiply(struct product p) {
-    rq_share_steps(rq_ceil_div(p.result.rows, p.height) * rq_ceil_div(p.result.cols, p.width),
-                   false, multiply_tile, &p);
+    const size_t tiles = rq_ceil_div(p.result.rows, p.height) * rq_ceil_div(p.result.cols, p.width);
+    rq_share_steps(tiles, !p.lower, multiply_tile, &p); /* a triangle's runs would be uneven */
 }
 
 /* Each tile packs its own copy of the factors, so tiles are few and nearly square. */

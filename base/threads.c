@@ -7,13 +7,15 @@
 
 #include "base/arith.h"
 #include "base/cgroup.h"
+#include "base/crowding.h"
 #include "base/options.h"
 #include "base/waiting.h"
 
-#define DISMISSED UINT32_MAX /* in place of the unclaimed steps */
+#define DISMISSED UINT32_MAX /* in place of the unclaimed steps and of the wanted threads */
 
 struct pool {
     rq_awaited unclaimed, unfinished; /* steps */
+    rq_awaited wanted;                /* threads; helpers past that number stand aside */
     atomic_uint sharers;              /* a claim is this share of what is left; zero for one step */
 
     /* The loop. It cannot end while a thread has claimed steps, so only such a thread reads it. */
@@ -23,6 +25,7 @@ struct pool {
 
     size_t size, started; /* with the caller, and without: the system may refuse some */
     atomic_size_t numbered;
+    rq_crowding crowding;
     pthread_t helpers[RQ_MAX_THREADS];
 };
 
@@ -73,19 +76,28 @@ static void *help(void *context) {
     thread_index = ++pool->numbered;
     in_loop = true;
     leave_callers_place();
-    while (rq_await_change(&pool->unclaimed, 0) != DISMISSED)
-        take_steps(pool);
+    for (uint32_t wanted; (wanted = atomic_load(&pool->wanted.value)) != DISMISSED;)
+        if (thread_index >= wanted)
+            rq_await_change(&pool->wanted, wanted);
+        else if (rq_await_change(&pool->unclaimed, 0) != DISMISSED)
+            take_steps(pool);
     return NULL;
+}
+
+static void announce(rq_awaited *awaited, uint32_t value) {
+    if (atomic_load(&awaited->value) == value)
+        return;
+    atomic_store(&awaited->value, value);
+    rq_wake(awaited, RQ_MAX_THREADS);
 }
 
 static void dismiss(void *context) {
     struct pool *pool = context;
-    atomic_store(&pool->unclaimed.value, DISMISSED);
-    rq_wake(&pool->unclaimed, RQ_MAX_THREADS);
+    announce(&pool->wanted, DISMISSED);
+    announce(&pool->unclaimed, DISMISSED);
     while (pool->started)
         pthread_join(pool->helpers[--pool->started], NULL);
-    atomic_store(&pool->unclaimed.value, 0);
-    pool->size = pool->numbered = 0;
+    *pool = (struct pool){0};
 }
 
 /* A child inherits no threads, so both sides start theirs anew. */
@@ -135,6 +147,19 @@ static void run_alone(size_t count, rq_step *step, void *context) {
     thread_index = outer_index;
 }
 
+static void run_together(struct pool *pool, uint32_t threads, uint32_t count, bool in_runs) {
+    announce(&pool->wanted, threads);
+    pool->count = count;
+    atomic_store_explicit(&pool->sharers, in_runs ? threads : 0, memory_order_relaxed);
+    atomic_store_explicit(&pool->unfinished.value, count, memory_order_relaxed);
+    atomic_store(&pool->unclaimed.value, count);
+    rq_wake(&pool->unclaimed, count - 1);
+    in_loop = true;
+    take_steps(pool);
+    rq_await(&pool->unfinished, 0);
+    in_loop = false;
+}
+
 void rq_share_steps(size_t count, bool in_runs, rq_step *step, void *context) {
     const size_t threads = count > 1 && count < DISMISSED && !omp_in_parallel() ? rq_threads() : 1;
     if (threads == 1) {
@@ -144,16 +169,10 @@ void rq_share_steps(size_t count, bool in_runs, rq_step *step, void *context) {
     struct pool *pool = &own_pool;
     if (pool->size != threads)
         resize(pool, threads);
-    pool->count = (uint32_t)count;
     pool->step = step;
     pool->context = context;
-    atomic_store_explicit(&pool->sharers, in_runs ? (uint32_t)threads : 0, memory_order_relaxed);
-    atomic_store_explicit(&pool->unfinished.value, pool->count, memory_order_relaxed);
-    atomic_store(&pool->unclaimed.value, pool->count);
-    rq_wake(&pool->unclaimed, pool->count - 1);
-
-    in_loop = true;
-    take_steps(pool);
-    rq_await(&pool->unfinished, 0);
-    in_loop = false;
+    const size_t wanted = in_runs ? rq_crowding_begin(&pool->crowding, threads) : threads;
+    run_together(pool, (uint32_t)wanted, (uint32_t)count, in_runs);
+    if (in_runs)
+        rq_crowding_end(&pool->crowding, threads);
 }
