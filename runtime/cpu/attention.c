@@ -1,13 +1,12 @@
 /* Attention over a cache of f16 panels. */
-#include <omp.h>
-
 #include "base/half.h"
 #include "runtime/cpu/device.h"
 #include "runtime/rope.h"
 
-static rq_panels cache_of(const rq_device *device, rq_panels cache, size_t layer, size_t kv_head) {
-    cache.data +=
-        (layer * device->architecture->kv_heads + kv_head) * cache.count * cache.panel_bytes;
+static rq_cache cache_of(const rq_device *device, rq_cache cache, size_t layer, size_t kv_head) {
+    const size_t head = layer * device->architecture->kv_heads + kv_head;
+    cache.panels.data += head * cache.panels.count * cache.panels.panel_bytes;
+    cache.scales += head * cache.positions;
     return cache;
 }
 
@@ -18,26 +17,49 @@ static void norm_and_turn(const rq_device *device, float *head, const float *nor
     rq_rope_apply(head, device->turns + token * a->rotary_dim, a->rotary_dim);
 }
 
-void rq_cpu_project(rq_device *device, const rq_attention *attention) {
+/* Returns the scale, a power of two that leaves the largest half in [2^14, 2^15]. */
+static float narrow(uint16_t *halves, const float *vector, size_t size) {
+    enum { TOP = 14, FRACTION_BITS = 23 };
+    uint32_t largest = (TOP + 1) << FRACTION_BITS; /* so that the scale is a normal number */
+    for (size_t i = 0; i < size; i++) {
+        const uint32_t magnitude = rq_float_bits(vector[i]) & INT32_MAX;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    const float scale = rq_bits_float(((largest >> FRACTION_BITS) - TOP) << FRACTION_BITS);
+    const float inverse = 1 / scale;
+    for (size_t i = 0; i < size; i++)
+        halves[i] = rq_float_to_f16(vector[i] * inverse);
+    return scale;
+}
+
+/* The batch's tokens are numbered through the shared heads. */
+static void remember(void *context, size_t index) {
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
+    const rq_attention *attention = ((const rq_cpu_block *)context)->weights;
     const rq_architecture *a = device->architecture;
-    const rq_batch *batch = device->batch;
+    const size_t kv_head = index / device->batch->count, token = index % device->batch->count;
+    const size_t at = (token * a->kv_heads + kv_head) * a->head_dim;
+    const size_t position = device->batch->position + token;
+    const rq_cache keys = cache_of(device, device->key_cache, attention->layer, kv_head);
+    const rq_cache values = cache_of(device, device->value_cache, attention->layer, kv_head);
+    uint16_t halves[RQ_MAX_HEAD_DIM];
+    norm_and_turn(device, device->keys + at, attention->key_norm, token);
+    keys.scales[position] = narrow(halves, device->keys + at, a->head_dim);
+    for (size_t i = 0; i < a->head_dim; i++)
+        *rq_panels_half(&keys.panels, position, i) = halves[i];
+    values.scales[position] = narrow(halves, device->values + at, a->head_dim);
+    for (size_t i = 0; i < a->head_dim; i++)
+        *rq_panels_half(&values.panels, i, position) = halves[i];
+}
+
+void rq_cpu_project(rq_device *device, const rq_attention *attention) {
     const rq_cpu_target targets[] = {{attention->query, device->queries, false},
                                      {attention->key, device->keys, false},
                                      {attention->value, device->values, false}};
     rq_cpu_norm(device, attention->norm);
-    rq_cpu_apply(device, targets, RQ_COUNT(targets), device->normed, batch->count);
-#pragma omp for collapse(2)
-    for (size_t h = 0; h < a->kv_heads; h++)
-        for (size_t t = 0; t < batch->count; t++) {
-            const rq_panels keys = cache_of(device, device->key_cache, attention->layer, h);
-            const rq_panels values = cache_of(device, device->value_cache, attention->layer, h);
-            const size_t at = (t * a->kv_heads + h) * a->head_dim, position = batch->position + t;
-            norm_and_turn(device, device->keys + at, attention->key_norm, t);
-            for (size_t i = 0; i < a->head_dim; i++) {
-                *rq_panels_half(&keys, position, i) = rq_float_to_f16(device->keys[at + i]);
-                *rq_panels_half(&values, i, position) = rq_float_to_f16(device->values[at + i]);
-            }
-        }
+    rq_cpu_apply(device, targets, RQ_COUNT(targets), rq_cpu_batch_of(device, device->normed));
+    rq_parallel_each(device->architecture->kv_heads * device->batch->count, remember,
+                     &(rq_cpu_block){device, attention});
 }
 
 /* The queries that share a head are numbered token by token, and a tile is a run of them. */
@@ -46,9 +68,10 @@ static void attend_tile(const rq_device *device, const rq_attention *attention, 
     const rq_architecture *a = device->architecture;
     const size_t sharing = a->heads / a->kv_heads, width = rq_round_up(a->head_dim, RQ_BLOCK);
     const size_t end = device->batch->position + (first + count - 1) / sharing + 1;
-    const rq_panels keys = cache_of(device, device->key_cache, attention->layer, kv_head);
-    rq_panels values = cache_of(device, device->value_cache, attention->layer, kv_head);
-    values.blocks = rq_ceil_div(end, RQ_BLOCK);
+    const size_t blocks = rq_ceil_div(end, RQ_BLOCK);
+    const rq_cache keys = cache_of(device, device->key_cache, attention->layer, kv_head);
+    rq_cache values = cache_of(device, device->value_cache, attention->layer, kv_head);
+    values.panels.blocks = blocks;
     rq_product *product = device->kernels->products[RQ_PANEL_F16];
 
     _Alignas(64) float vectors[RQ_QUERY_TILE * RQ_MAX_HEAD_DIM];
@@ -63,20 +86,23 @@ static void attend_tile(const rq_device *device, const rq_attention *attention, 
     }
 
     /* An odd stride keeps the rows out of one another's cache sets. */
-    const size_t stride = values.blocks | 1, span = stride * RQ_BLOCK;
+    const size_t stride = blocks | 1, span = stride * RQ_BLOCK;
     float *scores =
-        device->scores + (size_t)omp_get_thread_num() * RQ_QUERY_TILE * (keys.count | 1) * RQ_BLOCK;
-    for (size_t panel = 0; panel < values.blocks; panel++)
-        product(&keys, panel, &(rq_inputs){count, keys.blocks, vectors, NULL},
+        device->scores + rq_thread_index() * RQ_QUERY_TILE * (keys.panels.count | 1) * RQ_BLOCK;
+    for (size_t panel = 0; panel < blocks; panel++)
+        product(&keys.panels, panel, &(rq_inputs){count, keys.panels.blocks, .values = vectors},
                 scores + panel * RQ_PANEL, span);
     float totals[RQ_QUERY_TILE];
     for (size_t i = 0; i < count; i++) {
+        float *row = scores + i * span;
+        device->kernels->scale(row, keys.scales, blocks);
         for (size_t k = device->batch->position + (first + i) / sharing + 1; k < span; k++)
-            scores[i * span + k] = -INFINITY;
-        totals[i] = device->kernels->exponentiate(scores + i * span, values.blocks);
+            row[k] = -INFINITY;
+        totals[i] = device->kernels->exponentiate(row, blocks);
+        device->kernels->scale(row, values.scales, blocks);
     }
-    for (size_t panel = 0; panel < values.count; panel++)
-        product(&values, panel, &(rq_inputs){count, stride, scores, NULL},
+    for (size_t panel = 0; panel < values.panels.count; panel++)
+        product(&values.panels, panel, &(rq_inputs){count, stride, .values = scores},
                 vectors + panel * RQ_PANEL, width);
 
     for (size_t i = 0; i < count; i++) {
@@ -92,16 +118,27 @@ static void attend_tile(const rq_device *device, const rq_attention *attention, 
     }
 }
 
+struct tiling {
+    const rq_device *device;
+    const rq_attention *attention;
+    size_t queries, size, tiles; /* for each shared head */
+};
+
+static void attend_numbered_tile(void *context, size_t index) {
+    const struct tiling *t = context;
+    const size_t first = index % t->tiles * t->size;
+    attend_tile(t->device, t->attention, index / t->tiles, first,
+                rq_min(t->size, t->queries - first));
+}
+
 void rq_cpu_attend(rq_device *device, const rq_attention *attention) {
     const rq_architecture *a = device->architecture;
-    const size_t count = device->batch->count, queries = count * (a->heads / a->kv_heads);
-    const size_t tile =
+    const rq_inputs mixed = rq_cpu_batch_of(device, device->mixed);
+    const size_t queries = mixed.count * (a->heads / a->kv_heads);
+    const size_t size =
         rq_min(rq_ceil_div(queries, rq_ceil_div(device->threads, a->kv_heads)), RQ_QUERY_TILE);
-#pragma omp for collapse(2) schedule(dynamic)
-    for (size_t h = 0; h < a->kv_heads; h++)
-        for (size_t first = 0; first < queries; first += tile)
-            attend_tile(device, attention, h, first, rq_min(tile, queries - first));
-    rq_cpu_round(device, &device->mixed, count);
-    rq_cpu_apply(device, &(rq_cpu_target){attention->output, device->stream, true}, 1,
-                 device->mixed, count);
+    struct tiling tiling = {device, attention, queries, size, rq_ceil_div(queries, size)};
+    rq_parallel_each(a->kv_heads * tiling.tiles, attend_numbered_tile, &tiling);
+    rq_cpu_round(device, mixed);
+    rq_cpu_apply(device, &(rq_cpu_target){attention->output, device->stream, true}, 1, mixed);
 }

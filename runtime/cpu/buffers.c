@@ -22,7 +22,8 @@ static float *floats(struct allocator *allocator, size_t rows, size_t cols) {
 static rq_inputs inputs(struct allocator *allocator, size_t count, size_t cols) {
     const size_t blocks = rq_ceil_div(cols, RQ_BLOCK);
     return (rq_inputs){count, blocks, floats(allocator, count, blocks * RQ_BLOCK),
-                       array(allocator, count, blocks * sizeof(rq_rounded))};
+                       array(allocator, count, blocks * sizeof(rq_rounded)),
+                       array(allocator, count, blocks * RQ_OUTLIERS_A_BLOCK * sizeof(rq_outlier))};
 }
 
 bool rq_cpu_allocate_inputs(rq_inputs *result, size_t count, size_t cols, rq_arena *arena,
@@ -32,12 +33,14 @@ bool rq_cpu_allocate_inputs(rq_inputs *result, size_t count, size_t cols, rq_are
     return allocator.ok;
 }
 
-static rq_panels cache(struct allocator *allocator, const rq_architecture *a, size_t rows,
-                       size_t cols) {
-    rq_panels panels = rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols);
-    panels.data =
-        array(allocator, a->attention_layers * a->kv_heads, panels.count * panels.panel_bytes);
-    return panels;
+static rq_cache cache(struct allocator *allocator, const rq_device *device, size_t rows,
+                      size_t cols) {
+    const size_t heads = device->architecture->attention_layers * device->architecture->kv_heads;
+    rq_cache result = {rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols),
+                       .positions = rq_round_up(device->context, RQ_BLOCK)};
+    result.panels.data = array(allocator, heads, result.panels.count * result.panels.panel_bytes);
+    result.scales = floats(allocator, heads, result.positions);
+    return result;
 }
 
 static void allocate_routing(struct allocator *allocator, rq_cpu_routing *routing,
@@ -78,10 +81,10 @@ bool rq_cpu_allocate(rq_device *device, rq_error *error) {
     device->normed = inputs(allocator, batch, a->hidden);
     device->mixed = inputs(allocator, batch, a->heads * a->head_dim);
     device->gated = inputs(allocator, batch, rq_max(a->intermediate, a->mixture.shared_width));
-    device->key_cache = cache(allocator, a, context, a->head_dim);
-    device->value_cache = cache(allocator, a, a->head_dim, context);
+    device->key_cache = cache(allocator, device, context, a->head_dim);
+    device->value_cache = cache(allocator, device, a->head_dim, context);
     device->scores = floats(allocator, device->threads * RQ_QUERY_TILE,
-                            (device->key_cache.count | 1) * RQ_BLOCK);
+                            (device->key_cache.panels.count | 1) * RQ_BLOCK);
     device->logits = floats(allocator, 1, a->candidates);
     allocate_routing(allocator, &device->routing, a, batch);
     allocate_delta(allocator, &device->delta, &a->delta, batch);

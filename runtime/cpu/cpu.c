@@ -1,5 +1,4 @@
 /* The CPU back end's table, and the two ends of the forward pass. */
-#include <omp.h>
 #include <string.h>
 
 #include "runtime/cpu/device.h"
@@ -27,12 +26,18 @@ static rq_device *open_device(const rq_architecture *architecture, size_t contex
         .kernels = rq_cpu_kernels_for(rq_isa_best()),
         .architecture = architecture,
         .context = context,
-        .threads = (size_t)omp_get_max_threads(),
+        .threads = rq_threads(),
     };
     if (!architecture || rq_cpu_allocate(device, error))
         return device;
     close_device(device);
     return NULL;
+}
+
+static void find_turns(void *context, size_t token) {
+    const rq_device *device = context;
+    const rq_architecture *a = device->architecture;
+    rq_rope_turns(a, device->batch->position + token, device->turns + token * a->rotary_dim);
 }
 
 static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
@@ -44,13 +49,10 @@ static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const v
     device->failed = false;
     if (batch->stream)
         memcpy(device->stream, batch->stream, stream_bytes);
-#pragma omp parallel num_threads(device->threads)
-    {
-#pragma omp for
-        for (size_t t = 0; t < batch->count; t++)
-            rq_rope_turns(a, batch->position + t, device->turns + t * a->rotary_dim);
-        pass(device, model);
-    }
+    const size_t callers_threads = rq_set_threads(device->threads);
+    rq_parallel_each(batch->count, find_turns, device);
+    pass(device, model);
+    rq_set_threads(callers_threads);
     if (batch->stream)
         memcpy(batch->stream, device->stream, stream_bytes);
     if (batch->next)
@@ -58,11 +60,15 @@ static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const v
     return !device->failed;
 }
 
+static void embed_token(void *context, size_t token) {
+    const rq_cpu_block *block = context;
+    const rq_device *device = block->device;
+    rq_panels_unpack_row(block->weights, (size_t)device->batch->tokens[token],
+                         device->stream + token * device->architecture->hidden);
+}
+
 static void embed(rq_device *device, const rq_matrix *table) {
-#pragma omp for
-    for (size_t t = 0; t < device->batch->count; t++)
-        rq_panels_unpack_row(&table->panels, (size_t)device->batch->tokens[t],
-                             device->stream + t * device->architecture->hidden);
+    rq_parallel_each(device->batch->count, embed_token, &(rq_cpu_block){device, &table->panels});
 }
 
 static void predict(rq_device *device, const float *norm, const rq_matrix *head) {
@@ -70,18 +76,27 @@ static void predict(rq_device *device, const float *norm, const rq_matrix *head)
     rq_cpu_norm(device, norm);
     if (batch->logits)
         rq_cpu_apply(device, &(rq_cpu_target){{head, NULL}, batch->logits, false}, 1,
-                     device->normed, batch->count);
+                     rq_cpu_batch_of(device, device->normed));
     if (batch->next)
         rq_cpu_apply(device, &(rq_cpu_target){{head, NULL}, device->logits, false}, 1,
-                     rq_inputs_from(device->normed, batch->count - 1, 1), 1);
+                     rq_inputs_from(device->normed, batch->count - 1, 1));
+}
+
+struct unpacking {
+    const rq_panels *panels;
+    size_t first_row;
+    float *values;
+};
+
+static void unpack_row(void *context, size_t row) {
+    const struct unpacking *u = context;
+    rq_panels_unpack_row(u->panels, u->first_row + row, u->values + row * u->panels->cols);
 }
 
 static bool dequantize(rq_device *device, const rq_matrix *matrix, size_t first_row, size_t rows,
                        float *values, rq_error *error) {
     (void)device, (void)error;
-#pragma omp parallel for
-    for (size_t row = 0; row < rows; row++)
-        rq_panels_unpack_row(&matrix->panels, first_row + row, values + row * matrix->panels.cols);
+    rq_parallel_each(rows, unpack_row, &(struct unpacking){&matrix->panels, first_row, values});
     return true;
 }
 
@@ -95,12 +110,8 @@ static bool multiply(rq_device *device, const rq_matrix *matrix, const float *ve
         memcpy(inputs.values + t * inputs.stride * RQ_BLOCK, vectors + t * cols,
                cols * sizeof(float));
     if (ok) {
-#pragma omp parallel
-        {
-            rq_cpu_round(device, &inputs, count);
-            rq_cpu_apply(device, &(rq_cpu_target){{matrix, NULL}, outputs, false}, 1, inputs,
-                         count);
-        }
+        rq_cpu_round(device, inputs);
+        rq_cpu_apply(device, &(rq_cpu_target){{matrix, NULL}, outputs, false}, 1, inputs);
     }
     rq_arena_free(&arena);
     return ok;

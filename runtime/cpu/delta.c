@@ -4,7 +4,9 @@
 
 #include "runtime/cpu/device.h"
 
-static void convolve_block(const rq_device *device, const rq_delta *weights, size_t block) {
+static void convolve_block(void *context, size_t block) {
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
+    const rq_delta *weights = ((const rq_cpu_block *)context)->weights;
     const rq_delta_sizes *d = &device->architecture->delta;
     const rq_cpu_delta_buffers *delta = &device->delta;
     const size_t first = block * RQ_BLOCK, size = rq_min(RQ_BLOCK, d->channels - first);
@@ -32,7 +34,16 @@ static void convolve_block(const rq_device *device, const rq_delta *weights, siz
     }
 }
 
-static void run_head(const rq_device *device, const rq_delta *weights, size_t head) {
+static void scale_heads(void *context, size_t token) {
+    const rq_device *device = context;
+    const rq_delta_sizes *d = &device->architecture->delta;
+    for (size_t head = 0; head < 2 * d->key_heads; head++)
+        rq_delta_unit(d, device->delta.channels + token * d->channels, head);
+}
+
+static void run_head(void *context, size_t head) {
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
+    const rq_delta *weights = ((const rq_cpu_block *)context)->weights;
     const rq_delta_sizes *d = &device->architecture->delta;
     const rq_cpu_delta_buffers *delta = &device->delta;
     const size_t size = d->value_dim, width = rq_round_up(size, RQ_PANEL);
@@ -64,24 +75,17 @@ static void run_head(const rq_device *device, const rq_delta *weights, size_t he
 void rq_cpu_delta(rq_device *device, const rq_delta *weights) {
     const rq_delta_sizes *d = &device->architecture->delta;
     const rq_cpu_delta_buffers *delta = &device->delta;
-    const size_t count = device->batch->count;
+    const rq_inputs mixed = rq_cpu_batch_of(device, delta->mixed);
+    rq_cpu_block block = {device, weights};
     const rq_cpu_target targets[] = {{weights->qkv, delta->channels, false},
                                      {weights->z, delta->gates, false},
                                      {weights->a, delta->rates, false},
                                      {weights->b, delta->strengths, false}};
     rq_cpu_norm(device, weights->norm);
-    rq_cpu_apply(device, targets, RQ_COUNT(targets), device->normed, count);
-#pragma omp for
-    for (size_t block = 0; block < rq_ceil_div(d->channels, RQ_BLOCK); block++)
-        convolve_block(device, weights, block);
-#pragma omp for collapse(2)
-    for (size_t t = 0; t < count; t++)
-        for (size_t head = 0; head < 2 * d->key_heads; head++)
-            rq_delta_unit(d, delta->channels + t * d->channels, head);
-#pragma omp for
-    for (size_t head = 0; head < d->value_heads; head++)
-        run_head(device, weights, head);
-    rq_cpu_round(device, &delta->mixed, count);
-    rq_cpu_apply(device, &(rq_cpu_target){weights->output, device->stream, true}, 1, delta->mixed,
-                 count);
+    rq_cpu_apply(device, targets, RQ_COUNT(targets), rq_cpu_batch_of(device, device->normed));
+    rq_parallel_each(rq_ceil_div(d->channels, RQ_BLOCK), convolve_block, &block);
+    rq_parallel_each(device->batch->count, scale_heads, device);
+    rq_parallel_each(d->value_heads, run_head, &block);
+    rq_cpu_round(device, mixed);
+    rq_cpu_apply(device, &(rq_cpu_target){weights->output, device->stream, true}, 1, mixed);
 }

@@ -1,7 +1,8 @@
-/* The CPU back end's state. A batch runs in one parallel region: every thread makes every call of
- * the forward pass, and the loops inside them share out the work. */
+/* The CPU back end's state. The caller's thread takes a batch through the forward pass, and the
+ * others help with the loops inside its operations. */
 #pragma once
 
+#include "base/parallel.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/host.h"
 
@@ -51,6 +52,14 @@ typedef struct rq_cpu_delta_buffers {
     float *states;  /* [layer, value head, panel of its values, key element, 32] */
 } rq_cpu_delta_buffers;
 
+/* For each layer and shared head, panels of f16. Each position's vector is divided by a power of
+ * two that brings it to the top of f16's range, so that none is too large or too small. */
+typedef struct rq_cache {
+    rq_panels panels;
+    float *scales;    /* by position */
+    size_t positions; /* in whole blocks */
+} rq_cache;
+
 /* Weights lie side by side in large slabs, which the system can back with huge pages. */
 typedef struct rq_store {
     rq_arena arena;
@@ -74,14 +83,19 @@ struct rq_device {
     float *stream, *turns, *queries, *keys, *values;
     rq_inputs normed, mixed, gated;
 
-    /* For each layer and shared head, in f16. Keys have a row for each position, and values a
-     * column, so both halves of attention are products of panels. */
-    rq_panels key_cache, value_cache;
+    /* Keys have a row for each position, and values a column, so both halves of attention are
+     * products of panels. */
+    rq_cache key_cache, value_cache;
     float *scores; /* for each thread, a tile of queries by the context */
     float *logits;
     rq_cpu_routing routing;
     rq_cpu_delta_buffers delta;
 };
+
+/* The rows that the batch has in one of the device's inputs. */
+static inline rq_inputs rq_cpu_batch_of(const rq_device *device, rq_inputs inputs) {
+    return rq_inputs_from(inputs, 0, device->batch->count);
+}
 
 bool rq_cpu_allocate(rq_device *device, rq_error *error);
 bool rq_cpu_allocate_inputs(rq_inputs *inputs, size_t count, size_t cols, rq_arena *arena,
@@ -98,10 +112,16 @@ const float *rq_cpu_load_vector(rq_device *device, const rq_tensor *tensor, rq_e
 void rq_cpu_page_in(rq_device *device, const rq_stack *const *stacks, size_t stack_count,
                     const uint32_t *experts, size_t count);
 
+/* The context of a loop over the weights of one block. */
+typedef struct rq_cpu_block {
+    rq_device *device;
+    const void *weights;
+} rq_cpu_block;
+
 /* Norms the stream's rows into `normed`. */
 void rq_cpu_norm(rq_device *device, const float *weights);
-/* Rounds `count` inputs whose values are complete. */
-void rq_cpu_round(const rq_device *device, const rq_inputs *inputs, size_t count);
+/* Rounds inputs whose values are complete. */
+void rq_cpu_round(const rq_device *device, rq_inputs inputs);
 
 /* A linear layer, and where its outputs go: [count, rows]. */
 typedef struct rq_cpu_target {
@@ -111,10 +131,10 @@ typedef struct rq_cpu_target {
 } rq_cpu_target;
 
 void rq_cpu_apply(const rq_device *device, const rq_cpu_target *targets, size_t target_count,
-                  rq_inputs inputs, size_t count);
+                  rq_inputs inputs);
 
 /* The gated block, on `normed`. */
-void rq_cpu_apply_block(const rq_device *device, const rq_feed_forward *weights, float *outputs,
+void rq_cpu_apply_block(rq_device *device, const rq_feed_forward *weights, float *outputs,
                         bool add);
 
 /* One thread's steps of the two functions above. */

@@ -23,13 +23,18 @@ static void product(const rq_panels *panels, size_t panel, const rq_inputs *inpu
 }
 
 /* The product above takes its inputs as they are. */
-static void round_nothing(rq_rounded *rounded, const float *values, size_t blocks) {
-    (void)rounded, (void)values, (void)blocks;
+static void round_nothing(const rq_inputs *input) {
+    (void)input;
 }
 
 static void gate(float *to, const float *gates, const float *ups) {
     for (size_t k = 0; k < RQ_BLOCK; k++)
         to[k] = gates[k] / (1 + expf(-gates[k])) * ups[k];
+}
+
+static void scale(float *values, const float *factors, size_t blocks) {
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
+        values[i] *= factors[i];
 }
 
 static float exponentiate(float *scores, size_t blocks) {
@@ -56,7 +61,7 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
     static rq_product *const products[RQ_PANEL_KINDS] = {
         product, product, product, product, product, product, product, product, product, product};
-    static const rq_cpu_kernels reference = {products,     round_nothing, gate,
+    static const rq_cpu_kernels reference = {products,     round_nothing, gate, scale,
                                              exponentiate, delta,         false};
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);

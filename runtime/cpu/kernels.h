@@ -11,16 +11,28 @@ typedef struct rq_rounded {
     int32_t bias; /* what undoes the bias that an instruction set gives int8 codes */
 } rq_rounded;
 
-/* Vectors, each padded with zeros to whole blocks. Only integer panels read `rounded`. */
+/* An input far above the others would leave its block's scale too coarse for its neighbours. So it
+ * is rounded as zero, and its column is added in f32. */
+typedef struct rq_outlier {
+    uint32_t column;
+    float value; /* zero ends a vector's list */
+} rq_outlier;
+
+enum { RQ_OUTLIERS_A_BLOCK = 2 }; /* the room that a list has, with its end */
+
+/* Vectors, each padded with zeros to whole blocks. Only integer panels read `rounded` and
+ * `outliers`, and only the others read `values`. */
 typedef struct rq_inputs {
     size_t count, stride; /* the stride is in blocks */
     float *values;
     rq_rounded *rounded;
+    rq_outlier *outliers;
 } rq_inputs;
 
 static inline rq_inputs rq_inputs_from(rq_inputs inputs, size_t first, size_t count) {
     const size_t at = first * inputs.stride;
-    return (rq_inputs){count, inputs.stride, inputs.values + at * RQ_BLOCK, inputs.rounded + at};
+    return (rq_inputs){count, inputs.stride, inputs.values + at * RQ_BLOCK, inputs.rounded + at,
+                       inputs.outliers + at * RQ_OUTLIERS_A_BLOCK};
 }
 
 /* One token's update of a delta net's head. */
@@ -36,9 +48,11 @@ typedef void rq_product(const rq_panels *panels, size_t panel, const rq_inputs *
 
 typedef struct rq_cpu_kernels {
     rq_product *const *products; /* by kind */
-    void (*round)(rq_rounded *rounded, const float *values, size_t blocks);
+    /* Fills in the rest of one input from its values. */
+    void (*round)(const rq_inputs *input);
     /* One block of silu(gate) * up. `to` may be either. */
     void (*gate)(float *to, const float *gate, const float *up);
+    void (*scale)(float *values, const float *factors, size_t blocks);
     /* Turns whole blocks of scores into exp(score − the largest), and returns their sum. */
     float (*exponentiate)(float *scores, size_t blocks);
     /* Updates a panel of state, [key_dim, 32], and turns its 32 values into the head's results. */

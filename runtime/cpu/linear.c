@@ -5,22 +5,34 @@
 
 typedef float tile[RQ_CPU_BATCH][RQ_PANEL];
 
-void rq_cpu_norm(rq_device *device, const float *weights) {
+static void norm_token(void *context, size_t token) {
+    const rq_cpu_block *block = context;
+    const rq_device *device = block->device;
     const rq_architecture *a = device->architecture;
-    const rq_inputs *normed = &device->normed;
-#pragma omp for
-    for (size_t t = 0; t < device->batch->count; t++) {
-        float *values = normed->values + t * normed->stride * RQ_BLOCK;
-        rq_norm(values, device->stream + t * a->hidden, weights, a->hidden, a->norm_epsilon);
-        device->kernels->round(normed->rounded + t * normed->stride, values, normed->stride);
-    }
+    const rq_inputs normed = rq_inputs_from(device->normed, token, 1);
+    rq_norm(normed.values, device->stream + token * a->hidden, block->weights, a->hidden,
+            a->norm_epsilon);
+    device->kernels->round(&normed);
 }
 
-void rq_cpu_round(const rq_device *device, const rq_inputs *inputs, size_t count) {
-#pragma omp for
-    for (size_t t = 0; t < count; t++)
-        device->kernels->round(inputs->rounded + t * inputs->stride,
-                               inputs->values + t * inputs->stride * RQ_BLOCK, inputs->stride);
+void rq_cpu_norm(rq_device *device, const float *weights) {
+    rq_parallel_each(device->batch->count, norm_token, &(rq_cpu_block){device, weights});
+}
+
+struct application {
+    const rq_device *device;
+    rq_inputs inputs;
+    const rq_cpu_target *targets;
+};
+
+static void round_input(void *context, size_t index) {
+    const struct application *work = context;
+    const rq_inputs input = rq_inputs_from(work->inputs, index, 1);
+    work->device->kernels->round(&input);
+}
+
+void rq_cpu_round(const rq_device *device, rq_inputs inputs) {
+    rq_parallel_each(inputs.count, round_input, &(struct application){device, inputs, NULL});
 }
 
 static void multiply_panel(const rq_device *device, const rq_linear *linear, size_t panel,
@@ -48,44 +60,49 @@ void rq_cpu_apply_panel(const rq_device *device, const rq_cpu_target *target, si
     }
 }
 
-/* Guided shares are long runs of memory, yet a thread that falls behind holds up no other. */
+/* Panels are numbered through the targets. */
+static void apply_panel(void *context, size_t panel) {
+    const struct application *work = context;
+    const rq_cpu_target *target = work->targets;
+    for (; panel >= target->linear.weight->panels.count; target++)
+        panel -= target->linear.weight->panels.count;
+    rq_cpu_apply_panel(work->device, target, panel, work->inputs);
+}
+
 void rq_cpu_apply(const rq_device *device, const rq_cpu_target *targets, size_t target_count,
-                  rq_inputs inputs, size_t count) {
+                  rq_inputs inputs) {
     size_t total = 0;
     for (size_t i = 0; i < target_count; i++)
         total += targets[i].linear.weight->panels.count;
-    inputs.count = count;
-#pragma omp for schedule(guided)
-    for (size_t index = 0; index < total; index++) {
-        const rq_cpu_target *target = targets;
-        size_t panel = index;
-        for (; panel >= target->linear.weight->panels.count; target++)
-            panel -= target->linear.weight->panels.count;
-        rq_cpu_apply_panel(device, target, panel, inputs);
-    }
+    rq_parallel_each(total, apply_panel, &(struct application){device, inputs, targets});
 }
 
-/* A panel's outputs are one block of the next product's inputs, so they are rounded on the spot. */
+/* A panel's outputs are one block of the next product's inputs. */
 void rq_cpu_gate_panel(const rq_device *device, const rq_feed_forward *weights, size_t panel,
                        rq_inputs inputs, rq_inputs gated) {
     _Alignas(64) tile gates, ups;
     multiply_panel(device, &weights->gate, panel, &inputs, gates);
     multiply_panel(device, &weights->up, panel, &inputs, ups);
-    for (size_t t = 0; t < inputs.count; t++) {
-        const size_t block = t * gated.stride + panel;
-        device->kernels->gate(gated.values + block * RQ_BLOCK, gates[t], ups[t]);
-        device->kernels->round(gated.rounded + block, gated.values + block * RQ_BLOCK, 1);
-    }
+    for (size_t t = 0; t < inputs.count; t++)
+        device->kernels->gate(gated.values + (t * gated.stride + panel) * RQ_BLOCK, gates[t],
+                              ups[t]);
 }
 
-void rq_cpu_apply_block(const rq_device *device, const rq_feed_forward *weights, float *outputs,
+static void gate_panel(void *context, size_t panel) {
+    const rq_cpu_block *block = context;
+    const rq_device *device = block->device;
+    rq_cpu_gate_panel(device, block->weights, panel, rq_cpu_batch_of(device, device->normed),
+                      device->gated);
+}
+
+void rq_cpu_apply_block(rq_device *device, const rq_feed_forward *weights, float *outputs,
                         bool add) {
-    const size_t count = device->batch->count;
-#pragma omp for schedule(guided)
-    for (size_t panel = 0; panel < weights->gate.weight->panels.count; panel++)
-        rq_cpu_gate_panel(device, weights, panel, rq_inputs_from(device->normed, 0, count),
-                          device->gated);
-    rq_cpu_apply(device, &(rq_cpu_target){weights->down, outputs, add}, 1, device->gated, count);
+    const size_t panels = weights->gate.weight->panels.count;
+    device->gated.stride = panels; /* a dense block and a shared expert may differ in width */
+    const rq_inputs gated = rq_cpu_batch_of(device, device->gated);
+    rq_parallel_each(panels, gate_panel, &(rq_cpu_block){device, weights});
+    rq_cpu_round(device, gated);
+    rq_cpu_apply(device, &(rq_cpu_target){weights->down, outputs, add}, 1, gated);
 }
 
 void rq_cpu_feed_forward(rq_device *device, const rq_feed_forward *weights) {

@@ -23,34 +23,32 @@ static void assign_places(const rq_stack *stack, const uint32_t *experts, size_t
     }
 }
 
-static void refill(rq_device *device, const rq_stack *stack, size_t expert) {
+struct paging {
+    const rq_stack *const *stacks;
+    const uint32_t *experts;
+    size_t count;
+};
+
+static bool refill(void *context, size_t index, rq_error *error) {
+    const struct paging *paging = context;
+    const rq_stack *stack = paging->stacks[index / paging->count];
+    const size_t expert = paging->experts[index % paging->count];
     rq_place *place = &stack->place[stack->place_of[expert]];
     if (!place->stale)
-        return;
+        return true;
     const rq_tensor matrix = rq_tensor_matrix(stack->tensor, expert);
     const rq_panels panels = rq_cpu_expert(stack, expert).panels;
-    rq_error error;
     memset(panels.data, 0, panels.count * panels.panel_bytes);
-    place->stale = !rq_cpu_pack(&panels, &matrix, &error);
-    if (place->stale) {
-#pragma omp critical(rq_cpu_store)
-        {
-            *device->error = error;
-            device->failed = true;
-        }
-    }
+    place->stale = !rq_cpu_pack(&panels, &matrix, error);
+    return !place->stale;
 }
 
 void rq_cpu_page_in(rq_device *device, const rq_stack *const *stacks, size_t stack_count,
                     const uint32_t *experts, size_t count) {
-#pragma omp single
-    {
-        device->routing.clock++;
-        for (size_t i = 0; i < stack_count; i++)
-            assign_places(stacks[i], experts, count, device->routing.clock);
-    }
-#pragma omp for collapse(2) schedule(dynamic)
+    device->routing.clock++;
     for (size_t i = 0; i < stack_count; i++)
-        for (size_t j = 0; j < count; j++)
-            refill(device, stacks[i], experts[j]);
+        assign_places(stacks[i], experts, count, device->routing.clock);
+    if (!rq_parallel_for(stack_count * count, refill, &(struct paging){stacks, experts, count},
+                         device->error))
+        device->failed = true;
 }

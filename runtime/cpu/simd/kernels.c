@@ -2,24 +2,6 @@
 
 #include "runtime/cpu/simd/products.h"
 
-static void round_blocks(rq_rounded *rounded, const float *values, size_t blocks) {
-    for (; blocks--; rounded++, values += RQ_BLOCK) {
-        vf peaks = vf_splat(0), sums = vf_splat(0);
-        for (size_t k = 0; k < RQ_BLOCK; k += LANES)
-            peaks = vf_max(peaks, vf_abs(vf_load(values + k)));
-        const float peak = vf_largest(peaks), inverse = peak > 1e-36f ? 127 / peak : 0;
-        for (size_t k = 0; k < RQ_BLOCK; k += LANES) {
-            const vf codes = vf_round(vf_load(values + k) * inverse);
-            vi_store_low_bytes(rounded->codes + k, vi_round(codes));
-            sums += codes;
-        }
-        const float sum = vf_sum(sums);
-        rounded->scale = isnan(sum) ? NAN : peak / 127;
-        rounded->sum = sum * rounded->scale;
-        rounded->bias = isnan(sum) ? 0 : -DOT_I8_BIAS * (int32_t)sum;
-    }
-}
-
 /* 2^n · e^r with |r| ≤ ln 2 / 2, to 3e-7. What would soon be subnormal, and slow, becomes zero. */
 static inline vf vf_exp(vf x) {
     const vf least = vf_splat(-60), bounded = vf_min(vf_splat(88), vf_max(least, x));
@@ -38,6 +20,11 @@ static void gate(float *to, const float *gates, const float *ups) {
         const vf x = vf_load(gates + k);
         vf_store(to + k, x / (1 + vf_exp(-x)) * vf_load(ups + k));
     }
+}
+
+static void scale(float *values, const float *factors, size_t blocks) {
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
+        vf_store(values + i, vf_load(values + i) * vf_load(factors + i));
 }
 
 static float exponentiate(float *scores, size_t blocks) {
@@ -77,5 +64,5 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
         }
 }
 
-const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {RQ_SIMD(rq_products), round_blocks, gate,
-                                                exponentiate,         delta,        true};
+const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {
+    RQ_SIMD(rq_products), RQ_SIMD(rq_round_input), gate, scale, exponentiate, delta, true};

@@ -24,6 +24,8 @@ enum {
     RUN = 4 * RQ_MAX_GROUP / RQ_BLOCK, /* the blocks unpacked at once, to stay in the first cache */
 };
 
+typedef uint32_t vu __attribute__((vector_size(sizeof(vi))));
+
 /* A lone input takes the whole panel at once, so that memory is read in order. */
 INLINE size_t strip(size_t tile) {
     return tile == 1 ? VECTORS : STRIP;
@@ -51,7 +53,6 @@ INLINE vi four_codes(const rq_rounded *x, size_t step) {
 INLINE vi plane_codes(const uint8_t *plane, size_t step, int bits, int skipped) {
     const vi word = vi_load(plane + step % (size_t)bits * STEP_BYTES);
     const int shift = (int)step / bits * bits - skipped;
-    typedef uint32_t vu __attribute__((vector_size(sizeof word)));
     const vu moved = shift < 0 ? (vu)word << -shift : (vu)word >> shift;
     return (vi)moved & 0x01010101 * (((1 << bits) - 1) << skipped);
 }
@@ -250,6 +251,37 @@ INLINE void multiply_unpacked(rq_panel_kind kind, const rq_panels *panels, size_
     }
 }
 
+/* Adds `value` times one column of the panel, in f32. */
+INLINE void add_column(rq_panel_kind kind, const rq_panels *panels, const uint8_t *panel,
+                       rq_outlier outlier, float *outputs) {
+    const size_t header_bytes = rq_panel_layouts[kind].header_bytes;
+    const uint32_t index = outlier.column / RQ_BLOCK,
+                   group = index / (uint32_t)panels->group_blocks;
+    const uint8_t *header =
+        panel + group * (header_bytes + panels->group_blocks * rq_panel_layouts[kind].block_bytes);
+    const uint8_t *block =
+        panel + (group + 1) * header_bytes + index * rq_panel_layouts[kind].block_bytes;
+    const int to_top = 24 - 8 * (int)(outlier.column % 4);
+    UNROLLED (v, VECTORS) {
+        const vu four = (vu)step_codes(kind, block + v * sizeof(vi), outlier.column % RQ_BLOCK / 4);
+        const vf codes = vf_from_int((vi)(four << to_top) >> 24);
+        const vf offset =
+            kind == RQ_PANEL_INT8 ? vf_splat(0) : vf_load_f16(header + (VECTORS + v) * sizeof(vh));
+        const vf weights = vf_fma(codes, vf_load_f16(header + v * sizeof(vh)), offset);
+        vf_store(outputs + v * LANES,
+                 vf_fma(weights, vf_splat(outlier.value), vf_load(outputs + v * LANES)));
+    }
+}
+
+INLINE void add_outliers(rq_panel_kind kind, const rq_panels *panels, size_t panel,
+                         const rq_inputs *inputs, float *outputs, size_t stride) {
+    for (size_t t = 0; t < inputs->count; t++)
+        for (const rq_outlier *next = rq_inputs_from(*inputs, t, 1).outliers; next->value != 0;
+             next++)
+            add_column(kind, panels, panels->data + panel * panels->panel_bytes, *next,
+                       outputs + t * stride);
+}
+
 INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
                      const rq_inputs *inputs, float *outputs, size_t stride) {
     if (is_unpacked(kind, inputs->count))
@@ -258,6 +290,8 @@ INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
         multiply_batch(kind, panels, panel, inputs, outputs, stride);
     if (inputs->count % 2)
         multiply_tile(kind, 1, panels, panel, inputs, inputs->count - 1, outputs, stride);
+    if (rq_panel_is_integer(kind))
+        add_outliers(kind, panels, panel, inputs, outputs, stride);
 }
 
 #define PRODUCT(name, kind)                                                          \
