@@ -1,16 +1,25 @@
 #include "convert/pipeline.h"
 
 #include <math.h>
-#include <stdatomic.h>
 
+#include "base/parallel.h"
 #include "convert/transcode.h"
+
+/* A thread's buffers, and the band that it has in hand. Its bands come in rising order. */
+struct worker {
+    _Alignas(64) rq_transcoder transcoder;
+    size_t tensor, first_band; /* the second is the tensor's */
+    rq_tiling tiling;
+    rq_window window;
+    rq_band band;
+    rq_stats stats;
+};
 
 struct stream {
     const rq_planned_file *file;
     rq_writer *writer;
     rq_progress *progress;
-    rq_error *error;
-    atomic_bool failed;
+    struct worker *workers;
 };
 
 static rq_tiling tiling_of(const rq_planned_file *file, size_t tensor) {
@@ -25,58 +34,56 @@ static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
            rq_share(bytes, start, values);
 }
 
-/* Hashes and error sums need the bands in order. Only they wait: the rest runs side by side. */
-static void convert_band(struct stream *stream, rq_transcoder *transcoder, size_t tensor,
-                         const rq_window *window) {
-    rq_origin *origin = &stream->file->origins[tensor];
-    rq_listed_tensor *target = &stream->file->tensors[tensor];
-    rq_band band;
-    rq_stats stats;
-    rq_error error;
-    if (atomic_load(&stream->failed))
-        return;
-    const bool ok =
-        rq_transcode(transcoder, origin, window, target->encoding, &band, &stats, &error) &&
-        rq_writer_put(stream->writer, tensor, window, &band, &error);
-#pragma omp ordered
-    if (!atomic_load(&stream->failed)) {
-        if (ok && rq_writer_hash(stream->writer, tensor, &band, &error) &&
-            rq_progress_add(stream->progress, stored_bytes(origin->tensor, window), &error)) {
-            rq_stats_add(&target->stats, &stats);
-            origin->fingerprint += transcoder->fingerprint;
-        } else {
-            *stream->error = error;
-            origin->unsound = transcoder->unsound;
-            atomic_store(&stream->failed, true);
-        }
+static bool convert_band(void *context, size_t index, rq_error *error) {
+    const struct stream *stream = context;
+    const rq_planned_file *file = stream->file;
+    struct worker *own = &stream->workers[rq_thread_index()];
+    while (index >= own->first_band + own->tiling.count) {
+        own->first_band += own->tiling.count;
+        own->tiling = tiling_of(file, ++own->tensor);
     }
+    own->window = rq_tiling_window(&own->tiling, index - own->first_band);
+    return rq_transcode(&own->transcoder, &file->origins[own->tensor], &own->window,
+                        file->tensors[own->tensor].encoding, &own->band, &own->stats, error) &&
+           rq_writer_put(stream->writer, own->tensor, &own->window, &own->band, error);
 }
 
-static bool convert_bands(struct stream *stream, rq_method method) {
+/* Hashes and error sums need the bands in order. Only they wait: the rest runs side by side. */
+static bool record_band(void *context, size_t index, rq_error *error) {
+    (void)index;
+    const struct stream *stream = context;
+    const struct worker *own = &stream->workers[rq_thread_index()];
+    rq_origin *origin = &stream->file->origins[own->tensor];
+    rq_stats_add(&stream->file->tensors[own->tensor].stats, &own->stats);
+    origin->fingerprint += own->transcoder.fingerprint;
+    return rq_writer_hash(stream->writer, own->tensor, &own->band, error) &&
+           rq_progress_add(stream->progress, stored_bytes(origin->tensor, &own->window), error);
+}
+
+static bool convert_bands(struct stream *stream, rq_method method, rq_error *error) {
     const rq_planned_file *file = stream->file;
+    const size_t threads = rq_threads();
     size_t bands = 0;
     for (size_t i = 0; i < file->count; i++) {
         file->tensors[i].stats = (rq_stats){0};
         file->origins[i].fingerprint = 0;
         bands += tiling_of(file, i).count;
     }
-#pragma omp parallel
-    {
-        rq_transcoder transcoder = {.method = method, .isa = rq_isa_best()};
-        size_t next_tensor = 0, first_band = 0;
-        rq_tiling tiling = {0};
-#pragma omp for schedule(dynamic) ordered
-        for (size_t band = 0; band < bands; band++) {
-            while (band >= first_band + tiling.count) {
-                first_band += tiling.count;
-                tiling = tiling_of(file, next_tensor++);
-            }
-            const rq_window window = rq_tiling_window(&tiling, band - first_band);
-            convert_band(stream, &transcoder, next_tensor - 1, &window);
-        }
-        rq_transcoder_free(&transcoder);
+    if (!bands)
+        return true;
+    rq_arena arena = {0};
+    if (!(stream->workers = rq_arena_buffer(&arena, threads, sizeof(struct worker), error)))
+        return false;
+    for (size_t i = 0; i < threads; i++)
+        stream->workers[i] =
+            (struct worker){{.method = method, .isa = rq_isa_best()}, .tiling = tiling_of(file, 0)};
+    const bool ok = rq_parallel_ordered(bands, convert_band, record_band, stream, error);
+    for (struct worker *worker = stream->workers; worker < stream->workers + threads; worker++) {
+        file->origins[worker->tensor].unsound |= worker->transcoder.unsound;
+        rq_transcoder_free(&worker->transcoder);
     }
-    return !atomic_load(&stream->failed);
+    rq_arena_free(&arena);
+    return ok;
 }
 
 /* Gives a safer encoding to each tensor that did not fit its own. */
@@ -113,7 +120,7 @@ rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, const 
         bool again = false;
         const bool ok =
             writer &&
-            convert_bands(&(struct stream){file, writer, progress, error, false}, recipe->method) &&
+            convert_bands(&(struct stream){file, writer, progress, NULL}, recipe->method, error) &&
             replan_misfits(file, recipe, progress->observer, &again, error);
         if (ok && !again)
             return writer;

@@ -1,9 +1,9 @@
 #include "convert/calibration/experts.h"
 
-#include <cblas.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/dense.h"
 #include "runtime/host.h"
 
 enum { CHUNK = 512 };
@@ -24,12 +24,6 @@ static float *decoded(const rq_draft *draft, size_t matrix, rq_arena *arena, rq_
                                                                                        : NULL;
 }
 
-static void multiply(const float *weights, size_t rows, size_t cols, const float *inputs,
-                     size_t count, float *outputs) {
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, (int)count, (int)rows, (int)cols, 1,
-                inputs, (int)cols, weights, (int)cols, 0, outputs, (int)rows);
-}
-
 static size_t gather(const struct share *share, size_t first, float *rows) {
     const size_t count = rq_min(CHUNK, share->count - first), hidden = share->hidden;
     for (size_t i = 0; i < count; i++)
@@ -42,9 +36,11 @@ static size_t gather(const struct share *share, size_t first, float *rows) {
 /* An error counts as much as the router weighs the expert's result. */
 static void add_weighed(rq_moments *moments, const struct share *share, size_t first, float *rows,
                         size_t count) {
-    for (size_t i = 0; i < count; i++)
-        cblas_sscal((int)moments->size, share->routes[share->order[first + i]].weight,
-                    rows + i * moments->size, 1);
+    for (size_t i = 0; i < count; i++) {
+        const float weight = share->routes[share->order[first + i]].weight;
+        for (size_t k = 0; k < moments->size; k++)
+            rows[i * moments->size + k] *= weight;
+    }
     rq_moments_add(moments, rows, NULL, count);
 }
 
@@ -68,10 +64,9 @@ static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t
     float *gates = rows + CHUNK * hidden, *ups = gates + CHUNK * width;
     for (size_t first = 0; first < share->count; first += CHUNK) {
         const size_t count = gather(share, first, rows);
-        multiply(gate, width, hidden, rows, count, gates);
-        multiply(up, width, hidden, rows, count, ups);
-        for (size_t i = 0; i < count * width; i++)
-            ups[i] *= gates[i] * rq_sigmoid(gates[i]);
+        rq_apply_weights(gate, width, hidden, rows, count, gates);
+        rq_apply_weights(up, width, hidden, rows, count, ups);
+        rq_gate_rows(ups, gates, count, width);
         add_weighed(&moments, share, first, ups, count);
     }
     return rq_drafts_calibrate(&drafts->down, 1, expert, &moments, error);
@@ -121,7 +116,7 @@ static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
         logits && routes && order ? decoded(drafts->router, 0, arena, error) : NULL;
     if (!router)
         return false;
-    multiply(router, m->experts, all.hidden, all.inputs, all.count, logits);
+    rq_apply_weights(router, m->experts, all.hidden, all.inputs, all.count, logits);
     for (size_t t = 0; t < all.count; t++)
         rq_route_token(m, logits + t * m->experts, routes + t * m->routes);
     all.routes = routes;
@@ -132,7 +127,7 @@ static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
 
     if (!(router = decoded(drafts->shared_share, 0, arena, error)))
         return false;
-    multiply(router, 1, all.hidden, all.inputs, all.count, logits);
+    rq_apply_weights(router, 1, all.hidden, all.inputs, all.count, logits);
     for (uint32_t t = 0; t < all.count; t++)
         routes[order[t] = t].weight = rq_sigmoid(logits[t]);
     all.order = order;

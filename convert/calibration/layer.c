@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/parallel.h"
 #include "convert/calibration/experts.h"
 #include "runtime/host.h"
 #include "runtime/load.h"
@@ -44,13 +45,6 @@ static bool load_drafts(rq_calibrator *self, rq_model *model, const rq_draft *sp
     return rq_model_load_layer(model, self->layers_done, error);
 }
 
-static void norm_rows(const rq_architecture *a, float *to, const float *from, const float *weights,
-                      size_t count) {
-#pragma omp parallel for
-    for (size_t t = 0; t < count; t++)
-        rq_norm(to + t * a->hidden, from + t * a->hidden, weights, a->hidden, a->norm_epsilon);
-}
-
 static float *read_norm(const rq_calibrator *self, const float *const *norm, rq_arena *arena,
                         rq_error *error) {
     const rq_model *teacher = self->models[TEACHER];
@@ -80,8 +74,8 @@ static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
     float *errors = inputs + step * hidden;
     for (size_t first = 0; first < total; first += step) {
         const size_t rows = rq_min(step, total - first);
-        norm_rows(a, inputs, self->rounded + first * hidden, weights, rows);
-        norm_rows(a, errors, self->exact + first * hidden, weights, rows);
+        rq_norm_rows(a, inputs, self->rounded + first * hidden, weights, rows);
+        rq_norm_rows(a, errors, self->exact + first * hidden, weights, rows);
         for (size_t i = 0; i < rows * hidden; i++)
             errors[i] -= inputs[i];
         rq_moments_add(&moments, inputs, errors, rows);
@@ -107,13 +101,22 @@ static void capture_inputs(void *context, const rq_tapped *product) {
     capture->count += product->count;
 }
 
+/* A window's inputs to a projection, and the streams after it. */
+struct weighing {
+    float *inputs, *stream;
+    const float *exact;
+    size_t size, hidden;
+};
+
 /* Later norms divide a token's stream by its length, so its errors count relative to that. */
-static void weigh_token(float *inputs, size_t size, float *stream, const float *exact,
-                        size_t hidden) {
-    const float weight = 1 / sqrtf(rq_sum_of_squares(exact, hidden) + 1e-12f);
-    for (size_t i = 0; i < size; i++)
+static void weigh_token(void *context, size_t token) {
+    const struct weighing *w = context;
+    const float *exact = w->exact + token * w->hidden;
+    float *inputs = w->inputs + token * w->size, *stream = w->stream + token * w->hidden;
+    const float weight = 1 / sqrtf(rq_sum_of_squares(exact, w->hidden) + 1e-12f);
+    for (size_t i = 0; i < w->size; i++)
         inputs[i] *= weight;
-    for (size_t i = 0; i < hidden; i++)
+    for (size_t i = 0; i < w->hidden; i++)
         stream[i] = (exact[i] - stream[i]) * weight;
 }
 
@@ -140,10 +143,9 @@ static bool calibrate_writer(rq_calibrator *self, const rq_draft *draft, rq_bloc
         memcpy(batch.stream, self->rounded + first * hidden, batch.count * hidden * sizeof(float));
         if (!rq_model_run_layer(student, &batch, block, error))
             return false;
-#pragma omp parallel for
-        for (size_t t = 0; t < batch.count; t++)
-            weigh_token(capture.inputs + t * size, size, batch.stream + t * hidden,
-                        self->exact + (first + t) * hidden, hidden);
+        rq_parallel_each(batch.count, weigh_token,
+                         &(struct weighing){capture.inputs, batch.stream,
+                                            self->exact + first * hidden, size, hidden});
         rq_moments_add(&moments, capture.inputs, batch.stream, batch.count);
     }
     return rq_drafts_calibrate(&draft, 1, 0, &moments, error);
@@ -182,7 +184,7 @@ static bool calibrate_mixture(rq_calibrator *self, const rq_mixture *m, rq_arena
     float *inputs = rq_arena_buffer(arena, count, a->hidden * sizeof(float), error);
     if (!weights || !inputs)
         return false;
-    norm_rows(a, inputs, self->rounded, weights, count);
+    rq_norm_rows(a, inputs, self->rounded, weights, count);
     return rq_calibrate_mixture(&drafts, a, inputs, count, self->gpu, self->observer, error) &&
            advance(self, self->models[TEACHER], self->exact, RQ_SECOND_BLOCK, error);
 }

@@ -1,11 +1,10 @@
 #include "convert/calibration/moments.h"
 
-#include <cblas.h>
 #include <math.h>
 #include <stdlib.h>
 
-/* LAPACK's Cholesky factorization, which OpenBLAS has without a C header. */
-void spotrf_(const char *triangle, const int *size, float *matrix, const int *stride, int *failed);
+#include "base/dense.h"
+#include "base/parallel.h"
 
 static bool begin_on_gpu(rq_moments *moments, rq_error *error) {
     const rq_gpu_sums gpu = moments->gpu;
@@ -54,17 +53,17 @@ bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool 
 }
 
 void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count) {
-    const int size = (int)moments->size, error_size = (int)moments->error_size;
+    const size_t size = moments->size, error_size = moments->error_size;
     moments->count += count;
     if (moments->gpu.device) {
         add_on_gpu(moments, inputs, errors, count);
         return;
     }
-    cblas_ssyrk(CblasRowMajor, CblasLower, CblasTrans, size, (int)count, 1, inputs, size, 1,
-                moments->gram, size);
+    const rq_dense rows = rq_dense_of(inputs, count, size);
+    rq_add_gram(rq_dense_of(moments->gram, size, size), 1, rq_transposed(rows));
     if (moments->drift)
-        cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, error_size, size, (int)count, 1,
-                    errors, error_size, inputs, size, 1, moments->drift, size);
+        rq_gemm(rq_dense_of(moments->drift, error_size, size), 1,
+                rq_transposed(rq_dense_of(errors, count, error_size)), rows, true);
 }
 
 static int by_energy(const void *left, const void *right, void *context) {
@@ -86,16 +85,16 @@ static void damp(rq_moments *moments, float damping) {
         moments->gram[i * (size + 1)] += damping * (moments->gram[i * (size + 1)] + floor) / 2;
 }
 
+static void order_row(void *context, size_t row) {
+    const rq_moments *moments = context;
+    const float *from = moments->gram + moments->order[row] * moments->size;
+    for (size_t j = 0; j <= row; j++)
+        moments->factor[row * moments->size + j] = from[moments->order[j]];
+}
+
 static bool factor(rq_moments *moments) {
-    const size_t size = moments->size;
-#pragma omp parallel for schedule(static, 16)
-    for (size_t i = 0; i < size; i++)
-        for (size_t j = 0; j <= i; j++)
-            moments->factor[i * size + j] =
-                moments->gram[moments->order[i] * size + moments->order[j]];
-    int failed;
-    spotrf_("U", &(int){(int)size}, moments->factor, &(int){(int)size}, &failed); /* by columns */
-    return !failed;
+    rq_parallel_each(moments->size, order_row, moments);
+    return rq_cholesky(rq_dense_of(moments->factor, moments->size, moments->size));
 }
 
 bool rq_moments_factor(rq_moments *moments, rq_error *error) {

@@ -1,6 +1,4 @@
 /* Descent on the full loss, a block of columns at a time, once every column has a code. */
-#include <cblas.h>
-
 #include "convert/calibration/sheet.h"
 #include "quant/codec.h"
 
@@ -21,8 +19,9 @@ static void take_errors(const rq_sheet *sheet, size_t first, size_t end) {
 
 static void times_gram(const rq_sheet *sheet, const float *gram, size_t rows, size_t inner,
                        const rq_lanes *columns, rq_lanes *result) {
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, (int)rows, RQ_SHEET_ROWS, (int)inner, 1,
-                gram, (int)sheet->cols, columns[0], RQ_SHEET_ROWS, 0, result[0], RQ_SHEET_ROWS);
+    rq_gemm(rq_dense_of_lanes(result, rows), 1,
+            rq_dense_part(rq_dense_of(gram, rows, sheet->cols), 0, 0, rows, inner),
+            rq_dense_of_lanes(columns, inner), false);
 }
 
 /* The loss is quadratic in a grid's scale and offset. A move is kept only if it still pays once

@@ -1,6 +1,4 @@
 /* Choosing grids, and rounding onto them with error feedback (GPTQ with static groups). */
-#include <cblas.h>
-
 #include "convert/calibration/sheet.h"
 #include "quant/codec.h"
 
@@ -80,9 +78,10 @@ void rq_sheet_round(const rq_sheet *sheet) {
         first = end - rq_min(end, FEEDBACK_BLOCK);
         memset(work + first, 0, (end - first) * sizeof *work);
         if (end < cols)
-            cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, (int)(end - first), RQ_SHEET_ROWS,
-                        (int)(cols - end), 1, factor + end * cols + first, (int)cols, work[end],
-                        RQ_SHEET_ROWS, 0, work[first], RQ_SHEET_ROWS);
+            rq_gemm(rq_dense_of_lanes(work + first, end - first), 1,
+                    rq_transposed(rq_dense_part(rq_dense_of(factor, cols, cols), end, first,
+                                                cols - end, end - first)),
+                    rq_dense_of_lanes(work + end, cols - end), false);
         for (size_t i = end; i-- > first;) {
             const size_t col = sheet->moments->order[i], group = col / sheet->group;
             const float *scale = sheet->scale[group], *lowest = sheet->lowest[group];

@@ -2,6 +2,7 @@
  * lanes: every loop runs across them, and every product is a GEMM. */
 #pragma once
 
+#include "base/dense.h"
 #include "convert/calibration/moments.h"
 #include "quant/carry.h"
 
@@ -17,6 +18,10 @@ typedef struct rq_sheet {
     rq_lanes *target, *codes, *work; /* by column */
     rq_lanes *scale, *lowest;        /* by group */
 } rq_sheet;
+
+static inline rq_dense rq_dense_of_lanes(const rq_lanes *columns, size_t count) {
+    return rq_dense_of(columns[0], count, RQ_SHEET_ROWS);
+}
 
 /* Adding and taking away 2^23 rounds, in a way that every compiler vectorizes. NaN becomes 0. */
 static inline float rq_sheet_code(float place, float top) {

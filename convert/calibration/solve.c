@@ -1,7 +1,5 @@
 #include "convert/calibration/solve.h"
 
-#include <cblas.h>
-
 #include "base/parallel.h"
 #include "convert/calibration/sheet.h"
 #include "quant/unary.h"
@@ -28,17 +26,15 @@ static void move_target(const rq_sheet *sheet, float *weights, size_t first, siz
     const size_t cols = sheet->cols;
     const float *pull = moments->drift + (moments->through_weights ? 0 : first * cols);
     if (moments->through_weights) {
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, (int)rows, (int)cols, (int)cols, 1,
-                    weights, (int)cols, pull, (int)cols, 0, sheet->codes[0], (int)cols);
+        rq_gemm(rq_dense_of(sheet->codes[0], rows, cols), 1, rq_dense_of(weights, rows, cols),
+                rq_dense_of(pull, cols, cols), false);
         pull = sheet->codes[0];
     }
     for (size_t i = 0; i < cols; i++)
         for (size_t r = 0; r < rows; r++)
             sheet->work[i][r] = pull[r * cols + moments->order[i]];
-    for (int side = 0; side < 2; side++)
-        cblas_strsm(CblasRowMajor, CblasLeft, CblasLower, side ? CblasTrans : CblasNoTrans,
-                    CblasNonUnit, (int)cols, (int)rows, 1, moments->factor, (int)cols,
-                    sheet->work[0], RQ_SHEET_ROWS);
+    rq_cholesky_solve(rq_dense_of(moments->factor, cols, cols),
+                      rq_dense_part(rq_dense_of_lanes(sheet->work, cols), 0, 0, cols, rows));
     for (size_t i = 0; i < cols; i++)
         for (size_t r = 0; r < rows; r++)
             weights[r * cols + moments->order[i]] += AIM * sheet->work[i][r];

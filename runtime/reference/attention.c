@@ -1,5 +1,3 @@
-#include <cblas.h>
-
 #include "runtime/reference/device.h"
 #include "runtime/rope.h"
 
@@ -8,19 +6,23 @@ static float *cached(const rq_device *device, float *cache, size_t layer, size_t
     return cache + (layer * device->context + position) * a->kv_heads * a->head_dim;
 }
 
-static void norm_and_turn(const rq_device *device, float *heads, size_t count, size_t stride,
-                          const float *norm) {
-    const rq_architecture *a = device->architecture;
-#pragma omp parallel for if (device->batch->count > 1)
-    for (size_t t = 0; t < device->batch->count; t++) {
-        float turns[RQ_MAX_HEAD_DIM];
-        rq_rope_turns(a, device->batch->position + t, turns);
-        for (size_t h = 0; h < count; h++) {
-            float *head = heads + (t * count + h) * stride;
-            if (norm)
-                rq_norm(head, head, norm, a->head_dim, a->norm_epsilon);
-            rq_rope_apply(head, turns, a->rotary_dim);
-        }
+struct heads {
+    const rq_device *device;
+    float *values;
+    size_t count, stride; /* in each token */
+    const float *norm;
+};
+
+static void norm_and_turn(void *context, size_t token) {
+    const struct heads *heads = context;
+    const rq_architecture *a = heads->device->architecture;
+    float turns[RQ_MAX_HEAD_DIM];
+    rq_rope_turns(a, heads->device->batch->position + token, turns);
+    for (size_t h = 0; h < heads->count; h++) {
+        float *head = heads->values + (token * heads->count + h) * heads->stride;
+        if (heads->norm)
+            rq_norm(head, head, heads->norm, a->head_dim, a->norm_epsilon);
+        rq_rope_apply(head, turns, a->rotary_dim);
     }
 }
 
@@ -33,12 +35,19 @@ void rq_reference_project(rq_device *device, const rq_attention *attention) {
     rq_reference_apply(device, &attention->query, device->normed, count, device->queries, false);
     rq_reference_apply(device, &attention->key, device->normed, count, keys, false);
     rq_reference_apply(device, &attention->value, device->normed, count, values, false);
-    norm_and_turn(device, device->queries, a->heads, rq_query_stride(a), attention->query_norm);
-    norm_and_turn(device, keys, a->kv_heads, a->head_dim, attention->key_norm);
+    rq_parallel_each(count, norm_and_turn,
+                     &(struct heads){device, device->queries, a->heads, rq_query_stride(a),
+                                     attention->query_norm});
+    rq_parallel_each(count, norm_and_turn,
+                     &(struct heads){device, keys, a->kv_heads, a->head_dim, attention->key_norm});
 }
 
-/* Over the first `visible` scores; the rest become zero. */
-static void softmax(float *scores, size_t visible, size_t count) {
+/* Over the scores that a token sees; the rest become zero. */
+static void softmax(void *context, size_t token) {
+    const rq_device *device = context;
+    const size_t visible = device->batch->position + token + 1;
+    const size_t count = device->batch->position + device->batch->count;
+    float *scores = device->scores + token * count;
     float largest = -INFINITY;
     double total = 0;
     for (size_t i = 0; i < visible; i++)
@@ -53,20 +62,21 @@ void rq_reference_attend(rq_device *device, const rq_attention *attention) {
     const rq_architecture *a = device->architecture;
     const size_t count = device->batch->count, end = device->batch->position + count;
     const size_t size = a->head_dim, stride = rq_query_stride(a);
-    const int cache_width = (int)(a->kv_heads * size);
-    const float *keys = cached(device, device->keys, attention->layer, 0);
-    const float *values = cached(device, device->values, attention->layer, 0);
+    const size_t cache_width = a->kv_heads * size;
+    const rq_dense keys =
+        rq_dense_of(cached(device, device->keys, attention->layer, 0), end, cache_width);
+    const rq_dense values =
+        rq_dense_of(cached(device, device->values, attention->layer, 0), end, cache_width);
+    const rq_dense queries = rq_dense_of(device->queries, count, a->heads * stride);
+    const rq_dense scores = rq_dense_of(device->scores, count, end);
+    const rq_dense mixed = rq_dense_of(device->mixed, count, a->heads * size);
     for (size_t h = 0; h < a->heads; h++) {
         const size_t shared = h / (a->heads / a->kv_heads) * size;
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, (int)count, (int)end, (int)size,
-                    1 / sqrtf((float)size), device->queries + h * stride, (int)(a->heads * stride),
-                    keys + shared, cache_width, 0, device->scores, (int)end);
-#pragma omp parallel for schedule(static, 1) if (count > 1)
-        for (size_t t = 0; t < count; t++)
-            softmax(device->scores + t * end, end - count + t + 1, end);
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, (int)count, (int)size, (int)end, 1,
-                    device->scores, (int)end, values + shared, cache_width, 0,
-                    device->mixed + h * size, (int)(a->heads * size));
+        rq_gemm(scores, 1 / sqrtf((float)size), rq_dense_part(queries, 0, h * stride, count, size),
+                rq_transposed(rq_dense_part(keys, 0, shared, end, size)), false);
+        rq_parallel_each(count, softmax, device);
+        rq_gemm(rq_dense_part(mixed, 0, h * size, count, size), 1, scores,
+                rq_dense_part(values, 0, shared, end, size), false);
     }
     for (size_t h = 0; a->gated_attention && h < count * a->heads; h++)
         for (size_t i = 0; i < size; i++)

@@ -45,6 +45,20 @@ static void step(const rq_device *device, const rq_delta *weights, size_t token,
         result[j] *= gate[j] * rq_sigmoid(gate[j]);
 }
 
+struct heads {
+    const rq_device *device;
+    const rq_delta *weights;
+    float *states;
+};
+
+static void run_head(void *context, size_t head) {
+    const struct heads *heads = context;
+    const rq_delta_sizes *d = &heads->device->architecture->delta;
+    for (size_t t = 0; t < heads->device->batch->count; t++)
+        step(heads->device, heads->weights, t, head,
+             heads->states + head * d->key_dim * d->value_dim);
+}
+
 void rq_reference_delta(rq_device *device, const rq_delta *weights) {
     const rq_delta_sizes *d = &device->architecture->delta;
     const size_t count = device->batch->count, state_size = d->key_dim * d->value_dim;
@@ -61,9 +75,6 @@ void rq_reference_delta(rq_device *device, const rq_delta *weights) {
     rq_reference_apply(device, &weights->b, device->normed, count, device->strengths, false);
     for (size_t t = 0; t < count; t++)
         convolve(d, weights->taps, history, device->channels + t * d->channels);
-#pragma omp parallel for
-    for (size_t head = 0; head < d->value_heads; head++)
-        for (size_t t = 0; t < count; t++)
-            step(device, weights, t, head, states + head * state_size);
+    rq_parallel_each(d->value_heads, run_head, &(struct heads){device, weights, states});
     rq_reference_apply(device, &weights->output, device->mixed, count, device->stream, true);
 }

@@ -1,6 +1,8 @@
 /* The back end that defines the others: f32 throughout, on dequantized weights. */
 #pragma once
 
+#include "base/dense.h"
+#include "base/parallel.h"
 #include "runtime/host.h"
 
 enum { RQ_REFERENCE_BATCH = 512 };

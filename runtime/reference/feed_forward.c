@@ -1,5 +1,4 @@
 /* Linear layers, and the dense and routed blocks that are made of them. */
-#include <cblas.h>
 #include <string.h>
 
 #include "runtime/reference/device.h"
@@ -11,27 +10,22 @@ void rq_reference_apply(const rq_device *device, const rq_linear *linear, const 
     if (batch && batch->tap)
         batch->tap(batch->tap_context,
                    &(rq_tapped){matrix->tensor, matrix->expert, matrix->values, inputs, count});
-    const int rows = (int)matrix->rows, cols = (int)matrix->cols;
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, (int)count, rows, cols, 1, inputs, cols,
-                matrix->values, cols, add, outputs, rows);
+    rq_gemm(rq_dense_of(outputs, count, matrix->rows), 1, rq_dense_of(inputs, count, matrix->cols),
+            rq_transposed(rq_dense_of(matrix->values, matrix->rows, matrix->cols)), add);
     for (size_t t = 0; linear->bias && t < count; t++)
-        cblas_saxpy(rows, 1, linear->bias, 1, outputs + t * matrix->rows, 1);
+        rq_add_scaled(outputs + t * matrix->rows, linear->bias, 1, matrix->rows);
 }
 
 void rq_reference_norm(rq_device *device, const float *weights) {
-    const size_t hidden = device->architecture->hidden;
-    for (size_t t = 0; t < device->batch->count; t++)
-        rq_norm(device->normed + t * hidden, device->stream + t * hidden, weights, hidden,
-                device->architecture->norm_epsilon);
+    rq_norm_rows(device->architecture, device->normed, device->stream, weights,
+                 device->batch->count);
 }
 
 static void apply_block(rq_device *device, const rq_feed_forward *weights, const float *inputs,
                         size_t count, float *outputs, bool add) {
     rq_reference_apply(device, &weights->gate, inputs, count, device->gates, false);
     rq_reference_apply(device, &weights->up, inputs, count, device->ups, false);
-#pragma omp parallel for if (count > 1)
-    for (size_t i = 0; i < count * weights->up.weight->rows; i++)
-        device->ups[i] *= device->gates[i] * rq_sigmoid(device->gates[i]);
+    rq_gate_rows(device->ups, device->gates, count, weights->up.weight->rows);
     rq_reference_apply(device, &weights->down, device->ups, count, outputs, add);
 }
 
@@ -42,8 +36,7 @@ void rq_reference_feed_forward(rq_device *device, const rq_feed_forward *weights
 
 static void add_result(rq_device *device, size_t row, size_t token, float weight) {
     const size_t hidden = device->architecture->hidden;
-    cblas_saxpy((int)hidden, weight, device->results + row * hidden, 1,
-                device->stream + token * hidden, 1);
+    rq_add_scaled(device->stream + token * hidden, device->results + row * hidden, weight, hidden);
 }
 
 static void apply_expert(rq_device *device, const rq_mixture *weights, size_t expert,
