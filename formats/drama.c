@@ -151,8 +151,7 @@ static bool read_side_file(const void *state, const char *name, rq_arena *arena,
                            rq_error *error) {
     const rq_checkpoint *checkpoint = state;
     if (strcmp(name, "config.json") != 0)
-        return rq_side_read(&(rq_side_source){.path = checkpoint->directory}, name,
-                            RQ_MAX_JSON_BYTES, arena, file, error);
+        return true;
     rq_json_builder json = {.root = cJSON_Duplicate(checkpoint->config, true)};
     json.failed = !json.root;
     return (file->data = rq_json_finish(&json, true, arena, error));

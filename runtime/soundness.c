@@ -1,0 +1,81 @@
+#include "runtime/soundness.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "formats/config.h"
+#include "formats/names.h"
+#include "runtime/text/check.h"
+#include "runtime/weights.h"
+
+static const char *const with_head[] = {
+    "L[Ll]a[Mm][Aa]ForCausalLM",     "MistralForCausalLM", "Qwen*ForCausalLM",
+    "Qwen*ForConditionalGeneration", "FishOmniModel",      NULL};
+static const char *const headless[] = {"LlamaModel",          "MistralModel",          "Qwen*Model",
+                                       "*For*Classification", "*ForQuestionAnswering", NULL};
+
+/* NULL where the config names none, and so means the usual one. */
+static const char *class_of(const cJSON *config) {
+    return cJSON_GetStringValue(cJSON_GetArrayItem(rq_json_get(config, "architectures"), 0));
+}
+
+/* A family's config also serves draft models, code that comes with a model, and the language part
+ * of other models. Their tensors are their own. */
+static bool is_stock(const cJSON *config) {
+    const char *class = class_of(config), *outer = rq_json_string(config, "model_type");
+    const char *inner = cJSON_GetStringValue(rq_config_get(config, "model_type"));
+    return outer && inner && rq_starts_with(inner, outer) && !rq_json_get(config, "auto_map") &&
+           (!class || rq_matches_any(class, with_head) || rq_matches_any(class, headless));
+}
+
+/* Mistral's consolidated file and a tower's own lie beside a config that is not about them. */
+static bool has_family_names(const rq_checkpoint *checkpoint) {
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        if (strstr(checkpoint->tensors[i].name, RQ_LAYER_PREFIX) ||
+            strstr(checkpoint->tensors[i].name, RQ_EMBEDDING_NAME))
+            return true;
+    return false;
+}
+
+/* Embedding models are saved from the base class, whatever their config names. */
+static bool needs_head(const rq_checkpoint *checkpoint) {
+    const rq_tensor *embedding = rq_checkpoint_find_logical(checkpoint, RQ_EMBEDDING_NAME);
+    const char *class = class_of(checkpoint->config);
+    return (!class || rq_matches_any(class, with_head)) &&
+           !(embedding && rq_starts_with(embedding->stored.name, "embed_tokens.")) &&
+           !rq_names_contain(&checkpoint->side_files, "modules.json");
+}
+
+/* DeepSpeed leaves these where a sharded model is saved without being gathered. */
+static bool refuse_placeholders(const rq_checkpoint *checkpoint, rq_error *error) {
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        const rq_tensor *tensor = &checkpoint->tensors[i];
+        if (rq_ends_with(tensor->name, ".weight") &&
+            rq_shape_equal(&tensor->shape, &(rq_shape){1, {0}}))
+            return rq_fail(error, "%s: %s has the shape [0]: its weights were not saved",
+                           rq_tensor_path(tensor), tensor->name);
+    }
+    return true;
+}
+
+static bool check_family(const rq_checkpoint *checkpoint, uint64_t tokens, rq_error *error) {
+    rq_architecture architecture;
+    if (!is_stock(checkpoint->config) || !has_family_names(checkpoint) ||
+        !rq_architecture_read_sizes(&architecture, checkpoint->config, &(rq_error){0}))
+        return true;
+    if (!rq_weights_check(checkpoint, &architecture, needs_head(checkpoint), error))
+        return false;
+    return tokens <= architecture.vocabulary ||
+           rq_fail(error,
+                   "%s: its tokenizer has %" PRIu64 " tokens, but its embedding has only %zu rows",
+                   checkpoint->path, tokens, architecture.vocabulary);
+}
+
+bool rq_check_model(const rq_checkpoint *checkpoint, rq_error *error) {
+    if (!checkpoint->config)
+        return true;
+    const rq_side_source sides = rq_checkpoint_sides(checkpoint);
+    rq_token_counts counts;
+    return refuse_placeholders(checkpoint, error) && rq_tokenizer_check(&sides, &counts, error) &&
+           check_family(checkpoint, rq_max(counts.own, counts.added), error);
+}
