@@ -9,13 +9,14 @@
 #   make fuzz           fuzz each parser under the sanitizers, ten minutes a target
 #   make release-check  try the packages, the aarch64 build, and the README on a bare Debian
 #   make gpu-check      compare the CUDA kernels with the reference
+#   make gpu-kit        pack that check and the tools for a GPU machine that has no network
 #   make clean          remove the builds
 #
 # Those from demo to release-check first install what they need, and say so.
 
 include Makefile.inc
 
-.PHONY: all demo test test-builds lint bench stress fuzz release-check gpu-check clean
+.PHONY: all demo test test-builds lint bench stress fuzz release-check gpu-check gpu-kit clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 # Packages arrive uncompiled, so Python must keep its bytecode, or each process compiles torch again.
@@ -100,8 +101,8 @@ release-check:
 	@$(INSTALL) release $(MAKE) all
 	REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest tests/release $(PYTEST_FLAGS)
 
-gpu-check: all
-	cmake --build $(BUILD) --target gpu-check
+gpu-check gpu-kit: all
+	cmake --build $(BUILD) --parallel $(JOBS) --target $@
 
 clean:
 	rm -rf $(BUILD) $(SANITIZED_BUILD) $(FUZZ_BUILD)

@@ -1,4 +1,9 @@
-# The CUDA plug-in and gpu-check, or a message that says why they are left out.
+# The CUDA plug-in, gpu-check and gpu-kit, or a message that says why they are left out.
+add_executable(random-model ${PROJECT_SOURCE_DIR}/bench/gpu/kit/random_model.c)
+target_link_libraries(random-model requant)
+set_target_properties(random-model PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bench EXCLUDE_FROM_ALL $<NOT:$<BOOL:${REQUANT_TESTS}>>)
+
 if(NOT REQUANT_CUDA)
   set(left_out "REQUANT_CUDA is OFF")
 elseif(REQUANT_SANITIZE)
@@ -11,10 +16,12 @@ else()
 endif()
 if(left_out)
   message(STATUS "The CUDA back end is left out: ${left_out}")
-  add_custom_target(gpu-check
-    COMMAND ${CMAKE_COMMAND} -E echo "gpu-check: this build has no CUDA back end: ${left_out}"
-    COMMAND ${CMAKE_COMMAND} -E false
-    VERBATIM)
+  foreach(target gpu-check gpu-kit)
+    add_custom_target(${target}
+      COMMAND ${CMAKE_COMMAND} -E echo "${target}: this build has no CUDA back end: ${left_out}"
+      COMMAND ${CMAKE_COMMAND} -E false
+      VERBATIM)
+  endforeach()
   return()
 endif()
 
@@ -51,10 +58,8 @@ add_executable(requant-gpu-check ${gpu_check_sources})
 target_link_libraries(requant-gpu-check requant_cuda)
 target_compile_options(requant-gpu-check PRIVATE -fopenmp-simd)
 set_target_properties(requant-gpu-check PROPERTIES
-  UNITY_BUILD ON OUTPUT_NAME gpu-check RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bench)
-if(NOT REQUANT_TESTS)
-  set_target_properties(requant-gpu-check PROPERTIES EXCLUDE_FROM_ALL ON)
-endif()
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 OUTPUT_NAME gpu-check
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bench EXCLUDE_FROM_ALL $<NOT:$<BOOL:${REQUANT_TESTS}>>)
 
 find_program(COMPUTE_SANITIZER compute-sanitizer HINTS ${CUDAToolkit_BIN_DIR})
 if(COMPUTE_SANITIZER)
@@ -63,3 +68,9 @@ endif()
 add_custom_target(gpu-check
   COMMAND requant-gpu-check --report ${CMAKE_BINARY_DIR}/gpu-check.json ${sanitizer_option}
   USES_TERMINAL VERBATIM)
+
+add_custom_target(gpu-kit
+  COMMAND ${PROJECT_SOURCE_DIR}/bench/gpu/kit/pack.sh ${CMAKE_BINARY_DIR}
+    ${CMAKE_BINARY_DIR}/gpu-kit.tar.gz
+  USES_TERMINAL VERBATIM)
+add_dependencies(gpu-kit requant-gpu-check requant-cuda random-model ${tools})
