@@ -166,7 +166,7 @@ static void warn_of_changes(const rq_shipment *shipment, const char *target) {
 }
 
 const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
-                                       const rq_export_request *request,
+                                       const rq_export_request *request, rq_carried *carried,
                                        const rq_observer *observer, rq_arena *arena,
                                        rq_error *error) {
     rq_shipment shipment = {source, .shard_bytes = request->shard_bytes, .observer = observer,
@@ -178,14 +178,17 @@ const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
     for (size_t i = 0; i < source->tensor_count; i++)
         shipment.outcomes[i].source = &source->tensors[i];
     const bool may_write =
-        target->is_file ? check_file(source, request, error)
-                        : rq_destination_check_apart(request->destination, source, error) &&
-                              rq_destination_check(request->destination, request->force, error);
+        target->is_file
+            ? check_file(source, request, error)
+            : rq_destination_check_apart(request->destination, source, error) &&
+                  rq_destination_check_export(request->destination, request->force, error);
     /* No export has hashes, so damage in the source would never be found again. */
     if (!may_write || !rq_require_intact(NULL, source->path, observer, error) ||
+        !rq_carried_plan(&shipment.carried, source, observer, arena, error) ||
         !target->lay_out(&shipment, error) ||
         !(target->is_file ? write_file : write_directory)(&shipment, request, error))
         return NULL;
     warn_of_changes(&shipment, target->name);
+    *carried = shipment.carried;
     return shipment.outcomes;
 }

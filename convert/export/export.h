@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/observer.h"
-#include "formats/checkpoint.h"
+#include "formats/carried_plan.h"
 #include "quant/stats.h"
 
 /* The way out, where an engine would not run a model as it is. */
@@ -28,8 +28,9 @@ typedef struct rq_export_request {
 /* Fills in a target that the destination implies, and refuses an unknown target or dtype. */
 bool rq_export_check(rq_export_request *request, rq_error *error);
 
-/* Gives an outcome for each of the source's tensors. On failure the destination is as it was. */
+/* Gives an outcome for each of the source's tensors, and says in `carried` what became of its side
+ * files. On failure the destination is as it was. */
 const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
-                                       const rq_export_request *request,
+                                       const rq_export_request *request, rq_carried *carried,
                                        const rq_observer *observer, rq_arena *arena,
                                        rq_error *error);

@@ -1,6 +1,7 @@
 #include "convert/export/job.h"
 
 #include "formats/tensor_json.h"
+#include "runtime/soundness.h"
 
 rq_options rq_export_job_options(rq_export_job *job) {
     job->request.shard_bytes = 4ULL << 30;
@@ -19,9 +20,14 @@ rq_options rq_export_job_options(rq_export_job *job) {
 bool rq_export_job_run(rq_export_job *job, const rq_observer *observer, rq_error *error) {
     const double started = rq_now();
     if (!rq_export_check(&job->request, error) ||
-        !(job->source = rq_checkpoint_open(job->source_path, error)) ||
-        !(job->outcomes =
-              rq_export_checkpoint(job->source, &job->request, observer, &job->arena, error)))
+        !(job->source = rq_checkpoint_open(job->source_path, error)))
+        return false;
+    rq_checkpoint_warn(job->source, observer);
+    if (!rq_check_model(job->source, error))
+        return false;
+    job->outcomes = rq_export_checkpoint(job->source, &job->request, &job->carried, observer,
+                                         &job->arena, error);
+    if (!job->outcomes)
         return false;
     for (size_t i = 0; i < job->source->tensor_count; i++)
         job->bytes += job->outcomes[i].bytes;
@@ -34,6 +40,7 @@ void rq_export_job_to_json(const rq_export_job *job, rq_json_builder *json) {
     rq_json_add_string(json, json->root, "format", job->request.target);
     rq_json_add_uint(json, json->root, "bytes", job->bytes);
     rq_json_add_number(json, json->root, "seconds", job->seconds);
+    rq_carried_to_json(&job->carried, json);
     cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
     cJSON *left_out = rq_json_add_array(json, json->root, "left_out");
     for (const rq_outcome *outcome = job->outcomes; outcome < end; outcome++) {

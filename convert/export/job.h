@@ -12,6 +12,7 @@ typedef struct rq_export_job {
     rq_arena arena;
     rq_checkpoint *source;
     const rq_outcome *outcomes; /* of each of its tensors */
+    rq_carried carried;
     uint64_t bytes;
     double seconds;
 } rq_export_job;

@@ -68,21 +68,34 @@ bool rq_ship_json(rq_shipment *shipment, const char *name, rq_json_builder *json
     return text && rq_ship_file(shipment, name, text, strlen(text), error);
 }
 
-bool rq_ship_side_files(rq_shipment *shipment, rq_error *error) {
+/* The source's own would be outdated, or in the way of one of the `count` that the target wrote. */
+static bool is_replaced(const rq_shipment *shipment, size_t count, const char *name) {
     static const char *const outdated[] = {"config.json", "*quant*_config.json", NULL};
-    const rq_side_source sides = rq_checkpoint_sides(shipment->source);
-    const rq_names *names = &shipment->source->side_files;
-    for (size_t i = 0; i < names->count; i++) {
-        const char *name = names->names[i];
-        rq_side_file file = {0};
-        if (!rq_matches_any(name, outdated) &&
-            !rq_side_read(&sides, name, RQ_MAX_JSON_BYTES, shipment->arena, &file, error))
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(shipment->files[i].name, name) == 0)
+            return true;
+    return !strchr(name, '/') && rq_matches_any(name, outdated);
+}
+
+static bool ship_side_file(rq_shipment *shipment, const char *name, rq_error *error) {
+    rq_side_file *file = rq_arena_alloc(shipment->arena, 1, sizeof *file, error);
+    if (!file || !rq_side_find(&shipment->carried.source, name, shipment->arena, file, error))
+        return false;
+    if (file->why_absent)
+        rq_warn(shipment->observer, "%s is left out: %s", name, file->why_absent);
+    if (!rq_side_is_found(file))
+        return true;
+    rq_shipped_file *shipped = rq_ship_file(shipment, name, NULL, file->size, error);
+    return shipped && (shipped->copy_of = file);
+}
+
+bool rq_ship_side_files(rq_shipment *shipment, rq_error *error) {
+    const rq_names *names = &shipment->carried.names;
+    const size_t written = shipment->file_count;
+    for (size_t i = 0; i < names->count; i++)
+        if (!is_replaced(shipment, written, names->names[i]) &&
+            !ship_side_file(shipment, names->names[i], error))
             return false;
-        if (file.why_absent)
-            rq_warn(shipment->observer, "%s is left out: %s", name, file.why_absent);
-        if (file.data && !rq_ship_file(shipment, name, file.data, file.size, error))
-            return false;
-    }
     return true;
 }
 

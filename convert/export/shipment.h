@@ -55,7 +55,6 @@ typedef struct rq_shipment {
     uint64_t shard_bytes;
     const rq_observer *observer;
     rq_arena *arena;
-    struct rq_transposer *transposer; /* made on first use */
 
     rq_outcome *outcomes; /* by the source's tensors */
     rq_item *items;

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <math.h>
-#include <omp.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -22,6 +21,7 @@ struct stream {
     size_t *first_bands; /* by item, and then the number of them all */
     struct worker *workers;
     rq_progress progress;
+    pthread_mutex_t lock; /* of the outcomes */
 };
 
 /* Each write opens its file, so any number of files fit any limit on descriptors. */
@@ -111,9 +111,17 @@ static size_t item_with(const struct stream *stream, size_t band) {
     return low;
 }
 
+static void add_stats(struct stream *stream, const rq_item *item, const rq_stats *stats) {
+    pthread_mutex_lock(&stream->lock);
+    rq_stats_add(&item->outcome->stats, stats);
+    if (item->partner)
+        rq_stats_add(&item->partner->stats, stats);
+    pthread_mutex_unlock(&stream->lock);
+}
+
 static bool write_band(void *context, size_t index, rq_error *error) {
     struct stream *stream = context;
-    struct worker *worker = &stream->workers[omp_get_thread_num()];
+    struct worker *worker = &stream->workers[rq_thread_index()];
     const size_t number = item_with(stream, index);
     const rq_item *item = &stream->shipment->items[number];
     const rq_tiling tiling = tiling_of(item);
@@ -129,8 +137,7 @@ static bool write_band(void *context, size_t index, rq_error *error) {
         return false;
     if (!isfinite(stats.noise))
         return fail_too_large(item, error);
-#pragma omp critical(rq_export_stats)
-    rq_stats_add(&item->outcome->stats, &stats);
+    add_stats(stream, item, &stats);
     const uint64_t bytes = rq_tensor_bytes(&tensor);
     const uint64_t share =
         rq_share(bytes, index + 1, tiling.count) - rq_share(bytes, index, tiling.count);
@@ -146,6 +153,8 @@ static bool create_file(void *context, size_t index, rq_error *error) {
     const struct stream *stream = context;
     const rq_shipped_file *file = &stream->shipment->files[index];
     const char *path = stream->paths[index];
+    if (file->copy_of)
+        return rq_side_copy(file->copy_of, path, stream->shipment->observer, &(uint64_t){0}, error);
     const int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (fd < 0)
         return rq_fail_errno(error, path, "create");
@@ -177,11 +186,11 @@ static void free_worker(struct worker *worker) {
 bool rq_stream_shipment(const rq_shipment *shipment, const char *directory, rq_error *error) {
     rq_arena *arena = shipment->arena;
     const size_t files = shipment->file_count, items = shipment->item_count;
-    const size_t threads = (size_t)omp_get_max_threads();
+    const size_t threads = rq_threads();
     struct stream stream = {shipment, rq_arena_alloc(arena, files, sizeof(char *), error),
                             rq_arena_alloc(arena, items + 1, sizeof(size_t), error),
-                            .workers =
-                                rq_arena_alloc(arena, threads, sizeof(struct worker), error)};
+                            .workers = rq_arena_alloc(arena, threads, sizeof(struct worker), error),
+                            .lock = PTHREAD_MUTEX_INITIALIZER};
     if (!stream.paths || !stream.first_bands || !stream.workers)
         return false;
     for (size_t i = 0; i < files; i++)

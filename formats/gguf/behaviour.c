@@ -10,6 +10,10 @@ const char *const rq_gguf_stops_by_sight[] = {
     "<｜end▁of▁sentence｜>", NULL,
 };
 
+const char *const rq_gguf_other_stops[] = {
+    "<|end|>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>", NULL,
+};
+
 const rq_gguf_sampling_key rq_gguf_sampling_keys[] = {
     {RQ_GGUF_TEMPERATURE_KEY,            "temperature",        RQ_GGUF_F32,    true},
     {"general.sampling.top_k",           "top_k",              RQ_GGUF_I32,    true},

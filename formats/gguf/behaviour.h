@@ -22,6 +22,9 @@
 enum { RQ_GGUF_STOP_ROLES = 6 };
 extern const char *const rq_gguf_stop_roles[RQ_GGUF_STOP_ROLES];
 extern const char *const rq_gguf_stops_by_sight[];
+/* And at these, unless another token has their role, or for the first, tools are called as in
+ * gpt-oss. */
+extern const char *const rq_gguf_other_stops[];
 
 /* A key, and its name in generation_config.json. The table ends with a row of zeros. */
 typedef struct rq_gguf_sampling_key {

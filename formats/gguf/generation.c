@@ -15,10 +15,7 @@ static bool has_control(const rq_gguf_vocabulary *vocabulary, const char *const 
 static void add_stops_by_sight(const rq_gguf_model *model, const rq_gguf_vocabulary *vocabulary,
                                rq_json_builder *json, cJSON *ids) {
     static const char *const calls[] = {"<|call|>", "<|calls|>", NULL};
-    static const char *const others[] = {"<|end|>",    "<|fim_pad|>",  "<fim_pad>", "<|repo_name|>",
-                                         "<reponame>", "<|file_sep|>", NULL};
-    /* Where tools are called as in gpt-oss, the first of those ends only a message. */
-    const char *const *more = others + has_control(vocabulary, calls);
+    const char *const *more = rq_gguf_other_stops + has_control(vocabulary, calls);
     long named[RQ_GGUF_STOP_ROLES];
     for (size_t role = 0; role < RQ_COUNT(named); role++)
         named[role] = rq_gguf_token_id(model, rq_gguf_stop_roles[role]);

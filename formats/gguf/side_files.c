@@ -61,8 +61,8 @@ bool rq_gguf_offer_side_files(rq_checkpoint *checkpoint, const rq_gguf_model *mo
     const rq_gguf_header *header = model->header;
     rq_arena *arena = &checkpoint->arena;
     rq_names *names = &checkpoint->side_files;
-    checkpoint->generated =
-        (rq_side_source){.path = header->file.path, .generate = generate, .state = model};
+    checkpoint->generated = (rq_side_source){
+        .path = header->file.path, .generate = generate, .state = model, .names = names};
     for (size_t i = 0; i < RQ_COUNT(documents); i++)
         if ((!documents[i].needs_pooling || rq_gguf_pooling_of(model)) &&
             !rq_names_add(names, arena, documents[i].name, error))

@@ -40,6 +40,11 @@ static double type_of(const rq_gguf_vocabulary *vocabulary, size_t id) {
     return vocabulary->types ? vocabulary->types[id] : RQ_GGUF_NORMAL;
 }
 
+static bool is_added(const rq_gguf_vocabulary *vocabulary, size_t id) {
+    return type_of(vocabulary, id) >= RQ_GGUF_UNKNOWN &&
+           type_of(vocabulary, id) <= RQ_GGUF_USER_DEFINED;
+}
+
 bool rq_gguf_is_control(const rq_gguf_vocabulary *vocabulary, size_t id,
                         const char *const *patterns) {
     return type_of(vocabulary, id) == RQ_GGUF_CONTROL && vocabulary->tokens[id] &&
@@ -122,9 +127,13 @@ bool rq_gguf_tokenizer_config(const rq_gguf_model *model, rq_arena *arena, rq_si
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "tokenizer_class", "PreTrainedTokenizerFast");
     rq_json_add_bool(&json, json.root, "clean_up_tokenization_spaces", false);
-    for (size_t i = 0; i < RQ_COUNT(roles); i++)
-        rq_json_add_string(&json, json.root, roles[i][1],
-                           token_for(model, &vocabulary, roles[i][0]));
+    /* transformers would cut an ordinary token out of every text, if it had a role. */
+    for (size_t i = 0; i < RQ_COUNT(roles); i++) {
+        const char *token = token_for(model, &vocabulary, roles[i][0]);
+        const bool is_named =
+            token && is_added(&vocabulary, (size_t)rq_gguf_token_id(model, roles[i][0]));
+        rq_json_add_string(&json, json.root, roles[i][1], is_named ? token : NULL);
+    }
     return (file->data = rq_json_finish(&json, true, arena, error));
 }
 
@@ -200,15 +209,14 @@ static void add_added_tokens(rq_json_builder *json, const rq_gguf_vocabulary *vo
     static const char *const unset[] = {"single_word", "lstrip", "rstrip", "normalized"};
     cJSON *list = rq_json_add_array(json, json->root, "added_tokens");
     for (size_t id = 0; id < vocabulary->count; id++) {
-        const double type = type_of(vocabulary, id);
-        if (!(type >= RQ_GGUF_UNKNOWN && type <= RQ_GGUF_USER_DEFINED) || !*vocabulary->tokens[id])
+        if (!is_added(vocabulary, id) || !*vocabulary->tokens[id])
             continue;
         cJSON *token = rq_json_add_object(json, list, NULL);
         rq_json_add_uint(json, token, "id", id);
         rq_json_add_string(json, token, "content", vocabulary->tokens[id]);
         for (size_t i = 0; i < RQ_COUNT(unset); i++)
             rq_json_add_bool(json, token, unset[i], false);
-        rq_json_add_bool(json, token, "special", type != RQ_GGUF_USER_DEFINED);
+        rq_json_add_bool(json, token, "special", type_of(vocabulary, id) != RQ_GGUF_USER_DEFINED);
     }
 }
 
