@@ -9,8 +9,7 @@ static inline float rq_sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-static inline void rq_add_scaled(float *restrict to, const float *restrict from, float scale,
-                                 size_t size) {
+static inline void rq_add_scaled(float *to, const float *from, float scale, size_t size) {
     for (size_t i = 0; i < size; i++)
         to[i] += scale * from[i];
 }
