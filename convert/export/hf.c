@@ -5,66 +5,86 @@
 
 #include "convert/export/config.h"
 #include "convert/export/shards.h"
-#include "formats/config.h"
 #include "formats/names.h"
+#include "formats/view.h"
 
-/* The other towers' names tell where a multimodal model keeps its language model. */
-static rq_nesting nesting_of(const rq_checkpoint *source) {
-    static const char *const beside[] = {"vision_tower.*", "vision_model.*", "audio_tower.*",
-                                         "multi_modal_projector.*", NULL};
-    if (!rq_json_get(source->config, "text_config"))
-        return RQ_NOT_NESTED;
-    for (size_t i = 0; i < source->tensor_count; i++)
-        if (rq_matches_any(source->tensors[i].name, beside))
-            return RQ_NESTED_OUTSIDE;
-    return RQ_NESTED_INSIDE;
-}
+struct job {
+    rq_shipment *shipment;
+    rq_hf_shipper *ship;
+    void *context;
+    bool single_experts; /* routed stacks go expert by expert, however they were stored */
+    rq_transposer *transposer;
+};
 
-/* transformers has gpt-oss's fused experts transposed, and Mixtral's under other names. It would
- * draw the missing weights at random. */
-static bool refuse_foreign_experts(const rq_checkpoint *source, rq_error *error) {
-    const char *architecture = rq_config_architecture(source->config);
-    const bool mixtral = architecture && strcmp(architecture, "mixtral") == 0;
-    for (size_t i = 0; i < source->tensor_count; i++) {
-        const rq_tensor *tensor = &source->tensors[i];
-        if (rq_ends_with(tensor->name, RQ_EXPERTS "gate_up_proj.weight") ||
-            (mixtral && rq_is_routed_stack(tensor)))
-            return rq_fail(
-                error, "%s: %s: we cannot give these experts the layout that transformers expects",
-                source->path, tensor->name);
+static const char *expert_name(const rq_tensor *stack, size_t number, rq_arena *arena,
+                               rq_error *error) {
+    const char *name = stack->stored.name;
+    if (stack->stored.share == RQ_BY_EXPERT) {
+        const char *star = strrchr(name, '*');
+        return rq_arena_printf(arena, error, "%.*s%zu%s", (int)(star - name), name, number,
+                               star + 1);
     }
-    return true;
+    const char *experts = strstr(name, RQ_EXPERTS);
+    return rq_arena_printf(arena, error, "%.*s" RQ_EXPERTS "%zu.%s", (int)(experts - name), name,
+                           number, strstr(stack->name, RQ_EXPERTS) + strlen(RQ_EXPERTS));
 }
 
-static bool ship_experts(rq_shipment *shipment, const rq_item *stack, rq_hf_shipper *ship,
-                         void *context, rq_error *error) {
-    const char *name = stack->tensor.name, *rest = strstr(name, RQ_EXPERTS) + strlen(RQ_EXPERTS);
+static bool ship_experts(const struct job *job, const rq_item *stack, rq_error *error) {
     for (size_t i = 0; i < stack->tensor.shape.dims[0]; i++) {
         rq_item item = {rq_tensor_matrix(&stack->tensor, i), .outcome = stack->outcome};
-        item.tensor.name = rq_arena_printf(shipment->arena, error, "%.*s%zu.%s", (int)(rest - name),
-                                           name, i, rest);
-        if (!item.tensor.name || !ship(shipment, &item, context, error))
+        item.tensor.name = expert_name(&stack->tensor, i, job->shipment->arena, error);
+        if (!item.tensor.name || !job->ship(job->shipment, &item, job->context, error))
             return false;
     }
     return true;
 }
 
+/* The gates come first among the tensors, so their item takes the other half with it. */
+static bool join_halves(const rq_shipment *shipment, rq_item *item, rq_error *error) {
+    const rq_tensor *gate = &item->tensor;
+    const rq_tensor *up =
+        rq_checkpoint_sibling(shipment->source, gate, "gate_proj.weight", "up_proj.weight");
+    if (!up || up->stored.share != RQ_UP_HALF || !rq_shape_equal(&gate->shape, &up->shape))
+        return rq_fail(error, "%s: %s is half of %s, and the other half is missing",
+                       shipment->source->path, gate->name, gate->stored.name);
+    item->partner = rq_item_of(shipment, up).outcome;
+    return rq_view_joined(&item->tensor, up, shipment->arena, error);
+}
+
+static bool ship_as_stored(struct job *job, const rq_tensor *tensor, rq_error *error) {
+    const rq_stored *stored = &tensor->stored;
+    rq_item item = rq_item_of(job->shipment, tensor);
+    if (item.outcome->form)
+        return true;
+    if (stored->share == RQ_BY_EXPERT ||
+        (job->single_experts && !stored->transposed && rq_is_routed_stack(tensor) &&
+         strstr(stored->name, RQ_EXPERTS)))
+        return ship_experts(job, &item, error);
+    if (stored->share != RQ_WHOLE && !join_halves(job->shipment, &item, error))
+        return false;
+    if (stored->transposed &&
+        !rq_view_transposed(&item.tensor, &job->transposer, job->shipment->arena, error))
+        return false;
+    item.tensor.name = stored->name;
+    return job->ship(job->shipment, &item, job->context, error);
+}
+
+static bool ship_all(struct job job, rq_error *error) {
+    const rq_checkpoint *source = job.shipment->source;
+    bool ok = rq_refuse_gguf_names(job.shipment, error) && rq_skip_implied(job.shipment, error);
+    for (size_t i = 0; ok && i < source->tensor_count; i++)
+        ok = ship_as_stored(&job, &source->tensors[i], error);
+    return ok;
+}
+
 bool rq_ship_hf_tensors(rq_shipment *shipment, rq_hf_shipper *ship, void *context,
                         rq_error *error) {
     const rq_checkpoint *source = shipment->source;
-    const rq_nesting nesting = nesting_of(source);
-    bool ok = rq_refuse_gguf_names(shipment, error) && refuse_foreign_experts(source, error) &&
-              rq_skip_implied(shipment, error);
-    for (size_t i = 0; ok && i < source->tensor_count; i++) {
-        const rq_tensor *tensor = &source->tensors[i];
-        rq_item item = rq_item_of(shipment, tensor);
-        if (!item.outcome->form)
-            ok = (item.tensor.name =
-                      rq_stored_name(shipment->arena, tensor->name, nesting, error)) &&
-                 (rq_is_routed_stack(tensor) ? ship_experts(shipment, &item, ship, context, error)
-                                             : ship(shipment, &item, context, error));
-    }
-    return ok;
+    struct job job = {shipment, ship, context, .single_experts = false};
+    for (size_t i = 0; i < source->tensor_count; i++)
+        job.single_experts |=
+            rq_is_routed_stack(&source->tensors[i]) && rq_tensor_is_quantized(&source->tensors[i]);
+    return ship_all(job, error);
 }
 
 static bool ship_floats(rq_shipment *shipment, rq_item *item, void *dtype, rq_error *error) {
@@ -75,7 +95,7 @@ bool rq_ship_hf(rq_shipment *shipment, rq_error *error) {
     rq_dtype dtype = rq_model_dtype(shipment);
     rq_config_edit edit;
     const bool ok = rq_config_begin(&edit, shipment, dtype, error) &&
-                    rq_ship_hf_tensors(shipment, ship_floats, &dtype, error) &&
+                    ship_all((struct job){shipment, ship_floats, .context = &dtype}, error) &&
                     rq_ship_shards(shipment, "pt", error);
     return rq_ship_config(shipment, &edit, ok, error);
 }
