@@ -57,11 +57,14 @@ bool rq_inherit_access(int fd, const char *old, bool strict, rq_error *error) {
 }
 
 void rq_make_private(int fd, const char *old) {
-    struct stat was;
-    if (stat(old, &was) != 0)
+    struct stat was, is;
+    if (stat(old, &was) != 0 || fstat(fd, &is) != 0)
         return;
     if (S_ISDIR(was.st_mode))
         copy_list(fd, old, INHERITED_LIST);
     (void)!fchown(fd, (uid_t)-1, was.st_gid);
-    fchmod(fd, S_IRWXU | (was.st_mode & S_ISGID));
+    /* Only if need be: outside the group, even the same mode would cost the set-group-ID bit. */
+    const mode_t mode = S_IRWXU | (was.st_mode & S_ISGID);
+    if ((is.st_mode & ALLPERMS) != mode)
+        fchmod(fd, mode);
 }

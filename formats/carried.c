@@ -235,24 +235,31 @@ static bool take_classes(struct survey *survey, const char *folder, const cJSON 
     return true;
 }
 
-/* Most configs name no code, and a tokenizer's can be large, so the text is searched first. */
-static bool take_code_of(struct survey *survey, const char *name, rq_error *error) {
-    rq_arena scratch = {0};
-    size_t size;
-    const char *path = path_of(survey, name, error);
+/* The code may open the files that its config names. */
+static bool take_code_in(struct survey *survey, const char *name, const rq_file *file,
+                         const char *text, rq_error *error) {
     const char *folder =
         rq_arena_printf(survey->arena, error, "%.*s", (int)(rq_path_name(name) - name), name);
-    const char *text =
-        path && folder ? rq_read_whole(&scratch, path, RQ_MAX_JSON_BYTES, &size, error) : NULL;
-    bool ok = text;
-    if (ok && (strstr(text, "\"auto_map\"") || strstr(text, "\"custom_pipelines\"") ||
-               strstr(text, "\"model_file\""))) {
-        cJSON *json = rq_json_parse(text, size, path, error);
-        const char *mlx_code = rq_json_string(json, "model_file");
-        ok = json && take_classes(survey, folder, json, false, error) &&
-             (!mlx_code || !rq_ends_with(mlx_code, ".py") || take(survey, mlx_code, error));
-        cJSON_Delete(json);
-    }
+    cJSON *json = folder ? rq_json_parse(text, file->size, file->path, error) : NULL;
+    const bool ok = json && take_classes(survey, folder, json, false, error) &&
+                    rq_quoted_names(&survey->quoted, text, survey->arena, error);
+    cJSON_Delete(json);
+    return ok;
+}
+
+/* Most configs name no code, and a tokenizer's can be large, so the text is searched first. One
+ * that is no readable file is left to whatever needs it. MLX names its code as a file. */
+static bool search_config(struct survey *survey, const char *name, rq_error *error) {
+    const char *path = path_of(survey, name, error);
+    rq_file file;
+    if (!path || !rq_file_stat(&file, path, &(rq_error){0}) || file.size > RQ_MAX_JSON_BYTES)
+        return path;
+    rq_arena scratch = {0};
+    const char *text = rq_read_whole(&scratch, path, RQ_MAX_JSON_BYTES, &file.size, error);
+    const bool names_code =
+        text && (strstr(text, "\"auto_map\"") || strstr(text, "\"custom_pipelines\"") ||
+                 strstr(text, "\"model_file\""));
+    const bool ok = text && (!names_code || take_code_in(survey, name, &file, text, error));
     rq_arena_free(&scratch);
     return ok;
 }
@@ -270,24 +277,26 @@ static bool follow_code(struct survey *survey, const char *name, rq_error *error
     return ok;
 }
 
+/* Code may open any file that it names: a vocabulary, a filter bank, a voice, or more code. */
+static bool take_quoted(struct survey *survey, rq_error *error) {
+    const rq_names *others = &survey->choice->others;
+    bool ok = take_all(survey, &survey->quoted, error);
+    for (size_t i = 0; ok && survey->quoted.count && i < others->count; i++)
+        if (rq_names_contain(&survey->quoted, rq_path_name(others->names[i])))
+            ok = take(survey, others->names[i], error);
+    survey->quoted = (rq_names){0};
+    return ok;
+}
+
 static bool take_code(struct survey *survey, rq_error *error) {
     const rq_names *chosen = &survey->choice->chosen;
     bool ok = true;
     for (size_t i = 0; ok && i < chosen->count; i++)
         if (rq_ends_with(chosen->names[i], "config.json"))
-            ok = take_code_of(survey, chosen->names[i], error);
-    for (size_t i = 0; ok && i < survey->code.count; i++)
-        ok = follow_code(survey, survey->code.names[i], error);
-    return ok;
-}
-
-/* Code may open any file that it names: a vocabulary, a filter bank, a voice. */
-static bool take_quoted(struct survey *survey, rq_error *error) {
-    const rq_names *others = &survey->choice->others;
-    bool ok = take_all(survey, &survey->quoted, error);
-    for (size_t i = 0; ok && i < others->count; i++)
-        if (rq_names_contain(&survey->quoted, rq_path_name(others->names[i])))
-            ok = take(survey, others->names[i], error);
+            ok = search_config(survey, chosen->names[i], error);
+    for (size_t next = 0; ok && (next < survey->code.count || survey->quoted.count);)
+        ok = next < survey->code.count ? follow_code(survey, survey->code.names[next++], error)
+                                       : take_quoted(survey, error);
     return ok;
 }
 
@@ -310,7 +319,7 @@ bool rq_choose_carried(rq_file_choice *choice, const char *directory, rq_arena *
                        rq_error *error) {
     *choice = (rq_file_choice){0};
     struct survey survey = {directory, arena, .choice = choice};
-    if (!take_folders(&survey, error) || !take_code(&survey, error) || !take_quoted(&survey, error))
+    if (!take_folders(&survey, error) || !take_code(&survey, error))
         return false;
     rq_names_sort(&choice->chosen);
     rq_names_sort(&choice->others);

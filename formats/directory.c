@@ -154,18 +154,34 @@ bool rq_directory_read_listed(rq_checkpoint *checkpoint, const char *directory,
     return rq_checkpoint_sort(checkpoint, error);
 }
 
-bool rq_directory_check_listing(const char *directory, const rq_manifest *manifest,
-                                const char **name, rq_arena *arena, rq_error *error) {
+/* The names that change the model when it runs. */
+static bool list_model_files(rq_names *names, const char *directory, rq_arena *arena,
+                             rq_error *error) {
     static const char model_files[] =
         "@(@(config|generation_config|tokenizer|tokenizer_config|special_tokens_map).json|"
-        "chat_template.@(json|jinja)|" WEIGHTS_FILES ")";
-    rq_names listing = {0};
-    if (!rq_list_directory(&listing, arena, directory, error))
+        "added_tokens.json|chat_template.@(json|jinja)|" WEIGHTS_FILES ")";
+    static const char folder[] = "additional_chat_templates";
+    rq_names listing, templates = {0};
+    bool ok = rq_list_directory(&listing, arena, directory, error) &&
+              rq_side_list(&(rq_side_source){.path = directory}, folder, &templates, arena, error);
+    for (size_t i = 0; ok && i < listing.count; i++)
+        if (fnmatch(model_files, listing.names[i], FNM_EXTMATCH) == 0)
+            ok = rq_names_add(names, arena, listing.names[i], error);
+    for (size_t i = 0; ok && i < templates.count; i++) {
+        const char *name = rq_path_join(arena, folder, templates.names[i], error);
+        ok = name && (!rq_ends_with(name, ".jinja") || rq_names_add(names, arena, name, error));
+    }
+    return ok;
+}
+
+bool rq_directory_check_listing(const char *directory, const rq_manifest *manifest,
+                                const char **name, rq_arena *arena, rq_error *error) {
+    rq_names names = {0};
+    if (!list_model_files(&names, directory, arena, error))
         return false;
-    for (size_t i = 0; i < listing.count; i++) {
-        if (fnmatch(model_files, listing.names[i], FNM_EXTMATCH) == 0 &&
-            !rq_manifest_find_file(manifest, listing.names[i])) {
-            *name = listing.names[i];
+    for (size_t i = 0; i < names.count; i++) {
+        if (!rq_manifest_find_file(manifest, names.names[i])) {
+            *name = names.names[i];
             return rq_fail(error,
                            "%s: %s is not in the manifest; take it out, or add it to the source "
                            "and convert again",

@@ -11,6 +11,7 @@ import pytest
 from checkpoints import contents, convert, export, gaussian, update_json, write_tensors, writings
 from programs import ROOT, STRESS, faulty_convert
 
+from fixtures.side_files import write_files
 from fixtures.tiny_models import write_model
 
 REASONS = {
@@ -20,19 +21,30 @@ REASONS = {
     "rename": "Input/output error",
     "folder": "Input/output error",
 }
-SCENARIOS = ["force", "resume", "gguf", "compressed", "calibrated", "budget"] + ["fresh"] * STRESS
+SCENARIOS = ["force", "resume", "gguf", "compressed", "calibrated", "budget", "folders"]
+SCENARIOS += ["fresh"] * STRESS
+FOLDERS = {
+    "modules.json": '[{"path": "1_Dense", "type": "own.Dense"}]',
+    "1_Dense/model.safetensors": "weights",
+    "processor_config.json": '{"auto_map": {"AutoProcessor": "own.Processor"}}',
+    "own.py": "from .parts import load; load('filters.npz')",
+    "filters.npz": "filters",
+    "README.md": "left out",
+}
 
 
 def prepare(directory, scenario):
     """Gives the source and the options."""
     source = directory / "source"
-    if scenario in ("force", "resume", "fresh", "compressed"):
+    if scenario in ("force", "resume", "fresh", "compressed", "folders"):
         names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in (0, 1)]
         write_tensors(source, dict.fromkeys(names, gaussian(3, 40)))
         update_json(source / "config.json", model_type="llama")
     else:
         write_model(source, "llama", tokenizer=True, hidden_size=40, intermediate_size=40)
 
+    if scenario == "folders":
+        write_files(source, FOLDERS)
     if scenario == "gguf":
         export(source, directory / "source.gguf", "gguf")
         return directory / "source.gguf", []
@@ -41,6 +53,7 @@ def prepare(directory, scenario):
     text = ["--calibrate", ROOT / "fixtures" / "demo.txt", "--context", 16, "--max-tokens", 32]
     options = {
         "force": ["--compress", "--force"],
+        "folders": ["--force"],
         "calibrated": text,
         "budget": [*text, "--target-bits", 5],
     }
@@ -58,7 +71,7 @@ def test_each_call_fails_in_turn(tmp_path, scenario, kind):
 
     start.mkdir()
     old = None
-    if scenario == "force":
+    if scenario in ("force", "folders"):
         old = contents(convert(source, start / "model", "--preset", "fp8"))
     if scenario == "resume":
         faulty_convert("sync 2 9", source, start / "model", code=-9)

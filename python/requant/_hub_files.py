@@ -85,15 +85,18 @@ def _module_folders(files: list[str], read: Read) -> tuple[str, ...]:
         return ()  # the library says what is wrong with it
 
 
+def _quoted_names(texts: Iterable[bytes]) -> set[str]:
+    """Each word that a quote ends, as the library finds them."""
+    words = (word for text in texts for word in re.findall(rb"""[\w./-]+["']?""", text))
+    return {word[:-1].decode().lstrip("./") for word in words if word.endswith((b'"', b"'"))}
+
+
 def choose_side_files(files: list[str], read: Read) -> list[str]:
     files = [file for file in files if "/." not in f"/{file}"]
     modules = _module_folders(files, read)
     code = _matching(files, "*.py")
-    quoted = {
-        word.decode().lstrip("./")
-        for file in code
-        for word in re.split(rb"""[^\w./"'-]+|["']""", read(file))
-    }
+    configs = [file for file in _matching(files, "*config.json") if code and "/" not in file]
+    quoted = _quoted_names(map(read, code + configs))
 
     def is_needed(file: str) -> bool:
         if "/" not in file:
