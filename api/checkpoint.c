@@ -2,9 +2,17 @@
 #include "api/call.h"
 #include "formats/listing.h"
 
+static void keep_warning(void *warnings, const char *message) {
+    rq_warnings_add(warnings, message);
+}
+
 char *rq_checkpoint_describe(const rq_checkpoint *checkpoint, rq_error *error) {
     rq_json_builder json = rq_json_begin();
+    rq_warnings warnings = rq_no_warnings();
+    rq_checkpoint_warn(checkpoint, &(rq_observer){.warning = keep_warning, .context = &warnings});
     rq_checkpoint_to_json(&json, checkpoint);
+    rq_warnings_to_json(&warnings, &json);
+    rq_warnings_free(&warnings);
     return rq_hand_over_json(&json, error);
 }
 

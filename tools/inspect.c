@@ -52,6 +52,7 @@ static bool inspect(cli *tool, rq_error *error) {
     rq_checkpoint *checkpoint = rq_checkpoint_open(tool->operands[0], error);
     if (!checkpoint)
         return false;
+    rq_checkpoint_warn(checkpoint, &tool->observer);
     bool ok = true;
     if (excerpt.tensor)
         ok = cli_show_excerpt(tool, checkpoint, &excerpt, error);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Iterable, Iterator
 from ctypes import POINTER, c_size_t, c_uint64, c_void_p
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from requant._errors import UsageError
+from requant._errors import RequantWarning, UsageError, printable
 from requant._hub import locate
 from requant._library import Handle, StrPath, c_string, call, library, take, take_json
 
@@ -81,6 +82,8 @@ class Checkpoint:
         pointer = call(library.rq_checkpoint_open, c_string(self.path))
         self._handle: Handle | None = Handle(pointer, library.rq_checkpoint_close)
         listing = take_json(call(library.rq_checkpoint_describe, self._handle))
+        for message in listing["warnings"]:
+            warnings.warn(printable(message), RequantWarning, stacklevel=3)
         self.format: str = listing["format"]
         self.architecture: str | None = listing["architecture"]
         self.parameters: int = listing["parameters"]
