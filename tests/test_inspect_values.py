@@ -107,7 +107,7 @@ def test_wrong_usage(source, options, message):
 
 def test_f16_overflow_leaves_an_earlier_file(source, tmp_path):
     out = tmp_path / "values.npy"
-    np.save(out, np.ones(3))
+    tool("inspect", source, "--tensor", "huge", "--out", out)
     earlier = out.read_bytes()
     result = tool("inspect", source, "--tensor", "huge", "--dtype", "f16", "--out", out, code=3)
     assert "huge: 1e+06 is too large for f16" in result.stderr
