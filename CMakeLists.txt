@@ -36,7 +36,8 @@ set(exports ${CMAKE_BINARY_DIR}/generated/requant.map)
 write_export_list(${PROJECT_SOURCE_DIR}/include/requant.h ${exports})
 add_library(requant_shared SHARED $<TARGET_OBJECTS:requant> ${simd_objects})
 target_link_libraries(requant_shared PRIVATE ${libraries})
-target_link_options(requant_shared PRIVATE LINKER:--version-script=${exports})
+# Its helper threads outlive a dlclose.
+target_link_options(requant_shared PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
 set_target_properties(requant_shared PROPERTIES OUTPUT_NAME requant EXPORT_NAME requant
   LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 

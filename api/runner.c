@@ -1,9 +1,9 @@
 /* A model for a program, which asks for one token at a time. */
-#include <omp.h>
 #include <string.h>
 
 #include "api/call.h"
 #include "base/random.h"
+#include "base/threads.h"
 #include "runtime/generate.h"
 #include "runtime/load_options.h"
 #include "runtime/sampling_options.h"
@@ -13,7 +13,7 @@ struct rq_runner {
     rq_arena arena;
     rq_call call; /* the device keeps the address of its observer */
     uint64_t threads;
-    rq_checkpoint *experts, *texts; /* where options name them */
+    rq_supplements supplements;
     rq_model *model;
     rq_tokenizer *tokenizer;
     rq_chat chat;
@@ -42,12 +42,9 @@ static bool has_chat(const rq_runner *runner, rq_error *error) {
 /* Token ids need no tokenizer, so only one that was asked for has to open. */
 static bool open_text(rq_runner *runner, const rq_load_choices *choices, rq_error *error) {
     const rq_checkpoint *checkpoint = runner->model->checkpoint;
-    if (choices->tokenizer && !(runner->texts = rq_open_text_source(choices->tokenizer, error)))
-        return false;
-    const rq_checkpoint *source = runner->texts ? runner->texts : checkpoint;
-    const rq_side_source files = rq_checkpoint_sides(source);
-    runner->tokenizer = rq_tokenizer_open(&files, &runner->why_no_tokenizer);
-    rq_chat_open(&runner->chat, source, runner->tokenizer, &runner->why_no_chat);
+    const rq_side_source *files = &runner->supplements.text_files;
+    runner->tokenizer = rq_tokenizer_open(files, &runner->why_no_tokenizer);
+    rq_chat_open(&runner->chat, files, runner->tokenizer, &runner->why_no_chat);
     return (!choices->tokenizer || has_tokenizer(runner, error)) &&
            rq_default_sampling(checkpoint, &runner->default_sampling, error) &&
            rq_stop_tokens(checkpoint, runner->tokenizer, &runner->arena, &runner->request.stops,
@@ -56,14 +53,15 @@ static bool open_text(rq_runner *runner, const rq_load_choices *choices, rq_erro
 
 static bool load(rq_runner *runner, const rq_checkpoint *checkpoint, const rq_load_choices *choices,
                  const char *device, rq_error *error) {
-    rq_model *model = runner->model = rq_model_open(checkpoint, choices->context, error);
-    if (!model || !open_text(runner, choices, error) ||
-        (choices->experts && !(runner->experts = rq_checkpoint_open(choices->experts, error))))
+    if (!rq_supplements_open(&runner->supplements, choices, checkpoint, &runner->arena, error))
+        return false;
+    rq_model *model = runner->model = rq_model_open_with_experts(
+        checkpoint, runner->supplements.experts, choices->context, error);
+    if (!model || !open_text(runner, choices, error))
         return false;
     /* A full context still predicts one more token. */
     const size_t room = model->context + 1;
-    return rq_load_as_chosen(model, choices, runner->experts, device, &runner->call.observer,
-                             error) &&
+    return rq_load_as_chosen(model, choices, device, &runner->call.observer, error) &&
            (runner->cached.ids = rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error)) &&
            (runner->request.prompt.ids =
                 rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error));
@@ -84,7 +82,7 @@ rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *op
     bool ok = rq_hardware_parse(&hardware, true, table, options, &runner->arena, error);
     if (ok) {
         const uint64_t threads = hardware.threads;
-        runner->threads = threads ? threads : (uint64_t)omp_get_max_threads();
+        runner->threads = threads ? threads : rq_threads();
         rq_call_begin(&runner->call, runner->threads, callback, context);
         ok = load(runner, checkpoint, &choices, hardware.device, error);
         rq_call_end(&runner->call);
@@ -100,8 +98,7 @@ void rq_runner_close(rq_runner *runner) {
     rq_chat_close(&runner->chat);
     rq_tokenizer_close(runner->tokenizer);
     rq_model_close(runner->model);
-    rq_checkpoint_close(runner->experts);
-    rq_checkpoint_close(runner->texts);
+    rq_supplements_close(&runner->supplements);
     rq_arena_free(&runner->arena);
     free(runner);
 }

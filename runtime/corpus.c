@@ -23,8 +23,7 @@ bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq
 
 bool rq_corpus_read(rq_corpus *corpus, const char *path, const rq_tokenizer *tokenizer,
                     size_t max_tokens, size_t window, rq_arena *arena, rq_error *error) {
-    const rq_reading text = {path, &(rq_checkpoint){.directory = "/dev/null"}, tokenizer,
-                             max_tokens};
+    const rq_reading text = {path, &(rq_side_source){.path = "/dev/null"}, tokenizer, max_tokens};
     return rq_corpus_load(corpus, &text, window, arena, error);
 }
 

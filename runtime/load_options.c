@@ -24,41 +24,42 @@ void rq_load_options(rq_options *table, rq_load_choices *choices) {
         rq_options_add(table, options[i]);
 }
 
-/* A checkpoint with no tensors, which takes over the arena. */
-static rq_checkpoint *as_directory(const char *path, rq_arena *arena, rq_error *error) {
-    rq_checkpoint *source = rq_arena_alloc(arena, 1, sizeof *source, error);
-    if (!source || !(path = rq_arena_strdup(arena, path, error)))
-        return NULL;
-    *source = (rq_checkpoint){.arena = *arena, .path = path, .directory = path};
-    *arena = (rq_arena){0};
-    return source;
-}
-
-static rq_checkpoint *open_located(const char *path, rq_arena *arena, rq_error *error) {
-    if (strcmp(rq_path_name(path), TOKENIZER_FILE) == 0 &&
-        !(path = rq_path_parent(arena, path, error)))
-        return NULL;
-    const char *file = rq_path_join(arena, path, TOKENIZER_FILE, error);
-    if (!file)
-        return NULL;
-    return rq_exists(file) ? as_directory(path, arena, error) : rq_checkpoint_open(path, error);
-}
-
-rq_checkpoint *rq_open_text_source(const char *path, rq_error *error) {
-    rq_arena arena = {0};
-    path = rq_locate_source(path, &arena, error);
-    rq_checkpoint *source = path ? open_located(path, &arena, error) : NULL;
-    rq_arena_free(&arena);
-    if (!source)
-        rq_fail_in(error, "--tokenizer takes a checkpoint, or a directory with a " TOKENIZER_FILE);
-    return source;
-}
-
-bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices,
-                       const rq_checkpoint *experts, const char *device,
-                       const rq_observer *observer, rq_error *error) {
-    if (experts && !rq_model_take_experts(model, experts, error))
+/* A directory needs no weights. */
+static bool find_text_files(rq_supplements *supplements, const char *path, rq_arena *arena,
+                            rq_error *error) {
+    if (!(path = rq_locate_source(path, arena, error)))
         return false;
+    const char *directory = strcmp(rq_path_name(path), TOKENIZER_FILE) == 0
+                                ? rq_path_parent(arena, path, error)
+                                : rq_arena_strdup(arena, path, error);
+    const char *file = directory ? rq_path_join(arena, directory, TOKENIZER_FILE, error) : NULL;
+    if (!file)
+        return false;
+    if (rq_exists(file))
+        supplements->text_files = (rq_side_source){.path = directory};
+    else if ((supplements->tokenizer = rq_checkpoint_open(path, error)))
+        supplements->text_files = rq_checkpoint_sides(supplements->tokenizer);
+    else
+        return rq_fail_in(error,
+                          "--tokenizer takes a checkpoint, or a directory with a " TOKENIZER_FILE);
+    return true;
+}
+
+bool rq_supplements_open(rq_supplements *supplements, const rq_load_choices *choices,
+                         const rq_checkpoint *checkpoint, rq_arena *arena, rq_error *error) {
+    supplements->text_files = rq_checkpoint_sides(checkpoint);
+    if (choices->experts && !(supplements->experts = rq_checkpoint_open(choices->experts, error)))
+        return false;
+    return !choices->tokenizer || find_text_files(supplements, choices->tokenizer, arena, error);
+}
+
+void rq_supplements_close(rq_supplements *supplements) {
+    rq_checkpoint_close(supplements->experts);
+    rq_checkpoint_close(supplements->tokenizer);
+}
+
+bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices, const char *device,
+                       const rq_observer *observer, rq_error *error) {
     model->memory = choices->ram;
     model->vram = choices->vram;
     const rq_backend *backend = rq_backend_choose(device, observer, error);

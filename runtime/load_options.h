@@ -12,10 +12,16 @@ typedef struct rq_load_choices {
 /* Adds the options that set them. */
 void rq_load_options(rq_options *table, rq_load_choices *choices);
 
-/* For the choice of a tokenizer: any checkpoint, or a directory with only a tokenizer's files. */
-rq_checkpoint *rq_open_text_source(const char *path, rq_error *error);
+/* The checkpoints that the choices name, beside the model's own. Starts zeroed. */
+typedef struct rq_supplements {
+    rq_checkpoint *experts, *tokenizer; /* each may be NULL */
+    rq_side_source text_files;          /* where the tokenizer and the chat template are */
+} rq_supplements;
 
-/* `experts` is the checkpoint that the choices name, or NULL. It must outlive the model. */
-bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices,
-                       const rq_checkpoint *experts, const char *device,
+/* Close them even after a failure, and after the model that uses them. */
+bool rq_supplements_open(rq_supplements *supplements, const rq_load_choices *choices,
+                         const rq_checkpoint *checkpoint, rq_arena *arena, rq_error *error);
+void rq_supplements_close(rq_supplements *supplements);
+
+bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices, const char *device,
                        const rq_observer *observer, rq_error *error);

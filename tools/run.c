@@ -36,7 +36,8 @@ static rq_options options = {{
 
 struct session {
     cli *tool;
-    rq_checkpoint *checkpoint, *experts, *texts; /* the last two only where options name them */
+    rq_checkpoint *checkpoint;
+    rq_supplements supplements;
     rq_model *model;
     rq_tokenizer *tokenizer; /* NULL if --tokens or --bench does without */
     rq_chat chat;
@@ -95,12 +96,9 @@ static bool parse_tokens(rq_tokens *tokens, const char *list, rq_arena *arena, r
     }
 }
 
-static const rq_checkpoint *text_source(const struct session *session) {
-    return session->texts ? session->texts : session->checkpoint;
-}
-
 static bool open_chat(struct session *session, rq_error *error) {
-    return rq_chat_open(&session->chat, text_source(session), session->tokenizer, error) ||
+    return rq_chat_open(&session->chat, &session->supplements.text_files, session->tokenizer,
+                        error) ||
            rq_fail_in(error, "without --raw, a prompt needs the chat template");
 }
 
@@ -130,10 +128,7 @@ static bool tokenize_prompt(struct session *session, rq_error *error) {
 
 /* Token ids need a tokenizer only to show the text, so they do without one that fails. */
 static bool open_tokenizer(struct session *session, rq_error *error) {
-    if (loading.tokenizer && !(session->texts = rq_open_text_source(loading.tokenizer, error)))
-        return false;
-    const rq_side_source files = rq_checkpoint_sides(text_source(session));
-    if ((session->tokenizer = rq_tokenizer_open(&files, error)))
+    if ((session->tokenizer = rq_tokenizer_open(&session->supplements.text_files, error)))
         return true;
     return !loading.tokenizer &&
            (token_list ||
@@ -150,6 +145,12 @@ static bool choose_sampling(struct session *session, rq_error *error) {
            rq_sampling_choose(&sampling, &defaults, &session->request.sampling, error);
 }
 
+static bool begin_logits(struct session *session, rq_error *error) {
+    const size_t vocabulary = session->model->architecture.vocabulary;
+    const rq_shape shape = {2, {session->request.prompt.count, vocabulary}};
+    return rq_npy_begin(&session->logits, logits_path, RQ_F32, &shape, error);
+}
+
 /* All that can be wrong with the request, before the weights take their time to load. */
 static bool prepare_request(struct session *session, rq_error *error) {
     rq_request *request = &session->request;
@@ -163,14 +164,12 @@ static bool prepare_request(struct session *session, rq_error *error) {
     return (prompt ? tokenize_prompt(session, error)
                    : parse_tokens(&request->prompt, token_list, arena, error)) &&
            (request->prompt.count || rq_fail_usage(error, "the prompt is empty")) &&
-           rq_model_accepts(session->model, request->prompt.ids, request->prompt.count, 0, error);
+           rq_model_accepts(session->model, request->prompt.ids, request->prompt.count, 0, error) &&
+           (!logits_path || begin_logits(session, error));
 }
 
 static bool answer(struct session *session, rq_error *error) {
     const rq_model *model = session->model;
-    const rq_shape shape = {2, {session->request.prompt.count, model->architecture.vocabulary}};
-    if (logits_path && !rq_npy_begin(&session->logits, logits_path, RQ_F32, &shape, error))
-        return false;
     session->answer.tokenizer = session->tokenizer;
     session->answer.is_silent = session->tool->wants_json;
     session->answer.logits = session->logits.file;
@@ -250,27 +249,33 @@ static void summarize(struct session *session) {
         cli_note(session->tool, "%s", rates);
 }
 
-static rq_checkpoint *open_weights(const char *path, rq_error *error) {
-    rq_checkpoint *checkpoint = rq_checkpoint_open(path, error);
-    for (size_t i = 0; checkpoint && no_verify && i < checkpoint->tensor_count; i++)
+static void drop_hashes(rq_checkpoint *checkpoint) {
+    for (size_t i = 0; checkpoint && i < checkpoint->tensor_count; i++)
         checkpoint->tensors[i].xxh3 = NULL;
-    return checkpoint;
 }
 
-static bool load(struct session *session, rq_error *error) {
-    return (!loading.experts || (session->experts = open_weights(loading.experts, error))) &&
-           rq_load_as_chosen(session->model, &loading, session->experts, session->tool->device,
-                             &session->tool->observer, error);
+static bool open_model(struct session *session, rq_error *error) {
+    rq_supplements *supplements = &session->supplements;
+    rq_checkpoint *checkpoint = session->checkpoint =
+        rq_checkpoint_open(session->tool->operands[0], error);
+    if (!checkpoint ||
+        !rq_supplements_open(supplements, &loading, checkpoint, &session->tool->arena, error))
+        return false;
+    if (no_verify) {
+        drop_hashes(checkpoint);
+        drop_hashes(supplements->experts);
+    }
+    session->model =
+        rq_model_open_with_experts(checkpoint, supplements->experts, loading.context, error);
+    return session->model;
 }
 
 static bool run_session(struct session *session, rq_error *error) {
     cli *tool = session->tool;
     rq_request *request = &session->request;
-    if (!settle_usage(tool, error) ||
-        !(session->checkpoint = open_weights(tool->operands[0], error)) ||
-        !(session->model = rq_model_open(session->checkpoint, loading.context, error)) ||
+    if (!settle_usage(tool, error) || !open_model(session, error) ||
         !choose_sampling(session, error) || (!bench && !prepare_request(session, error)) ||
-        !load(session, error))
+        !rq_load_as_chosen(session->model, &loading, tool->device, &tool->observer, error))
         return false;
     request->max_tokens = max_tokens == UINT64_MAX && !is_chat() ? DEFAULT_LENGTH : max_tokens;
     if (is_chat())
@@ -286,6 +291,8 @@ static bool run(cli *tool, rq_error *error) {
     struct session session = {.tool = tool};
     cli_discard_on_stop(&session.logits);
     const bool ok = run_session(&session, error);
+    if (!ok)
+        rq_output_end(&session.logits, false, error);
     cli_discard_on_stop(NULL);
     free(session.answer.text);
     cli_editor_close(session.editor);
@@ -293,8 +300,7 @@ static bool run(cli *tool, rq_error *error) {
     rq_tokenizer_close(session.tokenizer);
     rq_model_close(session.model);
     rq_checkpoint_close(session.checkpoint);
-    rq_checkpoint_close(session.experts);
-    rq_checkpoint_close(session.texts);
+    rq_supplements_close(&session.supplements);
     return ok;
 }
 

@@ -12,21 +12,19 @@ enum { WORK_OF_A_MESSAGE = 4 << 20, WORK_OF_A_BYTE = 64 };
 
 bool rq_chat_template(const rq_side_source *files, rq_arena *arena, const char **source,
                       rq_error *error) {
-    const rq_checkpoint checkpoint = {.directory = files->path, .generated = *files};
     rq_chat_templates templates;
-    if (!rq_chat_templates_read(&checkpoint, arena, &templates, error))
+    if (!rq_chat_templates_read(files, arena, &templates, error))
         return false;
     const rq_named_template *found = rq_chat_templates_find(&templates, "default");
     *source = found ? found->source : NULL;
     return true;
 }
 
-bool rq_chat_open(rq_chat *chat, const rq_checkpoint *checkpoint, const rq_tokenizer *tokenizer,
+bool rq_chat_open(rq_chat *chat, const rq_side_source *files, const rq_tokenizer *tokenizer,
                   rq_error *error) {
-    const rq_side_source files = rq_checkpoint_sides(checkpoint);
-    *chat = (rq_chat){.path = files.path};
-    return rq_chat_templates_read(checkpoint, &chat->arena, &chat->templates, error) &&
-           rq_tokenizer_settings_read(&chat->settings, &files, error) &&
+    *chat = (rq_chat){.path = files->path};
+    return rq_chat_templates_read(files, &chat->arena, &chat->templates, error) &&
+           rq_tokenizer_settings_read(&chat->settings, files, error) &&
            (!tokenizer || rq_controls_find(&chat->controls, tokenizer, &chat->settings,
                                            &chat->templates, &chat->arena, error));
 }

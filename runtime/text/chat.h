@@ -14,7 +14,7 @@ typedef struct rq_chat {
 
 /* The tokenizer must outlive the chat. Without one, messages are taken as they are. Close it even
  * after a failure. */
-bool rq_chat_open(rq_chat *chat, const rq_checkpoint *checkpoint, const rq_tokenizer *tokenizer,
+bool rq_chat_open(rq_chat *chat, const rq_side_source *files, const rq_tokenizer *tokenizer,
                   rq_error *error);
 /* Takes one that is zeroed. */
 void rq_chat_close(rq_chat *chat);

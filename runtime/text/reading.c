@@ -136,8 +136,7 @@ static bool add_text(reader *job, const char *text, rq_error *error) {
 
 static bool add_conversation(reader *job, const cJSON *record, rq_error *error) {
     const rq_reading *reading = job->reading;
-    if (!job->chat.path &&
-        !rq_chat_open(&job->chat, reading->checkpoint, reading->tokenizer, error))
+    if (!job->chat.path && !rq_chat_open(&job->chat, reading->files, reading->tokenizer, error))
         return false;
     if (!job->chat.templates.count)
         return rq_fail(error, "a conversation needs a chat template, and %s has none",

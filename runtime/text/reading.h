@@ -1,12 +1,11 @@
 /* The tokens of a user's file: plain text, or JSONL of `text` or `messages` records. */
 #pragma once
 
-#include "formats/checkpoint.h"
 #include "runtime/text/tokenizer.h"
 
 typedef struct rq_reading {
     const char *path;
-    const rq_checkpoint *checkpoint; /* whose chat template conversations go through */
+    const rq_side_source *files; /* with the chat template that conversations go through */
     const rq_tokenizer *tokenizer;
     size_t max_tokens;
 } rq_reading;

@@ -12,8 +12,7 @@
 enum { MAX_TEMPLATE_BYTES = 1 << 20, MAX_TEMPLATES = 256 };
 
 typedef struct finder {
-    const rq_checkpoint *checkpoint;
-    rq_side_source files;
+    const rq_side_source *files;
     rq_chat_templates *found;
     rq_arena *arena;
 } finder;
@@ -62,35 +61,21 @@ static bool add(finder *search, const char *name, rq_string source, const char *
 static bool add_file(finder *search, const char *name, const char *file_name, rq_arena *scratch,
                      rq_error *error) {
     rq_side_file file;
-    if (!rq_side_read(&search->files, file_name, MAX_TEMPLATE_BYTES, scratch, &file, error))
+    if (!rq_side_read(search->files, file_name, MAX_TEMPLATE_BYTES, scratch, &file, error))
         return false;
     if (file.why_absent)
         return rq_fail(error, "%s: %s", file.path, file.why_absent);
     return !file.data || add(search, name, (rq_string){file.data, file.size}, file.path, error);
 }
 
-static bool list_folder(const finder *search, rq_names *entries, rq_arena *scratch,
-                        rq_error *error) {
-    if (!search->files.generate) {
-        const char *path = rq_path_join(scratch, search->files.path, FOLDER, error);
-        return path && (!rq_is_directory(path) || rq_list_directory(entries, scratch, path, error));
-    }
-    const rq_names *all = &search->checkpoint->side_files;
-    for (size_t i = 0; i < all->count; i++)
-        if (rq_starts_with(all->names[i], FOLDER "/") &&
-            !rq_names_add(entries, scratch, all->names[i] + strlen(FOLDER "/"), error))
-            return false;
-    return true;
-}
-
 static bool add_files(finder *search, rq_arena *scratch, rq_error *error) {
     rq_names entries = {0};
     if (!add_file(search, "default", "chat_template" EXTENSION, scratch, error) ||
-        !list_folder(search, &entries, scratch, error))
+        !rq_side_list(search->files, FOLDER, &entries, scratch, error))
         return false;
     for (size_t i = 0; i < entries.count; i++) {
         const char *entry = entries.names[i];
-        if (*entry == '.' || !rq_ends_with(entry, EXTENSION))
+        if (!rq_ends_with(entry, EXTENSION))
             continue;
         const int length = (int)(strlen(entry) - strlen(EXTENSION));
         const char *name = rq_arena_printf(scratch, error, "%.*s", length, entry);
@@ -123,7 +108,7 @@ static bool add_setting(finder *search, const cJSON *setting, const char *path, 
 static bool add_from_json(finder *search, const char *file_name, rq_arena *scratch,
                           rq_error *error) {
     rq_side_file file;
-    if (!rq_side_read(&search->files, file_name, RQ_MAX_JSON_BYTES, scratch, &file, error))
+    if (!rq_side_read(search->files, file_name, RQ_MAX_JSON_BYTES, scratch, &file, error))
         return false;
     if (!file.data)
         return true;
@@ -134,10 +119,10 @@ static bool add_from_json(finder *search, const char *file_name, rq_arena *scrat
     return ok;
 }
 
-bool rq_chat_templates_read(const rq_checkpoint *checkpoint, rq_arena *arena,
+bool rq_chat_templates_read(const rq_side_source *files, rq_arena *arena,
                             rq_chat_templates *templates, rq_error *error) {
     *templates = (rq_chat_templates){0};
-    finder search = {checkpoint, rq_checkpoint_sides(checkpoint), templates, arena};
+    finder search = {files, templates, arena};
     rq_arena scratch = {0};
     bool ok = add_files(&search, &scratch, error);
     if (ok && !templates->count)

@@ -1,7 +1,7 @@
 /* Finding a model's chat templates. */
 #pragma once
 
-#include "formats/checkpoint.h"
+#include "formats/side_files.h"
 
 typedef struct rq_named_template {
     const char *name;   /* "default" for plain turns */
@@ -16,7 +16,7 @@ typedef struct rq_chat_templates {
 
 /* From the first of these that has any, as in transformers: chat_template.jinja together with
  * additional_chat_templates/, tokenizer_config.json, and a processor's chat_template.json. */
-bool rq_chat_templates_read(const rq_checkpoint *checkpoint, rq_arena *arena,
+bool rq_chat_templates_read(const rq_side_source *files, rq_arena *arena,
                             rq_chat_templates *templates, rq_error *error);
 
 /* NULL where none has this name. */

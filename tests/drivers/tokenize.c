@@ -77,7 +77,7 @@ static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, c
     rq_chat chat;
     const char *prompt = NULL;
     const bool ok =
-        rq_chat_open(&chat, &(rq_checkpoint){.directory = directory}, tokenizer, error) &&
+        rq_chat_open(&chat, &(rq_side_source){.path = directory}, tokenizer, error) &&
         (!chat.templates.count || (prompt = rq_chat_prompt(&chat, messages, count, arena, error)));
     rq_chat_close(&chat);
     rq_tokens tokens = {0};
@@ -95,7 +95,7 @@ static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, c
 
 static bool print_start(const rq_tokenizer *tokenizer, char **words, rq_arena *arena,
                         rq_error *error) {
-    const rq_reading text = {words[1], &(rq_checkpoint){.directory = words[0]}, tokenizer,
+    const rq_reading text = {words[1], &(rq_side_source){.path = words[0]}, tokenizer,
                              strtoull(words[2], NULL, 10)};
     rq_tokens tokens;
     const bool ok = rq_read_tokens(&text, arena, &tokens, &(uint64_t){0}, error);

@@ -73,19 +73,18 @@ static void read_tensor(const rq_tensor *tensor, rq_error *error) {
     free(values.data);
 }
 
-static void use_tokenizer(const rq_checkpoint *checkpoint, rq_arena *arena, rq_error *error) {
+static void use_tokenizer(const rq_side_source *sides, rq_arena *arena, rq_error *error) {
     static const char text[] =
         "It's  12345 o'clock\r\n\n<|im_end|><s> e\xcc\x81\xf0\x9f\x99\x82 the ";
-    const rq_side_source sides = rq_checkpoint_sides(checkpoint);
-    rq_tokenizer_check(&sides, &(rq_token_counts){0}, error);
-    rq_tokenizer *tokenizer = rq_tokenizer_open(&sides, error);
+    rq_tokenizer_check(sides, &(rq_token_counts){0}, error);
+    rq_tokenizer *tokenizer = rq_tokenizer_open(sides, error);
     if (!tokenizer)
         return;
     rq_tokens tokens;
     const char *prompt;
     rq_tokenize(tokenizer, text, sizeof text - 1, true, arena, &tokens, error);
     rq_chat chat;
-    if (rq_chat_open(&chat, checkpoint, tokenizer, error) &&
+    if (rq_chat_open(&chat, sides, tokenizer, error) &&
         (prompt = rq_chat_prompt(&chat, &(rq_message){"user", text}, 1, arena, error)))
         rq_tokenize_prompt(tokenizer, prompt, strlen(prompt), false, arena, &tokens, error);
     rq_chat_close(&chat);
@@ -111,7 +110,7 @@ static void use_checkpoint(rq_arena *arena, rq_error *error) {
     rq_side_file file;
     for (size_t i = 0; i < checkpoint->side_files.count; i++)
         rq_side_read(&sides, checkpoint->side_files.names[i], SIZE_MAX, arena, &file, error);
-    use_tokenizer(checkpoint, arena, error);
+    use_tokenizer(&sides, arena, error);
     rq_checkpoint_close(checkpoint);
 }
 
@@ -125,7 +124,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         data = zero ? zero + 1 : end;
     }
     if (rq_starts_with(files.names[0], "tokenizer"))
-        use_tokenizer(&(rq_checkpoint){.directory = directory}, &arena, &error);
+        use_tokenizer(&(rq_side_source){.path = directory}, &arena, &error);
     else
         use_checkpoint(&arena, &error);
     rq_arena_free(&arena);
