@@ -7,6 +7,7 @@
 #include "formats/destination.h"
 #include "formats/gguf/gguf.h"
 #include "formats/tensor_json.h"
+#include "runtime/soundness.h"
 
 enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
 
@@ -19,7 +20,8 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
          .texts = &job->recipe.rule_texts},
         {"method", "M", "search (the default) fits each scale; rtn takes it from the extremes",
          .text = &job->recipe.method_name, .choices = "search rtn"},
-        {"calibrate", "TEXT", "round each layer so that its outputs on this text stay close",
+        {"calibrate", "TEXT",
+         "round each layer so that its outputs on this text, or JSONL, stay close",
          .text = &job->text_path},
         {"max-tokens", "N", "of that text (default 32768)", .count = &job->max_tokens, .min = 2},
         {"context", "N", "the length of its windows (default 512), or the context for --vram",
@@ -77,10 +79,11 @@ static bool read_text(rq_convert_job *job, rq_error *error) {
     rq_model *model = rq_model_open(job->source, job->context, error);
     const rq_side_source files = rq_checkpoint_sides(job->source);
     rq_tokenizer *tokenizer = model ? rq_tokenizer_open(&files, error) : NULL;
+    const rq_reading text = {job->text_path, job->source, tokenizer,
+                             job->max_tokens ? job->max_tokens : CALIBRATION_TOKENS};
     const bool ok =
         tokenizer &&
-        rq_corpus_read(&job->corpus, job->text_path, tokenizer,
-                       job->max_tokens ? job->max_tokens : CALIBRATION_TOKENS,
+        rq_corpus_load(&job->corpus, &text,
                        job->context ? job->context : rq_min(model->context, CALIBRATION_WINDOW),
                        &job->arena, error);
     rq_tokenizer_close(tokenizer);
@@ -109,7 +112,8 @@ static bool open_source(rq_convert_job *job, const rq_observer *observer, rq_err
     if (!(job->source = rq_checkpoint_open(job->source_path, error)))
         return false;
     rq_checkpoint_warn(job->source, observer);
-    return true;
+    return rq_check_model(job->source, error) &&
+           rq_carried_plan(&job->carried, job->source, observer, &job->arena, error);
 }
 
 bool rq_convert_job_run(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
@@ -136,6 +140,7 @@ void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json) {
         rq_json_add_uint(json, json->root, "resumed_files", conversion->resumed);
         rq_json_add_bool(json, json->root, "was_finished", conversion->was_finished);
     }
+    rq_carried_to_json(&job->carried, json);
     cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const rq_listed_tensor *tensor = &plan->tensors[i];

@@ -3,6 +3,7 @@
 
 #include "base/options.h"
 #include "convert/convert.h"
+#include "formats/carried_plan.h"
 #include "runtime/corpus.h"
 
 /* Starts zeroed. */
@@ -19,6 +20,7 @@ typedef struct rq_convert_job {
 
     rq_arena arena;
     rq_checkpoint *source;
+    rq_carried carried;
     rq_corpus corpus;
     rq_plan plan;
     double seconds;

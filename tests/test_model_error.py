@@ -321,7 +321,7 @@ def test_nan_fails_every_gate(source, tmp_path, name, device):
 def test_other_shape_is_named_and_fails_the_gate(source, tmp_path):
     other = changed(source, tmp_path / "other", UP, lambda values: values[1:])
     report = verify(other, source, "--max-kl", 1000, code=1)
-    assert checks(report) == {"shape", "architecture", "max-kl"}
+    assert checks(report) == {"shape", "config", "architecture", "max-kl"}
     assert UP in {failure["tensor"] for failure in report["failures"]}
     assert "model" not in report
 

@@ -182,9 +182,10 @@ def test_page_with_less_to_show(source, converted, text, page, case):
 
 
 def test_an_error_leaves_the_earlier_page(converted, page, tmp_path):
-    page.write_text("<!doctype html>earlier")
+    tool("verify", converted, "--report", page)
+    earlier = page.read_text()
     tool("verify", converted, "--source", tmp_path / "nowhere", "--report", page, code=3)
-    assert [path.read_text() for path in tmp_path.glob("report*")] == ["<!doctype html>earlier"]
+    assert [path.read_text() for path in tmp_path.glob("report*")] == [earlier]
 
 
 def test_unwritable_page_is_an_error(converted, tmp_path):

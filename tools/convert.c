@@ -39,7 +39,7 @@ static bool report(cli *tool, rq_error *error) {
     cli_meter_clear(&tool->meter);
     if (tool->wants_json)
         rq_convert_job_to_json(&job, &tool->json);
-    else
+    else if (job.dry_run || !tool->quiet)
         summarize();
     rq_checkpoint outline;
     return !vram || (rq_plan_outline(&job.plan, &outline, &tool->arena, error) &&

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "runtime/soundness.h"
 #include "verify/integrity.h"
 #include "verify/json.h"
 #include "verify/kernels.h"
@@ -47,6 +48,12 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
            rq_fail_errno(error, job->text_path, "open");
 }
 
+static bool check_soundness(rq_report *report, const rq_checkpoint *model, rq_error *error) {
+    rq_error cause;
+    return rq_check_model(model, &cause) ||
+           rq_report_failure(report, (rq_failure){.check = "config"}, error, "%s", cause.message);
+}
+
 static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
     rq_report *report = &job->report;
     const bool in_floats = strcmp(job->device, "auto") == 0;
@@ -71,6 +78,8 @@ static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error
         return false;
     if (!rq_team_leads(report->team))
         return true;
+    if (!check_soundness(report, job->model, error))
+        return false;
     const rq_text_check text = {job->text_path, job->max_tokens ? job->max_tokens : SIZE_MAX,
                                 job->skip, job->context,
                                 in_floats ? &rq_reference_backend : job->backend};
@@ -86,7 +95,7 @@ bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error
     const bool writes_page = job->page_path && rq_team_leads(job->report.team);
     rq_output *page = &job->page;
     bool ok = check_usage(job, error) &&
-              (!writes_page || rq_output_begin(page, job->page_path, "<!doctype html>", error)) &&
+              (!writes_page || rq_output_create(page, job->page_path, rq_is_report_page, error)) &&
               run_checks(job, observer, error);
     rq_report_sort(&job->report);
     ok = ok && (!writes_page || rq_write_page(page, &job->report, job->model, job->source, error));

@@ -56,17 +56,19 @@ static bool compare_texts(rq_report *report, const rq_text *model, const rq_text
 bool rq_read_text(rq_text *text, rq_report *report, const rq_model *model, const rq_model *source,
                   const char *path, size_t max_tokens, size_t window, rq_arena *arena,
                   rq_error *error) {
-    if (!(text->tokenizer = open_tokenizer(has_tokenizer(source) ? source : model, error)))
+    const rq_model *owner = has_tokenizer(source) ? source : model;
+    if (!(text->tokenizer = open_tokenizer(owner, error)))
         return rq_fail_in(error, "a text needs a tokenizer, in the source or in the model");
-    if (!rq_corpus_read(&text->corpus, path, text->tokenizer, max_tokens, window, arena, error))
+    rq_reading reading = {path, owner->checkpoint, text->tokenizer, max_tokens};
+    if (!rq_corpus_load(&text->corpus, &reading, window, arena, error))
         return false;
     if (!has_tokenizer(source) || !has_tokenizer(model))
         return true;
     rq_text other = {.tokenizer = open_tokenizer(model, error)};
-    const bool ok =
-        other.tokenizer &&
-        rq_corpus_read(&other.corpus, path, other.tokenizer, max_tokens, window, arena, error) &&
-        compare_texts(report, &other, text, source->architecture.vocabulary, error);
+    reading.tokenizer = other.tokenizer;
+    const bool ok = other.tokenizer &&
+                    rq_corpus_load(&other.corpus, &reading, window, arena, error) &&
+                    compare_texts(report, &other, text, source->architecture.vocabulary, error);
     rq_tokenizer_close(other.tokenizer);
     return ok;
 }

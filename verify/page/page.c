@@ -10,6 +10,11 @@ static const unsigned char template[] = {
 #include "page.inc"
     0};
 
+bool rq_is_report_page(const char *opening) {
+    return rq_starts_with(opening, "<!doctype html>") &&
+           strstr(opening, "'unsafe-inline'\">\n<title>requant-verify</title>");
+}
+
 bool rq_write_page(const rq_output *output, const rq_report *report, const rq_checkpoint *model,
                    const rq_checkpoint *source, rq_error *error) {
     rq_arena arena = {0};

@@ -7,3 +7,6 @@
 /* Either checkpoint may be NULL. A failed write surfaces in rq_output_end. */
 bool rq_write_page(const rq_output *output, const rq_report *report, const rq_checkpoint *model,
                    const rq_checkpoint *source, rq_error *error);
+
+/* An rq_mark_test, which holds for the pages of every release. */
+bool rq_is_report_page(const char *opening);
