@@ -79,7 +79,7 @@ static bool read_text(rq_convert_job *job, rq_error *error) {
     rq_model *model = rq_model_open(job->source, job->context, error);
     const rq_side_source files = rq_checkpoint_sides(job->source);
     rq_tokenizer *tokenizer = model ? rq_tokenizer_open(&files, error) : NULL;
-    const rq_reading text = {job->text_path, job->source, tokenizer,
+    const rq_reading text = {job->text_path, &files, tokenizer,
                              job->max_tokens ? job->max_tokens : CALIBRATION_TOKENS};
     const bool ok =
         tokenizer &&

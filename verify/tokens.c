@@ -59,7 +59,8 @@ bool rq_read_text(rq_text *text, rq_report *report, const rq_model *model, const
     const rq_model *owner = has_tokenizer(source) ? source : model;
     if (!(text->tokenizer = open_tokenizer(owner, error)))
         return rq_fail_in(error, "a text needs a tokenizer, in the source or in the model");
-    rq_reading reading = {path, owner->checkpoint, text->tokenizer, max_tokens};
+    const rq_side_source files = rq_checkpoint_sides(owner->checkpoint);
+    rq_reading reading = {path, &files, text->tokenizer, max_tokens};
     if (!rq_corpus_load(&text->corpus, &reading, window, arena, error))
         return false;
     if (!has_tokenizer(source) || !has_tokenizer(model))
