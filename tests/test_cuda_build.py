@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from programs import BUILD, REAL_CUDA, execute, tool, tool_path
+from programs import BUILD, REAL_CUDA, SANITIZED, execute, tool, tool_path
 
 PLUGIN = BUILD / "lib" / "librequant-cuda.so"
 CHIPS = {80, 86, 89, 90, 100, 120}
@@ -15,7 +15,12 @@ CUOBJDUMP = shutil.which("cuobjdump") or shutil.which(
     "cuobjdump", path=Path(sysconfig.get_path("purelib")) / "nvidia" / "cu13" / "bin"
 )
 
-needs_plugin = pytest.mark.skipif(not PLUGIN.exists(), reason="this build has no CUDA back end")
+needs_plugin = pytest.mark.skipif(
+    not PLUGIN.exists(),
+    reason="sanitizers run the emulated back end instead"
+    if SANITIZED
+    else "this build has no CUDA back end",
+)
 needs_cuobjdump = pytest.mark.skipif(not CUOBJDUMP, reason="cuobjdump is not installed")
 
 

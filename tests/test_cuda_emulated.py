@@ -29,12 +29,13 @@ def fails_on_gpu(model, **gpu):
     return run(model, [1], "--device", "cuda", code=3, env=emulated(**gpu))["error"]
 
 
-@pytest.mark.parametrize("part", ["products", "sampling", "models", "mixtures"])
+@pytest.mark.parametrize("part", ["products", "sampling", "models", "mixtures", "hosting"])
 def test_kernels_match_the_reference(part, tmp_path):
-    driver("gpu-check-emulated", "--quick", part, "--report", tmp_path / "report.json")
+    options = ["--quick", part, "--report", tmp_path / "report.json"]
+    driver("gpu-check-emulated", *options, env=emulated())
     report = read_json(tmp_path / "report.json")
     assert (report["device"], report["ok"]) == ("cuda-emulated", True)
-    assert len(report["checks"]) >= 8
+    assert len(report["checks"]) >= (6 if part == "hosting" else 8)
     assert all(check["error"] <= check["tolerance"] for check in report["checks"])
 
 
@@ -64,6 +65,19 @@ def test_prefill_gives_the_reference_logits(converted, capability):
     assert_close(actual, logits(converted, TOKENS[:21], "reference"), 2e-3)
 
 
+def test_kernels_for_an_earlier_chip_are_not_chained(converted):
+    def tokens(**gpu):
+        return run(converted, [7, 8], "--device", "cuda", "-n", 3, env=emulated(**gpu))["tokens"]
+
+    assert tokens(capability=90, ptx=80) == tokens(capability=90)
+
+
+def test_a_misspelt_switch_is_refused(converted):
+    env = emulated() | {"REQUANT_CUDA_CHAINING": "of"}
+    error = run(converted, [1], "--device", "cuda", code=2, env=env)["error"]
+    assert "REQUANT_CUDA_CHAINING is 'of'" in error
+
+
 def test_decoding_continues_a_prefill_on_many_processors(tmp_path):
     write_model(tmp_path, "qwen3", **SMALL, num_hidden_layers=1, num_attention_heads=2)
     prompt = [token % SMALL["vocab_size"] for token in random_tokens(225)]
@@ -80,6 +94,16 @@ def test_sampling_follows_the_seed(converted):
     assert report["tokens"] == run(converted, [7, 8], "--device", "reference", *options)["tokens"]
     assert report["load_bytes"] == tool_json("inspect", converted)["bytes"]
     assert report["load_seconds"] > 0
+
+
+def test_the_repetition_penalty_follows_the_text(converted):
+    def tokens(device, *options):
+        return run(converted, [7, 8], "--device", device, "-n", 12, *options, env=emulated())[
+            "tokens"
+        ]
+
+    options = ["--repetition-penalty", 0.1]
+    assert tokens("cuda", *options) == tokens("reference", *options) != tokens("reference")
 
 
 def test_kernels_are_checked_on_a_model_larger_than_the_gpu(tmp_path):
