@@ -10,13 +10,14 @@
 #   make release-check  try the packages, the aarch64 build, and the README on a bare Debian
 #   make gpu-check      compare the CUDA kernels with the reference
 #   make gpu-kit        pack that check and the tools for a GPU machine that has no network
+#   make lock           pin the Python packages anew, after a change in requirements/
 #   make clean          remove the builds
 #
 # Those from demo to release-check first install what they need, and say so.
 
 include Makefile.inc
 
-.PHONY: all demo test test-builds lint bench stress fuzz release-check gpu-check gpu-kit clean
+.PHONY: all demo test test-builds lint bench stress fuzz release-check gpu-check gpu-kit lock clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 # Packages arrive uncompiled, so Python must keep its bytecode, or each process compiles torch again.
@@ -103,6 +104,13 @@ release-check:
 
 gpu-check gpu-kit: all
 	cmake --build $(BUILD) --parallel $(JOBS) --target $@
+
+# Versions that are already pinned stay, unless LOCK_FLAGS=--upgrade.
+lock:
+	@$(INSTALL) demo
+	echo uv | $(VENV)/bin/uv pip compile - $(filter-out %/lock.txt,$(wildcard requirements/*.txt)) \
+		--universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
+		--quiet --output-file requirements/lock.txt $(LOCK_FLAGS)
 
 clean:
 	rm -rf $(BUILD) $(SANITIZED_BUILD) $(FUZZ_BUILD)

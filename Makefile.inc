@@ -11,7 +11,7 @@ PREFIX =
 # More options for CMake, such as -DREQUANT_CUDA=OFF.
 CMAKE_FLAGS =
 
-# Python 3.10 or later. Only the demo's download, the tests, lint and the benchmark use it.
+# Python 3.11 or later, for the tests, lint and the benchmark. The demo's download also takes 3.10.
 PYTHON = python3
 VENV = .venv
 # More options for pytest, such as -k rope.
@@ -31,3 +31,5 @@ DEMO_QUESTION = What is the capital of France, and what is it known for?
 BENCH_FLAGS =
 # Targets and time for the fuzzer, such as gguf --seconds 60.
 FUZZ_FLAGS =
+# More options for `uv pip compile`, such as --upgrade.
+LOCK_FLAGS =

@@ -1,19 +1,20 @@
 #!/usr/bin/env bash
 # Usage: install.sh VENV GROUP [COMMAND...]
 #
-# Installs a group's Debian packages, and then its Python packages into VENV. COMMAND needs only
-# the former, so it runs while the latter arrive.
+# Installs a group's Debian packages, and then its Python packages into VENV, at the versions in
+# lock.txt. COMMAND needs only the former, so it runs while the latter arrive.
 set -euo pipefail
 
 venv=$1
 group=$2
 shift 2
 requirements=$(dirname "$0")/$group.txt
+lock=$(dirname "$0")/lock.txt
 
 packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson-dev libxxhash-dev
-    zlib1g-dev libopenblas-openmp-dev libpcre2-dev libutf8proc-dev)
+    zlib1g-dev libopenblas-openmp-dev libpcre2-dev libutf8proc-dev libedit-dev)
 case $group in
-demo) ;;
+demo) lock=/dev/null ;; # it must also work on a Python that is too old for the lock
 bench) packages+=(libcmocka-dev) ;;
 test) packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin mandoc zsh fish) ;;
 fuzz) packages+=(libcmocka-dev clang libclang-rt-dev libomp-dev) ;;
@@ -46,15 +47,15 @@ fi
 if [[ $group == test && ! -d $venv/llama.cpp ]] && command -v micromamba >/dev/null; then
     echo "conda-forge packages to install into $venv/llama.cpp: llama.cpp"
     micromamba create --yes --quiet --prefix "$(realpath "$venv")/llama.cpp" \
-        --channel conda-forge 'llama.cpp=*=cpu*' &
+        --channel conda-forge 'llama.cpp=9222=cpu*' &
 fi
 
 # uv unpacks torch in a quarter of pip's time. It reads none of pip's settings, so it is given the
 # index, and the patience, that a mirror needs.
-[[ -x $venv/bin/uv ]] || "$venv/bin/pip" install --quiet uv
+[[ -x $venv/bin/uv ]] || "$venv/bin/pip" install --quiet --constraint "$lock" uv
 index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
 UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-300} "$venv/bin/uv" pip install --quiet --python "$venv" \
-    ${index:+--default-index "$index"} --requirement "$requirements" &
+    ${index:+--default-index "$index"} --requirement "$requirements" --constraint "$lock" &
 uv=$!
 trap 'kill $uv 2>/dev/null' EXIT
 "$@"

@@ -2,6 +2,7 @@ import shutil
 import signal
 
 import pytest
+import skips
 from checkpoints import REAL_MODEL, contents, convert, differing_files
 from hub import download
 from programs import BUILD, execute, tool
@@ -9,7 +10,17 @@ from programs import BUILD, execute, tool
 from fixtures.tiny_models import write_model
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-skips",
+        action="store_true",
+        help="fail a test that skips, unless tests/skips.py allows it",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("strict_skips"):
+        config.pluginmanager.register(skips)
     # A shell's background job ignores Ctrl-C, and so would every program that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

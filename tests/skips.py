@@ -1,0 +1,61 @@
+"""The only skips that CI allows. Under --strict-skips any other fails, since a test that has lost
+its outside reference would otherwise pass unseen."""
+
+from fnmatch import fnmatchcase
+
+import pytest
+
+# The tests, the words with which they skip, and why CI does without them.
+ALLOWED = [
+    (
+        "test_packed_oracles.py::*",
+        "*too heavy for every run",
+        "GPTQModel, AutoAWQ and ModelOpt compile kernels as they install, or pin another torch.",
+    ),
+    (
+        "test_other_models.py::*",
+        "*REQUANT_LARGE_MODELS=1",
+        "Each model is a download of half a gigabyte.",
+    ),
+    (
+        "*",
+        "*make stress runs it",
+        "It takes minutes or gigabytes.",
+    ),
+    (
+        "test_cuda_emulated.py::test_the_emulator_catches*",
+        "only the sanitized build sees this",
+        "The sanitized pass runs it.",
+    ),
+    (
+        "*",
+        "Python cannot load a library with AddressSanitizer",
+        "The plain pass runs it.",
+    ),
+    (
+        "test_cuda_build.py::*",
+        "sanitizers run the emulated back end instead",
+        "The plain pass runs it.",
+    ),
+]
+
+
+def judge(report):
+    if not report.skipped or hasattr(report, "wasxfail"):
+        return report
+    name = report.nodeid.rpartition("tests/")[2]
+    words = report.longrepr[2].removeprefix("Skipped: ")
+    if not any(fnmatchcase(name, tests) and fnmatchcase(words, says) for tests, says, _ in ALLOWED):
+        report.outcome = "failed"
+        report.longrepr = f"tests/skips.py does not allow this skip: {words}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return judge((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return judge((yield))
