@@ -22,11 +22,17 @@ const char *rq_logical_name(rq_arena *arena, const char *stored, rq_error *error
 
 const char *rq_stored_name(rq_arena *arena, const char *logical, rq_nesting nesting,
                            rq_error *error) {
-    /* Other towers may share the prefix "model.". */
-    static const char *const language[] = {"model.layers.*", "model.embed_tokens*",
-                                           "model.norm.*",   "model.rotary_emb.*",
-                                           "lm_head.*",      NULL};
-    for (size_t i = 0; rq_matches_any(logical, language) && i < RQ_COUNT(prefixes); i++)
+    /* Inside, the other towers share the prefix "model.". */
+    static const char *const language[] = {"model.layers.*",        "model.embed_tokens*",
+                                           "model.norm.*",          "model.rotary_emb.*",
+                                           "model.per_layer_*",     "model.embedding_norm.*",
+                                           "model.altup_*",         "model.hyper_connection_*",
+                                           "model.[de][en]coder.*", "model.shared.*",
+                                           "model.model.*",         NULL};
+    if (nesting == RQ_NESTED_INSIDE ? !rq_matches_any(logical, language)
+                                    : rq_starts_with(logical, "model.mm_projector."))
+        return logical;
+    for (size_t i = 0; nesting != RQ_NOT_NESTED && i < RQ_COUNT(prefixes); i++)
         if (prefixes[i].nesting == nesting && rq_starts_with(logical, prefixes[i].logical))
             return rq_arena_printf(arena, error, "%s%s", prefixes[i].stored,
                                    logical + strlen(prefixes[i].logical));
@@ -34,48 +40,63 @@ const char *rq_stored_name(rq_arena *arena, const char *logical, rq_nesting nest
 }
 
 /* These lists have GGUF's names too, which an unknown architecture keeps. */
+/* clang-format off */
 static const char *const embeddings[] = {
-    "*embed_tokens*.weight",
-    "*embedding.weight",
-    "*embeddings.weight",
-    "*embed_positions.weight",
-    "*embed_in.weight",
-    "*embed_out.weight",
-    "*wte.weight",
-    "*wpe.weight",
-    "*lm_head.weight",
-    "shared.weight",
-    "output.weight",
-    "*_embd.weight",
-    "token_types.weight",
-    RQ_PARTIAL_HEAD_NAME,
-    NULL,
+    /* tables */
+    "*embed_tokens.weight", "*embed_tokens_per_layer.weight", "*embed_tokens.[0-9]*.weight",
+    "*embedding.weight", "*embeddings.weight", "*embed.weight", "*_emb.weight", "*_embd.weight",
+    "*embed_positions.weight", "*embed_in.weight", "*_table.weight", "*[nw]_embedder.weight",
+    "*[vw]te.weight", "*wte.*embedding", "*wpe.weight", "transformer.w.weight", "shared.weight",
+    "*.shared.weight", "token_types.weight", "*_token.weight", "*.query_[0-9]*.weight",
+    "*.audio.encoder.weight", "codebook_emb", "*.tok_emb",
+    /* heads */
+    "*lm_head.weight", "*lm_head.decoder.weight", "*.predictions.decoder.weight",
+    "*embed_out.weight", "output.weight", "head.weight", "*heads.[0-9].weight", "heads",
+    RQ_PARTIAL_HEAD_NAME, NULL,
 };
 
 static const char *const delicate[] = {
-    "*.gate.weight",      "*.router.*",         "*.shared_expert_gate.weight",
-    "*.in_proj_a.weight", "*.in_proj_b.weight", "*.ffn_gate_inp*",
-    "*.ssm_alpha.*",      "*.ssm_beta*",        "*.ssm_conv1d*",
-    "*.shortconv.conv.*", "*_norm.weight",      NULL,
+    /* routers */
+    "*.gate.*", "*.gate_kernel", "*.mlp.gate_weight", "*router*", "*.ffn_gate_inp*",
+    /* a gate, a rate or a mixing weight for each head or stream */
+    "*.shared_expert_gate.weight", "*.in_proj_[ab].weight", "*.in_proj_ba.weight",
+    "*.[ab]_proj.weight", "*.ssm_alpha.*", "*.ssm_beta*", "*.ssm_ba.*", "*.[fi]gate_preact.weight",
+    "*.attn_sink_proj.weight", "*.weights_proj.weight", "*_coefs.weight", "*_inject_weight.weight",
+    /* tables that are no weights */
+    "*.ssm_conv1d*", "*.shortconv.conv.*", "*_norm.weight", "*_bias.weight",
+    "*.bias_values.weight", NULL,
 };
 
 static const char *const buffers[] = {"*mask*", "*_min", "*_max", NULL};
 
 /* Most weights end in ".weight"; fused experts and LSTMs spell it otherwise. */
-static const char *const weights[] = {"*weight*", "*_proj", NULL};
+static const char *const weights[] = {"*weight*", "*_proj", "*wte.*", NULL};
 static const char *const not_weights[] = {
-    "*bias",       "*_cached", "*inv_freq", "*freqs*",    "*A_log",
-    "*pos_embed*", "*_token",  "*_scale",   "*.ssm_[ad]", NULL,
+    "*bias", "*_cached", "*inv_freq", "*freqs*", "*A_log", "*.D", "*.ssm_[ad]", "*[._]scale",
+    "*pos_emb*", "*embedding", "*embedding_vlm", "*[._]embed", "*.embed_avg", "*.rel_pos_[hw]",
+    "*[._]ape", "*[._]token", "*[._]query", "*queries*", "*.latents", "*hc_*fn", "*_gate",
+    "*.static_w", "*_proj.proj", NULL,
 };
+
+/* Elsewhere a third axis is a convolution's. */
+static const char *const experts[] = {"*.experts.*", "*exps.weight", NULL};
+static const char *const expert_stacks[] = {
+    "*put_linear.weight", "*.moe.*_proj.weight", "*.feed_forward.*_proj", NULL,
+};
+static const char *const shared_stacks[] = {"*.shared_experts.*", NULL};
+/* clang-format on */
 
 rq_role rq_role_of(const rq_tensor *tensor) {
     const char *name = tensor->name;
+    const int rank = tensor->shape.rank;
+    if (!rq_encoding_is_real(tensor->encoding) || !rq_shape_count(&tensor->shape) || rank < 2 ||
+        rank > 3)
+        return RQ_OTHER;
     const bool weight = rq_matches_any(name, weights) ||
                         !(rq_matches_any(name, not_weights) || rq_matches_any(name, buffers));
-    const bool expert = weight && (strstr(name, ".experts.") || rq_ends_with(name, "exps.weight"));
-    const int rank = tensor->shape.rank;
-    if (!rq_encoding_is_real(tensor->encoding) || !rq_shape_count(&tensor->shape) ||
-        !(rank == 2 || (rank == 3 && expert)))
+    const bool expert =
+        rq_matches_any(name, experts) || (rank == 3 && rq_matches_any(name, expert_stacks));
+    if (rank == 3 && !(weight && (expert || rq_matches_any(name, shared_stacks))))
         return RQ_OTHER;
     if (!weight || rq_matches_any(name, delicate))
         return RQ_DELICATE;

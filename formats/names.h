@@ -19,7 +19,7 @@ const char *rq_stored_name(rq_arena *arena, const char *logical, rq_nesting nest
                            rq_error *error);
 
 typedef enum rq_role {
-    RQ_LINEAR,
+    RQ_LINEAR,    /* a matrix, or a stack of shared experts' */
     RQ_EXPERT,    /* a routed expert's matrix, or a stack of them */
     RQ_EMBEDDING, /* or the head */
     RQ_DELICATE,  /* a matrix that presets keep: a router, a gate, a table that is no weight */

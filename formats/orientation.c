@@ -12,7 +12,7 @@ static const struct {
     {"dbrx", {"*.experts.mlp.w2"}},
     {"ergo",
      {"*.feed_forward.up_proj", "*.feed_forward.down_proj", "*.feed_forward.shared_*_proj"}},
-    {"*", {"*.experts.gate_and_up_projs", "*.experts.down_projs"}},
+    {"*", {"*.experts.gate_and_up_projs", "*.experts.down_projs", "*.mm_input_projection_weight"}},
 };
 
 /* The two stacks of a layer's fused experts. */

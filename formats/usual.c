@@ -9,14 +9,15 @@ static const char *const projections[] = {"gate_proj.weight", "up_proj.weight", 
 
 /* What follows "experts." in the stored names of the three projections. */
 static const struct experts {
-    const char *families[6];
+    const char *families[9];
     rq_stored forms[3];
 } usual_experts[] = {
-    {{"mixtral", "phimoe", "minimax*", "lfm2_moe"},
+    {{"mixtral", "phimoe", "minimax", "minimax_m2", "lfm2_moe"},
      {{"*.w1.weight", .share = RQ_BY_EXPERT},
       {"*.w3.weight", .share = RQ_BY_EXPERT},
       {"*.w2.weight", .share = RQ_BY_EXPERT}}},
-    {{"qwen3_vl_moe*"},
+    {{"qwen3_vl_moe*", "hy_v4*", "inkling*", "lara_mini", "minimax_m3*", "mistral4", "muse_spark*",
+      "zaya"},
      {{"gate_up_proj", .share = RQ_GATE_HALF},
       {"gate_up_proj", .share = RQ_UP_HALF},
       {"down_proj", .share = RQ_WHOLE}}},
@@ -34,11 +35,18 @@ static const struct experts *experts_of(const cJSON *config) {
     return experts;
 }
 
-/* The other towers' names tell where a multimodal model keeps its language model. */
+/* The other towers' names mostly tell where a multimodal model keeps its language model. */
 static rq_nesting nesting_of(const rq_checkpoint *checkpoint) {
-    static const char *const beside[] = {"vision_tower.*", "vision_model.*", "audio_tower.*",
+    static const char *const flat[] = {
+        "*_assistant", "diffusion_gemma", "llava_onevision1_5", "pp_formulanet",
+        "*_thinker",   "deepseek_ocr2",   "dots3_note",         "ernie4_5_vl_moe",
+        "hunyuan_vl",  "hy_v4_vl",        "paddleocr_vl",       "qwen2_vl",
+        "qwen2_5_vl",  "step3p7",         "unlimited_ocr",      NULL};
+    static const char *const beside[] = {"vision_tower.*",          "vision_model.*",
+                                         "audio_tower.*",           "vision_embed_tokens.*",
                                          "multi_modal_projector.*", NULL};
-    if (!rq_json_get(checkpoint->config, "text_config"))
+    const char *type = rq_json_string(checkpoint->config, "model_type");
+    if (!rq_json_get(checkpoint->config, "text_config") || (type && rq_matches_any(type, flat)))
         return RQ_NOT_NESTED;
     for (size_t i = 0; i < checkpoint->tensor_count; i++)
         if (rq_matches_any(checkpoint->tensors[i].name, beside))

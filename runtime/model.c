@@ -81,10 +81,6 @@ rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_c
     return NULL;
 }
 
-bool rq_model_take_experts(rq_model *model, const rq_checkpoint *experts, rq_error *error) {
-    return bind(model, experts, error);
-}
-
 static bool open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                         rq_error *error) {
     model->backend = backend;

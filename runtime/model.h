@@ -30,9 +30,6 @@ rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_c
 /* Takes NULL. */
 void rq_model_close(rq_model *model);
 
-/* Takes the routed experts from another checkpoint of the same model. */
-bool rq_model_take_experts(rq_model *model, const rq_checkpoint *experts, rq_error *error);
-
 bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                    rq_error *error);
 
