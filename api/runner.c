@@ -61,7 +61,8 @@ static bool load(rq_runner *runner, const rq_checkpoint *checkpoint, const rq_lo
         return false;
     /* A full context still predicts one more token. */
     const size_t room = model->context + 1;
-    return rq_load_as_chosen(model, choices, device, &runner->call.observer, error) &&
+    return rq_load_as_chosen(model, choices, &runner->supplements, device, &runner->call.observer,
+                             error) &&
            (runner->cached.ids = rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error)) &&
            (runner->request.prompt.ids =
                 rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error));

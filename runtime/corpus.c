@@ -21,12 +21,6 @@ bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq
     return mark_window_starts(corpus, text->tokenizer, arena, error);
 }
 
-bool rq_corpus_read(rq_corpus *corpus, const char *path, const rq_tokenizer *tokenizer,
-                    size_t max_tokens, size_t window, rq_arena *arena, rq_error *error) {
-    const rq_reading text = {path, &(rq_side_source){.path = "/dev/null"}, tokenizer, max_tokens};
-    return rq_corpus_load(corpus, &text, window, arena, error);
-}
-
 bool rq_corpus_embed(const rq_corpus *corpus, const rq_model *model, const rq_tensor *embedding,
                      float *stream, rq_error *error) {
     const int32_t *ids = corpus->tokens.ids;

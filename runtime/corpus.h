@@ -13,9 +13,6 @@ typedef struct rq_corpus {
 /* Where the tokenizer adds a BOS, that replaces the first token of each window. */
 bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq_arena *arena,
                     rq_error *error);
-/* The same with no chat template. */
-bool rq_corpus_read(rq_corpus *corpus, const char *path, const rq_tokenizer *tokenizer,
-                    size_t max_tokens, size_t window, rq_arena *arena, rq_error *error);
 
 /* The residual stream before the first layer: [tokens, hidden]. It reads only those rows of the
  * embedding, so it checks no hashes. */

@@ -58,8 +58,12 @@ void rq_supplements_close(rq_supplements *supplements) {
     rq_checkpoint_close(supplements->tokenizer);
 }
 
-bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices, const char *device,
+bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices,
+                       const rq_supplements *supplements, const char *device,
                        const rq_observer *observer, rq_error *error) {
+    rq_checkpoint_warn(model->checkpoint, observer);
+    if (supplements->experts)
+        rq_checkpoint_warn(supplements->experts, observer);
     model->memory = choices->ram;
     model->vram = choices->vram;
     const rq_backend *backend = rq_backend_choose(device, observer, error);

@@ -23,5 +23,6 @@ bool rq_supplements_open(rq_supplements *supplements, const rq_load_choices *cho
                          const rq_checkpoint *checkpoint, rq_arena *arena, rq_error *error);
 void rq_supplements_close(rq_supplements *supplements);
 
-bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices, const char *device,
+bool rq_load_as_chosen(rq_model *model, const rq_load_choices *choices,
+                       const rq_supplements *supplements, const char *device,
                        const rq_observer *observer, rq_error *error);

@@ -118,6 +118,7 @@ bool cli_editor_read(cli_editor *editor, const char **line, rq_error *error) {
         fputs(prompt(editor->line), stderr);
         fflush(stderr);
     }
+    el_resize(editor->line);
     int count;
     const char *typed = el_gets(editor->line, &count);
     fflush(editor->screen);

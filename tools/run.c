@@ -275,7 +275,8 @@ static bool run_session(struct session *session, rq_error *error) {
     rq_request *request = &session->request;
     if (!settle_usage(tool, error) || !open_model(session, error) ||
         !choose_sampling(session, error) || (!bench && !prepare_request(session, error)) ||
-        !rq_load_as_chosen(session->model, &loading, tool->device, &tool->observer, error))
+        !rq_load_as_chosen(session->model, &loading, &session->supplements, tool->device,
+                           &tool->observer, error))
         return false;
     request->max_tokens = max_tokens == UINT64_MAX && !is_chat() ? DEFAULT_LENGTH : max_tokens;
     if (is_chat())

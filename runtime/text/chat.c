@@ -91,6 +91,23 @@ static rq_value from_json(rendering *job, const char *role, const cJSON *item) {
     return all;
 }
 
+/* Templates ask whether a key is there, and know a model's reasoning by several names. */
+static rq_value from_json_message(rendering *job, const char *role, const cJSON *message) {
+    static const char *const names[] = {"reasoning_content", "thinking", "reasoning"};
+    const cJSON *reasoning = NULL;
+    for (size_t i = 0; i < RQ_COUNT(names) && !reasoning; i++)
+        reasoning = rq_json_get(message, names[i]);
+    rq_value fields = {.kind = RQ_VALUE_DICTIONARY};
+    if (reasoning) {
+        const rq_value value = from_json(job, role, reasoning);
+        fields = add_field(job, add_field(job, fields, names[0], value), names[1], value);
+    }
+    for (const cJSON *item = message->child; item; item = item->next)
+        if (!cJSON_IsNull(item))
+            fields = add_field(job, fields, item->string, from_json(job, role, item));
+    return fields;
+}
+
 static rq_value add_message(rendering *job, rq_value messages, rq_value message) {
     job->heap.allowance += WORK_OF_A_MESSAGE;
     return rq_value_append(&job->heap, messages, message);
@@ -167,7 +184,7 @@ const char *rq_chat_transcript(const rq_chat *chat, const cJSON *record, rq_aren
     cJSON_ArrayForEach(message, messages) {
         const char *role = rq_json_string(message, "role");
         if (role)
-            list = add_message(&job, list, from_json(&job, role, message));
+            list = add_message(&job, list, from_json_message(&job, role, message));
         else
             job.has_failed = !rq_fail(error, "a message has no role");
     }

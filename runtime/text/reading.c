@@ -152,8 +152,11 @@ static bool add_record(reader *job, rq_string line, size_t number, rq_error *err
     char place[sizeof error->message];
     snprintf(place, sizeof place, "%s: line %zu", job->reading->path, number);
     cJSON *record = rq_json_parse(line.data, line.size, place, error);
-    if (!record)
+    if (!record) {
+        if (rq_ends_with(error->message, " at line 1")) /* of the record, which would mislead */
+            rq_fail(error, "%s: not valid JSON", place);
         return false;
+    }
     const cJSON *messages = rq_json_get(record, "messages");
     const char *text = rq_json_string(record, "text");
     bool ok;
