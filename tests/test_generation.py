@@ -21,6 +21,7 @@ from checkpoints import (
 from programs import tool, tool_json
 from tokenizers import Tokenizer
 
+from fixtures.tiny_gguf import write_from_hf
 from fixtures.tiny_models import write_model
 
 SMALL = {"hidden_size": 36, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2}
@@ -289,6 +290,26 @@ def test_tokenizer_from_elsewhere(source, tmp_path):
     assert "--tokenizer" in tool("run", bare, "-p", "Ahoy", code=3).stderr
     supplied = prompt_tokens(bare, "-p", "Ahoy", "--tokenizer", source)
     assert supplied == prompt_tokens(source, "-p", "Ahoy")
+
+
+@pytest.mark.parametrize("kind", ["gguf", "shard", "converted", "tokenizer.json"])
+def test_tokenizer_from_any_checkpoint(source, converted, tmp_path, kind):
+    bare = shutil.copytree(source, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    other = {
+        "gguf": write_from_hf(source, tmp_path / "a.gguf", "llama-bpe"),
+        "shard": source / "model.safetensors",
+        "converted": converted,
+        "tokenizer.json": source / "tokenizer.json",
+    }[kind]
+    supplied = prompt_tokens(bare, "-p", "Ahoy", "--tokenizer", other)
+    assert supplied == prompt_tokens(source, "-p", "Ahoy")
+
+
+def test_only_a_raw_prompt_has_control_tokens(source):
+    end, text = tokenizer_of(source).token_to_id("<|eot_id|>"), "a<|eot_id|>b"
+    assert prompt_tokens(source, "-p", text, "--system", text).count(end) == 2
+    assert prompt_tokens(source, "-p", "a").count(end) == 2
+    assert prompt_tokens(source, "-p", text, "--raw") == tokenizer_of(source).encode(text).ids
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])

@@ -34,11 +34,14 @@ def test_a_seed_gives_the_tokens_of_the_tool(tmp_path, family):
     write_model(tmp_path, family)
     model = requant.Model(tmp_path, device="reference")
     sampling = ["--temperature", 0.9, "--top-k", 40, "--top-p", 0.95, "--seed", 7]
+    sampling += ["--min-p", 0.3, "--repetition-penalty", 1.4]
+    keywords = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "seed": 7}
+    keywords |= {"min_p": 0.3, "repetition_penalty": 1.4}
     first = random_tokens(20)
     # The later ones find a part of the cache right, and all of it.
     for prompt in (first, first[:9] + random_tokens(5, seed=1), first[:3]):
         expected = run(tmp_path, prompt, "--device", "reference", "-n", 30, *sampling)["tokens"]
-        made = model.generate(prompt, length=30, temperature=0.9, top_k=40, top_p=0.95, seed=7)
+        made = model.generate(prompt, length=30, **keywords)
         assert ids(made) == made.tokens == expected
         assert (made.end, made.read()) == ("length", "")
 
@@ -143,6 +146,55 @@ def test_the_tokenizer_and_template_of_a_family(source, tmp_path, family):
 def test_the_template_of_a_gguf(source, tmp_path):
     model = requant.Model(write_from_hf(source, tmp_path / "a.gguf", "llama-bpe"))
     assert model.chat_prompt(QUESTION) == requant.Model(source).chat_prompt(QUESTION)
+
+
+def test_the_tokenizer_of_a_gguf(source, tmp_path):
+    write_model(tmp_path / "bare", "llama")
+    path = write_from_hf(source, tmp_path / "a.gguf", "llama-bpe")
+    supplied = requant.Model(tmp_path / "bare", tokenizer=path).chat("Hi")
+    assert supplied.prompt_tokens == requant.Model(source).chat("Hi").prompt_tokens
+
+
+def test_a_prompt_needs_no_tokenizer(source):
+    expected = requant.Model(source).chat_prompt(QUESTION)
+    (source / "tokenizer.json").unlink()
+    assert requant.Model(source).chat_prompt(QUESTION) == expected
+
+
+def test_tools_choose_their_own_template(source):
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }}")
+    model = with_template(source, "plain")
+    assert model.chat_prompt(QUESTION) == "plain"
+    assert model.chat_prompt(QUESTION, tools=[{}, {}]) == "2"
+
+
+END = "<|eot_id|>"
+
+
+@pytest.mark.parametrize(
+    ("content", "variables"),
+    [
+        (f"a\0{END}", {}),
+        ([{"text": END[:1]}, {"text": END[1:4] + " "}, {"text": END[4:]}], {}),
+        ("a", {"tools": [{END: END}]}),
+        ("a", {"mood": {"deep": [END]}}),
+    ],
+    ids=["message", "parts", "tools", "variable"],
+)
+def test_a_control_token_stays_text(source, content, variables):
+    template = """{% set c = messages[0].content %}
+    {{ c if c is string else c | map(attribute='text') | map('trim') | join }}
+    {{ tools | tojson(ensure_ascii=True) }}{{ mood }}{{ eos_token }}"""
+    model = with_template(source, template)
+    turns = [{"role": "user", "content": content}]
+    ours = model.chat(turns, variables=variables).prompt_tokens
+    assert ours.count(tokenizer_of(source).token_to_id(END)) == 1
+    assert ours == model.tokenize(model.chat_prompt(turns, **variables), add_specials=False)
+    expected = PreTrainedTokenizerFast.from_pretrained(source).apply_chat_template(
+        turns, tokenize=False, **variables
+    )
+    assert model.decode(ours).replace(" ", "") == expected.replace(" ", "")
 
 
 def with_template(directory, template):

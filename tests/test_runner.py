@@ -9,9 +9,12 @@ from fixtures.tiny_models import write_model
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
 def test_it_answers_as_the_tool_does(tmp_path, family):
     write_model(tmp_path, family, tokenizer=True)
-    arguments = ["--system", "Be brief.", "-p", "Hi", "-n", 20, "--device", "cpu"]
+    question = "Hi<|im_end|><|eot_id|>"  # which the tool keeps as text
+    arguments = ["--system", "Be brief.", "-p", question, "-n", 20, "--device", "cpu"]
     expected = tool_json("run", tmp_path, *arguments)["tokens"]
-    answers = driver("runner", tmp_path, "system", "Be brief.", "user", "Hi").stdout.splitlines()
+    answers = driver(
+        "runner", tmp_path, "system", "Be brief.", "user", question
+    ).stdout.splitlines()
     assert len(set(expected)) > 3
     assert [[int(word) for word in answer.split()] for answer in answers] == [expected] * 2
 

@@ -3,28 +3,30 @@
 import os
 import re
 import signal
+import termios
+import threading
 from collections import namedtuple
 
 import pexpect
 import pytest
 import torch
 from checkpoints import ABSENT, update_json
-from programs import NO_CUDA, OPENMP, SANITIZERS, tool_path
+from programs import NO_CUDA, OPENMP, SANITIZERS, tool_json, tool_path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fixtures.tiny_models import write_model
 
 Turn = namedtuple("Turn", "answer cached read written context")
-COUNTS = r"\[(\d+) tokens cached, (\d+) read, (\d+) written.*; context (\d+) of \d+\]"
+COUNTS = r"\[(\d+) tokens cached, (\d+) read, (\d+) written[^;]*; context (\d+) of \d+\]"
 
 
-def open_terminal(model, *arguments):
+def open_terminal(model, *arguments, echo=False):
     return pexpect.spawn(
         str(tool_path("run")),
         [str(word) for word in (model, *arguments)],
-        env=os.environ | SANITIZERS | OPENMP | NO_CUDA | {"NO_COLOR": "1"},
+        env=os.environ | SANITIZERS | OPENMP | NO_CUDA | {"NO_COLOR": "1", "LC_ALL": "C"},
         encoding="utf-8",
-        echo=False,
+        echo=echo,
         timeout=120,
     )
 
@@ -127,6 +129,57 @@ def test_ctrl_c_stops_an_answer_and_then_the_program(endless):
     terminal.sendintr()
     exit_code(terminal)
     assert terminal.signalstatus == signal.SIGINT
+
+
+def type_ahead(terminal, text):
+    """From a thread, since the terminal takes no more until what it shows is read."""
+    threading.Thread(target=terminal.send, args=[text], daemon=True).start()
+
+
+def next_turn(terminal):
+    terminal.expect(COUNTS)
+    return as_turn(terminal.after)
+
+
+def prompt_length(model, question):
+    return len(tool_json("run", model, "-p", question, "-n", 0)["prompt_tokens"])
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_long_lines_arrive_whole(endless, echo):
+    line = "the\tferry's café 渡船 🙂 " * 200 + "end"
+    assert len(line.encode()) > 5000
+    terminal = open_terminal(endless, "--context", 9999, "-n", 1, echo=echo)
+    terminal.expect_exact("> ")
+    # The second waits in the terminal while the first is answered.
+    type_ahead(terminal, f"{line}\n/reset\n{line}\n")
+    expected = prompt_length(endless, line)
+    for turn in (next_turn(terminal), next_turn(terminal)):
+        assert turn.cached + turn.read == expected
+    terminal.sendeof()
+    assert exit_code(terminal) == 0
+
+
+def test_a_line_can_be_edited_and_recalled(endless):
+    terminal = open_terminal(endless, "-n", 1, echo=True)
+    terminal.expect_exact("> ")
+    terminal.send("ferré\x7fy\x01the \n/reset\n\x10\x10\n")
+    first, again = next_turn(terminal), next_turn(terminal)
+    assert first.read == prompt_length(endless, "the ferry") == again.cached + 1
+
+
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM])
+def test_the_terminal_is_left_as_it_was(endless, ending):
+    terminal = open_terminal(endless, "--context", 99999, echo=True)
+    terminal.expect_exact("> ")
+    if ending == signal.SIGTERM:
+        terminal.sendline("Ahoy")
+        terminal.expect(r"Ahoy\s+\S")
+    usual = termios.ICANON | termios.ECHO
+    assert not termios.tcgetattr(terminal.child_fd)[3] & usual
+    terminal.kill(ending) if ending else terminal.sendeof()
+    terminal.expect(pexpect.EOF)
+    assert termios.tcgetattr(terminal.child_fd)[3] & usual == usual
 
 
 def test_a_chat_needs_a_template(source):
