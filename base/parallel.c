@@ -44,9 +44,5 @@ bool rq_parallel_ordered(size_t count, rq_task *task, rq_task *in_turn, void *co
 }
 
 bool rq_parallel_for(size_t count, rq_task *task, void *context, rq_error *error) {
-    struct loop loop = {.task = task, NULL, context, count, PTHREAD_MUTEX_INITIALIZER, error};
-#pragma omp parallel for schedule(monotonic : dynamic) if (count > 1) num_threads(rq_threads())
-    for (size_t i = 0; i < count; i++)
-        take_step(&loop, i);
-    return atomic_load(&loop.failed) == count;
+    return rq_parallel_ordered(count, task, NULL, context, error);
 }

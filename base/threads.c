@@ -37,6 +37,7 @@ static _Thread_local bool in_loop;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static size_t quota;
 static pthread_key_t at_thread_exit;
+static bool can_dismiss;
 
 static void take_steps(struct pool *pool) {
     uint32_t left = atomic_load(&pool->unclaimed.value), taken = 0;
@@ -108,8 +109,8 @@ static void before_fork(void) {
 
 static void prepare_process(void) {
     quota = getenv("OMP_NUM_THREADS") ? SIZE_MAX : rq_cgroup_processors("");
-    if (pthread_key_create(&at_thread_exit, dismiss) || pthread_atfork(before_fork, NULL, NULL))
-        quota = 0;
+    can_dismiss = pthread_key_create(&at_thread_exit, dismiss) == 0 &&
+                  pthread_atfork(before_fork, NULL, NULL) == 0;
 }
 
 static void resize(struct pool *pool, size_t size) {
@@ -123,7 +124,7 @@ static void resize(struct pool *pool, size_t size) {
 
 size_t rq_threads(void) {
     pthread_once(&once, prepare_process);
-    if (in_loop || !quota)
+    if (in_loop || omp_in_parallel() || !can_dismiss)
         return 1;
     return rq_min(chosen_count ? chosen_count : rq_min((size_t)omp_get_max_threads(), quota),
                   RQ_MAX_THREADS);
@@ -136,7 +137,7 @@ size_t rq_set_threads(size_t count) {
 }
 
 size_t rq_thread_index(void) {
-    return omp_in_parallel() ? (size_t)omp_get_thread_num() : thread_index;
+    return thread_index;
 }
 
 static void run_alone(size_t count, rq_step *step, void *context) {
@@ -161,7 +162,7 @@ static void run_together(struct pool *pool, uint32_t threads, uint32_t count, bo
 }
 
 void rq_share_steps(size_t count, bool in_runs, rq_step *step, void *context) {
-    const size_t threads = count > 1 && count < DISMISSED && !omp_in_parallel() ? rq_threads() : 1;
+    const size_t threads = count > 1 && count < DISMISSED ? rq_threads() : 1;
     if (threads == 1) {
         run_alone(count, step, context);
         return;

@@ -8,7 +8,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* How many threads the caller's next loop may have. Inside a loop, that is one. */
+/* How many threads the caller's next loop may have. Inside a loop, or a parallel region of the
+ * host's, that is one. */
 size_t rq_threads(void);
 
 /* Sets that number for the calling thread, and returns what it was set to before. Zero is the
