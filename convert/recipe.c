@@ -1,6 +1,5 @@
 #include "convert/recipe.h"
 
-#include <fnmatch.h>
 #include <string.h>
 #include <strings.h>
 
@@ -45,13 +44,13 @@ static bool parse_preset(rq_recipe *recipe, rq_error *error) {
                          recipe->preset);
 }
 
-static bool parse_rule(rq_rule *rule, const char *text, rq_arena *arena, rq_error *error) {
+static bool parse_rule(const char **glob, rq_encoding *encoding, const char *text, rq_arena *arena,
+                       rq_error *error) {
     const char *equals = strrchr(text, '=');
     if (!equals || equals == text)
         return rq_fail_usage(error, "a rule is GLOB=ENCODING");
-    rule->glob = rq_arena_printf(arena, error, "%.*s", (int)(equals - text), text);
-    rule->literal = !strpbrk(text, wildcards);
-    return rule->glob && parse_target(equals + 1, &rule->encoding, error);
+    *glob = rq_arena_printf(arena, error, "%.*s", (int)(equals - text), text);
+    return *glob && parse_target(equals + 1, encoding, error);
 }
 
 bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
@@ -63,12 +62,15 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
                              recipe->method_name);
     recipe->method_name = recipe->method == RQ_RTN ? "rtn" : "search";
     const rq_names *texts = &recipe->rule_texts;
-    if (!(recipe->rules = rq_arena_alloc(arena, texts->count, sizeof(rq_rule), error)))
+    const char **globs = rq_arena_alloc(arena, texts->count, sizeof *globs, error);
+    recipe->encodings = rq_arena_alloc(arena, texts->count, sizeof(rq_encoding), error);
+    if (!globs || !recipe->encodings)
         return false;
     for (size_t i = 0; i < texts->count; i++)
-        if (!parse_rule(&recipe->rules[i], texts->names[i], arena, error))
+        if (!parse_rule(&globs[i], &recipe->encodings[i], texts->names[i], arena, error))
             return rq_fail_in(error, "--rule '%s'", texts->names[i]);
-    return parse_preset(recipe, error);
+    return rq_globs_index(&recipe->globs, globs, texts->count, arena, error) &&
+           parse_preset(recipe, error);
 }
 
 bool rq_recipe_pin(rq_recipe *recipe, const rq_tensor *tensor, const char *encoding,
@@ -85,23 +87,82 @@ bool rq_recipe_pin(rq_recipe *recipe, const rq_tensor *tensor, const char *encod
     return rq_names_add(&recipe->rule_texts, arena, text, error);
 }
 
-bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor) {
-    return (rule->literal ? strcmp(rule->glob, tensor->name)
-                          : fnmatch(rule->glob, tensor->name, 0)) == 0;
+static bool can_hold(rq_encoding encoding, const rq_tensor *tensor) {
+    if (encoding.codec == &rq_plain)
+        return rq_encoding_is_real(tensor->encoding);
+    return !encoding.codec || rq_role_of(tensor) != RQ_OTHER;
 }
 
-bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor) {
-    if (!rq_rule_matches(rule, tensor))
-        return false;
-    if (rule->encoding.codec == &rq_plain)
-        return rq_encoding_is_real(tensor->encoding);
-    return !rule->encoding.codec || rq_role_of(tensor) != RQ_OTHER;
+/* The most that a rule does, over all the tensors. */
+enum reach { NO_TENSOR, NO_MATRIX, ONLY_THE_REPEAT, APPLIES };
+
+struct search {
+    const rq_recipe *recipe;
+    const rq_tensor *tensor, *repeat;
+    enum reach *reaches;
+    const rq_encoding *last;
+};
+
+static void note_reach(void *context, size_t rule) {
+    const struct search *search = context;
+    const enum reach reach = search->tensor == search->repeat ? ONLY_THE_REPEAT
+                             : can_hold(search->recipe->encodings[rule], search->tensor)
+                                 ? APPLIES
+                                 : NO_MATRIX;
+    if (reach > search->reaches[rule])
+        search->reaches[rule] = reach;
+}
+
+static bool report_reach(enum reach reach, const char *text, const rq_observer *observer,
+                         rq_error *error) {
+    if (reach == NO_TENSOR)
+        return rq_fail_usage(error,
+                             "--rule '%s' matches no tensor. A glob must match a whole name, "
+                             "as in '*.mlp.*'; requant-inspect lists the names",
+                             text);
+    if (reach == ONLY_THE_REPEAT)
+        rq_warn(observer, "--rule '%s' changes nothing: the head is tied, and stored as %s", text,
+                RQ_EMBEDDING_NAME);
+    if (reach == NO_MATRIX)
+        rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix of weights", text);
+    return true;
+}
+
+bool rq_recipe_check_rules(const rq_recipe *recipe, const rq_checkpoint *source,
+                           const rq_tensor *repeat, const rq_observer *observer, rq_error *error) {
+    const rq_names *texts = &recipe->rule_texts;
+    rq_arena arena = {0};
+    struct search search = {recipe, .repeat = repeat,
+                            .reaches =
+                                rq_arena_alloc(&arena, texts->count, sizeof(enum reach), error)};
+    bool ok = search.reaches;
+    for (size_t i = 0; ok && i < source->tensor_count; i++) {
+        search.tensor = &source->tensors[i];
+        rq_globs_match(&recipe->globs, search.tensor->name, note_reach, &search);
+    }
+    for (size_t i = 0; ok && i < texts->count; i++)
+        ok = report_reach(search.reaches[i], texts->names[i], observer, error);
+    rq_arena_free(&arena);
+    return ok;
+}
+
+static void note_last(void *context, size_t rule) {
+    struct search *search = context;
+    const rq_encoding *encoding = &search->recipe->encodings[rule];
+    if ((!search->last || encoding > search->last) && can_hold(*encoding, search->tensor))
+        search->last = encoding;
+}
+
+const rq_encoding *rq_recipe_rule_for(const rq_recipe *recipe, const rq_tensor *tensor) {
+    struct search search = {recipe, .tensor = tensor};
+    rq_globs_match(&recipe->globs, tensor->name, note_last, &search);
+    return search.last;
 }
 
 rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor, bool fp8_source) {
-    for (size_t i = recipe->rule_texts.count; i-- > 0;)
-        if (rq_rule_applies(&recipe->rules[i], tensor))
-            return recipe->rules[i].encoding;
+    const rq_encoding *ruled = rq_recipe_rule_for(recipe, tensor);
+    if (ruled)
+        return *ruled;
     /* Whoever made an FP8 checkpoint left some tensors alone for a reason. */
     if (fp8_source && recipe->linear.codec == &rq_fp8 && !rq_tensor_is_quantized(tensor))
         return (rq_encoding){0};

@@ -1,13 +1,9 @@
 /* Which encoding each tensor gets: a preset by role, then rules by name. */
 #pragma once
 
-#include "formats/tensor.h"
-
-typedef struct rq_rule {
-    const char *glob;
-    bool literal;         /* a whole name, which is quick to match */
-    rq_encoding encoding; /* its codec is NULL for `keep` */
-} rq_rule;
+#include "base/globs.h"
+#include "base/observer.h"
+#include "formats/checkpoint.h"
 
 typedef struct rq_recipe {
     /* As the user spelt them. NULL takes the default. */
@@ -17,8 +13,9 @@ typedef struct rq_recipe {
 
     rq_method method;
     rq_encoding linear, expert, embedding;
-    rq_rule *rules;
-    bool bounded; /* by a budget, so no tensor may grow past its plan */
+    rq_globs globs;         /* of the rules */
+    rq_encoding *encodings; /* of the rules; the codec is NULL for `keep` */
+    bool bounded;           /* by a budget, so no tensor may grow past its plan */
 } rq_recipe;
 
 /* Fills in the rest from the user's words. */
@@ -28,9 +25,13 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error);
 bool rq_recipe_pin(rq_recipe *recipe, const rq_tensor *tensor, const char *encoding,
                    rq_arena *arena, rq_error *error);
 
-bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor);
-/* Whether it matches, and its encoding can hold such a tensor. */
-bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor);
+/* Refuses a rule that matches no tensor, and warns of one that changes none. `repeat` is NULL, or a
+ * head that is not stored because it repeats the embedding. */
+bool rq_recipe_check_rules(const rq_recipe *recipe, const rq_checkpoint *source,
+                           const rq_tensor *repeat, const rq_observer *observer, rq_error *error);
+
+/* The encoding of the last rule that matches the tensor and can hold it, or NULL. */
+const rq_encoding *rq_recipe_rule_for(const rq_recipe *recipe, const rq_tensor *tensor);
 
 /* The codec is NULL where the tensor is kept. */
 rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor, bool fp8_source);

@@ -28,6 +28,7 @@ struct choices {
     struct item *items;
     size_t count;
     rq_method method;
+    struct step *tournament; /* of upgrades: item i's best is at count + i, and the winner at 1 */
 };
 
 static rq_encoding encoding_of(const struct item *item, size_t option) {
@@ -132,22 +133,39 @@ static void take(struct step step, uint64_t *left) {
     step.item->choice = step.option;
 }
 
-/* Takes the step that buys most for each byte, among those that fit. */
-static bool upgrade_one(const struct choices *choices, uint64_t *left) {
-    struct step best = {.bytes = 1};
-    for (size_t i = 0; i < choices->count * OPTIONS; i++) {
-        const struct step step = step_at(choices, i);
-        if (step.bytes > 0 && step.bytes <= (double)*left &&
-            step.gain / step.bytes > best.gain / best.bytes)
-            best = step;
+static struct step better(struct step a, struct step b) {
+    return b.gain / b.bytes > a.gain / a.bytes ? b : a;
+}
+
+/* Enters the item's step that buys most for each byte, among those that fit. */
+static void enter(const struct choices *choices, size_t item, uint64_t left) {
+    struct step *nodes = choices->tournament, best = {.bytes = 1};
+    for (size_t option = 0; option < OPTIONS; option++) {
+        const struct step step = step_at(choices, item * OPTIONS + option);
+        if (step.bytes > 0 && step.bytes <= (double)left)
+            best = better(best, step);
     }
-    if (best.item)
-        take(best, left);
-    return best.item;
+    nodes[choices->count + item] = best;
+    for (size_t node = (choices->count + item) / 2; node; node /= 2)
+        nodes[node] = better(nodes[2 * node], nodes[2 * node + 1]);
+}
+
+/* Takes the best step again and again. One that has ceased to fit gives way to its item's next. */
+static void upgrade(const struct choices *choices, uint64_t *left) {
+    for (size_t node = 0; node < 2 * choices->count; node++)
+        choices->tournament[node] = (struct step){.bytes = 1};
+    for (size_t item = 0; item < choices->count; item++)
+        enter(choices, item, *left);
+    while (choices->count && choices->tournament[1].item) {
+        const struct step best = choices->tournament[1];
+        if (best.bytes <= (double)*left)
+            take(best, left);
+        enter(choices, (size_t)(best.item - choices->items), *left);
+    }
 }
 
 /* Pays for a step that is too large with a step down elsewhere, where the two together gain or
- * leave no more than `slack`. */
+ * leave no more than `slack`. Each such step is larger than the slack, so there are few. */
 static bool exchange_one(const struct choices *choices, uint64_t *left, uint64_t slack) {
     struct step best_up = {.gain = -INFINITY}, best_down = {0};
     for (size_t i = 0; i < choices->count * OPTIONS; i++) {
@@ -179,15 +197,14 @@ static void choose(const struct choices *choices, uint64_t budget) {
     }
     uint64_t left = budget - choose_at(choices, dear);
     const uint64_t slack = budget / 100;
-    while (upgrade_one(choices, &left) || (left > slack && exchange_one(choices, &left, slack)))
-        ;
+    do
+        upgrade(choices, &left);
+    while (left > slack && exchange_one(choices, &left, slack));
 }
 
 static bool is_open(const rq_recipe *recipe, const rq_tensor *tensor) {
-    for (size_t i = 0; i < recipe->rule_texts.count; i++)
-        if (rq_rule_applies(&recipe->rules[i], tensor))
-            return false;
-    return rq_role_of(tensor) < RQ_DELICATE && rq_tensor_cols(tensor) <= RQ_MAX_COLS;
+    return !rq_recipe_rule_for(recipe, tensor) && rq_role_of(tensor) < RQ_DELICATE &&
+           rq_tensor_cols(tensor) <= RQ_MAX_COLS;
 }
 
 static int by_tensor(const void *left, const void *right) {
@@ -222,8 +239,10 @@ bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t by
                      rq_error *error) {
     rq_plan plan;
     struct choices choices = {
-        rq_arena_alloc(arena, source->tensor_count, sizeof(struct item), error), 0, recipe->method};
-    if (!choices.items || !rq_plan_make(&plan, source, recipe, NULL, arena, error))
+        rq_arena_alloc(arena, source->tensor_count, sizeof(struct item), error), 0, recipe->method,
+        rq_arena_alloc(arena, source->tensor_count, 2 * sizeof(struct step), error)};
+    if (!choices.items || !choices.tournament ||
+        !rq_plan_make(&plan, source, recipe, NULL, arena, error))
         return false;
     const double parameters = (double)rq_plan_parameters(&plan);
     const uint64_t budget = bytes ? bytes : (uint64_t)(bits * parameters / 8);
