@@ -49,13 +49,16 @@ static bool catch_up(struct job *job, size_t finished, rq_error *error) {
     return ok;
 }
 
-static bool start_calibrating(struct job *job, const rq_observer *observer, rq_error *error) {
+static bool start_calibrating(struct job *job, uint64_t bytes, const rq_observer *observer,
+                              rq_error *error) {
     const rq_plan *plan = job->journal->plan;
     const size_t finished = rq_journal_count(job->journal);
     if (!plan->corpus || finished == plan->file_count)
         return true;
-    job->calibrator = rq_calibrator_open(plan, plan->corpus, observer, error);
-    return job->calibrator && (!finished || catch_up(job, finished, error));
+    if (!(job->calibrator = rq_calibrator_open(plan, plan->corpus, observer, error)))
+        return false;
+    rq_calibrator_begin(job->calibrator, &plan->files[finished], bytes, observer);
+    return !finished || catch_up(job, finished, error);
 }
 
 /* After a failed sync the page cache may hold bytes that the disk never will, and they would pass
@@ -92,11 +95,15 @@ bool rq_write_weights(rq_journal *journal, const rq_observer *observer, rq_error
     const rq_portion portion =
         rq_team_portion(journal->team, journal->plan->file_count, bytes_to_read, journal);
     struct job job = {.journal = journal};
-    bool ok = start_calibrating(&job, observer, error);
-    job.progress = rq_progress_begin(observer, "converting", portion.weight);
+    bool ok = start_calibrating(&job, portion.weight, observer, error);
+    rq_observer of_writing = observer ? *observer : (rq_observer){0};
+    if (job.calibrator) /* which reports the progress */
+        of_writing.progress = NULL;
+    job.progress = rq_progress_begin(&of_writing, "converting", portion.weight);
     for (size_t i = portion.first; ok && i < portion.end; i++)
         ok = rq_journal_has(journal, i) || write_file(&job, i, error);
-    ok = ok && sync_previous(&job, error);
+    ok = ok && sync_previous(&job, error) &&
+         (!job.calibrator || rq_calibrator_end(job.calibrator, error));
     rq_writer_close(job.unsynced);
     rq_calibrator_close(job.calibrator);
     rq_arena_free(&job.arena);

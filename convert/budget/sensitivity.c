@@ -5,20 +5,22 @@
 #include <string.h>
 
 #include "convert/calibration/draft.h"
+#include "convert/effort.h"
 #include "formats/config.h"
 #include "formats/names.h"
 #include "quant/stats.h"
 #include "verify/heads.h"
 
 /* Following each tensor's error to the end of the model would take too long. So a trial carries
- * the errors of a whole block, and its KL is shared out by what each did to the stream. Trials
- * run TOGETHER at a time, which makes their streams as large as calibration's own. */
-enum { WINDOWS = 4, WINDOW = 128, TOGETHER = 64 };
+ * the errors of a whole block, and its KL is shared out by what each did to the stream. A model is
+ * cut into at most STAGES runs of layers, whose like blocks share a trial. That keeps the time in
+ * proportion to the layers, and the trials' streams as large as calibration's own. */
+enum { WINDOWS = 4, WINDOW = 128, STAGES = 32, MAX_TRIALS = 2 * STAGES + 2 };
 
 struct member {
     rq_sensitivity *probe;
     rq_slot *slot;
-    size_t trial;
+    size_t layer, trial;
     double effect;
 };
 
@@ -31,28 +33,76 @@ struct study {
     rq_prediction *predictions;
     struct member *members; /* in the order of the slots */
     size_t member_count, trial_count;
-    rq_progress progress;
+    size_t ends; /* the first members: the embedding and the head, each with its own trial */
+    rq_effort effort;
+    uint64_t head_bytes_done;
 };
 
 static float *stream_of(const struct study *study, size_t trial) {
     return study->streams + (trial + 1) * study->stream_size;
 }
 
+static double pass_work(const struct study *study, size_t layer) {
+    return (double)study->sample.tokens.count *
+           rq_token_work(&study->model->architecture, layer, RQ_BOTH_BLOCKS, study->sample.window);
+}
+
+static double loading_work(const struct study *study, size_t layer) {
+    const rq_weights *weights = &study->model->weights;
+    double work = 0;
+    for (size_t i = 0; i < weights->layers[layer].slot_count; i++)
+        work += rq_loading_work(weights->slots[weights->layers[layer].first_slot + i].tensor);
+    return work;
+}
+
+static double heads_work(const struct study *study) {
+    return (double)((study->trial_count + 1) * study->sample.tokens.count) *
+           (double)rq_shape_count(&study->model->weights.head_tensor->shape);
+}
+
+/* A trial starts in the layer of its first member, and passes through those after it. */
+static double total_work(const struct study *study) {
+    double work = heads_work(study);
+    size_t next = 0, started = study->ends;
+    for (; next < study->ends; next++)
+        work += rq_encoding_work(study->members[next].slot->tensor);
+    for (size_t layer = 0; layer < study->model->architecture.layers; layer++) {
+        const double pass = pass_work(study, layer), loading = loading_work(study, layer);
+        work += loading + (double)(started + 1) * pass;
+        for (; next < study->member_count && study->members[next].layer == layer; next++) {
+            started += study->members[next].trial == started;
+            work += rq_encoding_work(study->members[next].slot->tensor) + loading + pass;
+        }
+    }
+    return work;
+}
+
+static bool load(struct study *study, size_t layer, rq_error *error) {
+    return rq_model_load_layer(study->model, layer, error) &&
+           rq_effort_add(&study->effort, loading_work(study, layer), error);
+}
+
 static bool advance(struct study *study, float *stream, rq_error *error) {
     return rq_corpus_run_layer(&study->sample, study->model, &(rq_batch){.stream = stream},
-                               RQ_BOTH_BLOCKS, error);
+                               RQ_BOTH_BLOCKS, error) &&
+           rq_effort_add(&study->effort, pass_work(study, study->model->layer), error);
+}
+
+static bool draft_probe(struct study *study, rq_draft *draft, const rq_tensor *tensor,
+                        rq_arena *arena, rq_error *error) {
+    return rq_draft_begin(draft, tensor, RQ_PROBE_ENCODING, RQ_SEARCH, arena, error) &&
+           rq_effort_add(&study->effort, rq_encoding_work(tensor), error);
 }
 
 /* Adds to its trial's stream what the member alone changes in its layer's output. */
-static bool add_error(struct study *study, struct member *member, size_t layer, rq_error *error) {
+static bool add_error(struct study *study, struct member *member, rq_error *error) {
     rq_slot *slot = member->slot;
     rq_arena arena = {0};
     rq_draft draft;
-    bool ok = rq_draft_begin(&draft, slot->tensor, RQ_PROBE_ENCODING, RQ_SEARCH, &arena, error);
+    bool ok = draft_probe(study, &draft, slot->tensor, &arena, error);
     slot->tensor = draft.result;
     memcpy(study->alone, study->before, study->stream_size * sizeof(float));
-    ok = ok && rq_model_load_layer(study->model, layer, error) &&
-         advance(study, study->alone, error);
+    ok = ok && load(study, member->layer, error) && advance(study, study->alone, error);
     slot->tensor = draft.source;
     rq_arena_free(&arena);
 
@@ -61,27 +111,24 @@ static bool add_error(struct study *study, struct member *member, size_t layer, 
         stream[i] += study->alone[i] - study->streams[i];
     member->effect = rq_relative_error(study->streams, study->alone, study->sample.tokens.count,
                                        study->model->architecture.hidden);
-    return ok && rq_progress_add(&study->progress, rq_tensor_bytes(slot->tensor), error);
+    return ok;
 }
 
-/* The first `started` members have trials of their own, which begin before the first layer. */
-static bool run_layers(struct study *study, size_t started, rq_error *error) {
-    const rq_weights *weights = &study->model->weights;
+static bool run_layers(struct study *study, rq_error *error) {
     const size_t bytes = study->stream_size * sizeof(float);
-    struct member *member = study->members + started;
+    size_t started = study->ends; /* trials */
+    struct member *member = study->members + study->ends;
     for (size_t layer = 0; layer < study->model->architecture.layers; layer++) {
         memcpy(study->before, study->streams, bytes);
-        if (!rq_model_load_layer(study->model, layer, error))
+        if (!load(study, layer, error))
             return false;
         for (size_t i = 0; i <= started; i++)
             if (!advance(study, study->streams + i * study->stream_size, error))
                 return false;
-        const rq_slot *end =
-            weights->slots + weights->layers[layer].first_slot + weights->layers[layer].slot_count;
-        for (; member < study->members + study->member_count && member->slot < end; member++) {
+        for (; member < study->members + study->member_count && member->layer == layer; member++) {
             if (member->trial == started)
                 memcpy(stream_of(study, started++), study->streams, bytes);
-            if (!add_error(study, member, layer, error))
+            if (!add_error(study, member, error))
                 return false;
         }
     }
@@ -90,7 +137,7 @@ static bool run_layers(struct study *study, size_t started, rq_error *error) {
 
 static void share_out(struct study *study, const rq_ending *trials) {
     const size_t positions = study->sample.tokens.count;
-    double kl[TOGETHER] = {0}, effects[TOGETHER] = {0};
+    double kl[MAX_TRIALS] = {0}, effects[MAX_TRIALS] = {0};
     for (size_t i = 0; i < study->trial_count * positions; i++)
         kl[i / positions] += trials[i / positions].predictions[i % positions].kl;
     for (size_t i = 0; i < study->member_count; i++)
@@ -99,12 +146,25 @@ static void share_out(struct study *study, const rq_ending *trials) {
         m->probe->kl = kl[m->trial] / (double)positions * m->effect / effects[m->trial];
 }
 
-static bool run_together(struct study *study, rq_arena *arena, rq_error *error) {
+/* The heads count their own bytes, which here stand for their share of the work. */
+static void count_heads(void *context, const char *stage, uint64_t done, uint64_t total) {
+    (void)stage;
+    struct study *study = context;
+    const double share = (double)(done - study->head_bytes_done) / (double)total;
+    study->head_bytes_done = done;
+    rq_effort_add(&study->effort, share * heads_work(study), &(rq_error){0});
+}
+
+static bool is_cancelled(void *context) {
+    return !rq_effort_add(&((struct study *)context)->effort, 0, &(rq_error){0});
+}
+
+static bool run_trials(struct study *study, rq_arena *arena, rq_error *error) {
     const rq_model *model = study->model;
     const rq_weights *weights = &model->weights;
     const rq_tensor *embedding = weights->embedding_tensor;
     const size_t positions = study->sample.tokens.count;
-    rq_ending endings[TOGETHER + 1];
+    rq_ending endings[MAX_TRIALS + 1];
     for (size_t i = 0; i <= study->trial_count; i++)
         endings[i] =
             (rq_ending){model, &rq_reference_backend, study->streams + i * study->stream_size,
@@ -112,50 +172,53 @@ static bool run_together(struct study *study, rq_arena *arena, rq_error *error) 
     if (!rq_corpus_embed(&study->sample, model, embedding, study->streams, error))
         return false;
 
-    size_t ends = 0; /* the embedding and the head, whose slots come before the layers' */
-    const rq_slot *layers = weights->slots + weights->layers[0].first_slot;
-    for (; ends < study->member_count && study->members[ends].slot < layers; ends++) {
-        const rq_tensor *tensor = study->members[ends].slot->tensor;
+    for (size_t i = 0; i < study->ends; i++) {
+        const rq_tensor *tensor = study->members[i].slot->tensor;
         rq_draft draft;
-        if (!rq_draft_begin(&draft, tensor, RQ_PROBE_ENCODING, RQ_SEARCH, arena, error) ||
+        if (!draft_probe(study, &draft, tensor, arena, error) ||
             !rq_corpus_embed(&study->sample, model, tensor == embedding ? draft.result : embedding,
-                             stream_of(study, ends), error))
+                             stream_of(study, i), error))
             return false;
-        endings[ends + 1].head = tensor == weights->head_tensor ? draft.result : NULL;
-        study->members[ends].effect = 1;
-        if (!rq_progress_add(&study->progress, rq_tensor_bytes(tensor), error))
-            return false;
+        endings[i + 1].head = tensor == weights->head_tensor ? draft.result : NULL;
+        study->members[i].effect = 1;
     }
-    if (!run_layers(study, ends, error) ||
-        !rq_compare_heads(endings, study->trial_count + 1, NULL, positions, NULL, error))
+    const rq_observer heads = {
+        .progress = count_heads, .cancelled = is_cancelled, .context = study};
+    if (!run_layers(study, error) ||
+        !rq_compare_heads(endings, study->trial_count + 1, NULL, positions, &heads, error))
         return false;
     share_out(study, endings + 1);
     return true;
 }
 
-static bool flush(struct study *study, rq_error *error) {
-    rq_arena arena = {0};
-    const bool ok = !study->trial_count || run_together(study, &arena, error);
-    rq_arena_free(&arena);
-    study->member_count = study->trial_count = 0;
-    return ok;
+static int by_tensor(const void *tensor, const void *probe) {
+    const rq_tensor *a = tensor, *b = ((const rq_sensitivity *)probe)->tensor;
+    return (a > b) - (a < b);
 }
 
-static bool in_one_block(const char *a, const char *b) {
-    const long layer = rq_layer_of(a, false);
-    return layer >= 0 && layer == rq_layer_of(b, false) &&
-           !strstr(a, ".mlp.") == !strstr(b, ".mlp.");
-}
-
-static bool enlist(struct study *study, rq_sensitivity *probe, rq_slot *slot, rq_error *error) {
-    const size_t count = study->member_count;
-    if (!count || !in_one_block(study->members[count - 1].slot->tensor->name, slot->tensor->name)) {
-        if (study->trial_count == TOGETHER && !flush(study, error))
-            return false;
-        study->trial_count++;
+/* Trials are numbered as they start. The slots of the embedding and the head come first. */
+static void enlist(struct study *study, rq_sensitivity *probes, size_t count) {
+    const rq_weights *weights = &study->model->weights;
+    const size_t layers = study->model->architecture.layers;
+    const struct member *founders[STAGES][2] = {0};
+    for (size_t i = 0, layer = 0; i < weights->slot_count; i++) {
+        rq_slot *slot = &weights->slots[i];
+        layer += layer + 1 < layers && i == weights->layers[layer + 1].first_slot;
+        rq_sensitivity *probe = bsearch(slot->tensor, probes, count, sizeof *probes, by_tensor);
+        if (!probe)
+            continue;
+        struct member *member = &study->members[study->member_count++];
+        *member = (struct member){probe, slot, layer, study->trial_count, 0};
+        const struct member **founder =
+            &founders[layer * STAGES / layers][strstr(slot->tensor->name, ".mlp.") != NULL];
+        if (i < weights->layers[0].first_slot)
+            study->ends++;
+        else if (*founder)
+            member->trial = (*founder)->trial;
+        else
+            *founder = member;
+        study->trial_count += member->trial == study->trial_count;
     }
-    study->members[study->member_count++] = (struct member){probe, slot, study->trial_count - 1, 0};
-    return true;
 }
 
 /* The starts of windows from all over the text. */
@@ -171,38 +234,40 @@ static bool take_sample(struct study *study, const rq_corpus *corpus, rq_arena *
     study->sample = (rq_corpus){{ids, positions}, .window = window};
     study->stream_size = positions * study->model->architecture.hidden;
     const size_t bytes = study->stream_size * sizeof(float);
-    study->streams = rq_arena_buffer(arena, TOGETHER + 1, bytes, error);
+    study->streams = rq_arena_buffer(arena, study->trial_count + 1, bytes, error);
     study->before = rq_arena_buffer(arena, 1, bytes, error);
     study->alone = rq_arena_buffer(arena, 1, bytes, error);
     study->predictions =
-        rq_arena_alloc(arena, TOGETHER + 1, positions * sizeof(rq_prediction), error);
+        rq_arena_alloc(arena, study->trial_count + 1, positions * sizeof(rq_prediction), error);
     return ids && study->streams && study->before && study->alone && study->predictions;
 }
 
-static int by_tensor(const void *tensor, const void *probe) {
-    const rq_tensor *a = tensor, *b = ((const rq_sensitivity *)probe)->tensor;
-    return (a > b) - (a < b);
+static bool measure(struct study *study, rq_sensitivity *probes, size_t count,
+                    const rq_corpus *corpus, const rq_observer *observer, rq_arena *arena,
+                    rq_error *error) {
+    const size_t slots = study->model->weights.slot_count;
+    if (!(study->members = rq_arena_alloc(arena, slots, sizeof *study->members, error)))
+        return false;
+    enlist(study, probes, count);
+    if (!study->trial_count)
+        return true;
+    if (!take_sample(study, corpus, arena, error))
+        return false;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += rq_tensor_bytes(probes[i].tensor);
+    study->effort = rq_effort_begin(observer, "measuring", bytes, total_work(study));
+    return run_trials(study, arena, error) && rq_effort_end(&study->effort, error);
 }
 
 bool rq_measure_sensitivities(rq_sensitivity *probes, size_t count, const rq_checkpoint *source,
                               const rq_corpus *corpus, const rq_observer *observer,
                               rq_error *error) {
-    uint64_t total = 0;
-    for (size_t i = 0; i < count; i++)
-        total += rq_tensor_bytes(probes[i].tensor);
-    struct study study = {rq_model_open(source, corpus->window, error),
-                          .progress = rq_progress_begin(observer, "measuring", total)};
+    struct study study = {.model = rq_model_open(source, corpus->window, error)};
     rq_arena arena = {0};
-    bool ok = study.model && rq_model_stream(study.model, rq_float_backend(source), NULL, error) &&
-              take_sample(&study, corpus, &arena, error) &&
-              (study.members = rq_arena_alloc(&arena, study.model->weights.slot_count,
-                                              sizeof *study.members, error));
-    for (size_t i = 0; ok && i < study.model->weights.slot_count; i++) {
-        rq_slot *slot = &study.model->weights.slots[i];
-        rq_sensitivity *probe = bsearch(slot->tensor, probes, count, sizeof *probes, by_tensor);
-        ok = !probe || enlist(&study, probe, slot, error);
-    }
-    ok = ok && flush(&study, error);
+    const bool ok = study.model &&
+                    rq_model_stream(study.model, rq_float_backend(source), NULL, error) &&
+                    measure(&study, probes, count, corpus, observer, &arena, error);
     rq_model_close(study.model);
     rq_arena_free(&arena);
     return ok;

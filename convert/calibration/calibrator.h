@@ -13,6 +13,12 @@ rq_calibrator *rq_calibrator_open(const rq_plan *plan, const rq_corpus *corpus,
 /* Takes NULL. */
 void rq_calibrator_close(rq_calibrator *self);
 
+/* Starts the progress of a conversion that goes on from `next`, and has `bytes` left to read. The
+ * calibrator reports it, since its work takes nearly all of the time. */
+void rq_calibrator_begin(rq_calibrator *self, const rq_planned_file *next, uint64_t bytes,
+                         const rq_observer *observer);
+bool rq_calibrator_end(rq_calibrator *self, rq_error *error);
+
 /* Takes the text through the layers before `next`'s, which an earlier run has `written`. */
 bool rq_calibrator_replay(rq_calibrator *self, const rq_checkpoint *written,
                           const rq_planned_file *next, rq_error *error);

@@ -95,6 +95,8 @@ bool rq_drafts_calibrate(const rq_draft *const *drafts, size_t count, size_t mat
     if (!rq_moments_factor(moments, error))
         return rq_fail_in(error, "%s: %s", rq_tensor_path(drafts[0]->source),
                           drafts[0]->source->name);
+    if (!rq_effort_add(moments->effort, rq_factoring_work(moments->size), error))
+        return false;
     for (size_t i = 0; i < count; i++) {
         const rq_tensor weights = rq_tensor_matrix(drafts[i]->source, matrix);
         if (drafts[i]->bands && !rq_solve(&weights, moments, &drafts[i]->bands[matrix], error))

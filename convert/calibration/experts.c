@@ -15,6 +15,7 @@ struct share {
     const uint32_t *order;
     size_t count, per_token, hidden;
     rq_gpu_sums gpu;
+    rq_effort *effort;
 };
 
 static float *decoded(const rq_draft *draft, size_t matrix, rq_arena *arena, rq_error *error) {
@@ -34,14 +35,14 @@ static size_t gather(const struct share *share, size_t first, float *rows) {
 }
 
 /* An error counts as much as the router weighs the expert's result. */
-static void add_weighed(rq_moments *moments, const struct share *share, size_t first, float *rows,
-                        size_t count) {
+static bool add_weighed(rq_moments *moments, const struct share *share, size_t first, float *rows,
+                        size_t count, rq_error *error) {
     for (size_t i = 0; i < count; i++) {
         const float weight = share->routes[share->order[first + i]].weight;
         for (size_t k = 0; k < moments->size; k++)
             rows[i * moments->size + k] *= weight;
     }
-    rq_moments_add(moments, rows, NULL, count);
+    return rq_moments_add(moments, rows, NULL, count, error);
 }
 
 static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t expert,
@@ -49,17 +50,20 @@ static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t
     const size_t hidden = share->hidden, width = rq_tensor_rows(drafts->gate->source);
     float *rows = rq_arena_buffer(arena, CHUNK, (hidden + 2 * width) * sizeof(float), error);
     rq_moments moments;
-    if (!rows || !rq_moments_begin(&moments, hidden, 0, false, share->gpu, arena, error))
+    if (!rows ||
+        !rq_moments_begin(&moments, hidden, 0, false, share->gpu, share->effort, arena, error))
         return false;
     for (size_t first = 0; first < share->count; first += CHUNK)
-        add_weighed(&moments, share, first, rows, gather(share, first, rows));
+        if (!add_weighed(&moments, share, first, rows, gather(share, first, rows), error))
+            return false;
     if (!rq_drafts_calibrate((const rq_draft *[]){drafts->gate, drafts->up}, 2, expert, &moments,
                              error))
         return false;
 
     const float *gate = decoded(drafts->gate, expert, arena, error);
     const float *up = gate ? decoded(drafts->up, expert, arena, error) : NULL;
-    if (!up || !rq_moments_begin(&moments, width, 0, false, share->gpu, arena, error))
+    if (!up ||
+        !rq_moments_begin(&moments, width, 0, false, share->gpu, share->effort, arena, error))
         return false;
     float *gates = rows + CHUNK * hidden, *ups = gates + CHUNK * width;
     for (size_t first = 0; first < share->count; first += CHUNK) {
@@ -67,7 +71,9 @@ static bool calibrate_in(rq_arena *arena, const rq_expert_drafts *drafts, size_t
         rq_apply_weights(gate, width, hidden, rows, count, gates);
         rq_apply_weights(up, width, hidden, rows, count, ups);
         rq_gate_rows(ups, gates, count, width);
-        add_weighed(&moments, share, first, ups, count);
+        if (!rq_effort_add(share->effort, 2 * (double)(count * hidden * width), error) ||
+            !add_weighed(&moments, share, first, ups, count, error))
+            return false;
     }
     return rq_drafts_calibrate(&drafts->down, 1, expert, &moments, error);
 }
@@ -83,7 +89,8 @@ static bool calibrate_expert(const rq_expert_drafts *drafts, size_t expert,
 }
 
 static bool calibrate_routed(const rq_mixture_drafts *drafts, size_t experts, struct share all,
-                             uint32_t *order, const rq_observer *observer, rq_error *error) {
+                             uint32_t *order, rq_error *error) {
+    const rq_observer *observer = all.effort->progress.observer;
     uint32_t starts[RQ_MAX_EXPERTS + 1];
     char unreached[600] = "";
     rq_group_routes(all.routes, all.count * all.per_token, experts, starts, order);
@@ -107,8 +114,7 @@ static bool calibrate_routed(const rq_mixture_drafts *drafts, size_t experts, st
 }
 
 static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
-                          const rq_mixture_sizes *m, struct share all, const rq_observer *observer,
-                          rq_error *error) {
+                          const rq_mixture_sizes *m, struct share all, rq_error *error) {
     float *logits = rq_arena_buffer(arena, all.count, m->experts * sizeof(float), error);
     rq_route *routes = rq_arena_alloc(arena, all.count, m->routes * sizeof *routes, error);
     uint32_t *order = rq_arena_alloc(arena, all.count, m->routes * sizeof *order, error);
@@ -120,7 +126,7 @@ static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
     for (size_t t = 0; t < all.count; t++)
         rq_route_token(m, logits + t * m->experts, routes + t * m->routes);
     all.routes = routes;
-    if (!calibrate_routed(drafts, m->experts, all, order, observer, error))
+    if (!calibrate_routed(drafts, m->experts, all, order, error))
         return false;
     if (!m->shared_width)
         return true;
@@ -136,12 +142,13 @@ static bool calibrate_all(rq_arena *arena, const rq_mixture_drafts *drafts,
 }
 
 bool rq_calibrate_mixture(const rq_mixture_drafts *drafts, const rq_architecture *a,
-                          const float *inputs, size_t count, rq_gpu_sums gpu,
-                          const rq_observer *observer, rq_error *error) {
-    const struct share all = {inputs, .count = count, .per_token = a->mixture.routes,
-                              .hidden = a->hidden, .gpu = gpu};
+                          const float *inputs, size_t count, rq_gpu_sums gpu, rq_effort *effort,
+                          rq_error *error) {
+    const struct share all = {
+        inputs,     .count = count,  .per_token = a->mixture.routes, .hidden = a->hidden,
+        .gpu = gpu, .effort = effort};
     rq_arena arena = {0};
-    const bool ok = calibrate_all(&arena, drafts, &a->mixture, all, observer, error);
+    const bool ok = calibrate_all(&arena, drafts, &a->mixture, all, error);
     rq_arena_free(&arena);
     return ok;
 }

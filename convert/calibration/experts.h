@@ -16,5 +16,5 @@ typedef struct rq_mixture_drafts {
 /* `inputs` is the normed stream, [count, hidden]. Experts that no token reaches stay as they are,
  * and are listed in a warning. */
 bool rq_calibrate_mixture(const rq_mixture_drafts *drafts, const rq_architecture *architecture,
-                          const float *inputs, size_t count, rq_gpu_sums gpu,
-                          const rq_observer *observer, rq_error *error);
+                          const float *inputs, size_t count, rq_gpu_sums gpu, rq_effort *effort,
+                          rq_error *error);

@@ -7,22 +7,31 @@
 #include "runtime/host.h"
 #include "runtime/load.h"
 
+/* `place` is in the weights of the current layer or, after the last, of the model's ends. */
 static const rq_draft *draft_at(const rq_calibrator *self, const void *place) {
-    const rq_slot *slot = self->models[TEACHER]->weights.slots;
+    const rq_model *teacher = self->models[TEACHER];
+    const rq_slot *slot = teacher->weights.slots;
+    if (self->layers_done < teacher->architecture.layers)
+        slot += teacher->weights.layers[self->layers_done].first_slot;
     while ((const void *)slot->matrix != place && (const void *)slot->stack != place &&
            (const void *)slot->vector != place)
         slot++;
-    return &self->drafts[slot - self->models[TEACHER]->weights.slots];
+    return &self->drafts[slot - teacher->weights.slots];
+}
+
+rq_encoding rq_draft_encoding(const rq_calibrator *self, const rq_tensor *tensor) {
+    const size_t place = self->planned[tensor - self->plan->source->tensors];
+    const rq_origin *origin = &self->plan->origins[place];
+    return origin->kept || origin->tensor != tensor ? tensor->encoding
+                                                    : self->plan->tensors[place].encoding;
 }
 
 static bool begin_drafts(rq_calibrator *self, size_t first, size_t count, rq_error *error) {
     for (size_t i = first; i < first + count; i++) {
         const rq_tensor *tensor = self->models[TEACHER]->weights.slots[i].tensor;
-        const size_t place = self->planned[tensor - self->plan->source->tensors];
-        rq_origin *origin = &self->plan->origins[place];
-        const rq_encoding encoding = origin->kept || origin->tensor != tensor
-                                         ? tensor->encoding
-                                         : self->plan->tensors[place].encoding;
+        rq_origin *origin =
+            &self->plan->origins[self->planned[tensor - self->plan->source->tensors]];
+        const rq_encoding encoding = rq_draft_encoding(self, tensor);
         if (!rq_draft_begin(&self->drafts[i], tensor, encoding, self->plan->recipe->method,
                             &self->drafted, error)) {
             origin->unsound = self->drafts[i].unsound;
@@ -30,6 +39,8 @@ static bool begin_drafts(rq_calibrator *self, size_t first, size_t count, rq_err
         }
         if (self->drafts[i].bands)
             origin->result = self->drafts[i].result;
+        if (!rq_effort_add(&self->effort, rq_encoding_work(tensor), error))
+            return false;
     }
     return true;
 }
@@ -67,7 +78,8 @@ static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
     float *inputs = rq_arena_buffer(arena, 2 * step, hidden * sizeof(float), error);
     rq_moments moments;
     if (!weights || !inputs ||
-        !rq_moments_begin(&moments, hidden, tied ? 0 : hidden, true, self->gpu, arena, error))
+        !rq_moments_begin(&moments, hidden, tied ? 0 : hidden, true, self->gpu, &self->effort,
+                          arena, error))
         return false;
     if (tied)
         moments.damping *= 10;
@@ -78,11 +90,18 @@ static bool calibrate_readers(rq_calibrator *self, const float *const *norm,
         rq_norm_rows(a, errors, self->exact + first * hidden, weights, rows);
         for (size_t i = 0; i < rows * hidden; i++)
             errors[i] -= inputs[i];
-        rq_moments_add(&moments, inputs, errors, rows);
-        if (!rq_proceed(self->observer, error))
+        if (!rq_moments_add(&moments, inputs, errors, rows, error))
             return false;
     }
     return rq_drafts_calibrate(drafts, count, 0, &moments, error);
+}
+
+static bool run_window(rq_calibrator *self, rq_model *model, const rq_batch *window,
+                       rq_blocks block, rq_error *error) {
+    const double work =
+        rq_token_work(&model->architecture, self->layers_done, block, self->corpus->window);
+    return rq_model_run_layer(model, window, block, error) &&
+           rq_effort_add(&self->effort, (double)window->count * work, error);
 }
 
 struct capture {
@@ -135,25 +154,33 @@ static bool calibrate_writer(rq_calibrator *self, const rq_draft *draft, rq_bloc
                       .tap_context = &capture};
     rq_moments moments;
     if (!capture.inputs || !batch.stream || !load_drafts(self, student, draft, error) ||
-        !rq_moments_begin(&moments, size, hidden, false, self->gpu, arena, error))
+        !rq_moments_begin(&moments, size, hidden, false, self->gpu, &self->effort, arena, error))
         return false;
     for (size_t first = 0; first < total; first += step) {
         batch.count = rq_min(step, total - first);
         capture.count = 0;
         memcpy(batch.stream, self->rounded + first * hidden, batch.count * hidden * sizeof(float));
-        if (!rq_model_run_layer(student, &batch, block, error))
+        if (!run_window(self, student, &batch, block, error))
             return false;
         rq_parallel_each(batch.count, weigh_token,
                          &(struct weighing){capture.inputs, batch.stream,
                                             self->exact + first * hidden, size, hidden});
-        rq_moments_add(&moments, capture.inputs, batch.stream, batch.count);
+        if (!rq_moments_add(&moments, capture.inputs, batch.stream, batch.count, error))
+            return false;
     }
     return rq_drafts_calibrate(&draft, 1, 0, &moments, error);
 }
 
 static bool advance(rq_calibrator *self, rq_model *model, float *stream, rq_blocks block,
                     rq_error *error) {
-    return rq_corpus_run_layer(self->corpus, model, &(rq_batch){.stream = stream}, block, error);
+    const size_t step = self->corpus->window, total = self->corpus->tokens.count;
+    for (size_t first = 0; first < total; first += step) {
+        const rq_batch window = {.count = rq_min(step, total - first),
+                                 .stream = stream + first * model->architecture.hidden};
+        if (!run_window(self, model, &window, block, error))
+            return false;
+    }
+    return true;
 }
 
 static bool calibrate_dense(rq_calibrator *self, rq_blocks block, const float *const *norm,
@@ -185,7 +212,7 @@ static bool calibrate_mixture(rq_calibrator *self, const rq_mixture *m, rq_arena
     if (!weights || !inputs)
         return false;
     rq_norm_rows(a, inputs, self->rounded, weights, count);
-    return rq_calibrate_mixture(&drafts, a, inputs, count, self->gpu, self->observer, error) &&
+    return rq_calibrate_mixture(&drafts, a, inputs, count, self->gpu, &self->effort, error) &&
            advance(self, self->models[TEACHER], self->exact, RQ_SECOND_BLOCK, error);
 }
 

@@ -12,7 +12,7 @@ struct rq_calibrator {
     rq_arena arena, drafted;
     const rq_plan *plan;
     const rq_corpus *corpus;
-    const rq_observer *observer;
+    rq_effort effort;
     rq_model *models[MODELS];
     rq_gpu_sums gpu;
     size_t *planned;        /* by the source's tensor: its place in the plan */
@@ -20,6 +20,9 @@ struct rq_calibrator {
     float *exact, *rounded; /* the source's residual stream, and the quantized model's */
     size_t layers_done;     /* one more than the model has, once the head is done too */
 };
+
+/* The plan's for a tensor of the model, or its own where it is kept. */
+rq_encoding rq_draft_encoding(const rq_calibrator *self, const rq_tensor *tensor);
 
 /* Each takes both streams through the layer after those that are done. The first quantizes it on
  * the way, and the second takes it as an earlier run has `written` it. */

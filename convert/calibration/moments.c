@@ -35,13 +35,14 @@ static bool read_from_gpu(const rq_moments *moments, rq_error *error) {
 }
 
 bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool through_weights,
-                      rq_gpu_sums gpu, rq_arena *arena, rq_error *error) {
+                      rq_gpu_sums gpu, rq_effort *effort, rq_arena *arena, rq_error *error) {
     *moments = (rq_moments){
         .size = size,
         .damping = 0.01f,
         .gram = rq_arena_buffer(arena, size, size * sizeof(float), error),
         .error_size = error_size,
         .through_weights = through_weights,
+        .effort = effort,
         .gpu = gpu,
         .factor = rq_arena_buffer(arena, size, size * sizeof(float), error),
         .order = rq_arena_alloc(arena, size, sizeof(uint32_t), error),
@@ -52,18 +53,26 @@ bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool 
            (!gpu.device || begin_on_gpu(moments, error));
 }
 
-void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count) {
+static void add_on_host(const rq_moments *moments, const float *inputs, const float *errors,
+                        size_t count) {
     const size_t size = moments->size, error_size = moments->error_size;
-    moments->count += count;
-    if (moments->gpu.device) {
-        add_on_gpu(moments, inputs, errors, count);
-        return;
-    }
     const rq_dense rows = rq_dense_of(inputs, count, size);
     rq_add_gram(rq_dense_of(moments->gram, size, size), 1, rq_transposed(rows));
     if (moments->drift)
         rq_gemm(rq_dense_of(moments->drift, error_size, size), 1,
                 rq_transposed(rq_dense_of(errors, count, error_size)), rows, true);
+}
+
+double rq_summing_work(size_t size, size_t error_size, size_t count) {
+    return (double)count * (double)size * ((double)size / 2 + (double)error_size);
+}
+
+bool rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count,
+                    rq_error *error) {
+    moments->count += count;
+    (moments->gpu.device ? add_on_gpu : add_on_host)(moments, inputs, errors, count);
+    return rq_effort_add(moments->effort,
+                         rq_summing_work(moments->size, moments->error_size, count), error);
 }
 
 static int by_energy(const void *left, const void *right, void *context) {
@@ -95,6 +104,11 @@ static void order_row(void *context, size_t row) {
 static bool factor(rq_moments *moments) {
     rq_parallel_each(moments->size, order_row, moments);
     return rq_cholesky(rq_dense_of(moments->factor, moments->size, moments->size));
+}
+
+double rq_factoring_work(size_t size) {
+    enum { REORDERING = 200 }; /* of each element */
+    return (double)size * (double)size * ((double)size / 6 + REORDERING);
 }
 
 bool rq_moments_factor(rq_moments *moments, rq_error *error) {

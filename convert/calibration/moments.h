@@ -5,7 +5,7 @@
  * and the target T is the source's weights, moved so as to undo the error that has built up. */
 #pragma once
 
-#include "runtime/backend.h"
+#include "convert/effort.h"
 
 /* A GPU that takes the sums, of one projection at a time. Without a device, OpenBLAS does. */
 typedef struct rq_gpu_sums {
@@ -24,6 +24,7 @@ typedef struct rq_moments {
     size_t error_size;
     bool through_weights;
 
+    rq_effort *effort; /* which counts the work on them, and with them */
     rq_gpu_sums gpu;
     float *gpu_gram, *gpu_drift; /* where the sums are until they are factored */
 
@@ -35,10 +36,15 @@ typedef struct rq_moments {
 
 /* An `error_size` of zero leaves the target at the source's weights. */
 bool rq_moments_begin(rq_moments *moments, size_t size, size_t error_size, bool through_weights,
-                      rq_gpu_sums gpu, rq_arena *arena, rq_error *error);
+                      rq_gpu_sums gpu, rq_effort *effort, rq_arena *arena, rq_error *error);
 
 /* `inputs` is [count, size] and `errors` is [count, error_size]. */
-void rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count);
+bool rq_moments_add(rq_moments *moments, const float *inputs, const float *errors, size_t count,
+                    rq_error *error);
 
 /* The damping grows until the factorization succeeds. */
 bool rq_moments_factor(rq_moments *moments, rq_error *error);
+
+/* The work of the two functions above. */
+double rq_summing_work(size_t size, size_t error_size, size_t count);
+double rq_factoring_work(size_t size);

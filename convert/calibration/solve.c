@@ -108,6 +108,12 @@ static void solve_sheet(const rq_sheet *sheet, const rq_band *band, float *weigh
     store(sheet, band, weights);
 }
 
+/* Each value meets H or its factor about four times. Fitting and rounding it is the rest. */
+double rq_solving_work(size_t rows, size_t cols) {
+    enum { PRODUCTS = 4, ROUNDING = 1000 };
+    return (double)rows * (double)cols * (double)(PRODUCTS * cols + ROUNDING);
+}
+
 static bool solve_rows(void *context, size_t index, rq_error *error) {
     const struct problem *problem = context;
     const rq_band band = rq_band_slice(problem->band, index * RQ_SHEET_ROWS, RQ_SHEET_ROWS);
@@ -120,7 +126,8 @@ static bool solve_rows(void *context, size_t index, rq_error *error) {
     if (ok)
         solve_sheet(&sheet, &band, weights);
     rq_arena_free(&arena);
-    return ok;
+    return ok &&
+           rq_effort_add(problem->moments->effort, rq_solving_work(band.rows, band.cols), error);
 }
 
 bool rq_solve(const rq_tensor *matrix, const rq_moments *moments, const rq_band *band,
