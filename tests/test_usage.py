@@ -78,11 +78,59 @@ def test_version(name):
 
 @each_tool
 def test_quiet_success_prints_one_object_and_nothing_else(name, source):
-    words = [*arguments(name, "source"), "--quiet", "--threads", 1]
-    assert "error" not in tool_json(name, *words, cwd=source.parent)
-    result = tool(name, *words, *["--force"] * ("--force" in FLAGS[name]), cwd=source.parent)
-    assert result.stdout
+    (source / "README.md").write_text("A note says that this is left out.")
+    result = tool(name, *arguments(name, "source"), "--quiet", "--json", cwd=source.parent)
+    assert "error" not in json.loads(result.stdout)
+    assert json.loads(result.stdout)["warnings"] == []
     assert result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("command", "lines"),
+    [
+        ("convert source out --preset int4", 0),
+        ("convert source out --target-bits 6 --calibrate text --context 16", 0),
+        ("export source out --to hf --dtype f16", 0),
+        ("export converted out --to mlx", 0),
+        ("verify converted --source source --text text --kernels", 1),
+        ("run converted --tokens 1,2 -n 1", 1),
+    ],
+)
+def test_quiet_leaves_only_warnings_and_the_answer(source, converted, tmp_path, command, lines):
+    (tmp_path / "text").write_text("Some words. " * 10)
+    result = tool(*command.split(), "--quiet", cwd=tmp_path)
+    assert len(result.stdout.splitlines()) == lines
+    assert [line for line in result.stderr.splitlines() if ": warning: " not in line] == []
+
+
+@each_tool
+def test_json_has_the_warnings_that_were_printed(name, source):
+    """Each tool says which of two sets of weights it reads."""
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    result = tool(name, *arguments(name, "source"), "--json", cwd=source.parent)
+    printed = re.findall(rf"(?m)^requant-{name}: warning: (.*)", result.stderr)
+    assert printed
+    assert json.loads(result.stdout)["warnings"] == printed
+
+
+def test_a_failure_keeps_its_warnings(source, tmp_path):
+    words = ["--preset", "int4", "--target-bits", 1]
+    result = tool_json("convert", source, tmp_path / "out", *words, code=None)
+    assert result["error"]
+    assert "--preset changes nothing" in result["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("size", "plain"),
+    [("4GIB", 4 << 30), ("125KIB", 128000), ("125kib", 128000), ("128Kb", 128000)],
+)
+def test_a_size_is_taken_in_any_letter_case(source, tmp_path, size, plain):
+    def files(size):
+        tool("export", source, tmp_path / size, "--to", "hf", "--shard-size", size)
+        return {path.name: path.stat().st_size for path in (tmp_path / size).iterdir()}
+
+    assert files(size) == files(str(plain))
 
 
 @pytest.mark.parametrize("command", WRONG)
@@ -148,9 +196,9 @@ def test_a_stop_says_so_and_leaves_no_file(source, tmp_path, command):
     name, *words = command.split()
     words += ["result", "--json", "--device", "reference", *(["-n", 8000] if name == "run" else [])]
     process = start([tool_path(name), *words], cwd=tmp_path)
-    while not list(tmp_path.glob("result*")) and process.poll() is None:
+    while not list(tmp_path.glob("*result*")) and process.poll() is None:
         time.sleep(0.002)
     process.send_signal(signal.SIGTERM)
     assert json.loads(process.communicate()[0]) == {"error": "stopped"}
     assert process.returncode == -signal.SIGTERM
-    assert not list(tmp_path.glob("result*"))
+    assert not list(tmp_path.glob("*result*"))

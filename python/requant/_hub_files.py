@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from posixpath import basename, normpath
+from posixpath import dirname, normpath
 
 from requant._errors import InputError, UsageError
 
@@ -101,9 +101,8 @@ def choose_side_files(files: list[str], read: Read) -> list[str]:
     def is_needed(file: str) -> bool:
         if "/" not in file:
             return not _matches(file, WEIGHTS) and (file in quoted or _matches(file, SIDE_FILES))
-        if basename(file) == "pytorch_model.bin":
-            if file.removesuffix("pytorch_model.bin") + SINGLE in files:
-                return False
+        if file.endswith("/pytorch_model.bin") and f"{dirname(file)}/{SINGLE}" in files:
+            return False
         return file in quoted or file.startswith(modules) or _matches(file, FOLDERS)
 
     return code + [file for file in files if is_needed(file)]
