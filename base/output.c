@@ -100,15 +100,6 @@ bool rq_output_create(rq_output *output, const char *path, rq_mark_test *is_ours
     return check_replaceable(output, error) && open_temporary(output, error);
 }
 
-static bool is_page(const char *opening) {
-    return strstr(opening, "<title>requant-verify</title>");
-}
-
-bool rq_output_begin(rq_output *output, const char *path, const char *opening, rq_error *error) {
-    (void)opening;
-    return rq_output_create(output, path, is_page, error);
-}
-
 bool rq_output_end(rq_output *output, bool ok, rq_error *error) {
     if (!output->file)
         return ok;

@@ -33,5 +33,3 @@ bool rq_output_end(rq_output *output, bool ok, rq_error *error);
 
 /* False too for what is no regular file, or cannot be read. */
 bool rq_has_mark(const char *path, rq_mark_test *is_ours);
-
-bool rq_output_begin(rq_output *output, const char *path, const char *opening, rq_error *error);
