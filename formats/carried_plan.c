@@ -63,6 +63,7 @@ struct planning {
     const rq_observer *observer;
     rq_arena *arena;
     rq_names *withheld;
+    rq_names weights; /* the files that hold the tensors */
     struct homes homes;
 };
 
@@ -88,8 +89,9 @@ static bool place(const struct planning *plan, const rq_file_choice *choice, con
         return false;
     /* What a generator supplies is its own affair. */
     if (file.stored.path && strcmp(file.stored.path, path) == 0) {
-        /* A converted directory may list more than we would choose. */
-        if (!rq_names_contain(&choice->chosen, name))
+        /* A converted directory may list more than we would choose, and code may name the weights.
+         */
+        if (!rq_names_contain(&choice->chosen, name) || rq_names_contain(&plan->weights, name))
             return withhold(plan, name, error);
         const char *target = rq_path_resolve(plan->arena, path, error);
         if (!target)
@@ -104,6 +106,19 @@ static bool place(const struct planning *plan, const rq_file_choice *choice, con
     }
     carried->bytes += file.size;
     return rq_names_add(&carried->names, plan->arena, name, error);
+}
+
+static bool list_weights(struct planning *plan, rq_error *error) {
+    const rq_checkpoint *checkpoint = plan->checkpoint;
+    bool ok = true;
+    for (size_t i = 0; ok && i < checkpoint->tensor_count; i++) {
+        const rq_tensor *tensor = &checkpoint->tensors[i];
+        if (!i || tensor->parts[0].file != tensor[-1].parts[0].file)
+            ok = rq_names_add(&plan->weights, plan->arena, rq_path_name(rq_tensor_path(tensor)),
+                              error);
+    }
+    rq_names_sort(&plan->weights);
+    return ok;
 }
 
 /* What a reader took the model from is not left out, though it is not copied. */
@@ -123,17 +138,9 @@ static bool list_others(const struct planning *plan, const rq_names *others, rq_
         "*.rmm",
         NULL,
     };
-    const rq_checkpoint *checkpoint = plan->checkpoint;
-    rq_names weights = {0};
     bool ok = true;
-    for (size_t i = 0; ok && i < checkpoint->tensor_count; i++) {
-        const rq_tensor *tensor = &checkpoint->tensors[i];
-        if (!i || tensor->parts[0].file != tensor[-1].parts[0].file)
-            ok = rq_names_add(&weights, plan->arena, rq_path_name(rq_tensor_path(tensor)), error);
-    }
-    rq_names_sort(&weights);
     for (size_t i = 0; ok && i < others->count; i++)
-        if (!rq_names_contain(&weights, others->names[i]) &&
+        if (!rq_names_contain(&plan->weights, others->names[i]) &&
             !rq_matches_any(others->names[i], read))
             ok = leave_out(plan, others->names[i], error);
     return ok;
@@ -164,7 +171,7 @@ bool rq_carried_plan(rq_carried *carried, const rq_checkpoint *checkpoint,
     rq_file_choice choice;
     bool ok = rq_choose_carried(&choice, directory, arena, error) &&
               find_homes(&plan.homes, checkpoint, directory, arena, error) &&
-              list_others(&plan, &choice.others, error);
+              list_weights(&plan, error) && list_others(&plan, &choice.others, error);
     if (ok)
         note_others(&carried->left_out, observer);
     for (size_t i = 0; ok && i < listed->count; i++)

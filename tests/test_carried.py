@@ -84,6 +84,14 @@ def test_one_that_is_added_later_is_noticed(converted, name):
     assert (failure["check"], failure["file"]) == ("unlisted", name)
 
 
+def test_weights_that_the_code_names_are_not_copied_too(source, tmp_path):
+    (source / "model.safetensors").rename(source / "own.safetensors")
+    (source / "model.safetensors.index.json").unlink(missing_ok=True)
+    update_json(source / "config.json", auto_map={"AutoModel": "own.Model"})
+    (source / "own.py").write_text("load('own.safetensors')")
+    assert list(convert(source, tmp_path / "out").glob("own.*")) == [tmp_path / "out/own.py"]
+
+
 def test_mlx_names_its_code_as_a_file(source, tmp_path):
     update_json(source / "config.json", model_file="own.py")
     write_files(source, {"own.py": "from .parts import A", "parts.py": ""})
