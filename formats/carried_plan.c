@@ -89,8 +89,7 @@ static bool place(const struct planning *plan, const rq_file_choice *choice, con
         return false;
     /* What a generator supplies is its own affair. */
     if (file.stored.path && strcmp(file.stored.path, path) == 0) {
-        /* A converted directory may list more than we would choose, and code may name the weights.
-         */
+        /* A manifest may list more than we would choose, and code may name the weights. */
         if (!rq_names_contain(&choice->chosen, name) || rq_names_contain(&plan->weights, name))
             return withhold(plan, name, error);
         const char *target = rq_path_resolve(plan->arena, path, error);

@@ -6,7 +6,16 @@ import shutil
 import sys
 
 import pytest
-from checkpoints import contents, convert, differing_files, export, read_json, update_json
+from checkpoints import (
+    contents,
+    convert,
+    differing_files,
+    export,
+    gaussian,
+    read_json,
+    update_json,
+    write_tensors,
+)
 from programs import SANITIZED, execute, faulty_convert, tool, tool_json, tool_path
 
 from fixtures.drama_models import to_drama
@@ -198,6 +207,15 @@ def test_a_link_out_of_the_folder_is_left_out(source, tmp_path, name):
         assert result["left_out_files"] == [name]
         assert any(str(secret) in warning for warning in result["warnings"])
     assert [name for name, data in files(out).items() if SECRET in data] == []
+
+
+def test_a_linked_config_that_is_no_models_is_left_out(tmp_path):
+    source = write_tensors(tmp_path / "source", {"a": gaussian(2, 2)})
+    (tmp_path / "mine.json").write_text(json.dumps({"auths": SECRET.decode()}))
+    (source / "config.json").symlink_to("../mine.json")
+    convert(source, tmp_path / "out/small")
+    export(source, tmp_path / "out/hf", "hf")
+    assert [name for name, data in files(tmp_path / "out").items() if SECRET in data] == []
 
 
 def into_cache(source, cache):
