@@ -5,6 +5,8 @@
 #include "formats/config.h"
 #include "formats/names.h"
 
+#define EXPERTS ".experts."
+
 static const char *const projections[] = {"gate_proj.weight", "up_proj.weight", "down_proj.weight"};
 
 /* What follows "experts." in the stored names of the three projections. */
@@ -54,19 +56,19 @@ static rq_nesting nesting_of(const rq_checkpoint *checkpoint) {
     return RQ_NESTED_INSIDE;
 }
 
-static bool assume(rq_tensor *tensor, rq_nesting nesting, const struct experts *experts,
-                   rq_arena *arena, rq_error *error) {
-    const char *name = rq_stored_name(arena, tensor->name, nesting, error);
-    tensor->stored = (rq_stored){.name = name};
-    const char *rest = name && rq_is_expert_stack(tensor) ? strstr(name, ".experts.") : NULL;
-    if (!rest)
-        return name;
-    rest += strlen(".experts.");
+/* Changes only what follows "experts." in the stored name. */
+static bool assume_experts(rq_tensor *tensor, const struct experts *experts, rq_arena *arena,
+                           rq_error *error) {
+    const char *name = tensor->stored.name, *rest = strstr(tensor->name, EXPERTS);
+    const char *stored_rest = strstr(name, EXPERTS);
+    if (!rest || !stored_rest || !rq_is_expert_stack(tensor))
+        return true;
     for (size_t i = 0; i < RQ_COUNT(projections); i++)
-        if (strcmp(rest, projections[i]) == 0) {
+        if (strcmp(rest + strlen(EXPERTS), projections[i]) == 0) {
             tensor->stored.share = experts->forms[i].share;
-            tensor->stored.name = rq_arena_printf(arena, error, "%.*s%s", (int)(rest - name), name,
-                                                  experts->forms[i].name);
+            tensor->stored.name =
+                rq_arena_printf(arena, error, "%.*s" EXPERTS "%s", (int)(stored_rest - name), name,
+                                experts->forms[i].name);
         }
     return tensor->stored.name;
 }
@@ -75,10 +77,18 @@ bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
     const bool own_names = strcmp(checkpoint->format, "mlx") == 0;
     const rq_nesting nesting = nesting_of(checkpoint);
     const struct experts *experts = experts_of(checkpoint->config);
+    /* Quantizers take fused experts apart, and transformers does not join their floats again. */
+    const bool only_fused = experts->forms[0].share == RQ_GATE_HALF;
+    rq_arena *arena = &checkpoint->arena;
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         rq_tensor *tensor = &checkpoint->tensors[i];
-        if ((own_names || !tensor->stored.name) &&
-            !assume(tensor, nesting, experts, &checkpoint->arena, error))
+        const bool unknown = own_names || !tensor->stored.name;
+        if (unknown)
+            tensor->stored =
+                (rq_stored){.name = rq_stored_name(arena, tensor->name, nesting, error)};
+        if (!tensor->stored.name ||
+            ((unknown || (only_fused && tensor->stored.share == RQ_BY_EXPERT)) &&
+             !assume_experts(tensor, experts, arena, error)))
             return false;
     }
     return true;

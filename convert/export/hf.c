@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "convert/export/config.h"
+#include "convert/export/foreign.h"
 #include "convert/export/shards.h"
 #include "formats/names.h"
 #include "formats/view.h"
@@ -92,6 +93,8 @@ static bool ship_floats(rq_shipment *shipment, rq_item *item, void *dtype, rq_er
 }
 
 bool rq_ship_hf(rq_shipment *shipment, rq_error *error) {
+    if (!rq_refuse_foreign_layouts(shipment->source, error))
+        return false;
     rq_dtype dtype = rq_model_dtype(shipment);
     rq_config_edit edit;
     const bool ok = rq_config_begin(&edit, shipment, dtype, error) &&
