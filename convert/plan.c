@@ -13,31 +13,6 @@ struct item {
     long layer; /* -1 for the globals */
 };
 
-static bool check_rules(const rq_plan *plan, const rq_tensor *repeat, const rq_observer *observer,
-                        rq_error *error) {
-    const rq_recipe *recipe = plan->recipe;
-    for (size_t i = 0; i < recipe->rule_texts.count; i++) {
-        bool matches = false, applies = false;
-        for (size_t j = 0; !applies && j < plan->source->tensor_count; j++) {
-            const rq_tensor *tensor = &plan->source->tensors[j];
-            matches |= rq_rule_matches(&recipe->rules[i], tensor);
-            applies = tensor != repeat && rq_rule_applies(&recipe->rules[i], tensor);
-        }
-        const char *text = recipe->rule_texts.names[i];
-        if (!matches)
-            return rq_fail_usage(error,
-                                 "--rule '%s' matches no tensor. A glob must match a whole name, "
-                                 "as in '*.mlp.*'; requant-inspect lists the names",
-                                 text);
-        if (!applies && repeat && rq_rule_matches(&recipe->rules[i], repeat))
-            rq_warn(observer, "--rule '%s' changes nothing: the head is tied, and stored as %s",
-                    text, RQ_EMBEDDING_NAME);
-        else if (!applies)
-            rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix of weights", text);
-    }
-    return true;
-}
-
 static int by_layer(const void *left, const void *right) {
     const struct item *a = left, *b = right;
     if (a->layer != b->layer)
@@ -169,7 +144,7 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
     if (!items || !plan->tensors || !plan->origins || !rq_find_second_head(source, &head, error))
         return false;
     const rq_tensor *repeat = head.repeats ? head.tensor : NULL; /* which is not stored again */
-    if (!check_rules(plan, repeat, observer, error))
+    if (!rq_recipe_check_rules(recipe, source, repeat, observer, error))
         return false;
     plan->tensor_count = list_items(items, source, repeat);
     choose_encodings(plan, items, observer);
