@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-/* For each value, as measured with AVX2. */
-static const double encoding_work = 150, loading_work = 30;
+/* As measured with AVX2: for each value, and for each multiply-add of the forward pass. */
+static const double encoding_work = 150, loading_work = 30, product_work = 1.3;
 
 rq_effort rq_effort_begin(const rq_observer *observer, const char *stage, uint64_t bytes,
                           double work) {
@@ -51,6 +51,8 @@ static size_t second_block_work(const rq_architecture *a, rq_layer_kind kind) {
 }
 
 double rq_token_work(const rq_architecture *a, size_t layer, rq_blocks blocks, size_t window) {
-    return (double)((blocks & RQ_FIRST_BLOCK ? first_block_work(a, a->kinds[layer], window) : 0) +
-                    (blocks & RQ_SECOND_BLOCK ? second_block_work(a, a->kinds[layer]) : 0));
+    const size_t products =
+        (blocks & RQ_FIRST_BLOCK ? first_block_work(a, a->kinds[layer], window) : 0) +
+        (blocks & RQ_SECOND_BLOCK ? second_block_work(a, a->kinds[layer]) : 0);
+    return product_work * (double)products;
 }

@@ -108,9 +108,9 @@ static void solve_sheet(const rq_sheet *sheet, const rq_band *band, float *weigh
     store(sheet, band, weights);
 }
 
-/* Each value meets H or its factor about four times. Fitting and rounding it is the rest. */
+/* Each value meets H or its factor about three times. Fitting and rounding it is the rest. */
 double rq_solving_work(size_t rows, size_t cols) {
-    enum { PRODUCTS = 4, ROUNDING = 1000 };
+    enum { PRODUCTS = 3, ROUNDING = 700 };
     return (double)rows * (double)cols * (double)(PRODUCTS * cols + ROUNDING);
 }
 
