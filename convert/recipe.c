@@ -1,6 +1,5 @@
 #include "convert/recipe.h"
 
-#include <fnmatch.h>
 #include <string.h>
 #include <strings.h>
 
@@ -70,10 +69,6 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
     for (size_t i = 0; i < texts->count; i++)
         if (!parse_rule(&globs[i], &recipe->encodings[i], texts->names[i], arena, error))
             return rq_fail_in(error, "--rule '%s'", texts->names[i]);
-    if (!(recipe->rules = rq_arena_alloc(arena, texts->count, sizeof(rq_rule), error)))
-        return false;
-    for (size_t i = 0; i < texts->count; i++)
-        recipe->rules[i] = (rq_rule){globs[i], recipe->encodings[i]};
     return rq_globs_index(&recipe->globs, globs, texts->count, arena, error) &&
            parse_preset(recipe, error);
 }
@@ -96,14 +91,6 @@ static bool can_hold(rq_encoding encoding, const rq_tensor *tensor) {
     if (encoding.codec == &rq_plain)
         return rq_encoding_is_real(tensor->encoding);
     return !encoding.codec || rq_role_of(tensor) != RQ_OTHER;
-}
-
-bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor) {
-    return fnmatch(rule->glob, tensor->name, 0) == 0;
-}
-
-bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor) {
-    return rq_rule_matches(rule, tensor) && can_hold(rule->encoding, tensor);
 }
 
 /* The most that a rule does, over all the tensors. */

@@ -5,11 +5,6 @@
 #include "base/observer.h"
 #include "formats/checkpoint.h"
 
-typedef struct rq_rule {
-    const char *glob;
-    rq_encoding encoding;
-} rq_rule;
-
 typedef struct rq_recipe {
     /* As the user spelt them. NULL takes the default. */
     const char *preset, *method_name;
@@ -20,7 +15,6 @@ typedef struct rq_recipe {
     rq_encoding linear, expert, embedding;
     rq_globs globs;         /* of the rules */
     rq_encoding *encodings; /* of the rules; the codec is NULL for `keep` */
-    rq_rule *rules;
     bool bounded;           /* by a budget, so no tensor may grow past its plan */
 } rq_recipe;
 
@@ -44,6 +38,3 @@ rq_encoding rq_recipe_choose(const rq_recipe *recipe, const rq_tensor *tensor, b
 
 /* What `keep` gives: the tensor's own encoding if a directory can hold that. */
 rq_encoding rq_kept_encoding(const rq_tensor *tensor);
-
-bool rq_rule_matches(const rq_rule *rule, const rq_tensor *tensor);
-bool rq_rule_applies(const rq_rule *rule, const rq_tensor *tensor);
