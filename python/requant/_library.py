@@ -15,7 +15,6 @@ StrPath = str | os.PathLike[str]
 
 CHECK_FAILED, BAD_USAGE = 1, 2
 PROGRESS, WARNING = 0, 1
-OMP_PAUSE_SOFT = 1
 Callback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_int, c_char_p, c_uint64, c_uint64)
 
 
@@ -59,8 +58,6 @@ def _load() -> ctypes.CDLL:
 
 
 library = _load()
-# A child would wait for ever for the OpenMP threads that it did not inherit.
-os.register_at_fork(before=lambda: library.omp_pause_resource_all(OMP_PAUSE_SOFT))
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
