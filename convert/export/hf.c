@@ -78,6 +78,11 @@ static bool ship_all(struct job job, rq_error *error) {
     return ok;
 }
 
+bool rq_ship_stored(rq_shipment *shipment, bool single_experts, rq_hf_shipper *ship, void *context,
+                    rq_error *error) {
+    return ship_all((struct job){shipment, ship, context, .single_experts = single_experts}, error);
+}
+
 bool rq_ship_hf_tensors(rq_shipment *shipment, rq_hf_shipper *ship, void *context,
                         rq_error *error) {
     const rq_checkpoint *source = shipment->source;
