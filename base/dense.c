@@ -100,10 +100,10 @@ void rq_gemm(rq_dense result, float scale, rq_dense left, rq_dense right, bool a
     multiply((struct product){result, left, right, scale, add, false, height, width});
 }
 
-/* The tiles are the same for any number of threads, since the diagonal's round differently. */
 void rq_add_gram(rq_dense result, float scale, rq_dense factor) {
-    enum { TILES_A_SIDE = 12 };
-    const size_t side = rq_max(cut(result.rows, TILES_A_SIDE), 2 * TILE_UNIT);
+    const size_t threads = rq_threads();
+    const size_t side =
+        cut(result.rows, (size_t)sqrt((double)(threads > 1 ? 4 * TILES_A_THREAD * threads : 1)));
     multiply(
         (struct product){result, factor, rq_transposed(factor), scale, true, true, side, side});
 }

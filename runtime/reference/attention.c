@@ -42,12 +42,8 @@ void rq_reference_project(rq_device *device, const rq_attention *attention) {
                      &(struct heads){device, keys, a->kv_heads, a->head_dim, attention->key_norm});
 }
 
-/* Over the scores that a token sees; the rest become zero. */
-static void softmax(void *context, size_t token) {
-    const rq_device *device = context;
-    const size_t visible = device->batch->position + token + 1;
-    const size_t count = device->batch->position + device->batch->count;
-    float *scores = device->scores + token * count;
+/* Over the first `visible` scores; the rest become zero. */
+static void softmax(float *scores, size_t visible, size_t count) {
     float largest = -INFINITY;
     double total = 0;
     for (size_t i = 0; i < visible; i++)
@@ -58,26 +54,44 @@ static void softmax(void *context, size_t token) {
         scores[i] = i < visible ? scores[i] / (float)total : 0;
 }
 
+struct attending {
+    const rq_device *device;
+    size_t layer, tiles; /* the second: of each head's queries */
+};
+
+static void attend_tile(void *context, size_t index) {
+    const struct attending *work = context;
+    const rq_device *device = work->device;
+    const rq_architecture *a = device->architecture;
+    const size_t size = a->head_dim, stride = rq_query_stride(a), tokens = device->batch->count;
+    const size_t head = index / work->tiles, shared = head / (a->heads / a->kv_heads) * size;
+    const size_t first = index % work->tiles * RQ_REFERENCE_TILE;
+    const size_t count = rq_min(RQ_REFERENCE_TILE, tokens - first);
+    const size_t end = device->batch->position + first + count;
+
+    const rq_dense queries = rq_dense_of(device->queries, tokens, a->heads * stride);
+    const rq_dense keys =
+        rq_dense_of(cached(device, device->keys, work->layer, 0), end, a->kv_heads * size);
+    const rq_dense values =
+        rq_dense_of(cached(device, device->values, work->layer, 0), end, a->kv_heads * size);
+    const rq_dense mixed = rq_dense_of(device->mixed, tokens, a->heads * size);
+    const size_t room = rq_min(device->context, RQ_REFERENCE_TILE) * device->context;
+    const rq_dense scores = rq_dense_of(device->scores + rq_thread_index() * room, count, end);
+
+    rq_gemm(scores, 1 / sqrtf((float)size),
+            rq_dense_part(queries, first, head * stride, count, size),
+            rq_transposed(rq_dense_part(keys, 0, shared, end, size)), false);
+    for (size_t t = 0; t < count; t++)
+        softmax(scores.values + t * end, end - count + t + 1, end);
+    rq_gemm(rq_dense_part(mixed, first, head * size, count, size), 1, scores,
+            rq_dense_part(values, 0, shared, end, size), false);
+}
+
 void rq_reference_attend(rq_device *device, const rq_attention *attention) {
     const rq_architecture *a = device->architecture;
-    const size_t count = device->batch->count, end = device->batch->position + count;
-    const size_t size = a->head_dim, stride = rq_query_stride(a);
-    const size_t cache_width = a->kv_heads * size;
-    const rq_dense keys =
-        rq_dense_of(cached(device, device->keys, attention->layer, 0), end, cache_width);
-    const rq_dense values =
-        rq_dense_of(cached(device, device->values, attention->layer, 0), end, cache_width);
-    const rq_dense queries = rq_dense_of(device->queries, count, a->heads * stride);
-    const rq_dense scores = rq_dense_of(device->scores, count, end);
-    const rq_dense mixed = rq_dense_of(device->mixed, count, a->heads * size);
-    for (size_t h = 0; h < a->heads; h++) {
-        const size_t shared = h / (a->heads / a->kv_heads) * size;
-        rq_gemm(scores, 1 / sqrtf((float)size), rq_dense_part(queries, 0, h * stride, count, size),
-                rq_transposed(rq_dense_part(keys, 0, shared, end, size)), false);
-        rq_parallel_each(count, softmax, device);
-        rq_gemm(rq_dense_part(mixed, 0, h * size, count, size), 1, scores,
-                rq_dense_part(values, 0, shared, end, size), false);
-    }
+    const size_t count = device->batch->count, size = a->head_dim, stride = rq_query_stride(a);
+    struct attending work = {device, attention->layer, rq_ceil_div(count, RQ_REFERENCE_TILE)};
+    rq_parallel_each(a->heads * work.tiles, attend_tile, &work);
     for (size_t h = 0; a->gated_attention && h < count * a->heads; h++)
         for (size_t i = 0; i < size; i++)
             device->mixed[h * size + i] *= rq_sigmoid(device->queries[h * stride + size + i]);

@@ -5,7 +5,7 @@
 #include "base/parallel.h"
 #include "runtime/host.h"
 
-enum { RQ_REFERENCE_BATCH = 512 };
+enum { RQ_REFERENCE_BATCH = 512, RQ_REFERENCE_TILE = 128 };
 
 struct rq_matrix {
     const rq_tensor *tensor;
@@ -21,7 +21,7 @@ struct rq_stack {
 struct rq_device {
     rq_arena arena, loaded;
     const rq_architecture *architecture;
-    size_t context;
+    size_t context, threads;
     const rq_batch *batch;
     rq_error *error;
     bool failed;
@@ -34,7 +34,8 @@ struct rq_device {
     float *keys, *values; /* [layer, position, head, element] */
     float *history;       /* [layer, tap, channel]: the convolution's latest inputs */
     float *states;        /* [layer, value head, key element, value element] */
-    float *scores, *logits, *expert;
+    float *scores;        /* for each thread, a tile of queries by the context */
+    float *logits, *expert;
     rq_route *routes;
     uint32_t *order;
 };

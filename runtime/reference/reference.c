@@ -31,7 +31,7 @@ static bool allocate_buffers(rq_device *device, rq_error *error) {
         {&device->values, cached, a->kv_heads * a->head_dim},
         {&device->history, d->layers * d->taps, d->channels},
         {&device->states, d->layers * d->key_dim, recalled},
-        {&device->scores, batch, device->context},
+        {&device->scores, device->threads * rq_min(batch, RQ_REFERENCE_TILE), device->context},
         {&device->logits, 1, a->candidates},
         {&device->expert, 3 * m->width, a->hidden},
     };
@@ -60,7 +60,8 @@ static rq_device *open_device(const rq_architecture *architecture, size_t contex
     rq_device *device = rq_arena_alloc(&arena, 1, sizeof *device, error);
     if (!device)
         return NULL;
-    *device = (rq_device){arena, .architecture = architecture, .context = context};
+    *device = (rq_device){arena, .architecture = architecture, .context = context,
+                          .threads = rq_threads()};
     if (!architecture || allocate_buffers(device, error))
         return device;
     close_device(device);
@@ -106,7 +107,9 @@ static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const v
     device->failed = false;
     if (batch->stream)
         memcpy(device->stream, batch->stream, stream_bytes);
+    const size_t callers_threads = rq_set_threads(device->threads);
     pass(device, model);
+    rq_set_threads(callers_threads);
     if (batch->stream)
         memcpy(batch->stream, device->stream, stream_bytes);
     device->batch = NULL;
