@@ -1,5 +1,6 @@
 #include "convert/calibration/solve.h"
 
+#include "base/half.h"
 #include "base/parallel.h"
 #include "convert/calibration/sheet.h"
 #include "quant/unary.h"
@@ -35,9 +36,15 @@ static void move_target(const rq_sheet *sheet, float *weights, size_t first, siz
             sheet->work[i][r] = pull[r * cols + moments->order[i]];
     rq_cholesky_solve(rq_dense_of(moments->factor, cols, cols),
                       rq_dense_part(rq_dense_of_lanes(sheet->work, cols), 0, 0, cols, rows));
+
+    /* No weight moves out to where its group's offset or scale would overflow f16. */
+    const float held = RQ_F16_MAX * (sheet->has_offset ? 1 : floorf(sheet->top / 2));
     for (size_t i = 0; i < cols; i++)
-        for (size_t r = 0; r < rows; r++)
-            weights[r * cols + moments->order[i]] += AIM * sheet->work[i][r];
+        for (size_t r = 0; r < rows; r++) {
+            float *weight = &weights[r * cols + moments->order[i]];
+            const float moved = *weight + AIM * sheet->work[i][r];
+            *weight = fabsf(moved) <= held ? moved : *weight;
+        }
 }
 
 /* A symmetric grid is taken from the encoder, which has just fitted it to the target. */
