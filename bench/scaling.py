@@ -1,4 +1,4 @@
-"""How time and memory follow the threads, the tensors and the bytes.
+"""How time and memory follow the threads, the tensors, the bytes and the rules.
 
 The files lie in /dev/shm, so that no disk hides the processor's share."""
 
@@ -15,14 +15,16 @@ from bench.harness import Run, median_ratio, print_table, tool
 
 COLUMNS = 2048
 
+Job = Callable[[], Run]
 
-def _write_source(path: Path, tensors: int, rows: int) -> Path:
+
+def _write_source(path: Path, tensors: int, rows: int, in_a_layer: int = 1000) -> Path:
     """Each bf16 is random, and between 2⁻⁷ and 2⁻⁵ in size."""
     row_bytes = 2 * COLUMNS
     size = rows * row_bytes
     entry = {"dtype": "BF16", "shape": [rows, COLUMNS]}
     header = {
-        f"model.layers.{i // 1000}.part{i}.weight": entry
+        f"model.layers.{i // in_a_layer}.part{i}.weight": entry
         | {"data_offsets": [i * size, (i + 1) * size]}
         for i in range(tensors)
     }
@@ -41,6 +43,24 @@ def _convert(source: Path, *options: object) -> Run:
     return run
 
 
+def _plan(source: Path, *options: object) -> Run:
+    return tool("convert", source, source.with_name("out"), "--dry-run", *options)
+
+
+def _planning_pairs(directory: Path) -> dict[str, tuple[Job, Job]]:
+    """Like tensors tie for every step of a budget, which is its hardest case."""
+    budgets, ruled = [], []
+    for layers in (2000, 200):
+        source = _write_source(directory / f"{layers}.safetensors", 7 * layers, 1, in_a_layer=7)
+        rules = [f"--rule=*.layers.{layer}.*=int4" for layer in range(layers)]
+        budgets.append(partial(_plan, source, "--target-bits", 5))
+        ruled.append(partial(_plan, source, *rules))
+    return {
+        "a budget for 2,000 layers, over 200": (budgets[0], budgets[1]),
+        "a rule for each of 2,000 layers, over 200": (ruled[0], ruled[1]),
+    }
+
+
 def _prefill(model: Path, threads: int) -> Run:
     tokens = ",".join(map(str, range(256)))
     run = tool("run", model, "--tokens", tokens, "-n", 1, "--device", "cpu", "--threads", threads)
@@ -53,7 +73,7 @@ def compare(model: Path, rounds: int) -> None:
             _write_source(Path(directory, f"{tensors}x{rows}.safetensors"), tensors, rows)
             for tensors, rows in [(8, 4096), (8, 40960), (2000, 16), (20000, 16)]
         )
-        pairs: dict[str, tuple[Callable[[], Run], Callable[[], Run]]] = {
+        pairs: dict[str, tuple[Job, Job]] = {
             "int4 on one thread, over two": (
                 partial(_convert, large, "--threads", 1),
                 partial(_convert, large, "--threads", 2),
@@ -64,6 +84,7 @@ def compare(model: Path, rounds: int) -> None:
             ),
             "1.3 GB, over 0.13 GB": (partial(_convert, large), partial(_convert, small)),
             "20,000 tensors, over 2,000": (partial(_convert, many), partial(_convert, few)),
+            **_planning_pairs(Path(directory)),
         }
         rows = []
         for name, jobs in pairs.items():
