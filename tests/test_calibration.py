@@ -16,7 +16,7 @@ from checkpoints import (
     read_json,
     write_tensors,
 )
-from programs import tool, tool_json
+from programs import driver, tool, tool_json
 from tokenizers import Tokenizer
 
 from fixtures.tiny_models import write_json, write_model
@@ -202,6 +202,45 @@ def test_budget_follows_the_measured_effect(tmp_path, text):
         plan = by_name(tool_json("convert", source, tmp_path / "out", *options)["tensors"])
         sizes = [plan[f"model.layers.{i}.mlp.up_proj.weight"]["bytes"] for i in (loud, 1 - loud)]
         assert sizes[0] > 1.3 * sizes[1]
+
+
+def test_layers_that_share_a_trial_are_told_apart(tmp_path, text):
+    """A model this deep has two layers in each trial."""
+    source, layers = tmp_path / "source", 64
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 8}
+    tensors = write_model(source, "llama", tokenizer=True, num_hidden_layers=layers, **sizes)
+    for i in range(layers):
+        name = f"model.layers.{i}.mlp.down_proj.weight"
+        tensors[name] = tensors[name].astype(np.float32) * (1 if i % 3 == 0 else 0.01)
+    options = ["--dry-run", "--target-bits", 6, "--calibrate", text, "--max-tokens", 16]
+    result = tool_json("convert", write_tensors(source, tensors), tmp_path / "out", *options)
+    plan = by_name(result["tensors"])
+    spent = np.array([plan[f"model.layers.{i}.mlp.up_proj.weight"]["bytes"] for i in range(layers)])
+    assert spent[::3].min() > np.delete(spent, np.s_[::3]).max()
+
+
+def test_budget_is_spent_among_thousands_of_tensors_that_tie(tmp_path):
+    weights = gaussian(1, 128)
+    names = [f"model.layers.{i // 4}.part{i}.weight" for i in range(8000)]
+    source = write_tensors(tmp_path / "source", dict.fromkeys(names, weights))
+    result = tool_json("convert", source, tmp_path / "out", "--dry-run", "--target-size", 650_000)
+    assert 650_000 - 16 < result["bytes"] <= 650_000
+    assert len({tensor["encoding"] for tensor in result["tensors"][100:-100]}) <= 3
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text"])
+def test_progress_follows_the_work(tmp_path, text, family):
+    """The head holds a third of the bytes or more, and is little of the work."""
+    write_model(tmp_path / "source", family, tokenizer=True, vocab_size=1500)
+    lines = driver("progress", tmp_path / "source", tmp_path / "out", text, 2500, 5).stdout
+    steps = [line.split() for line in lines.splitlines()]
+    for stage in ("measuring", "converting"):
+        done, total, files = np.array([step[1:] for step in steps if step[0] == stage], int).T
+        assert done[0] == 0 and done[-2] < done[-1] == total[0]
+        assert np.diff(done).min() > 0 and np.diff(done).max() < 0.25 * total[0]
+        assert np.diff(done)[-1] < 0.02 * total[0]  # the forecast was of the steps that came
+    assert done[files == 0].max() > 0.8 * total[0] / (files.max() + 1)
+    assert done[files < files.max()].max() > 0.8 * total[0]
 
 
 def test_overflow_under_a_budget_names_the_rule(tmp_path):

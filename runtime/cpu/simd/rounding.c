@@ -4,7 +4,7 @@
 #include "runtime/cpu/simd/products.h"
 
 /* An outlier is over this many times the mean magnitude of the rest: 13 deviations of a Gaussian.
- * SmolLM2-135M then has one in 25 blocks, and rounding costs it two fifths of the KL. */
+ * SmolLM2-135M then has one in 25 blocks, and the KL that rounding adds falls by 60%. */
 static const float outlier_ratio = 16;
 
 /* The magnitudes up to a limit. */
@@ -14,7 +14,6 @@ struct bulk {
 };
 
 static struct bulk bulk_within(float limit, const float *values, size_t blocks) {
-    enum { VECTORS = RQ_BLOCK / LANES };
     const vf zero = vf_splat(0), bound = vf_splat(limit);
     vf sums = zero, peaks = zero, counts = zero;
     for (size_t b = 0; b < blocks; b++, values += RQ_BLOCK) {
