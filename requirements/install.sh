@@ -16,7 +16,10 @@ packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson
 case $group in
 demo) lock=/dev/null ;; # it must also work on a Python that is too old for the lock
 bench) packages+=(libcmocka-dev) ;;
-test) packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin mandoc zsh fish) ;;
+test)
+    packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin mandoc zsh fish
+        libopenblas0-pthread)
+    ;;
 fuzz) packages+=(libcmocka-dev clang libclang-rt-dev libomp-dev) ;;
 release) packages+=(git dpkg-dev file debootstrap qemu-user {gcc,g++}-aarch64-linux-gnu) ;;
 lint) packages+=(libcmocka-dev clang-format clang-tidy libomp-dev libopenmpi-dev) ;;
