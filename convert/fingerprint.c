@@ -54,21 +54,34 @@ bool rq_source_fingerprint(const rq_plan *plan, size_t first, size_t count, rq_p
 }
 
 /* The time of the last change of status, unlike that of the last write, cannot be set back. */
-bool rq_source_stamp(const rq_checkpoint *source, uint64_t *stamp, rq_error *error) {
-    rq_arena arena = {0};
+static bool stamp_directory(uint64_t *stamp, const char *directory, rq_arena *arena,
+                            rq_error *error) {
     rq_names listing;
-    const char *own_path = rq_path_resolve(&arena, source->path, error);
-    bool ok = own_path && rq_list_directory(&listing, &arena, source->directory, error);
-    *stamp = ok ? rq_hash_text(0, own_path) : 0;
-    for (size_t i = 0; ok && i < listing.count; i++) {
-        const char *path = rq_path_join(&arena, source->directory, listing.names[i], error);
+    if (!rq_list_directory(&listing, arena, directory, error))
+        return false;
+    for (size_t i = 0; i < listing.count; i++) {
+        const char *path = rq_path_join(arena, directory, listing.names[i], error);
         struct stat status;
-        ok = path;
-        if (!ok || stat(path, &status) != 0 || !S_ISREG(status.st_mode))
+        if (!path)
+            return false;
+        if (stat(path, &status) != 0 || !S_ISREG(status.st_mode))
             continue;
         const int64_t facts[] = {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
                                  status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
         *stamp = XXH3_64bits_withSeed(facts, sizeof facts, rq_hash_text(*stamp, listing.names[i]));
+    }
+    return true;
+}
+
+bool rq_source_stamp(const rq_checkpoint *source, uint64_t *stamp, rq_error *error) {
+    rq_arena arena = {0};
+    const char *own_path = rq_path_resolve(&arena, source->path, error);
+    *stamp = own_path ? rq_hash_text(0, own_path) : 0;
+    bool ok = own_path && stamp_directory(stamp, source->directory, &arena, error);
+    for (size_t i = 0; ok && i < source->adapters.count; i++) {
+        const char *folder = rq_path_parent(&arena, source->adapters.names[i], error);
+        *stamp = rq_hash_text(*stamp, source->adapters.names[i]);
+        ok = folder && stamp_directory(stamp, folder, &arena, error);
     }
     rq_arena_free(&arena);
     return ok;

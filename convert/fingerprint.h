@@ -14,6 +14,6 @@ uint64_t rq_plan_fingerprint(const rq_plan *plan, size_t first, size_t count);
 bool rq_source_fingerprint(const rq_plan *plan, size_t first, size_t count, rq_progress *progress,
                            uint64_t *fingerprint, rq_error *error);
 
-/* A hash of the source's path, and of the sizes and times of the files beside it. While that stays
- * the same, so do the fingerprints. */
+/* A hash of the paths of the source and its adapters, and of the sizes and times of the files
+ * beside them. While that stays the same, so do the fingerprints. */
 bool rq_source_stamp(const rq_checkpoint *source, uint64_t *stamp, rq_error *error);

@@ -4,6 +4,7 @@
 
 #include "convert/budget/budget.h"
 #include "convert/recipe_file.h"
+#include "formats/adapter/source.h"
 #include "formats/destination.h"
 #include "formats/gguf/gguf.h"
 #include "formats/tensor_json.h"
@@ -20,6 +21,8 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
          .texts = &job->recipe.rule_texts},
         {"method", "M", "search (the default) fits each scale; rtn takes it from the extremes",
          .text = &job->recipe.method_name, .choices = "search rtn"},
+        {"lora", "ADAPTER", "merge this PEFT adapter into SRC; several are merged in turn",
+         .texts = &job->adapters},
         {"calibrate", "TEXT",
          "round each layer so that its outputs on this text, or JSONL, stay close",
          .text = &job->text_path},
@@ -109,7 +112,7 @@ static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error
 }
 
 static bool open_source(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
-    if (!(job->source = rq_checkpoint_open(job->source_path, error)))
+    if (!(job->source = rq_source_open(job->source_path, &job->adapters, error)))
         return false;
     rq_checkpoint_warn(job->source, observer);
     return rq_check_model(job->source, error) &&

@@ -13,6 +13,7 @@ typedef struct rq_convert_job {
     /* The options set these. */
     rq_recipe recipe;
     rq_conversion conversion;
+    rq_names adapters;
     const char *text_path, *recipe_path, *saved_path;
     uint64_t max_tokens, context, target_size;
     double target_bits;

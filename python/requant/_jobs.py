@@ -22,6 +22,7 @@ class ConvertOptions(TypedDict, total=False):
     preset: Literal["mixed", "int8", "int4", "fp8", "unary"]
     rule: str | list[str]
     method: Literal["search", "rtn"]
+    lora: StrPath | list[StrPath]
     calibrate: StrPath
     max_tokens: int
     context: int
@@ -38,6 +39,7 @@ class ConvertOptions(TypedDict, total=False):
 
 class VerifyOptions(TypedDict, total=False):
     source: StrPath
+    lora: StrPath | list[StrPath]
     text: StrPath
     max_tokens: int
     context: int
@@ -56,6 +58,12 @@ class ExportOptions(TypedDict, total=False):
     shard_size: Size
     force: bool
     threads: int
+
+
+def _locate_adapters(options: ConvertOptions | VerifyOptions) -> None:
+    if given := options.get("lora"):
+        adapters = given if isinstance(given, list | tuple) else [given]
+        options["lora"] = [locate(adapter, with_base=False) for adapter in adapters]
 
 
 def _run(
@@ -90,6 +98,7 @@ def convert(
     After an exception the destination is as it was, and the same call goes on from the files that
     were finished.
     """
+    _locate_adapters(options)
     return _run(library.rq_convert, [locate(source), destination], options, progress)
 
 
@@ -99,6 +108,7 @@ def verify(
     """Checks a model, and returns what `requant-verify --json` prints or raises CheckFailed."""
     if source := options.get("source"):
         options["source"] = locate(source)
+    _locate_adapters(options)
     return _run(library.rq_verify, [locate(model)], options, progress)
 
 
