@@ -282,7 +282,9 @@ def test_advice_pastes_and_has_its_size(tmp_path, family, overrides):
     model, source = make_pair(tmp_path, family, **overrides)
     before = verify(model, source, tokens=64)
     summary = tool("verify", model, "--source", source, "--text", TEXT, "--max-tokens", 64).stdout
-    words = shlex.split(summary[summary.index("--rule") : summary.index("ok:")].replace("\\\n", ""))
+    words = shlex.split(
+        summary[summary.index("--rule") : summary.index("not measured:")].replace("\\\n", "")
+    )
     advice = before["model"]["advice"]
     assert words == [word for item in advice for word in ("--rule", item["rule"])]
     better = convert(source, tmp_path / "better", "--preset", "int4", *words)
@@ -328,7 +330,8 @@ def test_other_shape_is_named_and_fails_the_gate(source, tmp_path):
 
 def test_other_config_is_reported(source, converted):
     update_json(source / "config.json", rope_theta=10000.0)
-    assert "rope" in tool("verify", converted, "--source", source, "--text", TEXT).stderr
+    report = verify(converted, source, code=1)
+    assert (checks(report), report["model"]["kl_mean"] > 0.1) == ({"architecture"}, True)
     update_json(source / "config.json", num_hidden_layers=1)
     assert checks(verify(converted, source, code=1)) == {"architecture"}
 
@@ -344,14 +347,15 @@ def test_other_tokenizer_is_named(source, converted, part):
     write_json(source / "tokenizer.json", tokenizer)
     [failure] = verify(converted, source, code=1)["failures"]
     assert failure["check"] == "tokenizer"
-    assert ("is 'Q', and 'Z'" if part == "vocab" else "the text's token") in failure["message"]
+    assert ("is 'Q', and 'Z'" if part == "vocab" else "merge 11") in failure["message"]
 
 
 def test_one_tokenizer_is_enough(source, converted):
     expected = verify(converted, source)["model"]["kl_mean"]
     (source / "tokenizer.json").unlink()
     assert verify(converted, source)["model"]["kl_mean"] == expected
-    assert verify(source, converted)["ok"]
+    report = verify(source, converted, code=1)
+    assert (checks(report), report["model"]["tokens"]) == ({"tokenizer"}, 149)
     assert "tokenizer" in verify(source, source, code=3)["error"]
 
 

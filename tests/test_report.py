@@ -33,6 +33,8 @@ const cells = () =>
 const seen = {
   sections: all("section").map((node) => node.id),
   verdict: texts("h1")[0],
+  alarms: all("h1.failed").length,
+  scope: texts(".scope"),
   figures: texts("dt + dd"),
   failures: texts("#failures li"),
   rules: texts("#advice pre"),
@@ -165,20 +167,33 @@ def test_markup_stays_text_in_the_terminal_and_the_file(marked, text, page, tmp_
 
 @pytest.mark.slow
 @needs_browser
-@pytest.mark.parametrize("case", ["no text", "nan", "damaged"])
+@pytest.mark.parametrize("case", ["no text", "nan", "damaged", "unrelated"])
 def test_page_with_less_to_show(source, converted, text, page, case):
     if case == "nan":
         tensors = write_model(source, "llama", tokenizer=True)
         write_tensors(source, tensors | {UP: tensors[UP] * float("nan")})
+    if case == "unrelated":
+        write_model(source, "llama", tokenizer=True, seed=1)
     if case == "damaged":
         (converted / "layer00.safetensors").unlink()
-    words = ["--source", source, "--report", page, *["--text", text] * (case == "nan")]
-    report = tool_json("verify", converted, *words, code=int(case != "no text"))
+    has_text = case in ("nan", "unrelated")
+    words = ["--source", source, "--report", page, *["--text", text] * has_text]
+    report = tool_json("verify", converted, *words, code=int(case in ("nan", "damaged")))
     seen = read_page(page)
     assert seen["verdict"] == report["verdict"]
+    assert seen["alarms"] == (case != "no text")
+    assert (
+        seen["scope"]
+        == [
+            f"Measured {'; '.join(report['measured'])}.",
+            f"Not measured {'; '.join(report['not_measured'])}.",
+        ][: 1 + bool(report["not_measured"])]
+    )
+    assert ("predictions were not measured" in seen["title"]) == (case == "no text")
     assert seen["failures"] == [f"{f['check']} {f['message']}" for f in report["failures"]]
     assert ("heat" in seen["sections"]) == (case != "damaged")
-    assert seen["figures"][:4] == ["not finite"] * 4 * (case == "nan")
+    assert bool(seen["figures"]) == has_text
+    assert (seen["figures"][:4] == ["not finite"] * 4) == (case == "nan")
 
 
 def test_an_error_leaves_the_earlier_page(converted, page, tmp_path):

@@ -53,7 +53,7 @@ def test_error_against_the_source(source, tensors, tmp_path, preset):
 
 
 def test_any_two_checkpoints_compare(source, converted, tmp_path):
-    write_model(tmp_path / "sharded", "llama", shards=2)
+    write_model(tmp_path / "sharded", "llama", shards=2, tokenizer=True)
     for model, other in ((source, tmp_path / "sharded"), (converted, converted)):
         report = tool_json("verify", model, "--source", other, "--min-sqnr", 1000)
         assert {tensor["exact"] for tensor in report["tensors"]} == {True}
@@ -72,7 +72,7 @@ def test_min_sqnr_names_the_tensors_below_it(source, tmp_path):
 
 
 def test_error_is_measured_and_not_read_from_the_manifest(converted, tmp_path):
-    write_model(tmp_path / "other", "llama", seed=1)
+    write_model(tmp_path / "other", "llama", seed=1, tokenizer=True)
     failed = failed_tensors(converted, "--source", tmp_path / "other", "--min-sqnr", 20)
     assert failed == decoder.load_manifest(converted)["tensors"].keys()
 
@@ -133,11 +133,13 @@ def test_a_tie_does_not_stand_in_for_another_head(source, tensors, tmp_path):
 def test_only_an_export_may_lack_what_does_not_run(source, converted, tensors, tmp_path):
     write_tensors(source, tensors | {"visual.proj.weight": gaussian(4, 32)})
     tool("export", source, tmp_path / "out.gguf", "--to", "gguf")
-    result = tool("verify", tmp_path / "out.gguf", "--source", source, "--min-sqnr", 99)
-    assert "visual.proj.weight" in result.stderr
+    report = tool_json("verify", tmp_path / "out.gguf", "--source", source, "--min-sqnr", 99)
+    assert "visual.proj.weight" in report["not_measured"][0]
     assert failed_tensors(converted, "--source", source) == {"visual.proj.weight"}
-    part = write_tensors(tmp_path / "part", {name: t for name, t in tensors.items() if name != UP})
-    assert failed_tensors(part, "--source", source) == {UP}
+    part = shutil.copytree(source, tmp_path / "part")
+    write_tensors(source, decoder.load_file(part / "model.safetensors") | {"mtp.fc": gaussian(4)})
+    write_tensors(part, {name: t for name, t in tensors.items() if name != UP})
+    assert failed_tensors(part, "--source", source) - {None} == {UP, "visual.proj.weight"}
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "layer07-2.safetensors"])

@@ -36,21 +36,39 @@ static void print_kernels(const rq_report *report, const char *device) {
                  report->kernels[i].error, report->kernels[i].tolerance);
 }
 
+typedef enum notation { SMALL, PERCENT, LARGE } notation;
+
+static int spell_number(char *text, size_t size, double value, notation how, int digits) {
+    if (!isfinite(value))
+        return snprintf(text, size, "not finite");
+    return how == SMALL     ? snprintf(text, size, "%.*g", digits, value)
+           : how == PERCENT ? snprintf(text, size, "%.1f%%", 100 * value)
+                            : snprintf(text, size, value < 1e9 ? "%.2f" : "%.2g", value);
+}
+
+/* With its standard error, where there is one. */
+static rq_label spelt(rq_estimate estimate, notation how) {
+    enum { NUMBER_BYTES = 48 };
+    rq_label label;
+    char *end = label.text + spell_number(label.text, NUMBER_BYTES, estimate.value, how, 3);
+    if (isfinite(estimate.standard_error))
+        spell_number(stpcpy(end, " ± "), NUMBER_BYTES, estimate.standard_error, how, 2);
+    return label;
+}
+
 static void print_figures(const rq_model_error *found) {
+    const char *plural = found->tokens == 1 ? "" : "s";
     if (strcmp(found->device, "reference") == 0)
-        cli_line(stdout, "text: %zu positions, in float arithmetic (the weights alone)",
-                 found->tokens);
+        cli_line(stdout, "text: %zu position%s, in float arithmetic (the weights alone)",
+                 found->tokens, plural);
     else
-        cli_line(stdout, "text: %zu positions, as the %s back end computes them", found->tokens,
+        cli_line(stdout, "text: %zu position%s, on the %s back end", found->tokens, plural,
                  found->device);
-    cli_line(stdout, "  KL          mean %.3g ± %.2g, median %.3g ± %.2g, p99 %.3g ± %.2g",
-             found->kl_mean.value, found->kl_mean.standard_error, found->kl_median.value,
-             found->kl_median.standard_error, found->kl_p99.value, found->kl_p99.standard_error);
-    cli_line(stdout, "  top token   the same at %.1f%% ± %.1f%%", 100 * found->top1_agreement.value,
-             100 * found->top1_agreement.standard_error);
-    cli_line(stdout, "  perplexity  %.2f ± %.2f, from the source's %.2f ± %.2f",
-             found->perplexity.value, found->perplexity.standard_error,
-             found->source_perplexity.value, found->source_perplexity.standard_error);
+    cli_line(stdout, "  KL          mean %s, median %s, p99 %s", spelt(found->kl_mean, SMALL).text,
+             spelt(found->kl_median, SMALL).text, spelt(found->kl_p99, SMALL).text);
+    cli_line(stdout, "  top token   the same at %s", spelt(found->top1_agreement, PERCENT).text);
+    cli_line(stdout, "  perplexity  %s, from the source's %s", spelt(found->perplexity, LARGE).text,
+             spelt(found->source_perplexity, LARGE).text);
     double rerouted = 0, routed = 0;
     for (size_t i = 0; i < found->layer_count; i++) {
         rerouted += found->layers[i].rerouted;
@@ -85,25 +103,34 @@ static void print_causes(const rq_model_error *found, uint64_t model_bytes) {
                  i + 1 < found->advice_count ? " \\" : "");
 }
 
-void cli_print_summary(const rq_report *report, const rq_checkpoint *model, bool has_source,
-                       const char *device) {
-    print_failures(report);
-    if (!model)
-        return;
+static void print_findings(const rq_report *report, const rq_checkpoint *model,
+                           const char *device) {
     if (report->file_count)
         cli_line(stdout, "hashes: %zu files and %zu tensors match the manifest", report->file_count,
                  model->tensor_count);
     else
         cli_line(stdout, "hashes: this format has none");
-    if (has_source)
+    if (report->has_source) {
+        if (report->other_settings)
+            cli_line(stdout, "settings: not the source's");
+        else
+            cli_line(stdout, "settings: no difference found in the config, tokenizer, templates, "
+                             "stop tokens, sampling or other files");
         print_tensors(report);
+    }
     print_kernels(report, device);
     if (report->model) {
         print_figures(report->model);
         print_causes(report->model, rq_checkpoint_bytes(model));
     }
-    if (!report->failure_count && report->model)
-        cli_line(stdout, "ok: %s", rq_report_verdict(report));
-    else if (!report->failure_count)
-        cli_line(stdout, "ok");
+    for (size_t i = 0; i < report->verdict.not_measured.count; i++)
+        cli_line(stdout, "not measured: %s", report->verdict.not_measured.names[i]);
+}
+
+void cli_print_summary(const rq_report *report, const rq_checkpoint *model, const char *device,
+                       bool quiet) {
+    print_failures(report);
+    if (model && !quiet)
+        print_findings(report, model, device);
+    cli_line(stdout, "verdict: %s", report->verdict.text);
 }

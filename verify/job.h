@@ -12,6 +12,7 @@ typedef struct rq_verify_job {
     const char *model_path, *device;
     /* The options set these. */
     const char *source_path, *text_path, *page_path;
+    rq_names adapters;
     uint64_t max_tokens, context, skip;
     double min_sqnr, max_kl; /* NaN sets no gate */
     bool check_kernels;

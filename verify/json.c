@@ -108,9 +108,18 @@ static void add_model(rq_json_builder *json, const rq_model_error *found) {
     add_causes(json, item, found);
 }
 
+static void add_phrases(rq_json_builder *json, const char *key, const rq_names *phrases) {
+    cJSON *list = rq_json_add_array(json, json->root, key);
+    for (size_t i = 0; i < phrases->count; i++)
+        rq_json_add_string(json, list, NULL, phrases->names[i]);
+}
+
 void rq_report_to_json(rq_json_builder *json, const rq_report *report, const rq_checkpoint *model,
                        const rq_checkpoint *source) {
-    rq_json_add_string(json, json->root, "verdict", rq_report_verdict(report));
+    rq_json_add_bool(json, json->root, "ok", report->verdict.is_good);
+    rq_json_add_string(json, json->root, "verdict", report->verdict.text);
+    add_phrases(json, "measured", &report->verdict.measured);
+    add_phrases(json, "not_measured", &report->verdict.not_measured);
     rq_json_add_uint(json, json->root, "hashed_files", report->file_count);
     add_checkpoint(json, "checkpoint", model);
     add_checkpoint(json, "source", source);

@@ -27,18 +27,6 @@ static bool have_same_layers(const rq_model *a, const rq_model *b) {
     return same;
 }
 
-static bool is_near(float a, float b) {
-    return fabsf(a - b) <= 1e-4f * fabsf(b);
-}
-
-static bool have_same_constants(const rq_architecture *a, const rq_architecture *b) {
-    bool same = is_near(a->norm_epsilon, b->norm_epsilon) && is_near(a->rope_gain, b->rope_gain) &&
-                a->rotary_dim == b->rotary_dim && a->mixture.renormalize == b->mixture.renormalize;
-    for (size_t i = 0; same && i < a->rotary_dim / 2; i++)
-        same = is_near(a->rope_frequencies[i], b->rope_frequencies[i]);
-    return same;
-}
-
 /* Leaves `pair->model` NULL where a failure takes the place of the measurement. */
 static bool open_models(rq_pair *pair, const rq_checkpoint *model, const rq_checkpoint *source,
                         size_t context, rq_error *error) {
@@ -59,9 +47,6 @@ static bool open_models(rq_pair *pair, const rq_checkpoint *model, const rq_chec
                                  "%s has other layers or sizes than %s, so they were not run",
                                  model->path, source->path);
     }
-    if (!have_same_constants(&pair->model->architecture, &pair->source->architecture))
-        rq_warn(pair->observer, "the two configs differ in rope, the norms' epsilon or routing, "
-                                "which adds to the KL and is no tensor's fault");
     return true;
 }
 
@@ -131,13 +116,13 @@ bool rq_verify_model(rq_report *report, const rq_checkpoint *model, const rq_che
 
 bool rq_verify_max_kl(rq_report *report, double limit, rq_error *error) {
     rq_failure failure = {"max-kl", .measured = true, .value = NAN, .limit = limit};
+    report->gates_kl = true;
     if (!report->model)
         return rq_report_failure(report, failure, error, "the KL could not be measured");
     /* The text may never reach the expert or the token that holds it. */
-    for (size_t i = 0; i < report->failure_count; i++)
-        if (strcmp(report->failures[i].check, "finite") == 0)
-            return rq_report_failure(report, failure, error,
-                                     "NaN or infinity passes no limit on the KL");
+    if (rq_report_has_failed(report, "finite"))
+        return rq_report_failure(report, failure, error,
+                                 "NaN or infinity passes no limit on the KL");
     failure.value = report->model->kl_mean.value;
     return failure.value <= limit ||
            rq_report_failure(report, failure, error, "the mean KL is %.4g, above the limit of %g",

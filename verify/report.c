@@ -28,6 +28,22 @@ bool rq_report_failure(rq_report *report, rq_failure failure, rq_error *error, c
     return ok;
 }
 
+bool rq_report_gap(rq_report *report, rq_error *error, const char *format, ...) {
+    char phrase[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(phrase, sizeof phrase, format, arguments);
+    va_end(arguments);
+    return rq_names_add(&report->verdict.not_measured, &report->arena, phrase, error);
+}
+
+bool rq_report_has_failed(const rq_report *report, const char *check) {
+    for (size_t i = 0; i < report->failure_count; i++)
+        if (strcmp(report->failures[i].check, check) == 0)
+            return true;
+    return false;
+}
+
 static int by_subject(const void *left, const void *right) {
     const rq_failure *a = left, *b = right;
     int order = strcmp(a->check, b->check);
@@ -49,17 +65,4 @@ static int by_tensor(const void *key, const void *entry) {
 rq_tensor_error *rq_report_find(const rq_report *report, const rq_tensor *tensor) {
     return bsearch(tensor, report->tensors, report->tensor_count, sizeof *report->tensors,
                    by_tensor);
-}
-
-const char *rq_report_verdict(const rq_report *report) {
-    if (report->failure_count)
-        return "failed";
-    if (!report->model)
-        return "passed every check";
-    const double kl = report->model->kl_mean.value;
-    return kl == 0     ? "predicts exactly as its source does"
-           : kl < 0.01 ? "very close to its source"
-           : kl < 0.1  ? "close to its source, with a small loss"
-           : kl < 1    ? "clearly worse than its source"
-                       : "far from its source";
 }

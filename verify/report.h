@@ -35,7 +35,7 @@ typedef struct rq_kernel_error {
 } rq_kernel_error;
 
 typedef struct rq_estimate {
-    double value, standard_error;
+    double value, standard_error; /* one position has no error: that is NaN */
 } rq_estimate;
 
 typedef struct rq_layer_error {
@@ -81,6 +81,12 @@ typedef struct rq_model_error {
     size_t advice_count;
 } rq_model_error;
 
+typedef struct rq_verdict {
+    const char *text;
+    bool is_good;                    /* no check failed, and no figure without a gate is bad */
+    rq_names measured, not_measured; /* each is a phrase */
+} rq_verdict;
+
 /* Starts zeroed. Release it with rq_arena_free. */
 typedef struct rq_report {
     rq_arena arena;
@@ -93,6 +99,10 @@ typedef struct rq_report {
     rq_kernel_error *kernels;
     size_t kernel_count;
     rq_model_error *model; /* NULL unless a text was measured */
+    bool has_source;
+    bool gates_sqnr, gates_kl; /* the user has said how much of a loss will do */
+    size_t other_settings;     /* how many of the failures are differences in settings */
+    rq_verdict verdict;
 } rq_report;
 
 /* Safe on any number of threads. The failure's strings must outlive the report. */
@@ -100,14 +110,17 @@ RQ_PRINTF(4)
 bool rq_report_failure(rq_report *report, rq_failure failure, rq_error *error, const char *format,
                        ...);
 
+/* Records something that the checks could not measure, for the verdict to say. */
+RQ_PRINTF(3) bool rq_report_gap(rq_report *report, rq_error *error, const char *format, ...);
+
+/* Whether a failure of this check is recorded. */
+bool rq_report_has_failed(const rq_report *report, const char *check);
+
 /* Puts the failures in an order that does not depend on which thread found them. */
 void rq_report_sort(rq_report *report);
 
 /* The entry of one of the model's tensors, or NULL if it was not compared. */
 rq_tensor_error *rq_report_find(const rq_report *report, const rq_tensor *tensor);
-
-/* The findings in a few words. */
-const char *rq_report_verdict(const rq_report *report);
 
 /* For qsort. A NaN counts as the largest of all. */
 static inline int rq_largest_first(double a, double b) {

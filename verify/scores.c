@@ -46,9 +46,9 @@ static double kl_at(const rq_prediction *const *sorted, size_t count, double fra
 /* The fraction of a sample below the true quantile is binomial, which gives the error. */
 static rq_estimate quantile(const rq_prediction *const *sorted, size_t count, double fraction) {
     const double spread = sqrt(fraction * (1 - fraction) / (double)count);
-    return (rq_estimate){
-        kl_at(sorted, count, fraction),
-        (kl_at(sorted, count, fraction + spread) - kl_at(sorted, count, fraction - spread)) / 2};
+    const double range =
+        kl_at(sorted, count, fraction + spread) - kl_at(sorted, count, fraction - spread);
+    return (rq_estimate){kl_at(sorted, count, fraction), count > 1 ? range / 2 : NAN};
 }
 
 static int by_kl(const void *left, const void *right) {

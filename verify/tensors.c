@@ -106,21 +106,10 @@ static bool judge(struct job *job, rq_tensor_error *entry, const struct measurem
                              job->source ? ", in the model or in the source" : "");
 }
 
-/* Llama 3's rope scaling is a tensor in a GGUF, and part of the config elsewhere. One side may
- * lack that tensor if both arrive at the same frequencies. */
-static bool is_implied(const char *name, const rq_checkpoint *model, const rq_checkpoint *source) {
-    if (strcmp(name, RQ_ROPE_DIVISORS_NAME) != 0)
-        return false;
-    rq_error ignored;
-    rq_model *a = rq_model_open(model, 0, &ignored), *b = rq_model_open(source, 0, &ignored);
-    bool same = a && b;
-    for (size_t i = 0; same && i < RQ_COUNT(a->architecture.rope_frequencies); i++) {
-        const float frequency = a->architecture.rope_frequencies[i];
-        same = fabsf(b->architecture.rope_frequencies[i] - frequency) <= 1e-5f * frequency;
-    }
-    rq_model_close(a);
-    rq_model_close(b);
-    return same;
+/* Llama 3's rope scaling is a tensor in a GGUF, and part of the config elsewhere. Where the source
+ * runs, comparing the settings holds the two to the same frequencies. */
+static bool is_a_setting(const rq_tensor *tensor, const rq_model *running) {
+    return running && strcmp(tensor->name, RQ_ROPE_DIVISORS_NAME) == 0;
 }
 
 static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpoint *source,
@@ -142,7 +131,7 @@ static bool is_run(const rq_model *model, const rq_tensor *tensor) {
     for (size_t i = 0; i < model->weights.slot_count; i++)
         if (model->weights.slots[i].tensor == tensor)
             return true;
-    return strcmp(tensor->name, RQ_ROPE_DIVISORS_NAME) == 0;
+    return false;
 }
 
 /* A tie stands in for one of the source's tensors only where the source has the two alike. */
@@ -150,34 +139,41 @@ static bool holds(const rq_checkpoint *model, const rq_checkpoint *source, const
                   bool *held, rq_error *error) {
     const rq_tensor *found = rq_checkpoint_find_tied(model, tensor->name);
     const rq_tensor *twin = found ? rq_checkpoint_find_logical(source, found->name) : NULL;
-    *held = found || is_implied(tensor->name, model, source);
+    *held = found;
     return !twin || twin == tensor || rq_tensors_identical(twin, tensor, held, error);
 }
 
-/* Other engines' formats leave out what the language model does not run, such as a vision tower. */
+/* GGUF and MLX hold only the language model. Transformers keeps a vision tower, but drops tables
+ * that it computes, and the layers that only speed up decoding. */
+static bool may_lack(const rq_checkpoint *model, const rq_model *running, const rq_tensor *tensor) {
+    static const char *const language_only[] = {"gguf", "mlx", NULL};
+    static const char *const dropped[] = {"*.inv_freq", "mtp.*", NULL};
+    if (rq_matches_any(model->format, language_only))
+        return running && !is_run(running, tensor);
+    return strcmp(model->format, "requant") != 0 && rq_matches_any(tensor->name, dropped);
+}
+
 static bool find_missing(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
-                         const rq_observer *observer, rq_error *error) {
-    const bool foreign = strcmp(model->format, "requant") != 0;
-    rq_model *running = foreign ? rq_model_open(source, 0, &(rq_error){0}) : NULL;
+                         const rq_model *running, rq_error *error) {
     const rq_tensor *first_idle = NULL;
     size_t idle = 0;
     bool ok = true, held;
     for (size_t i = 0; ok && i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
-        if (!(ok = holds(model, source, tensor, &held, error)) || held)
+        if (is_a_setting(tensor, running) || !(ok = holds(model, source, tensor, &held, error)) ||
+            held)
             continue;
-        if (running && !is_run(running, tensor))
+        if (may_lack(model, running, tensor))
             first_idle = idle++ ? first_idle : tensor;
         else
             ok =
                 rq_report_failure(report, (rq_failure){.check = "missing", .tensor = tensor->name},
                                   error, "%s is in the source, and not in the model", tensor->name);
     }
-    if (first_idle)
-        rq_warn(observer, "the model lacks %zu of the source's tensors that do not run, such as %s",
-                idle, first_idle->name);
-    rq_model_close(running);
-    return ok;
+    return ok && (!first_idle || rq_report_gap(report, error,
+                                               "%zu of the source's tensors, such as %s, which the "
+                                               "model lacks and text does not need",
+                                               idle, first_idle->name));
 }
 
 static uint64_t tensor_bytes(const void *entries, size_t index) {
@@ -203,11 +199,13 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
                        const rq_observer *observer, rq_error *error) {
     report->tensors =
         rq_arena_alloc(&report->arena, model->tensor_count, sizeof *report->tensors, error);
-    bool ok = report->tensors && (!source || find_missing(report, model, source, observer, error));
+    rq_model *running = source ? rq_model_open(source, 0, &(rq_error){0}) : NULL;
+    bool ok = report->tensors && (!source || find_missing(report, model, source, running, error));
     for (size_t i = 0; ok && i < model->tensor_count; i++)
-        if (!source || rq_checkpoint_find_logical(source, model->tensors[i].name) ||
-            !is_implied(model->tensors[i].name, model, source))
+        if (!is_a_setting(&model->tensors[i], running) ||
+            rq_checkpoint_find_logical(source, model->tensors[i].name))
             ok = pair_up(report, &model->tensors[i], source, error);
+    rq_model_close(running);
     ok = ok && compare_tensors(report, source, observer, error);
     if (!source)
         report->tensor_count = 0;
@@ -215,6 +213,7 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
 }
 
 bool rq_verify_min_sqnr(rq_report *report, double limit, rq_error *error) {
+    report->gates_sqnr = true;
     for (size_t i = 0; i < report->tensor_count; i++) {
         const rq_tensor_error *entry = &report->tensors[i];
         const bool stack = rq_is_expert_stack(entry->tensor);

@@ -1,7 +1,5 @@
 #include "verify/tokens.h"
 
-#include <string.h>
-
 #define TOKENIZER_FILE "tokenizer.json"
 
 static const rq_failure failure = {.check = "tokenizer", .file = TOKENIZER_FILE};
@@ -19,27 +17,8 @@ static const char *spelling(const rq_tokenizer *tokenizer, int32_t id) {
     return rq_token_bytes(tokenizer, id, &(size_t){0});
 }
 
-/* The first id that stands for other bytes, or -1. Formats pad a vocabulary each in their own way,
- * so an id that only one side has is passed over. */
-static int32_t find_other_token(const rq_tokenizer *a, const rq_tokenizer *b, size_t vocabulary) {
-    for (int32_t id = 0; (size_t)id < vocabulary; id++) {
-        size_t a_size, b_size;
-        const char *a_bytes = rq_token_bytes(a, id, &a_size);
-        const char *b_bytes = rq_token_bytes(b, id, &b_size);
-        if (a_size && b_size && (a_size != b_size || memcmp(a_bytes, b_bytes, a_size) != 0))
-            return id;
-    }
-    return -1;
-}
-
 static bool compare_texts(rq_report *report, const rq_text *model, const rq_text *source,
-                          size_t vocabulary, rq_error *error) {
-    const int32_t id = find_other_token(model->tokenizer, source->tokenizer, vocabulary);
-    if (id >= 0)
-        return rq_report_failure(report, failure, error,
-                                 "the tokenizers differ: token %d is '%s', and '%s' in the source",
-                                 id, spelling(model->tokenizer, id),
-                                 spelling(source->tokenizer, id));
+                          rq_error *error) {
     const rq_tokens ours = model->corpus.tokens, theirs = source->corpus.tokens;
     for (size_t i = 0; i < rq_max(ours.count, theirs.count); i++) {
         const int32_t a = i < ours.count ? ours.ids[i] : -1;
@@ -63,13 +42,14 @@ bool rq_read_text(rq_text *text, rq_report *report, const rq_model *model, const
     rq_reading reading = {path, &files, text->tokenizer, max_tokens};
     if (!rq_corpus_load(&text->corpus, &reading, window, arena, error))
         return false;
-    if (!has_tokenizer(source) || !has_tokenizer(model))
+    if (!has_tokenizer(source) || !has_tokenizer(model) ||
+        rq_report_has_failed(report, failure.check))
         return true;
     rq_text other = {.tokenizer = open_tokenizer(model, error)};
     reading.tokenizer = other.tokenizer;
     const bool ok = other.tokenizer &&
                     rq_corpus_load(&other.corpus, &reading, window, arena, error) &&
-                    compare_texts(report, &other, text, source->architecture.vocabulary, error);
+                    compare_texts(report, &other, text, error);
     rq_tokenizer_close(other.tokenizer);
     return ok;
 }

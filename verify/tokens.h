@@ -11,7 +11,7 @@ typedef struct rq_text {
 } rq_text;
 
 /* Takes the source's tokenizer, or the model's where the source has none. Tokenizers that differ
- * in a token, or on this text, are a failure. */
+ * on this text are a failure. */
 bool rq_read_text(rq_text *text, rq_report *report, const rq_model *model, const rq_model *source,
                   const char *path, size_t max_tokens, size_t window, rq_arena *arena,
                   rq_error *error);

@@ -95,13 +95,18 @@ function barChart(name, bars, spell) {
     grid, drawn);
 }
 
+const scope = (title, phrases) =>
+  phrases.length && html("p", { class: "scope" }, html("b", {}, title), ` ${phrases.join("; ")}.`);
+
 function header() {
   const about = (c) => `${c.name} (${c.format}, ${size(c.bytes)})`;
   const subject = [checkpoint, source].filter(Boolean).map(about).join(" against ");
   document.title = visible(`${checkpoint?.name ?? "requant-verify"}: ${report.verdict}`);
   return html("header", {},
     html("p", {}, subject),
-    html("h1", { class: report.failures.length ? "failed" : "" }, report.verdict));
+    html("h1", { class: report.ok ? "" : "failed" }, report.verdict),
+    scope("Measured", report.measured),
+    scope("Not measured", report.not_measured));
 }
 
 const failures = () =>

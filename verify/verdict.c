@@ -1,0 +1,110 @@
+#include "verify/verdict.h"
+
+#include <float.h>
+#include <string.h>
+
+#define NO_PREDICTIONS "; predictions were not measured"
+
+/* Below this, a tensor's error is more than half as large as the tensor. */
+static const double far_sqnr_db = 6;
+
+static const struct {
+    double below;
+    const char *text;
+    bool is_good;
+} kl_verdicts[] = {
+    {DBL_TRUE_MIN, "predicts exactly as its source does", true},
+    {0.01, "very close to its source", true},
+    {0.1, "close to its source, with a small loss", true},
+    {1, "clearly worse than its source", false},
+    {INFINITY, "far from its source", false},
+};
+
+static void judge_predictions(rq_report *report) {
+    size_t i = 0;
+    while (i + 1 < RQ_COUNT(kl_verdicts) && !(report->model->kl_mean.value < kl_verdicts[i].below))
+        i++;
+    report->verdict.text = kl_verdicts[i].text;
+    report->verdict.is_good = kl_verdicts[i].is_good || report->gates_kl;
+}
+
+static bool judge_weights(rq_report *report, rq_error *error) {
+    rq_verdict *verdict = &report->verdict;
+    double worst = INFINITY;
+    for (size_t i = 0; i < report->tensor_count; i++) {
+        const rq_tensor_error *entry = &report->tensors[i];
+        worst = fmin(worst, rq_sqnr_db(&entry->stats));
+        if (entry->tensor->shape.rank == 3)
+            worst = fmin(worst, rq_sqnr_db(&entry->worst));
+    }
+    verdict->is_good = worst >= far_sqnr_db || report->gates_sqnr;
+    if (worst == INFINITY)
+        verdict->text = "weights are exactly its source's" NO_PREDICTIONS;
+    else
+        verdict->text =
+            rq_arena_printf(&report->arena, error,
+                            "weights are %s its source's, the worst at %.1f dB" NO_PREDICTIONS,
+                            worst >= far_sqnr_db ? "near" : "far from", worst);
+    return verdict->text;
+}
+
+static bool judge(rq_report *report, rq_error *error) {
+    rq_verdict *verdict = &report->verdict;
+    if (report->failure_count) {
+        verdict->text = "failed";
+    } else if (report->model) {
+        judge_predictions(report);
+    } else if (report->has_source) {
+        return judge_weights(report, error);
+    } else {
+        verdict->is_good = true;
+        verdict->text = report->file_count ? "files are intact" NO_PREDICTIONS
+                                           : "weights are readable and finite" NO_PREDICTIONS;
+    }
+    return true;
+}
+
+static bool add_measured(rq_report *report, const char *phrase, rq_error *error) {
+    return phrase && rq_names_add(&report->verdict.measured, &report->arena, phrase, error);
+}
+
+static bool list_predictions(rq_report *report, rq_error *error) {
+    const rq_model_error *found = report->model;
+    if (!found)
+        return rq_report_gap(report, error, "predictions, which %s compares",
+                             report->has_source ? "--text" : "--source with --text");
+    const bool in_floats = strcmp(found->device, "reference") == 0;
+    return add_measured(report,
+                        rq_arena_printf(&report->arena, error,
+                                        "predictions at %zu position%s, %s%s", found->tokens,
+                                        found->tokens == 1 ? "" : "s",
+                                        in_floats ? "in float arithmetic" : "on the back end ",
+                                        in_floats ? "" : found->device),
+                        error) &&
+           (!in_floats ||
+            rq_report_gap(report, error, "a back end's own rounding, which --device adds"));
+}
+
+static bool list_scope(rq_report *report, const rq_checkpoint *model, const char *device,
+                       rq_error *error) {
+    if (!model)
+        return add_measured(report, "hashes", error) &&
+               rq_report_gap(report, error, "anything else, since the files are damaged");
+    const char *own = report->file_count ? "hashes" : "that each weight is finite";
+    if (!add_measured(report, own, error))
+        return false;
+    if (report->has_source
+            ? !add_measured(report, "weights and settings against the source's", error)
+            : !rq_report_gap(report, error, "weights and settings, which --source compares"))
+        return false;
+    if (report->kernel_count &&
+        !add_measured(report, rq_arena_printf(&report->arena, error, "kernels on %s", device),
+                      error))
+        return false;
+    return list_predictions(report, error);
+}
+
+bool rq_reach_verdict(rq_report *report, const rq_checkpoint *model, const char *device,
+                      rq_error *error) {
+    return judge(report, error) && list_scope(report, model, device, error);
+}
