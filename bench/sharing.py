@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median, quantiles
+from typing import Any
 
 from bench.harness import BUILD, print_table, tool
 from fixtures.tiny_models import write_model
@@ -30,7 +31,7 @@ PREFILL = 192
 PARTS = ["idle", "busy", "pair", "jobs"]
 
 # Four layers of SmolLM2-135M's width.
-SMALL = {
+SMALL: dict[str, Any] = {
     "num_hidden_layers": 4,
     "hidden_size": 576,
     "intermediate_size": 1536,
@@ -55,7 +56,9 @@ class Runner:
     def _call(self, name: str, result: type, *arguments: object) -> c_void_p:
         function, error = getattr(self.library, f"rq_{name}"), ctypes.create_string_buffer(1024)
         function.restype = result
-        return c_void_p(function(*arguments, error) or sys.exit(str(error[4:].rstrip(b"\0"))))
+        return c_void_p(
+            function(*arguments, error) or sys.exit(error.raw[4:].rstrip(b"\0").decode())
+        )
 
     @staticmethod
     def _words(*options: str) -> ctypes.Array[c_char_p]:
@@ -125,7 +128,8 @@ def _busy_process() -> Iterator[None]:
 
 def _rate(prefix: Path, *words: object, copies: int = 1) -> float:
     """Runs of a tool in a minute, when so many start together."""
-    command = [prefix / "bin" / f"requant-{words[0]}", *map(str, words[1:]), "--json", "--quiet"]
+    program = prefix / "bin" / f"requant-{words[0]}"
+    command = [str(word) for word in (program, *words[1:], "--json", "--quiet")]
     started = time.perf_counter()
     processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(copies)]
     if any([process.wait() for process in processes]):

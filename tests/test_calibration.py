@@ -204,6 +204,7 @@ def test_budget_follows_the_measured_effect(tmp_path, text):
         assert sizes[0] > 1.3 * sizes[1]
 
 
+@pytest.mark.slow
 def test_layers_that_share_a_trial_are_told_apart(tmp_path, text):
     """A model this deep has two layers in each trial."""
     source, layers = tmp_path / "source", 64
@@ -219,6 +220,7 @@ def test_layers_that_share_a_trial_are_told_apart(tmp_path, text):
     assert spent[::3].min() > np.delete(spent, np.s_[::3]).max()
 
 
+@pytest.mark.slow
 def test_budget_is_spent_among_thousands_of_tensors_that_tie(tmp_path):
     weights = gaussian(1, 128)
     names = [f"model.layers.{i // 4}.part{i}.weight" for i in range(8000)]
@@ -228,6 +230,7 @@ def test_budget_is_spent_among_thousands_of_tensors_that_tie(tmp_path):
     assert len({tensor["encoding"] for tensor in result["tensors"][100:-100]}) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text"])
 def test_progress_follows_the_work(tmp_path, text, family):
     """The head holds a third of the bytes or more, and is little of the work."""

@@ -60,7 +60,7 @@ OUTLIERS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["int8", "int4:sym"])
+@pytest.mark.parametrize("encoding", ["int8", pytest.param("int4:sym", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("place", OUTLIERS)
 def test_an_outlier_channel_spares_its_neighbours(tmp_path, place, encoding):
     family, maker, reader = OUTLIERS[place]
@@ -92,6 +92,7 @@ def calibrated_kl(source, *options):
     return tool_json("verify", model, *gates)["model"]["kl_mean"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e5, 1e9])
 @pytest.mark.parametrize("cached", CACHED)
 def test_calibrating_with_keys_and_values_beyond_f16(tmp_path, cached, size):
@@ -102,6 +103,7 @@ def test_calibrating_with_keys_and_values_beyond_f16(tmp_path, cached, size):
     assert calibrated_kl(write_scaled(tmp_path / "large", "llama", gains), *kept) < 1.3 * usual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "largest"), [("int4", 65400), ("int8", 127 * 65400)])
 def test_calibration_moves_no_weight_past_what_its_scales_hold(tmp_path, encoding, largest):
     source = tmp_path / "source"
