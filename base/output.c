@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -57,21 +58,33 @@ static bool check_replaceable(const rq_output *output, rq_error *error) {
     return rq_check_unprotected(output->target, error);
 }
 
-static int create_temporary(rq_output *output, mode_t mode) {
+/* A signal's handler removes the file of this name, so the name is set before the file exists, and
+ * its first byte last. */
+static bool name_temporary(rq_output *output, int attempt) {
     const char *name = rq_path_name(output->target);
-    for (int attempt = 0;; attempt++) {
-        char path[PATH_MAX];
-        if (snprintf(path, sizeof path, "%.*s.%.200s.%d" RQ_DRAFT_SUFFIX,
-                     (int)(name - output->target), output->target, name, attempt) >= PATH_MAX) {
-            errno = ENAMETOOLONG;
-            return -1;
-        }
-        const int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-        if (fd >= 0) /* only now, since a signal's handler removes the file of this name */
-            memcpy(output->temporary, path, sizeof path);
-        if (fd >= 0 || errno != EEXIST)
-            return fd;
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%.*s.%.200s.%d-%d" RQ_DRAFT_SUFFIX,
+                 (int)(name - output->target), output->target, name, getpid(),
+                 attempt) >= PATH_MAX) {
+        errno = ENAMETOOLONG;
+        return false;
     }
+    memcpy(output->temporary + 1, path + 1, strlen(path));
+    atomic_signal_fence(memory_order_release);
+    *output->temporary = *path;
+    return true;
+}
+
+static int create_temporary(rq_output *output, mode_t mode) {
+    for (int attempt = 0; name_temporary(output, attempt); attempt++) {
+        const int fd = open(output->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+        if (fd >= 0)
+            return fd;
+        *output->temporary = '\0';
+        if (errno != EEXIST)
+            break;
+    }
+    return -1;
 }
 
 static bool open_temporary(rq_output *output, rq_error *error) {

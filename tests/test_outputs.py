@@ -253,6 +253,19 @@ def test_nothing_is_exposed_while_it_is_staged(write, path):
     write(path)
 
 
+def test_a_stop_just_as_the_draft_is_made_leaves_none(path):
+    """strace counts the calls in one run, and sends the signal with that call in the next."""
+    command = [tool_path("inspect"), "source", "--tensor", UP, "--out", path]
+    tracer, env = ["strace", "-e", "trace=openat"], {"LSAN_OPTIONS": "detect_leaks=0"}
+    calls = execute([*tracer, *command], env=env).stderr.splitlines()
+    number = next(n for n, call in enumerate(calls, 1) if "O_CREAT" in call)
+    path.unlink()
+    execute(
+        [*tracer, "-e", f"inject=openat:signal=TERM:when={number}", *command], env=env, code=-15
+    )
+    assert [each.name for each in path.parent.iterdir()] == ["source"]
+
+
 def test_a_resumed_conversion_takes_the_destinations_mode(path):
     faulty_convert("sync 6 9", "source", path, code=-9)
     path.mkdir(0o700)
