@@ -39,6 +39,10 @@ MODELS = {
     "qwen2 unused window": ("qwen2", {"sliding_window": 16, "use_sliding_window": False}),
     "qwen2 yarn": ("qwen2", {"rope_scaling": YARN}),
     "qwen2 yarn mscale": ("qwen2", {"rope_scaling": YARN | {"mscale": 1.3, "mscale_all_dim": 0.6}}),
+    "qwen2 yarn from the top": (
+        "qwen2",
+        {"rope_scaling": YARN, "original_max_position_embeddings": 64},
+    ),
     "qwen3": ("qwen3", {}),
     "qwen3 tied biases": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
     "qwen3 tuned yarn": ("qwen3", {"rope_scaling": TUNED_YARN, "head_dim": 64}),

@@ -36,6 +36,7 @@ def test_every_tensor_is_converted_or_carried(tmp_path, repository, matrix):
     assert sorted(decoded) == sorted(original)
     assert entries[matrix]["encoding"] == "int8:g128"
     for name, tensor in original.items():
+        tensor = tensor.T if entries[name]["stored"].get("transposed") else tensor
         assert decoded[name].shape == tensor.shape
         if entries[name]["sqnr_db"] is None:
             np.testing.assert_array_equal(decoded[name], tensor.astype(np.float32), name)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from checkpoints import UP, gaussian, write_tensors
+from checkpoints import UP, gaussian, update_json, write_tensors
 from programs import tool
 from quantized import MODULE, awq, compressed, fp4, fp8, gptq, mlx, module_parts, write_quantized
 
@@ -24,6 +24,8 @@ PACKERS = {
     [
         (gptq, {"checkpoint_format": "marlin"}, "marlin"),
         (gptq, {"is_marlin_format": True}, "marlin"),
+        (gptq, {"rotation": "hadamard"}, "rotation"),
+        (gptq, {"adapter": {"name": "lora", "rank": 8}}, "adapter"),
         (gptq, {"format": "gptq_p"}, "gptq_p"),
         (gptq, {"quant_method": "auto-round"}, "auto-round"),
         (gptq, {"group_size": 64}, "scales"),
@@ -42,6 +44,15 @@ PACKERS = {
 def test_settings(refuse, tmp_path, packer, changes, word):
     parts, settings, _ = packer(WEIGHT)
     refuse(write_quantized(tmp_path / "source", module_parts(parts), settings | changes), word)
+
+
+def test_rotation_in_gptqmodels_own_file(refuse, tmp_path):
+    parts, settings, _ = gptq(WEIGHT)
+    source = write_quantized(tmp_path / "source", module_parts(parts), settings)
+    update_json(source / "quantize_config.json", rotation=None)
+    tool("inspect", source)
+    update_json(source / "quantize_config.json", rotation="random")
+    refuse(source, "rotation")
 
 
 @pytest.mark.parametrize("name", ["mlx", "gptq", "awq", "compressed"])

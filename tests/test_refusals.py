@@ -117,6 +117,7 @@ def test_missing_shard(refuse, sharded):
 
 def test_stale_index(refuse, sharded, source):
     shutil.copy(sharded / INDEX, source)
+    (source / WEIGHTS).rename(source / "model-00001-of-00001.safetensors")
     refuse(source, SHARDS[0], "stale")
 
 
@@ -159,13 +160,12 @@ def test_pickle_weights(refuse, source, name):
     refuse(source / name, name, "pickle", "safetensors")
 
 
-def test_lora_adapter(refuse, tmp_path):
+def test_adapter_without_its_config(refuse, tmp_path):
     adapter = tmp_path / "adapter"
     adapter.mkdir()
-    update_json(adapter / "adapter_config.json", peft_type="LORA", r=4)
     name = "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
     save_file({name: gaussian(4, 150)}, adapter / "adapter_model.safetensors")
-    refuse(adapter, "LoRA", "merge")
+    refuse(adapter, "adapter_config.json")
 
 
 @pytest.mark.parametrize("method", ["bitsandbytes", "hqq", "aqlm", "quark", "bitnet"])
