@@ -53,6 +53,26 @@ bool rq_fill_band(const rq_tensor *tensor, size_t matrix, const rq_band *band, r
                         : read_parts(tensor, &window, band, error);
 }
 
+/* rq_file_gather, but a system call costs as much as copying a few pages, so close pieces are read
+ * together. */
+static bool gather(const rq_file *file, uint64_t offset, size_t size, size_t count, size_t stride,
+                   uint8_t *data, rq_error *error) {
+    enum { CLOSE = 8 << 10, RUN_BYTES = 256 << 10 };
+    if (stride > CLOSE)
+        return rq_file_gather(file, offset, size, count, stride, data, error);
+    rq_scratch run = {0};
+    bool ok = rq_scratch_reserve(&run, RUN_BYTES, error);
+    for (size_t done = 0, pieces; ok && done < count; done += pieces) {
+        pieces = rq_min(RUN_BYTES / stride, count - done);
+        ok = rq_file_read(file, offset + done * stride, (pieces - 1) * stride + size, run.data,
+                          error);
+        for (size_t i = 0; ok && i < pieces; i++)
+            memcpy(data + (done + i) * size, (uint8_t *)run.data + i * stride, size);
+    }
+    free(run.data);
+    return ok;
+}
+
 bool rq_fill_columns(const rq_tensor *tensor, size_t matrix, size_t first_col, const rq_band *band,
                      rq_error *error) {
     const rq_encoding encoding = tensor->encoding;
@@ -64,10 +84,10 @@ bool rq_fill_columns(const rq_tensor *tensor, size_t matrix, size_t first_col, c
         const rq_extent *extent = &tensor->parts[part];
         const size_t piece = rq_part_of(encoding, part, band->cols).row_bytes;
         const size_t skipped = rq_part_of(encoding, part, first_col + band->cols).row_bytes - piece;
-        if (!rq_file_gather(
-                extent->file, extent->offset + rq_window_offset(&window, encoding, part) + skipped,
-                piece, rq_band_part_bytes(band, part) / piece,
-                rq_part_of(encoding, part, window.cols).row_bytes, band->parts[part], error))
+        if (!gather(extent->file,
+                    extent->offset + rq_window_offset(&window, encoding, part) + skipped, piece,
+                    rq_band_part_bytes(band, part) / piece,
+                    rq_part_of(encoding, part, window.cols).row_bytes, band->parts[part], error))
             return false;
     }
     return true;
