@@ -116,7 +116,9 @@ def origins(model, tensors):
         if tensor.ndim not in (2, 3) or min(tensor.shape[-2:]) < 2:
             continue
         first, *rest = tensor.reshape(-1, tensor.shape[-1])[0, :4]
-        for place in order[everything.searchsorted(first) : everything.searchsorted(first, "right")]:
+        for place in order[
+            everything.searchsorted(first) : everything.searchsorted(first, "right")
+        ]:
             owner = starts.searchsorted(place, "right") - 1
             parameter, values = parameters[owner]
             at = np.unravel_index(place - starts[owner], values.shape)
@@ -184,10 +186,16 @@ def test_qwen3_vl_moe_as_it_was_released(tmp_path):
     tensors = stored(tmp_path / "source")
     tensors |= {name: t.swapaxes(1, 2) for name, t in tensors.items() if ".experts." in name}
     write_tensors(tmp_path / "source", tensors)
-    export(convert(tmp_path / "source", tmp_path / "kept", "--rule", "*=keep"), tmp_path / "hf", "hf")
+    export(
+        convert(tmp_path / "source", tmp_path / "kept", "--rule", "*=keep"), tmp_path / "hf", "hf"
+    )
     assert_same_tensors(stored(tmp_path / "hf"), tensors)
     assert_same_logits(tmp_path / "hf", model)
-    assert listing(tmp_path / "kept")["model.layers.0.mlp.experts.down_proj"]["shape"] == [4, 64, 96]
+    assert listing(tmp_path / "kept")["model.layers.0.mlp.experts.down_proj"]["shape"] == [
+        4,
+        64,
+        96,
+    ]
 
 
 def test_experts_that_a_quantizer_took_apart_are_fused_again(tmp_path):
@@ -212,9 +220,13 @@ def test_gpt_oss_in_mxfp4_becomes_the_floats_that_transformers_makes(tmp_path):
     tensors, expected = stored(source), stored(source)
     for name in [name for name in tensors if name.endswith("_proj")]:
         parts, _, _ = fp4(tensors.pop(name).swapaxes(1, 2), 32)
-        blocks = tensors[f"{name}_blocks"] = parts["weight"].reshape(*parts["weight"].shape[:2], -1, 16)
+        blocks = tensors[f"{name}_blocks"] = parts["weight"].reshape(
+            *parts["weight"].shape[:2], -1, 16
+        )
         scales = tensors[f"{name}_scales"] = parts["weight_scale"]
-        floats = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32)
+        floats = convert_moe_packed_tensors(
+            torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32
+        )
         expected[name] = floats.numpy()
     write_tensors(source, tensors)
     update_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})

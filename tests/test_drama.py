@@ -34,7 +34,9 @@ SWITCHES = {
 @pytest.fixture
 def fp8(tmp_path):
     """The same weights as a Qwen3.5-MoE."""
-    write_hybrid(tmp_path / "floats", tokenizer=True, linear_key_head_dim=32, linear_value_head_dim=32)
+    write_hybrid(
+        tmp_path / "floats", tokenizer=True, linear_key_head_dim=32, linear_value_head_dim=32
+    )
     to_block_fp8(tmp_path / "floats", tmp_path / "fp8")
     return tmp_path / "fp8"
 
