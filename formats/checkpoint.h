@@ -19,7 +19,7 @@ struct rq_checkpoint {
     size_t tensor_count;
     rq_tensor *stored; /* those that also answer, as they are stored, to another name; unsorted */
     size_t stored_count;
-    rq_names adapters;   /* the folders of the adapters that are merged into its tensors */
+    rq_names adapters;   /* the files of the adapters' weights that are merged into it */
     const char *warning; /* NULL, or a choice among its files that the user should hear of */
 };
 

@@ -73,12 +73,19 @@ static bool assume_experts(rq_tensor *tensor, const struct experts *experts, rq_
     return tensor->stored.name;
 }
 
+/* Quantizers take fused experts apart, or make a module's weight of a whole stack. As floats,
+ * transformers would load neither. */
+static bool loads_as_stored(const rq_tensor *tensor, const struct experts *experts) {
+    if (tensor->stored.share == RQ_BY_EXPERT)
+        return experts->forms[0].share == RQ_BY_EXPERT;
+    return !rq_ends_with(tensor->stored.name, ".weight") || tensor->stored.transposed ||
+           !rq_is_routed_stack(tensor);
+}
+
 bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
     const bool own_names = strcmp(checkpoint->format, "mlx") == 0;
     const rq_nesting nesting = nesting_of(checkpoint);
     const struct experts *experts = experts_of(checkpoint->config);
-    /* Quantizers take fused experts apart, and transformers does not join their floats again. */
-    const bool only_fused = experts->forms[0].share == RQ_GATE_HALF;
     rq_arena *arena = &checkpoint->arena;
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         rq_tensor *tensor = &checkpoint->tensors[i];
@@ -86,9 +93,8 @@ bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
         if (unknown)
             tensor->stored =
                 (rq_stored){.name = rq_stored_name(arena, tensor->name, nesting, error)};
-        if (!tensor->stored.name ||
-            ((unknown || (only_fused && tensor->stored.share == RQ_BY_EXPERT)) &&
-             !assume_experts(tensor, experts, arena, error)))
+        if (!tensor->stored.name || ((unknown || !loads_as_stored(tensor, experts)) &&
+                                     !assume_experts(tensor, experts, arena, error)))
             return false;
     }
     return true;

@@ -126,7 +126,7 @@ def test_reports_agree_with_the_files(source, tmp_path, preset):
 
 
 def test_summary_names_the_worst_tensor(source, tmp_path):
-    result = tool("convert", source, tmp_path / "out", "--rule", f"{UP}=unary:3", "--quiet")
+    result = tool("convert", source, tmp_path / "out", "--rule", f"{UP}=unary:3")
     assert UP in result.stdout
     assert "bits a weight" in result.stdout
     assert result.stderr == ""

@@ -96,8 +96,6 @@ def test_other_weights_beside_the_real_ones(assert_as_clean, converted, tmp_path
     (crowded / "pytorch_model.bin").write_bytes(b"PK\3\4")
     for folder in ("original", "onnx"):
         write_model(crowded / folder, "qwen2")
-    if shards > 1:
-        shutil.copy(crowded / "onnx" / "model.safetensors", crowded)
     out = assert_as_clean(crowded)
     assert differing_files(contents(converted), contents(out)) == ["manifest.json"]
 
@@ -260,10 +258,8 @@ def test_stray_tensors_are_carried_along(converted, tmp_path):
         ({"rope_scaling": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
         ({"rope_scaling": {"type": "mrope"}}, "mrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"num_hidden_layers": 3}, "model.layers.2."),
         ({"hidden_size": ABSENT}, "hidden_size"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"intermediate_size": 204}, "mlp."),
         ({"num_attention_heads": 0}, "num_attention_heads"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

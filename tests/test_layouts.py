@@ -9,6 +9,7 @@ from programs import ROOT, tool, tool_json
 from quantized import assert_rows, assert_values, gptq, listing, module_parts, write_quantized
 from safetensors.numpy import load_file
 
+from fixtures.hybrid_models import write_hybrid
 from fixtures.quantized_models import quantize_fp8
 from fixtures.tiny_models import write_json
 
@@ -142,6 +143,13 @@ def test_halves_in_different_encodings_are_joined(fused, tmp_path):
     assert_equal(as_floats(out, tmp_path / "hf"), expected)
     report = export(out, tmp_path / "rounded", "hf", "--dtype", "bf16")
     assert all(40 < entry["sqnr_db"] < 70 for entry in report["tensors"].values())
+
+
+def test_stacks_that_transformers_does_not_load_become_single_experts(tmp_path):
+    for layout in ("stacked", "single"):
+        write_hybrid(tmp_path / layout, experts=layout)
+    export(tmp_path / "stacked", tmp_path / "hf", "hf")
+    assert_equal(*(load_file(tmp_path / name / "model.safetensors") for name in ("hf", "single")))
 
 
 @pytest.mark.parametrize(

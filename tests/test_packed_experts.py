@@ -84,8 +84,8 @@ def test_experts_that_make_no_stack_keep_their_names(tmp_path):
     tensors = {
         f"{EXPERTS}0.up_proj.weight": gaussian(8, 16),
         f"{EXPERTS}1.up_proj.weight": gaussian(4, 16),
-        "model.layers.2.mlp.experts.gate_up_proj": gaussian(2, 16, 24),
-        "model.layers.2.mlp.experts.down_proj": gaussian(2, 12, 16),
+        "model.layers.2.mlp.experts.gate_up_proj": gaussian(2, 12, 16),
+        "model.layers.2.mlp.experts.down_proj": gaussian(2, 16, 12),
     }
     assert_values(write_tensors(tmp_path, tensors), tensors)
 
