@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 
 import decoder
 import ml_dtypes
