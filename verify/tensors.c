@@ -147,7 +147,7 @@ static bool holds(const rq_checkpoint *model, const rq_checkpoint *source, const
  * that it computes, and the layers that only speed up decoding. */
 static bool may_lack(const rq_checkpoint *model, const rq_model *running, const rq_tensor *tensor) {
     static const char *const language_only[] = {"gguf", "mlx", NULL};
-    static const char *const dropped[] = {"*.inv_freq", "mtp.*", NULL};
+    static const char *const dropped[] = {"*.inv_freq", "*.position_ids", "mtp.*", NULL};
     if (rq_matches_any(model->format, language_only))
         return running && !is_run(running, tensor);
     return strcmp(model->format, "requant") != 0 && rq_matches_any(tensor->name, dropped);

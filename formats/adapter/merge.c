@@ -49,6 +49,7 @@ static bool merge(rq_merging *work, const char *path, rq_error *error) {
     if (!rq_take_saved_tensors(work, error) || !rq_add_lora_updates(work, error) ||
         !check_all_used(work, error))
         return false;
+    work->base->stored_count = 0; /* under a stored name, a tensor would read as it was */
     return rq_settle_head(work, error) && rq_overlay_side_files(work, error) &&
            record_adapter(work, error);
 }

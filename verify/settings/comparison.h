@@ -2,6 +2,7 @@
  * whatever its format, and then name where the two descriptions differ. */
 #pragma once
 
+#include "runtime/model.h"
 #include "runtime/text/tokenizer.h"
 #include "verify/report.h"
 
@@ -14,6 +15,7 @@ typedef struct rq_compared {
     bool language_only;      /* its format leaves out other towers */
     bool has_tokenizer;      /* of any kind */
     rq_tokenizer *tokenizer; /* NULL unless it is one that we run; the sides may share one */
+    rq_model *running;       /* NULL unless it runs */
 } rq_compared;
 
 typedef struct rq_comparison {
@@ -59,7 +61,5 @@ bool rq_compare_file(rq_comparison *comparison, const char *name, const char *ch
 /* tokenizer.c */
 bool rq_is_tokenizer_file(const char *name);
 
-/* metadata.c: for two GGUFs of a kind that we do not translate. `prefix` is the keys' start, and
- * NULL stands for the architecture's name. */
-bool rq_compare_metadata(rq_comparison *comparison, const char *check, const char *prefix,
-                         rq_error *error);
+/* metadata.c: for two GGUFs of a kind that we do not translate. */
+rq_describer rq_describe_gguf_architecture, rq_describe_gguf_tokenizer;

@@ -112,34 +112,38 @@ static bool compare_rope(rq_report *report, const rq_architecture *a, const rq_a
     return true;
 }
 
-static bool compare_running(rq_comparison *comparison, rq_model *const models[RQ_SIDES],
-                            rq_error *error) {
-    const rq_architecture *a = &models[RQ_MODEL]->architecture,
-                          *b = &models[RQ_SOURCE]->architecture;
-    const bool windowed = a->is_windowed || b->is_windowed;
-    rq_json_builder json[RQ_SIDES] = {rq_json_begin(), rq_json_begin()};
-    bool ok = true;
-    for (int side = 0; side < RQ_SIDES; side++) {
-        const rq_architecture *own = &models[side]->architecture;
-        describe_sizes(&json[side], own);
-        describe_features(&json[side], own);
-        if (!own->is_windowed && !(windowed && comparison->across_gguf))
-            rq_json_add_number(&json[side], json[side].root, "max_position_embeddings",
-                               (double)own->max_context);
-        if (!comparison->across_gguf)
-            describe_long_texts(&json[side], models[side]);
-        ok = ok && (!json[side].failed || rq_fail_memory(error));
-    }
-    ok = ok && rq_compare_json(comparison, &(rq_json_rules){.check = CHECK}, json[RQ_MODEL].root,
-                               json[RQ_SOURCE].root, error);
-    cJSON_Delete(json[RQ_MODEL].root);
-    cJSON_Delete(json[RQ_SOURCE].root);
-    if (ok && windowed && comparison->across_gguf)
-        ok = rq_report_gap(comparison->report, error,
-                           "attention past the sliding window of %zu tokens, which a GGUF of this "
-                           "family does not state",
-                           (a->is_windowed ? a : b)->max_context);
-    return ok && compare_rope(comparison->report, a, b, error);
+/* The side that has a sliding window, or NULL. */
+static const rq_architecture *windowed(const rq_comparison *comparison) {
+    for (int side = 0; side < RQ_SIDES; side++)
+        if (comparison->sides[side].running->architecture.is_windowed)
+            return &comparison->sides[side].running->architecture;
+    return NULL;
+}
+
+static bool describe_running(rq_comparison *comparison, const rq_compared *side,
+                             rq_json_builder *json, rq_error *error) {
+    (void)error;
+    const rq_architecture *a = &side->running->architecture;
+    describe_sizes(json, a);
+    describe_features(json, a);
+    if (comparison->across_gguf ? !windowed(comparison) : !a->is_windowed)
+        rq_json_add_number(json, json->root, "max_position_embeddings", (double)a->max_context);
+    if (!comparison->across_gguf)
+        describe_long_texts(json, side->running);
+    return true;
+}
+
+static bool compare_running(rq_comparison *comparison, rq_error *error) {
+    if (comparison->across_gguf && windowed(comparison) &&
+        !rq_report_gap(comparison->report, error,
+                       "attention past the sliding window of %zu tokens, which a GGUF of this "
+                       "family does not state",
+                       windowed(comparison)->max_context))
+        return false;
+    return rq_compare_descriptions(comparison, &(rq_json_rules){.check = CHECK}, describe_running,
+                                   error) &&
+           compare_rope(comparison->report, &comparison->sides[RQ_MODEL].running->architecture,
+                        &comparison->sides[RQ_SOURCE].running->architecture, error);
 }
 
 static const char *const rope_keys[] = {"rope_theta", "partial_rotary_factor",
@@ -228,26 +232,32 @@ static bool compare_keys(rq_comparison *comparison, const char *const *only, rq_
 static bool compare_rope_axes(rq_comparison *comparison, rq_error *error) {
     static const char *const keys[] = {"mrope_section", NULL};
     const rq_json_rules rules = {CHECK, CONFIG, .only = keys, .may_lack = {true, true}};
-    return rq_compare_json(comparison, &rules,
-                           rq_rope_settings(comparison->sides[RQ_MODEL].checkpoint->config),
-                           rq_rope_settings(comparison->sides[RQ_SOURCE].checkpoint->config), error);
+    return rq_compare_json(
+        comparison, &rules, rq_rope_settings(comparison->sides[RQ_MODEL].checkpoint->config),
+        rq_rope_settings(comparison->sides[RQ_SOURCE].checkpoint->config), error);
 }
 
-static bool compare(rq_comparison *comparison, rq_model *const models[RQ_SIDES],
-                    const rq_error *why_not, rq_error *error) {
-    rq_report *report = comparison->report;
-    bool own_code = false;
-    for (int side = 0; side < RQ_SIDES; side++)
-        own_code |= rq_json_get(comparison->sides[side].checkpoint->config, "auto_map") != NULL;
-    if (models[RQ_MODEL] && models[RQ_SOURCE] && (!own_code || comparison->across_gguf))
-        return compare_running(comparison, models, error) &&
-               (comparison->across_gguf || (compare_keys(comparison, about_other_towers, error) && compare_rope_axes(comparison, error)));
+static bool compare(rq_comparison *comparison, const rq_error *why_not, rq_error *error) {
+    const rq_compared *model = &comparison->sides[RQ_MODEL],
+                      *source = &comparison->sides[RQ_SOURCE];
+    const bool both_run = model->running && source->running;
+    const bool has_own_code = rq_json_get(model->checkpoint->config, "auto_map") ||
+                              rq_json_get(source->checkpoint->config, "auto_map");
+    if (both_run && comparison->across_gguf)
+        return compare_running(comparison, error);
+    if (both_run && !has_own_code)
+        return compare_running(comparison, error) &&
+               compare_keys(comparison, about_other_towers, error) &&
+               compare_rope_axes(comparison, error);
 
+    rq_report *report = comparison->report;
     const size_t earlier = report->failure_count;
-    if (!(comparison->both_gguf ? rq_compare_metadata(comparison, CHECK, NULL, error)
-                                : compare_keys(comparison, NULL, error)))
+    if (!(comparison->both_gguf
+              ? rq_compare_descriptions(comparison, &(rq_json_rules){.check = CHECK},
+                                        rq_describe_gguf_architecture, error)
+              : compare_keys(comparison, NULL, error)))
         return false;
-    return report->failure_count > earlier || models[RQ_MODEL] || !models[RQ_SOURCE] ||
+    return report->failure_count > earlier || model->running || !source->running ||
            rq_report_failure(report, (rq_failure){.check = CHECK}, error,
                              "the source runs, and the model does not: %s", why_not->message);
 }
@@ -272,13 +282,11 @@ bool rq_compare_configs(rq_comparison *comparison, rq_error *error) {
         return rq_report_failure(comparison->report, (rq_failure){CHECK, .file = CONFIG}, error,
                                  "the source has a " CONFIG ", and the model has none");
     if (rounds_activations(model->config) &&
-        !rq_report_gap(comparison->report, error, "the rounding of activations that quantization_config asks for"))
+        !rq_report_gap(comparison->report, error,
+                       "the rounding of activations that quantization_config asks for"))
         return false;
     rq_error why_not;
-    rq_model *const models[RQ_SIDES] = {rq_model_open(model, 0, &why_not),
-                                        rq_model_open(source, 0, &(rq_error){0})};
-    const bool ok = compare(comparison, models, &why_not, error);
-    rq_model_close(models[RQ_MODEL]);
-    rq_model_close(models[RQ_SOURCE]);
-    return ok;
+    comparison->sides[RQ_MODEL].running = rq_model_open(model, 0, &why_not);
+    comparison->sides[RQ_SOURCE].running = rq_model_open(source, 0, &(rq_error){0});
+    return compare(comparison, &why_not, error);
 }

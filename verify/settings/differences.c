@@ -140,7 +140,7 @@ static bool compare_values(struct walk *walk, const char *path, const cJSON *mod
         return true;
     if ((cJSON_IsObject(model) || !model) && (cJSON_IsObject(source) || !source))
         return compare_objects(walk, path, model, source, error);
-    if (cJSON_IsArray(model) && cJSON_IsArray(source) &&
+    if (model && source && cJSON_IsArray(model) && cJSON_IsArray(source) &&
         cJSON_GetArraySize(model) == cJSON_GetArraySize(source))
         return compare_arrays(walk, path, model, source, error);
     if (are_same_scalars(model, source))

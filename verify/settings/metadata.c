@@ -28,10 +28,11 @@ static bool describe_value(rq_json_builder *json, const rq_gguf_header *header,
     return true;
 }
 
-static bool describe(rq_json_builder *json, const char *path, const char *prefix, rq_arena *arena,
-                     rq_error *error) {
+/* A NULL `prefix` stands for the architecture's name. */
+static bool describe(rq_comparison *comparison, const rq_compared *side, const char *prefix,
+                     rq_json_builder *json, rq_error *error) {
     rq_gguf_shards shards;
-    if (!rq_gguf_open_shards(&shards, path, arena, error))
+    if (!rq_gguf_open_shards(&shards, side->checkpoint->path, &comparison->arena, error))
         return false;
     const rq_gguf_header *header = shards.headers[0];
     if (!prefix) {
@@ -42,19 +43,15 @@ static bool describe(rq_json_builder *json, const char *path, const char *prefix
     for (size_t i = 0; ok && prefix && i < header->value_count; i++)
         if (rq_starts_with(header->values[i].key, prefix))
             ok = describe_value(json, header, &header->values[i], error);
-    return ok && (!json->failed || rq_fail_memory(error));
+    return ok;
 }
 
-bool rq_compare_metadata(rq_comparison *comparison, const char *check, const char *prefix,
-                         rq_error *error) {
-    rq_json_builder json[RQ_SIDES] = {rq_json_begin(), rq_json_begin()};
-    bool ok = true;
-    for (int side = 0; ok && side < RQ_SIDES; side++)
-        ok = describe(&json[side], comparison->sides[side].checkpoint->path, prefix,
-                      &comparison->arena, error);
-    ok = ok && rq_compare_json(comparison, &(rq_json_rules){.check = check}, json[RQ_MODEL].root,
-                               json[RQ_SOURCE].root, error);
-    cJSON_Delete(json[RQ_MODEL].root);
-    cJSON_Delete(json[RQ_SOURCE].root);
-    return ok;
+bool rq_describe_gguf_architecture(rq_comparison *comparison, const rq_compared *side,
+                                   rq_json_builder *json, rq_error *error) {
+    return describe(comparison, side, NULL, json, error);
+}
+
+bool rq_describe_gguf_tokenizer(rq_comparison *comparison, const rq_compared *side,
+                                rq_json_builder *json, rq_error *error) {
+    return describe(comparison, side, "tokenizer.ggml.", json, error);
 }

@@ -45,6 +45,8 @@ bool rq_verify_settings(rq_report *report, const rq_checkpoint *model, const rq_
     if (sides[RQ_MODEL].tokenizer != sides[RQ_SOURCE].tokenizer)
         rq_tokenizer_close(sides[RQ_MODEL].tokenizer);
     rq_tokenizer_close(sides[RQ_SOURCE].tokenizer);
+    rq_model_close(sides[RQ_MODEL].running);
+    rq_model_close(sides[RQ_SOURCE].running);
     rq_arena_free(&comparison.arena);
     return ok;
 }

@@ -153,7 +153,8 @@ bool rq_compare_tokenizers(rq_comparison *comparison, rq_error *error) {
     if (model->tokenizer && source->tokenizer)
         return same || rq_compare_token_ids(comparison, error);
     if (comparison->both_gguf)
-        return rq_compare_metadata(comparison, CHECK, "tokenizer.ggml.", error);
+        return rq_compare_descriptions(comparison, &(rq_json_rules){.check = CHECK},
+                                       rq_describe_gguf_tokenizer, error);
     if (comparison->across_gguf)
         return rq_report_gap(report, error, "the tokenizer (%s)",
                              why_not[source->tokenizer ? RQ_MODEL : RQ_SOURCE].message);
