@@ -17,7 +17,6 @@ from checkpoints import (
     EMBEDDING,
     HEAD,
     UP,
-    by_name,
     contents,
     convert,
     export,
@@ -104,6 +103,19 @@ def test_every_instruction_set_gives_the_same_bytes(tmp_path, dtype):
     expected = gaussian(*shape, seed=5) + delta(exact, MODULE)
     expected *= (norms.astype(np.float64) / np.linalg.norm(expected, axis=1))[:, None]
     assert np.abs(decoder.decode(outs[0])[UP] - expected).max() < 1e-6
+
+
+def test_an_embedding_of_several_bands_and_tiles(tmp_path):
+    rank, module = 260, EMBEDDING.removesuffix(".weight")
+    weight, a, b = gaussian(301, 1100), gaussian(rank, 301, seed=1), gaussian(1100, rank, seed=2)
+    norms = np.linspace(1, 2, 1100, dtype=np.float32)
+    parts = {"lora_embedding_A": a, "lora_embedding_B": b, "lora_magnitude_vector": norms}
+    tensors = {f"{module}.{part}": values for part, values in parts.items()}
+    adapter = write_adapter(tmp_path / "a", tensors, r=rank, lora_alpha=rank, use_dora=True)
+    out = merged(write_tensors(tmp_path / "base", {EMBEDDING: weight}), tmp_path / "out", adapter)
+    expected = weight + (b.astype(np.float64) @ a).T
+    expected *= norms / np.linalg.norm(expected, axis=0)
+    assert np.abs(decoder.decode(out)[EMBEDDING] - expected).max() < 1e-6
 
 
 def test_memory_does_not_grow_with_the_adapter(tmp_path):
@@ -338,18 +350,6 @@ def test_a_finished_model_is_not_taken_for_another_adapters(source, adapter, tmp
 
 def test_verify_needs_a_source_for_an_adapter(converted, adapter):
     assert "--source" in tool("verify", converted, "--lora", adapter, code=2).stderr
-
-
-def test_python_takes_one_adapter_or_several(source, adapter, tmp_path):
-    from package import requant
-
-    other = write_adapter(tmp_path / "other", factors(seed=7))
-    expected = contents(merged(source, tmp_path / "tool", adapter, other))
-    requant.convert(source, tmp_path / "out", rule="*=keep", lora=[adapter, str(other)])
-    assert contents(tmp_path / "out") == expected
-    for lora, exact in (([adapter, other], True), (adapter, False)):
-        tensors = requant.verify(tmp_path / "out", source=source, lora=lora)["tensors"]
-        assert by_name(tensors)[UP]["exact"] == exact
 
 
 def test_each_allocation_fails_in_turn(tmp_path):

@@ -6,10 +6,11 @@ import threading
 
 import numpy as np
 import pytest
-from checkpoints import UP, contents, differing_files, gaussian, write_tensors
+from checkpoints import UP, by_name, contents, differing_files, gaussian, write_tensors
 from package import requant, start_python
 from programs import tool, tool_json
 from safetensors.numpy import load_file
+from test_adapters import factors, merged, write_adapter
 
 
 def test_convert_is_the_tool(source, tmp_path):
@@ -28,6 +29,17 @@ def test_verify_is_the_tool(source, converted):
     result = requant.verify(converted, source=source, device="cpu", min_sqnr=20.5)
     assert result["ok"]
     assert result["tensors"] == expected["tensors"]
+
+
+def test_one_adapter_or_several(source, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter")
+    other = write_adapter(tmp_path / "other", factors(seed=7))
+    expected = contents(merged(source, tmp_path / "tool", adapter, other))
+    requant.convert(source, tmp_path / "out", rule="*=keep", lora=[adapter, str(other)])
+    assert contents(tmp_path / "out") == expected
+    for lora, exact in (([adapter, other], True), (adapter, False)):
+        tensors = requant.verify(tmp_path / "out", source=source, lora=lora)["tensors"]
+        assert by_name(tensors)[UP]["exact"] == exact
 
 
 def test_a_failed_check_carries_its_result(source, converted):
