@@ -13,19 +13,21 @@
 
 #define DISMISSED UINT32_MAX /* in place of the unclaimed steps and of the wanted threads */
 
+/* What changes together shares a cache line. */
 struct pool {
-    rq_awaited unclaimed, unfinished; /* steps */
-    rq_awaited wanted;                /* threads; helpers past that number stand aside */
-    atomic_uint sharers;              /* a claim is this share of what is left; zero for one step */
-
+    _Alignas(64) rq_awaited unclaimed; /* steps */
+    atomic_uint sharers; /* a claim is this share of what is left; zero for one step */
     /* The loop. It cannot end while a thread has claimed steps, so only such a thread reads it. */
     uint32_t count;
     rq_step *step;
     void *context;
 
+    _Alignas(64) rq_awaited unfinished; /* steps */
+    _Alignas(64) rq_awaited wanted;     /* threads; helpers past that number stand aside */
+
+    _Alignas(64) rq_crowding crowding;
     size_t size, started; /* with the caller, and without: the system may refuse some */
     atomic_size_t numbered;
-    rq_crowding crowding;
     pthread_t helpers[RQ_MAX_THREADS];
 };
 
@@ -148,11 +150,14 @@ static void run_alone(size_t count, rq_step *step, void *context) {
     thread_index = outer_index;
 }
 
-static void run_together(struct pool *pool, uint32_t threads, uint32_t count, bool in_runs) {
+static void run_together(struct pool *pool, uint32_t threads, uint32_t count, bool in_runs,
+                         rq_step *step, void *context) {
     announce(&pool->wanted, threads);
-    pool->count = count;
-    atomic_store_explicit(&pool->sharers, in_runs ? threads : 0, memory_order_relaxed);
     atomic_store_explicit(&pool->unfinished.value, count, memory_order_relaxed);
+    pool->count = count;
+    pool->step = step;
+    pool->context = context;
+    atomic_store_explicit(&pool->sharers, in_runs ? threads : 0, memory_order_relaxed);
     atomic_store(&pool->unclaimed.value, count);
     rq_wake(&pool->unclaimed, count - 1);
     in_loop = true;
@@ -170,10 +175,8 @@ void rq_share_steps(size_t count, bool in_runs, rq_step *step, void *context) {
     struct pool *pool = &own_pool;
     if (pool->size != threads)
         resize(pool, threads);
-    pool->step = step;
-    pool->context = context;
     const size_t wanted = in_runs ? rq_crowding_begin(&pool->crowding, threads) : threads;
-    run_together(pool, (uint32_t)wanted, (uint32_t)count, in_runs);
+    run_together(pool, (uint32_t)wanted, (uint32_t)count, in_runs, step, context);
     if (in_runs)
         rq_crowding_end(&pool->crowding, threads);
 }

@@ -7,7 +7,7 @@
 
 /* Starts zeroed. Whoever changes the value then calls rq_wake. */
 typedef struct rq_awaited {
-    _Alignas(64) _Atomic uint32_t value;
+    _Atomic uint32_t value;
     _Atomic uint32_t sleepers;
 } rq_awaited;
 

@@ -111,7 +111,7 @@ def _compare_runners(name: str, openers: list[Callable[[], Runner]], rounds: int
     for _ in range(rounds):
         runners = [opener() for opener in openers]
         decoded += _take_turns([runner.decode for runner in runners], TURNS_A_LOAD)
-        prefilled += _take_turns([runner.prefill for runner in runners], 2)
+        prefilled += _take_turns([runner.prefill for runner in runners], TURNS_A_LOAD // 2)
         for runner in runners:
             runner.close()
     return [_row(f"{name}, decoding", decoded), _row(f"{name}, prefill", prefilled)]

@@ -1,5 +1,6 @@
 /* Attention over a cache of f16 panels. */
-#include "base/half.h"
+#include <string.h>
+
 #include "runtime/cpu/device.h"
 #include "runtime/rope.h"
 
@@ -17,19 +18,11 @@ static void norm_and_turn(const rq_device *device, float *head, const float *nor
     rq_rope_apply(head, device->turns + token * a->rotary_dim, a->rotary_dim);
 }
 
-/* Returns the scale, a power of two that leaves the largest half in [2^14, 2^15]. */
-static float narrow(uint16_t *halves, const float *vector, size_t size) {
-    enum { TOP = 14, FRACTION_BITS = 23 };
-    uint32_t largest = (TOP + 1) << FRACTION_BITS; /* so that the scale is a normal number */
-    for (size_t i = 0; i < size; i++) {
-        const uint32_t magnitude = rq_float_bits(vector[i]) & INT32_MAX;
-        largest = magnitude > largest ? magnitude : largest;
-    }
-    const float scale = rq_bits_float(((largest >> FRACTION_BITS) - TOP) << FRACTION_BITS);
-    const float inverse = 1 / scale;
-    for (size_t i = 0; i < size; i++)
-        halves[i] = rq_float_to_f16(vector[i] * inverse);
-    return scale;
+static float narrow(const rq_device *device, uint16_t *halves, const float *head) {
+    const size_t size = device->architecture->head_dim, blocks = rq_ceil_div(size, RQ_BLOCK);
+    float padded[RQ_MAX_HEAD_DIM];
+    memset(padded + (blocks - 1) * RQ_BLOCK, 0, RQ_BLOCK * sizeof(float));
+    return device->kernels->narrow(halves, memcpy(padded, head, size * sizeof(float)), blocks);
 }
 
 /* The batch's tokens are numbered through the shared heads. */
@@ -44,10 +37,10 @@ static void remember(void *context, size_t index) {
     const rq_cache values = cache_of(device, device->value_cache, attention->layer, kv_head);
     uint16_t halves[RQ_MAX_HEAD_DIM];
     norm_and_turn(device, device->keys + at, attention->key_norm, token);
-    keys.scales[position] = narrow(halves, device->keys + at, a->head_dim);
+    keys.scales[position] = narrow(device, halves, device->keys + at);
     for (size_t i = 0; i < a->head_dim; i++)
         *rq_panels_half(&keys.panels, position, i) = halves[i];
-    values.scales[position] = narrow(halves, device->values + at, a->head_dim);
+    values.scales[position] = narrow(device, halves, device->values + at);
     for (size_t i = 0; i < a->head_dim; i++)
         *rq_panels_half(&values.panels, i, position) = halves[i];
 }

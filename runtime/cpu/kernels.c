@@ -32,6 +32,16 @@ static void gate(float *to, const float *gates, const float *ups) {
         to[k] = gates[k] / (1 + expf(-gates[k])) * ups[k];
 }
 
+static float narrow(uint16_t *halves, const float *values, size_t blocks) {
+    float peak = 0;
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
+        peak = fmaxf(peak, fabsf(values[i]));
+    const float unit = rq_scale_for_f16(peak);
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
+        halves[i] = rq_float_to_f16(values[i] / unit);
+    return unit;
+}
+
 static void scale(float *values, const float *factors, size_t blocks) {
     for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
         values[i] *= factors[i];
@@ -61,8 +71,8 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
     static rq_product *const products[RQ_PANEL_KINDS] = {
         product, product, product, product, product, product, product, product, product, product};
-    static const rq_cpu_kernels reference = {products,     round_nothing, gate, scale,
-                                             exponentiate, delta,         false};
+    static const rq_cpu_kernels reference = {products, round_nothing, gate,  narrow,
+                                             scale,    exponentiate,  delta, false};
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);
 #ifdef RQ_BYTE_DOT_VARIANT

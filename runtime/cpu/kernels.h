@@ -1,6 +1,7 @@
 /* The CPU back end's inner loops: a plain C reference, and a variant for each instruction set. */
 #pragma once
 
+#include "base/half.h"
 #include "runtime/cpu/panels.h"
 
 /* A block of inputs, rounded for the integer kernels. */
@@ -35,6 +36,13 @@ static inline rq_inputs rq_inputs_from(rq_inputs inputs, size_t first, size_t co
                        inputs.outliers + at * RQ_OUTLIERS_A_BLOCK};
 }
 
+/* The power of two that leaves `peak` in [2^14, 2^15), or the nearest that is a normal number. */
+static inline float rq_scale_for_f16(float peak) {
+    enum { TOP = 14, FRACTION_BITS = 23 };
+    const uint32_t exponent = rq_float_bits(peak) >> FRACTION_BITS & 0xFF;
+    return rq_bits_float((exponent > TOP ? exponent - TOP : 1) << FRACTION_BITS);
+}
+
 /* One token's update of a delta net's head. */
 typedef struct rq_delta_step {
     const float *query, *key;
@@ -52,6 +60,8 @@ typedef struct rq_cpu_kernels {
     void (*round)(const rq_inputs *input);
     /* One block of silu(gate) * up. `to` may be either. */
     void (*gate)(float *to, const float *gate, const float *up);
+    /* Divides the values by the rq_scale_for_f16 of their largest, which it returns. */
+    float (*narrow)(uint16_t *halves, const float *values, size_t blocks);
     void (*scale)(float *values, const float *factors, size_t blocks);
     /* Turns whole blocks of scores into exp(score − the largest), and returns their sum. */
     float (*exponentiate)(float *scores, size_t blocks);

@@ -44,20 +44,24 @@ static void multiply_panel(const rq_device *device, const rq_linear *linear, siz
             outputs[t][lane] += linear->bias[panel * RQ_PANEL + lane];
 }
 
+static inline void put(float *outputs, const float *results, size_t lanes, bool add) {
+    if (add)
+        for (size_t lane = 0; lane < lanes; lane++)
+            outputs[lane] += results[lane];
+    else
+        memcpy(outputs, results, lanes * sizeof(float));
+}
+
 void rq_cpu_apply_panel(const rq_device *device, const rq_cpu_target *target, size_t panel,
                         rq_inputs inputs) {
     _Alignas(64) tile results;
     multiply_panel(device, &target->linear, panel, &inputs, results);
     const size_t rows = target->linear.weight->panels.rows, first = panel * RQ_PANEL;
-    const size_t lanes = rq_min(RQ_PANEL, rows - first);
-    for (size_t t = 0; t < inputs.count; t++) {
-        float *outputs = target->outputs + t * rows + first;
-        if (target->add)
-            for (size_t lane = 0; lane < lanes; lane++)
-                outputs[lane] += results[t][lane];
+    for (size_t t = 0; t < inputs.count; t++)
+        if (rows - first >= RQ_PANEL) /* a constant size is a few moves */
+            put(target->outputs + t * rows + first, results[t], RQ_PANEL, target->add);
         else
-            memcpy(outputs, results[t], lanes * sizeof(float));
-    }
+            put(target->outputs + t * rows + first, results[t], rows - first, target->add);
 }
 
 /* Panels are numbered through the targets. */

@@ -22,6 +22,16 @@ static void gate(float *to, const float *gates, const float *ups) {
     }
 }
 
+static float narrow(uint16_t *halves, const float *values, size_t blocks) {
+    vf peaks = vf_splat(0);
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
+        peaks = vf_max(peaks, vf_abs(vf_load(values + i)));
+    const float unit = rq_scale_for_f16(vf_largest(peaks)), inverse = 1 / unit;
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
+        vf_store_f16(halves + i, vf_load(values + i) * inverse);
+    return unit;
+}
+
 static void scale(float *values, const float *factors, size_t blocks) {
     for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
         vf_store(values + i, vf_load(values + i) * vf_load(factors + i));
@@ -65,4 +75,4 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
 }
 
 const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {
-    RQ_SIMD(rq_products), RQ_SIMD(rq_round_input), gate, scale, exponentiate, delta, true};
+    RQ_SIMD(rq_products), RQ_SIMD(rq_round_input), gate, narrow, scale, exponentiate, delta, true};
