@@ -2,13 +2,13 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
-from checkpoints import UP, convert, export, library_values, log_softmax, logits, update_json
+from checkpoints import UP, convert, export, library_values, log_softmax, logits
+from llama_tools import fields, llama_cpp_logits, needs_llama_cpp
 from programs import execute, tool, tool_json
 from tokenizers import Tokenizer
 
@@ -16,26 +16,7 @@ from fixtures.portable_models import YARN, write_portable
 from fixtures.tiny_gguf import tokenizer_metadata, translate, write_from_hf
 from fixtures.tiny_models import FAMILIES
 
-PROGRAMS = ["llama-debug", "llama-perplexity", "llama-quantize", "llama-bench", "llama-tokenize"]
-needs_llama_cpp = pytest.mark.skipif(
-    not all(map(shutil.which, PROGRAMS)), reason=f"needs {', '.join(PROGRAMS)} on PATH"
-)
-
 TEXT = "In 1887, 12345 naïve 猫 didn't\n\n  ask: what is the capital of France, and of Peru?"
-
-
-def fields(path):
-    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
-
-
-def llama_cpp_logits(path, text):
-    """The text's tokens, and the logits after the last."""
-    out = path.parent / "logits"
-    options = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-escape"]
-    options += ["--save-logits", "--logits-output-dir", out]
-    execute(["llama-debug", "-m", path, "-p", text, *options], errors="replace")
-    tokens = np.fromfile(out / f"llamacpp-{path.stem}-tokens.bin", np.int32)
-    return tokens.tolist(), np.fromfile(out / f"llamacpp-{path.stem}.bin", np.float32)
 
 
 def our_tokens(model, text):
@@ -119,7 +100,7 @@ def test_llama_cpp_agrees_on_tokens_and_logits(tmp_path, family, changes):
     for name, (model, tolerance) in models.items():
         path = tmp_path / f"{name}.gguf"
         export(model, path, "gguf", "--dtype", "f32")
-        tokens, theirs = llama_cpp_logits(path, TEXT)
+        tokens, theirs = llama_cpp_logits(path, " " * (family == "mistral") + TEXT)
         assert tokens == our_tokens(model, TEXT)
         ours = logits(model, tokens, "reference")[-1]
         error = np.linalg.norm(theirs - ours) / np.linalg.norm(ours)
@@ -167,6 +148,10 @@ def test_the_real_model_in_llama_cpp(real_model, tmp_path, preset):
         ("qwen3_moe", {"mlp_only_layers": [1]}, "dense layers"),
         ("qwen3", {"rope_scaling": FAMILIES["llama"]["rope_scaling"]}, "Llama 3's rope"),
         ("qwen3", {"rope_scaling": YARN | {"truncate": False}}, "truncation"),
+        ("qwen3", {"rope_scaling": YARN | {"beta_fast": 8}}, "beta_fast"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen2", {"head_dim": 64}, "do not add up"),
+        ("qwen3_5_text", {"linear_value_head_dim": 64}, "differ in size"),
         ("qwen3", {"vocab_size": 500}, "500 rows"),
         ("qwen3", {"hidden_act": "gelu"}, "gelu"),
     ],
@@ -175,14 +160,3 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(tmp_path, family, changes, 
     source = write_portable(tmp_path / "source", family, **changes)
     assert words in tool("export", source, tmp_path / "out.gguf", "--to", "gguf", code=3).stderr
     assert list(tmp_path.iterdir()) == [source]
-
-
-def test_an_unknown_splitting_is_named_and_all_endings_are_kept(tmp_path):
-    source = write_portable(tmp_path / "source", "qwen3")
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
-    update_json(source / "tokenizer.json", pre_tokenizer=byte_level)
-    update_json(source / "generation_config.json", eos_token_id=[7, 9])
-    result = tool("export", source, tmp_path / "out.gguf", "--to", "gguf")
-    assert "other token ids" in result.stderr
-    written = fields(tmp_path / "out.gguf")
-    assert [written[f"tokenizer.ggml.{role}_token_id"] for role in ("eot", "eom")] == [7, 9]

@@ -230,7 +230,7 @@ def test_tokenizer_that_we_cannot_express(source, tmp_path, change, cause):
     path, out = with_tokenizer(source, tmp_path / "a.gguf", metadata), tmp_path / "out"
     assert cause in tool("convert", path, out).stderr
     assert not (out / "tokenizer.json").exists()
-    assert_same_tensors(library_values(out), library_values(path))
+    assert "tokenizer" in tool("verify", out, "--source", path, code=1).stdout
     message = tool("run", path, "-p", "Hi", code=3).stderr
     assert cause in message and "--tokenizer" in message
     assert tool_json("run", path, "-p", "Hi", "-n", 1, "--tokenizer", source)["tokens"]

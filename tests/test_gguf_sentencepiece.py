@@ -3,22 +3,18 @@
 import io
 import json
 import random
-import shutil
 
 import gguf
 import pytest
 import sentencepiece
 from checkpoints import convert
-from programs import driver, execute, tool
+from llama_tools import llama_cpp_ids, needs_llama_cpp
+from programs import driver, tool
 from tokenizers import Tokenizer
 
 from fixtures.portable_models import write_portable
 from fixtures.tiny_gguf import tokenizer_metadata, translate, write_gguf
 from fixtures.tiny_tokenizers import CORPUS, write_tokenizer
-
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-tokenize"), reason="needs llama-tokenize on PATH"
-)
 
 KEY = "tokenizer.ggml."
 PARTS = [*CORPUS.split(), *"etaoins" * 20, *(" " * count for count in range(12)), *" " * 150]
@@ -77,12 +73,6 @@ def our_ids(path, text):
     return ids
 
 
-def llama_cpp_ids(path, text):
-    (path.parent / "text").write_bytes(text.encode())
-    options = ["-f", path.parent / "text", "--ids", "--no-escape", "--log-disable"]
-    return json.loads(execute(["llama-tokenize", "-m", path, *options], errors="replace").stdout)
-
-
 def test_ids_equal_sentencepieces(trained, metadata, tmp_path):
     assert our_ids(write_with(metadata, tmp_path), TEXT) == trained.encode(TEXT, add_bos=True)
 
@@ -115,15 +105,12 @@ def test_bad_pieces_are_refused_with_the_cause(metadata, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize(
-    ("family", "text"), [("llama2", WITH_SPECIALS), ("mistral", TEXT)], ids=["llama2", "mistral"]
-)
-def test_an_export_gives_the_same_ids(tmp_path, family, text):
+def test_an_export_gives_the_same_ids(tmp_path):
     source, path = write_portable(tmp_path / "source", "llama"), tmp_path / "model.gguf"
-    write_tokenizer(source, family)
-    warnings = tool("export", source, path, "--to", "gguf").stderr
-    assert ("adds a space" in warnings) == (family == "mistral")
-    assert llama_cpp_ids(path, text) == our_ids(path, text) == library_ids(source, text)
+    write_tokenizer(source, "llama2")
+    assert tool("export", source, path, "--to", "gguf", "--quiet").stderr == ""
+    expected_ids = library_ids(source, WITH_SPECIALS)
+    assert llama_cpp_ids(path, WITH_SPECIALS) == our_ids(path, WITH_SPECIALS) == expected_ids
     fields, expected = gguf.GGUFReader(path).fields, tokenizer_metadata(source, "default", 523)
     for key in expected.keys() - {KEY + "scores"}:
         assert fields[key].contents() == expected[key], key

@@ -5,11 +5,16 @@
 #include "formats/gguf/builder.h"
 #include "formats/gguf/conventions.h"
 #include "runtime/model.h"
+#include "runtime/text/templates.h"
+#include "runtime/text/tokenizer.h"
 
 typedef struct rq_gguf_export {
     rq_shipment *shipment;
     const rq_model *model;
     const rq_gguf_family *family;
+    rq_side_source sides;
+    rq_chat_templates templates;
+    const rq_tokenizer *tokenizer; /* only within rq_gguf_add_tokenizer */
     rq_gguf_builder header;
 } rq_gguf_export;
 
@@ -21,6 +26,12 @@ bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
 
 /* gguf_tokenizer.c */
 bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error);
+
+/* gguf_splitting.c: refuses a tokenizer whose ids llama.cpp would not give. */
+bool rq_gguf_add_splitting(rq_gguf_export *job, rq_error *error);
+
+/* gguf_behaviour.c */
+bool rq_gguf_add_behaviour(rq_gguf_export *job, rq_error *error);
 
 /* gguf_tensors.c */
 bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error);

@@ -142,7 +142,7 @@ bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
     const rq_weights *weights = &job->model->weights;
     const rq_tensor *divisors =
         rq_checkpoint_find_logical(job->shipment->source, RQ_ROPE_DIVISORS_NAME);
-    bool ok = rq_skip_implied(job->shipment, error);
+    bool ok = rq_refuse_classifier(job->shipment, error) && rq_skip_implied(job->shipment, error);
     if (ok && divisors) {
         rq_item item = rq_item_of(job->shipment, divisors);
         ok = choose_type(job, &item, error) && rq_ship_item(job->shipment, &item, NULL, error);

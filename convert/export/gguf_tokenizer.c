@@ -1,15 +1,12 @@
-/* The keys under "tokenizer.". */
+/* The tokens, their merges, and the roles that some of them have. */
 #include <string.h>
 
 #include "convert/export/gguf.h"
 #include "formats/config.h"
+#include "formats/gguf/behaviour.h"
 #include "formats/gguf/pre_tokenizers.h"
 #include "runtime/generate.h"
-#include "runtime/text/chat.h"
 #include "runtime/text/pipeline.h"
-
-#define UNNAMED_SPLITTING \
-    "GGUF has no name for how this tokenizer splits text, so llama.cpp may give other token ids"
 
 static bool is_sentencepiece(const rq_tokenizer *tokenizer) {
     return tokenizer->vocabulary.alphabet == RQ_SENTENCEPIECE;
@@ -24,7 +21,7 @@ static rq_gguf_token_type type_of(const rq_tokenizer *tokenizer, int64_t id) {
     if (is_sentencepiece(tokenizer) && rq_named_byte(token->spelling) >= 0)
         return RQ_GGUF_BYTE;
     return token->is_special ? RQ_GGUF_CONTROL
-           : token->is_added ? RQ_GGUF_USER_DEFINED
+           : token->is_declared ? RQ_GGUF_USER_DEFINED
                              : RQ_GGUF_NORMAL;
 }
 
@@ -62,57 +59,30 @@ static bool add_merges(rq_gguf_builder *header, const cJSON *merges, rq_error *e
     return true;
 }
 
-static void add_splitting(rq_gguf_export *job, const rq_tokenizer *tokenizer) {
-    const char *patterns[RQ_MAX_SPLIT_STEPS + 1] = {0};
-    for (size_t i = 0; i < tokenizer->splitter.count; i++)
-        patterns[i] = tokenizer->splitter.steps[i].source;
-    const rq_pre_tokenizer *known =
-        rq_match_pre_tokenizer(patterns, tokenizer->merges.prefers_whole_words);
-    if (!known)
-        rq_warn(job->shipment->observer, UNNAMED_SPLITTING);
-    rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", known ? known->names[0] : "default");
-}
-
-static bool add_byte_level(rq_gguf_export *job, const rq_side_source *files,
-                           const rq_tokenizer *tokenizer, rq_error *error) {
+static bool add_byte_level(rq_gguf_export *job, rq_error *error) {
     rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "gpt2");
-    add_splitting(job, tokenizer);
     cJSON *json;
     const bool ok =
-        rq_side_json(files, "tokenizer.json", true, &json, error) &&
+        rq_side_json(&job->sides, "tokenizer.json", true, &json, error) &&
         add_merges(&job->header, rq_json_get(rq_json_get(json, "model"), "merges"), error);
     cJSON_Delete(json);
     return ok;
 }
 
 /* llama.cpp merges the pair that makes the token of the highest score. */
-static bool add_scores(rq_gguf_export *job, const rq_merges *merges, rq_error *error) {
+static bool add_sentencepiece(rq_gguf_export *job, rq_error *error) {
+    const rq_merges *merges = &job->tokenizer->merges;
     const size_t count = job->model->architecture.vocabulary;
     int32_t *ranks = rq_arena_alloc(job->shipment->arena, count, sizeof *ranks, error);
     if (!ranks)
         return false;
     for (int32_t rank = merges->count; rank > 0; rank--)
         ranks[merges->merged_ids[rank]] = rank;
+    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "llama");
     rq_gguf_add_array(&job->header, "tokenizer.ggml.scores", RQ_GGUF_F32, count);
     for (size_t id = 0; id < count; id++)
         rq_gguf_put_number(&job->header, RQ_GGUF_F32, -(ranks[id] ? ranks[id] : merges->count + 1));
     return true;
-}
-
-static bool add_sentencepiece(rq_gguf_export *job, const rq_tokenizer *tokenizer, rq_error *error) {
-    const rq_splitter *splitter = &tokenizer->splitter;
-    const bool prepends_at_times = splitter->prepending != RQ_PREPEND_NEVER;
-    if (splitter->count || tokenizer->normalizer.nfc || tokenizer->merges.prefers_whole_words)
-        rq_warn(job->shipment->observer, UNNAMED_SPLITTING);
-    else if (prepends_at_times && !tokenizer->normalizer.prepends_mark)
-        rq_warn(job->shipment->observer,
-                "llama.cpp adds a space at the start and after each special token, "
-                "even where this tokenizer adds none");
-    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "llama");
-    rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", "default");
-    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_space_prefix", RQ_GGUF_BOOL,
-                       prepends_at_times || tokenizer->normalizer.prepends_mark);
-    return add_scores(job, &tokenizer->merges, error);
 }
 
 static void add_role(rq_gguf_export *job, const char *role, int64_t id) {
@@ -127,69 +97,121 @@ static int64_t configured(const rq_gguf_export *job, const char *key) {
     return rq_json_uint(rq_config_get(job->shipment->source->config, key), &id) ? (int64_t)id : -1;
 }
 
-/* GGUF has three keys for the tokens that end a reply. */
-static bool add_endings(rq_gguf_export *job, const rq_tokenizer *tokenizer, rq_error *error) {
-    static const char *const roles[] = {"eos", "eot", "eom"};
+static bool add_stop(const rq_gguf_export *job, rq_tokens *stops, int32_t id, rq_error *error) {
+    for (size_t i = 0; i < stops->count; i++)
+        if (stops->ids[i] == id)
+            return true;
+    return id < 0 || (size_t)id >= job->model->architecture.vocabulary ||
+           rq_tokens_append(stops, &id, 1, job->shipment->arena, error);
+}
+
+/* Each once, and the tokenizer's own first. */
+static bool list_stops(const rq_gguf_export *job, rq_tokens *stops, rq_error *error) {
+    rq_tokens all;
+    *stops = (rq_tokens){0};
+    bool ok = rq_stop_tokens(job->shipment->source, job->tokenizer, job->shipment->arena, &all, error) &&
+              add_stop(job, stops, job->tokenizer->eos, error);
+    for (size_t i = 0; ok && i < all.count; i++)
+        ok = add_stop(job, stops, all.ids[i], error);
+    return ok;
+}
+
+static bool is_known_by_sight(const rq_gguf_export *job, int32_t id) {
+    const rq_token *token = rq_vocabulary_token(&job->tokenizer->vocabulary, id);
+    char text[64];
+    snprintf(text, sizeof text, "%.*s", token ? (int)token->spelling.size : 0,
+             token ? token->spelling.data : "");
+    return rq_matches_any(text, rq_gguf_stops_by_sight);
+}
+
+/* Each stop takes the next of the roles at which llama.cpp stops, unless it needs none. The first
+ * role is also the token that is put after a text, where there is a `suffix`. */
+static bool add_stops(rq_gguf_export *job, int32_t suffix, rq_error *error) {
     rq_tokens stops;
-    if (!rq_stop_tokens(job->shipment->source, tokenizer, job->shipment->arena, &stops, error))
+    if (!list_stops(job, &stops, error))
         return false;
-    int32_t ids[] = {tokenizer->eos, -1, -1};
+    if (!stops.count && suffix < 0)
+        return rq_fail(error, "%s: it names no token that ends a text, so llama.cpp would choose one; "
+                       "set eos_token_id in config.json", job->sides.path);
+    const int32_t eos = suffix >= 0 ? suffix : stops.ids[0];
+    size_t role = 0;
+    add_role(job, rq_gguf_stop_roles[role++], eos);
+    rq_gguf_add_array(&job->header, RQ_GGUF_STOPS_KEY, RQ_GGUF_I32, stops.count);
+    for (size_t i = 0; i < stops.count; i++)
+        rq_gguf_put_number(&job->header, RQ_GGUF_I32, stops.ids[i]);
     for (size_t i = 0; i < stops.count; i++) {
-        size_t role = 0;
-        while (role < RQ_COUNT(ids) && ids[role] >= 0 && ids[role] != stops.ids[i])
-            role++;
-        if (role < RQ_COUNT(ids))
-            ids[role] = stops.ids[i];
+        if (stops.ids[i] == eos || is_known_by_sight(job, stops.ids[i]))
+            continue;
+        if (role == RQ_GGUF_STOP_ROLES)
+            return rq_fail(error, "%s: llama.cpp cannot be told to stop at all of its %zu tokens that end a reply; "
+                           "list at most %d under eos_token_id", job->sides.path, stops.count, RQ_GGUF_STOP_ROLES);
+        add_role(job, rq_gguf_stop_roles[role++], stops.ids[i]);
     }
-    for (size_t role = 0; role < RQ_COUNT(roles); role++)
-        add_role(job, roles[role], ids[role]);
     return true;
 }
 
-static bool add_roles(rq_gguf_export *job, const rq_tokenizer *tokenizer, rq_error *error) {
+static bool add_roles(rq_gguf_export *job, rq_error *error) {
+    const rq_tokenizer *tokenizer = job->tokenizer;
     const rq_tokens *prefix = &tokenizer->prefix, *suffix = &tokenizer->suffix;
     const int32_t bos = prefix->count ? prefix->ids[0] : tokenizer->bos;
-    const bool adds_eos = suffix->count && suffix->ids[0] == tokenizer->eos;
-    if (prefix->count > 1 || suffix->count > adds_eos)
-        rq_warn(job->shipment->observer,
-                "GGUF puts no more than a BOS and an EOS around a text, and this tokenizer does");
+    if (prefix->count > 1 || suffix->count > 1)
+        return rq_fail(error, "%s: its tokenizer puts several tokens before or after a text, and "
+                       "llama.cpp at most one; " RQ_OTHER_TARGETS, job->sides.path);
     add_role(job, "bos", bos >= 0 ? bos : configured(job, "bos_token_id"));
     add_role(job, "unknown", tokenizer->merges.unknown_id);
     add_role(job, "padding", configured(job, "pad_token_id"));
-    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_bos_token", RQ_GGUF_BOOL,
-                       prefix->count > 0);
-    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_eos_token", RQ_GGUF_BOOL, adds_eos);
-    return add_endings(job, tokenizer, error);
+    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_bos_token", RQ_GGUF_BOOL, prefix->count > 0);
+    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_eos_token", RQ_GGUF_BOOL, suffix->count > 0);
+    return add_stops(job, suffix->count ? suffix->ids[0] : -1, error);
 }
 
-static bool add_all(rq_gguf_export *job, const rq_side_source *files, const rq_tokenizer *tokenizer,
-                    rq_error *error) {
+static bool add_all(rq_gguf_export *job, rq_error *error) {
+    const rq_tokenizer *tokenizer = job->tokenizer;
     const size_t count = job->model->architecture.vocabulary;
-    for (size_t id = count; id < tokenizer->vocabulary.id_limit; id++)
-        if (rq_vocabulary_token(&tokenizer->vocabulary, (int64_t)id))
+    /* transformers numbers a pad_token that no file does, even past the embedding. */
+    for (size_t id = count; id < tokenizer->vocabulary.id_limit; id++) {
+        const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, (int64_t)id);
+        if (token && !token->is_added)
             return rq_fail(error, "%s: the tokenizer has an id of %zu, but the embedding %zu rows",
-                           files->path, id, count);
+                           job->sides.path, id, count);
+    }
     add_tokens(&job->header, tokenizer, count);
-    const char *template = NULL;
-    const bool ok = (is_sentencepiece(tokenizer) ? add_sentencepiece(job, tokenizer, error)
-                                                 : add_byte_level(job, files, tokenizer, error)) &&
-                    add_roles(job, tokenizer, error) &&
-                    rq_chat_template(files, job->shipment->arena, &template, error);
-    if (template)
-        rq_gguf_add_text(&job->header, "tokenizer.chat_template", template);
+    return (is_sentencepiece(tokenizer) ? add_sentencepiece : add_byte_level)(job, error) &&
+           rq_gguf_add_splitting(job, error) && add_roles(job, error);
+}
+
+/* In any form, even one that we cannot read. */
+static bool find_tokenizer(const rq_gguf_export *job, bool *found, rq_error *error) {
+    static const char *const names[] = {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"};
+    *found = false;
+    bool ok = true;
+    for (size_t i = 0; ok && !*found && i < RQ_COUNT(names); i++) {
+        rq_arena scratch = {0};
+        rq_side_file file;
+        ok = rq_side_find(&job->sides, names[i], &scratch, &file, error);
+        *found = ok && (rq_side_is_found(&file) || file.why_absent);
+        rq_arena_free(&scratch);
+    }
     return ok;
 }
 
 bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error) {
-    const rq_side_source files = rq_checkpoint_sides(job->shipment->source);
-    rq_tokenizer *tokenizer = rq_tokenizer_open(&files, error);
-    if (!tokenizer) {
-        rq_warn(job->shipment->observer, "the file will have no tokenizer, and take only ids: %s",
-                error->message);
+    bool found;
+    if (!find_tokenizer(job, &found, error))
+        return false;
+    if (!found) {
+        rq_warn(job->shipment->observer, "%s has no tokenizer, so the file will take only token ids",
+                job->sides.path);
         rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "none");
         return true;
     }
-    const bool ok = add_all(job, &files, tokenizer, error);
+    rq_tokenizer *tokenizer = rq_tokenizer_open(&job->sides, error);
+    if (!tokenizer)
+        return rq_fail_in(error, "a GGUF holds its tokenizer, so use --to hf and then llama.cpp's "
+                          "convert_hf_to_gguf.py for one that we cannot read");
+    job->tokenizer = tokenizer;
+    const bool ok = add_all(job, error);
+    job->tokenizer = NULL;
     rq_tokenizer_close(tokenizer);
     return ok;
 }
