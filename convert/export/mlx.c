@@ -8,7 +8,9 @@
 #include <string.h>
 
 #include "convert/export/codes.h"
+#include "convert/export/hf.h"
 #include "convert/export/shards.h"
+#include "formats/config.h"
 #include "formats/names.h"
 #include "formats/packed/mlx.h"
 #include "quant/codec.h"
@@ -54,15 +56,31 @@ static bool ship_codes(rq_shipment *shipment, rq_item *item, rq_error *error) {
     const char *module = module_of(item, shipment->arena, error);
     const rq_shape words = with_cols(shape, cols * bits / 32),
                    grids = with_cols(shape, cols / group);
-    const rq_dtype dtype = rq_scale_dtype(shipment->floats);
+    const rq_dtype dtype =
+        rq_encoding_equal(shipment->floats, rq_plain_encoding(RQ_F32)) ? RQ_F32 : RQ_F16;
     return module && rq_add_piece(shipment, item, module, ".weight", RQ_U32, words, error) &&
            rq_add_piece(shipment, item, module, ".scales", dtype, grids, error) &&
            rq_add_piece(shipment, item, module, ".biases", dtype, grids, error) &&
            rq_ship_item(shipment, item, form, error);
 }
 
-static bool ship(rq_shipment *shipment, const rq_tensor *tensor, const char *name,
-                 rq_nesting nesting, rq_error *error) {
+/* Codes belong to linear layers, embeddings and stacks of routed experts. In a family that we do
+ * not run, mlx-lm may have routers as none of these. */
+static bool ship(rq_shipment *shipment, rq_item *item, bool runs, rq_error *error) {
+    const rq_tensor *source = item->outcome->source;
+    const rq_role role = rq_role_of(source);
+    const bool is_module = item->tensor.shape.rank == 2
+                               ? role != RQ_OTHER && (runs || role != RQ_DELICATE)
+                               : strstr(item->tensor.name, RQ_MLX_EXPERTS) != NULL;
+    if (rq_tensor_is_quantized(source) && is_module && !source->stored.transposed &&
+        rq_ends_with(item->tensor.name, ".weight") && rq_takes_codes(source))
+        return ship_codes(shipment, item, error);
+    item->is_fallback = rq_tensor_is_quantized(source);
+    return rq_ship_floats(shipment, item, RQ_F32, error);
+}
+
+static bool ship_as(rq_shipment *shipment, const rq_tensor *tensor, const char *name,
+                    rq_nesting nesting, rq_error *error) {
     rq_item item = rq_item_of(shipment, tensor);
     if (item.outcome->form)
         return true;
@@ -71,31 +89,47 @@ static bool ship(rq_shipment *shipment, const rq_tensor *tensor, const char *nam
         name = rq_arena_printf(shipment->arena, error, "%.*s.mlp" RQ_MLX_EXPERTS "%s",
                                (int)(experts - name), name, experts + strlen(RQ_EXPERTS));
     }
-    if (!name || !(item.tensor.name = rq_stored_name(shipment->arena, name, nesting, error)))
-        return false;
-    if (rq_tensor_is_quantized(tensor) && rq_role_of(tensor) != RQ_OTHER &&
-        rq_ends_with(name, ".weight") && rq_takes_codes(tensor))
-        return ship_codes(shipment, &item, error);
-    item.is_fallback = rq_tensor_is_quantized(tensor);
-    return rq_ship_floats(shipment, &item, RQ_F32, error);
+    return name && (item.tensor.name = rq_stored_name(shipment->arena, name, nesting, error)) &&
+           ship(shipment, &item, true, error);
 }
 
-/* mlx-lm refuses tensors that it has no use for. Only of a model that runs do we know which. */
-static bool ship_tensors(rq_shipment *shipment, const rq_model *model, rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
-    const bool nested = model ? model->architecture.gated_attention
-                              : rq_json_get(source->config, "text_config") != NULL;
-    const rq_nesting nesting = nested ? RQ_NESTED_OUTSIDE : RQ_NOT_NESTED;
-    bool ok = rq_refuse_gguf_names(shipment, error) && rq_skip_implied(shipment, error);
-    for (size_t i = 0; ok && !model && i < source->tensor_count; i++)
-        ok = ship(shipment, &source->tensors[i], source->tensors[i].name, nesting, error);
-    for (size_t i = 0; ok && model && i < model->weights.slot_count; i++) {
+/* mlx-lm refuses tensors that it has no use for, so these are only the ones that run. */
+static bool ship_model(rq_shipment *shipment, const rq_model *model, rq_error *error) {
+    const rq_nesting nesting =
+        model->architecture.gated_attention ? RQ_NESTED_OUTSIDE : RQ_NOT_NESTED;
+    bool ok = rq_refuse_classifier(shipment, error) && rq_skip_implied(shipment, error);
+    for (size_t i = 0; ok && i < model->weights.slot_count; i++) {
         const rq_slot *slot = &model->weights.slots[i];
         const bool embeds = slot->matrix == &model->weights.embedding;
-        ok = ship(shipment, slot->tensor, embeds ? RQ_EMBEDDING_NAME : slot->tensor->name, nesting,
-                  error);
+        ok = ship_as(shipment, slot->tensor, embeds ? RQ_EMBEDDING_NAME : slot->tensor->name,
+                     nesting, error);
     }
     return ok;
+}
+
+/* For another family, mlx-lm itself rearranges what transformers stores. */
+static bool ship_stored(rq_shipment *shipment, rq_item *item, void *context, rq_error *error) {
+    (void)context;
+    return ship(shipment, item, false, error);
+}
+
+/* mlx-lm stacks a layer's experts as it loads them. */
+static bool check_experts(const rq_checkpoint *source, rq_error *error) {
+    const rq_tensor *last = NULL;
+    for (const rq_tensor *tensor = source->tensors; tensor < source->tensors + source->tensor_count;
+         tensor++) {
+        if (tensor->shape.rank != 2 || rq_role_of(tensor) != RQ_EXPERT)
+            continue;
+        if (last && rq_layer_of(last->name, true) == rq_layer_of(tensor->name, true) &&
+            strcmp(rq_tensor_label(last).text, rq_tensor_label(tensor).text) != 0)
+            return rq_fail(
+                error,
+                "%s: mlx-lm needs one encoding for a layer's experts, and %s has another; "
+                "convert with a rule such as --rule '*.experts.*=int4'",
+                source->path, tensor->name);
+        last = tensor;
+    }
+    return true;
 }
 
 static void add_scheme(rq_json_builder *json, cJSON *parent, const rq_item *item) {
@@ -129,18 +163,35 @@ static bool describe(rq_json_builder *json, const rq_shipment *shipment, const c
     return true;
 }
 
-bool rq_ship_mlx(rq_shipment *shipment, rq_error *error) {
+/* The families that we run, and the wrappers in which mlx-lm finds them. */
+static bool family_runs(const cJSON *config) {
+    static const char *const families[] = {"llama", "mistral", "qwen[23]", "qwen3_moe", "qwen3_5*", NULL};
+    static const char *const wrappers[] = {"llava", "mistral3", NULL};
+    const char *whole = rq_json_string(config, "model_type");
+    if (whole && rq_matches_any(whole, wrappers))
+        return rq_matches_any(rq_config_architecture(config), (const char *[]){"llama", "mistral", NULL});
+    return whole && rq_matches_any(whole, families);
+}
+
+static bool lay_out(rq_shipment *shipment, rq_config_edit *edit, rq_error *error) {
+    if (!family_runs(shipment->source->config))
+        return rq_mlx_adapt_family(edit, shipment, error) &&
+               check_experts(shipment->source, error) &&
+               rq_ship_stored(shipment, false, ship_stored, NULL, error);
     rq_model *model = rq_model_open(shipment->source, 0, error);
-    if (!model)
-        rq_warn(shipment->observer, "the names and the config are not checked for mlx-lm: %s",
-                error->message);
+    const bool ok = model ? rq_mlx_add_settings(edit, shipment, &model->architecture, error) &&
+                                ship_model(shipment, model, error)
+                          : rq_fail_in(error, "--to mlx takes this family only as requant runs it");
+    rq_model_close(model);
+    return ok;
+}
+
+bool rq_ship_mlx(rq_shipment *shipment, rq_error *error) {
     rq_config_edit edit;
     const bool ok = rq_config_begin(&edit, shipment, rq_model_dtype(shipment), error) &&
-                    (!model || rq_mlx_add_settings(&edit, shipment, &model->architecture, error)) &&
-                    ship_tensors(shipment, model, error) &&
+                    lay_out(shipment, &edit, error) &&
                     describe(&edit.json, shipment, "quantization", error) &&
                     describe(&edit.json, shipment, "quantization_config", error) &&
                     rq_ship_shards(shipment, "mlx", error);
-    rq_model_close(model);
     return rq_ship_config(shipment, &edit, ok, error);
 }

@@ -5,7 +5,7 @@
 #include "formats/config.h"
 #include "runtime/rope.h"
 
-static void set_number(rq_config_edit *edit, cJSON *object, const char *key, double value) {
+void rq_mlx_default(rq_config_edit *edit, cJSON *object, const char *key, double value) {
     if (!rq_json_get(object, key))
         rq_json_add_number(&edit->json, object, rq_config_clear(object, key), value);
 }
@@ -34,8 +34,8 @@ static void add_sizes(rq_config_edit *edit, const rq_architecture *a) {
     };
     for (size_t i = 0; i < RQ_COUNT(sizes); i++)
         if (sizes[i].size)
-            set_number(edit, edit->language, sizes[i].key, (double)sizes[i].size);
-    set_number(edit, edit->language, "rms_norm_eps", a->norm_epsilon);
+            rq_mlx_default(edit, edit->language, sizes[i].key, (double)sizes[i].size);
+    rq_mlx_default(edit, edit->language, "rms_norm_eps", a->norm_epsilon);
     if (!a->mixture.experts)
         return;
     set_bool(edit, "norm_topk_prob", a->mixture.renormalize);
@@ -44,8 +44,25 @@ static void add_sizes(rq_config_edit *edit, const rq_architecture *a) {
                           rq_config_clear(edit->language, "mlp_only_layers"));
 }
 
+static double yarn_factor(const cJSON *config) {
+    return cJSON_GetNumberValue(rq_json_get(rq_rope_settings(config), "factor"));
+}
+
+/* mlx-lm knows the gain only as a multiple of the usual one's excess, and has a default context of
+ * its own. */
+static void add_yarn(rq_config_edit *edit, cJSON *rope, const cJSON *config, const rq_architecture *a) {
+    size_t context = a->max_context;
+    rq_config_size(config, "max_position_embeddings", context, UINT32_MAX, &context, &(rq_error){0});
+    rq_mlx_default(edit, rope, "original_max_position_embeddings", (double)context);
+    rq_config_clear(rope, "mscale_all_dim");
+    rq_config_clear(rope, "mscale");
+    if (yarn_factor(config) > 1)
+        rq_mlx_default(edit, rope, "mscale", (a->rope_gain - 1) / (0.1 * log(yarn_factor(config))));
+}
+
 /* Qwen3.5 is read from the newer key alone, and most other families from the older ones. */
-static void add_rope(rq_config_edit *edit, const rq_architecture *a) {
+static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_architecture *a) {
+    const cJSON *settings = rq_rope_settings(config);
     const cJSON *given = rq_rope_settings(edit->json.root);
     cJSON *rope = cJSON_IsObject(given) ? cJSON_Duplicate(given, true) : cJSON_CreateObject();
     rq_config_clear(edit->language, "rope_scaling");
@@ -59,49 +76,56 @@ static void add_rope(rq_config_edit *edit, const rq_architecture *a) {
     if (!rq_json_get(rope, "rope_type"))
         rq_json_add_string(&edit->json, rope, rq_config_clear(rope, "rope_type"),
                            rq_rope_type(rope));
+    rq_config_clear(rope, "type");
     rq_config_clear(edit->language, "rope_theta");
-    set_number(edit, edit->language, "rope_theta", a->rope_theta);
-    set_number(edit, rope, "rope_theta", a->rope_theta);
+    rq_mlx_default(edit, edit->language, "rope_theta", a->rope_theta);
+    rq_mlx_default(edit, rope, "rope_theta", a->rope_theta);
     if (a->gated_attention)
-        set_number(edit, rope, "partial_rotary_factor",
+        rq_mlx_default(edit, rope, "partial_rotary_factor",
                    (double)a->rotary_dim / (double)a->head_dim);
+    if (strcmp(rq_rope_type(settings), "yarn") == 0)
+        add_yarn(edit, rope, config, a);
+}
 
-    /* It knows YaRN's gain only as a multiple of the usual one's excess. */
-    const cJSON *factor = rq_json_get(rope, "factor");
-    if (rq_json_get(rope, "attention_factor") && factor && factor->valuedouble > 1) {
-        rq_config_clear(rope, "mscale_all_dim");
-        rq_json_add_number(&edit->json, rope, rq_config_clear(rope, "mscale"),
-                           (a->rope_gain - 1) / (0.1 * log(factor->valuedouble)));
-    }
+/* What mlx-lm would refuse, or run as another model, or NULL. */
+static const char *obstacle(const cJSON *config, const rq_architecture *a) {
+    const cJSON *rope = rq_rope_settings(config);
+    const char *family = rq_config_architecture(config);
+    const size_t slowest = a->rotary_dim / 2 - 1;
+    const bool is_scaled = a->rope_frequencies[slowest] != rq_rope_frequency(a, slowest);
+    if (cJSON_IsFalse(rq_json_get(rope, "truncate")))
+        return "YaRN without truncation";
+    if (a->rope_gain != 1 && !(yarn_factor(config) > 1))
+        return "a gain on a rope that is not stretched";
+    if (a->candidates != a->vocabulary)
+        return "a head for only some of the tokens";
+    if (strcmp(family, "qwen3_moe") == 0 && (is_scaled || a->rope_gain != 1))
+        return "a Qwen3-MoE with rope scaling";
+    if (strcmp(family, "qwen2") == 0 && a->heads * a->head_dim != a->hidden)
+        return "a Qwen2 whose heads do not add up to hidden_size";
+    if (a->output_bias && a->head_norms && !a->gated_attention)
+        return "a Qwen3 with attention_bias";
+    if (a->gated_attention && !rq_attention_interval(a))
+        return "full attention at irregular intervals";
+    return a->is_windowed ? RQ_MLX_WINDOW : NULL;
 }
 
 bool rq_mlx_add_settings(rq_config_edit *edit, const rq_shipment *shipment,
                          const rq_architecture *a, rq_error *error) {
     const rq_checkpoint *source = shipment->source;
-    if (cJSON_IsFalse(rq_json_get(rq_rope_settings(source->config), "truncate")))
-        return rq_fail(error, "%s: mlx-lm does not run YaRN without truncation", source->path);
-    if (a->candidates != a->vocabulary)
-        return rq_fail(error, "%s: mlx-lm does not run a head for only some of the tokens",
-                       source->path);
-    if (a->mixture.experts && !a->gated_attention &&
-        a->rope_frequencies[a->rotary_dim / 2 - 1] != rq_rope_frequency(a, a->rotary_dim / 2 - 1))
-        rq_warn(shipment->observer, "mlx-lm ignores the rope scaling of a Qwen3-MoE");
-    if (a->is_windowed)
-        rq_warn(shipment->observer,
-                "mlx-lm may ignore the sliding window, which matters past %zu tokens",
-                a->max_context);
+    if (obstacle(source->config, a))
+        return rq_fail(error, "%s: mlx-lm does not run %s; " RQ_OTHER_TARGETS, source->path,
+                       obstacle(source->config, a));
     set_bool(edit, "tie_word_embeddings", rq_config_ties_embeddings(edit->json.root));
     add_sizes(edit, a);
-    add_rope(edit, a);
+    add_rope(edit, source->config, a);
     if (!a->gated_attention)
         return true;
 
     cJSON *root = edit->json.root;
     rq_json_add_string(&edit->json, root, rq_config_clear(root, "model_type"),
                        a->mixture.experts ? "qwen3_5_moe" : "qwen3_5");
-    const size_t interval = rq_attention_interval(a);
     rq_config_clear(edit->language, "full_attention_interval");
-    set_number(edit, edit->language, "full_attention_interval", (double)interval);
-    return interval ||
-           rq_fail(error, "%s: mlx-lm needs full attention at a regular interval", source->path);
+    rq_mlx_default(edit, edit->language, "full_attention_interval", (double)rq_attention_interval(a));
+    return true;
 }

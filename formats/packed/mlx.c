@@ -79,8 +79,11 @@ bool rq_take_mlx(rq_parts *parts) {
            rq_parts_add(parts, &packing, ".weight");
 }
 
+/* mlx-lm has a depthwise convolution as [channels, kernel, 1]. */
 static bool is_moved_convolution(const rq_tensor *tensor) {
-    return rq_ends_with(tensor->name, ".linear_attn.conv1d.weight") && tensor->shape.rank == 3 &&
+    static const char *const names[] = {"*conv1d.weight", "*.conv_1d.weight", "*.conv.conv.weight",
+                                        NULL};
+    return rq_matches_any(tensor->name, names) && tensor->shape.rank == 3 &&
            tensor->shape.dims[1] > 1 && tensor->shape.dims[2] == 1;
 }
 
@@ -105,6 +108,38 @@ static bool rename_experts(rq_tensor *tensor, rq_arena *arena, rq_error *error) 
     return tensor->name;
 }
 
+/* NULL, or what Mixtral and its kin call the matrices of this stack, which they keep singly. */
+static const char *single_name(const rq_checkpoint *checkpoint, const rq_tensor *stack) {
+    static const char *const families[] = {"mixtral", "phimoe", "minimax*", NULL};
+    static const char *const names[][2] = {{RQ_MLX_EXPERTS "gate_proj.weight", "w1"},
+                                           {RQ_MLX_EXPERTS "down_proj.weight", "w2"},
+                                           {RQ_MLX_EXPERTS "up_proj.weight", "w3"}};
+    const char *family = rq_config_architecture(checkpoint->config);
+    for (size_t i = 0; i < RQ_COUNT(names); i++)
+        if (rq_ends_with(stack->name, names[i][0]) && family && rq_matches_any(family, families) &&
+            strstr(stack->name, ".block_sparse_moe.") && stack->shape.rank == 3 &&
+            rq_shape_count(&stack->shape))
+            return names[i][1];
+    return NULL;
+}
+
+/* The first expert takes the stack's place. */
+static bool split_experts(rq_checkpoint *checkpoint, size_t index, const char *single,
+                          rq_error *error) {
+    const rq_tensor stack = checkpoint->tensors[index];
+    const int prefix = (int)(strstr(stack.name, RQ_MLX_EXPERTS) - stack.name);
+    for (size_t i = 0; i < stack.shape.dims[0]; i++) {
+        rq_tensor expert = rq_tensor_matrix(&stack, i);
+        expert.name = rq_arena_printf(&checkpoint->arena, error, "%.*s.experts.%zu.%s.weight",
+                                      prefix, stack.name, i, single);
+        if (!expert.name || (i && !rq_checkpoint_add(checkpoint, &expert, error)))
+            return false;
+        if (!i)
+            checkpoint->tensors[index] = expert;
+    }
+    return true;
+}
+
 bool rq_undo_mlx(rq_checkpoint *checkpoint, rq_error *error) {
     static const char *const norms[] = {
         "*.input_layernorm.weight",
@@ -114,15 +149,18 @@ bool rq_undo_mlx(rq_checkpoint *checkpoint, rq_error *error) {
         NULL,
     };
     const bool shifted = has_shifted_norms(checkpoint);
+    const bool moved = shifted || strcmp(checkpoint->format, "mlx") == 0;
     rq_arena *arena = &checkpoint->arena;
     bool ok = true;
     for (size_t i = 0; ok && i < checkpoint->tensor_count; i++) {
         rq_tensor *tensor = &checkpoint->tensors[i];
         const uint64_t *dims = tensor->shape.dims;
-        if (shifted && is_moved_convolution(tensor))
+        if (moved && is_moved_convolution(tensor))
             ok = rq_view_reshaped(tensor, &(rq_shape){3, {dims[0], 1, dims[1]}}, arena, error);
         else if (shifted && tensor->shape.rank == 1 && rq_matches_any(tensor->name, norms))
             ok = rq_view_floats(tensor, rq_less_one, NULL, arena, error);
+        else if (single_name(checkpoint, tensor))
+            ok = split_experts(checkpoint, i, single_name(checkpoint, tensor), error);
         else
             ok = rename_experts(tensor, arena, error);
     }
