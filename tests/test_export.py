@@ -44,7 +44,7 @@ CENTRED += [f"unary:{largest}" for largest in (1, 3, 7, 15, 31, 127, 255)] + ["f
 EXACT = {
     "gguf": CENTRED + grouped("int3", "int4", "int5"),
     "mlx": CENTRED + grouped("int3", "int4", "int5", "int6"),
-    "compressed-tensors": [*CENTRED, "fp8"],
+    "compressed-tensors": CENTRED,  # FP8 is exact only where its neighbours have it too
     "hf": [*CENTRED, *grouped("int3", "int6"), "fp8"],
 }
 
@@ -53,7 +53,7 @@ def measured(out, model):
     return by_name(tool_json("verify", out, "--source", model)["tensors"])
 
 
-def random_model(generator, directory, family):
+def random_model(generator, directory, family, expert_widths):
     def width(*units):
         return int(generator.choice(units) * generator.integers(1, 4))
 
@@ -63,7 +63,7 @@ def random_model(generator, directory, family):
         heads = sizes["hidden_size"] // 32
         sizes |= {"head_dim": 32, "num_attention_heads": heads, "num_key_value_heads": heads}
     if "moe" in family:
-        sizes |= {"moe_intermediate_size": width(32, 64, 45), "num_experts": 3}
+        sizes |= {"moe_intermediate_size": width(*expert_widths), "num_experts": 3}
     if "qwen3_5" in family:
         sizes |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], width(32, 64))
     seed = generator.integers(1 << 30)
@@ -75,11 +75,14 @@ def random_model(generator, directory, family):
 def test_exact_mappings_change_no_value(tmp_path, target, seed):
     """The encodings take turns, so that one model has most of them, on shapes drawn at random."""
     generator = np.random.default_rng([seed, len(target)])
-    source = random_model(generator, tmp_path / "source", list(FAMILIES)[seed % len(FAMILIES)])
+    family, fuses = list(FAMILIES)[seed % len(FAMILIES)], target == "compressed-tensors"
+    source = random_model(generator, tmp_path / "source", family, [32, 64] + [45] * (not fuses))
     tensors = tool_json("inspect", source)["tensors"]
     names = [t["name"] for t in tensors if len(t["shape"]) > 1 and "conv1d" not in t["name"]]
     encodings = np.resize(generator.permutation(EXACT[target]), len(names))
     rules = [f"--rule={name}={encoding}" for name, encoding in zip(names, encodings, strict=True)]
+    if fuses and "moe" in family:  # all experts need codes
+        rules.append("--rule=*.experts.*=int4:g32:sym")
     model = convert(source, tmp_path / "model", *rules)
 
     report = export(model, tmp_path / "out", target, "--dtype", "f32")["tensors"]
@@ -105,7 +108,9 @@ def test_exact_mappings_change_no_value(tmp_path, target, seed):
     ],
 )
 def test_rounding_again_is_named_and_measured(tmp_path, target, encoding, written, least_db):
-    source = write_portable(tmp_path / "source", "llama", tokenizer=False)
+    source = write_tensors(tmp_path / "source", {UP: gaussian(160, 192, dtype=ml_dtypes.bfloat16)})
+    if target != "compressed-tensors":  # where it would share the gate's floats
+        write_portable(source, "llama", tokenizer=False)
     model = convert(source, tmp_path / "model", "--rule=*=keep", f"--rule={UP}={encoding}")
     result = tool("export", model, tmp_path / "out", "--to", target)
     tensor = export(model, tmp_path / "out", target, "--force")["tensors"][UP]
@@ -149,7 +154,7 @@ def test_verify_compares_rope_divisors_with_a_config(source, tmp_path):
     assert all(tensor["exact"] for pair in pairs for tensor in measured(*pair).values())
     update_json(source / "config.json", rope_scaling=None)
     for model, other in pairs[:2]:
-        assert "rope_freqs" in tool("verify", model, "--source", other, code=1).stderr
+        assert "rope_scaling" in tool("verify", model, "--source", other, code=1).stderr
 
 
 def test_an_offset_that_overflows_f16_is_refused(tmp_path):
@@ -329,16 +334,9 @@ def test_an_export_that_dies_leaves_the_old_one(converted, tmp_path, target):
     assert differing_files(before, contents(out.parent)) == []
 
 
-@pytest.mark.parametrize(
-    ("name", "shape", "words"),
-    [
-        ("token_embd.weight", (4, 4), "GGUF's names"),
-        ("model.layers.0.mlp.experts.gate_up_proj.weight", (2, 4, 4), "experts"),
-    ],
-)
-def test_names_that_transformers_would_pass_over_are_refused(tmp_path, name, shape, words):
-    source = write_tensors(tmp_path / "source", {name: gaussian(*shape)})
-    assert words in tool("export", source, tmp_path / "out", "--to", "hf", code=3).stderr
+def test_names_that_transformers_would_pass_over_are_refused(tmp_path):
+    source = write_tensors(tmp_path / "source", {"token_embd.weight": gaussian(4, 4)})
+    assert "GGUF's names" in tool("export", source, tmp_path / "out", "--to", "hf", code=3).stderr
 
 
 def test_a_damaged_source_is_refused(converted, tmp_path):

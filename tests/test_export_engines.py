@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from checkpoints import (
     ABSENT,
+    UP,
     convert,
     export,
     logits,
@@ -12,6 +13,8 @@ from checkpoints import (
     transformers_logits,
     update_json,
 )
+from decoder import load_file
+from programs import tool
 
 from fixtures.portable_models import YARN, write_portable
 from fixtures.tiny_gguf import write_from_hf
@@ -83,14 +86,24 @@ def test_transformers_runs_every_family(tmp_path, family):
     assert_agrees(transformers_logits(tmp_path / "out", TOKENS), model)
 
 
-def test_f16_scales_are_the_default(tmp_path):
-    """An engine then computes in f16 here and there, and the embedding is rounded to it."""
+def test_mlx_has_f16_scales_by_default(tmp_path):
+    """It then computes in f16 here and there."""
     model = converted(tmp_path, "llama", "*_proj.*=int4:sym")
     export(model, tmp_path / "mlx", "mlx")
     assert_agrees(mlx_logits(tmp_path / "mlx"), model, 5e-3)
-    export(model, tmp_path / "compressed", "compressed-tensors")
-    assert read_json(tmp_path / "compressed" / "config.json")["dtype"] == "float16"
-    assert_agrees(transformers_logits(tmp_path / "compressed", TOKENS), model, 5e-3)
+
+
+def test_transformers_holds_a_bf16_models_scales_as_they_are_written(tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, out = converted(tmp_path, "llama", "*_proj.*=int4:sym"), tmp_path / "out"
+    export(model, out, "compressed-tensors")
+    network = AutoModelForCausalLM.from_pretrained(out)
+    assert network.dtype == torch.bfloat16
+    held = network.model.layers[0].mlp.up_proj.weight_scale.detach().float().numpy()
+    assert np.array_equal(held, load_file(out / "model.safetensors")[UP + "_scale"])
+    assert_agrees(transformers_logits(out, TOKENS), out)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text"])
@@ -127,11 +140,10 @@ def test_a_multimodal_model_gets_its_names_back(tmp_path):
     [
         ("llama", ["*_proj.*=int8"], {"compressed:8:g32", "compressed:8:g64"}),
         ("qwen2", ["*_proj.weight=int4:g32:sym"], {"compressed:4:g32"}),
-        ("qwen3", ["*_proj.*=fp8"], {"fp8:block"}),
         (
             "qwen3",
-            ["*_proj.*=fp8", "*.up_proj.*=int4:sym", "*.o_proj.*=keep"],
-            {"fp8:block", "compressed:4:g64"},
+            ["*.q_proj.*=int4:sym", "*.up_proj.*=keep"],
+            {"compressed:8:g32", "compressed:8:g64"},
         ),
         ("qwen3_moe", ["*.experts.*=int4:sym"], {"compressed:4:g32", "compressed:8:g64"}),
         ("qwen3_5_moe_text", ["*.experts.*=int4:sym"], {"compressed:4:g32", "compressed:8:g64"}),
@@ -143,3 +155,44 @@ def test_transformers_runs_compressed_tensors(tmp_path, family, rules, formats):
     assert all(tensor["exact"] for tensor in tensors.values())
     assert {tensor["encoding"] for tensor in tensors.values()} == formats | {"f32"}
     assert_agrees(transformers_logits(tmp_path / "out", TOKENS), model)
+
+
+@pytest.mark.parametrize("rules", [[], ["*.o_proj.*=int4:sym"]])
+def test_transformers_runs_block_fp8(tmp_path, rules):
+    from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
+    model, out = converted(tmp_path, "qwen3", *rules, preset="fp8", **sizes), tmp_path / "out"
+    tensors = export(model, out, "compressed-tensors", "--dtype", "f32")["tensors"]
+    assert all(tensor["exact"] for tensor in tensors.values())
+    assert tensors[UP]["encoding"] == "fp8:block"
+    group = read_json(out / "config.json")["quantization_config"]["config_groups"]["group_0"]
+    ours, theirs = QuantizationScheme(**group), preset_name_to_scheme("FP8_BLOCK", ["Linear"])
+    assert (ours.weights, ours.input_activations) == (theirs.weights, theirs.input_activations)
+    # That scheme rounds each product's inputs to FP8.
+    assert_agrees(transformers_logits(out, TOKENS), model, 0.1)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [{"rope_type": "yarn", "factor": 4.0}, YARN | {"mscale": 2.0}, YARN | {"type": "linear"}],
+)
+def test_mlx_lm_gets_yarn_as_transformers_reads_it(tmp_path, rope):
+    source = write_portable(tmp_path / "source", "qwen3", tokenizer=False, rope_scaling=rope)
+    export(source, tmp_path / "out", "mlx", "--dtype", "f32")
+    assert_agrees(mlx_logits(tmp_path / "out"), source)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("qwen3_moe", {"rope_scaling": YARN}, "rope scaling"),
+        ("mistral", {"sliding_window": 16}, "sliding_window"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen2", {"head_dim": 64}, "do not add up"),
+        ("llama", {"hidden_act": "gelu"}, "gelu"),
+    ],
+)
+def test_what_mlx_lm_would_run_wrongly_is_refused(tmp_path, family, changes, words):
+    source = write_portable(tmp_path / "source", family, tokenizer=False, **changes)
+    assert words in tool("export", source, tmp_path / "out", "--to", "mlx", code=3).stderr

@@ -62,10 +62,19 @@ void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *s
     }
 }
 
+void rq_round_scales(const rq_band *band, size_t row) {
+    const rq_codec *codec = band->encoding.codec;
+    for (size_t col = 0; col < band->cols; col += rq_lattice_of(band->encoding).group) {
+        rq_grid grid = codec->grid(band, row, col);
+        grid.scale = rq_bf16_to_float(rq_float_to_bf16(grid.scale));
+        codec->set_grid(band, row, col, grid);
+    }
+}
+
 bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value) {
     if (dtype == RQ_F32)
         ((float *)scales)[index] = value;
     else
-        ((uint16_t *)scales)[index] = rq_float_to_f16(value);
-    return dtype == RQ_F32 || fabsf(value) <= RQ_F16_MAX;
+        ((uint16_t *)scales)[index] = dtype == RQ_F16 ? rq_float_to_f16(value) : rq_float_to_bf16(value);
+    return dtype != RQ_F16 || fabsf(value) <= RQ_F16_MAX;
 }

@@ -30,10 +30,8 @@ rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels)
 /* Codes, in a multiple of 8, as a little-endian stream of bits. `levels` is a power of two. */
 void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *stream);
 
-/* Scales and offsets are f16, unless the floats that were asked for are f32. */
-static inline rq_dtype rq_scale_dtype(rq_encoding floats) {
-    return rq_encoding_equal(floats, rq_plain_encoding(RQ_F32)) ? RQ_F32 : RQ_F16;
-}
+/* Rounds the scales in a row of int8 to those that bf16 holds, and keeps the codes. */
+void rq_round_scales(const rq_band *band, size_t row);
 
 /* False where the type does not reach that far. */
 bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value);

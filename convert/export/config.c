@@ -49,11 +49,11 @@ static void update_section(rq_json_builder *json, cJSON *section, rq_dtype dtype
 bool rq_config_begin(rq_config_edit *edit, const rq_shipment *shipment, rq_dtype dtype,
                      rq_error *error) {
     const rq_checkpoint *source = shipment->source;
-    const rq_side_source sides = rq_checkpoint_sides(source);
+    const rq_side_source sides = shipment->carried.source;
     rq_side_file file = {.data = "{}", .size = 2};
     *edit = (rq_config_edit){0};
     rq_second_head head;
-    if ((source->config &&
+    if ((source->config && !rq_names_contain(&sides.withheld, "config.json") &&
          !rq_side_read(&sides, "config.json", RQ_MAX_JSON_BYTES, shipment->arena, &file, error)) ||
         !(file.data || rq_fail(error, "%s: it has gone", file.path)) ||
         !(edit->json.root = rq_json_parse_verbatim(file.data, file.size, file.path, error)) ||

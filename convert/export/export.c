@@ -126,6 +126,31 @@ static bool write_directory(rq_shipment *shipment, const rq_export_request *requ
     return ok;
 }
 
+/* A quantized source's scales for activations and for the cache. No export's config asks for them.
+ */
+static bool is_activation_scale(const rq_tensor *tensor) {
+    static const char *const scales[] = {
+        "*[._]input_scale",      "*[._]input_zero_point",  "*[._]input_global_scale",
+        "*[._]activation_scale", "*_proj.output_scale",    "*_proj.output_zero_point",
+        "*attn.[qkv]_scale",     "*attn.[qkv]_zero_point", "*_proj.[qkv]_scale",
+        "*attn.kv_scale",        "*attn.prob_scale",       NULL};
+    return rq_matches_any(tensor->name, scales);
+}
+
+/* A target passes over the tensors that have a form. */
+static void set_form_of_scales(const rq_shipment *shipment, const char *form) {
+    for (size_t i = 0; i < shipment->source->tensor_count; i++)
+        if (is_activation_scale(&shipment->source->tensors[i]))
+            shipment->outcomes[i].form = form;
+}
+
+static bool lay_out(const struct target *target, rq_shipment *shipment, rq_error *error) {
+    set_form_of_scales(shipment, "left out");
+    const bool ok = target->lay_out(shipment, error);
+    set_form_of_scales(shipment, NULL);
+    return ok;
+}
+
 /* The tensors that something happened to. */
 struct tally {
     size_t count;
@@ -185,7 +210,7 @@ const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
     /* No export has hashes, so damage in the source would never be found again. */
     if (!may_write || !rq_require_intact(NULL, source->path, observer, error) ||
         !rq_carried_plan(&shipment.carried, source, observer, arena, error) ||
-        !target->lay_out(&shipment, error) ||
+        !lay_out(target, &shipment, error) ||
         !(target->is_file ? write_file : write_directory)(&shipment, request, error))
         return NULL;
     warn_of_changes(&shipment, target->name);

@@ -12,7 +12,6 @@
 typedef struct rq_outcome {
     const rq_tensor *source;
     const char *form; /* "gguf:Q4_1", or "implied" by the config; NULL if it is left out */
-    bool is_dropped;  /* before the target saw it */
     uint64_t bytes;
     rq_stats stats; /* of the error that the export added */
 } rq_outcome;

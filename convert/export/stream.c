@@ -12,6 +12,7 @@
 
 struct worker {
     rq_transcoder transcoder;
+    rq_scratch source, values; /* for measuring again */
     rq_scratch codes, packed[RQ_MAX_PARTS];
 };
 
@@ -98,6 +99,25 @@ static bool put_packed(const struct stream *stream, struct worker *worker, const
     return ok;
 }
 
+/* Scales in bf16 have three bits fewer than the band's, so this measures it again with those. */
+static bool round_scales(struct worker *worker, const rq_tensor *tensor, const rq_window *window,
+                         const rq_band *band, rq_stats *stats, rq_error *error) {
+    const rq_isa isa = worker->transcoder.isa;
+    const size_t count = band->rows * band->cols;
+    rq_band source;
+    if (!rq_scratch_reserve(&worker->values, 2 * count * sizeof(float), error) ||
+        !rq_read_band(tensor, window, &worker->source, &source, error))
+        return false;
+    float *before = worker->values.data, *after = before + count;
+    for (size_t row = 0; row < band->rows; row++)
+        rq_round_scales(band, row);
+    rq_decode(&source, before, isa);
+    rq_decode(band, after, isa);
+    *stats = (rq_stats){0};
+    rq_measure(stats, before, after, band->rows, band->cols, isa);
+    return true;
+}
+
 static rq_tiling tiling_of(const rq_item *item) {
     return rq_tiling_of(&item->tensor.shape, item->tensor.encoding, item->encoding);
 }
@@ -134,6 +154,9 @@ static bool write_band(void *context, size_t index, rq_error *error) {
     rq_stats stats;
     if (!rq_transcode(&worker->transcoder, &(rq_origin){.tensor = &tensor}, &window, item->encoding,
                       &band, &stats, error))
+        return false;
+    if (item->pack && item->pieces[1].entry.dtype == RQ_BF16 &&
+        !round_scales(worker, &tensor, &window, &band, &stats, error))
         return false;
     if (!isfinite(stats.noise))
         return fail_too_large(item, error);
@@ -178,6 +201,8 @@ static bool sync_file(void *context, size_t index, rq_error *error) {
 
 static void free_worker(struct worker *worker) {
     rq_transcoder_free(&worker->transcoder);
+    free(worker->source.data);
+    free(worker->values.data);
     free(worker->codes.data);
     for (int i = 0; i < RQ_MAX_PARTS; i++)
         free(worker->packed[i].data);

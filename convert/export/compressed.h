@@ -1,0 +1,42 @@
+/* What the parts of the compressed-tensors export share. */
+#pragma once
+
+#include "convert/export/config.h"
+
+typedef struct rq_scheme {
+    enum { RQ_SCHEME_FLOATS, RQ_SCHEME_INTEGERS, RQ_SCHEME_FP8 } kind;
+    unsigned bits, group; /* of integers */
+} rq_scheme;
+
+static inline bool rq_scheme_equal(rq_scheme a, rq_scheme b) {
+    return a.kind == b.kind && a.bits == b.bits && a.group == b.group;
+}
+
+/* compressed_families.c: where transformers takes codes. */
+typedef struct rq_compressed_family {
+    const char *names[40]; /* patterns for model_type */
+    const char *floats;    /* NULL, or a pattern for tensors that cannot have codes */
+    bool has_one_scheme;   /* its modules are renamed, so the config cannot tell them apart */
+    bool is_refused;
+} rq_compressed_family;
+
+const rq_compressed_family *rq_compressed_family_of(const cJSON *config);
+
+/* Whether the language model is one of several towers. */
+bool rq_has_towers(const rq_checkpoint *source);
+
+/* What follows the prefixes under which engines keep such a language model, and a pattern for them. */
+const char *rq_after_language_prefix(const char *name);
+#define RQ_LANGUAGE_PREFIX "((model|language_model|text_model|llm|backbone)\\.)+"
+
+/* Whether a tensor is of a module within a numbered layer, and not in another tower. No other has
+ * codes: heads are often tied, and engines build some towers only with floats. */
+bool rq_is_in_layer(const rq_checkpoint *source, const rq_tensor *tensor);
+
+/* compressed_schemes.c: gives one for each of the source's tensors, such that the engines load
+ * them together, or refuses the model. */
+const rq_scheme *rq_choose_schemes(const rq_shipment *shipment, rq_error *error);
+
+/* compressed_config.c: adds the quantization_config, unless all are floats. */
+bool rq_describe_schemes(rq_config_edit *edit, const rq_shipment *shipment, const rq_scheme *schemes,
+                         rq_error *error);
