@@ -112,6 +112,15 @@ bool rq_is_routed_stack(const rq_tensor *tensor) {
     return rq_is_expert_stack(tensor) && rq_matches_any(tensor->name, stacks);
 }
 
+bool rq_is_activation_scale(const rq_tensor *tensor) {
+    static const char *const scales[] = {
+        "*[._]input_scale",      "*[._]input_zero_point",  "*[._]input_global_scale",
+        "*[._]activation_scale", "*_proj.output_scale",    "*_proj.output_zero_point",
+        "*attn.[qkv]_scale",     "*attn.[qkv]_zero_point", "*_proj.[qkv]_scale",
+        "*attn.kv_scale",        "*attn.prob_scale",       NULL};
+    return rq_matches_any(tensor->name, scales);
+}
+
 bool rq_may_be_infinite(const rq_tensor *tensor) {
     return rq_matches_any(tensor->name, buffers) && !rq_matches_any(tensor->name, weights);
 }

@@ -35,6 +35,10 @@ static inline bool rq_is_expert_stack(const rq_tensor *tensor) {
 /* One of the three stacks that readers make of a layer's routed experts, which is what runs. */
 bool rq_is_routed_stack(const rq_tensor *tensor);
 
+/* A quantized source's scale for activations or the cache. Running ignores it, and exports leave
+ * it out. */
+bool rq_is_activation_scale(const rq_tensor *tensor);
+
 /* Masks and clamps may hold infinities; weights may not. */
 bool rq_may_be_infinite(const rq_tensor *tensor);
 

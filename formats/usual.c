@@ -56,6 +56,16 @@ static rq_nesting nesting_of(const rq_checkpoint *checkpoint) {
     return RQ_NESTED_INSIDE;
 }
 
+/* A GGUF's Mixtral is listed with Llama's name for the block. */
+static const char *usual_name(rq_checkpoint *checkpoint, const char *logical, rq_nesting nesting,
+                              rq_error *error) {
+    const char *block = strstr(logical, ".mlp.");
+    if (block && rq_json_string_is(checkpoint->config, "model_type", "mixtral"))
+        return rq_arena_printf(&checkpoint->arena, error, "%.*s.block_sparse_moe%s",
+                               (int)(block - logical), logical, block + strlen(".mlp"));
+    return rq_stored_name(&checkpoint->arena, logical, nesting, error);
+}
+
 /* Changes only what follows "experts." in the stored name. */
 static bool assume_experts(rq_tensor *tensor, const struct experts *experts, rq_arena *arena,
                            rq_error *error) {
@@ -92,7 +102,7 @@ bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
         const bool unknown = own_names || !tensor->stored.name;
         if (unknown)
             tensor->stored =
-                (rq_stored){.name = rq_stored_name(arena, tensor->name, nesting, error)};
+                (rq_stored){.name = usual_name(checkpoint, tensor->name, nesting, error)};
         if (!tensor->stored.name || ((unknown || !loads_as_stored(tensor, experts)) &&
                                      !assume_experts(tensor, experts, arena, error)))
             return false;

@@ -22,6 +22,7 @@ from programs import SANITIZED, STRESS, tool, tool_json
 from quantized import fp4, listing
 from safetensors.numpy import load_file
 
+from fixtures.tiny_gguf import write_gguf
 from fixtures.tiny_models import write_json
 
 pytestmark = pytest.mark.slow
@@ -256,6 +257,19 @@ def test_mlx_layouts_are_undone(tmp_path, architecture):
     export(convert(source, tmp_path / "kept", "--rule", "*=keep"), tmp_path / "hf", "hf")
     assert_same_tensors(stored(tmp_path / "hf"), stored(tmp_path / "source"))
     assert_same_logits(tmp_path / "hf", model)
+
+
+def test_mixtral_from_a_gguf(tmp_path):
+    save_small("mixtral", tmp_path / "source")
+    block = "model.layers.0.block_sparse_moe."
+    expected = {name: t for name, t in stored(tmp_path / "source").items() if block in name}
+    tensors = {"blk.0.ffn_gate_inp.weight": expected[f"{block}gate.weight"]}
+    for kind, short in [("gate", "w1"), ("up", "w3"), ("down", "w2")]:
+        matrices = [expected[f"{block}experts.{number}.{short}.weight"] for number in range(4)]
+        tensors[f"blk.0.ffn_{kind}_exps.weight"] = np.stack(matrices)
+    model = write_gguf(tmp_path / "model.gguf", tensors, {".expert_count": 4}, "llama")
+    export(model, tmp_path / "hf", "hf")
+    assert_same_tensors(stored(tmp_path / "hf"), expected)
 
 
 def test_quantized_mlx_mixtral(tmp_path):

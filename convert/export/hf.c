@@ -70,27 +70,14 @@ static bool ship_as_stored(struct job *job, const rq_tensor *tensor, rq_error *e
     return job->ship(job->shipment, &item, job->context, error);
 }
 
-static bool ship_all(struct job job, rq_error *error) {
-    const rq_checkpoint *source = job.shipment->source;
-    bool ok = rq_refuse_gguf_names(job.shipment, error) && rq_skip_implied(job.shipment, error);
+bool rq_ship_stored(rq_shipment *shipment, bool single_experts, rq_hf_shipper *ship, void *context,
+                    rq_error *error) {
+    const rq_checkpoint *source = shipment->source;
+    struct job job = {shipment, ship, context, .single_experts = single_experts};
+    bool ok = rq_refuse_gguf_names(shipment, error) && rq_skip_implied(shipment, error);
     for (size_t i = 0; ok && i < source->tensor_count; i++)
         ok = ship_as_stored(&job, &source->tensors[i], error);
     return ok;
-}
-
-bool rq_ship_stored(rq_shipment *shipment, bool single_experts, rq_hf_shipper *ship, void *context,
-                    rq_error *error) {
-    return ship_all((struct job){shipment, ship, context, .single_experts = single_experts}, error);
-}
-
-bool rq_ship_hf_tensors(rq_shipment *shipment, rq_hf_shipper *ship, void *context,
-                        rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
-    struct job job = {shipment, ship, context, .single_experts = false};
-    for (size_t i = 0; i < source->tensor_count; i++)
-        job.single_experts |=
-            rq_is_routed_stack(&source->tensors[i]) && rq_tensor_is_quantized(&source->tensors[i]);
-    return ship_all(job, error);
 }
 
 static bool ship_floats(rq_shipment *shipment, rq_item *item, void *dtype, rq_error *error) {
@@ -103,7 +90,7 @@ bool rq_ship_hf(rq_shipment *shipment, rq_error *error) {
     rq_dtype dtype = rq_model_dtype(shipment);
     rq_config_edit edit;
     const bool ok = rq_config_begin(&edit, shipment, dtype, error) &&
-                    ship_all((struct job){shipment, ship_floats, .context = &dtype}, error) &&
+                    rq_ship_stored(shipment, false, ship_floats, &dtype, error) &&
                     rq_ship_shards(shipment, "pt", error);
     return rq_ship_config(shipment, &edit, ok, error);
 }

@@ -10,7 +10,3 @@ typedef bool rq_hf_shipper(rq_shipment *shipment, rq_item *item, void *context, 
  * each routed expert comes on its own, however it was stored. */
 bool rq_ship_stored(rq_shipment *shipment, bool single_experts, rq_hf_shipper *ship, void *context,
                     rq_error *error);
-
-/* Hands over each tensor under its stored name, and in its stored layout. But codes belong to
- * linear layers, so where routed experts have them, each expert comes on its own. */
-bool rq_ship_hf_tensors(rq_shipment *shipment, rq_hf_shipper *ship, void *context, rq_error *error);
