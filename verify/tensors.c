@@ -144,13 +144,16 @@ static bool holds(const rq_checkpoint *model, const rq_checkpoint *source, const
 }
 
 /* GGUF and MLX hold only the language model. Transformers keeps a vision tower, but drops tables
- * that it computes, and the layers that only speed up decoding. */
+ * that it computes, and the layers that only speed up decoding. Exports drop activations' scales.
+ */
 static bool may_lack(const rq_checkpoint *model, const rq_model *running, const rq_tensor *tensor) {
     static const char *const language_only[] = {"gguf", "mlx", NULL};
     static const char *const dropped[] = {"*.inv_freq", "*.position_ids", "mtp.*", NULL};
-    if (rq_matches_any(model->format, language_only))
-        return running && !is_run(running, tensor);
-    return strcmp(model->format, "requant") != 0 && rq_matches_any(tensor->name, dropped);
+    if (strcmp(model->format, "requant") == 0)
+        return false;
+    if (rq_is_activation_scale(tensor) || rq_matches_any(tensor->name, dropped))
+        return true;
+    return rq_matches_any(model->format, language_only) && running && !is_run(running, tensor);
 }
 
 static bool find_missing(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
