@@ -15,7 +15,13 @@ from checkpoints import UP, contents, convert, differing_files, export, read_jso
 from programs import NO_CUDA, execute, faulty_convert, tool, tool_json, tool_path
 from users import COLLEAGUE, STRANGERS, TEAM, USER, Home, access, needs_root
 
-from fixtures.side_files import write_side_files
+from fixtures.side_files import write_files
+
+FOLDER = "additional_chat_templates"
+
+
+def with_a_folder(source):
+    return write_files(source, {f"{FOLDER}/tool_use.jinja": "{{ tools }}"})
 
 
 def saved_by_numpy():
@@ -144,7 +150,7 @@ def test_a_conversion_and_an_export_do_not_replace_each_other(path):
 
 @for_each(FILES | FOLDERS)
 def test_the_mode_is_kept(write, path):
-    write(path, write_side_files(path.with_name("source")))
+    write(path, with_a_folder(path.with_name("source")))
     for each in everything(path):
         each.chmod(0o2750 if each.is_dir() else 0o640)
     before = {each: access(each) for each in everything(path)}
@@ -162,7 +168,7 @@ def test_an_empty_destination_stays_private(write, path):
 def test_new_files_are_as_private_as_the_old_ones(path):
     for each in convert("source", path).iterdir():
         each.chmod(0o600)
-    convert(write_side_files(path.with_name("source")), path, "--force")
+    convert(with_a_folder(path.with_name("source")), path, "--force")
     assert {access(each)[0] for each in path.rglob("*") if each.is_file()} == {0o600}
 
 
@@ -183,7 +189,7 @@ def test_an_access_list_is_kept(write, path):
 @needs_root
 @for_each(FILES | FOLDERS)
 def test_root_keeps_the_owner_and_the_group(write, path):
-    write(path, write_side_files(path.with_name("source")))
+    write(path, with_a_folder(path.with_name("source")))
     execute(["chown", "-R", f"{COLLEAGUE}:{TEAM}", path])
     assert not write(path).stderr.count("one by one")
     assert {access(each)[1:] for each in everything(path)} == {(COLLEAGUE, TEAM)}
@@ -226,10 +232,10 @@ def test_a_user_does_not_take_over_a_colleagues_file(write, home):
 @pytest.mark.parametrize("as_user", [False, True])
 def test_what_is_write_protected_is_refused_first(write, home, as_user):
     run = home.tool if as_user else tool
-    model = write_side_files(home.path / "source")
+    model = with_a_folder(home.path / "source")
     write(path := home.path / "result", model, run)
     before = inodes(home.path)
-    for protected in [path, path / "1_Pooling", path / "config.json"][: 3 if path.is_dir() else 1]:
+    for protected in [path, path / FOLDER, path / "config.json"][: 3 if path.is_dir() else 1]:
         protected.chmod((mode := access(protected)[0]) & ~0o222)
         assert "write-protected" in write(path, model, run, code=3).stderr
         assert inodes(home.path) == before
