@@ -248,6 +248,12 @@ def test_a_gguf_as_llama_cpp_converts_it_passes(tmp_path, family):
     assert gaps(path, source) == gaps(convert(path, tmp_path / "out"), source) == lost
 
 
+def test_the_rope_base_that_only_mlx_lm_reads(source, tmp_path):
+    export(source, tmp_path / "mlx", "mlx")
+    update_json(tmp_path / "mlx" / CONFIG, rope_theta=10)
+    assert_named(tmp_path / "mlx", source, "architecture", "rope_theta is 10,")
+
+
 def test_a_ggufs_own_splitting(source, tmp_path):
     without(GENERATION, "*.jinja")(source)
     write_from_hf(source, tmp_path / "m.gguf", "gpt-2")
@@ -329,6 +335,16 @@ def test_a_stranger_passes_its_own_conversion(stranger, tmp_path):
         export(converted, tmp_path / target, target)
     for model in (converted, tmp_path / "hf", tmp_path / "compressed-tensors"):
         assert gaps(model, stranger) == []
+
+
+def test_keys_that_only_repeat_others(stranger):
+    types = ["sliding_attention", "full_attention"] * 2
+    language(layer_types=types, hidden_size=64, num_attention_heads=4, vocab_size=3)(stranger)
+    language(sliding_window_pattern=2, head_dim=16)(model := copy(stranger))
+    update_json(model / CONFIG, vocab_size=3)
+    assert gaps(model, stranger) == []
+    language(sliding_window_pattern=4)(model)
+    assert_named(model, stranger, "architecture", "sliding_window_pattern")
 
 
 def test_a_newer_transformers_saves_a_stranger_again(stranger):

@@ -63,3 +63,8 @@ bool rq_is_tokenizer_file(const char *name);
 
 /* metadata.c: for two GGUFs of a kind that we do not translate. */
 rq_describer rq_describe_gguf_architecture, rq_describe_gguf_tokenizer;
+
+/* config_running.c: both sides must run. */
+rq_comparer rq_compare_running;
+/* config_keys.c: `only` is as in the rules. */
+bool rq_compare_config_keys(rq_comparison *comparison, const char *const *only, rq_error *error);
