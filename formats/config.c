@@ -19,6 +19,24 @@ bool rq_config_ties_embeddings(const cJSON *config) {
            cJSON_IsTrue(rq_config_get(config, "tie_word_embeddings"));
 }
 
+const char *rq_quantizer_addition(const cJSON *settings) {
+    static const char *const keys[] = {"transform_config", "rotation", "adapter"};
+    for (size_t i = 0; i < RQ_COUNT(keys); i++) {
+        const cJSON *item = rq_json_get(settings, keys[i]);
+        if (item && (item->child || (cJSON_IsString(item) && *item->valuestring)))
+            return keys[i];
+    }
+    return NULL;
+}
+
+bool rq_config_refuse_additions(const cJSON *config, rq_error *error) {
+    const char *key = rq_quantizer_addition(rq_config_get(config, "quantization_config"));
+    return !key || rq_fail(error,
+                           "its weights need their quantizer's '%s', which requant lacks; start "
+                           "from the unquantized model",
+                           key);
+}
+
 bool rq_config_size(const cJSON *config, const char *key, size_t fallback, size_t limit,
                     size_t *value, rq_error *error) {
     const cJSON *item = rq_config_get(config, key);

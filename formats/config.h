@@ -12,6 +12,13 @@ const char *rq_config_architecture(const cJSON *config);
 /* A multimodal config may say so at either level. */
 bool rq_config_ties_embeddings(const cJSON *config);
 
+/* The key by which a quantizer's settings add to what the model computes as it runs, so that the
+ * weights alone are not the model. NULL if there is none. */
+const char *rq_quantizer_addition(const cJSON *settings);
+
+/* For a converted model, whose source's settings no reader looks at. */
+bool rq_config_refuse_additions(const cJSON *config, rq_error *error);
+
 /* A whole number from 1 to `limit`. A `fallback` of zero makes the key required. */
 bool rq_config_size(const cJSON *config, const char *key, size_t fallback, size_t limit,
                     size_t *value, rq_error *error);

@@ -162,7 +162,8 @@ static bool refuse_other_arithmetic(const cJSON *config, rq_error *error) {
     const char *activation = cJSON_GetStringValue(rq_config_get(config, "hidden_act"));
     if (activation && strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return rq_fail(error, "the activation '%s' does not run (silu does)", activation);
-    return check_fixed(config, common, RQ_COUNT(common), error);
+    return check_fixed(config, common, RQ_COUNT(common), error) &&
+           rq_config_refuse_additions(config, error);
 }
 
 bool rq_architecture_read(rq_architecture *a, const cJSON *config, rq_error *error) {

@@ -75,6 +75,8 @@ bool rq_check_model(const rq_checkpoint *checkpoint, rq_error *error) {
     if (!checkpoint->config)
         return true;
     const rq_side_source sides = rq_checkpoint_sides(checkpoint);
+    if (!rq_config_refuse_additions(checkpoint->config, error))
+        return rq_fail_in_side_file(&sides, "config.json", error);
     rq_token_counts counts;
     return refuse_placeholders(checkpoint, error) && rq_tokenizer_check(&sides, &counts, error) &&
            check_family(checkpoint, rq_max(counts.own, counts.added), error);

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import xxhash
 from checkpoints import (
     ABSENT,
     EMBEDDING,
@@ -226,3 +227,15 @@ def test_kept_blocks_load_packed_and_checked(tmp_path):
     data[len(data) // 2] ^= 1
     damaged.write_bytes(data)
     assert "damaged" in tool("run", damaged, "--tokens", 1, code=3).stderr.replace(str(damaged), "")
+
+
+def test_an_earlier_conversion_of_rotated_weights_opens_but_does_not_run(converted, tmp_path):
+    update_json(converted / "config.json", quantization_config={"rotation": "hadamard"})
+    config = (converted / "config.json").read_bytes()
+    listed = {"config.json": {"bytes": len(config), "xxh3": xxhash.xxh3_64_hexdigest(config)}}
+    manifest = converted / "manifest.json"
+    update_json(manifest, files=read_json(manifest)["files"] | listed)
+    assert tool_json("inspect", converted)["tensors"]
+    assert "'rotation'" in tool("run", converted, "--tokens", 1, code=3).stderr
+    assert "'rotation'" in tool("export", converted, tmp_path / "hf", "--to", "hf", code=3).stderr
+    assert "'rotation'" in tool("verify", converted, code=1).stderr

@@ -67,15 +67,9 @@ static void add_sides(rq_parts *parts, const cJSON *scheme) {
     add_side(&parts->groups, rq_json_get(scheme, "q_group_size"));
 }
 
-/* Each adds to what the model computes as it runs, so the weights alone are not the model. */
 static bool refuse_additions(const rq_parts *parts, const cJSON *settings) {
-    static const char *const keys[] = {"transform_config", "rotation", "adapter"};
-    for (size_t i = 0; i < RQ_COUNT(keys); i++) {
-        const cJSON *item = rq_json_get(settings, keys[i]);
-        if (item && (item->child || (cJSON_IsString(item) && *item->valuestring)))
-            return refuse(parts, keys[i]);
-    }
-    return true;
+    const char *key = rq_quantizer_addition(settings);
+    return !key || refuse(parts, key);
 }
 
 static bool read_method(rq_parts *parts, const struct method *method) {

@@ -10,16 +10,6 @@ enum { WORK_OF_A_MESSAGE = 4 << 20, WORK_OF_A_BYTE = 64 };
 
 #define ADVICE "with --raw, you can write the prompt in full"
 
-bool rq_chat_template(const rq_side_source *files, rq_arena *arena, const char **source,
-                      rq_error *error) {
-    rq_chat_templates templates;
-    if (!rq_chat_templates_read(files, arena, &templates, error))
-        return false;
-    const rq_named_template *found = rq_chat_templates_find(&templates, "default");
-    *source = found ? found->source : NULL;
-    return true;
-}
-
 bool rq_chat_open(rq_chat *chat, const rq_side_source *files, const rq_tokenizer *tokenizer,
                   rq_error *error) {
     *chat = (rq_chat){.path = files->path};

@@ -36,7 +36,3 @@ const char *rq_chat_transcript(const rq_chat *chat, const cJSON *record, rq_aren
 /* Any text that goes into a template, marked as for a message of this role. */
 const char *rq_chat_escape(const rq_chat *chat, const char *role, const char *text, rq_arena *arena,
                            rq_error *error);
-
-/* The default template's own text, or NULL. */
-bool rq_chat_template(const rq_side_source *files, rq_arena *arena, const char **source,
-                      rq_error *error);
