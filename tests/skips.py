@@ -23,6 +23,11 @@ ALLOWED = [
         "It takes minutes or gigabytes.",
     ),
     (
+        "*",
+        "only root can give a file to another user",
+        "CI may run as a plain user.",
+    ),
+    (
         "test_cuda_emulated.py::test_the_emulator_catches*",
         "only the sanitized build sees this",
         "The sanitized pass runs it.",
