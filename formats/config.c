@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/arith.h"
+
 const cJSON *rq_config_get(const cJSON *config, const char *key) {
     const cJSON *nested = rq_json_get(rq_json_get(config, "text_config"), key);
     return nested ? nested : rq_json_get(config, key);
