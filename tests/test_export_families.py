@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from checkpoints import convert, export, read_json, update_json
 from programs import STRESS, tool
+from test_architectures import architectures
 
 pytestmark = pytest.mark.slow
 
@@ -207,15 +208,8 @@ def test_the_mixtral_that_mlx_lm_saves_is_read(tmp_path, bits):
     )
 
 
-def every_architecture():
-    if not STRESS:
-        return [pytest.param(None, marks=pytest.mark.skip(reason="make stress runs it"))]
-    from fixtures.architectures import ARCHITECTURES
-
-    return ARCHITECTURES
-
-
-@pytest.mark.parametrize("architecture", every_architecture())
+@pytest.mark.skipif(not STRESS, reason="make stress runs it")
+@pytest.mark.parametrize("architecture", architectures() if STRESS else [None])
 def test_every_architecture(tmp_path, architecture):
     source = small(architecture, tmp_path / "source")
     schemes = [check_compressed(architecture, source, recipe) for recipe in RECIPES.values()]

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "convert/export/compressed.h"
+#include "formats/config.h"
 #include "formats/names.h"
 
 /* clang-format off */
@@ -16,24 +17,30 @@ static const rq_compressed_family families[] = {
     {{"cosmos3_*", "dory", "exaone", "hy_v3", "laguna", "lfm3*", "minicpm5_moe", "nemotron_h",
       "vision-encoder-decoder"},
      .has_one_scheme = true},
-    {{"inkling_text", "minimax_m3_vl_text", "muse_spark*", "qwen3_vl_moe*", "zaya"},
+    {{"inkling_text", "minimax_m3_vl_text", "mistral4", "muse_spark*", "qwen3_vl_moe*", "zaya"},
      .floats = "*.experts.*"},
     {{"axk2", "bailing_hybrid", "blt", "deepseek_v4", "dots3_note", "ergo", "ernie4_5_vl_moe",
-      "falcon", "glm5_next", "hrm_text", "inkling2*", "inkling_mm_model", "kimi_linear", "kosmos-2", "nemo_speechlm", "ovis2_5", "shieldgemma2", "xlstm", "lara_mini", "llama4*",
-      "longt5", "minimax_m3_vl", "modernbert*", "mt5", "olmo_hybrid", "param2moe", "pi0", "pi05",
-      "recurrent_gemma", "rwkv", "sarvam_moe", "step3p7", "switch_transformers", "t5", "t5gemma2",
-      "udop", "umt5"},
+      "falcon", "glm5_next", "hrm_text", "inkling2*", "inkling_mm_model", "kimi_linear", "kosmos-2",
+      "lara_mini", "llama4*", "longt5", "minimax_m3_vl", "modernbert*", "mt5", "nemo_speechlm",
+      "olmo_hybrid", "ovis2_5", "param2moe", "pi0", "pi05", "recurrent_gemma", "rwkv", "sarvam_moe",
+      "shieldgemma2", "step3p7", "switch_transformers", "t5", "t5gemma2", "udop", "umt5", "xlstm"},
      .is_refused = true},
-    {{"*"}, .floats = NULL},
 };
 /* clang-format on */
 
+static const rq_compressed_family *find(const char *name) {
+    for (size_t i = 0; name && i < RQ_COUNT(families); i++)
+        if (rq_matches_any(name, families[i].names))
+            return &families[i];
+    return NULL;
+}
+
+/* A wrapper that has no row of its own takes its language model's. */
 const rq_compressed_family *rq_compressed_family_of(const cJSON *config) {
-    const char *name = rq_json_string(config, "model_type");
-    const rq_compressed_family *family = families;
-    while (!rq_matches_any(name ? name : "", family->names))
-        family++;
-    return family;
+    static const rq_compressed_family usual = {.floats = NULL};
+    const rq_compressed_family *family = find(rq_json_string(config, "model_type"));
+    family = family ? family : find(rq_config_architecture(config));
+    return family ? family : &usual;
 }
 
 const char *rq_after_language_prefix(const char *name) {

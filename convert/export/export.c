@@ -6,6 +6,7 @@
 #include "convert/export/stream.h"
 #include "formats/destination.h"
 #include "formats/gguf/gguf.h"
+#include "formats/names.h"
 #include "formats/staging.h"
 #include "verify/integrity.h"
 
@@ -126,21 +127,10 @@ static bool write_directory(rq_shipment *shipment, const rq_export_request *requ
     return ok;
 }
 
-/* A quantized source's scales for activations and for the cache. No export's config asks for them.
- */
-static bool is_activation_scale(const rq_tensor *tensor) {
-    static const char *const scales[] = {
-        "*[._]input_scale",      "*[._]input_zero_point",  "*[._]input_global_scale",
-        "*[._]activation_scale", "*_proj.output_scale",    "*_proj.output_zero_point",
-        "*attn.[qkv]_scale",     "*attn.[qkv]_zero_point", "*_proj.[qkv]_scale",
-        "*attn.kv_scale",        "*attn.prob_scale",       NULL};
-    return rq_matches_any(tensor->name, scales);
-}
-
-/* A target passes over the tensors that have a form. */
+/* No export's config asks for these scales, and a target passes over tensors that have a form. */
 static void set_form_of_scales(const rq_shipment *shipment, const char *form) {
     for (size_t i = 0; i < shipment->source->tensor_count; i++)
-        if (is_activation_scale(&shipment->source->tensors[i]))
+        if (rq_is_activation_scale(&shipment->source->tensors[i]))
             shipment->outcomes[i].form = form;
 }
 
