@@ -53,7 +53,9 @@ static const struct family *find_family(const cJSON *config, rq_error *error) {
 }
 
 static bool is_null(const cJSON *config, const char *key) {
-    return !rq_config_get(config, key) && cJSON_GetObjectItemCaseSensitive(config, key);
+    return !rq_config_get(config, key) &&
+           (cJSON_GetObjectItemCaseSensitive(config, key) ||
+            cJSON_GetObjectItemCaseSensitive(rq_json_get(config, "text_config"), key));
 }
 
 static size_t usual_kv_heads(const struct family *family, const cJSON *config, size_t heads) {
