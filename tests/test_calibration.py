@@ -206,7 +206,7 @@ def test_budget_follows_the_measured_effect(tmp_path, text):
 
 @pytest.mark.slow
 def test_layers_that_share_a_trial_are_told_apart(tmp_path, text):
-    """A model this deep has two layers in each trial."""
+    """A model this deep has two or three layers in most trials."""
     source, layers = tmp_path / "source", 64
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 8}
     tensors = write_model(source, "llama", tokenizer=True, num_hidden_layers=layers, **sizes)

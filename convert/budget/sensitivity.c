@@ -196,6 +196,16 @@ static int by_tensor(const void *tensor, const void *probe) {
     return (a > b) - (a < b);
 }
 
+/* The outer layers are the least like their neighbours, so each is a stage of its own. */
+static size_t stage_of(size_t layer, size_t layers) {
+    enum { OUTER = 3 };
+    if (layer < OUTER)
+        return layer;
+    if (layer + OUTER >= layers)
+        return STAGES - (layers - layer);
+    return OUTER + (layer - OUTER) * (STAGES - 2 * OUTER) / (layers - 2 * OUTER);
+}
+
 /* Trials are numbered as they start. The slots of the embedding and the head come first. */
 static void enlist(struct study *study, rq_sensitivity *probes, size_t count) {
     const rq_weights *weights = &study->model->weights;
@@ -210,7 +220,7 @@ static void enlist(struct study *study, rq_sensitivity *probes, size_t count) {
         struct member *member = &study->members[study->member_count++];
         *member = (struct member){probe, slot, layer, study->trial_count, 0};
         const struct member **founder =
-            &founders[layer * STAGES / layers][strstr(slot->tensor->name, ".mlp.") != NULL];
+            &founders[stage_of(layer, layers)][strstr(slot->tensor->name, ".mlp.") != NULL];
         if (i < weights->layers[0].first_slot)
             study->ends++;
         else if (*founder)
