@@ -39,6 +39,7 @@ SMALL: dict[str, Any] = {
     "num_key_value_heads": 3,
     "head_dim": 64,
 }
+DEEP: dict[str, Any] = SMALL | {"num_hidden_layers": 60}
 TEXT = Path(__file__).parent.parent / "docs" / "tools.md"
 
 Rows = list[list[str]]
@@ -146,14 +147,15 @@ def _compare_pairs(model: Path, rounds: int) -> list[str]:
 
 
 def _compare_jobs(work: Path, baseline: Path | None, rounds: int) -> None:
-    source, int4 = work / "source", work / "int4"
+    source, deep, int4 = work / "source", work / "deep", work / "int4"
+    write_model(deep, "qwen2", **DEEP)
     write_model(source, "qwen2", tokenizer=True, **SMALL)
     tool("convert", source, int4, "--preset", "int4")
-    convert = ["convert", source, "--preset", "int4", "--force"]
+    convert = ["convert", "--preset", "int4", "--force"]
     verify = ["verify", int4, "--source", source, "--device", "reference"]
     commands = {
-        "converting": convert,
-        "calibrating": [*convert, "--calibrate", TEXT, "--max-tokens", 1024],
+        "converting": [*convert, deep],
+        "calibrating": [*convert, source, "--calibrate", TEXT, "--max-tokens", 1024],
         "verifying": [*verify, "--text", TEXT, "--max-tokens", 2048],
     }
     crowded, idle = [], []
@@ -201,7 +203,7 @@ def main() -> None:
     _print("Beside one busy process, in tokens a second", "one thread", busy)
     _print("Two runs at once, in runs a minute", "one thread each", pairs)
     if "jobs" in settings.parts:
-        with tempfile.TemporaryDirectory() as work:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as work:
             _compare_jobs(Path(work), settings.baseline, settings.rounds)
 
 

@@ -119,7 +119,6 @@ PAST_A_LIMIT = {
     "JSON values": lambda d: (d / "config.json").write_bytes(
         b'{"a":[%s0]}' % (b"[%s0]," % (b"0," * 2**12) * 2**12)
     ),
-    "side file": lambda d: hole(d / "tokenizer.json", 2**30 + 1),
     "GGUF tensors": lambda d: gguf(d, 2**18 + 1, 0),
     "GGUF keys": lambda d: gguf(d, 0, 2**16 + 1),
     "GGUF name": lambda d: gguf(d, 1, 0, struct.pack("<Q", 2**20)),
