@@ -7,9 +7,12 @@ import shutil
 
 import numpy as np
 import pytest
-from checkpoints import convert, export, read_json, update_json
-from programs import STRESS, tool
+from checkpoints import convert, export, read_json, update_json, write_tensors
+from decoder import load_file
+from programs import STRESS, tool, tool_json
 from test_architectures import architectures
+
+from fixtures.tiny_gguf import write_from_hf
 
 pytestmark = pytest.mark.slow
 
@@ -170,6 +173,7 @@ def check_mlx_variants(architecture, source):
         ("gemma3", [True, True, True]),
         ("phi3", [False, False, False]),
         ("deepseek_v3", [True, True, True]),
+        ("mistral3", [True, True, False]),
         ("gpt2", False),
         ("llava_next", False),
     ],
@@ -206,6 +210,29 @@ def test_the_mixtral_that_mlx_lm_saves_is_read(tmp_path, bits):
         "--min-sqnr",
         35,
     )
+
+
+def test_a_ggufs_mixtral_is_the_one_that_it_was_made_from(tmp_path):
+    source = small("mixtral", tmp_path / "source")
+    config, tensors = read_json(source / "config.json"), load_file(source / "model.safetensors")
+    # As a Llama, the fixture gives it llama.cpp's names and stacks its experts.
+    for old, new in [
+        ("block_sparse_moe", "mlp"),
+        ("w1", "gate_proj"),
+        ("w2", "down_proj"),
+        ("w3", "up_proj"),
+    ]:
+        tensors = {name.replace(old, new): values for name, values in tensors.items()}
+    update_json(
+        write_tensors(tmp_path / "llama", tensors) / "config.json",
+        **config | {"model_type": "llama"},
+    )
+    path = write_from_hf(tmp_path / "llama", tmp_path / "model.gguf")
+    report = tool_json("verify", path, "--source", source, code=None)
+    assert [failure["check"] for failure in report["failures"]] == ["stop-tokens"]  # no tokenizer
+    assert len(report["tensors"]) == len(tensors) and all(t["exact"] for t in report["tensors"])
+    export(path, tmp_path / "mlx", "mlx")
+    assert_close(mlx_logits(tmp_path / "mlx"), their_logits("mixtral", source)[0])
 
 
 @pytest.mark.skipif(not STRESS, reason="make stress runs it")

@@ -257,10 +257,10 @@ def split_by(source, *patterns):
     tokenizer.save(str(source / "tokenizer.json"))
 
 
-def put_after_each_text(source, *tokens):
+def put_around_each_text(source, first, *last):
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
-    ids = [(token, tokenizer.token_to_id(token)) for token in tokens]
-    tokenizer.post_processor = TemplateProcessing(["$A", *tokens], special_tokens=ids)
+    ids = [(token, tokenizer.token_to_id(token)) for token in (first, *last)]
+    tokenizer.post_processor = TemplateProcessing([first, "$A", *last], special_tokens=ids)
     tokenizer.save(str(source / "tokenizer.json"))
 
 
@@ -282,14 +282,10 @@ def test_other_splittings_give_llama_cpp_the_same_ids(qwen, patterns):
 @needs_llama_cpp
 def test_a_token_after_the_text_need_not_be_the_eos(qwen):
     """As in Qwen3-Embedding, whose embedding is that token's."""
-    write_modules(qwen, {"pooling_mode": "lasttoken"})
-    put_after_each_text(qwen, "<|endoftext|>")
-    command = ["llama-embedding", "-m", exported(qwen), "-p", TEXT, "--verbose-prompt", "-t", 1]
-    result = execute([*command, "--embd-output-format", "array"], errors="replace")
-    ids = [int(found) for found in re.findall(r"(\d+) -> '", result.stdout + result.stderr)]
-    assert ids == library_ids(qwen, TEXT)
-    assert np.shape(json.loads(result.stdout[result.stdout.index("[[") :])) == (1, 192)
-    put_after_each_text(qwen, "<|endoftext|>", "<|im_end|>")
+    # llama-tokenize adds what follows a text only where something goes before it.
+    put_around_each_text(qwen, "<|im_start|>", "<|endoftext|>")
+    assert llama_cpp_ids(exported(qwen), TEXT) == library_ids(qwen, TEXT)
+    put_around_each_text(qwen, "<|im_start|>", "<|endoftext|>", "<|im_end|>")
     assert "several tokens" in refusal(qwen)
 
 

@@ -75,6 +75,7 @@ bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value) {
     if (dtype == RQ_F32)
         ((float *)scales)[index] = value;
     else
-        ((uint16_t *)scales)[index] = dtype == RQ_F16 ? rq_float_to_f16(value) : rq_float_to_bf16(value);
+        ((uint16_t *)scales)[index] =
+            dtype == RQ_F16 ? rq_float_to_f16(value) : rq_float_to_bf16(value);
     return dtype != RQ_F16 || fabsf(value) <= RQ_F16_MAX;
 }

@@ -79,7 +79,8 @@ bool rq_ship_compressed(rq_shipment *shipment, rq_error *error) {
         return false;
     rq_config_edit edit;
     const bool ok = rq_config_begin(&edit, shipment, job.dtype, error) &&
-                    rq_ship_stored(shipment, experts_have_codes(shipment->source, job.schemes), ship, &job, error) &&
+                    rq_ship_stored(shipment, experts_have_codes(shipment->source, job.schemes),
+                                   ship, &job, error) &&
                     rq_ship_shards(shipment, "pt", error) &&
                     rq_describe_schemes(&edit, shipment, job.schemes, error);
     return rq_ship_config(shipment, &edit, ok, error);

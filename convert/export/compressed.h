@@ -25,7 +25,8 @@ const rq_compressed_family *rq_compressed_family_of(const cJSON *config);
 /* Whether the language model is one of several towers. */
 bool rq_has_towers(const rq_checkpoint *source);
 
-/* What follows the prefixes under which engines keep such a language model, and a pattern for them. */
+/* What follows the prefixes under which engines keep such a language model, and a pattern for them.
+ */
 const char *rq_after_language_prefix(const char *name);
 #define RQ_LANGUAGE_PREFIX "((model|language_model|text_model|llm|backbone)\\.)+"
 
@@ -38,5 +39,5 @@ bool rq_is_in_layer(const rq_checkpoint *source, const rq_tensor *tensor);
 const rq_scheme *rq_choose_schemes(const rq_shipment *shipment, rq_error *error);
 
 /* compressed_config.c: adds the quantization_config, unless all are floats. */
-bool rq_describe_schemes(rq_config_edit *edit, const rq_shipment *shipment, const rq_scheme *schemes,
-                         rq_error *error);
+bool rq_describe_schemes(rq_config_edit *edit, const rq_shipment *shipment,
+                         const rq_scheme *schemes, rq_error *error);

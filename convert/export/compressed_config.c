@@ -29,7 +29,8 @@ static rq_names *list_for(struct groups *groups, rq_scheme scheme) {
     return &groups->targets[i];
 }
 
-static const char *module_of(const rq_tensor *tensor, bool nested, rq_arena *arena, rq_error *error) {
+static const char *module_of(const rq_tensor *tensor, bool nested, rq_arena *arena,
+                             rq_error *error) {
     if (rq_role_of(tensor) == RQ_EXPERT)
         return EXPERTS;
     const char *name = tensor->name, *prefix = "";
@@ -41,19 +42,21 @@ static const char *module_of(const rq_tensor *tensor, bool nested, rq_arena *are
         name = tensor->stored.name;
         prefix = "re:(\\w+\\.)?";
     }
-    return rq_arena_printf(arena, error, "%s%.*s%s", prefix, (int)(strlen(name) - strlen(".weight")), name,
-                           *prefix ? "$" : "");
+    return rq_arena_printf(arena, error, "%s%.*s%s", prefix,
+                           (int)(strlen(name) - strlen(".weight")), name, *prefix ? "$" : "");
 }
 
 /* One pattern ignores all that lies outside the layers, even a tied head, which has no tensor. */
-static bool list_modules(struct groups *groups, const rq_shipment *shipment, const rq_scheme *schemes,
-                         rq_error *error) {
+static bool list_modules(struct groups *groups, const rq_shipment *shipment,
+                         const rq_scheme *schemes, rq_error *error) {
     const rq_checkpoint *source = shipment->source;
     rq_arena *arena = shipment->arena;
     const bool nested = rq_has_towers(source);
-    bool ok = rq_names_add(&groups->ignored, arena, "lm_head", error) && rq_names_add(&groups->ignored, arena, ROUTERS, error) &&
-              rq_names_add(&groups->ignored, arena,
-                           nested ? "re:(?!" RQ_LANGUAGE_PREFIX "layers\\.)" : "re:(?!.*\\.\\d+\\.)", error);
+    bool ok = rq_names_add(&groups->ignored, arena, "lm_head", error) &&
+              rq_names_add(&groups->ignored, arena, ROUTERS, error) &&
+              rq_names_add(
+                  &groups->ignored, arena,
+                  nested ? "re:(?!" RQ_LANGUAGE_PREFIX "layers\\.)" : "re:(?!.*\\.\\d+\\.)", error);
     /* transformers gives the experts the first group that has that word among its patterns. */
     for (size_t i = 0; i < source->tensor_count; i++)
         if (rq_role_of(&source->tensors[i]) == RQ_EXPERT)
@@ -128,8 +131,8 @@ static void describe(rq_json_builder *json, struct groups *groups) {
     add_names(json, settings, "ignore", &groups->ignored);
 }
 
-bool rq_describe_schemes(rq_config_edit *edit, const rq_shipment *shipment, const rq_scheme *schemes,
-                         rq_error *error) {
+bool rq_describe_schemes(rq_config_edit *edit, const rq_shipment *shipment,
+                         const rq_scheme *schemes, rq_error *error) {
     struct groups groups = {.count = 0};
     if (!list_modules(&groups, shipment, schemes, error))
         return false;

@@ -58,7 +58,8 @@ bool rq_has_towers(const rq_checkpoint *source) {
 }
 
 bool rq_is_in_layer(const rq_checkpoint *source, const rq_tensor *tensor) {
-    if (!rq_has_towers(source))
+    if (!rq_has_towers(
+            source)) /* the pattern rules out a numbered module, as in lm_heads.0.weight */
         return rq_layer_of(tensor->name, true) >= 0 && fnmatch("*[0-9].*.*", tensor->name, 0) == 0;
     const char *rest = rq_after_language_prefix(tensor->name);
     return rest != tensor->name && rq_starts_with(rest, "layers.");

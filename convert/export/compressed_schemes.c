@@ -27,11 +27,13 @@ static bool may_have_codes(const rq_checkpoint *source, const rq_tensor *tensor)
     const char *excepted = rq_compressed_family_of(source->config)->floats;
     const rq_role role = rq_role_of(tensor);
     if (!rq_is_in_layer(source, tensor) || tensor->stored.transposed ||
-        !rq_ends_with(tensor->name, ".weight") || rq_matches_any(tensor->name, (const char *[]){excepted, NULL}))
+        !rq_ends_with(tensor->name, ".weight") ||
+        rq_matches_any(tensor->name, (const char *[]){excepted, NULL}))
         return false;
     if (tensor->shape.rank == 2)
         return role == RQ_LINEAR || role == RQ_EXPERT;
-    return rq_is_routed_stack(tensor) || (role == RQ_EXPERT && tensor->stored.share == RQ_BY_EXPERT);
+    return rq_is_routed_stack(tensor) ||
+           (role == RQ_EXPERT && tensor->stored.share == RQ_BY_EXPERT);
 }
 
 static rq_scheme integers_for(const rq_tensor *tensor) {
@@ -51,7 +53,8 @@ static rq_scheme own_scheme(const rq_checkpoint *source, const rq_tensor *tensor
     return integers_for(tensor);
 }
 
-/* Gives some tensors one scheme: FP8 if all have it, else the widest bits and the smallest group. */
+/* Gives some tensors one scheme: FP8 if all have it, else the widest bits and the smallest group.
+ */
 static void unify(const rq_checkpoint *source, rq_scheme *schemes, const size_t *members,
                   size_t count, bool may_be_fp8) {
     rq_scheme shared = {RQ_SCHEME_INTEGERS, 4, RQ_MAX_GROUP};
@@ -83,7 +86,8 @@ static void unify_fusion(const rq_checkpoint *source, rq_scheme *schemes, const 
             continue;
         /* A block of FP8 cannot span two of them. */
         if (count)
-            whole_blocks &= rq_tensor_rows(&source->tensors[members[count - 1]]) % RQ_FP8_BLOCK == 0;
+            whole_blocks &=
+                rq_tensor_rows(&source->tensors[members[count - 1]]) % RQ_FP8_BLOCK == 0;
         members[count++] = (size_t)(member - source->tensors);
         is_member |= member == tensor;
     }
@@ -92,18 +96,23 @@ static void unify_fusion(const rq_checkpoint *source, rq_scheme *schemes, const 
 }
 
 /* transformers takes experts as floats beside codes only where they are stored fused. */
-static bool check_float_expert(const rq_checkpoint *source, const rq_tensor *expert, rq_error *error) {
+static bool check_float_expert(const rq_checkpoint *source, const rq_tensor *expert,
+                               rq_error *error) {
     if (expert->shape.rank == 3 && expert->stored.share != RQ_BY_EXPERT)
         return true;
-    return rq_fail(error, "%s: transformers needs codes for all experts, and %s (%s %s) has none that "
-                   "fit; %s", source->path, expert->name, rq_tensor_label(expert).text,
+    return rq_fail(error,
+                   "%s: transformers needs codes for all experts, and %s (%s %s) has none that "
+                   "fit; %s",
+                   source->path, expert->name, rq_tensor_label(expert).text,
                    rq_shape_label(&expert->shape).text,
-                   rq_tensor_cols(expert) % 32 ? "no group of 32 divides its rows, so use --to hf"
-                   : "convert with --rule '*.experts.*=int4:sym' or --rule '*.experts.*=int8'");
+                   rq_tensor_cols(expert) % 32
+                       ? "no group of 32 divides its rows, so use --to hf"
+                       : "convert with --rule '*.experts.*=int4:sym' or --rule '*.experts.*=int8'");
 }
 
 /* The engines need one scheme for a layer's experts, and transformers one for all layers. */
-static bool unify_experts(const rq_checkpoint *source, rq_scheme *schemes, size_t *members, rq_error *error) {
+static bool unify_experts(const rq_checkpoint *source, rq_scheme *schemes, size_t *members,
+                          rq_error *error) {
     size_t count = 0;
     for (size_t i = 0; i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
@@ -133,7 +142,8 @@ static void warn_of_widening(const rq_shipment *shipment, const rq_scheme *schem
         const rq_scheme own = own_scheme(source, tensor);
         if (own.kind != schemes[i].kind || own.bits != schemes[i].bits)
             widened = tensor;
-        else if (own.kind == RQ_SCHEME_INTEGERS && rq_lattice_of(tensor->encoding).anchor == RQ_OFFSET)
+        else if (own.kind == RQ_SCHEME_INTEGERS &&
+                 rq_lattice_of(tensor->encoding).anchor == RQ_OFFSET)
             offset = tensor;
         else if (own.kind == RQ_SCHEME_FP8 && rq_role_of(tensor) == RQ_EXPERT)
             fp8_expert = tensor;
@@ -146,16 +156,18 @@ static void warn_of_widening(const rq_shipment *shipment, const rq_scheme *schem
     if (widened)
         rq_warn(shipment->observer,
                 "engines need one scheme for the matrices that they fuse, so some take the widest "
-                "among them, such as %s", widened->name);
+                "among them, such as %s",
+                widened->name);
     if (fp8_expert)
         rq_warn(shipment->observer, "vLLM and SGLang load experts in block FP8, but transformers "
-                "only in integers, as from --preset int8");
+                                    "only in integers, as from --preset int8");
 }
 
 static void unify_fusions(const rq_checkpoint *source, rq_scheme *schemes) {
     for (size_t i = 0; i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
-        const bool is_dense = schemes[i].kind != RQ_SCHEME_FLOATS && rq_role_of(tensor) == RQ_LINEAR;
+        const bool is_dense =
+            schemes[i].kind != RQ_SCHEME_FLOATS && rq_role_of(tensor) == RQ_LINEAR;
         for (size_t j = 0; is_dense && j < RQ_COUNT(fusions); j++)
             unify_fusion(source, schemes, tensor, fusions[j]);
     }
@@ -164,7 +176,8 @@ static void unify_fusions(const rq_checkpoint *source, rq_scheme *schemes) {
 const rq_scheme *rq_choose_schemes(const rq_shipment *shipment, rq_error *error) {
     const rq_checkpoint *source = shipment->source;
     const rq_compressed_family *family = rq_compressed_family_of(source->config);
-    rq_scheme *schemes = rq_arena_alloc(shipment->arena, source->tensor_count, sizeof *schemes, error);
+    rq_scheme *schemes =
+        rq_arena_alloc(shipment->arena, source->tensor_count, sizeof *schemes, error);
     size_t *members = rq_arena_alloc(shipment->arena, source->tensor_count, sizeof *members, error);
     if (!schemes || !members)
         return NULL;
@@ -173,8 +186,10 @@ const rq_scheme *rq_choose_schemes(const rq_shipment *shipment, rq_error *error)
     unify_fusions(source, schemes);
     const bool has_codes = list_codes(source, schemes, members);
     if (has_codes && family->is_refused) {
-        rq_fail(error, "%s: transformers does not load a %s with compressed-tensors' codes; "
-                "--to hf gives it the same values as floats", source->path, rq_json_string(source->config, "model_type"));
+        rq_fail(error,
+                "%s: transformers does not load a %s with compressed-tensors' codes; "
+                "--to hf gives it the same values as floats",
+                source->path, rq_json_string(source->config, "model_type"));
         return NULL;
     }
     if (has_codes && !unify_experts(source, schemes, members, error))

@@ -74,7 +74,8 @@ static uint64_t place_tensors(const rq_shipment *shipment) {
 static bool describe(rq_gguf_export *job, uint64_t *data_bytes, rq_error *error) {
     const rq_shipment *shipment = job->shipment;
     if (!add_name(job, error) || !rq_gguf_add_settings(job, error) ||
-        !rq_gguf_add_tokenizer(job, error) || !rq_gguf_add_behaviour(job, error) || !rq_gguf_ship_tensors(job, error))
+        !rq_gguf_add_tokenizer(job, error) || !rq_gguf_add_behaviour(job, error) ||
+        !rq_gguf_ship_tensors(job, error))
         return false;
     *data_bytes = place_tensors(shipment);
     rq_gguf_add_text(&job->header, "general.type", "model");
@@ -89,7 +90,8 @@ static bool describe(rq_gguf_export *job, uint64_t *data_bytes, rq_error *error)
 }
 
 static bool lay_out(rq_shipment *shipment, const rq_model *model, rq_error *error) {
-    rq_gguf_export job = {shipment, model, .family = family_of(shipment->source->config), .sides = shipment->carried.source};
+    rq_gguf_export job = {shipment, model, .family = family_of(shipment->source->config),
+                          .sides = shipment->carried.source};
     if (!rq_chat_templates_read(&job.sides, shipment->arena, &job.templates, error) ||
         !rq_gguf_begin(&job.header, job.family->architecture, error))
         return false;

@@ -112,7 +112,8 @@ static bool add_pooling(rq_gguf_export *job, const char *folder, rq_error *error
     const rq_gguf_pooling *pooling = pooling_of(config);
     cJSON_Delete(config);
     if (!pooling)
-        return rq_fail(error, "llama.cpp pools only by the first token, the last, or the mean of all; " RQ_OTHER_TARGETS) ||
+        return rq_fail(error, "llama.cpp pools only by the first token, the last, or the mean of "
+                              "all; " RQ_OTHER_TARGETS) ||
                rq_fail_in_side_file(&job->sides, name, error);
     rq_gguf_add_number(&job->header, ".pooling_type", RQ_GGUF_U32, pooling->type);
     return true;
@@ -147,7 +148,8 @@ bool rq_gguf_add_behaviour(rq_gguf_export *job, rq_error *error) {
     cJSON *modules = NULL;
     const bool ok =
         add_templates(job, error) && add_generation(job, error) &&
-        rq_side_read(&job->sides, "modules.json", RQ_MAX_JSON_BYTES, job->shipment->arena, &file, error) &&
+        rq_side_read(&job->sides, "modules.json", RQ_MAX_JSON_BYTES, job->shipment->arena, &file,
+                     error) &&
         (!file.data || (modules = rq_json_parse_array(file.data, file.size, file.path, error))) &&
         add_modules(job, modules, error);
     cJSON_Delete(modules);

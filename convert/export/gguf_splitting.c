@@ -28,17 +28,20 @@ static bool check_harmless(const rq_gguf_export *job, const rq_tokenizer *theirs
     for (size_t id = 0; id < vocabulary->id_limit; id++) {
         const rq_token *token = rq_vocabulary_token(vocabulary, (int64_t)id);
         bool same = true;
-        if (token && rq_utf8_valid_prefix(token->bytes.data, token->bytes.size) == token->bytes.size &&
+        if (token &&
+            rq_utf8_valid_prefix(token->bytes.data, token->bytes.size) == token->bytes.size &&
             !same_ids(job->tokenizer, theirs, token->bytes, &same, error))
             return false;
         if (!same)
-            return rq_fail(error, OTHER_IDS "it cannot follow %s, as token %zu shows; " RQ_OTHER_TARGETS,
+            return rq_fail(error,
+                           OTHER_IDS "it cannot follow %s, as token %zu shows; " RQ_OTHER_TARGETS,
                            job->sides.path, setting, id);
     }
     return true;
 }
 
-static bool check_whole_words(const rq_gguf_export *job, bool prefers_whole_words, rq_error *error) {
+static bool check_whole_words(const rq_gguf_export *job, bool prefers_whole_words,
+                              rq_error *error) {
     rq_tokenizer theirs = *job->tokenizer;
     theirs.merges.prefers_whole_words = prefers_whole_words;
     theirs.merges.stops_at_spaces = false;
@@ -49,15 +52,18 @@ static bool check_whole_words(const rq_gguf_export *job, bool prefers_whole_word
 static bool check_added_tokens(const rq_gguf_export *job, rq_error *error) {
     const rq_vocabulary *vocabulary = &job->tokenizer->vocabulary;
     if (job->tokenizer->added.splits_specials)
-        return rq_fail(error, OTHER_IDS "GGUF has no split_special_tokens; set it to false in "
-                       "tokenizer_config.json to accept that", job->sides.path);
+        return rq_fail(error,
+                       OTHER_IDS "GGUF has no split_special_tokens; set it to false in "
+                                 "tokenizer_config.json to accept that",
+                       job->sides.path);
     for (size_t id = 0; id < vocabulary->id_limit; id++) {
         const rq_token *token = rq_vocabulary_token(vocabulary, (int64_t)id);
         if (token && (token->lstrip || token->rstrip || token->single_word))
-            return rq_fail(error,
-                           OTHER_IDS "GGUF has no lstrip, rstrip or single_word, and the added token "
-                           "%.*s has one; set them to false in the tokenizer's files to accept that",
-                           job->sides.path, (int)token->spelling.size, token->spelling.data);
+            return rq_fail(
+                error,
+                OTHER_IDS "GGUF has no lstrip, rstrip or single_word, and the added token "
+                          "%.*s has one; set them to false in the tokenizer's files to accept that",
+                job->sides.path, (int)token->spelling.size, token->spelling.data);
     }
     return true;
 }
@@ -71,7 +77,8 @@ static bool add_pre_tokenizer(rq_gguf_export *job, rq_error *error) {
         rq_match_pre_tokenizer(patterns, tokenizer->merges.prefers_whole_words);
     if (!known)
         return rq_fail(error,
-                       OTHER_IDS "we know no GGUF name for how this tokenizer splits text; use --to "
+                       OTHER_IDS
+                       "we know no GGUF name for how this tokenizer splits text; use --to "
                        "hf, and then llama.cpp's convert_hf_to_gguf.py, which may know one",
                        job->sides.path);
     rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", known->names[0]);
@@ -85,8 +92,10 @@ static bool check_sentencepiece(const rq_gguf_export *job, rq_error *error) {
     const rq_tokenizer *tokenizer = job->tokenizer;
     for (size_t byte = 0; byte < RQ_COUNT(tokenizer->merges.byte_ids); byte++)
         if (tokenizer->merges.byte_ids[byte] < 0)
-            return rq_fail(error, OTHER_IDS "it needs byte_fallback, with a token for each byte; "
-                           RQ_OTHER_TARGETS, job->sides.path);
+            return rq_fail(error,
+                           OTHER_IDS
+                           "it needs byte_fallback, with a token for each byte; " RQ_OTHER_TARGETS,
+                           job->sides.path);
     rq_tokenizer theirs = *tokenizer;
     theirs.splitter.count = 0;
     return check_whole_words(job, false, error) &&
@@ -101,18 +110,21 @@ static bool chat_opens_with_special(const rq_gguf_export *job) {
     for (size_t id = 0; template && id < vocabulary->id_limit; id++) {
         const rq_token *token = rq_vocabulary_token(vocabulary, (int64_t)id);
         if (token && token->is_special && (int32_t)id != job->tokenizer->eos &&
-            memmem(template->source, strlen(template->source), token->spelling.data, token->spelling.size))
+            memmem(template->source, strlen(template->source), token->spelling.data,
+                   token->spelling.size))
             return true;
     }
     return template && strstr(template->source, "bos_token");
 }
 
 /* llama.cpp adds a space both at the start and after each special token, or at neither. Where a
- * tokenizer adds one only at the start, neither is exact for prompts that open with such a token. */
+ * tokenizer adds one only at the start, neither is exact for prompts that open with such a token.
+ */
 static void add_space_prefix(rq_gguf_export *job) {
     const rq_prepending prepending = job->tokenizer->splitter.prepending;
     const bool prepends_always = job->tokenizer->normalizer.prepends_mark;
-    const bool leaves_out = !prepends_always && prepending == RQ_PREPEND_FIRST && chat_opens_with_special(job);
+    const bool leaves_out =
+        !prepends_always && prepending == RQ_PREPEND_FIRST && chat_opens_with_special(job);
     rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", "default");
     rq_gguf_add_number(&job->header, "tokenizer.ggml.add_space_prefix", RQ_GGUF_BOOL,
                        prepends_always || (prepending != RQ_PREPEND_NEVER && !leaves_out));
@@ -120,9 +132,12 @@ static void add_space_prefix(rq_gguf_export *job) {
         return;
     rq_gguf_add_text(&job->header, "tokenizer.ggml.metaspace.prepend_scheme",
                      prepending == RQ_PREPEND_FIRST ? "first" : "always");
-    rq_warn(job->shipment->observer,
-            leaves_out ? "in llama.cpp, start a prompt with a space unless it goes through the chat template"
-                       : "llama.cpp adds a space at the start and after each special token, so write none there");
+    rq_warn(
+        job->shipment->observer,
+        leaves_out
+            ? "in llama.cpp, start a prompt with a space unless it goes through the chat template"
+            : "llama.cpp adds a space at the start and after each special token, so write none "
+              "there");
 }
 
 bool rq_gguf_add_splitting(rq_gguf_export *job, rq_error *error) {

@@ -20,9 +20,9 @@ static rq_gguf_token_type type_of(const rq_tokenizer *tokenizer, int64_t id) {
         return RQ_GGUF_UNKNOWN;
     if (is_sentencepiece(tokenizer) && rq_named_byte(token->spelling) >= 0)
         return RQ_GGUF_BYTE;
-    return token->is_special ? RQ_GGUF_CONTROL
+    return token->is_special    ? RQ_GGUF_CONTROL
            : token->is_declared ? RQ_GGUF_USER_DEFINED
-                             : RQ_GGUF_NORMAL;
+                                : RQ_GGUF_NORMAL;
 }
 
 /* There must be one for each row of the embedding. */
@@ -109,8 +109,9 @@ static bool add_stop(const rq_gguf_export *job, rq_tokens *stops, int32_t id, rq
 static bool list_stops(const rq_gguf_export *job, rq_tokens *stops, rq_error *error) {
     rq_tokens all;
     *stops = (rq_tokens){0};
-    bool ok = rq_stop_tokens(job->shipment->source, job->tokenizer, job->shipment->arena, &all, error) &&
-              add_stop(job, stops, job->tokenizer->eos, error);
+    bool ok =
+        rq_stop_tokens(job->shipment->source, job->tokenizer, job->shipment->arena, &all, error) &&
+        add_stop(job, stops, job->tokenizer->eos, error);
     for (size_t i = 0; ok && i < all.count; i++)
         ok = add_stop(job, stops, all.ids[i], error);
     return ok;
@@ -131,8 +132,10 @@ static bool add_stops(rq_gguf_export *job, int32_t suffix, rq_error *error) {
     if (!list_stops(job, &stops, error))
         return false;
     if (!stops.count && suffix < 0)
-        return rq_fail(error, "%s: it names no token that ends a text, so llama.cpp would choose one; "
-                       "set eos_token_id in config.json", job->sides.path);
+        return rq_fail(error,
+                       "%s: it names no token that ends a text, so llama.cpp would choose one; "
+                       "set eos_token_id in config.json",
+                       job->sides.path);
     const int32_t eos = suffix >= 0 ? suffix : stops.ids[0];
     size_t role = 0;
     add_role(job, rq_gguf_stop_roles[role++], eos);
@@ -143,8 +146,11 @@ static bool add_stops(rq_gguf_export *job, int32_t suffix, rq_error *error) {
         if (stops.ids[i] == eos || is_known_by_sight(job, stops.ids[i]))
             continue;
         if (role == RQ_GGUF_STOP_ROLES)
-            return rq_fail(error, "%s: llama.cpp cannot be told to stop at all of its %zu tokens that end a reply; "
-                           "list at most %d under eos_token_id", job->sides.path, stops.count, RQ_GGUF_STOP_ROLES);
+            return rq_fail(
+                error,
+                "%s: llama.cpp cannot be told to stop at all of its %zu tokens that end a reply; "
+                "list at most %d under eos_token_id",
+                job->sides.path, stops.count, RQ_GGUF_STOP_ROLES);
         add_role(job, rq_gguf_stop_roles[role++], stops.ids[i]);
     }
     return true;
@@ -155,13 +161,17 @@ static bool add_roles(rq_gguf_export *job, rq_error *error) {
     const rq_tokens *prefix = &tokenizer->prefix, *suffix = &tokenizer->suffix;
     const int32_t bos = prefix->count ? prefix->ids[0] : tokenizer->bos;
     if (prefix->count > 1 || suffix->count > 1)
-        return rq_fail(error, "%s: its tokenizer puts several tokens before or after a text, and "
-                       "llama.cpp at most one; " RQ_OTHER_TARGETS, job->sides.path);
+        return rq_fail(error,
+                       "%s: its tokenizer puts several tokens before or after a text, and "
+                       "llama.cpp at most one; " RQ_OTHER_TARGETS,
+                       job->sides.path);
     add_role(job, "bos", bos >= 0 ? bos : configured(job, "bos_token_id"));
     add_role(job, "unknown", tokenizer->merges.unknown_id);
     add_role(job, "padding", configured(job, "pad_token_id"));
-    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_bos_token", RQ_GGUF_BOOL, prefix->count > 0);
-    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_eos_token", RQ_GGUF_BOOL, suffix->count > 0);
+    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_bos_token", RQ_GGUF_BOOL,
+                       prefix->count > 0);
+    rq_gguf_add_number(&job->header, "tokenizer.ggml.add_eos_token", RQ_GGUF_BOOL,
+                       suffix->count > 0);
     return add_stops(job, suffix->count ? suffix->ids[0] : -1, error);
 }
 
@@ -182,7 +192,8 @@ static bool add_all(rq_gguf_export *job, rq_error *error) {
 
 /* In any form, even one that we cannot read. */
 static bool find_tokenizer(const rq_gguf_export *job, bool *found, rq_error *error) {
-    static const char *const names[] = {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"};
+    static const char *const names[] = {"tokenizer.json", "tokenizer.model", "vocab.json",
+                                        "tekken.json"};
     *found = false;
     bool ok = true;
     for (size_t i = 0; ok && !*found && i < RQ_COUNT(names); i++) {
@@ -200,15 +211,15 @@ bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error) {
     if (!find_tokenizer(job, &found, error))
         return false;
     if (!found) {
-        rq_warn(job->shipment->observer, "%s has no tokenizer, so the file will take only token ids",
-                job->sides.path);
+        rq_warn(job->shipment->observer,
+                "%s has no tokenizer, so the file will take only token ids", job->sides.path);
         rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "none");
         return true;
     }
     rq_tokenizer *tokenizer = rq_tokenizer_open(&job->sides, error);
     if (!tokenizer)
         return rq_fail_in(error, "a GGUF holds its tokenizer, so use --to hf and then llama.cpp's "
-                          "convert_hf_to_gguf.py for one that we cannot read");
+                                 "convert_hf_to_gguf.py for one that we cannot read");
     job->tokenizer = tokenizer;
     const bool ok = add_all(job, error);
     job->tokenizer = NULL;

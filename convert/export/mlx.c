@@ -165,11 +165,13 @@ static bool describe(rq_json_builder *json, const rq_shipment *shipment, const c
 
 /* The families that we run, and the wrappers in which mlx-lm finds them. */
 static bool family_runs(const cJSON *config) {
-    static const char *const families[] = {"llama", "mistral", "qwen[23]", "qwen3_moe", "qwen3_5*", NULL};
+    static const char *const families[] = {"llama",     "mistral",  "qwen[23]",
+                                           "qwen3_moe", "qwen3_5*", NULL};
     static const char *const wrappers[] = {"llava", "mistral3", NULL};
     const char *whole = rq_json_string(config, "model_type");
     if (whole && rq_matches_any(whole, wrappers))
-        return rq_matches_any(rq_config_architecture(config), (const char *[]){"llama", "mistral", NULL});
+        return rq_matches_any(rq_config_architecture(config),
+                              (const char *[]){"llama", "mistral", NULL});
     return whole && rq_matches_any(whole, families);
 }
 

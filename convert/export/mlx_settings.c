@@ -50,9 +50,11 @@ static double yarn_factor(const cJSON *config) {
 
 /* mlx-lm knows the gain only as a multiple of the usual one's excess, and has a default context of
  * its own. */
-static void add_yarn(rq_config_edit *edit, cJSON *rope, const cJSON *config, const rq_architecture *a) {
+static void add_yarn(rq_config_edit *edit, cJSON *rope, const cJSON *config,
+                     const rq_architecture *a) {
     size_t context = a->max_context;
-    rq_config_size(config, "max_position_embeddings", context, UINT32_MAX, &context, &(rq_error){0});
+    rq_config_size(config, "max_position_embeddings", context, UINT32_MAX, &context,
+                   &(rq_error){0});
     rq_mlx_default(edit, rope, "original_max_position_embeddings", (double)context);
     rq_config_clear(rope, "mscale_all_dim");
     rq_config_clear(rope, "mscale");
@@ -82,7 +84,7 @@ static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_archite
     rq_mlx_default(edit, rope, "rope_theta", a->rope_theta);
     if (a->gated_attention)
         rq_mlx_default(edit, rope, "partial_rotary_factor",
-                   (double)a->rotary_dim / (double)a->head_dim);
+                       (double)a->rotary_dim / (double)a->head_dim);
     if (strcmp(rq_rope_type(settings), "yarn") == 0)
         add_yarn(edit, rope, config, a);
 }
@@ -126,6 +128,7 @@ bool rq_mlx_add_settings(rq_config_edit *edit, const rq_shipment *shipment,
     rq_json_add_string(&edit->json, root, rq_config_clear(root, "model_type"),
                        a->mixture.experts ? "qwen3_5_moe" : "qwen3_5");
     rq_config_clear(edit->language, "full_attention_interval");
-    rq_mlx_default(edit, edit->language, "full_attention_interval", (double)rq_attention_interval(a));
+    rq_mlx_default(edit, edit->language, "full_attention_interval",
+                   (double)rq_attention_interval(a));
     return true;
 }

@@ -138,12 +138,15 @@ bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error) {
 }
 
 bool rq_refuse_classifier(const rq_shipment *shipment, rq_error *error) {
-    static const char *const heads[] = {"score.*", "classifier.*", "qa_outputs.*", "cls.*", "dense_[23].*", NULL};
+    static const char *const heads[] = {"score.*", "classifier.*", "qa_outputs.*",
+                                        "cls.*",   "dense_[23].*", NULL};
     const rq_checkpoint *source = shipment->source;
     for (size_t i = 0; i < source->tensor_count; i++)
         if (rq_matches_any(source->tensors[i].name, heads))
-            return rq_fail(error, "%s: this target would leave out %s, which gives the model's result; "
-                           RQ_OTHER_TARGETS, source->path, source->tensors[i].name);
+            return rq_fail(error,
+                           "%s: this target would leave out %s, which gives the model's "
+                           "result; " RQ_OTHER_TARGETS,
+                           source->path, source->tensors[i].name);
     return true;
 }
 

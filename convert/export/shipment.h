@@ -101,7 +101,8 @@ bool rq_check_names(const rq_shipment *shipment, rq_error *error);
 /* Refuses a GGUF whose architecture we have no other names for. */
 bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error);
 
-/* For targets that take only the tensors that run: they would make a classifier a language model. */
+/* For targets that take only the tensors that run: they would make a classifier a language model.
+ */
 bool rq_refuse_classifier(const rq_shipment *shipment, rq_error *error);
 
 /* Settles the outcomes of the tensors that the config will stand for: a head that repeats the

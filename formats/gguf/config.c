@@ -131,6 +131,9 @@ static bool add_family(const rq_gguf_model *model, rq_json_builder *json, rq_are
     if (family->experts) /* llama.cpp always renormalizes, and only Ollama has a key for it */
         rq_json_add_bool(json, root, "norm_topk_prob",
                          rq_gguf_size(rq_gguf_setting(model, "norm_top_k_prob"), true));
+    if (rq_gguf_is_mixtral(model))
+        add_size(json, "num_local_experts",
+                 rq_gguf_size(rq_gguf_setting(model, "expert_count"), 0));
     if (family->delta_net)
         add_delta_net(model, json);
     return add_rope(model, json, arena, error);

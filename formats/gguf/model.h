@@ -1,6 +1,8 @@
 /* What the parts of the GGUF reader share. */
 #pragma once
 
+#include <string.h>
+
 #include "formats/checkpoint.h"
 #include "formats/gguf/behaviour.h"
 #include "formats/gguf/conventions.h"
@@ -16,6 +18,10 @@ typedef struct rq_gguf_model {
     rq_gguf_sizes sizes;
     size_t layers; /* without those for multi-token prediction; zero if it does not say */
 } rq_gguf_model;
+
+static inline bool rq_gguf_is_mixtral(const rq_gguf_model *model) {
+    return model->family && strcmp(model->family->model_type, "mixtral") == 0;
+}
 
 /* The value under "ARCHITECTURE.key", or NULL. */
 const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key);

@@ -110,7 +110,7 @@ static bool rename_experts(rq_tensor *tensor, rq_arena *arena, rq_error *error) 
 
 /* NULL, or what Mixtral and its kin call the matrices of this stack, which they keep singly. */
 static const char *single_name(const rq_checkpoint *checkpoint, const rq_tensor *stack) {
-    static const char *const families[] = {"mixtral", "phimoe", "minimax*", NULL};
+    static const char *const families[] = {"mixtral", "phimoe", "minimax", "minimax_m2", NULL};
     static const char *const names[][2] = {{RQ_MLX_EXPERTS "gate_proj.weight", "w1"},
                                            {RQ_MLX_EXPERTS "down_proj.weight", "w2"},
                                            {RQ_MLX_EXPERTS "up_proj.weight", "w3"}};
