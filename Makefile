@@ -87,7 +87,8 @@ bench:
 stress:
 	@$(INSTALL) test $(MAKE) test-builds
 	REQUANT_STRESS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -s tests/test_kills.py \
-		tests/test_scale.py tests/test_manual.py tests/test_architectures.py $(PYTEST_FLAGS)
+		tests/test_scale.py tests/test_manual.py tests/test_architectures.py \
+		tests/test_export_families.py $(PYTEST_FLAGS)
 	REQUANT_STRESS=1 REQUANT_BUILD=$(SANITIZED_BUILD) $(VENV)/bin/pytest -s tests/test_faults.py \
 		tests/test_adapters.py::test_each_allocation_fails_in_turn $(PYTEST_FLAGS)
 

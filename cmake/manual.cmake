@@ -22,5 +22,5 @@ foreach(tool ${tools})
 endforeach()
 add_custom_target(manual ALL DEPENDS ${help_files})
 
-install(FILES README.md TYPE DOC COMPONENT manual)
+install(FILES README.md CHANGELOG.md TYPE DOC COMPONENT manual)
 install(DIRECTORY docs TYPE DOC COMPONENT manual)
