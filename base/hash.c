@@ -35,6 +35,6 @@ bool rq_hash_extent(const rq_file *file, uint64_t offset, uint64_t size, uint64_
     if (ok)
         *hash = XXH3_64bits_digest(state);
     XXH3_freeState(state);
-    free(chunk.data);
+    rq_scratch_free(&chunk);
     return ok;
 }

@@ -40,7 +40,7 @@ static bool read_tensor(void *context, size_t index, rq_error *error) {
         ok = rq_read_band(tensor, &window, &scratch, &band, error);
         sum += ok ? rq_band_fingerprint(&band, &window) : 0;
     }
-    free(scratch.data);
+    rq_scratch_free(&scratch);
     reading->sum += rq_hash_text(sum, tensor->name);
     return ok && rq_progress_add(reading->progress, rq_tensor_bytes(tensor), error);
 }

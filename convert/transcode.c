@@ -100,8 +100,8 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_w
 }
 
 void rq_transcoder_free(rq_transcoder *transcoder) {
-    free(transcoder->stored.data);
-    free(transcoder->encoded.data);
-    free(transcoder->values.data);
-    free(transcoder->decoded.data);
+    rq_scratch_free(&transcoder->stored);
+    rq_scratch_free(&transcoder->encoded);
+    rq_scratch_free(&transcoder->values);
+    rq_scratch_free(&transcoder->decoded);
 }

@@ -105,7 +105,7 @@ static bool inflate_chunk(const struct compressed *tensor, struct chunk chunk, u
                     rq_file_read(tensor->file, part->offset + bounds[0], size, stream.data, error);
     uLong produced = expected, consumed = size;
     const int status = ok ? uncompress2(data, &produced, stream.data, &consumed) : Z_OK;
-    free(stream.data);
+    rq_scratch_free(&stream);
     if (status == Z_MEM_ERROR)
         return rq_fail_memory(error);
     return ok && ((status == Z_OK && produced == expected && consumed == size) ||

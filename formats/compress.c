@@ -130,7 +130,7 @@ static bool compress_chunks(struct job *job, rq_error *error) {
         return false;
     const bool ok = rq_parallel_ordered(job->chunk_count, compress_chunk, write_chunk, job, error);
     for (size_t i = 0; i < threads; i++)
-        free(job->deflated[i].scratch.data);
+        rq_scratch_free(&job->deflated[i].scratch);
     return ok;
 }
 

@@ -40,6 +40,6 @@ bool rq_tensor_read_tile(const rq_tensor *tensor, uint64_t expert, uint64_t row,
             memcpy(values + i * RQ_TILE_COLS, (float *)strip.data + i % step * cols + col,
                    rq_min(RQ_TILE_COLS, cols - col) * sizeof(float));
     }
-    free(strip.data);
+    rq_scratch_free(&strip);
     return ok;
 }

@@ -106,7 +106,7 @@ static bool copy_bytes(const rq_side_file *file, int fd, const char *path,
     if (ok)
         *xxh3 = XXH3_64bits_digest(hash);
     XXH3_freeState(hash);
-    free(chunk.data);
+    rq_scratch_free(&chunk);
     return ok;
 }
 

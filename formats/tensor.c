@@ -69,7 +69,7 @@ static bool gather(const rq_file *file, uint64_t offset, size_t size, size_t cou
         for (size_t i = 0; ok && i < pieces; i++)
             memcpy(data + (done + i) * size, (uint8_t *)run.data + i * stride, size);
     }
-    free(run.data);
+    rq_scratch_free(&run);
     return ok;
 }
 
@@ -149,7 +149,7 @@ bool rq_tensor_read(const rq_tensor *tensor, uint64_t first_row, uint64_t count,
         if (ok)
             rq_decode(&band, values + done * cols, isa);
     }
-    free(scratch.data);
+    rq_scratch_free(&scratch);
     return ok;
 }
 
@@ -178,7 +178,7 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
                          rq_tensor_path(tensor), tensor->name);
         XXH3_freeState(hashes[part]);
     }
-    free(scratch.data);
+    rq_scratch_free(&scratch);
     return ok;
 }
 
@@ -221,7 +221,7 @@ bool rq_tensors_identical(const rq_tensor *a, const rq_tensor *b, bool *identica
             *identical &= memcmp(bands[0].parts[part], bands[1].parts[part],
                                  rq_band_part_bytes(&bands[0], part)) == 0;
     }
-    free(scratch[0].data);
-    free(scratch[1].data);
+    rq_scratch_free(&scratch[0]);
+    rq_scratch_free(&scratch[1]);
     return ok;
 }

@@ -152,8 +152,8 @@ static bool load_in_bands(const struct slab *slab, rq_error *error) {
                            : rq_fill_columns(tensor, slab->matrix, left, &band, error)) &&
              take_columns(slab, &band, left, &floats, error);
     }
-    free(stored.data);
-    free(floats.data);
+    rq_scratch_free(&stored);
+    rq_scratch_free(&floats);
     return ok;
 }
 

@@ -69,8 +69,8 @@ static bool read_floats(const void *state, size_t matrix, const rq_band *band, r
         for (size_t k = 0; view->change && k < band->cols; k++)
             to[k] = view->change(to[k]);
     }
-    free(scratch[0].data);
-    free(scratch[1].data);
+    rq_scratch_free(&scratch[0]);
+    rq_scratch_free(&scratch[1]);
     return ok;
 }
 
@@ -104,7 +104,7 @@ static bool pick_rows(const struct view *view, size_t matrix, const rq_band *ban
                    (char *)all.parts[part] + (view->order[band->first_row + row] - low) * size,
                    size);
     }
-    free(scratch.data);
+    rq_scratch_free(&scratch);
     return ok;
 }
 
@@ -176,7 +176,7 @@ static bool read_moved_columns(const void *state, size_t matrix, const rq_band *
                    (uint8_t *)row.data + view->order[j * view->run] / view->run * run_bytes,
                    run_bytes);
     }
-    free(row.data);
+    rq_scratch_free(&row);
     return ok;
 }
 
@@ -227,7 +227,7 @@ static bool read_reshaped(const void *state, size_t matrix, const rq_band *band,
                     rq_tensor_read(&view->source, start / cols, rows, floats.data, error);
     if (ok)
         memcpy(band->parts[0], (float *)floats.data + start % cols, count * sizeof(float));
-    free(floats.data);
+    rq_scratch_free(&floats);
     return ok;
 }
 
@@ -358,8 +358,8 @@ static bool read_carried(const void *state, size_t matrix, const rq_band *band, 
         rq_decode(band, carried, isa);
         rq_measure(&stats, values, carried, band->rows, band->cols, isa);
     }
-    free(scratch[0].data);
-    free(scratch[1].data);
+    rq_scratch_free(&scratch[0]);
+    rq_scratch_free(&scratch[1]);
     return ok && (stats.noise == 0 || rq_fail(error, "%s does not fit %s", view->source.name,
                                               rq_encoding_label(band->encoding).text));
 }

@@ -60,7 +60,7 @@ static bool run_partial(rq_model *model, const rq_batch *batch, rq_error *error)
     }
     if (ok && batch->next && *batch->next >= 0)
         *batch->next = tokens[*batch->next];
-    free(logits.data);
+    rq_scratch_free(&logits);
     return ok;
 }
 

@@ -125,7 +125,7 @@ static bool prefill(rq_model *model, const rq_request *request, rq_batch batch, 
         if (ok && request->on_logits)
             request->on_logits(request->context, batch.logits, batch.count * vocabulary);
     }
-    free(logits.data);
+    rq_scratch_free(&logits);
     return ok;
 }
 

@@ -50,7 +50,7 @@ bool rq_read_vector(const rq_slot *slot, float *values, rq_error *error) {
     const float *stored = scratch.data;
     for (size_t i = 0; ok && i < count; i++)
         values[i % cols * (count / cols) + i / cols] = stored[i] + (slot->form == RQ_PLUS_ONE);
-    free(scratch.data);
+    rq_scratch_free(&scratch);
     return ok;
 }
 
@@ -74,7 +74,7 @@ static const float *load_vector(const struct loading *loading, const rq_slot *sl
         tensor.shape = (rq_shape){1, {count}};
         vector = loading->backend->load_vector(loading->device, &tensor, error);
     }
-    free(values.data);
+    rq_scratch_free(&values);
     return vector;
 }
 

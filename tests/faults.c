@@ -41,7 +41,6 @@ static bool fails(const char *kind, int reason) {
 WRAP("allocation", ENOMEM, NULL, void *, malloc, (size_t size), (size))
 WRAP("allocation", ENOMEM, NULL, void *, calloc, (size_t count, size_t size), (count, size))
 WRAP("allocation", ENOMEM, NULL, void *, realloc, (void *old, size_t size), (old, size))
-WRAP("allocation", ENOMEM, NULL, void *, aligned_alloc, (size_t unit, size_t size), (unit, size))
 WRAP("allocation", ENOMEM, NULL, char *, strdup, (const char *text), (text))
 WRAP("allocation", ENOMEM, NULL, char *, strndup, (const char *text, size_t size), (text, size))
 WRAP("allocation", ENOMEM, NULL, void *, XXH3_createState, (void), ())

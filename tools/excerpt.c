@@ -219,7 +219,7 @@ bool cli_show_excerpt(cli *tool, const rq_checkpoint *checkpoint, const cli_exce
     cli_discard_on_stop(NULL);
     if (ok)
         show(tool, &reading);
-    free(reading.values.data);
-    free(reading.halves.data);
+    rq_scratch_free(&reading.values);
+    rq_scratch_free(&reading.halves);
     return ok;
 }

@@ -150,8 +150,8 @@ bool rq_verify_kernels(rq_report *report, const rq_checkpoint *model, const rq_b
         ok = check_tensor(&check, report, &model->tensors[i], error) &&
              rq_progress_add(&progress, rq_tensor_bytes(&model->tensors[i]), error);
     backend->close(check.device);
-    free(check.reference.data);
-    free(check.tuned.data);
+    rq_scratch_free(&check.reference);
+    rq_scratch_free(&check.tuned);
     return ok && (report->kernel_count ||
                   rq_fail(error, "%s: it holds no matrix to check a kernel on", model->path));
 }

@@ -65,8 +65,8 @@ static bool measure(const rq_tensor_error *entry, struct measurement *found, rq_
         }
     }
     for (int side = 0; side < 2; side++) {
-        free(stored[side].data);
-        free(values[side].data);
+        rq_scratch_free(&stored[side]);
+        rq_scratch_free(&values[side]);
     }
     return ok;
 }

@@ -201,11 +201,11 @@ static bool sync_file(void *context, size_t index, rq_error *error) {
 
 static void free_worker(struct worker *worker) {
     rq_transcoder_free(&worker->transcoder);
-    free(worker->source.data);
-    free(worker->values.data);
-    free(worker->codes.data);
+    rq_scratch_free(&worker->source);
+    rq_scratch_free(&worker->values);
+    rq_scratch_free(&worker->codes);
     for (int i = 0; i < RQ_MAX_PARTS; i++)
-        free(worker->packed[i].data);
+        rq_scratch_free(&worker->packed[i]);
 }
 
 bool rq_stream_shipment(const rq_shipment *shipment, const char *directory, rq_error *error) {

@@ -24,11 +24,11 @@ struct buffers {
 };
 
 static void free_buffers(struct buffers *buffers) {
-    free(buffers->values.data);
-    free(buffers->left.data);
-    free(buffers->right.data);
-    free(buffers->stored.data);
-    free(buffers->decoded.data);
+    rq_scratch_free(&buffers->values);
+    rq_scratch_free(&buffers->left);
+    rq_scratch_free(&buffers->right);
+    rq_scratch_free(&buffers->stored);
+    rq_scratch_free(&buffers->decoded);
 }
 
 /* Decodes `count` runs of `length` values that start `stride` apart, and joins them. */
@@ -91,7 +91,8 @@ static bool read_sum(const struct view *view, size_t matrix, size_t first_row, s
                      &buffers->left, error))
         return false;
 
-    /* A tile is a run of the file: some of the ranks or, in an embedding's factor, of the columns. */
+    /* A tile is a run of the file: some of the ranks or, in an embedding's factor, of the columns.
+     */
     const bool by_rank = update->right.col_stride == 1;
     const size_t ranks = by_rank ? rq_max(TILE_VALUES / cols, MIN_TILE_RANKS) : rank;
     const size_t width = by_rank ? cols : rq_round_up(TILE_VALUES / rank, RQ_PRODUCT_STEP);

@@ -62,7 +62,7 @@ static bool pack(const rq_panels *panels, const rq_tensor *tensor, size_t matric
                  rq_error *error) {
     struct packing packing = {panels, .matrices = matrices};
     const bool ok = rq_stream_tensor(tensor, pack_band, &packing, error);
-    free(packing.floats.data);
+    rq_scratch_free(&packing.floats);
     return ok;
 }
 

@@ -69,7 +69,7 @@ static bool tabulate_rope(rq_device &device, rq_error *error) {
     for (size_t position = 0; position < device.context; position++)
         library->rope_turns(device.architecture, position, turns + position * size);
     const bool ok = device.weights.send_floats(device.turns, turns, count, error);
-    free(table.data);
+    rq_scratch_free(&table);
     return ok;
 }
 

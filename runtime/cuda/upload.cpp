@@ -174,7 +174,7 @@ const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
                         matrix_upload upload = {*weights, way, decodes, {}};
                         const bool sent =
                             library->stream_tensor(&tensor, send_band, &upload, error);
-                        free(upload.decoded.data);
+                        rq_scratch_free(&upload.decoded);
                         return sent;
                     });
     return ok ? weights : nullptr;
@@ -201,7 +201,7 @@ const float *weight_store::load_vector(const rq_tensor &tensor, rq_error *error)
                     library->decode_tensor(&tensor, static_cast<float *>(values.data),
                                            library->isa_best(), error) &&
                     send_floats(loaded, static_cast<float *>(values.data), count, error);
-    free(values.data);
+    rq_scratch_free(&values);
     return ok ? loaded : nullptr;
 }
 

@@ -69,8 +69,8 @@ static void read_tensor(const rq_tensor *tensor, rq_error *error) {
             rq_scratch_reserve(&values, count * sizeof(float), error))
             rq_decode(&band, values.data, rq_isa_best());
     }
-    free(stored.data);
-    free(values.data);
+    rq_scratch_free(&stored);
+    rq_scratch_free(&values);
 }
 
 static void use_tokenizer(const rq_side_source *sides, rq_arena *arena, rq_error *error) {
