@@ -197,7 +197,7 @@ def test_verification_on_a_text(family, tmp_path):
         tool_json("verify", model, *options, "--context", 40, "--device", device, env=emulated())
         for device in ("cuda", "reference")
     )
-    assert (ours["ok"], ours["device"]) == (True, "cuda-emulated")
+    assert (ours["failures"], ours["device"]) == ([], "cuda-emulated")
     assert ours["model"]["kl_mean"] != theirs["model"]["kl_mean"]
     assert ours["model"]["kl_mean"] == pytest.approx(theirs["model"]["kl_mean"], rel=0.15)
 
