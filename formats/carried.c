@@ -20,7 +20,7 @@ static const char *const read_by_name[] = {
     "@(generation|*processor|quant?(ize|ization)|hf_quant)_config.json",
     "@(alphabet|normalizer|speaker_embeddings_path|params).json",
     /* tokenizers */
-    "@(tokenizer|vocab|chat_template).*",
+    "@(tokenizer|vocab|chat_template).!(*@(~|bak|old|orig))",
     "*tokenizer_config.json",
     "@(special_tokens_map|added_tokens|tekken|emoji|byte_maps).json",
     "@(vocab-src|vocab-tgt|entity_vocab|target_vocab|word_shape|word_pronunciation).json",
@@ -33,7 +33,10 @@ static const char *const read_by_name[] = {
     "@(codec|attention_mask).safetensors",
     "adapter.*.@(safetensors|bin)",
     "@(codec.pth|spk_dict.pt|colbert_linear.pt|sparse_linear.pt|model_head.pkl)",
-    /* terms of use */
+    NULL,
+};
+
+static const char *const licences[] = {
     "?(MODEL[-_])@(LICEN[CS]E|NOTICE|USE_POLICY|COPYING)*([!.]|.[0-9])?(.@(txt|md|rst|pdf|html))",
     "@([Ll]icen[cs]e|[Nn]otice)?(.@(txt|md|rst|pdf|html))",
     NULL,
@@ -70,7 +73,7 @@ static const char *const replaced[] = {
 
 /* In any letter case. */
 static const char *const secrets[] = {
-    "?(*[-_.])@(key?(s)|apikey|token|serial)?(.*)",
+    "?(@(api|hf|access|auth|licen[cs]e)?([-_.]))@(key?(s)|token)?(.*)",
     "*@(secret|credential|passw|wandb)*",
     "*.pem",
     NULL,
@@ -84,17 +87,28 @@ struct survey {
     rq_names quoted; /* in that code */
 };
 
+/* Not code, which is often named after the tokens or keys that it works on. */
+static const char *const secret_data[] = {"?(*[-_.])@(key?(s)|apikey|token|serial)?(.*)", NULL};
+
 static bool matches(const char *name, const char *const *patterns, int flags) {
     while (*patterns && fnmatch(*patterns, name, FNM_EXTMATCH | flags) != 0)
         patterns++;
     return *patterns;
 }
 
+static bool suggests_a_secret(const char *name) {
+    return matches(name, secrets, FNM_CASEFOLD) ||
+           (!rq_ends_with(name, ".py") && matches(name, secret_data, FNM_CASEFOLD));
+}
+
+bool rq_is_licence(const char *name) {
+    return matches(rq_path_name(name), licences, 0);
+}
+
 static bool may_carry(const char *name) {
     return rq_is_inner_path(name) && *name != '.' && !strstr(name, "/.") &&
            rq_utf8_valid_prefix(name, strlen(name)) == strlen(name) &&
-           !matches(name, replaced, FNM_PATHNAME) &&
-           !matches(rq_path_name(name), secrets, FNM_CASEFOLD);
+           !matches(name, replaced, FNM_PATHNAME) && !suggests_a_secret(rq_path_name(name));
 }
 
 static const char *path_of(const struct survey *survey, const char *name, rq_error *error) {
@@ -133,7 +147,8 @@ static bool is_read(const char *name, const rq_names *neighbours) {
     if (rq_ends_with(name, "/pytorch_model.bin") &&
         rq_names_contain(neighbours, "model.safetensors"))
         return false;
-    return matches(rq_path_name(name), read_by_name, 0) || matches(name, read_by_path, 0);
+    return matches(rq_path_name(name), read_by_name, 0) || matches(name, read_by_path, 0) ||
+           rq_is_licence(name);
 }
 
 /* `folder` is empty or ends with a slash. The folders in it that loaders enter go to `queue`. */

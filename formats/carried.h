@@ -9,6 +9,8 @@ typedef struct rq_file_choice {
     rq_names others; /* the rest of the folders that were looked in; a folder ends with a slash */
 } rq_file_choice;
 
+bool rq_is_licence(const char *name);
+
 /* Hidden files are in neither list. */
 bool rq_choose_carried(rq_file_choice *choice, const char *directory, rq_arena *arena,
                        rq_error *error);

@@ -100,6 +100,20 @@ const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const 
                : NULL;
 }
 
+const rq_tensor *rq_checkpoint_find_any_prefix(const rq_checkpoint *checkpoint, const char *name) {
+    const char *family = rq_config_architecture(checkpoint->config);
+    const char *const prefixes[] = {"model", "transformer", "backbone", family ? family : "model"};
+    const rq_tensor *found = rq_checkpoint_find_logical(checkpoint, name);
+    for (size_t i = 0; !found && i < RQ_COUNT(prefixes); i++) {
+        char longer[2 * RQ_MAX_NAME_BYTES];
+        snprintf(longer, sizeof longer, "%s.%s", prefixes[i], name);
+        const size_t length = strlen(prefixes[i]) + 1;
+        found = rq_checkpoint_find_logical(
+            checkpoint, strncmp(name, longer, length) == 0 ? name + length : longer);
+    }
+    return found;
+}
+
 const rq_tensor *rq_checkpoint_sibling(const rq_checkpoint *checkpoint, const rq_tensor *tensor,
                                        const char *own_ending, const char *ending) {
     if (!rq_ends_with(tensor->name, own_ending))

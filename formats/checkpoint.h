@@ -41,6 +41,10 @@ const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, con
  * them is stored, that one answers to both names. */
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name);
 
+/* By its logical name, with or without the prefix that a model with a head has, and the bare one
+ * lacks. */
+const rq_tensor *rq_checkpoint_find_any_prefix(const rq_checkpoint *checkpoint, const char *name);
+
 /* The tensor whose name has `ending` in place of this one's `own_ending`, or NULL. */
 const rq_tensor *rq_checkpoint_sibling(const rq_checkpoint *checkpoint, const rq_tensor *tensor,
                                        const char *own_ending, const char *ending);

@@ -14,6 +14,16 @@ bool rq_is_saved_recipe(const char *opening) {
            strcmp(format, RQ_RECIPE_FORMAT) == 0;
 }
 
+static bool is_exported_shard(const char *path) {
+    static const char mark[] = "{\"__metadata__\":{\"" RQ_SHARD_MARK "\"";
+    char opening[sizeof mark - 1];
+    rq_file file;
+    rq_error ignored;
+    return rq_file_stat(&file, path, &ignored) &&
+           rq_file_read(&file, sizeof(uint64_t), sizeof opening, opening, &ignored) &&
+           memcmp(opening, mark, sizeof opening) == 0;
+}
+
 /* What a file manager leaves in any folder, and a result of ours that is being written. */
 static bool is_litter(const char *name) {
     static const char *const litter[] = {".DS_Store", "._*", ".*" RQ_DRAFT_SUFFIX, NULL};
@@ -58,6 +68,23 @@ static bool add_own(rq_names *own, rq_arena *arena, const char *name, rq_error *
     return rq_names_add(own, arena, name, error);
 }
 
+static bool check_shards(const cJSON *record, const char *record_path, rq_arena *arena,
+                         rq_error *error) {
+    const char *directory = rq_path_parent(arena, record_path, error);
+    const cJSON *shard, *shards = rq_json_get(record, RQ_SHARD_MARK);
+    if (!directory)
+        return false;
+    cJSON_ArrayForEach(shard, shards) {
+        const char *name = cJSON_IsString(shard) ? shard->valuestring : "";
+        const char *path = rq_path_join(arena, directory, name, error);
+        if (!path)
+            return false;
+        if (rq_exists(path) && !is_exported_shard(path))
+            return rq_fail(error, "%s: another program has saved over it", path);
+    }
+    return true;
+}
+
 static bool list_exported(rq_names *own, rq_arena *arena, const char *path, rq_error *error) {
     cJSON *record = rq_json_load(path, error);
     const cJSON *files = rq_json_get(record, RQ_EXPORT_KEY);
@@ -65,6 +92,7 @@ static bool list_exported(rq_names *own, rq_arena *arena, const char *path, rq_e
         record && (cJSON_IsArray(files) || rq_fail(error, "%s: not an export's record", path));
     for (const cJSON *file = ok ? files->child : NULL; ok && file; file = file->next)
         ok = !cJSON_IsString(file) || add_own(own, arena, file->valuestring, error);
+    ok = ok && check_shards(record, path, arena, error);
     cJSON_Delete(record);
     return ok;
 }

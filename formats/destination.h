@@ -14,6 +14,10 @@
 #define RQ_EXPORT_RECORD ".requant-export"
 #define RQ_EXPORT_KEY "exported"
 
+/* Training may save other weights under an export's names. So the record lists its shards under
+ * this key too, and their metadata opens with it. */
+#define RQ_SHARD_MARK "requant_export"
+
 /* A saved recipe's `format`, which is its first key. */
 #define RQ_RECIPE_FORMAT "requant-recipe"
 rq_mark_test rq_is_saved_recipe;

@@ -37,6 +37,12 @@ MODELS = {
     "qwen3_moe": ("qwen3_moe", SIZES | EXPERTS | {"num_experts": 3}),
     "mixtral": ("mixtral", SIZES | EXPERTS | {"num_local_experts": 3}),
     "gpt_oss": ("gpt_oss", SIZES | EXPERTS | {"num_local_experts": 3, "intermediate_size": 48}),
+    "llama4": (
+        "llama4_text",
+        SIZES | {"num_local_experts": 3, "intermediate_size": 24, "intermediate_size_mlp": 40},
+    ),
+    "granite": ("granitemoe", SIZES | EXPERTS | {"num_local_experts": 3}),
+    "neox": ("gpt_neox", SIZES),
     "gemma3": ("gemma3", {"text_config": TIED, "vision_config": VISION, "mm_tokens_per_image": 4}),
 }
 ATTENTION = ["q_proj", "v_proj"]
@@ -130,7 +136,8 @@ PATTERNS = {
 }
 ENDS = ["embed_tokens", "lm_head"]
 CONV1D = {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}
-FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+FUSED = [f"mlp.{name}" for name in STACKS]
 
 
 @pytest.mark.parametrize(
@@ -171,6 +178,9 @@ FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         case("saved single experts", "mixtral", target_modules=ATTENTION, modules_to_save=["mlp"]),
         case("experts in, out", "gpt_oss", target_modules=ATTENTION, target_parameters=FUSED),
         case("saved in, out", "gpt_oss", target_modules=ATTENTION, modules_to_save=["experts"]),
+        case("experts, A for B", "llama4", target_modules=[], target_parameters=STACKS),
+        case("experts, renamed", "granite", target_modules=[], target_parameters=STACKS),
+        case("head, renamed", "neox", 90, target_modules=["dense", "lm_head"]),
         case("tower", "gemma3", target_modules=[*ATTENTION, "patch_embedding"], use_dora=True),
     ],
 )

@@ -4,6 +4,7 @@ import hub
 import numpy as np
 import pytest
 from checkpoints import convert, export, update_json
+from programs import tool_json
 
 from fixtures.side_files import write_files
 
@@ -30,6 +31,18 @@ def test_minilm_gives_the_same_similarities(minilm, tmp_path):
         for model in (minilm, there_and_back(minilm, tmp_path))
     )
     np.testing.assert_allclose(ours @ ours.T, theirs @ theirs.T, atol=0.01)
+
+
+def test_minilm_saved_again_has_the_same_settings(minilm, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(minilm), device="cpu")
+    model.save(str(tmp_path / "same"), create_model_card=False)
+    assert tool_json("verify", tmp_path / "same", "--source", minilm)["ok"]
+    model.max_seq_length = 100
+    model.save(str(tmp_path / "shorter"), create_model_card=False)
+    (failure,) = tool_json("verify", tmp_path / "shorter", "--source", minilm, code=1)["failures"]
+    assert "max_seq_length" in failure["message"]
 
 
 def test_a_dense_module_and_a_prompt_come_back(minilm, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from checkpoints import contents, differing_files, export
 from llama_tools import fields, needs_llama_cpp
 from programs import execute, tool, tool_json
+from safetensors.numpy import load_file, save_file
 
 from fixtures.portable_models import write_portable
 from fixtures.tiny_gguf import write_from_hf
@@ -20,6 +21,14 @@ def assert_spared(model, destination, *options):
 
 def test_force_spares_a_converted_model(source, converted):
     assert_spared(source, converted, "--to", "hf")
+
+
+def test_force_spares_weights_that_were_saved_over_an_export(source, tmp_path):
+    export(source, out := tmp_path / "out", "hf")
+    export(source, out, "hf", "--force")
+    trained = {name: 2 * tensor for name, tensor in load_file(out / "model.safetensors").items()}
+    save_file(trained, out / "model.safetensors", {"format": "pt"})
+    assert_spared(source, out, "--to", "hf")
 
 
 def test_force_spares_a_gguf_that_another_tool_wrote(source, tmp_path):

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from programs import driver
+from programs import driver, tool_json
 from tokenizers import Tokenizer
 
 from fixtures.tiny_tokenizers import CORPUS, write_tokenizer
@@ -122,3 +122,20 @@ def test_a_text_of_several_reads(read, encode, as_records):
         content, expected = line.replace("\n", "\r\n") * count, ids * count
     assert read("qwen2", content, "a.txt") == expected
     assert read("qwen2", content, "a.txt", len(expected) // 2) == expected[: len(expected) // 2]
+
+
+def test_the_tools_read_a_records_text(source, tmp_path):
+    text = " ".join(TEXTS * 9)
+    (tmp_path / "plain.txt").write_text(text)
+    (tmp_path / "records.jsonl").write_text(json.dumps({"id": "a long name " * 9, "text": text}))
+
+    def tokens(path):
+        verified = tool_json("verify", source, "--source", source, "--text", path)
+        tool_json("convert", source, out := path.with_suffix(""), "--calibrate", path)
+        recipe = json.loads((out / "manifest.json").read_text())["recipe"]
+        return [verified["model"]["text_tokens"], recipe["calibration"]["tokens"]]
+
+    # A record may add a token that ends it.
+    assert tokens(tmp_path / "records.jsonl") == pytest.approx(
+        tokens(tmp_path / "plain.txt"), abs=1
+    )

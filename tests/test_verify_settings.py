@@ -155,6 +155,7 @@ OWN_CHANGES = {
         "tokenizer",
         "Lowercase",
     ),
+    "no decoder": (tokenizer(lambda t: t.update(decoder=None)), "tokenizer", "decoder is 'absent'"),
     "eos": (setting(TOKENIZER_CONFIG, eos_token="a"), "chat-template", "writes eos_token"),
     "greedy": (setting(GENERATION, do_sample=False), "sampling", "do_sample"),
     "beams": (setting(GENERATION, num_beams=4), "sampling", "num_beams"),
@@ -261,6 +262,8 @@ def test_a_ggufs_own_splitting(source, tmp_path):
     write_from_hf(source, tmp_path / "m.gguf", "yet-to-come")
     [gap] = gaps(tmp_path / "m.gguf", source)
     assert "tokenizer" in gap and "yet-to-come" in gap
+    tokenizer(swap_tokens)(source)
+    assert_named(tmp_path / "m.gguf", source, "tokenizer", "in the GGUF")
 
 
 def test_pooling_across_formats(source, tmp_path):
@@ -319,6 +322,7 @@ def language(**changes):
             "vocab.a",
         ),
         (setting(TOKENIZER_CONFIG, do_lower_case=False), "tokenizer", "do_lower_case"),
+        (without(TOKENIZER_CONFIG), "tokenizer", "do_lower_case"),
         (setting("preprocessor_config.json", image_mean=[0.5, 0.4, 0.5]), "side-file", "mean[1]"),
         (text("own.py", "scale = 2"), "side-file", "own.py"),
         (without("preprocessor*"), "side-file", "only the source has"),
@@ -360,6 +364,19 @@ def test_a_newer_transformers_saves_a_stranger_again(stranger):
     del rope["full_attention"]["factor"]
     language(rope_parameters=rope | {"full_attention": {"rope_theta": 1e6}})(model)
     assert_named(model, stranger, "architecture", "rope_type")
+
+
+def test_a_newer_transformers_loses_no_key(stranger):
+    language(final_logit_softcapping=ABSENT)(model := copy(stranger))
+    update_json(model / CONFIG, transformers_version="5.0.0")
+    assert_named(model, stranger, "architecture", "final_logit_softcapping")
+
+
+def test_a_model_with_a_head_has_a_prefix_that_the_bare_one_lacks(tmp_path):
+    weight, mask = gaussian(8, 32), np.ones((1, 1, 4, 4), np.float32)
+    source = write_tensors(tmp_path / "bare", {"h.0.mlp.weight": weight, "h.0.attn.bias": mask})
+    model = write_tensors(tmp_path / "whole", {"transformer.h.0.mlp.weight": weight})
+    assert tool_json("verify", model, "--source", source)["tensors"][0]["exact"]
 
 
 def test_two_ggufs_of_a_family_that_we_do_not_know(tmp_path):

@@ -112,9 +112,14 @@ static bool is_a_setting(const rq_tensor *tensor, const rq_model *running) {
     return running && strcmp(tensor->name, RQ_ROPE_DIVISORS_NAME) == 0;
 }
 
+static const rq_tensor *counterpart(const rq_checkpoint *other, const char *name) {
+    const rq_tensor *found = rq_checkpoint_find_tied(other, name);
+    return found ? found : rq_checkpoint_find_any_prefix(other, name);
+}
+
 static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpoint *source,
                     rq_error *error) {
-    const rq_tensor *original = source ? rq_checkpoint_find_tied(source, tensor->name) : tensor;
+    const rq_tensor *original = source ? counterpart(source, tensor->name) : tensor;
     if (source && !original)
         return rq_report_failure(report, failure_of("missing", tensor), error,
                                  "%s is not in the source", tensor->name);
@@ -137,7 +142,7 @@ static bool is_run(const rq_model *model, const rq_tensor *tensor) {
 /* A tie stands in for one of the source's tensors only where the source has the two alike. */
 static bool holds(const rq_checkpoint *model, const rq_checkpoint *source, const rq_tensor *tensor,
                   bool *held, rq_error *error) {
-    const rq_tensor *found = rq_checkpoint_find_tied(model, tensor->name);
+    const rq_tensor *found = counterpart(model, tensor->name);
     const rq_tensor *twin = found ? rq_checkpoint_find_logical(source, found->name) : NULL;
     *held = found;
     return !twin || twin == tensor || rq_tensors_identical(twin, tensor, held, error);
@@ -148,10 +153,14 @@ static bool holds(const rq_checkpoint *model, const rq_checkpoint *source, const
  */
 static bool may_lack(const rq_checkpoint *model, const rq_model *running, const rq_tensor *tensor) {
     static const char *const language_only[] = {"gguf", "mlx", NULL};
-    static const char *const dropped[] = {"*.inv_freq", "*.position_ids", "mtp.*", NULL};
+    static const char *const dropped[] = {
+        "*.inv_freq",    "*.position_ids",
+        "*.masked_bias", "*.EncDecAttention.relative_attention_bias.*",
+        "mtp.*",         NULL};
+    const bool is_causal_mask = tensor->shape.rank == 4 && rq_ends_with(tensor->name, ".bias");
     if (strcmp(model->format, "requant") == 0)
         return false;
-    if (rq_is_activation_scale(tensor) || rq_matches_any(tensor->name, dropped))
+    if (is_causal_mask || rq_is_activation_scale(tensor) || rq_matches_any(tensor->name, dropped))
         return true;
     return rq_matches_any(model->format, language_only) && running && !is_run(running, tensor);
 }

@@ -109,8 +109,12 @@ static bool write_file(rq_shipment *shipment, const rq_export_request *request, 
 static bool add_record(rq_shipment *shipment, rq_error *error) {
     rq_json_builder json = rq_json_begin();
     cJSON *names = rq_json_add_array(&json, json.root, RQ_EXPORT_KEY);
-    for (size_t i = 0; i < shipment->file_count; i++)
+    cJSON *shards = rq_json_add_array(&json, json.root, RQ_SHARD_MARK);
+    for (size_t i = 0; i < shipment->file_count; i++) {
         rq_json_add_string(&json, names, NULL, shipment->files[i].name);
+        if (shipment->files[i].is_shard)
+            rq_json_add_string(&json, shards, NULL, shipment->files[i].name);
+    }
     return rq_ship_json(shipment, RQ_EXPORT_RECORD, &json, error);
 }
 

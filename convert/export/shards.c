@@ -1,5 +1,7 @@
 #include "convert/export/shards.h"
 
+#include "formats/destination.h"
+
 static uint64_t item_bytes(const rq_item *item) {
     uint64_t bytes = 0;
     for (int i = 0; i < item->piece_count; i++)
@@ -34,8 +36,9 @@ static uint64_t place_pieces(rq_json_builder *header, rq_item *first, const rq_i
 static bool ship_shard(rq_shipment *shipment, const char *name, const char *framework,
                        rq_item *first, const rq_item *end, rq_error *error) {
     rq_json_builder json = rq_json_begin();
-    rq_json_add_string(&json, rq_json_add_object(&json, json.root, "__metadata__"), "format",
-                       framework);
+    cJSON *metadata = rq_json_add_object(&json, json.root, "__metadata__");
+    rq_json_add_string(&json, metadata, RQ_SHARD_MARK, "1");
+    rq_json_add_string(&json, metadata, "format", framework);
     const uint64_t data_bytes = place_pieces(&json, first, end);
     const char *text = rq_json_finish(&json, false, shipment->arena, error);
     if (!text)
@@ -48,6 +51,7 @@ static bool ship_shard(rq_shipment *shipment, const char *name, const char *fram
     if (!file)
         return false;
 
+    file->is_shard = true;
     file->bytes += data_bytes;
     for (rq_item *item = first; item < end; item++)
         for (int i = 0; i < item->piece_count; i++) {

@@ -14,6 +14,7 @@ typedef struct rq_shipped_file {
     size_t head_bytes;
     uint64_t bytes;
     const rq_side_file *copy_of; /* NULL, or the side file that it is, for rq_side_copy */
+    bool is_shard;
 } rq_shipped_file;
 
 /* One of the arrays that hold a tensor. */

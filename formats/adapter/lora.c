@@ -3,6 +3,7 @@
 
 #include "formats/adapter/merging.h"
 #include "formats/adapter/update.h"
+#include "formats/config.h"
 #include "formats/names.h"
 #include "formats/view.h"
 
@@ -100,6 +101,14 @@ static bool expect(const struct module *module, const rq_tensor *tensor, const r
                    module->work->base->path, rq_shape_label(shape).text);
 }
 
+/* PEFT takes a stack for [out, in] unless its module says otherwise. Llama 4's is [in, out] and
+ * does not say so, and there A and B change places, as in an embedding. */
+static bool is_turned(const struct module *module) {
+    const char *family = rq_config_architecture(module->work->base->config);
+    return module->form->is_embedding ||
+           (module->parameter.is_stack && family && rq_starts_with(family, "llama4"));
+}
+
 /* A stack's experts lie side by side in the ranks. A convolution's kernel is all in A. */
 static bool check_shapes(const struct module *module, rq_error *error) {
     const rq_parameter *parameter = &module->parameter;
@@ -112,8 +121,8 @@ static bool check_shapes(const struct module *module, rq_error *error) {
                        module->name, module->work->base->path);
     if (parameter->is_stack)
         a = (rq_shape){2, {dims[1], dims[2]}};
-    else if (module->form->is_embedding)
-        a = (rq_shape){2, {dims[1], dims[0]}};
+    if (is_turned(module))
+        a = (rq_shape){2, {a.dims[1], a.dims[0]}};
     const size_t outputs = a.dims[0], ranks = module->rank * (parameter->is_stack ? dims[0] : 1);
     const rq_shape b = {a.rank, {outputs, ranks, 1, 1, 1, 1, 1, 1}};
     a.dims[0] = ranks;
@@ -130,9 +139,10 @@ static bool check_shapes(const struct module *module, rq_error *error) {
 static rq_update update_for(const struct module *module, const rq_piece_of_base *piece) {
     const size_t experts = module->parameter.is_stack ? module->parameter.shape.dims[0] : 1;
     const size_t ranks = module->rank * experts, inputs = rq_shape_count(&module->a->shape) / ranks;
-    const rq_factor a = {module->a, piece->expert * module->rank * inputs, inputs, 1};
-    const rq_factor b = {module->b, piece->first_row * ranks + piece->expert, ranks, experts};
-    const bool turned = module->form->is_embedding;
+    const bool turned = is_turned(module);
+    const size_t in_a = turned ? piece->first_row : 0, in_b = turned ? 0 : piece->first_row;
+    const rq_factor a = {module->a, piece->expert * module->rank * inputs + in_a, inputs, 1};
+    const rq_factor b = {module->b, in_b * ranks + piece->expert, ranks, experts};
     return (rq_update){turned ? rq_factor_transposed(a) : b,
                        turned ? rq_factor_transposed(b) : a,
                        module->rank,

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "formats/config.h"
 #include "formats/names.h"
 
 #define EXPERTS ".experts."
@@ -11,6 +10,11 @@
 static const char *const respellings[][2] = {
     {".mlp.", ".block_sparse_moe."},
     {".mlp.", ".feed_forward."},
+    {"lm_head.", "embed_out."},
+    {".experts.gate_up_proj", ".input_linear.weight"},
+    {".experts.down_proj", ".output_linear.weight"},
+    {".experts.gate_up_proj", ".experts.fc1.weight"},
+    {".experts.down_proj", ".experts.fc2.weight"},
     {"vision_tower.", "vision_tower.vision_model."},
 };
 
@@ -37,22 +41,9 @@ static const char *checked(struct search *search, const char *text) {
     return text ? text : "";
 }
 
-static rq_tensor *find_logical(struct search *search, const char *name) {
-    name = checked(search, rq_logical_name(search->arena, name, search->error));
-    return (rq_tensor *)rq_checkpoint_find_logical(search->base, name);
-}
-
-/* A model with a head has a prefix that the bare one lacks. */
 static rq_tensor *find_with_any_prefix(struct search *search, const char *name) {
-    const char *family = rq_config_architecture(search->base->config);
-    const char *prefixes[] = {"model.", "transformer.", "backbone.",
-                              spell(search, "%s.", family ? family : "model")};
-    rq_tensor *found = find_logical(search, name);
-    for (size_t i = 0; !found && i < RQ_COUNT(prefixes); i++)
-        found = find_logical(search, rq_starts_with(name, prefixes[i])
-                                         ? name + strlen(prefixes[i])
-                                         : spell(search, "%s%s", prefixes[i], name));
-    return found;
+    name = checked(search, rq_logical_name(search->arena, name, search->error));
+    return (rq_tensor *)rq_checkpoint_find_any_prefix(search->base, name);
 }
 
 static rq_tensor *find_tensor(struct search *search, const char *name) {

@@ -3,13 +3,15 @@
 #include <string.h>
 
 #include "formats/adapter/merging.h"
+#include "formats/carried.h"
 #include "formats/carried_plan.h"
 
 #define CONFIG "config.json"
 
 /* The base's weights stay under its terms, whatever the adapter's are. */
-static const char *const base_keeps[] = {CONFIG,       "*LICEN[CS]E*", "[Ll]icen[cs]e*", "*NOTICE*",
-                                         "[Nn]otice*", "*USE_POLICY*", "*COPYING*",      NULL};
+static bool base_keeps(const char *name) {
+    return strcmp(name, CONFIG) == 0 || rq_is_licence(name);
+}
 
 /* These would override an adapter's tokenizer_config.json, which transformers reads without them.
  */
@@ -78,7 +80,7 @@ static bool list_own(struct overlay *overlay, rq_merging *work, rq_error *error)
         return false;
     for (size_t i = 0; i < folder->side_files.count; i++) {
         const char *name = folder->side_files.names[i];
-        if (rq_matches_any(name, base_keeps) &&
+        if (base_keeps(name) &&
             (rq_names_contain(&base->side_files, name) || strcmp(name, CONFIG) == 0))
             continue;
         if (!rq_names_contain(&carried.names, name))

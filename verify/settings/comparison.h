@@ -63,6 +63,8 @@ bool rq_is_tokenizer_file(const char *name);
 
 /* metadata.c: for two GGUFs of a kind that we do not translate. */
 rq_describer rq_describe_gguf_architecture, rq_describe_gguf_tokenizer;
+/* For a GGUF whose tokenizer we do not run, against one that we do. */
+rq_comparer rq_compare_gguf_vocabulary;
 
 /* config_running.c: both sides must run. */
 rq_comparer rq_compare_running;

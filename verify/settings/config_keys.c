@@ -16,7 +16,7 @@ static const char *const ignored[] = {
     "*dropout*", "*pdrop", "*layerdrop", "*drop_path*", "initializer_*", "init_std",
     "gradient_checkpointing", "*loss_coef", "*loss_weight",
     /* Other parts compare these. */
-    "eos_token_id", "do_sample", "temperature", "top_[kp]", "repetition_penalty", NULL,
+    "eos_token_id", "max_length", "do_sample", "temperature", "top_[kp]", "repetition_penalty", NULL,
 };
 /* clang-format on */
 
@@ -84,6 +84,8 @@ static bool is_implied(const cJSON *section, const cJSON *item) {
     if (strcmp(item->string, "head_dim") == 0)
         return value ==
                floor(number(section, "hidden_size") / number(section, "num_attention_heads"));
+    if (strcmp(item->string, "num_hidden_layers") == 0)
+        return value == number(section, "encoder_layers");
     if (strcmp(item->string, "vocab_size") == 0)
         return value == number(rq_json_get(section, "text_config"), "vocab_size");
     return strcmp(item->string, "sliding_window_pattern") == 0 &&
@@ -136,5 +138,9 @@ bool rq_compare_config_keys(rq_comparison *comparison, const char *const *only, 
     rq_json_rules rules = {"architecture", "config.json", ignored, .only = only};
     for (int side = 0; side < RQ_SIDES; side++)
         rules.may_lack[side] = other_writers || (only && comparison->sides[side].language_only);
+    /* A version adds keys. Since it keeps those that it does not know, one that is gone was lost.
+     */
+    if (!comparison->across_gguf && !comparison->sides[RQ_MODEL].language_only)
+        rules.may_lack[RQ_MODEL] = false;
     return rq_compare_descriptions(comparison, &rules, describe_keys, error);
 }

@@ -2,6 +2,7 @@
  * weights of a module or a codec. */
 #include <string.h>
 
+#include "formats/carried.h"
 #include "formats/carried_plan.h"
 #include "verify/settings/comparison.h"
 
@@ -11,10 +12,10 @@
 static const char *const passed_over[] = {
     /* Other parts compare these. */
     "config.json", "generation_config.json", "chat_template.*", "additional_chat_templates/*",
-    "modules.json", "*Pooling/config.json",
+    "modules.json", "*Pooling/config.json", "*Normalize/config.json",
+    "sentence_bert_config.json", "config_sentence_transformers.json",
     /* These change no answer. */
-    "*quant*_config.json", "*LICEN[CS]E*", "[Ll]icen[cs]e*", "*NOTICE*", "[Nn]otice*",
-    "*USE_POLICY*", "*COPYING*", NULL,
+    "*quant*_config.json", NULL,
 };
 /* clang-format on */
 
@@ -98,7 +99,7 @@ static bool add_names(rq_names *names, const rq_checkpoint *checkpoint, rq_arena
     for (size_t i = 0; i < carried.names.count; i++) {
         const char *name = carried.names.names[i];
         if (!rq_is_tokenizer_file(name) && !rq_matches_any(name, passed_over) &&
-            !rq_names_add(names, arena, name, error))
+            !rq_is_licence(name) && !rq_names_add(names, arena, name, error))
             return false;
     }
     return true;

@@ -1,10 +1,11 @@
-/* Two GGUFs' own keys. */
+/* A GGUF's own keys, where we do not translate them. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/hash.h"
 #include "formats/gguf/shards.h"
+#include "runtime/text/pipeline.h"
 #include "verify/settings/comparison.h"
 
 #define ARCHITECTURE "general.architecture"
@@ -54,4 +55,33 @@ bool rq_describe_gguf_architecture(rq_comparison *comparison, const rq_compared 
 bool rq_describe_gguf_tokenizer(rq_comparison *comparison, const rq_compared *side,
                                 rq_json_builder *json, rq_error *error) {
     return describe(comparison, side, "tokenizer.ggml.", json, error);
+}
+
+/* Only a byte-level vocabulary is spelt alike in both, and only its ordinary tokens. */
+bool rq_compare_gguf_vocabulary(rq_comparison *comparison, rq_error *error) {
+    const bool model_runs = comparison->sides[RQ_MODEL].tokenizer;
+    const rq_tokenizer *running = comparison->sides[model_runs ? RQ_MODEL : RQ_SOURCE].tokenizer;
+    const rq_checkpoint *gguf = comparison->sides[model_runs ? RQ_SOURCE : RQ_MODEL].checkpoint;
+    if (!running || running->vocabulary.alphabet == RQ_SENTENCEPIECE ||
+        strcmp(gguf->format, "gguf") != 0)
+        return true;
+    rq_gguf_shards shards;
+    if (!rq_gguf_open_shards(&shards, gguf->path, &comparison->arena, error))
+        return false;
+    const rq_gguf_header *header = shards.headers[0];
+    const rq_gguf_value *list = rq_gguf_find(header, "tokenizer.ggml.tokens");
+    const rq_failure failure = {.check = "tokenizer"};
+    if (!list || !rq_gguf_find(header, "tokenizer.ggml.merges"))
+        return rq_report_failure(comparison->report, failure, error,
+                                 "the GGUF lacks its tokenizer's tokens or merges");
+    const char **tokens = rq_gguf_load_strings(header, list, &comparison->arena, error);
+    for (size_t id = 0; tokens && id < running->vocabulary.id_limit; id++) {
+        const rq_token *token = rq_vocabulary_token(&running->vocabulary, (int64_t)id);
+        const char *theirs = id < list->count && tokens[id] ? tokens[id] : "";
+        if (token && !token->is_declared && strcmp(token->spelling.data, theirs) != 0)
+            return rq_report_failure(comparison->report, failure, error,
+                                     "token %zu is '%s', and '%s' in the GGUF", id,
+                                     token->spelling.data, theirs);
+    }
+    return tokens;
 }

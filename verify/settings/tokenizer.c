@@ -47,12 +47,36 @@ static bool have_same_files(rq_comparison *comparison, bool *same, rq_error *err
     return true;
 }
 
+/* Older files leave out the model's type and what is off, and spell a Metaspace otherwise. */
+static void respell(cJSON *part) {
+    if (rq_json_string_is(part, "type", "Metaspace")) {
+        if (!rq_json_get(part, "prepend_scheme"))
+            cJSON_AddStringToObject(
+                part, "prepend_scheme",
+                cJSON_IsFalse(rq_json_get(part, "add_prefix_space")) ? "never" : "always");
+        if (!rq_json_get(part, "split"))
+            cJSON_AddTrueToObject(part, "split");
+        cJSON_DeleteItemFromObject(part, "add_prefix_space");
+        cJSON_DeleteItemFromObject(part, "str_rep");
+    }
+    for (cJSON *child = part->child; child; child = child->next) {
+        if (!child->string || strcmp(child->string, "model") != 0) {
+            respell(child);
+            continue;
+        }
+        cJSON_DeleteItemFromObject(child, "type");
+        if (cJSON_IsFalse(rq_json_get(child, "byte_fallback")))
+            cJSON_DeleteItemFromObject(child, "byte_fallback");
+    }
+}
+
 /* A merge is "a b" in older files, and a pair in newer ones. */
 static bool describe_main_file(rq_comparison *comparison, const rq_compared *side,
                                rq_json_builder *json, rq_error *error) {
     cJSON_Delete(json->root);
     if (!rq_side_json(&side->files, MAIN_FILE, true, &json->root, error))
         return false;
+    respell(json->root);
     cJSON *merges = (cJSON *)rq_json_get(rq_json_get(json->root, "model"), "merges");
     for (cJSON *merge = cJSON_IsArray(merges) ? merges->child : NULL; merge; merge = merge->next) {
         const char *left = cJSON_GetStringValue(cJSON_GetArrayItem(merge, 0));
@@ -72,13 +96,17 @@ static bool describe_main_file(rq_comparison *comparison, const rq_compared *sid
 /* A token is a string or an object, and a class may end in "Fast". */
 static bool describe_config(rq_comparison *comparison, const rq_compared *side,
                             rq_json_builder *json, rq_error *error) {
-    (void)comparison;
+    /* There, the pooling's comparison has the length that counts. */
+    const bool has_modules =
+        rq_names_contain(&comparison->sides[RQ_SOURCE].checkpoint->side_files, "modules.json");
     static const char *const files[] = {CONFIG, "special_tokens_map.json"};
     for (size_t i = 0; i < RQ_COUNT(files); i++) {
         cJSON *settings;
         if (!rq_side_json(&side->files, files[i], false, &settings, error))
             return false;
         for (cJSON *item = settings ? settings->child : NULL; item; item = item->next) {
+            if (has_modules && strcmp(item->string, "model_max_length") == 0)
+                continue;
             char *text = cJSON_GetStringValue(item);
             if (text && strcmp(item->string, "tokenizer_class") == 0 && rq_ends_with(text, "Fast"))
                 text[strlen(text) - strlen("Fast")] = '\0';
@@ -126,8 +154,35 @@ static bool compare_files(rq_comparison *comparison, rq_error *error) {
                                           NULL};
     /* Saving one again writes out its class's defaults. */
     const rq_json_rules rules = {CHECK, CONFIG, ignored, .may_lack = {true, true}};
+    /* It never drops these, though, and their defaults override tokenizer.json. */
+    static const char *const kept[] = {"do_lower_case", "strip_accents", "tokenize_chinese_chars",
+                                       "do_basic_tokenize", NULL};
+    const rq_json_rules lost = {CHECK, CONFIG, .only = kept, .may_lack[RQ_SOURCE] = true};
+    const size_t earlier = comparison->report->failure_count;
     return compare_vocabulary_files(comparison, error) &&
-           rq_compare_descriptions(comparison, &rules, describe_config, error);
+           rq_compare_descriptions(comparison, &rules, describe_config, error) &&
+           (comparison->report->failure_count > earlier ||
+            rq_compare_descriptions(comparison, &lost, describe_config, error));
+}
+
+/* Our tokenizer spells bytes as the pre-tokenizer implies, but transformers' needs the decoder. */
+static bool describe_decoding(rq_comparison *comparison, const rq_compared *side,
+                              rq_json_builder *json, rq_error *error) {
+    (void)comparison;
+    cJSON *file;
+    if (!rq_side_json(&side->files, MAIN_FILE, true, &file, error))
+        return false;
+    rq_json_add_string(json, json->root, "decoder",
+                       rq_json_get(file, "decoder") ? "there" : "absent");
+    cJSON_Delete(file);
+    return true;
+}
+
+static bool compare_running(rq_comparison *comparison, rq_error *error) {
+    return rq_compare_token_ids(comparison, error) &&
+           (comparison->across_gguf ||
+            rq_compare_descriptions(comparison, &(rq_json_rules){CHECK, MAIN_FILE, .only = NULL},
+                                    describe_decoding, error));
 }
 
 bool rq_compare_tokenizers(rq_comparison *comparison, rq_error *error) {
@@ -151,12 +206,13 @@ bool rq_compare_tokenizers(rq_comparison *comparison, rq_error *error) {
     model->tokenizer =
         same ? source->tokenizer : rq_tokenizer_open(&model->files, &why_not[RQ_MODEL]);
     if (model->tokenizer && source->tokenizer)
-        return same || rq_compare_token_ids(comparison, error);
+        return same || compare_running(comparison, error);
     if (comparison->both_gguf)
         return rq_compare_descriptions(comparison, &(rq_json_rules){.check = CHECK},
                                        rq_describe_gguf_tokenizer, error);
     if (comparison->across_gguf)
-        return rq_report_gap(report, error, "the tokenizer (%s)",
+        return rq_compare_gguf_vocabulary(comparison, error) &&
+               rq_report_gap(report, error, "the tokenizer (%s)",
                              why_not[source->tokenizer ? RQ_MODEL : RQ_SOURCE].message);
     if (same)
         return true;
