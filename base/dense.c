@@ -4,6 +4,8 @@
 #include <math.h>
 #include <omp.h>
 #include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "base/arith.h"
 #include "base/threads.h"
@@ -18,18 +20,33 @@ enum {
     CHOLESKY_BLOCK = 4 * TILE_UNIT,
 };
 
+/* Each call takes one of OpenBLAS's buffers, and it crashes when they run out. It has two for each
+ * thread that it was built for, and its own threads hold up to half of them. */
+static int most_callers(void) {
+    static const char key[] = "MAX_THREADS=";
+    const char *found = strstr(openblas_get_config(), key);
+    const long built_for = found ? strtol(found + strlen(key), NULL, 10) : 0;
+    return (int)rq_max((size_t)built_for * 7 / 8, 1); /* the rest are for the host's calls */
+}
+
 /* OpenBLAS's OpenMP build takes each caller's own number of threads. Its pthread build has one
  * number for the process, which goes back to the host's when our last call returns. */
 static void count_callers(int change) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static int callers, hosts_threads;
-    if (openblas_get_parallel() != OPENBLAS_THREAD)
-        return;
+    static pthread_cond_t has_room = PTHREAD_COND_INITIALIZER;
+    static int callers, limit, hosts_threads;
     pthread_mutex_lock(&lock);
+    if (!limit)
+        limit = most_callers();
+    while (callers + change > limit)
+        pthread_cond_wait(&has_room, &lock);
     if (!callers)
         hosts_threads = openblas_get_num_threads();
     callers += change;
-    openblas_set_num_threads(callers ? 1 : hosts_threads);
+    if (openblas_get_parallel() == OPENBLAS_THREAD)
+        openblas_set_num_threads(callers ? 1 : hosts_threads);
+    if (change < 0)
+        pthread_cond_signal(&has_room);
     pthread_mutex_unlock(&lock);
 }
 
