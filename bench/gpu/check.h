@@ -93,7 +93,8 @@ struct model_recipe {
     const char *ends;                 /* of the embedding and the head */
     bool repeats;                     /* layers share their weights, to save time and disk */
     const char *experts;              /* or NULL, where they take turns with the linear weights */
-    float head_gain = 1; /* of keys and values; queries and the output projection undo it */
+    float head_gain = 1;  /* of keys and values; queries and the output projection undo it */
+    float score_gain = 1; /* of queries, on top of that */
 };
 
 const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,

@@ -84,7 +84,8 @@ struct builder {
     void add_attention() {
         const size_t queries = shape.heads * shape.head_dim, keys = shape.kv_heads * shape.head_dim;
         const float gain = recipe.head_gain;
-        add_linear("self_attn.q_proj", queries * (shape.interval ? 2 : 1), shape.hidden, 1 / gain);
+        add_linear("self_attn.q_proj", queries * (shape.interval ? 2 : 1), shape.hidden,
+                   recipe.score_gain / gain);
         add_linear("self_attn.k_proj", keys, shape.hidden, gain);
         add_linear("self_attn.v_proj", keys, shape.hidden, gain);
         add_linear("self_attn.o_proj", shape.hidden, queries, 1 / gain);

@@ -86,15 +86,16 @@ template <int width> struct running_softmax {
                     scores[n][i] = -INFINITY;
     }
 
-    /* Turns the scores of the lane's upper or lower row into weights. */
+    /* Turns the scores of the lane's upper or lower row into weights. The peak is subtracted before
+     * the scale applies: the other way round they fuse, and the largest no longer cancels. */
     RQ_DEVICE void weigh(int half, float scale) {
         const int left = 2 * half, right = left + 1;
-        float peak = -INFINITY;
+        float peak = peaks[half];
 #pragma unroll
         for (const auto &tile : scores)
             peak = fmaxf(peak, fmaxf(tile[left], tile[right]));
-        peak = fmaxf(peaks[half], max_lanes<4>(peak) * scale);
-        const float kept = fast_exp2(peaks[half] - peak);
+        peak = max_lanes<4>(peak);
+        const float kept = fast_exp2((peaks[half] - peak) * scale);
         peaks[half] = peak;
         totals[half] *= kept;
 #pragma unroll
@@ -102,8 +103,8 @@ template <int width> struct running_softmax {
             tile[left] *= kept, tile[right] *= kept;
 #pragma unroll
         for (auto &tile : scores) {
-            tile[left] = fast_exp2(tile[left] * scale - peak);
-            tile[right] = fast_exp2(tile[right] * scale - peak);
+            tile[left] = fast_exp2((tile[left] - peak) * scale);
+            tile[right] = fast_exp2((tile[right] - peak) * scale);
             totals[half] += tile[left] + tile[right];
         }
     }
