@@ -6,6 +6,13 @@
 #include "convert/fingerprint.h"
 #include "verify/integrity.h"
 
+/* What a tensor becomes where its values do not fit the planned encoding. Release 0.1.0, which has
+ * no `stored`, also kept tensors whose role it did not know. */
+static bool is_fallback(const rq_listed_tensor *found, const rq_tensor *source) {
+    return found->stored.name && (rq_encoding_equal(found->encoding, rq_kept_encoding(source)) ||
+                                  rq_encoding_equal(found->encoding, rq_plain_encoding(RQ_F32)));
+}
+
 /* Copies into `ours` what only converting can tell. Where something is absent, the texts of the
  * two manifests will differ. */
 static void take_results(rq_manifest *ours, const rq_plan *plan, const rq_manifest *theirs) {
@@ -18,11 +25,9 @@ static void take_results(rq_manifest *ours, const rq_plan *plan, const rq_manife
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const rq_listed_tensor *planned = &plan->tensors[i];
         const rq_listed_tensor *found = rq_manifest_find_tensor(theirs, planned);
-        const bool fits =
-            found && rq_shape_equal(&found->shape, &planned->shape) &&
-            (rq_encoding_equal(found->encoding, planned->encoding) ||
-             rq_encoding_equal(found->encoding, rq_kept_encoding(plan->origins[i].tensor)) ||
-             rq_encoding_equal(found->encoding, rq_plain_encoding(RQ_F32)));
+        const bool fits = found && rq_shape_equal(&found->shape, &planned->shape) &&
+                          (rq_encoding_equal(found->encoding, planned->encoding) ||
+                           is_fallback(found, plan->origins[i].tensor));
         ours->tensors[i] = fits ? *found : *planned;
         ours->tensors[i].name = planned->name;
         ours->tensors[i].file = planned->file;

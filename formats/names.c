@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "formats/config.h"
+
 static const struct {
     const char *stored, *logical;
     rq_nesting nesting;
@@ -112,13 +114,17 @@ bool rq_is_routed_stack(const rq_tensor *tensor) {
     return rq_is_expert_stack(tensor) && rq_matches_any(tensor->name, stacks);
 }
 
-bool rq_is_activation_scale(const rq_tensor *tensor) {
+/* A model that no quantizer has touched has learned weights of these names. */
+bool rq_is_activation_scale(const rq_checkpoint *source, const rq_tensor *tensor) {
     static const char *const scales[] = {
         "*[._]input_scale",      "*[._]input_zero_point",  "*[._]input_global_scale",
         "*[._]activation_scale", "*_proj.output_scale",    "*_proj.output_zero_point",
         "*attn.[qkv]_scale",     "*attn.[qkv]_zero_point", "*_proj.[qkv]_scale",
         "*attn.kv_scale",        "*attn.prob_scale",       NULL};
-    return rq_matches_any(tensor->name, scales);
+    return rq_matches_any(tensor->name, scales) &&
+           (rq_config_get(source->config, "quantization_config") ||
+            rq_json_get(source->config, "compression_config") ||
+            rq_names_contain(&source->side_files, "hf_quant_config.json"));
 }
 
 bool rq_may_be_infinite(const rq_tensor *tensor) {

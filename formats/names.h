@@ -1,7 +1,7 @@
 /* What a tensor's name says about it. */
 #pragma once
 
-#include "formats/tensor.h"
+#include "formats/checkpoint.h"
 
 #define RQ_LAYER_PREFIX "model.layers."
 #define RQ_EMBEDDING_NAME "model.embed_tokens.weight"
@@ -37,7 +37,7 @@ bool rq_is_routed_stack(const rq_tensor *tensor);
 
 /* A quantized source's scale for activations or the cache. Running ignores it, and exports leave
  * it out. */
-bool rq_is_activation_scale(const rq_tensor *tensor);
+bool rq_is_activation_scale(const rq_checkpoint *source, const rq_tensor *tensor);
 
 /* Masks and clamps may hold infinities; weights may not. */
 bool rq_may_be_infinite(const rq_tensor *tensor);

@@ -56,16 +56,6 @@ static rq_nesting nesting_of(const rq_checkpoint *checkpoint) {
     return RQ_NESTED_INSIDE;
 }
 
-/* A GGUF's Mixtral is listed with Llama's name for the block. */
-static const char *usual_name(rq_checkpoint *checkpoint, const char *logical, rq_nesting nesting,
-                              rq_error *error) {
-    const char *block = strstr(logical, ".mlp.");
-    if (block && rq_json_string_is(checkpoint->config, "model_type", "mixtral"))
-        return rq_arena_printf(&checkpoint->arena, error, "%.*s.block_sparse_moe%s",
-                               (int)(block - logical), logical, block + strlen(".mlp"));
-    return rq_stored_name(&checkpoint->arena, logical, nesting, error);
-}
-
 /* Changes only what follows "experts." in the stored name. */
 static bool assume_experts(rq_tensor *tensor, const struct experts *experts, rq_arena *arena,
                            rq_error *error) {
@@ -92,17 +82,64 @@ static bool loads_as_stored(const rq_tensor *tensor, const struct experts *exper
            !rq_is_routed_stack(tensor);
 }
 
+static bool is_unrecorded(const rq_checkpoint *checkpoint, const rq_tensor *tensor) {
+    return strcmp(checkpoint->format, "mlx") == 0 || !tensor->stored.name;
+}
+
+/* The first expert takes the stack's place. */
+static bool split_stack(rq_checkpoint *checkpoint, size_t index, const char *single,
+                        rq_error *error) {
+    const rq_tensor stack = checkpoint->tensors[index];
+    const int prefix = (int)(strstr(stack.name, EXPERTS) - stack.name);
+    for (size_t i = 0; i < stack.shape.dims[0]; i++) {
+        rq_tensor expert = rq_tensor_matrix(&stack, i);
+        expert.name = rq_arena_printf(&checkpoint->arena, error, "%.*s" EXPERTS "%zu.%s.weight",
+                                      prefix, stack.name, i, single);
+        if (!expert.name || (i && !rq_checkpoint_add(checkpoint, &expert, error)))
+            return false;
+        if (!i)
+            checkpoint->tensors[index] = expert;
+    }
+    return true;
+}
+
+/* Mixtral and its kin have a name of their own for the block, and keep their experts singly. */
+static bool restore_mixtral(rq_checkpoint *checkpoint, rq_error *error) {
+    static const char *const families[] = {"mixtral", "phimoe", "minimax", "minimax_m2", NULL};
+    static const char *const singles[] = {"w1", "w3", "w2"};
+    const char *family = rq_config_architecture(checkpoint->config);
+    if (!family || !rq_matches_any(family, families))
+        return true;
+    for (size_t i = 0, count = checkpoint->tensor_count; i < count; i++) {
+        rq_tensor *tensor = &checkpoint->tensors[i];
+        const char *name = tensor->name, *block = strstr(name, ".mlp.");
+        if (!is_unrecorded(checkpoint, tensor))
+            continue;
+        if (block &&
+            !(tensor->name = rq_arena_printf(&checkpoint->arena, error, "%.*s.block_sparse_moe%s",
+                                             (int)(block - name), name, block + strlen(".mlp"))))
+            return false;
+        const char *rest = rq_is_expert_stack(tensor) ? strstr(tensor->name, EXPERTS) : NULL;
+        for (size_t j = 0; rest && j < RQ_COUNT(projections); j++)
+            if (strcmp(rest + strlen(EXPERTS), projections[j]) == 0 &&
+                !split_stack(checkpoint, i, singles[j], error))
+                return false;
+    }
+    return rq_checkpoint_sort(checkpoint, error);
+}
+
 bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
-    const bool own_names = strcmp(checkpoint->format, "mlx") == 0;
+    if (!restore_mixtral(checkpoint, error))
+        return false;
     const rq_nesting nesting = nesting_of(checkpoint);
     const struct experts *experts = experts_of(checkpoint->config);
     rq_arena *arena = &checkpoint->arena;
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         rq_tensor *tensor = &checkpoint->tensors[i];
-        const bool unknown = own_names || !tensor->stored.name;
+        const bool unknown = is_unrecorded(checkpoint, tensor);
         if (unknown)
             tensor->stored =
-                (rq_stored){.name = usual_name(checkpoint, tensor->name, nesting, error)};
+                (rq_stored){.name = rq_stored_name(arena, tensor->name, nesting, error)};
         if (!tensor->stored.name || ((unknown || !loads_as_stored(tensor, experts)) &&
                                      !assume_experts(tensor, experts, arena, error)))
             return false;

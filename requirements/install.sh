@@ -18,7 +18,7 @@ demo) lock=/dev/null ;; # it must also work on a Python that is too old for the 
 bench) packages+=(libcmocka-dev) ;;
 test)
     packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin mandoc zsh fish
-        libopenblas0-pthread)
+        libopenblas0-pthread valgrind)
     ;;
 fuzz) packages+=(libcmocka-dev clang libclang-rt-dev libomp-dev) ;;
 release) packages+=(git dpkg-dev file debootstrap qemu-user {gcc,g++}-aarch64-linux-gnu) ;;

@@ -37,6 +37,12 @@ static bool has_family_names(const rq_checkpoint *checkpoint) {
     return false;
 }
 
+/* EAGLE's draft models name the family's own class, and have this matrix before their layer. */
+static bool is_draft(const rq_checkpoint *checkpoint) {
+    return rq_checkpoint_find_logical(checkpoint, "fc.weight") ||
+           rq_checkpoint_find_logical(checkpoint, "model.fc.weight");
+}
+
 /* Embedding models are saved from the base class, whatever their config names. */
 static bool needs_head(const rq_checkpoint *checkpoint) {
     const rq_tensor *embedding = rq_checkpoint_find_logical(checkpoint, RQ_EMBEDDING_NAME);
@@ -60,7 +66,7 @@ static bool refuse_placeholders(const rq_checkpoint *checkpoint, rq_error *error
 
 static bool check_family(const rq_checkpoint *checkpoint, uint64_t tokens, rq_error *error) {
     rq_architecture architecture;
-    if (!is_stock(checkpoint->config) || !has_family_names(checkpoint) ||
+    if (!is_stock(checkpoint->config) || !has_family_names(checkpoint) || is_draft(checkpoint) ||
         !rq_architecture_read_sizes(&architecture, checkpoint->config, &(rq_error){0}))
         return true;
     if (!rq_weights_check(checkpoint, &architecture, needs_head(checkpoint), error))

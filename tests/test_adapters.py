@@ -256,7 +256,7 @@ def test_a_setting_that_is_not_honoured(source, adapter, tmp_path, refuse, setti
         (factors({"model.norm": (150, 1)}), "no matrix"),
         ({"score.weight": gaussian(2, 150)}, "score.weight"),
         ({"model.norm.weight": gaussian(151)}, "[151]"),
-        ({EMBEDDING: gaussian(530, 150)}, "the head with 523"),
+        ({EMBEDDING: gaussian(530, 150)}, "lm_head.weight with 523"),
         (dict.fromkeys(factors()), "no tensors"),
     ],
 )

@@ -180,7 +180,8 @@ FUSED = [f"mlp.{name}" for name in STACKS]
         case("saved in, out", "gpt_oss", target_modules=ATTENTION, modules_to_save=["experts"]),
         case("experts, A for B", "llama4", target_modules=[], target_parameters=STACKS),
         case("experts, renamed", "granite", target_modules=[], target_parameters=STACKS),
-        case("head, renamed", "neox", 90, target_modules=["dense", "lm_head"]),
+        case("head, renamed", "neox", target_modules=["dense", "lm_head"]),
+        case("renamed and grown", "neox", 90, target_modules=["dense"]),
         case("tower", "gemma3", target_modules=[*ATTENTION, "patch_embedding"], use_dora=True),
     ],
 )
@@ -219,6 +220,13 @@ def test_lora_on_a_tied_matrix_gives_the_model_that_was_trained(tmp_path, model,
     head.weight = torch.nn.Parameter(head.weight.clone())
     with warnings.catch_warnings(action="ignore"):
         assert_same_weights(ours, trained.merge_and_unload())
+
+
+def test_a_head_that_grew_alone_is_refused(tmp_path):
+    base, adapter = write_base(tmp_path / "base", "neox"), tmp_path / "adapter"
+    train(load(base, 90), adapter, target_modules=["lm_head"])
+    message = tool("convert", base, tmp_path / "out", "--lora", adapter, code=3).stderr
+    assert "leaves gpt_neox.embed_in.weight with 83" in message
 
 
 def test_bf16_differs_by_no_more_than_rounding(tmp_path):

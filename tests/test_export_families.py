@@ -174,6 +174,7 @@ def check_mlx_variants(architecture, source):
         ("phi3", [False, False, False]),
         ("deepseek_v3", [True, True, True]),
         ("mistral3", [True, True, False]),
+        ("mamba2", [True, True, True]),
         ("gpt2", False),
         ("llava_next", False),
     ],

@@ -4,7 +4,16 @@ import re
 
 import numpy as np
 import pytest
-from checkpoints import UP, by_name, convert, export, gaussian, library_values, read_json
+from checkpoints import (
+    UP,
+    by_name,
+    convert,
+    export,
+    gaussian,
+    library_values,
+    read_json,
+    update_json,
+)
 from decoder import load_file
 from programs import tool, tool_json
 
@@ -107,6 +116,8 @@ def with_tensors(tmp_path, extra):
 def test_scales_of_activations_are_left_out(tmp_path, target):
     scales = [f"{LAYER}{name}" for name in ("mlp.up_proj.input_scale", "self_attn.k_scale")]
     source = with_tensors(tmp_path, dict.fromkeys(scales, np.float32([0.5])))
+    assert export(source, tmp_path / "learned", target)["left_out"] == []
+    update_json(source / "config.json", quantization_config={"quant_method": "fp8"})
     model = convert(source, tmp_path / "model", "--preset=int8")
     assert export(model, tmp_path / "out", target)["left_out"] == scales
     if target != "tiles":

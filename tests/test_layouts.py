@@ -1,10 +1,12 @@
 """Matrices that are stored [in, out] or fused, and the manifest's record of that."""
 
+import re
+
 import decoder
 import ml_dtypes
 import numpy as np
 import pytest
-from checkpoints import convert, export, gaussian, read_json, sqnr_db, write_tensors
+from checkpoints import convert, export, gaussian, read_json, sqnr_db, update_json, write_tensors
 from programs import ROOT, tool, tool_json
 from quantized import assert_rows, assert_values, gptq, listing, module_parts, write_quantized
 from safetensors.numpy import load_file
@@ -169,3 +171,29 @@ def test_impossible_records(fused, tmp_path, record, word):
     manifest["tensors"]["model.layers.0.mlp.experts.up_proj.weight"]["stored"] = record
     write_json(path, manifest)
     assert word in tool("export", path.parent, tmp_path / "hf", "--to", "hf", code=3).stderr
+
+
+def as_the_first_release_wrote_it(model):
+    """With the tensors kept by a preset, and not by a rule. A rerun compares the very text."""
+    text = (model / "manifest.json").read_text()
+    (model / "manifest.json").write_text(
+        re.sub(r',"stored":{.*?}', "", text).replace('"*=keep"', "")
+    )
+
+
+def test_a_rerun_does_not_accept_experts_that_the_first_release_left_as_floats(tmp_path):
+    name = "model.layers.0.block_sparse_moe.input_linear.weight"
+    source = write_tensors(tmp_path / "source", {name: gaussian(3, 8, 64)})
+    out = convert(source, tmp_path / "out", "--preset=int4", "--rule=*=keep")
+    as_the_first_release_wrote_it(out)
+    assert "--force" in tool("convert", source, out, "--preset=int4", code=3).stderr
+
+
+def test_the_first_releases_mixtral_from_a_gguf_has_transformers_names(tmp_path):
+    stack = gaussian(2, 8, 64)
+    old = write_tensors(tmp_path / "old", {"model.layers.0.mlp.experts.up_proj.weight": stack})
+    update_json(old / "config.json", model_type="mixtral")
+    as_the_first_release_wrote_it(out := convert(old, tmp_path / "out", "--rule=*=keep"))
+    singles = "model.layers.0.block_sparse_moe.experts.{}.w3.weight"
+    assert "stored" not in (out / "manifest.json").read_text()
+    assert_values(out, {singles.format(i): matrix for i, matrix in enumerate(stack)})

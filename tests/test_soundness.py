@@ -229,6 +229,11 @@ def test_kept_blocks_load_packed_and_checked(tmp_path):
     assert "damaged" in tool("run", damaged, "--tokens", 1, code=3).stderr.replace(str(damaged), "")
 
 
+def test_a_draft_model_has_tensors_of_its_own(source, tmp_path):
+    edit_tensors(source, {"model.norm.weight": ABSENT, HEAD: ABSENT, "fc.weight": gaussian(8, 16)})
+    convert(source, tmp_path / "out")
+
+
 def test_an_earlier_conversion_of_rotated_weights_opens_but_does_not_run(converted, tmp_path):
     update_json(converted / "config.json", quantization_config={"rotation": "hadamard"})
     config = (converted / "config.json").read_bytes()

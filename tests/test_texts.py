@@ -139,3 +139,9 @@ def test_the_tools_read_a_records_text(source, tmp_path):
     assert tokens(tmp_path / "records.jsonl") == pytest.approx(
         tokens(tmp_path / "plain.txt"), abs=1
     )
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_data_set_in_another_form_is_refused(read, indent):
+    content = json.dumps([{"instruction": "Name a river.", "output": "The Nile."}], indent=indent)
+    assert "must be JSONL" in read("gpt2", content, "alpaca.json", code=3)

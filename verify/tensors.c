@@ -151,7 +151,8 @@ static bool holds(const rq_checkpoint *model, const rq_checkpoint *source, const
 /* GGUF and MLX hold only the language model. Transformers keeps a vision tower, but drops tables
  * that it computes, and the layers that only speed up decoding. Exports drop activations' scales.
  */
-static bool may_lack(const rq_checkpoint *model, const rq_model *running, const rq_tensor *tensor) {
+static bool may_lack(const rq_checkpoint *model, const rq_checkpoint *source,
+                     const rq_model *running, const rq_tensor *tensor) {
     static const char *const language_only[] = {"gguf", "mlx", NULL};
     static const char *const dropped[] = {
         "*.inv_freq",    "*.position_ids",
@@ -160,7 +161,8 @@ static bool may_lack(const rq_checkpoint *model, const rq_model *running, const 
     const bool is_causal_mask = tensor->shape.rank == 4 && rq_ends_with(tensor->name, ".bias");
     if (strcmp(model->format, "requant") == 0)
         return false;
-    if (is_causal_mask || rq_is_activation_scale(tensor) || rq_matches_any(tensor->name, dropped))
+    if (is_causal_mask || rq_is_activation_scale(source, tensor) ||
+        rq_matches_any(tensor->name, dropped))
         return true;
     return rq_matches_any(model->format, language_only) && running && !is_run(running, tensor);
 }
@@ -175,7 +177,7 @@ static bool find_missing(rq_report *report, const rq_checkpoint *model, const rq
         if (is_a_setting(tensor, running) || !(ok = holds(model, source, tensor, &held, error)) ||
             held)
             continue;
-        if (may_lack(model, running, tensor))
+        if (may_lack(model, source, running, tensor))
             first_idle = idle++ ? first_idle : tensor;
         else
             ok =

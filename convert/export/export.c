@@ -134,7 +134,7 @@ static bool write_directory(rq_shipment *shipment, const rq_export_request *requ
 /* No export's config asks for these scales, and a target passes over tensors that have a form. */
 static void set_form_of_scales(const rq_shipment *shipment, const char *form) {
     for (size_t i = 0; i < shipment->source->tensor_count; i++)
-        if (rq_is_activation_scale(&shipment->source->tensors[i]))
+        if (rq_is_activation_scale(shipment->source, &shipment->source->tensors[i]))
             shipment->outcomes[i].form = form;
 }
 

@@ -6,7 +6,7 @@
 static const struct {
     const char *families[4], *names[4];
 } signs[] = {
-    {{"*"}, {"*.embed_q.weight", "*.switch_glu.*", "*.experts.gate_up_proj.weight"}},
+    {{"*"}, {"*.self_attn.embed_q.weight", "*.switch_glu.*", "*.experts.gate_up_proj.weight"}},
     {{"dbrx"}, {"*.experts.0.v1.weight"}},
     {{"gpt2", "gptj", "gpt_neox"}, {"model.h.*"}},
     {{"gpt_oss", "llama4*", "granitemoe*"}, {"*.experts.*gate_proj.weight"}},

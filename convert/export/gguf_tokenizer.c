@@ -134,7 +134,7 @@ static bool add_stops(rq_gguf_export *job, int32_t suffix, rq_error *error) {
     if (!stops.count && suffix < 0)
         return rq_fail(error,
                        "%s: it names no token that ends a text, so llama.cpp would choose one; "
-                       "set eos_token_id in config.json",
+                       "set eos_token_id in the source's config.json",
                        job->sides.path);
     const int32_t eos = suffix >= 0 ? suffix : stops.ids[0];
     size_t role = 0;

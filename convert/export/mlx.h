@@ -4,8 +4,9 @@
 #include "convert/export/config.h"
 #include "runtime/architecture.h"
 
-#define RQ_MLX_WINDOW \
-    "this family's sliding_window (set it to null in config.json to accept other results past it)"
+#define RQ_MLX_WINDOW                                                                       \
+    "this family's sliding_window (to accept other results past it, set it to null in the " \
+    "source's config.json and convert again)"
 
 /* mlx_settings.c: spells out the settings that mlx-lm requires, reads under other keys, or gives
  * other defaults than transformers, for a family that runs. Refuses what mlx-lm would ignore. */

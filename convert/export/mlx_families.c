@@ -20,10 +20,12 @@ static const struct family {
     {{"deepseek_v3", "deepseek_v32", "glm4_moe_lite", "granite", "granitemoe", "ministral3",
       "olmo2", "olmoe", "seed_oss", "smollm3"},
      .scalings = {"linear", "yarn"}},
+    {.names = {"cohere2"}, .slides = true, .slides_regularly = true},
     {{"olmo3"}, {"yarn"}, .slides = true},
     {.names = {"cohere", "dbrx", "ernie4_5", "falcon_mamba", "gemma", "gemma2", "glm4", "glm4_moe",
                "gptj", "helium", "hunyuan_v1_dense", "internlm3", "mamba", "mixtral", "nemotron",
                "phi", "phi3", "qwen2_moe", "stablelm", "starcoder2"}},
+    {.names = {"gpt_bigcode", "iquestcoder", "mamba2"}},
 };
 /* clang-format on */
 
@@ -114,8 +116,14 @@ static void spread_rope(rq_config_edit *edit) {
 static void add_sizes(rq_config_edit *edit, const struct family *family, const cJSON *config) {
     const double head_dim = number(config, "hidden_size") / number(config, "num_attention_heads");
     const cJSON *types = rq_config_get(config, "layer_types");
-    if (rq_json_string_is(config, "model_type", "glm4_moe"))
+    const char *name = rq_json_string(config, "model_type");
+    if (strcmp(name, "glm4_moe") == 0)
         rq_mlx_default(edit, edit->language, "head_dim", floor(head_dim));
+    if (strcmp(name, "gpt_bigcode") == 0)
+        rq_mlx_default(edit, edit->language, "n_inner", 4 * number(config, "n_embd"));
+    if (strcmp(name, "mamba2") == 0)
+        rq_mlx_default(edit, edit->language, "intermediate_size",
+                       number(config, "expand") * number(config, "hidden_size"));
     if (family->slides_regularly && types)
         rq_json_add_uint(&edit->json, edit->language,
                          rq_config_clear(edit->language, "sliding_window_pattern"),

@@ -94,12 +94,6 @@ static void remove_tensor(rq_checkpoint *base, rq_tensor *tensor) {
 
 bool rq_settle_head(rq_merging *work, rq_error *error) {
     const rq_tensor *embedding = work->embedding, *head = work->head;
-    if (work->new_vocabulary && embedding && head &&
-        rq_tensor_rows(embedding) != rq_tensor_rows(head))
-        return rq_fail(error,
-                       "%s: it leaves the embedding with %zu tokens, and the head with %zu; save "
-                       "it with save_embedding_layers=True",
-                       work->adapter.folder.path, rq_tensor_rows(embedding), rq_tensor_rows(head));
     bool alike = true;
     if (work->tied && work->head_or_embedding_changed &&
         !rq_tensors_identical(embedding, head, &alike, error))

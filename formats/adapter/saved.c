@@ -97,6 +97,20 @@ static bool take(rq_merging *work, rq_tensor saved, bool shared, rq_transposer *
     return true;
 }
 
+/* With a LoRA on only one of the two, PEFT saves only that one's new rows. */
+static bool check_resized_together(const rq_merging *work, rq_error *error) {
+    for (size_t i = 0; work->new_vocabulary && i < work->base->tensor_count; i++) {
+        const rq_tensor *tensor = &work->base->tensors[i];
+        if (rq_role_of(tensor) == RQ_EMBEDDING && tensor->shape.dims[0] == work->vocabulary)
+            return rq_fail(error,
+                           "%s: it has %zu tokens, but leaves %s with %zu; save that whole too, as "
+                           "modules_to_save does",
+                           work->adapter.folder.path, (size_t)work->new_vocabulary, tensor->name,
+                           (size_t)work->vocabulary);
+    }
+    return true;
+}
+
 bool rq_take_saved_tensors(rq_merging *work, rq_error *error) {
     const rq_checkpoint *folder = &work->adapter.folder;
     const bool keeps_tie =
@@ -111,5 +125,5 @@ bool rq_take_saved_tensors(rq_merging *work, rq_error *error) {
                 return false;
             work->used[i] = true;
         }
-    return true;
+    return check_resized_together(work, error);
 }

@@ -57,31 +57,6 @@ static bool restore_rank(rq_tensor *tensor, int rank, rq_arena *arena, rq_error 
     return rq_view_reshaped(tensor, &shape, arena, error);
 }
 
-/* Mixtral has a name of its own for the block, and keeps its experts singly. */
-static bool add_mixtral(rq_checkpoint *checkpoint, rq_tensor tensor, rq_error *error) {
-    static const char *const singles[][2] = {{RQ_EXPERTS "gate_proj.weight", "w1"},
-                                             {RQ_EXPERTS "down_proj.weight", "w2"},
-                                             {RQ_EXPERTS "up_proj.weight", "w3"}};
-    const char *name = tensor.name, *block = strstr(name, ".mlp.");
-    const int prefix = (int)(block - name);
-    size_t kind = 0;
-    while (kind < RQ_COUNT(singles) && strcmp(block, singles[kind][0]) != 0)
-        kind++;
-    if (kind == RQ_COUNT(singles) || !rq_is_expert_stack(&tensor))
-        return (tensor.name = rq_arena_printf(&checkpoint->arena, error, "%.*s.block_sparse_moe%s",
-                                              prefix, name, block + strlen(".mlp"))) &&
-               rq_checkpoint_add(checkpoint, &tensor, error);
-    for (size_t i = 0; i < tensor.shape.dims[0]; i++) {
-        rq_tensor expert = rq_tensor_matrix(&tensor, i);
-        expert.name = rq_arena_printf(&checkpoint->arena, error,
-                                      "%.*s.block_sparse_moe.experts.%zu.%s.weight", prefix, name,
-                                      i, singles[kind][1]);
-        if (!expert.name || !rq_checkpoint_add(checkpoint, &expert, error))
-            return false;
-    }
-    return true;
-}
-
 static bool add_logical(struct translation *work, rq_tensor tensor, rq_error *error) {
     const rq_gguf_model *model = work->model;
     rq_arena *arena = &work->checkpoint->arena;
@@ -95,8 +70,6 @@ static bool add_logical(struct translation *work, rq_tensor tensor, rq_error *er
           rq_gguf_undo(&work->undoer, &tensor, changes, error) &&
           (tensor.name = logical_name(model, place, rule, arena, error))))
         return false;
-    if (rq_gguf_is_mixtral(model) && strstr(tensor.name, ".mlp."))
-        return add_mixtral(work->checkpoint, tensor, error);
     return rq_checkpoint_add(work->checkpoint, &tensor, error);
 }
 

@@ -108,38 +108,6 @@ static bool rename_experts(rq_tensor *tensor, rq_arena *arena, rq_error *error) 
     return tensor->name;
 }
 
-/* NULL, or what Mixtral and its kin call the matrices of this stack, which they keep singly. */
-static const char *single_name(const rq_checkpoint *checkpoint, const rq_tensor *stack) {
-    static const char *const families[] = {"mixtral", "phimoe", "minimax", "minimax_m2", NULL};
-    static const char *const names[][2] = {{RQ_MLX_EXPERTS "gate_proj.weight", "w1"},
-                                           {RQ_MLX_EXPERTS "down_proj.weight", "w2"},
-                                           {RQ_MLX_EXPERTS "up_proj.weight", "w3"}};
-    const char *family = rq_config_architecture(checkpoint->config);
-    for (size_t i = 0; i < RQ_COUNT(names); i++)
-        if (rq_ends_with(stack->name, names[i][0]) && family && rq_matches_any(family, families) &&
-            strstr(stack->name, ".block_sparse_moe.") && stack->shape.rank == 3 &&
-            rq_shape_count(&stack->shape))
-            return names[i][1];
-    return NULL;
-}
-
-/* The first expert takes the stack's place. */
-static bool split_experts(rq_checkpoint *checkpoint, size_t index, const char *single,
-                          rq_error *error) {
-    const rq_tensor stack = checkpoint->tensors[index];
-    const int prefix = (int)(strstr(stack.name, RQ_MLX_EXPERTS) - stack.name);
-    for (size_t i = 0; i < stack.shape.dims[0]; i++) {
-        rq_tensor expert = rq_tensor_matrix(&stack, i);
-        expert.name = rq_arena_printf(&checkpoint->arena, error, "%.*s.experts.%zu.%s.weight",
-                                      prefix, stack.name, i, single);
-        if (!expert.name || (i && !rq_checkpoint_add(checkpoint, &expert, error)))
-            return false;
-        if (!i)
-            checkpoint->tensors[index] = expert;
-    }
-    return true;
-}
-
 bool rq_undo_mlx(rq_checkpoint *checkpoint, rq_error *error) {
     static const char *const norms[] = {
         "*.input_layernorm.weight",
@@ -159,8 +127,6 @@ bool rq_undo_mlx(rq_checkpoint *checkpoint, rq_error *error) {
             ok = rq_view_reshaped(tensor, &(rq_shape){3, {dims[0], 1, dims[1]}}, arena, error);
         else if (shifted && tensor->shape.rank == 1 && rq_matches_any(tensor->name, norms))
             ok = rq_view_floats(tensor, rq_less_one, NULL, arena, error);
-        else if (single_name(checkpoint, tensor))
-            ok = split_experts(checkpoint, i, single_name(checkpoint, tensor), error);
         else
             ok = rename_experts(tensor, arena, error);
     }

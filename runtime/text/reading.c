@@ -208,7 +208,9 @@ static bool holds_records(prefix *start, bool *found, rq_error *error) {
     const char *path = start->file.path;
     const size_t offset = strspn(start->text.data, " \t\n");
     *found = has_extension(path, ".jsonl") || has_extension(path, ".ndjson");
-    if (*found || !strspn(start->text.data + offset, "{[") || !has_record_key(start->text))
+    const bool is_json = has_extension(path, ".json");
+    if (*found || !strspn(start->text.data + offset, "{[") ||
+        !(is_json || has_record_key(start->text)))
         return true;
     rq_string line;
     if (!read_line(start, offset, &line, error))
@@ -219,8 +221,11 @@ static bool holds_records(prefix *start, bool *found, rq_error *error) {
         return false;
     *found = cJSON_IsArray(rq_json_get(first, "messages")) || rq_json_string(first, "text");
     cJSON_Delete(first);
-    return *found || !has_extension(path, ".json") ||
-           rq_fail(error, "%s: records must be JSONL, each on a line of its own", path);
+    return *found || !is_json ||
+           rq_fail(error,
+                   "%s: records must be JSONL, each on a line of its own with a \"text\" or "
+                   "\"messages\"; to score the JSON itself, name it .txt",
+                   path);
 }
 
 bool rq_read_tokens(const rq_reading *reading, rq_arena *arena, rq_tokens *tokens, uint64_t *xxh3,
