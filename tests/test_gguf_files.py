@@ -5,6 +5,8 @@ import re
 import shutil
 import struct
 import sys
+import tempfile
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -246,10 +248,12 @@ def test_unknown_architecture_keeps_its_names(tmp_path):
 
 def bytes_read(tmp_path, *arguments):
     """From GGUF files, by requant-inspect."""
-    trace = tmp_path / "trace"
-    strace = ["strace", "-fyo", trace, "-e", "trace=read,pread64,mmap"]
+    traces = Path(tempfile.mkdtemp(dir=tmp_path))
+    # One file for each thread, since calls that overlap would be split over two lines.
+    strace = ["strace", "-ffyo", traces / "thread", "-e", "trace=read,pread64,mmap"]
     execute([*strace, tool_path("inspect"), *arguments], env={"ASAN_OPTIONS": "detect_leaks=0"})
-    calls = [line for line in trace.read_text().splitlines() if ".gguf>" in line]
+    lines = [line for trace in traces.iterdir() for line in trace.read_text().splitlines()]
+    calls = [line for line in lines if ".gguf>" in line]
     return sum(int(re.search(r"= (\d+)$", line)[1]) for line in calls)
 
 
