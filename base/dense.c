@@ -29,25 +29,28 @@ static int most_callers(void) {
     return (int)rq_max((size_t)built_for * 7 / 8, 1); /* the rest are for the host's calls */
 }
 
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t has_room;
+    int callers, limit, hosts_threads;
+} blas = {.lock = PTHREAD_MUTEX_INITIALIZER, .has_room = PTHREAD_COND_INITIALIZER};
+
 /* OpenBLAS's OpenMP build takes each caller's own number of threads. Its pthread build has one
  * number for the process, which goes back to the host's when our last call returns. */
 static void count_callers(int change) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static pthread_cond_t has_room = PTHREAD_COND_INITIALIZER;
-    static int callers, limit, hosts_threads;
-    pthread_mutex_lock(&lock);
-    if (!limit)
-        limit = most_callers();
-    while (callers + change > limit)
-        pthread_cond_wait(&has_room, &lock);
-    if (!callers)
-        hosts_threads = openblas_get_num_threads();
-    callers += change;
+    pthread_mutex_lock(&blas.lock);
+    if (!blas.limit)
+        blas.limit = most_callers();
+    while (blas.callers + change > blas.limit)
+        pthread_cond_wait(&blas.has_room, &blas.lock);
+    if (!blas.callers)
+        blas.hosts_threads = openblas_get_num_threads();
+    blas.callers += change;
     if (openblas_get_parallel() == OPENBLAS_THREAD)
-        openblas_set_num_threads(callers ? 1 : hosts_threads);
+        openblas_set_num_threads(blas.callers ? 1 : blas.hosts_threads);
     if (change < 0)
-        pthread_cond_signal(&has_room);
-    pthread_mutex_unlock(&lock);
+        pthread_cond_signal(&blas.has_room);
+    pthread_mutex_unlock(&blas.lock);
 }
 
 /* Between these two, OpenBLAS stays on the calling thread. */
