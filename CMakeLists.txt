@@ -19,7 +19,7 @@ include(cmake/layout.cmake)
 
 # The library. Files in a simd/ folder are compiled once for each instruction set.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  base/*.c quant/*.c formats/*.c runtime/*.c verify/*.c convert/*.c api/*.c)
+  base/*.c quant/*.c model/*.c formats/*.c text/*.c runtime/*.c verify/*.c convert/*.c api/*.c)
 list(TRANSFORM sources REPLACE "^.*/runtime/cuda/.*$" "")
 set(simd_sources ${sources})
 list(FILTER simd_sources INCLUDE REGEX "/simd/[^/]*$")

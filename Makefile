@@ -86,11 +86,11 @@ bench:
 
 stress:
 	@$(INSTALL) test $(MAKE) test-builds
-	REQUANT_STRESS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -s tests/test_kills.py \
-		tests/test_scale.py tests/test_manual.py tests/test_architectures.py \
-		tests/test_export_families.py $(PYTEST_FLAGS)
-	REQUANT_STRESS=1 REQUANT_BUILD=$(SANITIZED_BUILD) $(VENV)/bin/pytest -s tests/test_faults.py \
-		tests/test_adapters.py::test_each_allocation_fails_in_turn $(PYTEST_FLAGS)
+	REQUANT_STRESS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -s tests/convert/test_kills.py \
+		tests/convert/test_scale.py tests/project/test_manual.py tests/model/test_architectures.py \
+		tests/convert/export/test_export_families.py $(PYTEST_FLAGS)
+	REQUANT_STRESS=1 REQUANT_BUILD=$(SANITIZED_BUILD) $(VENV)/bin/pytest -s tests/convert/test_faults.py \
+		tests/formats/test_adapters.py::test_each_allocation_fails_in_turn $(PYTEST_FLAGS)
 
 fuzz:
 	@$(INSTALL) fuzz

@@ -7,7 +7,7 @@
 #include "runtime/generate.h"
 #include "runtime/load_options.h"
 #include "runtime/sampling_options.h"
-#include "runtime/text/chat.h"
+#include "text/chat/chat.h"
 
 struct rq_runner {
     rq_arena arena;

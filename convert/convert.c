@@ -7,8 +7,8 @@
 #include "convert/fingerprint.h"
 #include "convert/finished.h"
 #include "convert/weights.h"
-#include "formats/destination.h"
-#include "formats/staging.h"
+#include "formats/output/destination.h"
+#include "formats/output/staging.h"
 #include "verify/integrity.h"
 
 /* What the leader tells its team. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convert/plan.h"
-#include "formats/carried_plan.h"
+#include "formats/side_files/carried_plan.h"
 
 /* Lists the side files, and copies them into `directory` unless that is NULL. The list has room
  * for the plan's files after them. The fingerprint is left to the caller. */

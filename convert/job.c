@@ -5,8 +5,8 @@
 #include "convert/budget/budget.h"
 #include "convert/recipe_file.h"
 #include "formats/adapter/source.h"
-#include "formats/destination.h"
 #include "formats/gguf/gguf.h"
+#include "formats/output/destination.h"
 #include "formats/tensor_json.h"
 #include "runtime/soundness.h"
 

@@ -3,7 +3,7 @@
 
 #include "base/options.h"
 #include "convert/convert.h"
-#include "formats/carried_plan.h"
+#include "formats/side_files/carried_plan.h"
 #include "runtime/corpus.h"
 
 /* Starts zeroed. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convert/plan.h"
-#include "formats/writer.h"
+#include "formats/directory/writer.h"
 
 /* Fills in the tensors' hashes and statistics. A tensor whose values its encoding cannot hold is
  * kept instead, with a warning, unless there is a budget. Returns the writer of the complete file,

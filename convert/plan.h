@@ -4,7 +4,7 @@
 #include "base/observer.h"
 #include "convert/recipe.h"
 #include "formats/checkpoint.h"
-#include "formats/manifest.h"
+#include "formats/directory/manifest.h"
 
 /* Where one of the plan's tensors comes from. */
 typedef struct rq_origin {

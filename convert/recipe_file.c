@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/tree.h"
-#include "formats/destination.h"
+#include "formats/output/destination.h"
 
 static bool take_text(const char **text, const cJSON *item, rq_arena *arena, rq_error *error) {
     if (!cJSON_IsString(item))

@@ -5,7 +5,7 @@
 
 #include "convert/calibration/calibrator.h"
 #include "convert/pipeline.h"
-#include "formats/directory.h"
+#include "formats/directory/directory.h"
 
 struct job {
     rq_arena arena;

@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "formats/config.h"
+#include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "formats/safetensors.h"
+#include "model/config.h"
 
 enum { MAX_TENSORS = 1 << 20 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/observer.h"
-#include "formats/side_files.h"
+#include "formats/side_files/side_files.h"
 #include "formats/tensor.h"
 
 struct rq_checkpoint {

@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "formats/safetensors.h"
 #include "formats/view.h"
 
 static const char *const projections[] = {"gate_proj.weight", "up_proj.weight", "down_proj.weight"};

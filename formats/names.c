@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "formats/config.h"
+#include "model/config.h"
 
 static const struct {
     const char *stored, *logical;

@@ -1,14 +1,14 @@
 /* Tells which format a path holds, hands it to that reader, and merges adapters into the result. */
 #include "formats/adapter/adapter.h"
 #include "formats/adapter/merge.h"
-#include "formats/directory.h"
-#include "formats/drama.h"
+#include "formats/directory/directory.h"
+#include "formats/drama/drama.h"
 #include "formats/experts.h"
 #include "formats/gguf/gguf.h"
-#include "formats/hf.h"
-#include "formats/hub_cache.h"
+#include "formats/hf/hf.h"
+#include "formats/hf/hub_cache.h"
 #include "formats/normalize.h"
-#include "formats/unary_directory.h"
+#include "formats/unary/directory.h"
 
 /* An adapter's base may be another adapter's folder. */
 enum { MAX_BASES = 8 };

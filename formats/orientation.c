@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "formats/config.h"
 #include "formats/view.h"
+#include "model/config.h"
 
 /* Names, where no shape tells. */
 static const struct {

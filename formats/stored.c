@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/arith.h"
-#include "formats/safetensors.h"
+#include "formats/hf/safetensors.h"
 
 static const char *const shares[] = {
     [RQ_WHOLE] = "whole", [RQ_BY_EXPERT] = "experts", [RQ_GATE_HALF] = "gate", [RQ_UP_HALF] = "up"};

@@ -1,7 +1,7 @@
 #include "formats/tied.h"
 
-#include "formats/config.h"
 #include "formats/names.h"
+#include "model/config.h"
 
 bool rq_find_second_head(const rq_checkpoint *checkpoint, rq_second_head *head, rq_error *error) {
     const rq_tensor *embedding = rq_checkpoint_find_logical(checkpoint, RQ_EMBEDDING_NAME);

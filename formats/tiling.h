@@ -4,9 +4,6 @@
 
 #include "quant/band.h"
 
-/* The widest matrix that is quantized, since a band holds whole rows. */
-enum { RQ_MAX_COLS = 1 << 20 };
-
 /* Rows of one matrix of a tensor. */
 typedef struct rq_window {
     size_t matrix, matrix_rows;

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "formats/config.h"
 #include "formats/names.h"
+#include "model/config.h"
 
 #define EXPERTS ".experts."
 

@@ -4,6 +4,9 @@
 #include "base/isa.h"
 #include "quant/encoding.h"
 
+/* The widest matrix that is quantized, since a band holds whole rows. */
+enum { RQ_MAX_COLS = 1 << 20 };
+
 typedef enum rq_method {
     RQ_SEARCH, /* fits each group's scale and offset */
     RQ_RTN,    /* takes them from the group's extremes */

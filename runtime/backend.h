@@ -4,7 +4,7 @@
 
 #include "base/observer.h"
 #include "formats/tensor.h"
-#include "runtime/architecture.h"
+#include "model/architecture.h"
 #include "runtime/sampler.h"
 
 /* Each back end has its own definition of these. A device holds the weights, the cache, and the

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/model.h"
-#include "runtime/text/reading.h"
+#include "text/reading.h"
 
 typedef struct rq_corpus {
     rq_tokens tokens; /* the windows, end to end */

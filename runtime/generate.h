@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/model.h"
-#include "runtime/text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* The tokens that end a text: the config's, generation_config.json's and, unless it is NULL, the
  * tokenizer's. */

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/arith.h"
-#include "formats/hub_cache.h"
+#include "formats/hf/hub_cache.h"
 
 #define TOKENIZER_FILE "tokenizer.json"
 

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "base/text.h"
+#include "model/rope.h"
 #include "runtime/gpu_layout.h"
 #include "runtime/placement.h"
-#include "runtime/rope.h"
 
 #define RQ_PLUGIN_FILE "librequant-cuda.so"
 #define RQ_PLUGIN_SYMBOL "rq_cuda_plugin"

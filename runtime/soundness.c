@@ -3,10 +3,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "formats/config.h"
 #include "formats/names.h"
-#include "runtime/text/check.h"
+#include "model/config.h"
 #include "runtime/weights.h"
+#include "text/tokenizer/check.h"
 
 static const char *const with_head[] = {
     "L[Ll]a[Mm][Aa]ForCausalLM",     "MistralForCausalLM", "Qwen*ForCausalLM",

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "formats/config.h"
 #include "formats/names.h"
+#include "model/config.h"
 
 /* After a failure, binding does nothing more, so that the lists below read straight through. */
 struct binder {

@@ -1,7 +1,7 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests)
 
-file(GLOB unit_tests CONFIGURE_DEPENDS unit/test_*.c)
+file(GLOB unit_tests CONFIGURE_DEPENDS */test_*.c)
 foreach(source ${unit_tests})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -35,7 +35,7 @@ else()
   target_sources(fuzz PRIVATE fuzz/replay.c)
 endif()
 
-add_subdirectory(cuda)
+add_subdirectory(runtime/cuda)
 
 add_executable(read_rate ${PROJECT_SOURCE_DIR}/bench/read_rate.c)
 if(NOT CMAKE_CROSSCOMPILING)

@@ -48,7 +48,8 @@ ALLOWED = [
 def judge(report):
     if not report.skipped or hasattr(report, "wasxfail"):
         return report
-    name = report.nodeid.rpartition("tests/")[2]
+    path, separator, test = report.nodeid.partition("::")
+    name = path.rpartition("/")[2] + separator + test
     words = report.longrepr[2].removeprefix("Skipped: ")
     if not any(fnmatchcase(name, tests) and fnmatchcase(words, says) for tests, says, _ in ALLOWED):
         report.outcome = "failed"

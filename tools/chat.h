@@ -1,7 +1,7 @@
 /* A conversation at a terminal. */
 #pragma once
 
-#include "runtime/text/chat.h"
+#include "text/chat/chat.h"
 #include "tools/answer.h"
 #include "tools/cli.h"
 #include "tools/line_editor.h"

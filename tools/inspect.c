@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "formats/checkpoint.h"
-#include "formats/config.h"
 #include "formats/listing.h"
+#include "model/config.h"
 #include "tools/excerpt.h"
 #include "tools/placement.h"
 

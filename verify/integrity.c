@@ -6,11 +6,11 @@
 
 #include "base/hash.h"
 #include "base/parallel.h"
-#include "formats/chunks.h"
-#include "formats/directory.h"
-#include "formats/hub_cache.h"
-#include "formats/manifest.h"
-#include "formats/safetensors.h"
+#include "formats/directory/chunks.h"
+#include "formats/directory/directory.h"
+#include "formats/directory/manifest.h"
+#include "formats/hf/hub_cache.h"
+#include "formats/hf/safetensors.h"
 
 struct job {
     rq_report *report;

@@ -6,8 +6,8 @@
 
 #include "convert/calibration/draft.h"
 #include "convert/effort.h"
-#include "formats/config.h"
 #include "formats/names.h"
+#include "model/config.h"
 #include "quant/stats.h"
 #include "verify/heads.h"
 

@@ -1,12 +1,12 @@
 /* What transformers cannot load with codes. It draws new values for some modules' weights before
  * it loads them, fuses or splits others as it loads, and matches a config's names only after it
- * has renamed the modules. tests/test_export_families.py tries every family. */
+ * has renamed the modules. tests/convert/export/test_export_families.py tries every family. */
 #include <fnmatch.h>
 #include <string.h>
 
 #include "convert/export/compressed.h"
-#include "formats/config.h"
 #include "formats/names.h"
+#include "model/config.h"
 
 /* clang-format off */
 static const rq_compressed_family families[] = {

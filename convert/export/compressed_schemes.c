@@ -4,8 +4,8 @@
 
 #include "convert/export/codes.h"
 #include "convert/export/compressed.h"
+#include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "formats/safetensors.h"
 #include "quant/fp8.h"
 
 /* Modules that vLLM and SGLang join into one matrix, in the order of its rows. */

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "convert/export/llama3.h"
-#include "formats/config.h"
 #include "formats/tied.h"
+#include "model/config.h"
 
 static const char *const dtype_keys[] = {"dtype", "torch_dtype"};
 static const char *const dtype_names[] = {

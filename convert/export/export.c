@@ -4,10 +4,10 @@
 
 #include "convert/export/gguf.h"
 #include "convert/export/stream.h"
-#include "formats/destination.h"
 #include "formats/gguf/gguf.h"
 #include "formats/names.h"
-#include "formats/staging.h"
+#include "formats/output/destination.h"
+#include "formats/output/staging.h"
 #include "verify/integrity.h"
 
 static const struct target {

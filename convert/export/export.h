@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/observer.h"
-#include "formats/carried_plan.h"
+#include "formats/side_files/carried_plan.h"
 #include "quant/stats.h"
 
 /* The way out, where an engine would not run a model as it is. */

@@ -1,6 +1,6 @@
 #include "convert/export/foreign.h"
 
-#include "formats/config.h"
+#include "model/config.h"
 
 /* In each family, stored names that transformers' own checkpoints never have. */
 static const struct {

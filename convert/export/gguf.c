@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "formats/config.h"
+#include "model/config.h"
 #include "quant/gguf/gguf.h"
 
 /* llama-quantize copies every key into its own output, so our mark also says how large the

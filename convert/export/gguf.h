@@ -5,8 +5,8 @@
 #include "formats/gguf/builder.h"
 #include "formats/gguf/conventions.h"
 #include "runtime/model.h"
-#include "runtime/text/templates.h"
-#include "runtime/text/tokenizer.h"
+#include "text/chat/templates.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct rq_gguf_export {
     rq_shipment *shipment;

@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "convert/export/gguf.h"
-#include "formats/config.h"
 #include "formats/names.h"
 #include "formats/view.h"
-#include "runtime/rope.h"
+#include "model/config.h"
+#include "model/rope.h"
 
 static void add_size(rq_gguf_export *job, const char *key, size_t size) {
     rq_gguf_add_number(&job->header, key, RQ_GGUF_U32, (double)size);

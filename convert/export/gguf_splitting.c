@@ -4,7 +4,7 @@
 
 #include "convert/export/gguf.h"
 #include "formats/gguf/pre_tokenizers.h"
-#include "runtime/text/pipeline.h"
+#include "text/tokenizer/pipeline.h"
 
 #define OTHER_IDS "%s: llama.cpp would give other token ids, since "
 

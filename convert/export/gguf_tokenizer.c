@@ -2,11 +2,11 @@
 #include <string.h>
 
 #include "convert/export/gguf.h"
-#include "formats/config.h"
 #include "formats/gguf/behaviour.h"
 #include "formats/gguf/pre_tokenizers.h"
+#include "model/config.h"
 #include "runtime/generate.h"
-#include "runtime/text/pipeline.h"
+#include "text/tokenizer/pipeline.h"
 
 static bool is_sentencepiece(const rq_tokenizer *tokenizer) {
     return tokenizer->vocabulary.alphabet == RQ_SENTENCEPIECE;

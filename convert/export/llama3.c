@@ -3,8 +3,8 @@
 #include <math.h>
 
 #include "formats/names.h"
+#include "model/rope.h"
 #include "runtime/model.h"
-#include "runtime/rope.h"
 
 /* Only the ratios of the three settings matter, so the context is Llama 3's own where it fits. */
 enum { USUAL_CONTEXT = 8192 };

@@ -10,9 +10,9 @@
 #include "convert/export/codes.h"
 #include "convert/export/hf.h"
 #include "convert/export/shards.h"
-#include "formats/config.h"
 #include "formats/names.h"
 #include "formats/packed/mlx.h"
+#include "model/config.h"
 #include "quant/codec.h"
 #include "runtime/model.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convert/export/config.h"
-#include "runtime/architecture.h"
+#include "model/architecture.h"
 
 #define RQ_MLX_WINDOW                                                                       \
     "this family's sliding_window (to accept other results past it, set it to null in the " \

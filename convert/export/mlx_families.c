@@ -1,12 +1,12 @@
 /* Families that we do not run. mlx-lm has its own code and its own keys for each, and takes a
  * default in silence for a key that it does not find. So only those pass that
- * tests/test_export_families.py compares with transformers. */
+ * tests/convert/export/test_export_families.py compares with transformers. */
 #include <math.h>
 #include <string.h>
 
 #include "convert/export/mlx.h"
-#include "formats/config.h"
-#include "runtime/rope.h"
+#include "model/config.h"
+#include "model/rope.h"
 
 /* clang-format off */
 static const struct family {

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "convert/export/mlx.h"
-#include "formats/config.h"
-#include "runtime/rope.h"
+#include "model/config.h"
+#include "model/rope.h"
 
 void rq_mlx_default(rq_config_edit *edit, cJSON *object, const char *key, double value) {
     if (!rq_json_get(object, key))

@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "convert/export/config.h"
-#include "formats/manifest.h"
+#include "formats/directory/manifest.h"
 #include "formats/names.h"
-#include "formats/unary_directory.h"
+#include "formats/unary/directory.h"
 
 static bool is_projection(const rq_tensor *tensor) {
     static const char *const projections[] = {

@@ -1,6 +1,6 @@
 #include "convert/export/shards.h"
 
-#include "formats/destination.h"
+#include "formats/output/destination.h"
 
 static uint64_t item_bytes(const rq_item *item) {
     uint64_t bytes = 0;

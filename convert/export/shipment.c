@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-#include "formats/config.h"
 #include "formats/names.h"
 #include "formats/tied.h"
+#include "model/config.h"
 
 rq_item rq_item_of(const rq_shipment *shipment, const rq_tensor *tensor) {
     return (rq_item){*tensor, .outcome = &shipment->outcomes[tensor - shipment->source->tensors]};

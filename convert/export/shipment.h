@@ -5,8 +5,8 @@
 #pragma once
 
 #include "convert/export/export.h"
-#include "formats/carried_plan.h"
-#include "formats/safetensors.h"
+#include "formats/hf/safetensors.h"
+#include "formats/side_files/carried_plan.h"
 
 typedef struct rq_shipped_file {
     const char *name;

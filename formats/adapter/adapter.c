@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "formats/destination.h"
-#include "formats/hf.h"
-#include "formats/hub_cache.h"
-#include "formats/safetensors.h"
+#include "formats/hf/hf.h"
+#include "formats/hf/hub_cache.h"
+#include "formats/hf/safetensors.h"
+#include "formats/output/destination.h"
 
 #define WRAPPER "base_model.model."
 

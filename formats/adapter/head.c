@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "formats/adapter/merging.h"
-#include "formats/config.h"
 #include "formats/names.h"
+#include "model/config.h"
 
 /* Those of the families whose head is RQ_HEAD_NAME. */
 static const char *const embedding_names[] = {

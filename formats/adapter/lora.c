@@ -3,9 +3,9 @@
 
 #include "formats/adapter/merging.h"
 #include "formats/adapter/update.h"
-#include "formats/config.h"
 #include "formats/names.h"
 #include "formats/view.h"
+#include "model/config.h"
 
 #define WRAPPED ".base_layer"
 

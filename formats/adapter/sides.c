@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "formats/adapter/merging.h"
-#include "formats/carried.h"
-#include "formats/carried_plan.h"
+#include "formats/side_files/carried.h"
+#include "formats/side_files/carried_plan.h"
 
 #define CONFIG "config.json"
 

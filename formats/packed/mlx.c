@@ -3,10 +3,10 @@
 
 #include <string.h>
 
-#include "formats/config.h"
 #include "formats/names.h"
 #include "formats/packed/parts.h"
 #include "formats/view.h"
+#include "model/config.h"
 
 static const struct mode {
     const char *name;

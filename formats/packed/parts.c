@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "formats/safetensors.h"
 #include "quant/fp8.h"
 
 bool rq_parts_named(rq_parts *parts, const char *ending) {

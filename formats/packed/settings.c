@@ -3,7 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "formats/config.h"
+#include "model/config.h"
 
 /* A layout is named by any of these keys. Those that are not read often have the same tensor names
  * and shapes as one that is. */

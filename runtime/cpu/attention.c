@@ -1,8 +1,8 @@
 /* Attention over a cache of f16 panels. */
 #include <string.h>
 
+#include "model/rope.h"
 #include "runtime/cpu/device.h"
-#include "runtime/rope.h"
 
 static rq_cache cache_of(const rq_device *device, rq_cache cache, size_t layer, size_t kv_head) {
     const size_t head = layer * device->architecture->kv_heads + kv_head;

@@ -1,8 +1,8 @@
 /* The CPU back end's table, and the two ends of the forward pass. */
 #include <string.h>
 
+#include "model/rope.h"
 #include "runtime/cpu/device.h"
-#include "runtime/rope.h"
 
 static void unload(rq_device *device) {
     rq_arena_free(&device->store.arena);

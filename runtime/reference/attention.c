@@ -1,5 +1,5 @@
+#include "model/rope.h"
 #include "runtime/reference/device.h"
-#include "runtime/rope.h"
 
 static float *cached(const rq_device *device, float *cache, size_t layer, size_t position) {
     const rq_architecture *a = device->architecture;

@@ -1,4 +1,4 @@
-/* Shows runtime/text to the tests, as lines of JSON.
+/* Shows text/ to the tests, as lines of JSON.
  *
  *   tokenize encode|encode-plain DIRECTORY FILE    the ids of each text; 0xFF ends a text
  *   tokenize decode DIRECTORY ID...                their text, as it is
@@ -13,10 +13,10 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "runtime/text/chat.h"
-#include "runtime/text/check.h"
-#include "runtime/text/pipeline.h"
-#include "runtime/text/reading.h"
+#include "text/chat/chat.h"
+#include "text/reading.h"
+#include "text/tokenizer/check.h"
+#include "text/tokenizer/pipeline.h"
 
 static void print_tokens(rq_tokens tokens) {
     putchar('[');

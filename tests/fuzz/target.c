@@ -8,8 +8,8 @@
 #include <string.h>
 
 #include "runtime/model.h"
-#include "runtime/text/chat.h"
-#include "runtime/text/check.h"
+#include "text/chat/chat.h"
+#include "text/tokenizer/check.h"
 #include "verify/integrity.h"
 
 enum { MAX_BANDS = 12, MAX_BAND_VALUES = 1 << 22, TOKENS_SPELT = 600 };

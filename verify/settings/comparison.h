@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/model.h"
-#include "runtime/text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 #include "verify/report.h"
 
 enum { RQ_MODEL, RQ_SOURCE, RQ_SIDES };

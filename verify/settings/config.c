@@ -2,8 +2,8 @@
  * every key of config.json but those known to change nothing. */
 #include <string.h>
 
-#include "formats/config.h"
-#include "runtime/rope.h"
+#include "model/config.h"
+#include "model/rope.h"
 #include "verify/settings/comparison.h"
 
 #define CHECK "architecture"

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "formats/names.h"
-#include "runtime/rope.h"
+#include "model/rope.h"
 #include "verify/settings/comparison.h"
 
 /* clang-format off */

@@ -1,8 +1,8 @@
 /* The architecture of a family that we run: what running it would use. */
 #include <string.h>
 
-#include "formats/config.h"
-#include "runtime/rope.h"
+#include "model/config.h"
+#include "model/rope.h"
 #include "verify/settings/comparison.h"
 
 #define CHECK "architecture"

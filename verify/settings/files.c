@@ -2,8 +2,8 @@
  * weights of a module or a codec. */
 #include <string.h>
 
-#include "formats/carried.h"
-#include "formats/carried_plan.h"
+#include "formats/side_files/carried.h"
+#include "formats/side_files/carried_plan.h"
 #include "verify/settings/comparison.h"
 
 #define CHECK "side-file"

@@ -5,7 +5,7 @@
 
 #include "base/hash.h"
 #include "formats/gguf/shards.h"
-#include "runtime/text/pipeline.h"
+#include "text/tokenizer/pipeline.h"
 #include "verify/settings/comparison.h"
 
 #define ARCHITECTURE "general.architecture"

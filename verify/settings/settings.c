@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "formats/manifest.h"
+#include "formats/directory/manifest.h"
 #include "verify/settings/comparison.h"
 
 static bool has_format(const rq_checkpoint *checkpoint, const char *format) {

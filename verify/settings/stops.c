@@ -1,7 +1,7 @@
 /* Where a reply ends. */
 #include "formats/gguf/behaviour.h"
 #include "runtime/generate.h"
-#include "runtime/text/pipeline.h"
+#include "text/tokenizer/pipeline.h"
 #include "verify/settings/comparison.h"
 
 /* Engines differ: transformers stops at the ids of one file, and others at those of every file. */

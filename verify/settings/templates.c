@@ -3,9 +3,9 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "runtime/text/jinja/lexer.h"
-#include "runtime/text/pipeline.h"
-#include "runtime/text/templates.h"
+#include "text/chat/jinja/lexer.h"
+#include "text/chat/templates.h"
+#include "text/tokenizer/pipeline.h"
 #include "verify/settings/comparison.h"
 
 static const rq_failure failure = {.check = "chat-template"};

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "runtime/text/pipeline.h"
+#include "text/tokenizer/pipeline.h"
 
 enum { TOKENS_IN_A_TRIAL = 256, SHOWN_BYTES = 60 };
 

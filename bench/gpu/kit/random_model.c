@@ -9,8 +9,8 @@
 #include "base/half.h"
 #include "base/parallel.h"
 #include "base/random.h"
+#include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "formats/safetensors.h"
 
 enum { MAX_LAYERS = 24, LAYER_TENSORS = 9, BYTES = 256 };
 

@@ -1,0 +1,28 @@
+/* Rotary position embedding. */
+#pragma once
+
+#include "model/architecture.h"
+
+/* Fills in the frequencies and the gain, once the sizes are known. Only a `partial` family may
+ * turn less than a whole head. */
+bool rq_rope_read(rq_architecture *architecture, const cJSON *config, bool partial,
+                  rq_error *error);
+
+/* The config's object of rope settings, or NULL, and the type that such an object names. */
+const cJSON *rq_rope_settings(const cJSON *config);
+const char *rq_rope_type(const cJSON *settings);
+
+/* Before any scaling. */
+float rq_rope_frequency(const rq_architecture *architecture, size_t pair);
+
+/* rotary_dim floats: the cosine of each pair's angle, then the sines, all times the gain. */
+void rq_rope_turns(const rq_architecture *architecture, size_t position, float *turns);
+
+static inline void rq_rope_apply(float *head, const float *turns, size_t rotary_dim) {
+    const size_t half = rotary_dim / 2;
+    for (size_t i = 0; i < half; i++) {
+        const float x = head[i], y = head[half + i];
+        head[i] = x * turns[i] - y * turns[half + i];
+        head[half + i] = y * turns[i] + x * turns[half + i];
+    }
+}

@@ -1,0 +1,225 @@
+/* Each instruction set's encoders, decoders and statistics against the plain C reference. */
+#include "tests/unit.h"
+
+#include "base/half.h"
+#include "base/random.h"
+#include "quant/affine.h"
+#include "quant/stats.h"
+
+static const char *const encodings[] = {
+    "int4:g32:sym", "int4:g128:sym", "int3:g32", "int3:g128", "int5:g32",  "int5:g64",
+    "int6:g64",     "int6:g128",     "int8:g32", "int8:g64",  "int8:g128", "int4:g32",
+    "int4:g64",     "int4:g128",     "fp8",      "unary:1",   "unary:15",  "unary:127",
+    "unary:255",    "f32",           "f16",      "bf16",
+};
+
+static const size_t shapes[][2] = {{1, 1}, {3, 7}, {17, 33}, {16, 64}, {35, 100}, {131, 257}};
+
+/* Each row is another kind of trouble. */
+static float awkward_value(rq_random *random, size_t row, size_t col) {
+    const float x = rq_random_normal(random);
+    /* clang-format off */
+    switch (row % 12) {
+    case 1:  return x / fmaxf(fabsf(rq_random_normal(random)), 0.01f);
+    case 2:  return col % 2 ? 0.0f : -0.0f;
+    case 3:  return -0.3f;
+    case 4:  return x * 1e-8f;
+    case 5:  return x * 1e-4f;
+    case 6:  return x * 1e-41f;
+    case 7:  return 100 + x * 0.01f;
+    case 8:  return rintf(x * 4) / 8;
+    case 9:  return col % 50 ? 0 : x;
+    case 10: return x * 3000;
+    default: return x * 0.02f;
+    }
+    /* clang-format on */
+}
+
+static float *awkward_matrix(size_t rows, size_t cols) {
+    rq_random random = {rows * cols};
+    float *values = malloc(rows * cols * sizeof *values);
+    for (size_t i = 0; i < rows * cols; i++)
+        values[i] = awkward_value(&random, i / cols, i % cols);
+    return values;
+}
+
+static void for_each_case(void (*check)(rq_encoding encoding, size_t rows, size_t cols)) {
+    for (size_t e = 0; e < RQ_COUNT(encodings); e++)
+        for (size_t s = 0; s < RQ_COUNT(shapes); s++)
+            check(encoding_named(encodings[e]), shapes[s][0], shapes[s][1]);
+}
+
+static void skip_without_simd(void) {
+    if (rq_isa_best() == RQ_ISA_SCALAR) {
+        print_message("this CPU runs no SIMD variant\n");
+        skip();
+    }
+}
+
+static void check_encoders(rq_encoding encoding, size_t rows, size_t cols) {
+    float *values = awkward_matrix(rows, cols);
+    for (rq_method method = RQ_SEARCH; method <= RQ_RTN; method++)
+        for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++) {
+            /* Different fills, so that a byte that neither writes shows. */
+            rq_band expected = new_band(encoding, rows, cols, 0x00);
+            rq_band actual = new_band(encoding, rows, cols, 0xFF);
+            rq_encode(&expected, values, method, RQ_ISA_SCALAR);
+            rq_encode(&actual, values, method, isa);
+            for (int part = 0; part < rq_part_count(actual.encoding); part++)
+                if (memcmp(expected.parts[part], actual.parts[part],
+                           rq_band_part_bytes(&actual, part)) != 0)
+                    fail_msg("%s %s [%zu, %zu]: part %d", rq_isa_name(isa),
+                             rq_encoding_label(encoding).text, rows, cols, part);
+            free_band(&expected);
+            free_band(&actual);
+        }
+    free(values);
+}
+
+static void encoders_give_the_same_bytes(void **state) {
+    (void)state;
+    skip_without_simd();
+    for_each_case(check_encoders);
+}
+
+/* Random bytes reach codes and scales that no encoder of ours writes. */
+static void check_decoders(rq_encoding encoding, size_t rows, size_t cols) {
+    rq_random random = {cols};
+    rq_band band = new_band(encoding, rows, cols, 0);
+    for (int part = 0; part < rq_part_count(band.encoding); part++)
+        for (size_t i = 0; i < rq_band_part_bytes(&band, part); i++)
+            ((uint8_t *)band.parts[part])[i] = (uint8_t)rq_random_bits(&random);
+
+    float *expected = calloc(rows * cols, sizeof(float));
+    float *actual = calloc(rows * cols, sizeof(float));
+    rq_decode(&band, expected, RQ_ISA_SCALAR);
+    for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++) {
+        memset(actual, 0x55, rows * cols * sizeof(float));
+        for (size_t row = 0; row < rows; row += 5) {
+            const rq_band slice = rq_band_slice(&band, row, 5);
+            rq_decode(&slice, actual + row * cols, isa);
+        }
+        for (size_t i = 0; i < rows * cols; i++)
+            if (isnan(expected[i]) ? !isnan(actual[i])
+                                   : rq_float_bits(expected[i]) != rq_float_bits(actual[i]))
+                fail_msg("%s %s [%zu, %zu]: value %zu", rq_isa_name(isa),
+                         rq_encoding_label(encoding).text, rows, cols, i);
+    }
+    free(expected);
+    free(actual);
+    free_band(&band);
+}
+
+static void decoders_give_the_same_bits(void **state) {
+    (void)state;
+    skip_without_simd();
+    for_each_case(check_decoders);
+    static const size_t groups[] = {1, 5, 16, 24, 64, 384};
+    for (size_t i = 0; i < RQ_COUNT(groups); i++)
+        check_decoders(rq_affine_encoding((rq_lattice){.group = groups[i], .bits = 8}), 7, 257);
+}
+
+static float *round_trip(rq_encoding encoding, const float *values, size_t rows, size_t cols,
+                         rq_method method) {
+    rq_band band = new_band(encoding, rows, cols, 0);
+    float *decoded = malloc(rows * cols * sizeof *decoded);
+    rq_encode(&band, values, method, rq_isa_best());
+    rq_decode(&band, decoded, rq_isa_best());
+    free_band(&band);
+    return decoded;
+}
+
+static void check_methods(rq_encoding encoding, size_t rows, size_t cols) {
+    float *values = awkward_matrix(rows, cols);
+    float *searched = round_trip(encoding, values, rows, cols, RQ_SEARCH);
+    float *plain = round_trip(encoding, values, rows, cols, RQ_RTN);
+    for (size_t at = 0; at < rows * cols; at += cols) {
+        rq_stats search = {0}, rtn = {0};
+        rq_measure(&search, values + at, searched + at, 1, cols, RQ_ISA_SCALAR);
+        rq_measure(&rtn, values + at, plain + at, 1, cols, RQ_ISA_SCALAR);
+        assert_true(search.noise <= rtn.noise * 1.0001);
+        assert_true(rtn.noise <= rtn.signal);
+    }
+    free(values);
+    free(searched);
+    free(plain);
+}
+
+static void search_is_never_worse_than_rtn_nor_rtn_than_zeros(void **state) {
+    (void)state;
+    for_each_case(check_methods);
+}
+
+static void a_scale_past_f16_decodes_to_no_number(void **state) {
+    (void)state;
+    static const char *const narrow[] = {"int8", "int4", "unary", "f16"};
+    const float values[64] = {1, 3e38f, -3e38f, [40] = 2};
+    for (size_t i = 0; i < RQ_COUNT(narrow); i++) {
+        float *decoded = round_trip(encoding_named(narrow[i]), values, 1, 64, RQ_SEARCH);
+        assert_false(isfinite(rq_peak(decoded, 64, RQ_ISA_SCALAR)));
+        free(decoded);
+    }
+}
+
+static void statistics_have_the_same_bits(void **state) {
+    (void)state;
+    skip_without_simd();
+    enum { ROWS = 24, COLS = 203 };
+    float *values = awkward_matrix(ROWS, COLS);
+    float *decoded = round_trip(encoding_named("int4"), values, ROWS, COLS, RQ_SEARCH);
+    for (rq_isa isa = RQ_ISA_SCALAR + 1; isa <= rq_isa_best(); isa++)
+        for (size_t at = 0; at < (size_t)ROWS * COLS; at += COLS) {
+            rq_stats expected = {0}, actual = {0};
+            rq_measure(&expected, values + at, decoded + at, 1, COLS, RQ_ISA_SCALAR);
+            rq_measure(&actual, values + at, decoded + at, 1, COLS, isa);
+            assert_true(expected.signal == actual.signal && expected.noise == actual.noise);
+            assert_true(expected.max_abs_error == actual.max_abs_error);
+            assert_true(rq_peak(values + at, COLS, RQ_ISA_SCALAR) ==
+                        rq_peak(values + at, COLS, isa));
+        }
+    free(values);
+    free(decoded);
+}
+
+static void a_nan_anywhere_reaches_the_statistics(void **state) {
+    (void)state;
+    for (rq_isa isa = RQ_ISA_SCALAR; isa <= rq_isa_best(); isa++)
+        for (size_t at = 0; at < 40; at++) {
+            float clean[40] = {1}, spoilt[40] = {1};
+            spoilt[at] = NAN;
+            rq_stats stats = {0};
+            rq_measure(&stats, clean, spoilt, 1, 40, isa);
+            assert_true(isnan(rq_sqnr_db(&stats)) && isnan(rq_max_abs_error(&stats)));
+            assert_true(isnan(rq_peak(spoilt, 40, isa)));
+        }
+}
+
+static void names_are_exact(void **state) {
+    (void)state;
+    assert_string_equal(rq_encoding_label(encoding_named("int8")).text, "int8:g128");
+    assert_string_equal(rq_encoding_label(encoding_named("int4")).text, "int4:g64");
+    assert_string_equal(rq_encoding_label(encoding_named("unary")).text, "unary:15");
+    for (size_t i = 0; i < RQ_COUNT(encodings); i++)
+        assert_string_equal(rq_encoding_label(encoding_named(encodings[i])).text, encodings[i]);
+
+    static const char *const wrong[] = {
+        "",        "int4:",     "int4:64", "int4:g48", "int4:g64x",        "int8:g4294967328",
+        "unary:0", "unary:256", "fp8:1",   "f8_e4m3",  "unary:4294967297", "plain"};
+    rq_encoding encoding;
+    rq_error error;
+    for (size_t i = 0; i < RQ_COUNT(wrong); i++)
+        assert_false(rq_encoding_parse(wrong[i], &encoding, &error));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(encoders_give_the_same_bytes),
+        cmocka_unit_test(decoders_give_the_same_bits),
+        cmocka_unit_test(search_is_never_worse_than_rtn_nor_rtn_than_zeros),
+        cmocka_unit_test(a_scale_past_f16_decodes_to_no_number),
+        cmocka_unit_test(statistics_have_the_same_bits),
+        cmocka_unit_test(a_nan_anywhere_reaches_the_statistics),
+        cmocka_unit_test(names_are_exact),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,209 @@
+"""The CUDA back end's own sources, run on the emulator in tests/runtime/cuda. No GPU is involved."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+from checkpoints import UP, convert, logits, random_tokens, read_json, run
+from programs import SANITIZED, driver, emulated, tool, tool_json
+
+from fixtures.tiny_models import write_model
+
+FAMILIES = ["llama", "qwen2", "qwen3"]
+
+# Attention splits every 32 positions, so the last tokens take four splits.
+TOKENS = random_tokens(100)
+
+# The emulator's time goes with the number of rows.
+SMALL = {"hidden_size": 70, "intermediate_size": 45, "head_dim": 10, "vocab_size": 37}
+
+
+def assert_close(actual, expected, tolerance):
+    """By the squared error at the worst position. A NaN on either side fails."""
+    errors = np.sum((actual - expected) ** 2, axis=-1) / np.sum(expected**2, axis=-1)
+    assert errors.max() < tolerance
+
+
+def fails_on_gpu(model, **gpu):
+    return run(model, [1], "--device", "cuda", code=3, env=emulated(**gpu))["error"]
+
+
+@pytest.mark.parametrize("part", ["products", "sampling", "models", "mixtures", "hosting"])
+def test_kernels_match_the_reference(part, tmp_path):
+    options = ["--quick", part, "--report", tmp_path / "report.json"]
+    driver("gpu-check-emulated", *options, env=emulated())
+    report = read_json(tmp_path / "report.json")
+    assert (report["device"], report["ok"]) == ("cuda-emulated", True)
+    assert len(report["checks"]) >= (6 if part == "hosting" else 8)
+    assert all(check["error"] <= check["tolerance"] for check in report["checks"])
+
+
+@pytest.mark.parametrize(
+    ("family", "encoding"),
+    [
+        *itertools.product(FAMILIES, ["int8", "int4", "fp8", "unary", "f16", "bf16", "f32"]),
+        *zip(FAMILIES, ["int3", "int5", "int6"], strict=True),
+    ],
+)
+def test_tokens_one_by_one_give_the_reference_logits(family, encoding, tmp_path):
+    write_model(tmp_path / "source", family, **SMALL)
+    rules = ["*_proj.weight", "*embed_tokens.weight"] + ["lm_head.weight"] * (family != "qwen2")
+    options = [word for glob in rules for word in ("--rule", f"{glob}={encoding}")]
+    model = convert(tmp_path / "source", tmp_path / "model", *options)
+    tokens = [token % SMALL["vocab_size"] for token in TOKENS]
+    result = driver("token_logits", model, "cuda", tmp_path / "logits", *tokens, env=emulated())
+    assert result.stdout == "cuda-emulated\n"
+    actual = np.fromfile(tmp_path / "logits", np.float32).reshape(len(tokens), -1)
+    assert_close(actual, logits(model, tokens, "reference"), 1e-5)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_prefill_gives_the_reference_logits(converted, capability):
+    env = emulated(capability=capability)
+    actual = logits(converted, TOKENS[:21], "cuda", env=env)
+    assert_close(actual, logits(converted, TOKENS[:21], "reference"), 2e-3)
+
+
+def test_kernels_for_an_earlier_chip_are_not_chained(converted):
+    def tokens(**gpu):
+        return run(converted, [7, 8], "--device", "cuda", "-n", 3, env=emulated(**gpu))["tokens"]
+
+    assert tokens(capability=90, ptx=80) == tokens(capability=90)
+
+
+def test_a_misspelt_switch_is_refused(converted):
+    env = emulated() | {"REQUANT_CUDA_CHAINING": "of"}
+    error = run(converted, [1], "--device", "cuda", code=2, env=env)["error"]
+    assert "REQUANT_CUDA_CHAINING is 'of'" in error
+
+
+def test_decoding_continues_a_prefill_on_many_processors(tmp_path):
+    write_model(tmp_path, "qwen3", **SMALL, num_hidden_layers=1, num_attention_heads=2)
+    prompt = [token % SMALL["vocab_size"] for token in random_tokens(225)]
+    env = emulated(processors=132)
+    decoded = run(tmp_path, prompt, "--device", "cuda", "-n", 5, env=env)["tokens"]
+    expected = logits(tmp_path, prompt + decoded[:-1], "reference")[-5:]
+    assert np.all(expected.max(axis=-1) - expected[range(5), decoded] < 0.05)
+
+
+def test_sampling_follows_the_seed(converted):
+    options = ["--temperature", 0.9, "--top-k", 20, "--top-p", 0.9, "--seed", 5, "-n", 6]
+    report = run(converted, [7, 8], "--device", "auto", *options, env=emulated())
+    assert report["device"] == "cuda-emulated"
+    assert report["tokens"] == run(converted, [7, 8], "--device", "reference", *options)["tokens"]
+    assert report["load_bytes"] == tool_json("inspect", converted)["bytes"]
+    assert report["load_seconds"] > 0
+
+
+def test_the_repetition_penalty_follows_the_text(converted):
+    def tokens(device, *options):
+        return run(converted, [7, 8], "--device", device, "-n", 12, *options, env=emulated())[
+            "tokens"
+        ]
+
+    options = ["--repetition-penalty", 0.1]
+    assert tokens("cuda", *options) == tokens("reference", *options) != tokens("reference")
+
+
+def test_kernels_are_checked_on_a_model_larger_than_the_gpu(tmp_path):
+    write_model(tmp_path, "llama", num_hidden_layers=5)
+    scratch, weights = 2 << 20, tool_json("inspect", tmp_path)["bytes"]
+    env = emulated(memory=scratch + weights // 2)
+    report = tool_json("verify", tmp_path, "--kernels", "--device", "cuda", env=env)
+    assert (report["ok"], report["device"]) == (True, "cuda-emulated")
+    assert "matvec bf16" in [kernel["name"] for kernel in report["kernels"]]
+
+
+def test_an_encoding_without_a_kernel_is_decoded(tmp_path):
+    write_model(tmp_path, "qwen3", dtype=np.float64)
+    arguments = [tmp_path, "--tokens", "1,2", "-n", 3, "--device"]
+    result = tool("run", *arguments, "cuda", env=emulated())
+    assert result.stderr.count("no kernel for f64") == 1
+    assert result.stdout == tool("run", *arguments, "reference").stdout
+
+
+def test_upload_checks_hashes(converted):
+    path = converted / read_json(converted / "manifest.json")["tensors"][UP]["file"]
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert re.search(r"layer00\.safetensors: \S+_proj\.weight is damaged", fails_on_gpu(converted))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "message"),
+    [
+        ({"driver": 0}, "needs an NVIDIA driver"),
+        ({"driver": 12040}, "driver is too old: it runs CUDA 12.4, and this build needs 13.0"),
+        ({"capability": 75}, "compute capability 7.5"),
+    ],
+)
+def test_an_unusable_gpu_is_refused_or_passed_over(converted, gpu, message):
+    assert message in fails_on_gpu(converted, **gpu)
+    env = emulated(**gpu)
+    result = tool("run", converted, "--tokens", 1, "-n", 1, "--device", "auto", env=env)
+    assert re.search(rf"device: cpu \(.*{message}", result.stderr)
+
+
+def test_too_little_memory_names_the_bytes(converted):
+    needed = tool_json("inspect", converted, "--vram", 1)["placement"]["device_bytes"]
+    error = fails_on_gpu(converted, memory=needed - 1)
+    sizes = re.search(r"GPU memory: .*\((\d+) bytes\) needed, .*\((\d+) bytes\) free", error)
+    assert int(sizes[1]) == needed
+    assert 0.9 * needed < int(sizes[2]) < needed
+
+
+def test_a_failed_launch_names_the_kernel(converted):
+    assert "qkv: CUDA cannot launch a kernel" in fails_on_gpu(converted, max_threads=256)
+
+
+def test_a_head_that_is_too_wide_is_refused(tmp_path):
+    write_model(tmp_path, "llama", head_dim=258)
+    assert "head_dim of at most 256" in fails_on_gpu(tmp_path)
+
+
+def test_gpu_check_reports_times(tmp_path):
+    driver("gpu-check-emulated", "--quick", "benchmark", "--report", tmp_path / "report.json")
+    entry, hybrid = read_json(tmp_path / "report.json")["benchmarks"]
+    assert hybrid["experts"] == "host"
+    assert min(hybrid["share_of_pcie"], hybrid["decode_kernel_us"]["fetch"]) > 0
+    times = [*entry["decode_kernel_us"].values(), *entry["prefill_kernel_ms"].values()]
+    assert len(times) == 14
+    assert min(*times, entry["decode_tok_s"], entry["prefill_share_of_cublas"]) > 0
+
+
+def test_gpu_check_fails_without_a_gpu():
+    result = driver("gpu-check-emulated", code=3, env=emulated(driver=0))
+    assert "there is no GPU to check" in result.stderr
+
+
+def test_the_emulator_runs_a_right_kernel():
+    assert driver("emulator_faults", "none").stderr == ""
+
+
+needs_sanitizers = pytest.mark.skipif(not SANITIZED, reason="only the sanitized build sees this")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("no-barrier", "wrong result"),
+        ("no-wait", "wrong result"),
+        ("skipped-barrier", "skip a barrier"),
+        ("divergent-shuffle", "diverge"),
+        ("early-read", "before it waits"),
+        ("host-pointer", "reads host memory"),
+        ("allocation-in-capture", "during a capture"),
+        ("many-threads", "cudaErrorInvalidConfiguration"),
+        ("much-shared", "cudaErrorInvalidValue"),
+        pytest.param("host-read", "SEGV", marks=needs_sanitizers),
+        pytest.param("misaligned", "misaligned address", marks=needs_sanitizers),
+        pytest.param("global-overrun", "use-after-poison", marks=needs_sanitizers),
+        pytest.param("shared-overrun", "heap-buffer-overflow", marks=needs_sanitizers),
+    ],
+)
+def test_the_emulator_catches(mistake, message):
+    result = driver("emulator_faults", mistake, code=None)
+    assert result.returncode != 0
+    assert message in result.stderr

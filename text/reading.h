@@ -1,0 +1,16 @@
+/* The tokens of a user's file: plain text, or JSONL of `text` or `messages` records. */
+#pragma once
+
+#include "text/tokenizer/tokenizer.h"
+
+typedef struct rq_reading {
+    const char *path;
+    const rq_side_source *files; /* with the chat template that conversations go through */
+    const rq_tokenizer *tokenizer;
+    size_t max_tokens;
+} rq_reading;
+
+/* The first `max_tokens` of the whole file, from no more of it than they need. `*xxh3` is the hash
+ * of that part, without a byte order mark and with plain newlines. */
+bool rq_read_tokens(const rq_reading *reading, rq_arena *arena, rq_tokens *tokens, uint64_t *xxh3,
+                    rq_error *error);
