@@ -138,6 +138,9 @@ static bool read_blocks(rq_architecture *a, const struct family *family, const c
     if (by_layer && by_layer->child)
         return rq_fail(error, "a model with a per_layer_config converts, but does not run");
     a->head_norms = family->head_norms;
+    a->embedding_scale = 1;
+    a->attention_scale = 1 / sqrtf((float)a->head_dim);
+    a->gated_feed_forward = true;
     a->gated_attention = a->centred_norms = family->hybrid;
     a->output_bias = !family->qkv_bias && !family->no_bias &&
                      cJSON_IsTrue(rq_config_get(config, "attention_bias"));

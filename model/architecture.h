@@ -9,11 +9,36 @@ enum {
     RQ_MAX_EXPERTS = 1024,
     RQ_MAX_ROUTES = 32,
     RQ_MAX_TAPS = 8,
+    RQ_MAX_ROPES = 2,
 };
+
+typedef enum rq_norm_type {
+    RQ_RMS_NORM,
+    RQ_LAYER_NORM, /* takes the mean away first, and has a bias */
+} rq_norm_type;
+
+typedef enum rq_activation {
+    RQ_SILU,
+    RQ_GELU_TANH, /* transformers' gelu_new and gelu_pytorch_tanh */
+} rq_activation;
+
+/* That GELU is x / 2 * (1 + tanh(slope * (x + cubic * x³))). */
+#define RQ_GELU_SLOPE 0.7978845608f
+#define RQ_GELU_CUBIC 0.044715f
+
+/* Element i of a head turns with element i + dim / 2, through the f32 product of the position and
+ * frequency i. Both are then multiplied by the gain. The rest stay as they are. */
+typedef struct rq_rope {
+    size_t dim; /* 0 turns nothing */
+    float frequencies[RQ_MAX_HEAD_DIM / 2];
+    float gain, theta;
+} rq_rope;
 
 /* A layer is attention or a delta net, and then a dense block or a mixture of experts. */
 typedef struct rq_layer_kind {
     bool delta, mixture;
+    uint8_t rope;    /* which of the architecture's */
+    uint32_t window; /* a query sees this many positions, its own the last; 0 sees all */
 } rq_layer_kind;
 
 typedef struct rq_mixture_sizes {
@@ -36,16 +61,26 @@ typedef struct rq_architecture {
     size_t heads, kv_heads, head_dim; /* kv_heads divides heads */
     size_t max_context;
     bool is_windowed; /* so that max_context is the sliding window */
-    float norm_epsilon;
-    bool qkv_bias, output_bias, feed_forward_bias, head_norms;
-    bool gated_attention; /* each query head is followed by a gate for its result */
-    bool centred_norms;   /* their weights are stored less one */
 
-    /* Element i of a head turns with element i + rotary_dim / 2, through the f32 product of the
-     * position and frequency i. Both are then multiplied by the gain. The rest stay as they are. */
-    size_t rotary_dim;
-    float rope_frequencies[RQ_MAX_HEAD_DIM / 2];
-    float rope_gain, rope_theta;
+    float embedding_scale;
+    size_t learned_positions; /* the rows of a table that is added to the scaled embeddings, or 0 */
+
+    rq_norm_type norm_type; /* of the stream; a head's norm is always RMS */
+    float norm_epsilon;
+    bool centred_norms; /* their weights are stored less one */
+    bool post_norms;    /* a dense block's or attention's result is normed before it is added */
+
+    bool qkv_bias, output_bias, head_norms;
+    bool gated_attention;  /* each query head is followed by a gate for its result */
+    float attention_scale; /* of a query's product with a key */
+    rq_rope ropes[RQ_MAX_ROPES];
+
+    rq_activation activation;
+    bool gated_feed_forward; /* activation(gate x) * up x, or else activation(up x) */
+    bool feed_forward_bias;
+
+    /* A cap c turns x into c * tanh(x / c), and 0 leaves it. Scores are scaled first. */
+    float attention_cap, logit_cap;
 
     rq_mixture_sizes mixture;
     rq_delta_sizes delta;

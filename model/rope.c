@@ -20,12 +20,12 @@ static double clamp_to_unit(double x) {
 
 /* Slows a pair by the factor, in full where `share` is 1. */
 static void stretch(rq_architecture *a, const struct rope *rope, size_t pair, double share) {
-    a->rope_frequencies[pair] *= (float)(1 - share + share / rope->factor);
+    a->ropes[0].frequencies[pair] *= (float)(1 - share + share / rope->factor);
 }
 
 static bool scale_linear(rq_architecture *a, const struct rope *rope, rq_error *error) {
     (void)error;
-    for (size_t i = 0; i < a->rotary_dim / 2; i++)
+    for (size_t i = 0; i < a->ropes[0].dim / 2; i++)
         stretch(a, rope, i, 1);
     return true;
 }
@@ -35,8 +35,8 @@ static bool scale_llama3(rq_architecture *a, const struct rope *rope, rq_error *
     if (!rq_config_positive(rope->settings, "low_freq_factor", &low, error) ||
         !rq_config_positive(rope->settings, "high_freq_factor", &high, error))
         return false;
-    for (size_t i = 0; i < a->rotary_dim / 2; i++) {
-        const double turns = rope->original_context * a->rope_frequencies[i] / (2 * M_PI);
+    for (size_t i = 0; i < a->ropes[0].dim / 2; i++) {
+        const double turns = rope->original_context * a->ropes[0].frequencies[i] / (2 * M_PI);
         stretch(a, rope, i, 1 - clamp_to_unit((turns - low) / (high - low)));
     }
     return true;
@@ -44,7 +44,7 @@ static bool scale_llama3(rq_architecture *a, const struct rope *rope, rq_error *
 
 /* The pair that makes this many turns over the original context. */
 static double pair_with_turns(const rq_architecture *a, const struct rope *rope, double turns) {
-    return (double)a->rotary_dim * log(rope->original_context / (2 * M_PI * turns)) /
+    return (double)a->ropes[0].dim * log(rope->original_context / (2 * M_PI * turns)) /
            (2 * log(rope->theta));
 }
 
@@ -67,10 +67,10 @@ static bool scale_yarn(rq_architecture *a, const struct rope *rope, rq_error *er
         high = ceil(high);
     }
     low = fmax(low, 0);
-    high = fmin(high, (double)a->rotary_dim - 1);
-    for (size_t i = 0; i < a->rotary_dim / 2; i++)
+    high = fmin(high, (double)a->ropes[0].dim - 1);
+    for (size_t i = 0; i < a->ropes[0].dim / 2; i++)
         stretch(a, rope, i, clamp_to_unit(((double)i - low) / (high == low ? 1e-3 : high - low)));
-    a->rope_gain = (float)gain;
+    a->ropes[0].gain = (float)gain;
     a->max_context =
         rq_max(a->max_context, (size_t)fmin(rope->factor * rope->original_context, 1 << 30));
     return true;
@@ -88,8 +88,8 @@ const char *rq_rope_type(const cJSON *settings) {
 }
 
 /* In f32, as in transformers: at far positions, the last bit of a frequency shows. */
-float rq_rope_frequency(const rq_architecture *a, size_t pair) {
-    return 1 / powf(a->rope_theta, (float)(2 * pair) / (float)a->rotary_dim);
+float rq_rope_frequency(const rq_rope *rope, size_t pair) {
+    return 1 / powf(rope->theta, (float)(2 * pair) / (float)rope->dim);
 }
 
 static bool apply_scaling(rq_architecture *a, struct rope *rope, rq_error *error) {
@@ -127,22 +127,22 @@ bool rq_rope_read(rq_architecture *a, const cJSON *config, bool partial, rq_erro
             return false;
     if (share > 1 || (share < 1 && !partial))
         return rq_fail(error, "a partial_rotary_factor of %g does not run", share);
-    a->rotary_dim = (size_t)((double)a->head_dim * share);
-    if (a->rotary_dim % 2)
+    a->ropes[0].dim = (size_t)((double)a->head_dim * share);
+    if (a->ropes[0].dim % 2)
         return rq_fail(error, "the part of head_dim that rope turns must be even");
 
-    a->rope_theta = (float)rope.theta;
-    for (size_t i = 0; i < a->rotary_dim / 2; i++)
-        a->rope_frequencies[i] = rq_rope_frequency(a, i);
-    a->rope_gain = 1;
+    a->ropes[0].theta = (float)rope.theta;
+    for (size_t i = 0; i < a->ropes[0].dim / 2; i++)
+        a->ropes[0].frequencies[i] = rq_rope_frequency(&a->ropes[0], i);
+    a->ropes[0].gain = 1;
     return apply_scaling(a, &rope, error);
 }
 
-void rq_rope_turns(const rq_architecture *a, size_t position, float *turns) {
-    const size_t half = a->rotary_dim / 2;
+void rq_rope_turns(const rq_rope *rope, size_t position, float *turns) {
+    const size_t half = rope->dim / 2;
     for (size_t i = 0; i < half; i++) {
-        const float angle = (float)position * a->rope_frequencies[i];
-        turns[i] = cosf(angle) * a->rope_gain;
-        turns[half + i] = sinf(angle) * a->rope_gain;
+        const float angle = (float)position * rope->frequencies[i];
+        turns[i] = cosf(angle) * rope->gain;
+        turns[half + i] = sinf(angle) * rope->gain;
     }
 }

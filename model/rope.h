@@ -13,10 +13,10 @@ const cJSON *rq_rope_settings(const cJSON *config);
 const char *rq_rope_type(const cJSON *settings);
 
 /* Before any scaling. */
-float rq_rope_frequency(const rq_architecture *architecture, size_t pair);
+float rq_rope_frequency(const rq_rope *rope, size_t pair);
 
-/* rotary_dim floats: the cosine of each pair's angle, then the sines, all times the gain. */
-void rq_rope_turns(const rq_architecture *architecture, size_t position, float *turns);
+/* `dim` floats: the cosine of each pair's angle, then the sines, all times the gain. */
+void rq_rope_turns(const rq_rope *rope, size_t position, float *turns);
 
 static inline void rq_rope_apply(float *head, const float *turns, size_t rotary_dim) {
     const size_t half = rotary_dim / 2;

@@ -7,11 +7,12 @@
 #include "model/architecture.h"
 #include "runtime/sampler.h"
 
-/* Each back end has its own definition of these. A device holds the weights, the cache, and the
- * activations that one operation leaves for the next. */
+/* Each back end has its own definition of these. A device holds the weights, and the activations
+ * that one operation leaves for the next. */
 typedef struct rq_device rq_device;
 typedef struct rq_matrix rq_matrix;
 typedef struct rq_stack rq_stack; /* a matrix for each expert */
+typedef struct rq_cache rq_cache; /* one sequence's keys, values and recurrent state */
 
 typedef struct rq_placement rq_placement;
 
@@ -21,21 +22,31 @@ typedef struct rq_linear {
     const float *bias; /* or NULL */
 } rq_linear;
 
+typedef struct rq_norm {
+    const float *weight, *bias; /* only a LayerNorm has the second */
+} rq_norm;
+
+typedef struct rq_embedding {
+    const rq_matrix *tokens;
+    const rq_matrix *positions; /* NULL unless they are learned */
+} rq_embedding;
+
 typedef struct rq_attention {
-    size_t layer; /* among those of its kind: whose cache it uses */
-    const float *norm;
+    size_t layer;        /* among those of its kind: whose cache it uses */
+    size_t rope, window; /* as in its rq_layer_kind */
+    rq_norm norm, post_norm;
     rq_linear query, key, value, output;
     const float *query_norm, *key_norm; /* over each head, before rope; both NULL or neither */
 } rq_attention;
 
 typedef struct rq_feed_forward {
-    const float *norm;
-    rq_linear gate, up, down;
+    rq_norm norm, post_norm;
+    rq_linear gate, up, down; /* the first is empty where the block is not gated */
 } rq_feed_forward;
 
 typedef struct rq_delta {
     size_t layer; /* among those of its kind: whose state it uses */
-    const float *norm;
+    rq_norm norm;
     rq_linear qkv, z, a, b, output;
     const float *taps;                 /* [tap, channel]; the last is the current token's */
     const float *log_rate, *step_bias; /* A_log and dt_bias, by value head */
@@ -43,7 +54,7 @@ typedef struct rq_delta {
 } rq_delta;
 
 typedef struct rq_mixture {
-    const float *norm;
+    rq_norm norm;
     rq_linear router;
     const rq_stack *gate, *up, *down;
     rq_feed_forward shared; /* with no norm of its own; empty where shared_width is 0 */
@@ -55,7 +66,7 @@ typedef struct rq_route {
     float weight;
 } rq_route;
 
-/* A product that the reference is about to take. */
+/* GOING */
 typedef struct rq_tapped {
     const rq_tensor *tensor;
     size_t expert;        /* in a stack */
@@ -64,20 +75,55 @@ typedef struct rq_tapped {
     size_t count;
 } rq_tapped;
 
-/* Consecutive tokens, in host memory like their results. A batch starts a text at position 0, or
- * goes on where the last one ended, or in a model without delta nets from any place before that. */
-typedef struct rq_batch {
-    const int32_t *tokens;
+enum { RQ_MAX_READERS = 4 };
+
+/* Inputs that are about to be projected, in host memory. */
+typedef struct rq_projection {
+    const void *readers[RQ_MAX_READERS]; /* each rq_matrix or rq_stack that takes them, then NULL */
+    const float *inputs;                 /* [count, stride], before any rounding */
+    size_t count, stride;
+    bool adds_to_stream; /* as it is, with no norm after it */
+
+    /* An expert takes its tokens in their order. Its results are weighed by `shares`, which has one
+     * for each row, and is NULL outside an expert. */
+    size_t expert;
+    const float *shares;
+} rq_projection;
+
+/* Consecutive tokens of one sequence. They start a text at position 0, or go on where the cache
+ * ends, or in a model without delta nets from any place before that. */
+typedef struct rq_segment {
+    rq_cache *cache;
     size_t count, position;
-    float *logits; /* NULL, or receives [count, candidates] */
     int32_t *next; /* NULL, or receives rq_sample of the last token's logits */
     rq_sampling sampling;
     float draw;
+} rq_segment;
 
-    /* For one layer at a time, in place of all but `count` and `position` above. */
+/* Segments of different sequences, end to end. All of it is in host memory. */
+typedef struct rq_batch {
+    const int32_t *tokens;
+    size_t count;
+    size_t position;      /* GOING */
+    float *logits;        /* NULL, or receives [count, the head's rows] */
+    int32_t *next;        /* GOING */
+    rq_sampling sampling; /* GOING */
+    float draw;           /* GOING */
+    const rq_segment *segments;
+    size_t segment_count;
+
+    /* For a pass through only a part of the model. */
     float *stream;    /* [count, hidden]: the residual stream before the pass, and after it */
-    rq_route *routes; /* NULL, or receives a mixture's [count, routes], likeliest first */
-    void (*tap)(void *context, const rq_tapped *product); /* only the reference calls it */
+    rq_route *routes; /* NULL, or receives a mixture's [count, routes] before any expert runs */
+    /* NULL, or sees each projection's inputs, in the order of the pass: a block's normed stream,
+     * then its last projection's. A mixture shows its router's, then those two for each routed
+     * expert that has a token, and for the shared one. The head shows its own where the batch has
+     * `logits`. False ends the pass, which then succeeds and leaves `stream` as it was. */
+    bool (*watch)(void *context, const rq_projection *projection);
+    void *watch_context;
+
+    /* GOING */
+    void (*tap)(void *context, const struct rq_tapped *product);
     void *tap_context;
 } rq_batch;
 
@@ -93,6 +139,10 @@ typedef struct rq_backend {
                        const rq_observer *observer, rq_error *error);
     void (*close)(rq_device *device);
 
+    /* A cache has room for the device's context, and is closed before the device. */
+    rq_cache *(*open_cache)(rq_device *device, rq_error *error);
+    void (*close_cache)(rq_device *device, rq_cache *cache);
+
     /* Any number of threads may load at once. Both check the tensor's hashes. A matrix has rank 2,
      * at least one value, and any real encoding. */
     const rq_matrix *(*load_matrix)(rq_device *device, const rq_tensor *tensor, rq_error *error);
@@ -107,15 +157,15 @@ typedef struct rq_backend {
                 rq_error *error);
 
     /* Starts the residual stream. */
-    void (*embed)(rq_device *device, const rq_matrix *table);
+    void (*embed)(rq_device *device, const rq_embedding *embedding);
     /* Norm, the three projections, head norms and rope. Keys and values go to the cache. */
     void (*project)(rq_device *device, const rq_attention *attention);
     /* Causal attention, whose output projection is added to the stream. */
     void (*attend)(rq_device *device, const rq_attention *attention);
-    /* Adds down(silu(gate x) * up x) to the stream, where x is its norm. */
+    /* Adds down(activation(gate x) * up x) to the stream, where x is its norm. */
     void (*feed_forward)(rq_device *device, const rq_feed_forward *weights);
     /* Produces the results that the batch asks for, if any. */
-    void (*predict)(rq_device *device, const float *norm, const rq_matrix *head);
+    void (*predict)(rq_device *device, const rq_norm *norm, const rq_matrix *head);
 
     /* For checks: the kernels of the operations above, on floats in host memory. `inputs` is
      * [count, cols], `outputs` is [count, rows], and `count` is at most max_batch. */

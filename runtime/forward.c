@@ -22,11 +22,11 @@ static void run_blocks(rq_device *device, const rq_model *model, size_t index, r
 static void forward(rq_device *device, const void *context) {
     const rq_model *model = context;
     const rq_weights *weights = &model->weights;
-    model->backend->embed(device, weights->embedding);
+    model->backend->embed(device, &weights->embedding);
     for (size_t i = 0; i < model->architecture.layers; i++)
         run_blocks(device, model, i, RQ_BOTH_BLOCKS);
-    model->backend->predict(device, weights->norm,
-                            weights->head ? weights->head : weights->embedding);
+    model->backend->predict(device, &weights->norm,
+                            weights->head ? weights->head : weights->embedding.tokens);
 }
 
 bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count, size_t position,
@@ -58,23 +58,51 @@ static bool run_partial(rq_model *model, const rq_batch *batch, rq_error *error)
         for (size_t i = 0; i < candidates; i++)
             batch->logits[t * vocabulary + (size_t)tokens[i]] = partial.logits[t * candidates + i];
     }
-    if (ok && batch->next && *batch->next >= 0)
-        *batch->next = tokens[*batch->next];
+    for (size_t s = 0; ok && s < batch->segment_count; s++) {
+        int32_t *next = batch->segments[s].next;
+        if (next && *next >= 0)
+            *next = tokens[*next];
+    }
     rq_scratch_free(&logits);
     return ok;
 }
 
+static bool accepts_batch(const rq_model *model, const rq_batch *batch, rq_error *error) {
+    const int32_t *tokens = batch->tokens;
+    for (size_t s = 0; s < batch->segment_count; tokens += batch->segments[s++].count)
+        if (!rq_model_accepts(model, tokens, batch->segments[s].count, batch->segments[s].position,
+                              error))
+            return false;
+    return true;
+}
+
+static bool check_choices(const rq_model *model, const rq_batch *batch, rq_error *error) {
+    for (size_t s = 0; s < batch->segment_count; s++) {
+        const rq_segment *segment = &batch->segments[s];
+        if (segment->next && *segment->next < 0)
+            return rq_fail(
+                error,
+                "%s: the logits at position %zu are not finite; requant-verify looks for "
+                "the cause in the weights",
+                model->checkpoint->path, segment->position + segment->count - 1);
+    }
+    return true;
+}
+
 bool rq_model_run(rq_model *model, const rq_batch *batch, rq_error *error) {
-    if (!rq_model_accepts(model, batch->tokens, batch->count, batch->position, error) ||
-        !(model->weights.candidates
-              ? run_partial(model, batch, error)
-              : model->backend->run(model->device, batch, forward, model, error)))
+    if (!batch->segments) { /* GOING */
+        rq_batch whole = *batch;
+        whole.segments = &(rq_segment){model->cache, batch->count,    batch->position,
+                                       batch->next,  batch->sampling, batch->draw};
+        whole.segment_count = 1;
+        return rq_model_run(model, &whole, error);
+    }
+    if (!accepts_batch(model, batch, error))
         return false;
-    return !batch->next || *batch->next >= 0 ||
-           rq_fail(error,
-                   "%s: the logits at position %zu are not finite; requant-verify looks for the "
-                   "cause in the weights",
-                   model->checkpoint->path, batch->position + batch->count - 1);
+    const bool ran = model->weights.candidates
+                         ? run_partial(model, batch, error)
+                         : model->backend->run(model->device, batch, forward, model, error);
+    return ran && check_choices(model, batch, error);
 }
 
 struct layer_pass {
@@ -95,6 +123,9 @@ bool rq_model_run_layer(rq_model *model, const rq_batch *batch, rq_blocks blocks
         piece.count = rq_min(batch->count - piece.position, model->backend->max_batch);
         piece.stream = batch->stream + piece.position * a->hidden;
         piece.routes = batch->routes ? batch->routes + piece.position * a->mixture.routes : NULL;
+        const rq_segment segment = {model->cache, piece.count, .position = piece.position};
+        piece.segments = &segment;
+        piece.segment_count = 1;
         ok = rq_proceed(model->canceller, error) &&
              model->backend->run(model->device, &piece, forward_layer,
                                  &(struct layer_pass){model, blocks}, error);

@@ -32,7 +32,7 @@ static void size_attention(rq_gpu_buffers *to, const rq_architecture *a, size_t 
     const size_t width = (size_t)rq_gpu_head_width(a->head_dim);
     to->cache = a->attention_layers * 2 * a->kv_heads * context * halves(width);
     to->bounds = a->attention_layers * 3 * sizeof(float);
-    to->turns = context * a->rotary_dim * sizeof(float);
+    to->turns = context * a->ropes[0].dim * sizeof(float);
     to->partials = a->heads * RQ_GPU_SPLITS * (width + 4) * sizeof(float);
     to->arrivals = a->kv_heads * sizeof(unsigned);
     to->keys = to->values = rows * floats(a->kv_heads * a->head_dim);

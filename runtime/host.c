@@ -4,6 +4,35 @@
 
 #include "base/parallel.h"
 
+void rq_norm_row(const rq_architecture *a, float *to, const float *from, const rq_norm *norm) {
+    const size_t size = a->hidden;
+    if (a->norm_type == RQ_RMS_NORM) {
+        rq_rms_norm(to, from, norm->weight, size, a->norm_epsilon);
+        return;
+    }
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (size_t i = 0; i < size; i++)
+        sum += from[i];
+    const float mean = (float)(sum / (double)size);
+    for (size_t i = 0; i < size; i++)
+        to[i] = from[i] - mean;
+    rq_rms_norm(to, to, norm->weight, size, a->norm_epsilon);
+    rq_add_scaled(to, norm->bias, 1, size);
+}
+
+void rq_find_sites(const rq_batch *batch, rq_token_site *sites) {
+    for (size_t s = 0; s < batch->segment_count; s++)
+        for (size_t t = 0; t < batch->segments[s].count; t++)
+            *sites++ = (rq_token_site){batch->segments[s].cache, batch->segments[s].position + t};
+}
+
+bool rq_show(const rq_batch *batch, bool *ended, const rq_projection *projection) {
+    if (!*ended && batch->watch)
+        *ended = !batch->watch(batch->watch_context, projection);
+    return !*ended;
+}
+
 struct rows {
     const rq_architecture *a;
     float *to;
@@ -13,8 +42,8 @@ struct rows {
 static void norm_row(void *context, size_t row) {
     const struct rows *rows = context;
     const size_t size = rows->a->hidden;
-    rq_norm(rows->to + row * size, rows->from + row * size, rows->weights, size,
-            rows->a->norm_epsilon);
+    rq_rms_norm(rows->to + row * size, rows->from + row * size, rows->weights, size,
+                rows->a->norm_epsilon);
 }
 
 void rq_norm_rows(const rq_architecture *a, float *to, const float *from, const float *weights,

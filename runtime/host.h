@@ -23,18 +23,65 @@ static inline float rq_sum_of_squares(const float *x, size_t size) {
 }
 
 /* RMS normalization. `to` may be `from`. */
-static inline void rq_norm(float *to, const float *from, const float *weights, size_t size,
-                           float epsilon) {
+static inline void rq_rms_norm(float *to, const float *from, const float *weights, size_t size,
+                               float epsilon) {
     const float scale = 1 / sqrtf(rq_sum_of_squares(from, size) / (float)size + epsilon);
     for (size_t i = 0; i < size; i++)
         to[i] = from[i] * scale * weights[i];
 }
 
-/* The same for `count` rows of the stream, on all threads. */
+/* One row of the stream through a norm of the architecture's type. `to` may be `from`. */
+void rq_norm_row(const rq_architecture *a, float *to, const float *from, const rq_norm *norm);
+
+static inline float rq_activate(rq_activation activation, float x) {
+    if (activation == RQ_GELU_TANH)
+        return x / 2 * (1 + tanhf(RQ_GELU_SLOPE * (x + RQ_GELU_CUBIC * x * x * x)));
+    return x * rq_sigmoid(x);
+}
+
+static inline float rq_capped(float x, float cap) {
+    return cap != 0 ? cap * tanhf(x / cap) : x;
+}
+
+/* The first position that a query at `position` sees. */
+static inline size_t rq_first_visible(size_t window, size_t position) {
+    return window && position >= window ? position + 1 - window : 0;
+}
+
+/* Where a batch's token stands in its sequence. */
+typedef struct rq_token_site {
+    rq_cache *cache;
+    size_t position;
+} rq_token_site;
+
+void rq_find_sites(const rq_batch *batch, rq_token_site *sites);
+
+/* The projections that read each kind of block's normed stream. */
+static inline rq_projection rq_attention_readers(const rq_attention *w) {
+    return (rq_projection){.readers = {w->query.weight, w->key.weight, w->value.weight}};
+}
+
+static inline rq_projection rq_delta_readers(const rq_delta *w) {
+    return (rq_projection){.readers = {w->qkv.weight, w->z.weight, w->a.weight, w->b.weight}};
+}
+
+static inline rq_projection rq_first_readers(const rq_feed_forward *w) {
+    return w->gate.weight ? (rq_projection){.readers = {w->gate.weight, w->up.weight}}
+                          : (rq_projection){.readers = {w->up.weight}};
+}
+
+static inline rq_projection rq_router_readers(const rq_mixture *w) {
+    return (rq_projection){.readers = {w->router.weight, w->shared_share.weight}};
+}
+
+/* Shows a projection to the batch's watcher, if it has one, and says whether the pass goes on. */
+bool rq_show(const rq_batch *batch, bool *ended, const rq_projection *projection);
+
+/* GOING */
 void rq_norm_rows(const rq_architecture *a, float *to, const float *from, const float *weights,
                   size_t count);
 
-/* ups *= silu(gates), both [count, width], on all threads. */
+/* GOING */
 void rq_gate_rows(float *ups, const float *gates, size_t count, size_t width);
 
 /* Chooses a token's experts from the router's logits, likeliest first and then by number. A NaN

@@ -11,7 +11,7 @@ static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoi
                                rq_error *error) {
     const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, RQ_ROPE_DIVISORS_NAME);
     const size_t pairs = a->head_dim / 2;
-    float divisors[RQ_COUNT(a->rope_frequencies)];
+    float divisors[RQ_COUNT(a->ropes[0].frequencies)];
     if (!tensor)
         return true;
     bool valid = rq_shape_equal(&tensor->shape, &(rq_shape){1, {pairs}});
@@ -19,7 +19,7 @@ static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoi
         return false;
     for (size_t i = 0; valid && i < pairs; i++) {
         valid = divisors[i] > 0;
-        a->rope_frequencies[i] /= divisors[i];
+        a->ropes[0].frequencies[i] /= divisors[i];
     }
     return valid || rq_fail(error, "%s: %s must hold %zu numbers above zero",
                             rq_tensor_path(tensor), tensor->name, pairs);
@@ -84,7 +84,10 @@ rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_c
 static bool open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                         rq_error *error) {
     model->backend = backend;
-    return (model->device = backend->open(&model->architecture, model->context, observer, error));
+    model->device = backend->open(&model->architecture, model->context, observer, error);
+    if (!backend->open_cache) /* GOING */
+        return model->device;
+    return model->device && (model->cache = backend->open_cache(model->device, error));
 }
 
 /* The driver and cuBLAS allocate as they go, so by default they are left some of what is free. */
@@ -127,6 +130,8 @@ bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer
 void rq_model_close(rq_model *model) {
     if (!model)
         return;
+    if (model->cache)
+        model->backend->close_cache(model->device, model->cache);
     if (model->device)
         model->backend->close(model->device);
     rq_arena_free(&model->loaded);

@@ -14,6 +14,7 @@ typedef struct rq_model {
     rq_placement placement; /* once it is loaded on a GPU */
     const rq_backend *backend;
     rq_device *device;
+    rq_cache *cache; /* GOING for a loaded model; a streamed one keeps it */
     rq_arena loaded;
     uint64_t loaded_bytes;
     double load_seconds;

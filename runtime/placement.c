@@ -35,7 +35,7 @@ static uint64_t slot_bytes(const rq_slot *slot) {
 }
 
 static bool is_lone_embedding(const rq_weights *weights, const rq_slot *slot) {
-    return slot->matrix == &weights->embedding && weights->head_tensor != slot->tensor;
+    return slot->matrix == &weights->embedding.tokens && weights->head_tensor != slot->tensor;
 }
 
 static void count_weights(rq_placement *placement, const rq_weights *weights,

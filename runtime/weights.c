@@ -73,7 +73,7 @@ static void bind_stack(struct binder *binder, const char *module, size_t rows, s
 static void bind_attention(struct binder *binder, rq_attention *to) {
     const rq_architecture *a = binder->a;
     const size_t queries = a->heads * rq_query_stride(a), keys = a->kv_heads * a->head_dim;
-    bind_norm(binder, "input_layernorm", a->hidden, &to->norm);
+    bind_norm(binder, "input_layernorm", a->hidden, &to->norm.weight);
     bind_linear(binder, "self_attn.q_proj", queries, a->hidden, a->qkv_bias, &to->query);
     bind_linear(binder, "self_attn.k_proj", keys, a->hidden, a->qkv_bias, &to->key);
     bind_linear(binder, "self_attn.v_proj", keys, a->hidden, a->qkv_bias, &to->value);
@@ -88,7 +88,7 @@ static void bind_attention(struct binder *binder, rq_attention *to) {
 static void bind_delta(struct binder *binder, rq_delta *to) {
     const rq_delta_sizes *d = &binder->a->delta;
     const size_t hidden = binder->a->hidden, values = d->value_heads * d->value_dim;
-    bind_norm(binder, "input_layernorm", hidden, &to->norm);
+    bind_norm(binder, "input_layernorm", hidden, &to->norm.weight);
     bind_matrix(binder, "linear_attn.in_proj_qkv", d->channels, hidden, &to->qkv.weight);
     bind_matrix(binder, "linear_attn.in_proj_z", values, hidden, &to->z.weight);
     bind_matrix(binder, "linear_attn.in_proj_a", d->value_heads, hidden, &to->a.weight);
@@ -104,7 +104,7 @@ static void bind_delta(struct binder *binder, rq_delta *to) {
 static void bind_feed_forward(struct binder *binder, rq_feed_forward *to) {
     const rq_architecture *a = binder->a;
     const bool biased = a->feed_forward_bias;
-    bind_norm(binder, "post_attention_layernorm", a->hidden, &to->norm);
+    bind_norm(binder, "post_attention_layernorm", a->hidden, &to->norm.weight);
     bind_linear(binder, "mlp.gate_proj", a->intermediate, a->hidden, biased, &to->gate);
     bind_linear(binder, "mlp.up_proj", a->intermediate, a->hidden, biased, &to->up);
     bind_linear(binder, "mlp.down_proj", a->hidden, a->intermediate, biased, &to->down);
@@ -113,7 +113,7 @@ static void bind_feed_forward(struct binder *binder, rq_feed_forward *to) {
 static void bind_mixture(struct binder *binder, rq_mixture *to) {
     const rq_mixture_sizes *m = &binder->a->mixture;
     const size_t hidden = binder->a->hidden, shared = m->shared_width;
-    bind_norm(binder, "post_attention_layernorm", hidden, &to->norm);
+    bind_norm(binder, "post_attention_layernorm", hidden, &to->norm.weight);
     bind_matrix(binder, "mlp.gate", m->experts, hidden, &to->router.weight);
     bind_stack(binder, "mlp.experts.gate_proj", m->width, hidden, &to->gate);
     bind_stack(binder, "mlp.experts.up_proj", m->width, hidden, &to->up);
@@ -137,6 +137,8 @@ static void bind_layers(struct binder *binder) {
             bind_delta(binder, &layer->delta);
         } else {
             layer->attention.layer = attentions++;
+            layer->attention.rope = binder->a->kinds[i].rope;
+            layer->attention.window = binder->a->kinds[i].window;
             bind_attention(binder, &layer->attention);
         }
         if (binder->a->kinds[i].mixture)
@@ -169,8 +171,9 @@ static bool bind_model(struct binder binder, rq_architecture *a, bool head_neede
         .head_tensor = rq_checkpoint_find_logical(checkpoint, RQ_PARTIAL_HEAD_NAME),
     };
     binder.ok = weights->layers;
-    bind_norm(&binder, "model.norm", a->hidden, &weights->norm);
-    bind_matrix(&binder, "model.embed_tokens", a->vocabulary, a->hidden, &weights->embedding);
+    bind_norm(&binder, "model.norm", a->hidden, &weights->norm.weight);
+    bind_matrix(&binder, "model.embed_tokens", a->vocabulary, a->hidden,
+                &weights->embedding.tokens);
     if (!weights->head_tensor)
         weights->head_tensor = rq_checkpoint_find_tied(checkpoint, RQ_HEAD_NAME);
     else if (binder.ok &&

@@ -25,8 +25,9 @@ typedef struct rq_slot {
 } rq_slot;
 
 typedef struct rq_weights {
-    const rq_matrix *embedding, *head;
-    const float *norm;
+    rq_embedding embedding;
+    const rq_matrix *head;
+    rq_norm norm;
     rq_layer *layers;
     const rq_tensor *embedding_tensor, *head_tensor; /* the same where they are tied */
     rq_slot *slots;                                  /* the final norm's is the first */

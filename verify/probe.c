@@ -178,8 +178,8 @@ bool rq_probe_layer(rq_probe *probe, const float *stream, rq_error *error) {
     const rq_slot *model =
         pair->floats->weights.slots + pair->floats->weights.layers[index].first_slot;
     size_t second = 0; /* a block's slots start with its norm */
-    while (source[second].vector != &layer->feed_forward.norm &&
-           source[second].vector != &layer->mixture.norm)
+    while (source[second].vector != &layer->feed_forward.norm.weight &&
+           source[second].vector != &layer->mixture.norm.weight)
         second++;
     gather(probe, probe->before, stream);
     return (pair->floats == pair->model || rq_model_load_layer(pair->floats, index, error)) &&

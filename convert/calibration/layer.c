@@ -207,7 +207,7 @@ static bool calibrate_mixture(rq_calibrator *self, const rq_mixture *m, rq_arena
                                            draft_at(self, &m->shared.down.weight)};
     }
     const size_t count = self->corpus->tokens.count;
-    const float *weights = read_norm(self, &m->norm, arena, error);
+    const float *weights = read_norm(self, &m->norm.weight, arena, error);
     float *inputs = rq_arena_buffer(arena, count, a->hidden * sizeof(float), error);
     if (!weights || !inputs)
         return false;
@@ -231,10 +231,11 @@ static bool calibrate_block(rq_calibrator *self, rq_blocks block, rq_arena *aren
     if (block == RQ_SECOND_BLOCK && kind.mixture)
         return calibrate_mixture(self, &layer->mixture, arena, error);
     if (block == RQ_SECOND_BLOCK)
-        return calibrate_dense(self, block, &f->norm, dense, RQ_COUNT(dense), arena, error);
+        return calibrate_dense(self, block, &f->norm.weight, dense, RQ_COUNT(dense), arena, error);
     if (kind.delta)
-        return calibrate_dense(self, block, &d->norm, delta, RQ_COUNT(delta), arena, error);
-    return calibrate_dense(self, block, &t->norm, attention, RQ_COUNT(attention), arena, error);
+        return calibrate_dense(self, block, &d->norm.weight, delta, RQ_COUNT(delta), arena, error);
+    return calibrate_dense(self, block, &t->norm.weight, attention, RQ_COUNT(attention), arena,
+                           error);
 }
 
 bool rq_calibrate_layer(rq_calibrator *self, rq_error *error) {
@@ -255,10 +256,10 @@ bool rq_calibrate_layer(rq_calibrator *self, rq_error *error) {
 bool rq_calibrate_head(rq_calibrator *self, rq_error *error) {
     const rq_weights *weights = &self->models[TEACHER]->weights;
     const bool tied = weights->head_tensor == weights->embedding_tensor;
-    const rq_draft *head = draft_at(self, tied ? &weights->embedding : &weights->head);
+    const rq_draft *head = draft_at(self, tied ? &weights->embedding.tokens : &weights->head);
     rq_arena arena = {0};
     const bool ok = begin_drafts(self, (size_t)(head - self->drafts), 1, error) &&
-                    calibrate_readers(self, &weights->norm, &head, 1, tied, &arena, error);
+                    calibrate_readers(self, &weights->norm.weight, &head, 1, tied, &arena, error);
     rq_arena_free(&arena);
     return ok;
 }

@@ -70,16 +70,16 @@ static void add_delta_net(rq_gguf_export *job, const rq_architecture *a, const c
 /* GGUF has Llama 3's scaling as a tensor: what each frequency is divided by. */
 static bool ship_divisors(rq_gguf_export *job, const rq_architecture *a, rq_error *error) {
     rq_shipment *shipment = job->shipment;
-    const size_t pairs = a->rotary_dim / 2;
+    const size_t pairs = a->ropes[0].dim / 2;
     struct {
         rq_band band;
         rq_outcome outcome;
-        float divisors[RQ_COUNT(a->rope_frequencies)];
+        float divisors[RQ_COUNT(a->ropes[0].frequencies)];
     } *made = rq_arena_alloc(shipment->arena, 1, sizeof *made, error);
     if (!made)
         return false;
     for (size_t i = 0; i < pairs; i++)
-        made->divisors[i] = rq_rope_frequency(a, i) / a->rope_frequencies[i];
+        made->divisors[i] = rq_rope_frequency(&a->ropes[0], i) / a->ropes[0].frequencies[i];
     made->band = (rq_band){rq_plain_encoding(RQ_F32), 0, 1, pairs, {made->divisors}};
     made->outcome.source = shipment->source->tensors;
     rq_item item = {rq_tensor_in_memory(made->outcome.source, &made->band),
@@ -99,7 +99,7 @@ static void add_yarn(rq_gguf_export *job, const rq_architecture *a, const cJSON 
     add_setting(job, key, RQ_GGUF_U32,
                 rq_json_get(rope, key) ? rq_json_get(rope, key)->valuedouble : (double)original);
 
-    const double ratio = a->rope_gain / rq_gguf_yarn_gain(factor);
+    const double ratio = a->ropes[0].gain / rq_gguf_yarn_gain(factor);
     if (fabs(ratio - 1) > 1e-6)
         rq_gguf_add_number(&job->header, ".rope.scaling.attn_factor", RQ_GGUF_F32, ratio);
 }
@@ -108,8 +108,8 @@ static bool add_rope(rq_gguf_export *job, const rq_architecture *a, const cJSON 
                      rq_error *error) {
     const char *type = rq_rope_type(rope);
     const double factor = cJSON_GetNumberValue(rq_json_get(rope, "factor"));
-    add_setting(job, "rope_theta", RQ_GGUF_F32, a->rope_theta);
-    add_size(job, ".rope.dimension_count", a->rotary_dim);
+    add_setting(job, "rope_theta", RQ_GGUF_F32, a->ropes[0].theta);
+    add_size(job, ".rope.dimension_count", a->ropes[0].dim);
     if (strcmp(type, "linear") == 0 || strcmp(type, "yarn") == 0) {
         rq_gguf_add_text(&job->header, ".rope.scaling.type", type);
         rq_gguf_add_number(&job->header, ".rope.scaling.factor", RQ_GGUF_F32, factor);

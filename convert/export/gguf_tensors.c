@@ -149,7 +149,7 @@ bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
     }
     for (const rq_slot *slot = weights->slots; ok && slot < weights->slots + weights->slot_count;
          slot++)
-        if (slot->matrix == &weights->embedding)
+        if (slot->matrix == &weights->embedding.tokens)
             ok = ship(job, slot->tensor, RQ_EMBEDDING_NAME, error);
         else if (!rq_item_of(job->shipment, slot->tensor).outcome->form)
             ok = ship(job, slot->tensor, slot->tensor->name, error);

@@ -33,11 +33,11 @@ static void try_line(struct ramp *ramp, size_t fast, size_t slow) {
 
 static bool add_settings(rq_config_edit *edit, const rq_architecture *a) {
     const size_t context = rq_min(USUAL_CONTEXT, rq_ceil_div(a->max_context, 2));
-    struct ramp ramp = {.count = a->rotary_dim / 2, .miss = 1e-4};
+    struct ramp ramp = {.count = a->ropes[0].dim / 2, .miss = 1e-4};
     double least = 1;
     for (size_t i = 0; i < ramp.count; i++) {
-        ramp.turns[i] = (double)context * rq_rope_frequency(a, i) / (2 * M_PI);
-        ramp.shares[i] = (double)a->rope_frequencies[i] / rq_rope_frequency(a, i);
+        ramp.turns[i] = (double)context * rq_rope_frequency(&a->ropes[0], i) / (2 * M_PI);
+        ramp.shares[i] = (double)a->ropes[0].frequencies[i] / rq_rope_frequency(&a->ropes[0], i);
         least = fmin(least, ramp.shares[i]);
     }
     if (least == 1)
@@ -56,7 +56,7 @@ static bool add_settings(rq_config_edit *edit, const rq_architecture *a) {
     rq_json_add_number(json, scaling, "low_freq_factor", ramp.low);
     rq_json_add_number(json, scaling, "high_freq_factor", ramp.high);
     rq_json_add_uint(json, scaling, "original_max_position_embeddings", context);
-    return ramp.low > 0 && a->rope_gain == 1;
+    return ramp.low > 0 && a->ropes[0].gain == 1;
 }
 
 bool rq_restore_llama3(rq_config_edit *edit, const rq_checkpoint *source, rq_error *error) {

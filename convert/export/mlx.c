@@ -100,7 +100,7 @@ static bool ship_model(rq_shipment *shipment, const rq_model *model, rq_error *e
     bool ok = rq_refuse_classifier(shipment, error) && rq_skip_implied(shipment, error);
     for (size_t i = 0; ok && i < model->weights.slot_count; i++) {
         const rq_slot *slot = &model->weights.slots[i];
-        const bool embeds = slot->matrix == &model->weights.embedding;
+        const bool embeds = slot->matrix == &model->weights.embedding.tokens;
         ok = ship_as(shipment, slot->tensor, embeds ? RQ_EMBEDDING_NAME : slot->tensor->name,
                      nesting, error);
     }

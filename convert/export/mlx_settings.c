@@ -59,7 +59,8 @@ static void add_yarn(rq_config_edit *edit, cJSON *rope, const cJSON *config,
     rq_config_clear(rope, "mscale_all_dim");
     rq_config_clear(rope, "mscale");
     if (yarn_factor(config) > 1)
-        rq_mlx_default(edit, rope, "mscale", (a->rope_gain - 1) / (0.1 * log(yarn_factor(config))));
+        rq_mlx_default(edit, rope, "mscale",
+                       (a->ropes[0].gain - 1) / (0.1 * log(yarn_factor(config))));
 }
 
 /* Qwen3.5 is read from the newer key alone, and most other families from the older ones. */
@@ -80,11 +81,11 @@ static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_archite
                            rq_rope_type(rope));
     rq_config_clear(rope, "type");
     rq_config_clear(edit->language, "rope_theta");
-    rq_mlx_default(edit, edit->language, "rope_theta", a->rope_theta);
-    rq_mlx_default(edit, rope, "rope_theta", a->rope_theta);
+    rq_mlx_default(edit, edit->language, "rope_theta", a->ropes[0].theta);
+    rq_mlx_default(edit, rope, "rope_theta", a->ropes[0].theta);
     if (a->gated_attention)
         rq_mlx_default(edit, rope, "partial_rotary_factor",
-                       (double)a->rotary_dim / (double)a->head_dim);
+                       (double)a->ropes[0].dim / (double)a->head_dim);
     if (strcmp(rq_rope_type(settings), "yarn") == 0)
         add_yarn(edit, rope, config, a);
 }
@@ -93,15 +94,16 @@ static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_archite
 static const char *obstacle(const cJSON *config, const rq_architecture *a) {
     const cJSON *rope = rq_rope_settings(config);
     const char *family = rq_config_architecture(config);
-    const size_t slowest = a->rotary_dim / 2 - 1;
-    const bool is_scaled = a->rope_frequencies[slowest] != rq_rope_frequency(a, slowest);
+    const size_t slowest = a->ropes[0].dim / 2 - 1;
+    const bool is_scaled =
+        a->ropes[0].frequencies[slowest] != rq_rope_frequency(&a->ropes[0], slowest);
     if (cJSON_IsFalse(rq_json_get(rope, "truncate")))
         return "YaRN without truncation";
-    if (a->rope_gain != 1 && !(yarn_factor(config) > 1))
+    if (a->ropes[0].gain != 1 && !(yarn_factor(config) > 1))
         return "a gain on a rope that is not stretched";
     if (a->candidates != a->vocabulary)
         return "a head for only some of the tokens";
-    if (strcmp(family, "qwen3_moe") == 0 && (is_scaled || a->rope_gain != 1))
+    if (strcmp(family, "qwen3_moe") == 0 && (is_scaled || a->ropes[0].gain != 1))
         return "a Qwen3-MoE with rope scaling";
     if (strcmp(family, "qwen2") == 0 && a->heads * a->head_dim != a->hidden)
         return "a Qwen2 whose heads do not add up to hidden_size";

@@ -4,18 +4,20 @@
 #include "model/rope.h"
 #include "runtime/cpu/device.h"
 
-static rq_cache cache_of(const rq_device *device, rq_cache cache, size_t layer, size_t kv_head) {
+static rq_half_cache cache_of(const rq_device *device, rq_half_cache cache, size_t layer,
+                              size_t kv_head) {
     const size_t head = layer * device->architecture->kv_heads + kv_head;
     cache.panels.data += head * cache.panels.count * cache.panels.panel_bytes;
     cache.scales += head * cache.positions;
     return cache;
 }
 
-static void norm_and_turn(const rq_device *device, float *head, const float *norm, size_t token) {
+static void norm_and_turn(const rq_device *device, size_t rope, float *head, const float *norm,
+                          size_t token) {
     const rq_architecture *a = device->architecture;
     if (norm)
-        rq_norm(head, head, norm, a->head_dim, a->norm_epsilon);
-    rq_rope_apply(head, device->turns + token * a->rotary_dim, a->rotary_dim);
+        rq_rms_norm(head, head, norm, a->head_dim, a->norm_epsilon);
+    rq_rope_apply(head, device->turns[rope] + token * a->ropes[rope].dim, a->ropes[rope].dim);
 }
 
 static float narrow(const rq_device *device, uint16_t *halves, const float *head) {
@@ -32,11 +34,12 @@ static void remember(void *context, size_t index) {
     const rq_architecture *a = device->architecture;
     const size_t kv_head = index / device->batch->count, token = index % device->batch->count;
     const size_t at = (token * a->kv_heads + kv_head) * a->head_dim;
-    const size_t position = device->batch->position + token;
-    const rq_cache keys = cache_of(device, device->key_cache, attention->layer, kv_head);
-    const rq_cache values = cache_of(device, device->value_cache, attention->layer, kv_head);
+    const size_t position = device->sites[token].position;
+    const rq_cache *cache = device->sites[token].cache;
+    const rq_half_cache keys = cache_of(device, cache->keys, attention->layer, kv_head);
+    const rq_half_cache values = cache_of(device, cache->values, attention->layer, kv_head);
     uint16_t halves[RQ_MAX_HEAD_DIM];
-    norm_and_turn(device, device->keys + at, attention->key_norm, token);
+    norm_and_turn(device, attention->rope, device->keys + at, attention->key_norm, token);
     keys.scales[position] = narrow(device, halves, device->keys + at);
     for (size_t i = 0; i < a->head_dim; i++)
         *rq_panels_half(&keys.panels, position, i) = halves[i];
@@ -46,92 +49,153 @@ static void remember(void *context, size_t index) {
 }
 
 void rq_cpu_project(rq_device *device, const rq_attention *attention) {
-    const rq_cpu_target targets[] = {{attention->query, device->queries, false},
-                                     {attention->key, device->keys, false},
-                                     {attention->value, device->values, false}};
-    rq_cpu_norm(device, attention->norm);
+    const rq_cpu_target targets[] = {{attention->query, .outputs = device->queries},
+                                     {attention->key, .outputs = device->keys},
+                                     {attention->value, .outputs = device->values}};
+    if (!rq_cpu_begin_block(device, &attention->norm, rq_attention_readers(attention)))
+        return;
     rq_cpu_apply(device, targets, RQ_COUNT(targets), rq_cpu_batch_of(device, device->normed));
     rq_parallel_each(device->architecture->kv_heads * device->batch->count, remember,
                      &(rq_cpu_block){device, attention});
 }
 
-/* The queries that share a head are numbered token by token, and a tile is a run of them. */
-static void attend_tile(const rq_device *device, const rq_attention *attention, size_t kv_head,
-                        size_t first, size_t count) {
-    const rq_architecture *a = device->architecture;
-    const size_t sharing = a->heads / a->kv_heads, width = rq_round_up(a->head_dim, RQ_BLOCK);
-    const size_t end = device->batch->position + (first + count - 1) / sharing + 1;
-    const size_t blocks = rq_ceil_div(end, RQ_BLOCK);
-    const rq_cache keys = cache_of(device, device->key_cache, attention->layer, kv_head);
-    rq_cache values = cache_of(device, device->value_cache, attention->layer, kv_head);
-    values.panels.blocks = blocks;
-    rq_product *product = device->kernels->products[RQ_PANEL_F16];
+/* The queries that share a head are numbered token by token through the batch, and a tile is a run
+ * of them within one sequence. */
+struct tile {
+    const rq_device *device;
+    const rq_attention *attention;
+    size_t kv_head, first, count;
+};
 
-    _Alignas(64) float vectors[RQ_QUERY_TILE * RQ_MAX_HEAD_DIM];
-    const float scale = 1 / sqrtf((float)a->head_dim);
-    for (size_t i = 0; i < count; i++) {
-        const size_t token = (first + i) / sharing,
-                     head = kv_head * sharing + (first + i) % sharing;
-        float *query = device->queries + (token * a->heads + head) * rq_query_stride(a);
-        norm_and_turn(device, query, attention->query_norm, token);
+static size_t token_of(const struct tile *tile, size_t i) {
+    const rq_architecture *a = tile->device->architecture;
+    return (tile->first + i) / (a->heads / a->kv_heads);
+}
+
+static size_t head_of(const struct tile *tile, size_t i) {
+    const size_t sharing = tile->device->architecture->heads / tile->device->architecture->kv_heads;
+    return tile->kv_head * sharing + (tile->first + i) % sharing;
+}
+
+static float *query_of(const struct tile *tile, size_t i) {
+    const rq_architecture *a = tile->device->architecture;
+    return tile->device->queries +
+           (token_of(tile, i) * a->heads + head_of(tile, i)) * rq_query_stride(a);
+}
+
+static void gather_queries(const struct tile *tile, float *vectors, size_t width) {
+    const rq_architecture *a = tile->device->architecture;
+    const rq_attention *attention = tile->attention;
+    const float scale = a->attention_scale;
+    for (size_t i = 0; i < tile->count; i++) {
+        float *query = query_of(tile, i);
+        norm_and_turn(tile->device, attention->rope, query, attention->query_norm,
+                      token_of(tile, i));
         for (size_t k = 0; k < width; k++)
             vectors[i * width + k] = k < a->head_dim ? query[k] * scale : 0;
     }
+}
+
+static void scatter_results(const struct tile *tile, const float *vectors, size_t width,
+                            const float *totals) {
+    const rq_architecture *a = tile->device->architecture;
+    for (size_t i = 0; i < tile->count; i++) {
+        float *mixed = rq_inputs_from(tile->device->mixed, token_of(tile, i), 1).values +
+                       head_of(tile, i) * a->head_dim;
+        for (size_t k = 0; k < a->head_dim; k++)
+            mixed[k] = vectors[i * width + k] / totals[i];
+        const float *gates = query_of(tile, i) + a->head_dim;
+        for (size_t k = 0; a->gated_attention && k < a->head_dim; k++)
+            mixed[k] *= rq_sigmoid(gates[k]);
+    }
+}
+
+/* Blocks of positions that lie wholly before the first query's window are never read. */
+static void attend_tile(const struct tile *tile) {
+    const rq_device *device = tile->device;
+    const rq_architecture *a = device->architecture;
+    const rq_cpu_kernels *kernels = device->kernels;
+    const size_t count = tile->count, window = tile->attention->window,
+                 layer = tile->attention->layer;
+    const rq_token_site site = device->sites[token_of(tile, 0)];
+    const size_t skipped = rq_first_visible(window, site.position) / RQ_BLOCK;
+    const size_t start = skipped * RQ_BLOCK,
+                 end = device->sites[token_of(tile, count - 1)].position + 1;
+    const size_t blocks = rq_ceil_div(end - start, RQ_BLOCK),
+                 width = rq_round_up(a->head_dim, RQ_BLOCK);
+    const rq_half_cache keys = cache_of(device, site.cache->keys, layer, tile->kv_head);
+    rq_half_cache values = cache_of(device, site.cache->values, layer, tile->kv_head);
+    values.panels.data += skipped * rq_panel_layouts[RQ_PANEL_F16].block_bytes;
+    values.panels.blocks = blocks;
+    rq_product *product = kernels->products[RQ_PANEL_F16];
+
+    _Alignas(64) float vectors[RQ_QUERY_TILE * RQ_MAX_HEAD_DIM];
+    gather_queries(tile, vectors, width);
 
     /* An odd stride keeps the rows out of one another's cache sets. */
     const size_t stride = blocks | 1, span = stride * RQ_BLOCK;
     float *scores =
         device->scores + rq_thread_index() * RQ_QUERY_TILE * (keys.panels.count | 1) * RQ_BLOCK;
-    for (size_t panel = 0; panel < blocks; panel++)
-        product(&keys.panels, panel, &(rq_inputs){count, keys.panels.blocks, .values = vectors},
-                scores + panel * RQ_PANEL, span);
+    for (size_t block = 0; block < blocks; block++)
+        product(&keys.panels, skipped + block,
+                &(rq_inputs){count, keys.panels.blocks, .values = vectors},
+                scores + block * RQ_PANEL, span);
     float totals[RQ_QUERY_TILE];
     for (size_t i = 0; i < count; i++) {
+        const size_t position = device->sites[token_of(tile, i)].position;
         float *row = scores + i * span;
-        device->kernels->scale(row, keys.scales, blocks);
-        for (size_t k = device->batch->position + (first + i) / sharing + 1; k < span; k++)
+        kernels->scale(row, keys.scales + start, blocks);
+        if (a->attention_cap != 0)
+            kernels->cap(row, a->attention_cap, blocks);
+        for (size_t k = start; k < rq_first_visible(window, position); k++)
+            row[k - start] = -INFINITY;
+        for (size_t k = position + 1 - start; k < span; k++)
             row[k] = -INFINITY;
-        totals[i] = device->kernels->exponentiate(row, blocks);
-        device->kernels->scale(row, values.scales, blocks);
+        totals[i] = kernels->exponentiate(row, blocks);
+        kernels->scale(row, values.scales + start, blocks);
     }
     for (size_t panel = 0; panel < values.panels.count; panel++)
         product(&values.panels, panel, &(rq_inputs){count, stride, .values = scores},
                 vectors + panel * RQ_PANEL, width);
-
-    for (size_t i = 0; i < count; i++) {
-        const size_t token = (first + i) / sharing,
-                     head = kv_head * sharing + (first + i) % sharing;
-        float *mixed =
-            device->mixed.values + token * device->mixed.stride * RQ_BLOCK + head * a->head_dim;
-        for (size_t k = 0; k < a->head_dim; k++)
-            mixed[k] = vectors[i * width + k] / totals[i];
-        const float *query = device->queries + (token * a->heads + head) * rq_query_stride(a);
-        for (size_t k = 0; a->gated_attention && k < a->head_dim; k++)
-            mixed[k] *= rq_sigmoid(query[a->head_dim + k]);
-    }
+    scatter_results(tile, vectors, width, totals);
 }
 
 struct tiling {
     const rq_device *device;
     const rq_attention *attention;
-    size_t queries, size, tiles; /* for each shared head */
+    size_t sharing, size,
+        tiles; /* queries in a token and in a tile, and tiles, for each shared head */
 };
+
+static size_t tiles_of(const struct tiling *tiling, const rq_segment *segment) {
+    return rq_ceil_div(segment->count * tiling->sharing, tiling->size);
+}
 
 static void attend_numbered_tile(void *context, size_t index) {
     const struct tiling *t = context;
-    const size_t first = index % t->tiles * t->size;
-    attend_tile(t->device, t->attention, index / t->tiles, first,
-                rq_min(t->size, t->queries - first));
+    const rq_segment *segment = t->device->batch->segments;
+    size_t number = index % t->tiles, before = 0;
+    for (; number >= tiles_of(t, segment); segment++) {
+        number -= tiles_of(t, segment);
+        before += segment->count * t->sharing;
+    }
+    const size_t first = number * t->size;
+    attend_tile(&(struct tile){t->device, t->attention, index / t->tiles, before + first,
+                               rq_min(t->size, segment->count * t->sharing - first)});
 }
 
 void rq_cpu_attend(rq_device *device, const rq_attention *attention) {
     const rq_architecture *a = device->architecture;
-    const rq_inputs mixed = rq_cpu_batch_of(device, device->mixed);
-    const size_t queries = mixed.count * (a->heads / a->kv_heads);
-    const size_t size =
-        rq_min(rq_ceil_div(queries, rq_ceil_div(device->threads, a->kv_heads)), RQ_QUERY_TILE);
-    struct tiling tiling = {device, attention, queries, size, rq_ceil_div(queries, size)};
+    const rq_batch *batch = device->batch;
+    if (device->ended)
+        return;
+    const size_t sharing = a->heads / a->kv_heads;
+    const size_t each =
+        rq_ceil_div(batch->count * sharing, rq_ceil_div(device->threads, a->kv_heads));
+    struct tiling tiling = {device, attention, sharing, .size = rq_min(each, RQ_QUERY_TILE)};
+    for (size_t s = 0; s < batch->segment_count; s++)
+        tiling.tiles += tiles_of(&tiling, &batch->segments[s]);
     rq_parallel_each(a->kv_heads * tiling.tiles, attend_numbered_tile, &tiling);
-    rq_cpu_round(device, mixed);
-    rq_cpu_apply(device, &(rq_cpu_target){attention->output, device->stream, true}, 1, mixed);
+    rq_cpu_end_block(device, &attention->output, rq_cpu_batch_of(device, device->mixed),
+                     &attention->post_norm);
 }

@@ -1,4 +1,4 @@
-/* The activations, cache and recurrent state of a CPU device. Pages are touched only when used. */
+/* A CPU device's activations, and each sequence's cache. Pages are touched only when used. */
 #include "runtime/cpu/device.h"
 
 /* After a failure it does nothing more, so that the lists below read straight through. */
@@ -33,14 +33,40 @@ bool rq_cpu_allocate_inputs(rq_inputs *result, size_t count, size_t cols, rq_are
     return allocator.ok;
 }
 
-static rq_cache cache(struct allocator *allocator, const rq_device *device, size_t rows,
-                      size_t cols) {
+static rq_half_cache half_cache(struct allocator *allocator, const rq_device *device, size_t rows,
+                                size_t cols) {
     const size_t heads = device->architecture->attention_layers * device->architecture->kv_heads;
-    rq_cache result = {rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols),
-                       .positions = rq_round_up(device->context, RQ_BLOCK)};
+    rq_half_cache result = {rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols),
+                            .positions = rq_round_up(device->context, RQ_BLOCK)};
     result.panels.data = array(allocator, heads, result.panels.count * result.panels.panel_bytes);
     result.scales = floats(allocator, heads, result.positions);
     return result;
+}
+
+void rq_cpu_close_cache(rq_device *device, rq_cache *cache) {
+    (void)device;
+    rq_arena_free(&cache->arena);
+}
+
+rq_cache *rq_cpu_open_cache(rq_device *device, rq_error *error) {
+    const rq_architecture *a = device->architecture;
+    const rq_delta_sizes *d = &a->delta;
+    rq_arena arena = {0};
+    rq_cache *cache = rq_arena_alloc(&arena, 1, sizeof *cache, error);
+    if (!cache)
+        return NULL;
+    cache->arena = arena;
+    struct allocator *allocator = &(struct allocator){&cache->arena, error, true};
+    cache->keys = half_cache(allocator, device, device->context, a->head_dim);
+    cache->values = half_cache(allocator, device, a->head_dim, device->context);
+    cache->history = floats(allocator, d->layers * d->taps, rq_round_up(d->channels, RQ_BLOCK));
+    cache->states = floats(allocator, d->layers * d->value_heads,
+                           rq_round_up(d->value_dim, RQ_PANEL) * d->key_dim);
+    if (allocator->ok)
+        return cache;
+    rq_fail_in(error, "a context of %zu", device->context);
+    rq_cpu_close_cache(device, cache);
+    return NULL;
 }
 
 static void allocate_routing(struct allocator *allocator, rq_cpu_routing *routing,
@@ -48,6 +74,7 @@ static void allocate_routing(struct allocator *allocator, rq_cpu_routing *routin
     const size_t routes = batch * a->mixture.routes;
     routing->logits = floats(allocator, batch, a->mixture.experts);
     routing->shares = floats(allocator, batch, 1);
+    routing->weights = floats(allocator, routes, 1);
     routing->routes = array(allocator, routes, sizeof(rq_route));
     routing->order = array(allocator, routes, sizeof(uint32_t));
     routing->row_of = array(allocator, routes, sizeof(uint32_t));
@@ -64,28 +91,25 @@ static void allocate_delta(struct allocator *allocator, rq_cpu_delta_buffers *de
     delta->rates = floats(allocator, batch, d->value_heads);
     delta->strengths = floats(allocator, batch, d->value_heads);
     delta->mixed = inputs(allocator, batch, d->value_heads * d->value_dim);
-    delta->history = floats(allocator, d->layers * d->taps, rq_round_up(d->channels, RQ_BLOCK));
-    delta->states = floats(allocator, d->layers * d->value_heads,
-                           rq_round_up(d->value_dim, RQ_PANEL) * d->key_dim);
 }
 
 bool rq_cpu_allocate(rq_device *device, rq_error *error) {
     const rq_architecture *a = device->architecture;
-    const size_t context = device->context, batch = rq_min(context, RQ_CPU_BATCH);
+    const size_t context = device->context, batch = RQ_CPU_BATCH;
     struct allocator *allocator = &(struct allocator){&device->arena, error, true};
     device->stream = floats(allocator, batch, a->hidden);
-    device->turns = floats(allocator, batch, a->rotary_dim);
+    device->sites = array(allocator, batch, sizeof(rq_token_site));
+    for (size_t i = 0; i < RQ_MAX_ROPES; i++)
+        device->turns[i] = floats(allocator, batch, a->ropes[i].dim);
+    device->results = floats(allocator, batch, a->hidden);
     device->queries = floats(allocator, batch, a->heads * rq_query_stride(a));
     device->keys = floats(allocator, batch, a->kv_heads * a->head_dim);
     device->values = floats(allocator, batch, a->kv_heads * a->head_dim);
     device->normed = inputs(allocator, batch, a->hidden);
     device->mixed = inputs(allocator, batch, a->heads * a->head_dim);
     device->gated = inputs(allocator, batch, rq_max(a->intermediate, a->mixture.shared_width));
-    device->key_cache = cache(allocator, device, context, a->head_dim);
-    device->value_cache = cache(allocator, device, a->head_dim, context);
     device->scores = floats(allocator, device->threads * RQ_QUERY_TILE,
-                            (device->key_cache.panels.count | 1) * RQ_BLOCK);
-    device->logits = floats(allocator, 1, a->candidates);
+                            (rq_ceil_div(context, RQ_BLOCK) | 1) * RQ_BLOCK);
     allocate_routing(allocator, &device->routing, a, batch);
     allocate_delta(allocator, &device->delta, &a->delta, batch);
     return allocator->ok || rq_fail_in(error, "a context of %zu", context);

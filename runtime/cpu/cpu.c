@@ -11,6 +11,7 @@ static void unload(rq_device *device) {
 
 static void close_device(rq_device *device) {
     unload(device);
+    rq_scratch_free(&device->logits);
     rq_arena_free(&device->arena);
 }
 
@@ -37,7 +38,9 @@ static rq_device *open_device(const rq_architecture *architecture, size_t contex
 static void find_turns(void *context, size_t token) {
     const rq_device *device = context;
     const rq_architecture *a = device->architecture;
-    rq_rope_turns(a, device->batch->position + token, device->turns + token * a->rotary_dim);
+    for (size_t i = 0; i < RQ_MAX_ROPES; i++)
+        rq_rope_turns(&a->ropes[i], device->sites[token].position,
+                      device->turns[i] + token * a->ropes[i].dim);
 }
 
 static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
@@ -46,40 +49,84 @@ static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const v
     const size_t stream_bytes = batch->count * a->hidden * sizeof(float);
     device->batch = batch;
     device->error = error;
-    device->failed = false;
+    device->failed = device->ended = false;
+    rq_find_sites(batch, device->sites);
     if (batch->stream)
         memcpy(device->stream, batch->stream, stream_bytes);
     const size_t callers_threads = rq_set_threads(device->threads);
     rq_parallel_each(batch->count, find_turns, device);
     pass(device, model);
     rq_set_threads(callers_threads);
-    if (batch->stream)
+    if (batch->stream && !device->ended)
         memcpy(batch->stream, device->stream, stream_bytes);
-    if (batch->next)
-        *batch->next = rq_sample(device->logits, a->candidates, &batch->sampling, batch->draw);
     return !device->failed;
 }
 
 static void embed_token(void *context, size_t token) {
-    const rq_cpu_block *block = context;
-    const rq_device *device = block->device;
-    rq_panels_unpack_row(block->weights, (size_t)device->batch->tokens[token],
-                         device->stream + token * device->architecture->hidden);
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
+    const rq_embedding *embedding = ((const rq_cpu_block *)context)->weights;
+    const rq_architecture *a = device->architecture;
+    float *stream = device->stream + token * a->hidden, *row = device->results + token * a->hidden;
+    rq_panels_unpack_row(&embedding->tokens->panels, (size_t)device->batch->tokens[token], stream);
+    for (size_t i = 0; i < a->hidden; i++)
+        stream[i] *= a->embedding_scale;
+    if (!embedding->positions)
+        return;
+    rq_panels_unpack_row(&embedding->positions->panels, device->sites[token].position, row);
+    rq_add_scaled(stream, row, 1, a->hidden);
 }
 
-static void embed(rq_device *device, const rq_matrix *table) {
-    rq_parallel_each(device->batch->count, embed_token, &(rq_cpu_block){device, &table->panels});
+static void embed(rq_device *device, const rq_embedding *embedding) {
+    rq_parallel_each(device->batch->count, embed_token, &(rq_cpu_block){device, embedding});
 }
 
-static void predict(rq_device *device, const float *norm, const rq_matrix *head) {
+static void find_logits(rq_device *device, const rq_matrix *head, size_t count, float *logits) {
+    const rq_cpu_target target = {{head, NULL}, logits, .cap = device->architecture->logit_cap};
+    rq_cpu_apply(device, &target, 1, rq_inputs_from(device->normed, 0, count));
+}
+
+struct sampling {
+    const rq_segment *segments[RQ_CPU_BATCH];
+    float *logits;
+    size_t candidates;
+};
+
+static void sample_segment(void *context, size_t index) {
+    const struct sampling *work = context;
+    const rq_segment *segment = work->segments[index];
+    *segment->next = rq_sample(work->logits + index * work->candidates, work->candidates,
+                               &segment->sampling, segment->draw);
+}
+
+/* The last tokens of all segments go through the head together, so that it is read once. */
+static void sample(rq_device *device, const rq_norm *norm, const rq_matrix *head) {
+    struct sampling work = {.candidates = head->panels.rows};
+    size_t count = 0, end = 0;
+    for (const rq_segment *segment = device->batch->segments; end < device->batch->count;
+         segment++) {
+        end += segment->count;
+        if (segment->next) {
+            rq_cpu_norm_token(device, norm, end - 1, count);
+            work.segments[count++] = segment;
+        }
+    }
+    if (!count)
+        return;
+    if (!rq_scratch_reserve(&device->logits, count * work.candidates * sizeof(float),
+                            device->error)) {
+        device->failed = true;
+        return;
+    }
+    find_logits(device, head, count, work.logits = device->logits.data);
+    rq_parallel_each(count, sample_segment, &work);
+}
+
+static void predict(rq_device *device, const rq_norm *norm, const rq_matrix *head) {
     const rq_batch *batch = device->batch;
-    rq_cpu_norm(device, norm);
-    if (batch->logits)
-        rq_cpu_apply(device, &(rq_cpu_target){{head, NULL}, batch->logits, false}, 1,
-                     rq_cpu_batch_of(device, device->normed));
-    if (batch->next)
-        rq_cpu_apply(device, &(rq_cpu_target){{head, NULL}, device->logits, false}, 1,
-                     rq_inputs_from(device->normed, batch->count - 1, 1));
+    if (batch->logits && rq_cpu_begin_block(device, norm, (rq_projection){.readers = {head}}))
+        find_logits(device, head, batch->count, batch->logits);
+    if (!device->ended)
+        sample(device, norm, head);
 }
 
 struct unpacking {
@@ -111,7 +158,7 @@ static bool multiply(rq_device *device, const rq_matrix *matrix, const float *ve
                cols * sizeof(float));
     if (ok) {
         rq_cpu_round(device, inputs);
-        rq_cpu_apply(device, &(rq_cpu_target){{matrix, NULL}, outputs, false}, 1, inputs);
+        rq_cpu_apply(device, &(rq_cpu_target){{matrix, NULL}, .outputs = outputs}, 1, inputs);
     }
     rq_arena_free(&arena);
     return ok;
@@ -122,6 +169,8 @@ const rq_backend rq_cpu_backend = {
     .max_batch = RQ_CPU_BATCH,
     .open = open_device,
     .close = close_device,
+    .open_cache = rq_cpu_open_cache,
+    .close_cache = rq_cpu_close_cache,
     .load_matrix = rq_cpu_load_matrix,
     .load_vector = rq_cpu_load_vector,
     .unload = unload,

@@ -36,6 +36,7 @@ static inline rq_matrix rq_cpu_expert(const rq_stack *stack, size_t expert) {
 /* A batch's routes get a row each, in the order of their experts. */
 typedef struct rq_cpu_routing {
     float *logits, *shares, *shared; /* by token */
+    float *weights;                  /* by row */
     rq_route *routes;
     uint32_t *order, *row_of; /* the route in each row, and the reverse */
     uint32_t starts[RQ_MAX_EXPERTS + 1], active[RQ_MAX_EXPERTS];
@@ -48,17 +49,24 @@ typedef struct rq_cpu_routing {
 typedef struct rq_cpu_delta_buffers {
     float *channels, *gates, *rates, *strengths; /* by token */
     rq_inputs mixed;
-    float *history; /* [layer, block of channels, tap, 32] */
-    float *states;  /* [layer, value head, panel of its values, key element, 32] */
 } rq_cpu_delta_buffers;
 
 /* For each layer and shared head, panels of f16. Each position's vector is divided by a power of
  * two that brings it to the top of f16's range, so that none is too large or too small. */
-typedef struct rq_cache {
+typedef struct rq_half_cache {
     rq_panels panels;
     float *scales;    /* by position */
     size_t positions; /* in whole blocks */
-} rq_cache;
+} rq_half_cache;
+
+/* Keys have a row for each position, and values a column, so both halves of attention are products
+ * of panels. */
+struct rq_cache {
+    rq_arena arena;
+    rq_half_cache keys, values;
+    float *history; /* [layer, block of channels, tap, 32] */
+    float *states;  /* [layer, value head, panel of its values, key element, 32] */
+};
 
 /* Weights lie side by side in large slabs, which the system can back with huge pages. */
 typedef struct rq_store {
@@ -77,17 +85,15 @@ struct rq_device {
     size_t context, threads;
     const rq_batch *batch;
     rq_error *error;
-    bool failed;
+    bool failed, ended; /* the second: by the batch's watcher */
 
     /* A row for each token. */
-    float *stream, *turns, *queries, *keys, *values;
+    rq_token_site *sites;
+    float *stream, *turns[RQ_MAX_ROPES], *queries, *keys, *values, *results;
     rq_inputs normed, mixed, gated;
 
-    /* Keys have a row for each position, and values a column, so both halves of attention are
-     * products of panels. */
-    rq_cache key_cache, value_cache;
-    float *scores; /* for each thread, a tile of queries by the context */
-    float *logits;
+    float *scores;     /* for each thread, a tile of queries by the context */
+    rq_scratch logits; /* a row for each sequence that samples */
     rq_cpu_routing routing;
     rq_cpu_delta_buffers delta;
 };
@@ -98,6 +104,8 @@ static inline rq_inputs rq_cpu_batch_of(const rq_device *device, rq_inputs input
 }
 
 bool rq_cpu_allocate(rq_device *device, rq_error *error);
+rq_cache *rq_cpu_open_cache(rq_device *device, rq_error *error);
+void rq_cpu_close_cache(rq_device *device, rq_cache *cache);
 bool rq_cpu_allocate_inputs(rq_inputs *inputs, size_t count, size_t cols, rq_arena *arena,
                             rq_error *error);
 
@@ -118,8 +126,16 @@ typedef struct rq_cpu_block {
     const void *weights;
 } rq_cpu_block;
 
-/* Norms the stream's rows into `normed`. */
-void rq_cpu_norm(rq_device *device, const float *weights);
+/* Norms a token of the stream into a row of `normed`. */
+void rq_cpu_norm_token(const rq_device *device, const rq_norm *norm, size_t token, size_t row);
+/* Shows inputs to the batch's watcher, and says whether the pass goes on. */
+bool rq_cpu_show(rq_device *device, rq_projection readers, rq_inputs inputs);
+/* Norms the stream's rows into `normed`, and shows them as the inputs of these readers. */
+bool rq_cpu_begin_block(rq_device *device, const rq_norm *norm, rq_projection readers);
+/* Shows a block's last inputs, and adds their projection to the stream, through a norm if that has
+ * weights. */
+void rq_cpu_end_block(rq_device *device, const rq_linear *last, rq_inputs inputs,
+                      const rq_norm *post_norm);
 /* Rounds inputs whose values are complete. */
 void rq_cpu_round(const rq_device *device, rq_inputs inputs);
 
@@ -128,20 +144,20 @@ typedef struct rq_cpu_target {
     rq_linear linear;
     float *outputs;
     bool add;
+    float cap;
 } rq_cpu_target;
 
 void rq_cpu_apply(const rq_device *device, const rq_cpu_target *targets, size_t target_count,
                   rq_inputs inputs);
 
-/* The gated block, on `normed`. */
-void rq_cpu_apply_block(rq_device *device, const rq_feed_forward *weights, float *outputs,
-                        bool add);
+/* The inputs of a dense block's last projection, from `normed`, and not yet rounded. */
+rq_inputs rq_cpu_activate(rq_device *device, const rq_feed_forward *weights);
 
 /* One thread's steps of the two functions above. */
 void rq_cpu_apply_panel(const rq_device *device, const rq_cpu_target *target, size_t panel,
                         rq_inputs inputs);
-void rq_cpu_gate_panel(const rq_device *device, const rq_feed_forward *weights, size_t panel,
-                       rq_inputs inputs, rq_inputs gated);
+void rq_cpu_activate_panel(const rq_device *device, const rq_feed_forward *weights, size_t panel,
+                           rq_inputs inputs, rq_inputs gated);
 
 void rq_cpu_delta(rq_device *device, const rq_delta *weights);
 void rq_cpu_mixture(rq_device *device, const rq_mixture *weights);

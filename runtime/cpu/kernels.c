@@ -1,6 +1,6 @@
 #include "runtime/cpu/kernels.h"
 
-#include <math.h>
+#include "runtime/host.h"
 
 static void product(const rq_panels *panels, size_t panel, const rq_inputs *inputs, float *outputs,
                     size_t stride) {
@@ -27,9 +27,14 @@ static void round_nothing(const rq_inputs *input) {
     (void)input;
 }
 
-static void gate(float *to, const float *gates, const float *ups) {
+static void activate(rq_activation activation, float *to, const float *gates, const float *ups) {
     for (size_t k = 0; k < RQ_BLOCK; k++)
-        to[k] = gates[k] / (1 + expf(-gates[k])) * ups[k];
+        to[k] = rq_activate(activation, gates[k]) * (ups ? ups[k] : 1);
+}
+
+static void cap(float *values, float limit, size_t blocks) {
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
+        values[i] = rq_capped(values[i], limit);
 }
 
 static float narrow(uint16_t *halves, const float *values, size_t blocks) {
@@ -71,8 +76,8 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
     static rq_product *const products[RQ_PANEL_KINDS] = {
         product, product, product, product, product, product, product, product, product, product};
-    static const rq_cpu_kernels reference = {products, round_nothing, gate,  narrow,
-                                             scale,    exponentiate,  delta, false};
+    static const rq_cpu_kernels reference = {products, round_nothing, activate, cap,  narrow,
+                                             scale,    exponentiate,  delta,    false};
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);
 #ifdef RQ_BYTE_DOT_VARIANT

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/half.h"
+#include "model/architecture.h"
 #include "runtime/cpu/panels.h"
 
 /* A block of inputs, rounded for the integer kernels. */
@@ -58,8 +59,10 @@ typedef struct rq_cpu_kernels {
     rq_product *const *products; /* by kind */
     /* Fills in the rest of one input from its values. */
     void (*round)(const rq_inputs *input);
-    /* One block of silu(gate) * up. `to` may be either. */
-    void (*gate)(float *to, const float *gate, const float *up);
+    /* One block of activation(gate) * up. `to` may be either, and a NULL `up` is all ones. */
+    void (*activate)(rq_activation activation, float *to, const float *gate, const float *up);
+    /* Turns each x into cap * tanh(x / cap). */
+    void (*cap)(float *values, float cap, size_t blocks);
     /* Divides the values by the rq_scale_for_f16 of their largest, which it returns. */
     float (*narrow)(uint16_t *halves, const float *values, size_t blocks);
     void (*scale)(float *values, const float *factors, size_t blocks);

@@ -1,23 +1,9 @@
-/* Norms, linear layers and the gated feed-forward block. */
+/* Linear layers, and the dense block. */
 #include <string.h>
 
 #include "runtime/cpu/device.h"
 
 typedef float tile[RQ_CPU_BATCH][RQ_PANEL];
-
-static void norm_token(void *context, size_t token) {
-    const rq_cpu_block *block = context;
-    const rq_device *device = block->device;
-    const rq_architecture *a = device->architecture;
-    const rq_inputs normed = rq_inputs_from(device->normed, token, 1);
-    rq_norm(normed.values, device->stream + token * a->hidden, block->weights, a->hidden,
-            a->norm_epsilon);
-    device->kernels->round(&normed);
-}
-
-void rq_cpu_norm(rq_device *device, const float *weights) {
-    rq_parallel_each(device->batch->count, norm_token, &(rq_cpu_block){device, weights});
-}
 
 struct application {
     const rq_device *device;
@@ -56,6 +42,8 @@ void rq_cpu_apply_panel(const rq_device *device, const rq_cpu_target *target, si
                         rq_inputs inputs) {
     _Alignas(64) tile results;
     multiply_panel(device, &target->linear, panel, &inputs, results);
+    if (target->cap != 0)
+        device->kernels->cap(results[0], target->cap, inputs.count);
     const size_t rows = target->linear.weight->panels.rows, first = panel * RQ_PANEL;
     for (size_t t = 0; t < inputs.count; t++)
         if (rows - first >= RQ_PANEL) /* a constant size is a few moves */
@@ -82,34 +70,35 @@ void rq_cpu_apply(const rq_device *device, const rq_cpu_target *targets, size_t 
 }
 
 /* A panel's outputs are one block of the next product's inputs. */
-void rq_cpu_gate_panel(const rq_device *device, const rq_feed_forward *weights, size_t panel,
-                       rq_inputs inputs, rq_inputs gated) {
+void rq_cpu_activate_panel(const rq_device *device, const rq_feed_forward *weights, size_t panel,
+                           rq_inputs inputs, rq_inputs gated) {
     _Alignas(64) tile gates, ups;
-    multiply_panel(device, &weights->gate, panel, &inputs, gates);
+    const bool is_gated = weights->gate.weight;
+    if (is_gated)
+        multiply_panel(device, &weights->gate, panel, &inputs, gates);
     multiply_panel(device, &weights->up, panel, &inputs, ups);
     for (size_t t = 0; t < inputs.count; t++)
-        device->kernels->gate(gated.values + (t * gated.stride + panel) * RQ_BLOCK, gates[t],
-                              ups[t]);
+        device->kernels->activate(device->architecture->activation,
+                                  gated.values + (t * gated.stride + panel) * RQ_BLOCK,
+                                  is_gated ? gates[t] : ups[t], is_gated ? ups[t] : NULL);
 }
 
-static void gate_panel(void *context, size_t panel) {
+static void activate_panel(void *context, size_t panel) {
     const rq_cpu_block *block = context;
     const rq_device *device = block->device;
-    rq_cpu_gate_panel(device, block->weights, panel, rq_cpu_batch_of(device, device->normed),
-                      device->gated);
+    rq_cpu_activate_panel(device, block->weights, panel, rq_cpu_batch_of(device, device->normed),
+                          device->gated);
 }
 
-void rq_cpu_apply_block(rq_device *device, const rq_feed_forward *weights, float *outputs,
-                        bool add) {
-    const size_t panels = weights->gate.weight->panels.count;
+rq_inputs rq_cpu_activate(rq_device *device, const rq_feed_forward *weights) {
+    const size_t panels = weights->up.weight->panels.count;
     device->gated.stride = panels; /* a dense block and a shared expert may differ in width */
-    const rq_inputs gated = rq_cpu_batch_of(device, device->gated);
-    rq_parallel_each(panels, gate_panel, &(rq_cpu_block){device, weights});
-    rq_cpu_round(device, gated);
-    rq_cpu_apply(device, &(rq_cpu_target){weights->down, outputs, add}, 1, gated);
+    rq_parallel_each(panels, activate_panel, &(rq_cpu_block){device, weights});
+    return rq_cpu_batch_of(device, device->gated);
 }
 
 void rq_cpu_feed_forward(rq_device *device, const rq_feed_forward *weights) {
-    rq_cpu_norm(device, weights->norm);
-    rq_cpu_apply_block(device, weights, device->stream, true);
+    if (rq_cpu_begin_block(device, &weights->norm, rq_first_readers(weights)))
+        rq_cpu_end_block(device, &weights->down, rq_cpu_activate(device, weights),
+                         &weights->post_norm);
 }

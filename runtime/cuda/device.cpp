@@ -61,13 +61,13 @@ static bool allocate_buffers(rq_device &device, const rq_gpu_buffers &sizes, rq_
 
 /* A table gives the reference's bits, and spares the kernels the sine of a large angle. */
 static bool tabulate_rope(rq_device &device, rq_error *error) {
-    const size_t size = device.architecture->rotary_dim, count = device.context * size;
+    const size_t size = device.architecture->ropes[0].dim, count = device.context * size;
     rq_scratch table = {};
     if (!rq_scratch_reserve(&table, count * sizeof(float), error))
         return false;
     auto *turns = static_cast<float *>(table.data);
     for (size_t position = 0; position < device.context; position++)
-        library->rope_turns(device.architecture, position, turns + position * size);
+        library->rope_turns(device.architecture->ropes, position, turns + position * size);
     const bool ok = device.weights.send_floats(device.turns, turns, count, error);
     rq_scratch_free(&table);
     return ok;

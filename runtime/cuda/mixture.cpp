@@ -23,7 +23,8 @@ static void run_token(rq_device &device, const rq_mixture &weights, const routin
     auto *results = static_cast<float *>(work.results);
     auto *shared = static_cast<float *>(work.shared_results);
     if (shared) {
-        expand_token(device, "gate_up", weights.norm, weights.shared.gate, weights.shared.up);
+        expand_token(device, "gate_up", weights.norm.weight, weights.shared.gate,
+                     weights.shared.up);
         project_token(device, "down", work.inner, nullptr, matvec_job::store,
                       {{weights.shared.down, shared}});
     }
@@ -39,7 +40,7 @@ static void run_token(rq_device &device, const rq_mixture &weights, const routin
         }
     const auto &[gate, up, down] = stacks;
     fan_out experts = {routing.per_token, on_host ? nullptr : routing.routes, 0, on_host};
-    expand_token(device, "experts_gate_up", weights.norm, {&gate, nullptr}, {&up, nullptr},
+    expand_token(device, "experts_gate_up", weights.norm.weight, {&gate, nullptr}, {&up, nullptr},
                  experts);
     experts.input_pitch = int(padded(down.cols));
     project_token(device, "experts_down", work.inner, nullptr, matvec_job::store,
@@ -86,10 +87,10 @@ void mixture(rq_device *device, const rq_mixture *weights) {
     const activations &work = device->work;
     const projection router = {weights->router, work.router_logits};
     if (m.shared_width)
-        project_stream(*device, "router", weights->norm,
+        project_stream(*device, "router", weights->norm.weight,
                        {router, {weights->shared_share, work.shares}});
     else
-        project_stream(*device, "router", weights->norm, {router});
+        project_stream(*device, "router", weights->norm.weight, {router});
     const routing routing = {int(m.experts),
                              int(m.routes),
                              m.renormalize,

@@ -7,14 +7,15 @@
 
 namespace rq {
 
-void embed(rq_device *device, const rq_matrix *table) {
+void embed(rq_device *device, const rq_embedding *embedding) {
+    const rq_matrix *table = embedding->tokens;
     embed(device->gpu, *table, &device->exchange->batch, token_count(*device), device->work.stream);
 }
 
 /* Head norms, rope and the cache need whole heads, so they are left to the attention kernels. */
 void project(rq_device *device, const rq_attention *attention) {
     const activations &work = device->work;
-    project_stream(*device, "qkv", attention->norm,
+    project_stream(*device, "qkv", attention->norm.weight,
                    {{attention->query, work.queries},
                     {attention->key, work.keys},
                     {attention->value, work.values}});
@@ -27,7 +28,7 @@ static attention_job describe(const rq_device &device, const rq_attention &atten
     job.heads = int(a.heads);
     job.kv_heads = int(a.kv_heads);
     job.head_dim = int(a.head_dim);
-    job.rotary_dim = int(a.rotary_dim);
+    job.rotary_dim = int(a.ropes[0].dim);
     job.query_stride = int(rq_query_stride(&a));
     job.context = int(device.context);
     job.batch = &device.exchange->batch;
@@ -52,9 +53,9 @@ void attend(rq_device *device, const rq_attention *attention) {
         const auto product = [](rq_linear linear) {
             return matvec_job::product{*linear.weight, linear.bias};
         };
-        bound_heads(device->gpu, job, attention->norm,
+        bound_heads(device->gpu, job, attention->norm.weight,
                     {product(attention->query), product(attention->key), product(attention->value)},
-                    device->architecture->rope_gain);
+                    device->architecture->ropes[0].gain);
         device->bounded_layers++;
     }
     if (device->batch) {
@@ -99,7 +100,7 @@ static delta_job describe(const rq_device &device, const rq_delta &weights) {
 void delta(rq_device *device, const rq_delta *weights) {
     const activations &work = device->work;
     const delta_job job = describe(*device, *weights);
-    project_stream(*device, "qkv", weights->norm,
+    project_stream(*device, "qkv", weights->norm.weight,
                    {{weights->qkv, work.queries},
                     {weights->z, work.gates},
                     {weights->a, work.rates},
@@ -117,11 +118,11 @@ void delta(rq_device *device, const rq_delta *weights) {
 void feed_forward(rq_device *device, const rq_feed_forward *weights) {
     const activations &work = device->work;
     if (device->batch) {
-        normalize_batch(*device, weights->norm);
+        normalize_batch(*device, weights->norm.weight);
         expand_batch(*device, *weights);
         project_batch(*device, work.gate, weights->down, work.stream, true);
     } else {
-        expand_token(*device, "gate_up", weights->norm, weights->gate, weights->up);
+        expand_token(*device, "gate_up", weights->norm.weight, weights->gate, weights->up);
         project_token(*device, "down", work.inner, nullptr, matvec_job::add,
                       {{weights->down, work.stream}});
     }
@@ -143,7 +144,8 @@ static const float *send_all_logits(rq_device &device, const float *norm, const 
     return work.logits + (count - 1) % RQ_GPU_LOGIT_ROWS * pitch;
 }
 
-void predict(rq_device *device, const float *norm, const rq_matrix *head) {
+void predict(rq_device *device, const rq_norm *last, const rq_matrix *head) {
+    const float *norm = last->weight;
     const rq_batch *batch = device->batch;
     const activations &work = device->work;
     const bool samples = !batch || batch->next;

@@ -40,7 +40,7 @@ static void step(const rq_device *device, const rq_delta *weights, size_t token,
         }
 
     const float *gate = device->gates + at * size;
-    rq_norm(result, result, weights->head_norm, size, device->architecture->norm_epsilon);
+    rq_rms_norm(result, result, weights->head_norm, size, device->architecture->norm_epsilon);
     for (size_t j = 0; j < size; j++)
         result[j] *= gate[j] * rq_sigmoid(gate[j]);
 }
@@ -48,33 +48,37 @@ static void step(const rq_device *device, const rq_delta *weights, size_t token,
 struct heads {
     const rq_device *device;
     const rq_delta *weights;
-    float *states;
 };
 
 static void run_head(void *context, size_t head) {
     const struct heads *heads = context;
-    const rq_delta_sizes *d = &heads->device->architecture->delta;
-    for (size_t t = 0; t < heads->device->batch->count; t++)
-        step(heads->device, heads->weights, t, head,
-             heads->states + head * d->key_dim * d->value_dim);
+    const rq_device *device = heads->device;
+    const rq_delta_sizes *d = &device->architecture->delta;
+    const size_t size = d->key_dim * d->value_dim;
+    for (size_t t = 0; t < device->batch->count; t++) {
+        const rq_token_site site = device->sites[t];
+        float *state = site.cache->states + (heads->weights->layer * d->value_heads + head) * size;
+        if (!site.position)
+            memset(state, 0, size * sizeof(float));
+        step(device, heads->weights, t, head, state);
+    }
 }
 
 void rq_reference_delta(rq_device *device, const rq_delta *weights) {
     const rq_delta_sizes *d = &device->architecture->delta;
-    const size_t count = device->batch->count, state_size = d->key_dim * d->value_dim;
-    float *history = device->history + weights->layer * d->taps * d->channels;
-    float *states = device->states + weights->layer * d->value_heads * state_size;
-    if (!device->batch->position) {
-        memset(history, 0, d->taps * d->channels * sizeof(float));
-        memset(states, 0, d->value_heads * state_size * sizeof(float));
-    }
-    rq_reference_norm(device, weights->norm);
+    const size_t count = device->batch->count, history_size = d->taps * d->channels;
+    if (!rq_reference_begin_block(device, &weights->norm, rq_delta_readers(weights)))
+        return;
     rq_reference_apply(device, &weights->qkv, device->normed, count, device->channels, false);
     rq_reference_apply(device, &weights->z, device->normed, count, device->gates, false);
     rq_reference_apply(device, &weights->a, device->normed, count, device->rates, false);
     rq_reference_apply(device, &weights->b, device->normed, count, device->strengths, false);
-    for (size_t t = 0; t < count; t++)
+    for (size_t t = 0; t < count; t++) {
+        float *history = device->sites[t].cache->history + weights->layer * history_size;
+        if (!device->sites[t].position)
+            memset(history, 0, history_size * sizeof(float));
         convolve(d, weights->taps, history, device->channels + t * d->channels);
-    rq_parallel_each(d->value_heads, run_head, &(struct heads){device, weights, states});
-    rq_reference_apply(device, &weights->output, device->mixed, count, device->stream, true);
+    }
+    rq_parallel_each(d->value_heads, run_head, &(struct heads){device, weights});
+    rq_reference_end_block(device, &weights->output, device->mixed, NULL);
 }

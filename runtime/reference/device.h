@@ -18,23 +18,28 @@ struct rq_stack {
     const rq_tensor *tensor;
 };
 
+struct rq_cache {
+    rq_arena arena;
+    float *keys, *values; /* [layer, position, head, element] */
+    float *history;       /* [layer, tap, channel]: the convolution's latest inputs */
+    float *states;        /* [layer, value head, key element, value element] */
+};
+
 struct rq_device {
     rq_arena arena, loaded;
     const rq_architecture *architecture;
     size_t context, threads;
     const rq_batch *batch;
     rq_error *error;
-    bool failed;
+    bool failed, ended; /* the second: by the batch's watcher */
 
     /* A row for each token. */
-    float *stream, *normed, *queries, *mixed, *gates, *ups;
-    float *router_logits, *gathered, *results;
+    rq_token_site *sites;
+    float *stream, *normed, *queries, *keys, *values, *mixed, *gates, *ups;
+    float *router_logits, *shares, *gathered, *results;
     float *channels, *rates, *strengths;
 
-    float *keys, *values; /* [layer, position, head, element] */
-    float *history;       /* [layer, tap, channel]: the convolution's latest inputs */
-    float *states;        /* [layer, value head, key element, value element] */
-    float *scores;        /* for each thread, a tile of queries by the context */
+    float *scores; /* for each thread, a tile of queries by the context */
     float *logits, *expert;
     rq_route *routes;
     uint32_t *order;
@@ -43,8 +48,12 @@ struct rq_device {
 /* outputs = inputs · weightᵀ + bias, or with `add`, outputs += that. */
 void rq_reference_apply(const rq_device *device, const rq_linear *linear, const float *inputs,
                         size_t count, float *outputs, bool add);
-/* Norms the stream's rows into `normed`. */
-void rq_reference_norm(rq_device *device, const float *weights);
+/* Norms the stream's rows into `normed`, and shows them as the inputs of these readers. */
+bool rq_reference_begin_block(rq_device *device, const rq_norm *norm, rq_projection readers);
+/* Shows a block's last inputs, and adds their projection to the stream, through a norm if that has
+ * weights. */
+void rq_reference_end_block(rq_device *device, const rq_linear *last, const float *inputs,
+                            const rq_norm *post_norm);
 
 void rq_reference_project(rq_device *device, const rq_attention *attention);
 void rq_reference_attend(rq_device *device, const rq_attention *attention);

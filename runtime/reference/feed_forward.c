@@ -1,42 +1,60 @@
-/* Linear layers, and the dense and routed blocks that are made of them. */
+/* The dense block, and the mixture of experts that is made of such blocks. */
 #include <string.h>
 
 #include "runtime/reference/device.h"
 
-void rq_reference_apply(const rq_device *device, const rq_linear *linear, const float *inputs,
-                        size_t count, float *outputs, bool add) {
-    const rq_matrix *matrix = linear->weight;
-    const rq_batch *batch = device->batch;
-    if (batch && batch->tap)
-        batch->tap(batch->tap_context,
-                   &(rq_tapped){matrix->tensor, matrix->expert, matrix->values, inputs, count});
-    rq_gemm(rq_dense_of(outputs, count, matrix->rows), 1, rq_dense_of(inputs, count, matrix->cols),
-            rq_transposed(rq_dense_of(matrix->values, matrix->rows, matrix->cols)), add);
-    for (size_t t = 0; linear->bias && t < count; t++)
-        rq_add_scaled(outputs + t * matrix->rows, linear->bias, 1, matrix->rows);
+struct activating {
+    const rq_device *device;
+    size_t width;
+    bool gated;
+};
+
+static void activate_row(void *context, size_t row) {
+    const struct activating *work = context;
+    const rq_activation activation = work->device->architecture->activation;
+    float *ups = work->device->ups;
+    for (size_t i = row * work->width; i < (row + 1) * work->width; i++)
+        ups[i] = work->gated ? ups[i] * rq_activate(activation, work->device->gates[i])
+                             : rq_activate(activation, ups[i]);
 }
 
-void rq_reference_norm(rq_device *device, const float *weights) {
-    rq_norm_rows(device->architecture, device->normed, device->stream, weights,
-                 device->batch->count);
-}
-
-static void apply_block(rq_device *device, const rq_feed_forward *weights, const float *inputs,
-                        size_t count, float *outputs, bool add) {
-    rq_reference_apply(device, &weights->gate, inputs, count, device->gates, false);
+/* Leaves the inputs of the block's last projection in `ups`. */
+static void activate(rq_device *device, const rq_feed_forward *weights, const float *inputs,
+                     size_t count) {
+    const bool gated = weights->gate.weight;
+    if (gated)
+        rq_reference_apply(device, &weights->gate, inputs, count, device->gates, false);
     rq_reference_apply(device, &weights->up, inputs, count, device->ups, false);
-    rq_gate_rows(device->ups, device->gates, count, weights->up.weight->rows);
-    rq_reference_apply(device, &weights->down, device->ups, count, outputs, add);
+    rq_parallel_each(count, activate_row,
+                     &(struct activating){device, weights->up.weight->rows, gated});
 }
 
 void rq_reference_feed_forward(rq_device *device, const rq_feed_forward *weights) {
-    rq_reference_norm(device, weights->norm);
-    apply_block(device, weights, device->normed, device->batch->count, device->stream, true);
+    if (!rq_reference_begin_block(device, &weights->norm, rq_first_readers(weights)))
+        return;
+    activate(device, weights, device->normed, device->batch->count);
+    rq_reference_end_block(device, &weights->down, device->ups, &weights->post_norm);
 }
 
-static void add_result(rq_device *device, size_t row, size_t token, float weight) {
+/* An expert's block, from the inputs that `shown` has to `results`. */
+static bool apply_block(rq_device *device, const rq_feed_forward *weights, rq_projection shown,
+                        const void *last_reader) {
+    if (!rq_show(device->batch, &device->ended, &shown))
+        return false;
+    activate(device, weights, shown.inputs, shown.count);
+    shown = (rq_projection){
+        {last_reader},          device->ups,  shown.count, weights->down.weight->cols,
+        .adds_to_stream = true, shown.expert, shown.shares};
+    if (!rq_show(device->batch, &device->ended, &shown))
+        return false;
+    rq_reference_apply(device, &weights->down, device->ups, shown.count, device->results, false);
+    return true;
+}
+
+static void add_result(rq_device *device, size_t row, size_t token) {
     const size_t hidden = device->architecture->hidden;
-    rq_add_scaled(device->stream + token * hidden, device->results + row * hidden, weight, hidden);
+    rq_add_scaled(device->stream + token * hidden, device->results + row * hidden,
+                  device->shares[row], hidden);
 }
 
 static void apply_expert(rq_device *device, const rq_mixture *weights, size_t expert,
@@ -56,21 +74,44 @@ static void apply_expert(rq_device *device, const rq_mixture *weights, size_t ex
             return;
         }
     }
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         memcpy(device->gathered + i * hidden, device->normed + order[i] / m->routes * hidden,
                hidden * sizeof(float));
+        device->shares[i] = device->routes[order[i]].weight;
+    }
     const rq_feed_forward block = {
         .gate.weight = &matrices[0], .up.weight = &matrices[1], .down.weight = &matrices[2]};
-    apply_block(device, &block, device->gathered, count, device->results, false);
-    for (size_t i = 0; i < count; i++)
-        add_result(device, i, order[i] / m->routes, device->routes[order[i]].weight);
+    const rq_projection shown = {
+        {weights->gate, weights->up}, device->gathered, count, hidden, .expert = expert,
+        .shares = device->shares};
+    if (apply_block(device, &block, shown, weights->down))
+        for (size_t i = 0; i < count; i++)
+            add_result(device, i, order[i] / m->routes);
+}
+
+static void apply_shared_expert(rq_device *device, const rq_mixture *weights) {
+    const rq_feed_forward *block = &weights->shared;
+    const size_t count = device->batch->count;
+    rq_reference_apply(device, &weights->shared_share, device->normed, count, device->shares,
+                       false);
+    for (size_t t = 0; t < count; t++)
+        device->shares[t] = rq_sigmoid(device->shares[t]);
+    const rq_projection shown = {{block->gate.weight, block->up.weight},
+                                 device->normed,
+                                 count,
+                                 device->architecture->hidden,
+                                 .shares = device->shares};
+    if (apply_block(device, block, shown, block->down.weight))
+        for (size_t t = 0; t < count; t++)
+            add_result(device, t, t);
 }
 
 void rq_reference_mixture(rq_device *device, const rq_mixture *weights) {
     const rq_mixture_sizes *m = &device->architecture->mixture;
     const size_t count = device->batch->count;
     float *logits = device->router_logits;
-    rq_reference_norm(device, weights->norm);
+    if (!rq_reference_begin_block(device, &weights->norm, rq_router_readers(weights)))
+        return;
     rq_reference_apply(device, &weights->router, device->normed, count, logits, false);
     for (size_t t = 0; t < count; t++)
         rq_route_token(m, logits + t * m->experts, device->routes + t * m->routes);
@@ -79,13 +120,9 @@ void rq_reference_mixture(rq_device *device, const rq_mixture *weights) {
 
     uint32_t starts[RQ_MAX_EXPERTS + 1];
     rq_group_routes(device->routes, count * m->routes, m->experts, starts, device->order);
-    for (size_t e = 0; e < m->experts; e++)
+    for (size_t e = 0; e < m->experts && !device->ended; e++)
         if (starts[e] < starts[e + 1])
             apply_expert(device, weights, e, device->order + starts[e], starts[e + 1] - starts[e]);
-    if (!m->shared_width)
-        return;
-    rq_reference_apply(device, &weights->shared_share, device->normed, count, logits, false);
-    apply_block(device, &weights->shared, device->normed, count, device->results, false);
-    for (size_t t = 0; t < count; t++)
-        add_result(device, t, t, rq_sigmoid(logits[t]));
+    if (m->shared_width)
+        apply_shared_expert(device, weights);
 }

@@ -3,45 +3,77 @@
 
 #include "runtime/reference/device.h"
 
+struct buffer {
+    float **values;
+    size_t rows, cols;
+};
+
+static bool allocate(const struct buffer *buffers, size_t count, rq_arena *arena, rq_error *error) {
+    for (const struct buffer *buffer = buffers; buffer < buffers + count; buffer++)
+        if (!(*buffer->values =
+                  rq_arena_buffer(arena, buffer->rows, buffer->cols * sizeof(float), error)))
+            return false;
+    return true;
+}
+
 static bool allocate_buffers(rq_device *device, rq_error *error) {
     const rq_architecture *a = device->architecture;
     const rq_mixture_sizes *m = &a->mixture;
     const rq_delta_sizes *d = &a->delta;
-    const size_t batch = rq_min(device->context, RQ_REFERENCE_BATCH);
-    const size_t cached = a->attention_layers * device->context;
+    const size_t batch = RQ_REFERENCE_BATCH, tile = rq_min(device->context, RQ_REFERENCE_TILE);
     const size_t recalled = d->value_heads * d->value_dim;
     const size_t widest = rq_max(a->intermediate, rq_max(m->width, m->shared_width));
-    const struct {
-        float **buffer;
-        size_t rows, cols;
-    } buffers[] = {
+    const struct buffer buffers[] = {
         {&device->stream, batch, a->hidden},
         {&device->normed, batch, a->hidden},
         {&device->queries, batch, a->heads * rq_query_stride(a)},
+        {&device->keys, batch, a->kv_heads * a->head_dim},
+        {&device->values, batch, a->kv_heads * a->head_dim},
         {&device->mixed, batch, rq_max(a->heads * a->head_dim, recalled)},
         {&device->gates, batch, rq_max(widest, recalled)},
         {&device->ups, batch, widest},
         {&device->router_logits, batch, m->experts},
+        {&device->shares, batch, 1},
         {&device->gathered, batch, a->hidden},
         {&device->results, batch, a->hidden},
         {&device->channels, batch, d->channels},
         {&device->rates, batch, d->value_heads},
         {&device->strengths, batch, d->value_heads},
-        {&device->keys, cached, a->kv_heads * a->head_dim},
-        {&device->values, cached, a->kv_heads * a->head_dim},
-        {&device->history, d->layers * d->taps, d->channels},
-        {&device->states, d->layers * d->key_dim, recalled},
-        {&device->scores, device->threads * rq_min(batch, RQ_REFERENCE_TILE), device->context},
+        {&device->scores, device->threads * tile, device->context},
         {&device->logits, 1, a->candidates},
         {&device->expert, 3 * m->width, a->hidden},
     };
-    for (size_t i = 0; i < RQ_COUNT(buffers); i++)
-        if (!(*buffers[i].buffer = rq_arena_buffer(&device->arena, buffers[i].rows,
-                                                   buffers[i].cols * sizeof(float), error)))
-            return false;
+    if (!allocate(buffers, RQ_COUNT(buffers), &device->arena, error))
+        return false;
+    device->sites = rq_arena_alloc(&device->arena, batch, sizeof(rq_token_site), error);
     device->routes = rq_arena_alloc(&device->arena, batch * m->routes, sizeof(rq_route), error);
     device->order = rq_arena_alloc(&device->arena, batch * m->routes, sizeof(uint32_t), error);
-    return device->routes && device->order;
+    return device->sites && device->routes && device->order;
+}
+
+static void close_cache(rq_device *device, rq_cache *cache) {
+    (void)device;
+    rq_arena_free(&cache->arena);
+}
+
+static rq_cache *open_cache(rq_device *device, rq_error *error) {
+    const rq_architecture *a = device->architecture;
+    const rq_delta_sizes *d = &a->delta;
+    rq_arena arena = {0};
+    rq_cache *cache = rq_arena_alloc(&arena, 1, sizeof *cache, error);
+    if (!cache)
+        return NULL;
+    cache->arena = arena;
+    const struct buffer buffers[] = {
+        {&cache->keys, a->attention_layers * device->context, a->kv_heads * a->head_dim},
+        {&cache->values, a->attention_layers * device->context, a->kv_heads * a->head_dim},
+        {&cache->history, d->layers * d->taps, d->channels},
+        {&cache->states, d->layers * d->key_dim, d->value_heads * d->value_dim},
+    };
+    if (allocate(buffers, RQ_COUNT(buffers), &cache->arena, error))
+        return cache;
+    close_cache(device, cache);
+    return NULL;
 }
 
 static void unload(rq_device *device) {
@@ -104,35 +136,56 @@ static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const v
     const size_t stream_bytes = batch->count * device->architecture->hidden * sizeof(float);
     device->batch = batch;
     device->error = error;
-    device->failed = false;
+    device->failed = device->ended = false;
+    rq_find_sites(batch, device->sites);
     if (batch->stream)
         memcpy(device->stream, batch->stream, stream_bytes);
     const size_t callers_threads = rq_set_threads(device->threads);
     pass(device, model);
     rq_set_threads(callers_threads);
-    if (batch->stream)
+    if (batch->stream && !device->ended)
         memcpy(batch->stream, device->stream, stream_bytes);
     device->batch = NULL;
     return !device->failed;
 }
 
-static void embed(rq_device *device, const rq_matrix *table) {
-    for (size_t t = 0; t < device->batch->count; t++)
-        memcpy(device->stream + t * table->cols,
-               table->values + (size_t)device->batch->tokens[t] * table->cols,
-               table->cols * sizeof(float));
+static void embed(rq_device *device, const rq_embedding *embedding) {
+    const rq_architecture *a = device->architecture;
+    for (size_t t = 0; t < device->batch->count; t++) {
+        const float *row = embedding->tokens->values + (size_t)device->batch->tokens[t] * a->hidden;
+        float *stream = device->stream + t * a->hidden;
+        for (size_t i = 0; i < a->hidden; i++)
+            stream[i] = row[i] * a->embedding_scale;
+        if (embedding->positions)
+            rq_add_scaled(stream,
+                          embedding->positions->values + device->sites[t].position * a->hidden, 1,
+                          a->hidden);
+    }
 }
 
-static void predict(rq_device *device, const float *norm, const rq_matrix *head) {
+static void find_logits(rq_device *device, const rq_matrix *head, size_t first, size_t count,
+                        float *logits) {
+    const float cap = device->architecture->logit_cap;
+    rq_reference_apply(device, &(rq_linear){head, NULL}, device->normed + first * head->cols, count,
+                       logits, false);
+    for (size_t i = 0; cap != 0 && i < count * head->rows; i++)
+        logits[i] = rq_capped(logits[i], cap);
+}
+
+static void predict(rq_device *device, const rq_norm *norm, const rq_matrix *head) {
     const rq_batch *batch = device->batch;
-    const rq_linear linear = {head, NULL};
-    rq_reference_norm(device, norm);
+    const rq_projection readers = {.readers = {batch->logits ? head : NULL}};
+    if (!rq_reference_begin_block(device, norm, readers))
+        return;
     if (batch->logits)
-        rq_reference_apply(device, &linear, device->normed, batch->count, batch->logits, false);
-    if (batch->next) {
-        rq_reference_apply(device, &linear, device->normed + (batch->count - 1) * head->cols, 1,
-                           device->logits, false);
-        *batch->next = rq_sample(device->logits, head->rows, &batch->sampling, batch->draw);
+        find_logits(device, head, 0, batch->count, batch->logits);
+    size_t end = 0;
+    for (const rq_segment *segment = batch->segments; end < batch->count; segment++) {
+        end += segment->count;
+        if (!segment->next)
+            continue;
+        find_logits(device, head, end - 1, 1, device->logits);
+        *segment->next = rq_sample(device->logits, head->rows, &segment->sampling, segment->draw);
     }
 }
 
@@ -155,6 +208,8 @@ const rq_backend rq_reference_backend = {
     .max_batch = RQ_REFERENCE_BATCH,
     .open = open_device,
     .close = close_device,
+    .open_cache = open_cache,
+    .close_cache = close_cache,
     .load_matrix = load_matrix,
     .load_vector = load_vector,
     .unload = unload,

@@ -19,7 +19,7 @@ static void describe_sizes(rq_json_builder *json, const rq_architecture *a) {
         {"num_attention_heads", a->heads},
         {"num_key_value_heads", a->kv_heads},
         {"head_dim", a->head_dim},
-        {"the part of a head that rope turns", a->rotary_dim},
+        {"the part of a head that rope turns", a->ropes[0].dim},
         {"num_experts", a->mixture.experts},
         {"num_experts_per_tok", a->mixture.routes},
         {"moe_intermediate_size", a->mixture.width},
@@ -70,22 +70,22 @@ static bool is_near(float a, float b) {
 static bool compare_rope(rq_report *report, const rq_architecture *a, const rq_architecture *b,
                          rq_error *error) {
     const rq_failure failure = {.check = CHECK};
-    if (!is_near(a->rope_gain, b->rope_gain) &&
+    if (!is_near(a->ropes[0].gain, b->ropes[0].gain) &&
         !rq_report_failure(report, failure, error,
-                           "rope's attention_factor is %g, and %g in the source", a->rope_gain,
-                           b->rope_gain))
+                           "rope's attention_factor is %g, and %g in the source", a->ropes[0].gain,
+                           b->ropes[0].gain))
         return false;
-    for (size_t i = 0; a->rotary_dim == b->rotary_dim && i < a->rotary_dim / 2; i++) {
-        if (is_near(a->rope_frequencies[i], b->rope_frequencies[i]))
+    for (size_t i = 0; a->ropes[0].dim == b->ropes[0].dim && i < a->ropes[0].dim / 2; i++) {
+        if (is_near(a->ropes[0].frequencies[i], b->ropes[0].frequencies[i]))
             continue;
-        if (a->rope_theta != b->rope_theta)
+        if (a->ropes[0].theta != b->ropes[0].theta)
             return rq_report_failure(report, failure, error,
-                                     "rope_theta is %.9g, and %.9g in the source", a->rope_theta,
-                                     b->rope_theta);
+                                     "rope_theta is %.9g, and %.9g in the source",
+                                     a->ropes[0].theta, b->ropes[0].theta);
         return rq_report_failure(
             report, failure, error,
             "rope_scaling gives pair %zu a frequency of %g, and %g in the source", i,
-            a->rope_frequencies[i], b->rope_frequencies[i]);
+            a->ropes[0].frequencies[i], b->ropes[0].frequencies[i]);
     }
     return true;
 }

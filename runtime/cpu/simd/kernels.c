@@ -15,10 +15,25 @@ static inline vf vf_exp(vf x) {
     return vf_if_less(x, least, vf_splat(0), series * power);
 }
 
-static void gate(float *to, const float *gates, const float *ups) {
+/* Since 1 + tanh(y) is 2 * sigmoid(2y), both activations are x times a sigmoid. */
+static void activate(rq_activation activation, float *to, const float *gates, const float *ups) {
     for (size_t k = 0; k < RQ_BLOCK; k += LANES) {
         const vf x = vf_load(gates + k);
-        vf_store(to + k, x / (1 + vf_exp(-x)) * vf_load(ups + k));
+        vf y = x;
+        if (activation == RQ_GELU_TANH)
+            y = 2 * RQ_GELU_SLOPE * (x + RQ_GELU_CUBIC * x * x * x);
+        y = x / (1 + vf_exp(-y));
+        if (ups)
+            y *= vf_load(ups + k);
+        vf_store(to + k, y);
+    }
+}
+
+static void cap(float *values, float limit, size_t blocks) {
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES) {
+        const vf x = vf_load(values + i), growth = vf_exp(x * (2 / limit));
+        /* 0 * x keeps an overflow from passing as a number. */
+        vf_store(values + i, limit * ((growth - 1) / (growth + 1)) + 0 * x);
     }
 }
 
@@ -74,5 +89,12 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
         }
 }
 
-const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {
-    RQ_SIMD(rq_products), RQ_SIMD(rq_round_input), gate, narrow, scale, exponentiate, delta, true};
+const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {RQ_SIMD(rq_products),
+                                                RQ_SIMD(rq_round_input),
+                                                activate,
+                                                cap,
+                                                narrow,
+                                                scale,
+                                                exponentiate,
+                                                delta,
+                                                true};

@@ -1,4 +1,4 @@
-"""The CUDA back end's own sources, run on the emulator in tests/runtime/cuda. No GPU is involved."""
+"""The CUDA back end's own sources, run on the emulator beside this file. No GPU is involved."""
 
 import itertools
 import re
