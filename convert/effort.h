@@ -6,7 +6,7 @@
 
 #include "base/observer.h"
 #include "formats/tensor.h"
-#include "runtime/model.h"
+#include "runtime/forward.h"
 
 typedef struct rq_effort {
     rq_progress progress;

@@ -1,7 +1,7 @@
 /* A text cut into windows of tokens, to measure or calibrate a model on one layer at a time. */
 #pragma once
 
-#include "runtime/model.h"
+#include "runtime/streaming.h"
 #include "text/reading.h"
 
 typedef struct rq_corpus {

@@ -90,27 +90,43 @@ static const rq_stack *load_stack(const struct loading *loading, const rq_slot *
     return stack ? stack : backend->load_stack(loading->device, slot->tensor, resident, error);
 }
 
+static bool load_whole(const struct loading *loading, const rq_slot *slot, rq_error *error) {
+    const rq_backend *backend = loading->backend;
+    if (slot->stack)
+        return (*slot->stack = load_stack(loading, slot, error));
+    if (slot->vector)
+        return (*slot->vector = load_vector(loading, slot, error));
+    matrix_loader *load = slot->on_host ? backend->load_host_table : backend->load_matrix;
+    return (*slot->matrix = load_matrix(backend, load, loading->device, slot->tensor, error));
+}
+
+/* A slice has no hashes, so the first one checks the whole tensor. */
+static bool load_slice(const struct loading *loading, const rq_slot *slot, rq_error *error) {
+    if (!slot->first_row && !rq_check_tensor(slot->tensor, error))
+        return false;
+    rq_arena arena = {0};
+    rq_tensor slice = *slot->tensor;
+    rq_slot sliced = *slot;
+    sliced.tensor = &slice;
+    const bool ok = rq_view_slice(&slice, slot->first_row, slot->rows, &arena, error) &&
+                    load_whole(loading, &sliced, error);
+    rq_arena_free(&arena);
+    return ok;
+}
+
 static bool load_slot(void *context, size_t index, rq_error *error) {
     struct loading *loading = context;
     const rq_slot *slot = &loading->slots[index];
-    const rq_backend *backend = loading->backend;
-    const void *loaded;
-    if (slot->matrix)
-        loaded = *slot->matrix =
-            load_matrix(backend, slot->on_host ? backend->load_host_table : backend->load_matrix,
-                        loading->device, slot->tensor, error);
-    else if (slot->stack)
-        loaded = *slot->stack = load_stack(loading, slot, error);
-    else
-        loaded = *slot->vector = load_vector(loading, slot, error);
-    return loaded && rq_progress_add(&loading->progress, rq_tensor_bytes(slot->tensor), error);
+    const bool ok =
+        slot->rows ? load_slice(loading, slot, error) : load_whole(loading, slot, error);
+    return ok && rq_progress_add(&loading->progress, rq_slot_bytes(slot), error);
 }
 
 bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend, rq_device *device,
                    const rq_observer *observer, rq_arena *arena, rq_error *error) {
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++)
-        total += rq_tensor_bytes(slots[i].tensor);
+        total += rq_slot_bytes(&slots[i]);
     struct loading loading = {slots, backend, device, arena,
                               rq_progress_begin(observer, "loading", total)};
     return rq_parallel_for(count, load_slot, &loading, error);

@@ -81,8 +81,8 @@ rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_c
     return NULL;
 }
 
-static bool open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
-                        rq_error *error) {
+bool rq_model_open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
+                          rq_error *error) {
     model->backend = backend;
     model->device = backend->open(&model->architecture, model->context, observer, error);
     if (!backend->open_cache) /* GOING */
@@ -115,9 +115,9 @@ bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer
         rq_budget_experts(weights, &model->architecture, model->context,
                           model->memory ? model->memory : rq_available_memory() / 8 * 7, observer);
     for (size_t i = 0; i < weights->slot_count; i++)
-        model->loaded_bytes += rq_tensor_bytes(weights->slots[i].tensor);
+        model->loaded_bytes += rq_slot_bytes(&weights->slots[i]);
     if ((backend->follow && !place_on_gpu(model, backend, observer, error)) ||
-        !open_device(model, backend, observer, error) ||
+        !rq_model_open_device(model, backend, observer, error) ||
         (backend->follow && !backend->follow(model->device, &model->placement, error)))
         return false;
     const double started = rq_now();
@@ -136,23 +136,4 @@ void rq_model_close(rq_model *model) {
         model->backend->close(model->device);
     rq_arena_free(&model->loaded);
     rq_arena_free(&model->arena);
-}
-
-bool rq_model_stream(rq_model *model, const rq_backend *backend, const rq_observer *observer,
-                     rq_error *error) {
-    rq_architecture *a = &model->architecture;
-    model->canceller = observer;
-    a->attention_layers = rq_min(a->attention_layers, 1);
-    a->delta.layers = rq_min(a->delta.layers, 1);
-    for (size_t i = 0; i < a->layers; i++)
-        model->weights.layers[i].attention.layer = model->weights.layers[i].delta.layer = 0;
-    return open_device(model, backend, observer, error);
-}
-
-bool rq_model_load_layer(rq_model *model, size_t layer, rq_error *error) {
-    const rq_layer *wanted = &model->weights.layers[model->layer = layer];
-    model->backend->unload(model->device);
-    rq_arena_free(&model->loaded);
-    return rq_load_slots(model->weights.slots + wanted->first_slot, wanted->slot_count,
-                         model->backend, model->device, NULL, &model->loaded, error);
 }

@@ -31,6 +31,9 @@ rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_c
 /* Takes NULL. */
 void rq_model_close(rq_model *model);
 
+/* With nothing on it yet. */
+bool rq_model_open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
+                          rq_error *error);
 bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                    rq_error *error);
 
@@ -44,15 +47,3 @@ bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count
 /* The batch holds at most the back end's max_batch tokens. Its results are by token id, even where
  * the head has only some tokens. */
 bool rq_model_run(rq_model *model, const rq_batch *batch, rq_error *error);
-
-/* Instead of rq_model_load: a device that holds one layer at a time, with that layer's cache. */
-bool rq_model_stream(rq_model *model, const rq_backend *backend, const rq_observer *observer,
-                     rq_error *error);
-/* Replaces the loaded layer. Each slot's tensor is read anew, so a caller may have swapped it. */
-bool rq_model_load_layer(rq_model *model, size_t layer, rq_error *error);
-
-typedef enum rq_blocks { RQ_FIRST_BLOCK = 1, RQ_SECOND_BLOCK = 2, RQ_BOTH_BLOCKS = 3 } rq_blocks;
-
-/* Takes the batch's `stream`, at most the context long and from position 0, through the loaded
- * layer or one of its two blocks. */
-bool rq_model_run_layer(rq_model *model, const rq_batch *batch, rq_blocks blocks, rq_error *error);

@@ -216,11 +216,16 @@ bool rq_weights_check(const rq_checkpoint *checkpoint, rq_architecture *a, bool 
     return ok;
 }
 
+uint64_t rq_slot_bytes(const rq_slot *slot) {
+    const uint64_t bytes = rq_tensor_bytes(slot->tensor);
+    return slot->rows ? rq_share(bytes, slot->rows, slot->tensor->shape.dims[0]) : bytes;
+}
+
 uint64_t rq_bytes_per_token(const rq_weights *weights, const rq_architecture *a) {
     uint64_t total = 0;
     for (const rq_slot *slot = weights->slots; slot < weights->slots + weights->slot_count;
          slot++) {
-        const uint64_t bytes = rq_tensor_bytes(slot->tensor);
+        const uint64_t bytes = rq_slot_bytes(slot);
         if (slot->stack)
             total += rq_share(bytes, a->mixture.routes, a->mixture.experts);
         else if (slot->tensor != weights->embedding_tensor || slot->tensor == weights->head_tensor)

@@ -16,6 +16,7 @@ typedef struct rq_layer {
 /* A tensor, and the one place where its loaded form goes. */
 typedef struct rq_slot {
     const rq_tensor *tensor;
+    size_t first_row, rows; /* of a tensor that fuses several projections; 0 rows take them all */
     const rq_matrix **matrix;
     const rq_stack **stack;
     const float **vector;
@@ -23,6 +24,13 @@ typedef struct rq_slot {
     size_t resident;                                        /* of a stack: see load_stack */
     bool on_host;                                           /* by a GPU's placement */
 } rq_slot;
+
+static inline size_t rq_slot_rows(const rq_slot *slot) {
+    return slot->rows ? slot->rows : rq_tensor_rows(slot->tensor);
+}
+
+/* As stored. */
+uint64_t rq_slot_bytes(const rq_slot *slot);
 
 typedef struct rq_weights {
     rq_embedding embedding;

@@ -11,7 +11,7 @@
 
 extern "C" {
 #include "base/random.h"
-#include "runtime/model.h"
+#include "runtime/streaming.h"
 }
 
 struct session {
