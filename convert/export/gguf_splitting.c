@@ -88,10 +88,17 @@ static bool add_pre_tokenizer(rq_gguf_export *job, rq_error *error) {
     return check_whole_words(job, known->ignore_merges, error);
 }
 
+/* Gemma 2 has a tab in the place of <0x09>. */
+static bool has_byte(const rq_tokenizer *tokenizer, uint8_t byte) {
+    const rq_string character = {(const char *)&byte, 1};
+    return tokenizer->merges.byte_ids[byte] >= 0 ||
+           rq_vocabulary_find_in_model(&tokenizer->vocabulary, character) >= 0;
+}
+
 static bool check_sentencepiece(const rq_gguf_export *job, rq_error *error) {
     const rq_tokenizer *tokenizer = job->tokenizer;
     for (size_t byte = 0; byte < RQ_COUNT(tokenizer->merges.byte_ids); byte++)
-        if (tokenizer->merges.byte_ids[byte] < 0)
+        if (!has_byte(tokenizer, (uint8_t)byte))
             return rq_fail(error,
                            OTHER_IDS
                            "it needs byte_fallback, with a token for each byte; " RQ_OTHER_TARGETS,

@@ -25,6 +25,17 @@ static rq_gguf_token_type type_of(const rq_tokenizer *tokenizer, int64_t id) {
                                 : RQ_GGUF_NORMAL;
 }
 
+/* llama.cpp seeks a user-defined token before it marks the spaces, and prints it as it is, so its
+ * converter writes Gemma's runs of spaces plainly. A space after each would spoil the ids. */
+static rq_string text_of(const rq_tokenizer *tokenizer, int64_t id) {
+    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
+    const bool prepends =
+        tokenizer->normalizer.prepends_mark || tokenizer->splitter.prepending != RQ_PREPEND_NEVER;
+    const bool is_run = is_sentencepiece(tokenizer) && rq_token_is_spaces(token) &&
+                        token->bytes.size > 1 && type_of(tokenizer, id) == RQ_GGUF_USER_DEFINED;
+    return is_run && !prepends ? token->bytes : token->spelling;
+}
+
 /* There must be one for each row of the embedding. */
 static void add_tokens(rq_gguf_builder *header, const rq_tokenizer *tokenizer, size_t count) {
     rq_gguf_add_array(header, "tokenizer.ggml.tokens", RQ_GGUF_STRING, count);
@@ -32,7 +43,7 @@ static void add_tokens(rq_gguf_builder *header, const rq_tokenizer *tokenizer, s
         const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, (int64_t)id);
         char padding[32];
         snprintf(padding, sizeof padding, "[PAD%zu]", id);
-        const rq_string text = token ? token->spelling : rq_string_of(padding);
+        const rq_string text = token ? text_of(tokenizer, (int64_t)id) : rq_string_of(padding);
         rq_gguf_put_text(header, text.data, text.size);
     }
     rq_gguf_add_array(header, "tokenizer.ggml.token_type", RQ_GGUF_I32, count);

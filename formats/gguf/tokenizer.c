@@ -172,28 +172,35 @@ static void add_replace(rq_json_builder *json, cJSON *steps, const char *from, c
     rq_json_add_string(json, step, "content", to);
 }
 
-/* Unless the file has a Metaspace's scheme, a space goes before the text and after each added
- * token, or nowhere. Returns whether one goes before the text. */
-static bool add_prepending(rq_json_builder *json, const rq_gguf_model *model) {
+/* NULL unless our own export has recorded a Metaspace's. */
+static const char *prepend_scheme(const rq_gguf_model *model) {
     const char *scheme = rq_gguf_text(key(model, "metaspace.prepend_scheme"));
-    if (scheme && rq_matches_any(scheme, (const char *[]){"first", "always", NULL})) {
+    return scheme && rq_matches_any(scheme, (const char *[]){"first", "always", NULL}) ? scheme
+                                                                                       : NULL;
+}
+
+static bool prepends_space(const rq_gguf_model *model) {
+    return prepend_scheme(model) || rq_gguf_size(key(model, "add_space_prefix"), true);
+}
+
+/* Without a scheme, a space goes before the text and after each added token, or nowhere. */
+static void add_prepending(rq_json_builder *json, const rq_gguf_model *model) {
+    if (prepend_scheme(model)) {
         cJSON *step = add_step(json, json->root, "pre_tokenizer", "Metaspace");
         rq_json_add_string(json, step, "replacement", SPACE_MARK);
-        rq_json_add_string(json, step, "prepend_scheme", scheme);
+        rq_json_add_string(json, step, "prepend_scheme", prepend_scheme(model));
         rq_json_add_bool(json, step, "split", false);
-        return true;
+        return;
     }
-    const bool prepends = rq_gguf_size(key(model, "add_space_prefix"), true);
     cJSON *steps = rq_json_add_array(json, add_step(json, json->root, "normalizer", "Sequence"),
                                      "normalizers");
-    if (prepends)
+    if (prepends_space(model))
         rq_json_add_string(json, add_step(json, steps, NULL, "Prepend"), "prepend", SPACE_MARK);
     add_replace(json, steps, " ", SPACE_MARK);
-    return prepends;
 }
 
 static void add_space_marks(rq_json_builder *json, const rq_gguf_model *model) {
-    const bool prepends = add_prepending(json, model);
+    add_prepending(json, model);
     cJSON *steps =
         rq_json_add_array(json, add_step(json, json->root, "decoder", "Sequence"), "decoders");
     add_replace(json, steps, SPACE_MARK, " ");
@@ -201,12 +208,41 @@ static void add_space_marks(rq_json_builder *json, const rq_gguf_model *model) {
     add_step(json, steps, NULL, "Fuse");
     cJSON *strip = add_step(json, steps, NULL, "Strip");
     rq_json_add_string(json, strip, "content", " ");
-    rq_json_add_uint(json, strip, "start", prepends);
+    rq_json_add_uint(json, strip, "start", prepends_space(model));
     rq_json_add_uint(json, strip, "stop", 0);
 }
 
-static void add_added_tokens(rq_json_builder *json, const rq_gguf_vocabulary *vocabulary) {
-    static const char *const unset[] = {"single_word", "lstrip", "rstrip", "normalized"};
+/* How many times a token repeats `unit`, where it is two or more of that and nothing else. */
+static size_t run_length(const char *token, const char *unit) {
+    size_t length = 0;
+    for (; rq_starts_with(token, unit); token += strlen(unit))
+        length++;
+    return length > 1 && !*token ? length : 0;
+}
+
+/* llama.cpp's converter writes Gemma's runs of space marks as user-defined runs of spaces. They get
+ * their own spelling back, unless the file has runs with that spelling too. */
+static bool restore_runs(rq_gguf_vocabulary *vocabulary, rq_arena *arena, rq_error *error) {
+    for (size_t id = 0; id < vocabulary->count; id++)
+        if (run_length(vocabulary->tokens[id], SPACE_MARK))
+            return true;
+    for (size_t id = 0; id < vocabulary->count; id++) {
+        const size_t length = run_length(vocabulary->tokens[id], " ");
+        if (!length || type_of(vocabulary, id) != RQ_GGUF_USER_DEFINED)
+            continue;
+        char *end = rq_arena_alloc(arena, length + 1, strlen(SPACE_MARK), error);
+        if (!(vocabulary->tokens[id] = end))
+            return false;
+        for (size_t i = 0; i < length; i++)
+            end = stpcpy(end, SPACE_MARK);
+    }
+    return true;
+}
+
+/* With `seeks_runs`, runs of space marks are sought once the text's spaces are marks too. */
+static void add_added_tokens(rq_json_builder *json, const rq_gguf_vocabulary *vocabulary,
+                             bool seeks_runs) {
+    static const char *const unset[] = {"single_word", "lstrip", "rstrip"};
     cJSON *list = rq_json_add_array(json, json->root, "added_tokens");
     for (size_t id = 0; id < vocabulary->count; id++) {
         if (!is_added(vocabulary, id) || !*vocabulary->tokens[id])
@@ -216,6 +252,8 @@ static void add_added_tokens(rq_json_builder *json, const rq_gguf_vocabulary *vo
         rq_json_add_string(json, token, "content", vocabulary->tokens[id]);
         for (size_t i = 0; i < RQ_COUNT(unset); i++)
             rq_json_add_bool(json, token, unset[i], false);
+        rq_json_add_bool(json, token, "normalized",
+                         seeks_runs && run_length(vocabulary->tokens[id], SPACE_MARK));
         rq_json_add_bool(json, token, "special", type_of(vocabulary, id) != RQ_GGUF_USER_DEFINED);
     }
 }
@@ -307,10 +345,13 @@ bool rq_gguf_tokenizer(const rq_gguf_model *model, rq_arena *arena, rq_side_file
         file->why_absent = NOT_TEXT;
         return true;
     }
+    const bool seeks_runs = !splitting && !prepends_space(model);
+    if (seeks_runs && !restore_runs(&vocabulary, arena, error))
+        return false;
 
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "version", "1.0");
-    add_added_tokens(&json, &vocabulary);
+    add_added_tokens(&json, &vocabulary, seeks_runs);
     add_post_processor(&json, model, &vocabulary, !splitting || splitting->adds_bos);
     cJSON *bpe = add_step(&json, json.root, "model", "BPE");
     if (splitting) {

@@ -8,9 +8,10 @@ import gguf
 import pytest
 import sentencepiece
 from checkpoints import convert
-from llama_tools import llama_cpp_ids, needs_llama_cpp
+from llama_tools import fields, llama_cpp_ids, needs_llama_cpp
 from programs import driver, tool
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from fixtures.portable_models import write_portable
 from fixtures.tiny_gguf import tokenizer_metadata, translate, write_gguf
@@ -111,6 +112,38 @@ def test_an_export_gives_the_same_ids(tmp_path):
     assert tool("export", source, path, "--to", "gguf", "--quiet").stderr == ""
     expected_ids = library_ids(source, WITH_SPECIALS)
     assert llama_cpp_ids(path, WITH_SPECIALS) == our_ids(path, WITH_SPECIALS) == expected_ids
-    fields, expected = gguf.GGUFReader(path).fields, tokenizer_metadata(source, "default", 523)
+    written, expected = fields(path), tokenizer_metadata(source, "default", 523)
     for key in expected.keys() - {KEY + "scores"}:
-        assert fields[key].contents() == expected[key], key
+        assert written[key] == expected[key], key
+
+
+GEMMA_TEXT = TEXT + "<start_of_turn>user\n\n\n\n\n<table>\t\t\t a<end_of_turn>\n" + " " * 11
+
+
+@pytest.fixture
+def gemma(tmp_path):
+    source = write_portable(tmp_path / "source", "llama")
+    write_tokenizer(source, "gemma")
+    assert tool("export", source, tmp_path / "model.gguf", "--to", "gguf", "--quiet").stderr == ""
+    return source, tmp_path / "model.gguf"
+
+
+@needs_llama_cpp
+def test_gemmas_ids_survive_an_export(gemma):
+    source, path = gemma
+    expected = AutoTokenizer.from_pretrained(source)(GEMMA_TEXT)["input_ids"]
+    assert llama_cpp_ids(path, GEMMA_TEXT) == our_ids(path, GEMMA_TEXT) == expected
+    tool("verify", path, "--source", source)
+
+
+def test_gemmas_runs_of_spaces_are_plain_in_the_file_and_marks_again_after(gemma):
+    source, path = gemma
+    written = fields(path)
+    run = written[KEY + "tokens"].index("   ")
+    assert written[KEY + "token_type"][run] == gguf.TokenType.USER_DEFINED
+    assert (written[KEY + "add_space_prefix"], written[KEY + "add_bos_token"]) == (False, True)
+    before, after = (
+        Tokenizer.from_file(str(directory / "tokenizer.json")).get_vocab()
+        for directory in (source, convert(path, path.with_suffix(".out")))
+    )
+    assert before["▁▁▁"] == run and after == before

@@ -38,7 +38,16 @@ static bool load_normalizer(rq_tokenizer *tokenizer, const cJSON *step, rq_error
     return rq_normalizer_add(&tokenizer->normalizer, step, error);
 }
 
+static bool splits_at_spaces(const cJSON *step) {
+    return rq_json_string_is(step, "type", "Split") &&
+           rq_json_string_is(rq_json_get(step, "pattern"), "String", " ") &&
+           !cJSON_IsTrue(rq_json_get(step, "invert"));
+}
+
 static bool load_pre_tokenizer(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error) {
+    /* As in Gemma's: the normalizer has left no space to split at. */
+    if (tokenizer->normalizer.marks_spaces && splits_at_spaces(step))
+        return true;
     return rq_splitter_add(&tokenizer->splitter, step, error);
 }
 

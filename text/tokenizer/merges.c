@@ -167,8 +167,10 @@ static candidate pop(merger *word) {
     return first;
 }
 
-static bool is_declared(const rq_merges *merges, int32_t id) {
-    return merges->vocabulary->tokens[id].is_declared;
+/* Gemma declares its runs of spaces, but they control nothing, and only merges make them. */
+static bool is_shunned(const rq_merges *merges, int32_t id) {
+    const rq_token *token = &merges->vocabulary->tokens[id];
+    return token->is_declared && !rq_token_is_spaces(token);
 }
 
 /* The rank of merging a symbol with the next, or zero. */
@@ -178,7 +180,7 @@ static int32_t rank_at(const merger *word, int32_t position) {
     const symbol *left = &word->symbols[position];
     const rq_merges *merges = word->merges;
     const int32_t rank = rq_pairs_get(&merges->ranks, left->id, word->symbols[left->next].id);
-    return rank && word->shuns_declared && is_declared(merges, merges->merged_ids[rank]) ? 0 : rank;
+    return rank && word->shuns_declared && is_shunned(merges, merges->merged_ids[rank]) ? 0 : rank;
 }
 
 static void propose(merger *word, int32_t position) {
@@ -280,7 +282,7 @@ bool rq_merge_word(const rq_merges *merges, rq_string word, rq_merge_space *spac
         const bool is_spelt = merges->vocabulary->alphabet == RQ_SENTENCEPIECE;
         const int32_t id = rq_vocabulary_find_in_model(
             merges->vocabulary, is_spelt ? word : rq_spell(word, space->spelling));
-        if (id >= 0 && !(space->shuns_declared && is_declared(merges, id))) {
+        if (id >= 0 && !(space->shuns_declared && is_shunned(merges, id))) {
             tokens->ids[tokens->count++] = id;
             return true;
         }

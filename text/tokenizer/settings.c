@@ -18,6 +18,7 @@ static const struct {
     const char *tokens[RQ_COUNT(usual_roles)];
 } classes[] = {
     {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}},
+    {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", NULL, "<pad>", NULL, "<mask>"}},
     {"GPT2Tokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}},
     {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
     {"Qwen3_5Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},

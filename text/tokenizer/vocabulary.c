@@ -88,6 +88,10 @@ bool rq_token_is_markup(const rq_token *token) {
     return token->spelling.size > 2 && strchr("<[", *token->spelling.data);
 }
 
+bool rq_token_is_spaces(const rq_token *token) {
+    return strspn(token->bytes.data, " ") == token->bytes.size;
+}
+
 const rq_token *rq_vocabulary_token(const rq_vocabulary *vocabulary, int64_t id) {
     const bool in_range = id >= 0 && (uint64_t)id < vocabulary->id_limit;
     return in_range && vocabulary->tokens[id].spelling.data ? &vocabulary->tokens[id] : NULL;

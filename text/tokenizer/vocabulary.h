@@ -35,5 +35,8 @@ int32_t rq_vocabulary_find_in_model(const rq_vocabulary *vocabulary, rq_string s
 /* Whether it is spelt like <s> or [INST], rather than like a word. */
 bool rq_token_is_markup(const rq_token *token);
 
+/* Whether it stands for nothing but spaces. */
+bool rq_token_is_spaces(const rq_token *token);
+
 /* NULL for an id that is not in use. */
 const rq_token *rq_vocabulary_token(const rq_vocabulary *vocabulary, int64_t id);
