@@ -4,6 +4,7 @@
 #   make demo           fetch a small chat model, convert it, verify it and ask it a question
 #   make test           run the tests, plain and under AddressSanitizer and UBSan
 #   make lint           check format, warnings and types
+#   make pins           record anew the bytes, logits and errors that tests/pins holds still
 #   make bench          time conversion and decoding
 #   make stress         run in full the kills, failures and huge sources that the tests sample
 #   make fuzz           fuzz each parser under the sanitizers, ten minutes a target
@@ -17,7 +18,7 @@
 
 include Makefile.inc
 
-.PHONY: all demo test test-builds lint bench stress fuzz release-check gpu-check gpu-kit lock clean
+.PHONY: all demo test test-builds lint pins bench stress fuzz release-check gpu-check gpu-kit lock clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 # Packages arrive uncompiled, so Python must keep its bytecode, or each process compiles torch again.
@@ -78,6 +79,12 @@ lint:
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+
+pins:
+	@$(INSTALL) test
+	$(call build,$(BUILD),-DREQUANT_TESTS=ON)
+	rm -f tests/pins/*.json
+	REQUANT_RECORD_PINS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -q tests/pins
 
 bench:
 	@$(INSTALL) bench
