@@ -1,16 +1,14 @@
-/* Dense algebra in f32, on all threads. OpenBLAS does the arithmetic, a tile on each of ours, and
- * is called from nowhere else: its own threads spin while they wait, and heed no --threads. */
+/* Dense algebra: views of f32 matrices, and a table of operations on them. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "base/error.h"
 
 /* A view of a matrix. Its sizes and stride fit an int. */
 typedef struct rq_dense {
     float *values;
     size_t rows, cols;
     size_t stride;   /* from one row to the next, or if it is transposed, one column */
-    bool transposed; /* which only the factors of a product may be */
+    bool transposed; /* which a result never is */
 } rq_dense;
 
 /* Rows that follow one another. Only a result is ever written. */
@@ -28,8 +26,45 @@ static inline rq_dense rq_dense_part(rq_dense matrix, size_t row, size_t col, si
     return (rq_dense){matrix.values + at, rows, cols, matrix.stride, matrix.transposed};
 }
 
-/* result = scale · left · right, or with `add`, result += that. */
-void rq_gemm(rq_dense result, float scale, rq_dense left, rq_dense right, bool add);
+/* One way to do the arithmetic. Every matrix lies in the memory of its `device`, which each
+ * function takes first. */
+typedef struct rq_algebra {
+    void *device;
+
+    /* result = scale · left · right, or with `add`, result += that. */
+    void (*gemm)(void *device, rq_dense result, float scale, rq_dense left, rq_dense right,
+                 bool add);
+    /* Adds scale · factor · factorᵀ to the lower triangle of `result`, and may to the rest. */
+    void (*add_gram)(void *device, rq_dense result, float scale, rq_dense factor);
+
+    /* A device with memory of its own may lack these two. The first replaces the lower triangle
+     * with L, where L·Lᵀ is the matrix, and is false unless that is positive definite. The second
+     * replaces `columns` with triangle⁻¹ · columns, for such an L or its transpose. */
+    bool (*cholesky)(void *device, rq_dense matrix);
+    void (*solve)(void *device, rq_dense triangle, rq_dense columns);
+
+    /* The rest are NULL where its memory is the host's. Buffers start as zeros, and are released
+     * together. */
+    float *(*allocate)(void *device, size_t count, rq_error *error);
+    void (*release)(void *device);
+    /* Either side may be host memory, which must stay as it is until `finish`. */
+    void (*copy)(void *device, float *to, const float *from, size_t count);
+    /* Waits for the work so far, and reports its first failure. */
+    bool (*finish)(void *device, rq_error *error);
+} rq_algebra;
+
+/* On the host, in f32, and on all threads but for `solve`. */
+extern const rq_algebra rq_openblas;
+
+/* For matrices in host memory: this one if it reaches them. */
+static inline const rq_algebra *rq_host_algebra(const rq_algebra *algebra) {
+    return algebra->allocate ? &rq_openblas : algebra;
+}
+
+/* For products that must have all of f32's digits, as a reference's must. */
+static inline void rq_gemm(rq_dense result, float scale, rq_dense left, rq_dense right, bool add) {
+    rq_openblas.gemm(NULL, result, scale, left, right, add);
+}
 
 /* outputs[count, rows] = inputs[count, cols] · weights[rows, cols]ᵀ */
 static inline void rq_apply_weights(const float *weights, size_t rows, size_t cols,
@@ -37,13 +72,3 @@ static inline void rq_apply_weights(const float *weights, size_t rows, size_t co
     rq_gemm(rq_dense_of(outputs, count, rows), 1, rq_dense_of(inputs, count, cols),
             rq_transposed(rq_dense_of(weights, rows, cols)), false);
 }
-
-/* Adds scale · factor · factorᵀ to the lower triangle of `result`. */
-void rq_add_gram(rq_dense result, float scale, rq_dense factor);
-
-/* Replaces the lower triangle with L, where L·Lᵀ is the matrix. False unless that is positive
- * definite. */
-bool rq_cholesky(rq_dense matrix);
-
-/* Replaces `columns` with (L·Lᵀ)⁻¹ · columns, on the calling thread. */
-void rq_cholesky_solve(rq_dense lower, rq_dense columns);

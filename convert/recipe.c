@@ -90,7 +90,8 @@ bool rq_recipe_pin(rq_recipe *recipe, const rq_tensor *tensor, const char *encod
 static bool can_hold(rq_encoding encoding, const rq_tensor *tensor) {
     if (encoding.codec == &rq_plain)
         return rq_encoding_is_real(tensor->encoding);
-    return !encoding.codec || rq_role_of(tensor) != RQ_OTHER;
+    return !encoding.codec || (rq_role_of(tensor) != RQ_OTHER &&
+                               rq_encoding_takes_width(encoding, rq_tensor_cols(tensor)));
 }
 
 /* The most that a rule does, over all the tensors. */

@@ -70,9 +70,13 @@ void rq_round(const rq_band *band, const float *values, rq_isa isa) {
     }
 }
 
-void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+void rq_fit(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
     const rq_kernels *kernels = band->encoding.codec->kernels[isa];
     if (kernels->fit)
         kernels->fit(band, values, method);
+}
+
+void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+    rq_fit(band, values, method, isa);
     rq_round(band, values, isa);
 }

@@ -3,7 +3,12 @@
 #include "quant/codec.h"
 
 rq_lattice rq_lattice_of(rq_encoding encoding) {
-    return encoding.codec->lattice ? encoding.codec->lattice(encoding.option) : (rq_lattice){0};
+    return encoding.codec->lattice ? encoding.codec->lattice(encoding) : (rq_lattice){0};
+}
+
+unsigned rq_levels_of(rq_encoding encoding) {
+    return encoding.codec->option_kind == RQ_MAGNITUDE_OPTION ? 2 * encoding.option + 1
+                                                              : 1U << rq_lattice_of(encoding).bits;
 }
 
 bool rq_carries(rq_encoding from, rq_encoding to) {
@@ -18,13 +23,14 @@ bool rq_carries(rq_encoding from, rq_encoding to) {
 }
 
 rq_encoding rq_fitting_encoding(rq_encoding from) {
+    const rq_candidates candidates = rq_candidates_for(RQ_FOR_CARRYING);
     /* zero · scale has more digits than f16, so a zero point never becomes an offset here. */
-    const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6, &rq_int8};
-    const size_t last = RQ_COUNT(codecs) - 1;
-    for (size_t i = rq_lattice_of(from).anchor == RQ_ZERO_POINT ? last : 0; i <= last; i++)
-        for (unsigned group = RQ_MAX_GROUP; group >= 32; group /= 2)
-            if (rq_carries(from, (rq_encoding){codecs[i], group}))
-                return (rq_encoding){codecs[i], group};
+    const bool has_zero_point = rq_lattice_of(from).anchor == RQ_ZERO_POINT;
+    for (size_t i = 0; i < candidates.count; i++) {
+        const rq_encoding to = candidates.encodings[i];
+        if (rq_carries(from, to) && !(has_zero_point && rq_lattice_of(to).anchor == RQ_OFFSET))
+            return to;
+    }
     return rq_plain_encoding(RQ_F32);
 }
 

@@ -18,6 +18,8 @@ typedef struct rq_lattice {
 } rq_lattice;
 
 rq_lattice rq_lattice_of(rq_encoding encoding);
+/* How many of such a grid's points are used. Where that is odd, the middle one is zero. */
+unsigned rq_levels_of(rq_encoding encoding);
 
 /* One group's grid: lowest + i · scale, for i below 2^bits. The scale may be negative. */
 typedef struct rq_grid {

@@ -1,20 +1,22 @@
-/* What an encoding's file provides. Outside quant/, only code that handles the codes or the grids
- * themselves needs it; the rest goes through encoding.h and band.h. */
+/* An encoding's row of traits, which its file defines and traits.c lists. Outside quant/, only code
+ * that handles the codes or the grids themselves needs it; the rest goes through encoding.h and
+ * band.h. */
 #pragma once
 
 #include "base/arith.h"
 #include "base/half.h"
 #include "quant/carry.h"
+#include "quant/traits.h"
 
 typedef struct rq_part_layout {
     const char *suffix;
     rq_dtype dtype;
     enum {
-        RQ_PER_WEIGHT,  /* `size` bits for each weight */
-        RQ_PER_GROUP,   /* `size` values for each group of a row */
-        RQ_PER_ROW,     /* one value for each row */
-        RQ_PER_BLOCK,   /* one value for each `size` × `size` weights */
-        RQ_GGUF_BLOCKS, /* the blocks of the encoding's GGUF type */
+        RQ_PER_WEIGHT, /* `size` bits for each weight */
+        RQ_PER_GROUP,  /* `size` values for each group of a row */
+        RQ_PER_ROW,    /* one value for each row */
+        RQ_PER_TILE,   /* one value for each `size` × `size` weights */
+        RQ_PER_BLOCK,  /* `size` values for each of the codec's blocks */
     } kind;
     unsigned size;
 } rq_part_layout;
@@ -25,30 +27,54 @@ typedef struct rq_span {
     size_t row, begin, end;
 } rq_span;
 
-enum { RQ_SIMD_STEP = 32, RQ_MAX_GROUP = 128 };
+enum { RQ_SIMD_STEP = 32 };
 
-/* Encoding is two steps: `fit` chooses a band's scales, and `round` finds the codes for them.
- * A span's `values` point at the start of its row. */
+/* Encoding is two steps: `fit` chooses a band's scales, and `round` finds the codes for them. A
+ * codec that has no `round` can only be read. A span's `values` point at the start of its row. */
 typedef struct rq_kernels {
     void (*decode)(const rq_band *band, rq_span span, float *values);
     void (*fit)(const rq_band *band, const float *values, rq_method method);
     void (*round)(const rq_band *band, rq_span span, const float *values);
 } rq_kernels;
 
+enum { RQ_MIN_GROUP = 32, RQ_MAX_GROUP = 128, RQ_MAX_MAGNITUDE = 255 };
+
+/* The options with which a codec is a candidate, from the fewest bits up. */
+typedef struct rq_offer {
+    size_t count;
+    unsigned options[3];
+} rq_offer;
+
+/* clang-format off */
+#define RQ_EVERY_GROUP {3, {128, 64, 32}}
+/* clang-format on */
+
 struct rq_codec {
     const char *name;
-    const char *variant; /* NULL, or what follows the option: it shares the name's layout */
-    enum { RQ_NO_OPTION, RQ_GROUP_OPTION, RQ_MAGNITUDE_OPTION, RQ_GGUF_OPTION } option_kind;
+    const char *variant; /* NULL, or what follows the option in the name */
+    enum { RQ_NO_OPTION, RQ_GROUP_OPTION, RQ_MAGNITUDE_OPTION, RQ_DTYPE_OPTION } option_kind;
     unsigned default_option;
-    rq_part_layout parts[RQ_MAX_PARTS];
-    const rq_kernels *kernels[RQ_ISA_COUNT];
+    rq_offer offers[RQ_PURPOSES];
 
-    /* For carrying codes over; each may be NULL. A source has the first two, and a target all. */
-    rq_lattice (*lattice)(unsigned option);
+    rq_part_layout parts[RQ_MAX_PARTS];
+    unsigned block;                  /* 0, or the columns of a block, where rows hold whole ones */
+    const rq_codec *decodes_as;      /* NULL, or the codec whose parts and decoder it shares */
+    const struct rq_gguf_type *gguf; /* NULL unless GGUF stores these very bytes */
+
+    const rq_kernels *kernels[RQ_ISA_COUNT];
+    const struct rq_rounder *rounder; /* NULL unless it can be calibrated */
+
+    /* For values on evenly spaced grids; each may be NULL. Codes are carried from a codec that has
+     * the first two, and to one that has all. */
+    rq_lattice (*lattice)(rq_encoding encoding);
     rq_grid (*grid)(const rq_band *band, size_t row, size_t col);
     void (*set_grid)(const rq_band *band, size_t row, size_t col, rq_grid grid);
+    /* A byte for each column, signed where the lattice is. The width is a multiple of 32. */
+    void (*read_codes)(const rq_band *band, size_t row, uint8_t *codes);
 };
 
+/* Chooses a band's scales, and leaves its codes in any state. */
+void rq_fit(const rq_band *band, const float *values, rq_method method, rq_isa isa);
 /* Finds the codes for scales that are already in the band. */
 void rq_round(const rq_band *band, const float *values, rq_isa isa);
 
@@ -59,7 +85,7 @@ static inline size_t rq_group_in(unsigned option) {
     return option & ((1U << RQ_GROUP_BITS) - 1);
 }
 
-/* The helpers below are the arithmetic that the reference encoders share. simd/scale.h mirrors
+/* The helpers below are the arithmetic that the reference encoders share. grid/simd/scale.h mirrors
  * them lane by lane. */
 
 /* The nearest whole number in [low, high]. NaN becomes `low`. */

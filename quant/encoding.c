@@ -6,88 +6,79 @@
 #include <string.h>
 #include <strings.h>
 
-#include "quant/gguf/gguf.h"
+#include "quant/codec.h"
 
-/* Plain and GGUF types are not here: they go by the type's name. */
-static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5,  &rq_int6,
-                                         &rq_int8, &rq_fp8,  &rq_unary, &rq_int4_symmetric};
-
-static bool option_is_valid(const rq_codec *codec, unsigned long option) {
-    switch (codec->option_kind) {
-    case RQ_GROUP_OPTION:
-        return option == 32 || option == 64 || option == 128;
-    case RQ_MAGNITUDE_OPTION:
-        return option >= 1 && option <= 255;
-    default:
-        return false;
-    }
-}
-
-static const char *variant_of(const rq_codec *codec) {
-    return codec->variant ? codec->variant : "";
-}
-
-static bool parse_as(const rq_codec *codec, const char *name, rq_encoding *encoding) {
-    *encoding = (rq_encoding){codec, codec->default_option};
-    if (strncasecmp(name, codec->name, strlen(codec->name)) == 0 &&
-        strcasecmp(name + strlen(codec->name), variant_of(codec)) == 0)
-        return true;
-    const char *digits = strchr(name, ':');
-    if (!digits)
-        return false;
-    const unsigned long option = strtoul(digits + strspn(digits, ":gG"), NULL, 10);
-    encoding->option = (unsigned)option;
-    return option_is_valid(codec, option) &&
-           strcasecmp(name, rq_encoding_label(*encoding).text) == 0;
-}
-
-static bool parse_gguf(const char *name, rq_encoding *encoding) {
-    if (strncasecmp(name, rq_gguf.name, strlen(rq_gguf.name)) != 0)
-        return false;
-    for (unsigned id = 0; id < RQ_GGUF_TYPE_COUNT; id++) {
-        *encoding = rq_gguf_type_of(id) ? rq_gguf_encoding(id) : rq_plain_encoding(RQ_F32);
-        if (strcasecmp(name, rq_encoding_label(*encoding).text) == 0)
-            return true;
-    }
-    return false;
-}
-
-bool rq_encoding_parse(const char *name, rq_encoding *encoding, rq_error *error) {
-    for (size_t i = 0; i < RQ_COUNT(codecs); i++)
-        if (parse_as(codecs[i], name, encoding))
-            return true;
-    if (parse_gguf(name, encoding))
-        return true;
-    rq_dtype dtype;
-    if (rq_dtype_parse(name, &dtype) && !rq_dtype_is_code(dtype)) {
-        *encoding = rq_plain_encoding(dtype);
-        return true;
-    }
-    return rq_fail(
-        error,
-        "unknown encoding '%s' (known: int3, int4, int5, int6 and int8, each with :g32, "
-        ":g64 or :g128; int4 with :sym after that; fp8; unary, with :1 to :255; f32, f16, bf16)",
-        name);
+static rq_label bare_label(const rq_codec *codec) {
+    rq_label label;
+    snprintf(label.text, sizeof label.text, "%s%s", codec->name,
+             codec->variant ? codec->variant : "");
+    return label;
 }
 
 rq_label rq_encoding_label(rq_encoding encoding) {
     const rq_codec *codec = encoding.codec;
     rq_label label = {0};
-    if (codec == &rq_plain) {
-        const char *name = rq_dtype_name(encoding.option);
-        for (size_t i = 0; name[i]; i++)
-            label.text[i] = (char)tolower(name[i]);
-    } else if (codec->option_kind == RQ_NO_OPTION) {
-        snprintf(label.text, sizeof label.text, "%s", codec->name);
-    } else if (codec->option_kind == RQ_GGUF_OPTION) {
-        snprintf(label.text, sizeof label.text, "%s:%s", codec->name,
-                 rq_gguf_type_of(encoding.option)->name);
-    } else {
+    switch (codec->option_kind) {
+    case RQ_NO_OPTION:
+        return bare_label(codec);
+    case RQ_DTYPE_OPTION:
+        for (size_t i = 0; rq_dtype_name(encoding.option)[i]; i++)
+            label.text[i] = (char)tolower(rq_dtype_name(encoding.option)[i]);
+        return label;
+    default:
         snprintf(label.text, sizeof label.text, "%s:%s%u%s", codec->name,
                  codec->option_kind == RQ_GROUP_OPTION ? "g" : "", encoding.option,
-                 variant_of(codec));
+                 codec->variant ? codec->variant : "");
+        return label;
     }
-    return label;
+}
+
+rq_label rq_encoding_short_label(rq_encoding encoding) {
+    const rq_codec *codec = encoding.codec;
+    return codec->option_kind != RQ_DTYPE_OPTION && encoding.option == codec->default_option
+               ? bare_label(codec)
+               : rq_encoding_label(encoding);
+}
+
+/* The one option that could give a codec this name. */
+static bool find_option(const rq_codec *codec, const char *name, unsigned *option) {
+    if (codec->option_kind == RQ_DTYPE_OPTION) {
+        rq_dtype dtype;
+        const bool found = rq_dtype_parse(name, &dtype) && !rq_dtype_is_code(dtype);
+        *option = dtype;
+        return found;
+    }
+    const char *digits = strpbrk(name + strcspn(name, ":"), "0123456789");
+    if (!digits || codec->option_kind == RQ_NO_OPTION) {
+        *option = codec->default_option;
+        return true;
+    }
+    const unsigned long number = strtoul(digits, NULL, 10);
+    *option = (unsigned)number;
+    if (codec->option_kind == RQ_MAGNITUDE_OPTION)
+        return number >= 1 && number <= RQ_MAX_MAGNITUDE;
+    return number >= RQ_MIN_GROUP && number <= RQ_MAX_GROUP && !(number & (number - 1));
+}
+
+static bool is_named(rq_encoding encoding, const char *name) {
+    return strcasecmp(name, rq_encoding_label(encoding).text) == 0 ||
+           strcasecmp(name, rq_encoding_short_label(encoding).text) == 0;
+}
+
+/* A manifest names an encoding for each tensor, so most rows are passed over at a glance. */
+static bool may_be_named(const rq_codec *codec, const char *name) {
+    return codec->option_kind == RQ_DTYPE_OPTION ||
+           strncasecmp(name, codec->name, strlen(codec->name)) == 0;
+}
+
+bool rq_encoding_parse(const char *name, rq_encoding *encoding, rq_error *error) {
+    for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
+        encoding->codec = *codec;
+        if (may_be_named(*codec, name) && find_option(*codec, name, &encoding->option) &&
+            is_named(*encoding, name))
+            return true;
+    }
+    return rq_fail(error, "unknown encoding '%s' (known: %s)", name, rq_writable_names().text);
 }
 
 bool rq_encoding_is_real(rq_encoding encoding) {
@@ -98,6 +89,10 @@ bool rq_encoding_is_writable(rq_encoding encoding) {
     if (encoding.codec == &rq_plain)
         return encoding.option <= RQ_BF16;
     return encoding.codec->kernels[RQ_ISA_SCALAR]->round;
+}
+
+bool rq_encoding_takes_width(rq_encoding encoding, size_t cols) {
+    return !encoding.codec->block || cols % encoding.codec->block == 0;
 }
 
 int rq_part_count(rq_encoding encoding) {
@@ -121,12 +116,10 @@ static rq_shape row_shape(rq_encoding encoding, rq_part_layout layout, size_t co
     case RQ_PER_GROUP:
         return (rq_shape){layout.size > 1 ? 2 : 1,
                           {rq_ceil_div(cols, rq_group_in(encoding.option)), layout.size}};
-    case RQ_PER_BLOCK:
+    case RQ_PER_TILE:
         return (rq_shape){1, {rq_ceil_div(cols, layout.size)}};
-    case RQ_GGUF_BLOCKS: {
-        const rq_gguf_type *type = rq_gguf_type_of(encoding.option);
-        return (rq_shape){1, {cols / type->values * type->bytes}};
-    }
+    case RQ_PER_BLOCK:
+        return (rq_shape){1, {cols / encoding.codec->block * layout.size}};
     default:
         return (rq_shape){0};
     }
@@ -139,7 +132,7 @@ rq_part rq_part_of(rq_encoding encoding, int part, size_t cols) {
         .suffix = layout.suffix,
         .dtype = layout.dtype,
         .row_bytes = rq_shape_count(&row) * rq_dtype_bits(layout.dtype) / 8,
-        .rows_shared = layout.kind == RQ_PER_BLOCK ? layout.size : 1,
+        .rows_shared = layout.kind == RQ_PER_TILE ? layout.size : 1,
     };
 }
 

@@ -6,13 +6,14 @@
 
 enum { RQ_MAX_PARTS = 4 };
 
+/* These are the rows that code outside their files names. traits.h has all of them. */
 typedef struct rq_codec rq_codec;
 extern const rq_codec rq_plain, rq_int3, rq_int4, rq_int5, rq_int6, rq_int8, rq_fp8, rq_unary,
-    rq_int4_symmetric, rq_affine, rq_gguf;
+    rq_affine;
 
 typedef struct rq_encoding {
     const rq_codec *codec;
-    /* int3 to int8: the group. unary: the largest magnitude. plain: the dtype. gguf: the type. */
+    /* int3 to int8: the group. unary: the largest magnitude. plain: the dtype. */
     unsigned option;
 } rq_encoding;
 
@@ -28,11 +29,15 @@ static inline bool rq_encoding_equal(rq_encoding a, rq_encoding b) {
 bool rq_encoding_parse(const char *name, rq_encoding *encoding, rq_error *error);
 /* The full name: "int4:g64". */
 rq_label rq_encoding_label(rq_encoding encoding);
+/* The same without an option that is the default: "int4". */
+rq_label rq_encoding_short_label(rq_encoding encoding);
 
 /* False for integers and other plain types that are carried along, never converted. */
 bool rq_encoding_is_real(rq_encoding encoding);
-/* Whether floats can be turned into it. */
+/* Whether floats can be turned into it. Whether it runs packed is for each back end to say. */
 bool rq_encoding_is_writable(rq_encoding encoding);
+/* Whether rows of so many values are whole blocks, or need not be. */
+bool rq_encoding_takes_width(rq_encoding encoding, size_t cols);
 
 /* One part of a tensor, or of a matrix with `cols` columns. */
 typedef struct rq_part {

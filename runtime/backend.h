@@ -2,6 +2,7 @@
  * fuses what it likes inside one. */
 #pragma once
 
+#include "base/dense.h"
 #include "base/observer.h"
 #include "formats/tensor.h"
 #include "model/architecture.h"
@@ -129,11 +130,16 @@ typedef struct rq_batch {
 
 typedef void rq_pass(rq_device *device, const void *model);
 
+/* The encoding in which a back end keeps a matrix that it is given in `encoding`: that one where
+ * it has a kernel, and else the floats that it decodes it to. */
+typedef rq_encoding rq_storage(rq_encoding encoding);
+
 typedef struct rq_backend {
     const char *name;
     size_t max_batch;
+    rq_storage *storage;
 
-    /* With a NULL architecture, the device serves only checks and sums. The
+    /* With a NULL architecture, the device serves only checks and algebra. The
      * architecture and the observer outlive it. */
     rq_device *(*open)(const rq_architecture *architecture, size_t context,
                        const rq_observer *observer, rq_error *error);
@@ -190,7 +196,10 @@ typedef struct rq_backend {
     const rq_matrix *(*load_host_table)(rq_device *device, const rq_tensor *tensor,
                                         rq_error *error);
 
-    /* For calibration: `count` zeros on the device, which last until `unload`. */
+    /* Its buffers count among what is loaded, so releasing them unloads the device. */
+    rq_algebra (*algebra)(rq_device *device);
+
+    /* GOING, all three */
     float *(*begin_sums)(rq_device *device, size_t count, rq_error *error);
     /* sums[rows, cols] += leftᵀ · right in f32, from [count, rows] and [count, cols] on the host.
      * A failure is reported by the next read_sums. */
@@ -201,6 +210,11 @@ typedef struct rq_backend {
 } rq_backend;
 
 extern const rq_backend rq_reference_backend, rq_cpu_backend;
+
+/* The device's own, or the host's if there is no device or it has none. */
+static inline rq_algebra rq_algebra_of(const rq_backend *backend, rq_device *device) {
+    return device && backend->algebra ? backend->algebra(device) : rq_openblas;
+}
 
 /* Fails unless it is "reference", "cpu", "cuda" or "auto". */
 bool rq_backend_check_name(const char *name, rq_error *error);

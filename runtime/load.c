@@ -6,13 +6,17 @@
 #include "formats/view.h"
 #include "quant/carry.h"
 
+rq_encoding rq_resident_encoding(rq_storage *storage, rq_encoding encoding) {
+    const rq_encoding stored = storage(encoding);
+    return rq_encoding_equal(stored, encoding) ? stored : storage(rq_fitting_encoding(encoding));
+}
+
 /* The view, or NULL where the tensor is best taken as it is. A view skips the hashes, so they are
- * checked first. The reference must not depend on an encoder. */
+ * checked first. */
 static const rq_tensor *carried(const rq_backend *backend, const rq_tensor *tensor,
                                 rq_arena *arena) {
-    const rq_encoding fitting = rq_fitting_encoding(tensor->encoding);
-    if (rq_encoding_is_writable(tensor->encoding) || fitting.codec == &rq_plain ||
-        backend == &rq_reference_backend)
+    const rq_encoding fitting = rq_resident_encoding(backend->storage, tensor->encoding);
+    if (rq_encoding_equal(fitting, backend->storage(tensor->encoding)))
         return NULL;
     rq_tensor *view;
     rq_error ignored;
@@ -130,9 +134,4 @@ bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend
     struct loading loading = {slots, backend, device, arena,
                               rq_progress_begin(observer, "loading", total)};
     return rq_parallel_for(count, load_slot, &loading, error);
-}
-
-rq_encoding rq_loaded_encoding(const rq_tensor *tensor) {
-    return rq_encoding_is_writable(tensor->encoding) ? tensor->encoding
-                                                     : rq_fitting_encoding(tensor->encoding);
 }

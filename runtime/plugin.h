@@ -31,7 +31,7 @@ extern const rq_library rq_this_library;
 #define RQ_PLUGIN_LAYOUT                                                                       \
     (sizeof(rq_backend) + sizeof(rq_tensor) + sizeof(rq_architecture) + sizeof(rq_batch) +     \
      sizeof(rq_attention) + sizeof(rq_feed_forward) + sizeof(rq_observer) + sizeof(rq_delta) + \
-     sizeof(rq_mixture) + sizeof(rq_placement) + sizeof(rq_library))
+     sizeof(rq_mixture) + sizeof(rq_placement) + sizeof(rq_algebra) + sizeof(rq_library))
 
 /* The first two members never change. */
 typedef struct rq_plugin {

@@ -1,52 +1,51 @@
 #include "convert/export/codes.h"
 
-#include "quant/int8.h"
-#include "quant/offset.h"
-
-enum { SMALLEST_GROUP = 32 };
+#include "quant/grid/offset.h"
 
 bool rq_takes_codes(const rq_tensor *tensor) {
-    return rq_tensor_cols(tensor) % SMALLEST_GROUP == 0 && rq_tensor_cols(tensor) <= RQ_MAX_COLS &&
+    return rq_tensor_cols(tensor) % RQ_MIN_GROUP == 0 && rq_tensor_cols(tensor) <= RQ_MAX_COLS &&
            rq_lattice_of(tensor->encoding).bits <= 8;
 }
 
 rq_carrier rq_carrier_for(rq_encoding source, size_t cols, unsigned largest_group,
                           unsigned offset_bits) {
-    static const rq_codec *const with_offset[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6};
     const rq_lattice lattice = rq_lattice_of(source);
     /* Taking a zero point off the codes widens them by a bit. */
     const unsigned bits = lattice.bits + (lattice.anchor == RQ_ZERO_POINT);
+    const unsigned levels = rq_levels_of(source) << (bits - lattice.bits);
     const bool centred = lattice.anchor != RQ_OFFSET;
-    const rq_codec *codec =
-        centred || bits > offset_bits ? &rq_int8 : with_offset[rq_max(bits, 3) - 3];
-    for (unsigned group = largest_group; group >= SMALLEST_GROUP; group /= 2) {
-        const rq_encoding regrouped = {codec, group};
-        if (cols % group == 0 && rq_carries(source, regrouped))
-            return (rq_carrier){source.codec == codec ? source : regrouped, group, bits, centred};
+    const rq_anchor anchor = centred || bits > offset_bits ? RQ_SIGNED : RQ_OFFSET;
+    const rq_candidates candidates = rq_candidates_for(RQ_FOR_CARRYING);
+    for (size_t i = 0; i < candidates.count; i++) {
+        const rq_encoding to = candidates.encodings[i];
+        const rq_lattice target = rq_lattice_of(to);
+        if (target.anchor == anchor && target.group <= largest_group && cols % target.group == 0 &&
+            rq_carries(source, to))
+            return (rq_carrier){source.codec == to.codec ? source : to, (unsigned)target.group,
+                                bits, levels, centred};
     }
-    return (rq_carrier){{&rq_int8, SMALLEST_GROUP}, SMALLEST_GROUP, 8, true};
+    return (rq_carrier){{&rq_int8, RQ_MIN_GROUP}, RQ_MIN_GROUP, 8, 256, true};
+}
+
+static bool is_centred(const rq_band *band) {
+    return band->encoding.codec->lattice(band->encoding).anchor == RQ_SIGNED;
 }
 
 bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *restrict codes) {
     const size_t cols = band->cols;
-    if (band->encoding.codec == &rq_int8) {
-        const int8_t *restrict centred = rq_int8_codes(band, row);
-        for (size_t k = 0; k < cols; k++)
-            codes[k] = (uint8_t)((unsigned)centred[k] + levels / 2);
-    } else {
-        const unsigned bits = rq_offset_bits(band);
-        for (size_t k = 0; k < cols; k += 32)
-            rq_spread_block(codes + k, rq_offset_codes(band, row) + k / 8 * bits, bits);
-    }
+    const unsigned zero = is_centred(band) ? levels / 2 : 0;
+    band->encoding.codec->read_codes(band, row, codes);
     uint8_t largest = 0;
-    for (size_t k = 0; k < cols; k++)
+    for (size_t k = 0; k < cols; k++) {
+        codes[k] = (uint8_t)(codes[k] + zero);
         largest = codes[k] > largest ? codes[k] : largest;
+    }
     return largest < levels;
 }
 
 rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels) {
     rq_grid grid = band->encoding.codec->grid(band, row, col);
-    if (band->encoding.codec == &rq_int8)
+    if (is_centred(band))
         grid.lowest = -(float)(levels >> 1) * grid.scale;
     return grid;
 }

@@ -6,10 +6,10 @@
 
 /* How a tensor's codes travel. */
 typedef struct rq_carrier {
-    rq_encoding encoding; /* int3 to int8: the source's own, if it is one of those that fit */
-    unsigned group;       /* the largest that divides both the source's group and its rows */
-    unsigned bits;        /* that the codes need */
-    bool centred;         /* on zero, and so in int8; else each group has an offset */
+    rq_encoding encoding;  /* int3 to int8: the source's own, if it is one of those that fit */
+    unsigned group;        /* the largest that divides both the source's group and its rows */
+    unsigned bits, levels; /* that the codes need */
+    bool centred;          /* on zero, and so in int8; else each group has an offset */
 } rq_carrier;
 
 /* Whether a quantized matrix fits groups of 32 codes of up to 8 bits. */

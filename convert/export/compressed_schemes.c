@@ -6,7 +6,7 @@
 #include "convert/export/compressed.h"
 #include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "quant/fp8.h"
+#include "quant/float/fp8.h"
 
 /* Modules that vLLM and SGLang join into one matrix, in the order of its rows. */
 static const char *const fusions[][4] = {

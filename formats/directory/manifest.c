@@ -11,7 +11,7 @@
 #include "formats/hf/safetensors.h"
 #include "formats/tensor_json.h"
 #include "formats/tiling.h"
-#include "quant/gguf/gguf.h"
+#include "quant/codec.h"
 
 enum { HASH_DIGITS = 16 };
 
@@ -102,8 +102,7 @@ static bool parse_files(rq_manifest *manifest, rq_arena *arena, const cJSON *jso
 static bool is_quantizable(const rq_shape *shape, rq_encoding encoding) {
     const uint64_t cols = shape->rank >= 2 ? shape->dims[shape->rank - 1] : 0;
     return cols && rq_shape_count(shape) && cols <= RQ_MAX_COLS &&
-           (shape->rank <= 3 || encoding.codec == &rq_gguf) &&
-           cols % rq_gguf_block_values(encoding) == 0;
+           (shape->rank <= 3 || encoding.codec->gguf) && rq_encoding_takes_width(encoding, cols);
 }
 
 static rq_stats parse_stats(const cJSON *json) {

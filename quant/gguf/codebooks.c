@@ -1,6 +1,6 @@
 /* The I-quants' codebooks: constants of the GGUF format, from ggml (MIT licence, the ggml authors).
  * Each digit here stands for one of the magnitudes in i_quants.c. */
-#include "quant/gguf/unpack.h"
+#include "quant/gguf/bits.h"
 
 const uint16_t rq_iq1_codebook[2048] = {
     0x0000, 0x0002, 0x0005, 0x0008, 0x000A, 0x0011, 0x0015, 0x0020, 0x0022, 0x0028, 0x002A, 0x0045,

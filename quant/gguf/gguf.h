@@ -1,4 +1,5 @@
-/* gguf:TYPE: GGUF's own blocks, kept as they are. The encoding's option is the type's id. */
+/* gguf:TYPE: GGUF's own blocks. Each type is a codec, and all share one decoder, for which a type
+ * only unpacks its bits. */
 #pragma once
 
 #include "quant/codec.h"
@@ -12,15 +13,21 @@ typedef struct rq_gguf_block {
     float offsets[RQ_GGUF_MAX_BLOCK / RQ_GGUF_MIN_GROUP]; /* only for a type with RQ_OFFSET */
 } rq_gguf_block;
 
-typedef void rq_gguf_unpacker(const uint8_t *restrict bytes, rq_gguf_block *restrict block);
-
 typedef struct rq_gguf_type {
     const char *name;
     unsigned values, bytes; /* of a block */
-    rq_gguf_unpacker *unpack;
-    rq_lattice lattice;   /* no bits where the scales have more digits than f16 holds */
-    const int8_t *levels; /* of 16 codes; NULL where each code is its own level */
-    rq_dtype dtype;       /* of a plain type, which has no unpacker */
+    unsigned id;
+    unsigned file_type; /* llama.cpp's label for a file that is mostly of this type */
+
+    void (*unpack)(const uint8_t *restrict bytes, rq_gguf_block *restrict block);
+    rq_lattice lattice;     /* no bits where the scales have more digits than f16 holds */
+    const int8_t *codebook; /* the levels of 16 codes; NULL where each code is its own level */
+    rq_dtype dtype;         /* of a plain type, which has no `unpack` */
+
+    /* NULL, or makes a block of codes that lie on one grid and are below `levels`. Without an
+     * offset, the middle one stands for zero. */
+    void (*pack)(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes);
+    unsigned levels;
 } rq_gguf_type;
 
 /* NULL for an id that is retired or unknown. */
@@ -32,12 +39,36 @@ rq_encoding rq_gguf_encoding(unsigned id);
 /* The reverse, for an encoding that has an id. */
 unsigned rq_gguf_id_of(rq_encoding encoding);
 
-/* How many values a row's width must be a multiple of: 1 for any other encoding. */
-size_t rq_gguf_block_values(rq_encoding encoding);
+/* The smallest type that packs codes of this many levels in blocks that divide `run`, or NULL. */
+const rq_gguf_type *rq_gguf_type_for_codes(unsigned levels, bool centred, size_t run);
 
-static inline const uint8_t *rq_gguf_block_at(const rq_band *band, const rq_gguf_type *type,
-                                              size_t row, size_t col) {
+/* GOING */
+static inline size_t rq_gguf_block_values(rq_encoding encoding) {
+    return rq_max(encoding.codec->block, 1);
+}
+
+static inline uint8_t *rq_gguf_block_at(const rq_band *band, size_t row, size_t col) {
+    const rq_gguf_type *type = band->encoding.codec->gguf;
     return (uint8_t *)band->parts[0] + (row * band->cols + col) / type->values * type->bytes;
 }
 
+typedef void rq_gguf_decoder(const rq_band *band, rq_span span, float *values);
+rq_gguf_decoder rq_gguf_decode;
+RQ_DECLARE_SIMD(rq_gguf_decoder, rq_gguf_decode);
+
+extern const rq_kernels rq_gguf_reference;
 RQ_DECLARE_SIMD(extern const rq_kernels, rq_gguf);
+
+/* The kernels of a type that has no encoder. One that has takes rq_gguf_decode into its own. */
+#define RQ_GGUF_DECODERS RQ_VARIANTS(&rq_gguf_reference, &rq_gguf)
+
+rq_lattice rq_gguf_lattice(rq_encoding encoding);
+rq_grid rq_gguf_grid(const rq_band *band, size_t row, size_t col);
+
+/* The traits that follow from a type's name, the values and bytes of its block, and the other
+ * members of its rq_gguf_type. */
+#define RQ_GGUF_TYPE(type_name, block_values, block_bytes, ...)                          \
+    .name = "gguf:" type_name, .parts = {{".blocks", RQ_U8, RQ_PER_BLOCK, block_bytes}}, \
+    .block = (block_values),                                                             \
+    .gguf = &(const rq_gguf_type){type_name, block_values, block_bytes, __VA_ARGS__},    \
+    .lattice = rq_gguf_lattice, .grid = rq_gguf_grid

@@ -1,6 +1,6 @@
 /* The types whose nibbles choose among 16 unevenly spaced levels. */
-#include "quant/fp8.h"
-#include "quant/gguf/unpack.h"
+#include "quant/float/fp8.h"
+#include "quant/gguf/bits.h"
 
 const int8_t rq_iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                   1,    13,   25,  38,  53,  69,  89,  113};
@@ -9,13 +9,19 @@ const int8_t rq_iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
 const int8_t rq_doubled_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 /* d, 32 nibbles */
-void rq_unpack_iq4_nl(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+static void unpack_iq4_nl(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
     block->scales[0] = rq_f16_at(bytes);
     rq_unpack_planes(block->codes, bytes + 2, 32, 4, 16, 0);
 }
 
+const rq_codec rq_iq4_nl = {
+    RQ_GGUF_TYPE("IQ4_NL", 32, 18, .id = 20, .file_type = 25, .unpack = unpack_iq4_nl,
+                 .lattice = {32, 8, RQ_SIGNED}, .codebook = rq_iq4_levels),
+    .kernels = RQ_GGUF_DECODERS,
+};
+
 /* d, the top bits and then the nibbles of 8 scales, 256 nibbles */
-void rq_unpack_iq4_xs(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+static void unpack_iq4_xs(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
     const float d = rq_f16_at(bytes);
     for (size_t group = 0; group < 8; group++)
         block->scales[group] =
@@ -23,15 +29,27 @@ void rq_unpack_iq4_xs(const uint8_t *restrict bytes, rq_gguf_block *restrict blo
     rq_unpack_planes(block->codes, bytes + 8, 256, 4, 16, 0);
 }
 
+const rq_codec rq_iq4_xs = {
+    RQ_GGUF_TYPE("IQ4_XS", 256, 136, .id = 23, .file_type = 30, .unpack = unpack_iq4_xs,
+                 .lattice = {32, 0, RQ_SIGNED}, .codebook = rq_iq4_levels),
+    .kernels = RQ_GGUF_DECODERS,
+};
+
 /* an exponent, 32 nibbles */
-void rq_unpack_mxfp4(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+static void unpack_mxfp4(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
     const uint32_t exponent = bytes[0];
     block->scales[0] = rq_bits_float(exponent < 2 ? 0x200000U << exponent : (exponent - 1) << 23);
     rq_unpack_planes(block->codes, bytes + 1, 32, 4, 16, 0);
 }
 
+const rq_codec rq_gguf_mxfp4 = {
+    RQ_GGUF_TYPE("MXFP4", 32, 17, .id = 39, .file_type = 38, .unpack = unpack_mxfp4,
+                 .lattice = {32, 5, RQ_SIGNED}, .codebook = rq_doubled_e2m1),
+    .kernels = RQ_GGUF_DECODERS,
+};
+
 /* 4 E4M3 scales, 64 nibbles. As in ggml, the sign is ignored and 0x7F is zero. */
-void rq_unpack_nvfp4(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
+static void unpack_nvfp4(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
     for (size_t group = 0; group < 4; group++) {
         const uint8_t code = bytes[group];
         const float scale = code == 0xFF ? 480 : rq_fp8_to_float(code & 0x7F);
@@ -39,3 +57,9 @@ void rq_unpack_nvfp4(const uint8_t *restrict bytes, rq_gguf_block *restrict bloc
     }
     rq_unpack_planes(block->codes, bytes + 4, 64, 4, 8, 0);
 }
+
+const rq_codec rq_gguf_nvfp4 = {
+    RQ_GGUF_TYPE("NVFP4", 64, 36, .id = 40, .file_type = 39, .unpack = unpack_nvfp4,
+                 .lattice = {16, 5, RQ_SIGNED}, .codebook = rq_doubled_e2m1),
+    .kernels = RQ_GGUF_DECODERS,
+};

@@ -1,14 +1,10 @@
-/* The GGUF types that we write: those with one f16 scale, and perhaps an offset, for a block. */
+/* GOING */
 #pragma once
 
 #include "quant/gguf/gguf.h"
 
-typedef struct rq_gguf_packing {
-    unsigned id;
-    unsigned levels; /* without an offset, the middle one stands for zero */
-    void (*pack)(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes);
-} rq_gguf_packing;
-
-/* The smallest with this many levels whose blocks divide `run` values, or NULL. */
-const rq_gguf_packing *rq_gguf_packing_for(unsigned levels, bool centred, size_t run);
-const rq_gguf_packing *rq_gguf_packing_of(unsigned id);
+typedef rq_gguf_type rq_gguf_packing;
+#define rq_gguf_packing_of rq_gguf_type_of
+#define rq_gguf_packing_for rq_gguf_type_for_codes
+/* For `tensor->encoding.codec == &rq_gguf`, which is now `tensor->encoding.codec->gguf`. */
+#define rq_gguf (*(tensor->encoding.codec->gguf ? tensor->encoding.codec : &rq_affine))

@@ -167,6 +167,7 @@ static bool multiply(rq_device *device, const rq_matrix *matrix, const float *ve
 const rq_backend rq_cpu_backend = {
     .name = "cpu",
     .max_batch = RQ_CPU_BATCH,
+    .storage = rq_panel_storage,
     .open = open_device,
     .close = close_device,
     .open_cache = rq_cpu_open_cache,

@@ -30,7 +30,7 @@ static void *take(rq_store *store, size_t size, rq_error *error) {
 }
 
 static bool has_kernel(rq_encoding encoding) {
-    return rq_panel_kind_of(encoding, &(rq_panel_kind){0});
+    return rq_encoding_equal(rq_panel_storage(encoding), encoding);
 }
 
 struct packing {
@@ -79,8 +79,8 @@ static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *t
         rq_warn(device->observer, "the cpu back end has no kernel for %s, and decodes it to f32",
                 rq_tensor_label(tensor).text);
     }
-    *panels = rq_panels_for(decodes ? rq_plain_encoding(RQ_F32) : tensor->encoding,
-                            rq_tensor_rows(tensor), rq_tensor_cols(tensor));
+    *panels = rq_panels_for(rq_panel_storage(tensor->encoding), rq_tensor_rows(tensor),
+                            rq_tensor_cols(tensor));
     panels->data = take(&device->store, matrices * panels->count * panels->panel_bytes, error);
     return panels->data && pack(panels, tensor, matrices, error);
 }

@@ -1,20 +1,21 @@
 #include "runtime/cpu/panels.h"
 
-#include "quant/fp8.h"
-#include "quant/int8.h"
-#include "quant/offset.h"
-#include "quant/unary.h"
+#include "quant/float/fp8.h"
+#include "quant/grid/int8.h"
+#include "quant/grid/offset.h"
+#include "quant/grid/unary.h"
 
 enum { QUAD = 4 };
 
-bool rq_panel_kind_of(rq_encoding encoding, rq_panel_kind *kind) {
+/* False where an encoding has no kind of its own. */
+static bool find_kind(rq_encoding encoding, rq_panel_kind *kind) {
     static const rq_encoding encodings[RQ_PANEL_KINDS] = {
         {&rq_int3, 0},        {&rq_int4, 0},       {&rq_int5, 0},  {&rq_int6, 0},
         {&rq_int8, 0},        {&rq_fp8, 0},        {&rq_unary, 0}, {&rq_plain, RQ_F16},
         {&rq_plain, RQ_BF16}, {&rq_plain, RQ_F32},
     };
-    if (encoding.codec == &rq_int4_symmetric)
-        encoding.codec = &rq_int4;
+    if (encoding.codec->decodes_as)
+        encoding.codec = encoding.codec->decodes_as;
     if (encoding.codec != &rq_plain)
         encoding.option = 0;
     for (*kind = 0; *kind < RQ_PANEL_KINDS; ++*kind)
@@ -23,9 +24,13 @@ bool rq_panel_kind_of(rq_encoding encoding, rq_panel_kind *kind) {
     return false;
 }
 
+rq_encoding rq_panel_storage(rq_encoding encoding) {
+    return find_kind(encoding, &(rq_panel_kind){0}) ? encoding : rq_plain_encoding(RQ_F32);
+}
+
 rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols) {
     rq_panels panels = {.rows = rows, .cols = cols};
-    rq_panel_kind_of(encoding, &panels.kind);
+    find_kind(encoding, &panels.kind);
     panels.count = rq_ceil_div(rows, RQ_PANEL);
     panels.blocks = panels.group_blocks = rq_ceil_div(cols, RQ_BLOCK);
     if (encoding.codec->option_kind == RQ_GROUP_OPTION)

@@ -56,8 +56,8 @@ static inline bool rq_panel_is_integer(rq_panel_kind kind) {
     return kind < RQ_PANEL_FP8;
 }
 
-/* False where an encoding has no kind of its own. */
-bool rq_panel_kind_of(rq_encoding encoding, rq_panel_kind *kind);
+/* The encoding itself where it has a kind, and else f32. */
+rq_encoding rq_panel_storage(rq_encoding encoding);
 
 /* The layout for an encoding that has a kind. The caller gives `data` zeroed memory. */
 rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols);

@@ -1,4 +1,5 @@
 /* The table of operations, and whether this machine can run it. */
+#include "runtime/cuda/algebra.h"
 #include "runtime/cuda/device.h"
 
 namespace rq {
@@ -17,6 +18,10 @@ static const float *load_vector(rq_device *device, const rq_tensor *tensor, rq_e
     return device->weights.load_vector(*tensor, error);
 }
 
+static rq_encoding storage(rq_encoding encoding) {
+    return library->gpu_matrix_for(encoding, 0, 0).encoding;
+}
+
 /* For each way in from the library. The operations are called only inside `run`. */
 template <auto function, class... Arguments> static auto scoped(Arguments... arguments) {
     const gpu_scope scope;
@@ -27,6 +32,7 @@ static constexpr rq_backend make_backend() {
     rq_backend table = {};
     table.name = RQ_CUDA_NAME;
     table.max_batch = batch_state::max_tokens;
+    table.storage = storage;
     table.open = scoped<open_device>;
     table.close = scoped<close_device>;
     table.free_memory = scoped<free_memory>;
@@ -46,7 +52,8 @@ static constexpr rq_backend make_backend() {
     table.predict = predict;
     table.dequantize = scoped<dequantize_for_host>;
     table.multiply = scoped<multiply_for_host>;
-    table.begin_sums = scoped<begin_sums>;
+    table.algebra = cublas_algebra;
+    table.begin_sums = scoped<begin_sums>; /* GOING, with the next two and sums.cpp */
     table.add_products = scoped<add_products>;
     table.read_sums = scoped<read_sums>;
     return table;

@@ -203,9 +203,15 @@ static bool multiply(rq_device *device, const rq_matrix *matrix, const float *in
     return true;
 }
 
+static rq_encoding storage(rq_encoding encoding) {
+    (void)encoding;
+    return rq_plain_encoding(RQ_F32);
+}
+
 const rq_backend rq_reference_backend = {
     .name = "reference",
     .max_batch = RQ_REFERENCE_BATCH,
+    .storage = storage,
     .open = open_device,
     .close = close_device,
     .open_cache = open_cache,

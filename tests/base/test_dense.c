@@ -73,7 +73,7 @@ static void a_gram_matrix_fills_only_its_lower_triangle(void **state) {
         const rq_dense factor = rq_transposed(random_matrix(INNER, SIZE));
         const rq_dense before = random_matrix(SIZE, SIZE), result = copy_of(before);
         rq_set_threads(threads);
-        rq_add_gram(result, -2, factor);
+        rq_openblas.add_gram(NULL, result, -2, factor);
         for (size_t row = 0; row < SIZE; row++)
             for (size_t col = 0; col < SIZE; col++) {
                 const double product = product_at(factor, rq_transposed(factor), row, col, INNER);
@@ -95,8 +95,9 @@ static void a_factor_of_several_blocks_solves_its_system(void **state) {
     }
     const rq_dense lower = copy_of(matrix), solution = copy_of(wanted);
     rq_set_threads(3);
-    assert_true(rq_cholesky(lower));
-    rq_cholesky_solve(lower, solution);
+    assert_true(rq_openblas.cholesky(NULL, lower));
+    rq_openblas.solve(NULL, lower, solution);
+    rq_openblas.solve(NULL, rq_transposed(lower), solution);
     for (size_t row = 0; row < SIZE; row++)
         for (size_t col = 0; col < COLUMNS; col++)
             assert_true(fabs(product_at(matrix, solution, row, col, SIZE) - *at(wanted, row, col)) <
@@ -104,7 +105,7 @@ static void a_factor_of_several_blocks_solves_its_system(void **state) {
 
     for (size_t row = SIZE - 1; row > 400; row -= 400) {
         *at(matrix, row, row) = -1;
-        assert_false(rq_cholesky(copy_of(matrix)));
+        assert_false(rq_openblas.cholesky(NULL, copy_of(matrix)));
     }
     rq_arena_free(&arena);
 }

@@ -3,7 +3,7 @@
 
 #include "base/half.h"
 #include "base/random.h"
-#include "quant/affine.h"
+#include "quant/grid/affine.h"
 #include "quant/stats.h"
 
 static const char *const encodings[] = {

@@ -2,9 +2,9 @@
 
 #include "base/simd/vector.h"
 
-static void decode(const rq_band *band, rq_span span, float *values) {
-    const rq_gguf_type type = *rq_gguf_type_of(band->encoding.option);
-    const uint8_t *bytes = rq_gguf_block_at(band, &type, span.row, 0);
+void RQ_SIMD(rq_gguf_decode)(const rq_band *band, rq_span span, float *values) {
+    const rq_gguf_type type = *band->encoding.codec->gguf;
+    const uint8_t *bytes = rq_gguf_block_at(band, span.row, 0);
     const int group_shift = __builtin_ctzl(type.lattice.group);
 
     /* Adding −0 changes nothing, not even the sign of a zero. */
@@ -14,9 +14,9 @@ static void decode(const rq_band *band, rq_span span, float *values) {
 
     for (size_t k = 0; k < span.end; k += type.values, bytes += type.bytes) {
         type.unpack(bytes, &block);
-        if (type.levels)
+        if (type.codebook)
             for (size_t i = 0; i < type.values; i += 16)
-                look_up_16_bytes(block.codes + i, type.levels);
+                look_up_16_bytes(block.codes + i, type.codebook);
         for (size_t i = 0; i < type.values; i += LANES) {
             const vf levels = vf_from_int(vi_load_i8(block.codes + i));
             const size_t group = i >> group_shift;
@@ -25,4 +25,4 @@ static void decode(const rq_band *band, rq_span span, float *values) {
     }
 }
 
-const rq_kernels RQ_SIMD(rq_gguf) = {.decode = decode};
+const rq_kernels RQ_SIMD(rq_gguf) = {.decode = RQ_SIMD(rq_gguf_decode)};

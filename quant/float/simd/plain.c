@@ -1,4 +1,4 @@
-#include "quant/plain.h"
+#include "quant/float/plain.h"
 
 #include "base/simd/vector.h"
 

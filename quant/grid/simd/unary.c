@@ -1,6 +1,6 @@
-#include "quant/unary.h"
+#include "quant/grid/unary.h"
 
-#include "quant/simd/scale.h"
+#include "quant/grid/simd/scale.h"
 
 /* The signs are taken in whole bytes. */
 enum { STEP = LANES < 8 ? 8 : LANES };

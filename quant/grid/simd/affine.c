@@ -1,4 +1,4 @@
-#include "quant/affine.h"
+#include "quant/grid/affine.h"
 
 #include "base/simd/vector.h"
 

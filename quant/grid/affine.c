@@ -1,4 +1,4 @@
-#include "quant/affine.h"
+#include "quant/grid/affine.h"
 
 enum { BITS_AT = RQ_GROUP_BITS, ANCHOR_AT = BITS_AT + 4 };
 
@@ -7,7 +7,8 @@ rq_encoding rq_affine_encoding(rq_lattice lattice) {
                                          lattice.anchor << ANCHOR_AT};
 }
 
-static rq_lattice lattice(unsigned option) {
+static rq_lattice lattice(rq_encoding encoding) {
+    const unsigned option = encoding.option;
     return (rq_lattice){rq_group_in(option), option >> BITS_AT & 15, option >> ANCHOR_AT};
 }
 

@@ -1,4 +1,4 @@
-#include "convert/calibration/draft.h"
+#include "convert/calibration/quantized.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -9,7 +9,7 @@
 #include "convert/transcode.h"
 #include "formats/view.h"
 
-struct drafting {
+struct quantizing {
     const rq_origin origin;
     rq_encoding encoding;
     rq_method method;
@@ -19,7 +19,7 @@ struct drafting {
 };
 
 static bool encode_window(void *context, size_t index, rq_error *error) {
-    struct drafting *work = context;
+    struct quantizing *work = context;
     const rq_window window = rq_tiling_window(&work->tiling, index);
     rq_transcoder transcoder = {.method = work->method, .isa = rq_isa_best()};
     rq_band band;
@@ -55,15 +55,15 @@ static const rq_tensor *place_in_memory(const rq_tensor *source, rq_band *bands,
     return rq_view_stack(&matrices[count], matrices, count, arena, error) ? &matrices[count] : NULL;
 }
 
-bool rq_draft_begin(rq_draft *draft, const rq_tensor *source, rq_encoding encoding,
-                    rq_method method, rq_arena *arena, rq_error *error) {
-    *draft = (rq_draft){source, source, NULL, false};
+bool rq_quantize(rq_quantized *tensor, const rq_tensor *source, rq_encoding encoding,
+                 rq_method method, rq_arena *arena, rq_error *error) {
+    *tensor = (rq_quantized){source, source, NULL, false};
     if (encoding.codec == &rq_plain) /* too little is lost to be worth the memory */
         encoding = source->encoding;
-    struct drafting work = {{.tensor = source},
-                            encoding,
-                            method,
-                            .tiling = rq_tiling_of(&source->shape, source->encoding, encoding)};
+    struct quantizing work = {{.tensor = source},
+                              encoding,
+                              method,
+                              .tiling = rq_tiling_of(&source->shape, source->encoding, encoding)};
     rq_band *bands = NULL;
     const rq_tensor *result = source;
     if (!rq_encoding_equal(encoding, source->encoding)) {
@@ -73,33 +73,30 @@ bool rq_draft_begin(rq_draft *draft, const rq_tensor *source, rq_encoding encodi
             return false;
     }
     if (!rq_parallel_for(work.tiling.count, encode_window, &work, error)) {
-        draft->unsound = work.unsound;
+        tensor->unsound = work.unsound;
         return false;
     }
     if (!work.overflowed) {
-        draft->result = result;
-        draft->bands = work.lossy && rq_can_calibrate(encoding) ? bands : NULL;
+        tensor->result = result;
+        tensor->bands = work.lossy && rq_can_calibrate(encoding) ? bands : NULL;
     }
     return true;
 }
 
-bool rq_drafts_can_improve(const rq_draft *const *drafts, size_t count) {
+bool rq_can_improve(const rq_quantized *const *tensors, size_t count) {
     for (size_t i = 0; i < count; i++)
-        if (drafts[i]->bands)
+        if (tensors[i]->bands)
             return true;
     return false;
 }
 
-bool rq_drafts_calibrate(const rq_draft *const *drafts, size_t count, size_t matrix,
-                         rq_moments *moments, rq_error *error) {
-    if (!rq_moments_factor(moments, error))
-        return rq_fail_in(error, "%s: %s", rq_tensor_path(drafts[0]->source),
-                          drafts[0]->source->name);
-    if (!rq_effort_add(moments->effort, rq_factoring_work(moments->size), error))
+bool rq_calibrate(const rq_quantized *const *tensors, size_t count, size_t matrix,
+                  rq_hessian *hessian, rq_error *error) {
+    if (!rq_effort_add(hessian->effort, rq_factoring_work(hessian->size), error))
         return false;
     for (size_t i = 0; i < count; i++) {
-        const rq_tensor weights = rq_tensor_matrix(drafts[i]->source, matrix);
-        if (drafts[i]->bands && !rq_solve(&weights, moments, &drafts[i]->bands[matrix], error))
+        const rq_tensor weights = rq_tensor_matrix(tensors[i]->source, matrix);
+        if (tensors[i]->bands && !rq_solve(&weights, hessian, &tensors[i]->bands[matrix], error))
             return false;
     }
     return true;

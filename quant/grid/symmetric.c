@@ -1,4 +1,6 @@
-#include "quant/symmetric.h"
+#include "quant/grid/symmetric.h"
+
+#include "quant/grid/rounder.h"
 
 static float code_of(float x, float inverse) {
     return rq_nearest_code(x * inverse, -RQ_SYMMETRIC_ZERO, RQ_SYMMETRIC_ZERO - 1);
@@ -72,8 +74,8 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     rq_int4.kernels[RQ_ISA_SCALAR]->round(band, span, values);
 }
 
-static rq_lattice lattice(unsigned group) {
-    return (rq_lattice){group, 4, RQ_SIGNED};
+static rq_lattice lattice(rq_encoding encoding) {
+    return (rq_lattice){encoding.option, 4, RQ_SIGNED};
 }
 
 static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
@@ -88,7 +90,9 @@ const rq_codec rq_int4_symmetric = {
     .option_kind = RQ_GROUP_OPTION,
     .default_option = 128,
     .parts = {{".q4", RQ_U8, RQ_PER_WEIGHT, 4}, {".sm", RQ_F16, RQ_PER_GROUP, 2}},
+    .decodes_as = &rq_int4,
     .kernels = RQ_VARIANTS(&reference, &rq_symmetric),
+    .rounder = &rq_centred_grid_rounder,
     .lattice = lattice,
     .grid = grid_at,
     .set_grid = set_grid,

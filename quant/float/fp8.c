@@ -1,4 +1,4 @@
-#include "quant/fp8.h"
+#include "quant/float/fp8.h"
 
 #include <float.h>
 
@@ -51,6 +51,6 @@ static const rq_kernels reference = {decode, fit, round_span};
 const rq_codec rq_fp8 = {
     .name = "fp8",
     .parts = {{".f8", RQ_F8_E4M3, RQ_PER_WEIGHT, 8},
-              {".scale_inv", RQ_F32, RQ_PER_BLOCK, RQ_FP8_BLOCK}},
+              {".scale_inv", RQ_F32, RQ_PER_TILE, RQ_FP8_BLOCK}},
     .kernels = RQ_VARIANTS(&reference, &rq_fp8),
 };

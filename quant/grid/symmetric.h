@@ -2,7 +2,7 @@
  * decoded as int4 is, and is exact in formats that have no offset. */
 #pragma once
 
-#include "quant/offset.h"
+#include "quant/grid/offset.h"
 
 enum { RQ_SYMMETRIC_ZERO = 8 };
 

@@ -1,6 +1,6 @@
-#include "quant/offset.h"
+#include "quant/grid/offset.h"
 
-#include "quant/simd/scale.h"
+#include "quant/grid/simd/scale.h"
 
 enum { VECTORS = RQ_SIMD_STEP / LANES };
 

@@ -1,4 +1,6 @@
-#include "quant/int8.h"
+#include "quant/grid/int8.h"
+
+#include "quant/grid/rounder.h"
 
 static void decode(const rq_band *band, rq_span span, float *values) {
     const int8_t *codes = rq_int8_codes(band, span.row);
@@ -56,8 +58,8 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
-static rq_lattice lattice(unsigned group) {
-    return (rq_lattice){group, 8, RQ_SIGNED};
+static rq_lattice lattice(rq_encoding encoding) {
+    return (rq_lattice){encoding.option, 8, RQ_SIGNED};
 }
 
 static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
@@ -69,15 +71,24 @@ static void set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) 
     rq_int8_scales(band, row)[col / band->encoding.option] = rq_float_to_f16(grid.scale);
 }
 
+static void read_codes(const rq_band *band, size_t row, uint8_t *codes) {
+    memcpy(codes, rq_int8_codes(band, row), band->cols);
+}
+
 static const rq_kernels reference = {decode, fit, round_span};
 
 const rq_codec rq_int8 = {
     .name = "int8",
     .option_kind = RQ_GROUP_OPTION,
     .default_option = 128,
+    .offers = {[RQ_FOR_BUDGETS] = RQ_EVERY_GROUP,
+               [RQ_FOR_ADVICE] = {1, {128}},
+               [RQ_FOR_CARRYING] = RQ_EVERY_GROUP},
     .parts = {{".q8", RQ_I8, RQ_PER_WEIGHT, 8}, {".s", RQ_F16, RQ_PER_GROUP, 1}},
     .kernels = RQ_VARIANTS(&reference, &rq_int8),
+    .rounder = &rq_centred_grid_rounder,
     .lattice = lattice,
     .grid = grid_at,
     .set_grid = set_grid,
+    .read_codes = read_codes,
 };

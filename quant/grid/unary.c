@@ -1,4 +1,6 @@
-#include "quant/unary.h"
+#include "quant/grid/unary.h"
+
+#include "quant/grid/rounder.h"
 
 static void decode(const rq_band *band, rq_span span, float *values) {
     const uint8_t *magnitudes = rq_unary_magnitudes(band, span.row);
@@ -76,15 +78,6 @@ void rq_unary_fit(const rq_band *band, const float *values, rq_method method, rq
     }
 }
 
-void rq_unary_recount(const rq_band *band) {
-    for (size_t row = 0; row < band->rows; row++) {
-        size_t largest = 0;
-        for (size_t k = 0; k < band->cols; k++)
-            largest = rq_max(largest, rq_unary_magnitudes(band, row)[k]);
-        ((uint8_t *)band->parts[3])[row] = (uint8_t)largest;
-    }
-}
-
 static void fit(const rq_band *band, const float *values, rq_method method) {
     rq_unary_fit(band, values, method, RQ_ISA_SCALAR);
 }
@@ -102,17 +95,30 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
-static rq_lattice lattice(unsigned largest) {
-    return (rq_lattice){0, 33 - (unsigned)__builtin_clz(largest), RQ_SIGNED};
+static rq_lattice lattice(rq_encoding encoding) {
+    return (rq_lattice){0, 33 - (unsigned)__builtin_clz(encoding.option), RQ_SIGNED};
 }
 
 static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
     (void)col;
     const float scale = *rq_unary_scale(band, row);
-    return (rq_grid){scale, -ldexpf(scale, (int)lattice(band->encoding.option).bits - 1)};
+    return (rq_grid){scale, -ldexpf(scale, (int)lattice(band->encoding).bits - 1)};
+}
+
+/* These codes were not rounded from the values that were fitted, so a row's largest may differ. */
+static void store_calibrated(const rq_row_block *block) {
+    const rq_band *band = &block->band;
+    rq_grid_store(block);
+    for (size_t row = 0; row < band->rows; row++) {
+        size_t largest = 0;
+        for (size_t k = 0; k < band->cols; k++)
+            largest = rq_max(largest, rq_unary_magnitudes(band, row)[k]);
+        ((uint8_t *)band->parts[3])[row] = (uint8_t)largest;
+    }
 }
 
 static const rq_kernels reference = {decode, fit, round_span};
+static const rq_rounder rounder = RQ_CENTRED_GRID_ROUNDER(store_calibrated);
 
 const rq_codec rq_unary = {
     .name = "unary",
@@ -123,6 +129,7 @@ const rq_codec rq_unary = {
               {".scales", RQ_F32, RQ_PER_ROW, 0},
               {".rmm", RQ_U8, RQ_PER_ROW, 0}},
     .kernels = RQ_VARIANTS(&reference, &rq_unary),
+    .rounder = &rounder,
     .lattice = lattice,
     .grid = grid_at,
 };

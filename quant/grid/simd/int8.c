@@ -1,6 +1,6 @@
-#include "quant/int8.h"
+#include "quant/grid/int8.h"
 
-#include "quant/simd/scale.h"
+#include "quant/grid/simd/scale.h"
 
 enum { TRIALS = 1 + RQ_COUNT(rq_int8_trials) };
 

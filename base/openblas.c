@@ -1,5 +1,5 @@
-#include "base/dense.h"
-
+/* The host's algebra. OpenBLAS does the arithmetic, a tile on each of our threads, and is called
+ * from nowhere else: its own threads spin while they wait, and heed no --threads. */
 #include <cblas.h>
 #include <math.h>
 #include <omp.h>
@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/arith.h"
+#include "base/dense.h"
 #include "base/threads.h"
 
 /* LAPACK's Cholesky factorization, which OpenBLAS has without a C header. */
@@ -108,7 +109,9 @@ static void multiply(struct product p) {
 }
 
 /* Each tile packs its own copy of the factors, so tiles are few and nearly square. */
-void rq_gemm(rq_dense result, float scale, rq_dense left, rq_dense right, bool add) {
+static void gemm(void *device, rq_dense result, float scale, rq_dense left, rq_dense right,
+                 bool add) {
+    (void)device;
     if (!result.rows || !result.cols)
         return;
     const size_t threads = rq_threads();
@@ -120,7 +123,8 @@ void rq_gemm(rq_dense result, float scale, rq_dense left, rq_dense right, bool a
     multiply((struct product){result, left, right, scale, add, false, height, width});
 }
 
-void rq_add_gram(rq_dense result, float scale, rq_dense factor) {
+static void add_gram(void *device, rq_dense result, float scale, rq_dense factor) {
+    (void)device;
     const size_t threads = rq_threads();
     const size_t side =
         cut(result.rows, (size_t)sqrt((double)(threads > 1 ? 4 * TILES_A_THREAD * threads : 1)));
@@ -153,7 +157,7 @@ static bool factor_corner(rq_dense corner) {
     return !failed;
 }
 
-bool rq_cholesky(rq_dense matrix) {
+static bool cholesky(void *device, rq_dense matrix) {
     while (matrix.rows > CHOLESKY_BLOCK) {
         const size_t size = CHOLESKY_BLOCK, rest = matrix.rows - size;
         struct elimination e = {rq_dense_part(matrix, 0, 0, size, size),
@@ -162,16 +166,19 @@ bool rq_cholesky(rq_dense matrix) {
             return false;
         rq_share_steps(rq_ceil_div(rest, CHOLESKY_BLOCK), false, eliminate_rows, &e);
         matrix = rq_dense_part(matrix, size, size, rest, rest);
-        rq_add_gram(matrix, -1, e.below);
+        add_gram(device, matrix, -1, e.below);
     }
     return factor_corner(matrix);
 }
 
-void rq_cholesky_solve(rq_dense lower, rq_dense columns) {
+static void solve(void *device, rq_dense triangle, rq_dense columns) {
+    (void)device;
     const int saved = confine_blas();
-    for (int side = 0; side < 2; side++)
-        cblas_strsm(CblasRowMajor, CblasLeft, CblasLower, side ? CblasTrans : CblasNoTrans,
-                    CblasNonUnit, (int)columns.rows, (int)columns.cols, 1, lower.values,
-                    (int)lower.stride, columns.values, (int)columns.stride);
+    cblas_strsm(CblasRowMajor, CblasLeft, CblasLower, order_of(triangle), CblasNonUnit,
+                (int)columns.rows, (int)columns.cols, 1, triangle.values, (int)triangle.stride,
+                columns.values, (int)columns.stride);
     release_blas(saved);
 }
+
+const rq_algebra rq_openblas = {
+    .gemm = gemm, .add_gram = add_gram, .cholesky = cholesky, .solve = solve};

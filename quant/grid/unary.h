@@ -28,6 +28,4 @@ typedef void rq_unary_misses(const float *x, size_t size, float inverse, float l
 RQ_DECLARE_SIMD(rq_unary_misses, rq_unary_misses);
 
 void rq_unary_fit(const rq_band *band, const float *values, rq_method method, rq_isa isa);
-/* Sets each row's largest magnitude from codes that were not rounded from the fitted values. */
-void rq_unary_recount(const rq_band *band);
 RQ_DECLARE_SIMD(extern const rq_kernels, rq_unary);

@@ -1,6 +1,6 @@
-#include "quant/symmetric.h"
+#include "quant/grid/symmetric.h"
 
-#include "quant/simd/scale.h"
+#include "quant/grid/simd/scale.h"
 
 static vf code_of(vf x, vf inverse) {
     return vf_nearest_code(x * inverse, -RQ_SYMMETRIC_ZERO, RQ_SYMMETRIC_ZERO - 1);

@@ -1,6 +1,6 @@
-#include "quant/plain.h"
+#include "quant/float/plain.h"
 
-#include "quant/fp8.h"
+#include "quant/float/fp8.h"
 
 /* These have no infinity, and their one NaN takes the place of −0. */
 static float fnuz_to_float(uint8_t code, int mantissa_bits) {
@@ -64,5 +64,7 @@ const rq_kernels rq_plain_reference = {.decode = decode, .round = round_span};
 
 const rq_codec rq_plain = {
     .name = "plain",
+    .option_kind = RQ_DTYPE_OPTION,
+    .offers = {[RQ_FOR_ADVICE] = {2, {RQ_BF16, RQ_F16}}},
     .kernels = RQ_VARIANTS(&rq_plain_reference, &rq_plain),
 };

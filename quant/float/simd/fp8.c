@@ -1,4 +1,4 @@
-#include "quant/fp8.h"
+#include "quant/float/fp8.h"
 
 #include "base/simd/vector.h"
 

@@ -1,4 +1,6 @@
-#include "quant/offset.h"
+#include "quant/grid/offset.h"
+
+#include "quant/grid/rounder.h"
 
 struct grid {
     float scale, offset;
@@ -131,24 +133,38 @@ static void set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) 
     pair[1] = rq_float_to_f16(grid.lowest);
 }
 
+static rq_lattice lattice(rq_encoding encoding) {
+    return (rq_lattice){encoding.option, encoding.codec->parts[0].size, RQ_OFFSET};
+}
+
+static void read_codes(const rq_band *band, size_t row, uint8_t *codes) {
+    const uint8_t *stream = rq_offset_codes(band, row);
+    const unsigned bits = rq_offset_bits(band);
+    for (size_t k = 0, cols = band->cols; k < cols; k += 32)
+        rq_spread_block(codes + k, stream + k / 8 * bits, bits);
+}
+
 static const rq_kernels reference = {decode, fit, round_span};
 
-#define OFFSET_CODEC(bits)                                                                     \
-    static rq_lattice lattice##bits(unsigned group) {                                          \
-        return (rq_lattice){group, bits, RQ_OFFSET};                                           \
-    }                                                                                          \
+/* After the bits comes what advice is offered. */
+#define OFFSET_CODEC(bits, ...)                                                                \
     const rq_codec rq_int##bits = {                                                            \
         .name = "int" #bits,                                                                   \
         .option_kind = RQ_GROUP_OPTION,                                                        \
         .default_option = 64,                                                                  \
+        .offers = {[RQ_FOR_BUDGETS] = RQ_EVERY_GROUP,                                          \
+                   [RQ_FOR_ADVICE] = __VA_ARGS__,                                              \
+                   [RQ_FOR_CARRYING] = RQ_EVERY_GROUP},                                        \
         .parts = {{".q" #bits, RQ_U8, RQ_PER_WEIGHT, bits}, {".sm", RQ_F16, RQ_PER_GROUP, 2}}, \
         .kernels = RQ_VARIANTS(&reference, &rq_offset),                                        \
-        .lattice = lattice##bits,                                                              \
+        .rounder = &rq_offset_grid_rounder,                                                    \
+        .lattice = lattice,                                                                    \
         .grid = grid_at,                                                                       \
         .set_grid = set_grid,                                                                  \
+        .read_codes = read_codes,                                                              \
     }
 
-OFFSET_CODEC(3);
-OFFSET_CODEC(4);
-OFFSET_CODEC(5);
-OFFSET_CODEC(6);
+OFFSET_CODEC(3, {0});
+OFFSET_CODEC(4, {2, {64, 32}});
+OFFSET_CODEC(5, {1, {64}});
+OFFSET_CODEC(6, {1, {64}});

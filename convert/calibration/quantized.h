@@ -1,0 +1,22 @@
+/* A tensor encoded in memory: by the recipe's own method, and then as calibration improves it. */
+#pragma once
+
+#include "convert/calibration/hessian.h"
+#include "formats/tensor.h"
+
+typedef struct rq_quantized {
+    const rq_tensor *source;
+    const rq_tensor *result; /* the source itself where that is kept, or too large to encode */
+    rq_band *bands;          /* of each matrix; NULL where calibration has nothing to improve */
+    bool unsound;            /* it was refused for a value that is not finite */
+} rq_quantized;
+
+/* Refuses values that are not finite, as a conversion does. */
+bool rq_quantize(rq_quantized *tensor, const rq_tensor *source, rq_encoding encoding,
+                 rq_method method, rq_arena *arena, rq_error *error);
+
+/* Calibrates one matrix of each of the tensors, which all take the Hessian's inputs. */
+bool rq_calibrate(const rq_quantized *const *tensors, size_t count, size_t matrix,
+                  rq_hessian *hessian, rq_error *error);
+
+bool rq_can_improve(const rq_quantized *const *tensors, size_t count);

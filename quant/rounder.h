@@ -1,0 +1,62 @@
+/* What a codec provides so that it can be calibrated. The solver says which values it wants and how
+ * much each column matters, and feeds the errors forward. It never sees a scale or a code. */
+#pragma once
+
+#include "base/dense.h"
+#include "quant/band.h"
+
+enum { RQ_ROW_BLOCK = 128 };
+
+/* One column of a row block. Rows are independent, so they lie side by side: every loop runs across
+ * them, and every product is a GEMM. Lanes past the last row hold zeros. */
+typedef float rq_lanes[RQ_ROW_BLOCK];
+
+static inline rq_dense rq_dense_of_lanes(const rq_lanes *columns, size_t count) {
+    return rq_dense_of(columns[0], count, RQ_ROW_BLOCK);
+}
+
+/* Up to RQ_ROW_BLOCK rows of a matrix while they are being rounded. */
+typedef struct rq_row_block {
+    rq_band band;              /* which receives them */
+    size_t group;              /* the lattice's, or else the whole row */
+    const rq_algebra *algebra; /* on the host */
+
+    /* The rounder's own. */
+    float *rows;      /* [rows, cols], which start as the values that are wanted */
+    rq_lanes *codes;  /* by column */
+    rq_lanes *scales; /* `scales_per_group` for each group in turn */
+} rq_row_block;
+
+/* The loss e·H·eᵀ as some consecutive columns see it, the others staying as they are. */
+typedef struct rq_local_loss {
+    size_t first, count;
+    rq_dense hessian; /* their square of H */
+    rq_lanes *errors; /* e: what their codes stand for, less what is wanted */
+    rq_lanes *slopes; /* H·e over all columns, which is half the gradient */
+} rq_local_loss;
+
+typedef struct rq_rounder {
+    /* With 0, a row's scales are all fitted first, and its columns are then rounded in any order.
+     * Otherwise the solver finishes one block of so many columns before the next, and has each
+     * fitted as it gets there, to values that make up for the errors so far. */
+    size_t fit_cols;
+    /* How many columns are rounded together: 1 unless a code stands for several. It divides the
+     * number above, and both divide every width that the codec takes. */
+    size_t round_cols;
+    size_t scales_per_group;
+
+    /* The largest magnitude that its scales reach. */
+    float (*largest)(rq_encoding encoding);
+    /* Chooses the scales of `count` columns from `first`, so that Σ weight · error² is small. Both
+     * arrays start at that column. */
+    void (*fit)(const rq_row_block *block, size_t first, size_t count, const rq_lanes *values,
+                const float *weights);
+    /* Chooses the codes of `round_cols` columns from `first`, and replaces `values` with what they
+     * stand for. A column may be rounded again. */
+    void (*round)(const rq_row_block *block, size_t first, rq_lanes *values);
+    /* NULL, or lowers the loss by moving the scales under their codes, and updates the errors and
+     * the slopes. It gets one block of `fit_cols`, or else one group of at most 128. */
+    void (*refit)(const rq_row_block *block, const rq_local_loss *loss);
+    /* Writes the scales and the codes to the band. */
+    void (*store)(const rq_row_block *block);
+} rq_rounder;
