@@ -5,7 +5,7 @@
 
 #include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "model/config.h"
+#include "model/family.h"
 
 enum { MAX_TENSORS = 1 << 20 };
 
@@ -89,15 +89,30 @@ const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, con
                    sizeof(rq_tensor), compare_tensors);
 }
 
+const rq_tensor *rq_checkpoint_find_at(const rq_checkpoint *checkpoint, rq_address address) {
+    const rq_naming *naming = rq_naming_of(checkpoint->config);
+    if (!rq_names_of(naming, address.module))
+        return NULL;
+    const rq_label name = rq_name_at(naming, address);
+    const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, name.text);
+    if (!tensor && naming->may_lack_prefix && rq_starts_with(name.text, naming->prefix))
+        return rq_checkpoint_find_logical(checkpoint, name.text + strlen(naming->prefix));
+    return tensor;
+}
+
+const rq_tensor *rq_checkpoint_find_weight(const rq_checkpoint *checkpoint, rq_module module) {
+    return rq_checkpoint_find_at(checkpoint, (rq_address){module, .suffix = ".weight"});
+}
+
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name) {
     const rq_tensor *tensor = rq_checkpoint_find_logical(checkpoint, name);
-    if (tensor || !rq_config_ties_embeddings(checkpoint->config))
+    if (tensor || !rq_ends_with(name, ".weight") || !rq_config_ties_embeddings(checkpoint->config))
         return tensor;
-    if (strcmp(name, RQ_HEAD_NAME) == 0)
-        return rq_checkpoint_find_logical(checkpoint, RQ_EMBEDDING_NAME);
-    return strcmp(name, RQ_EMBEDDING_NAME) == 0
-               ? rq_checkpoint_find_logical(checkpoint, RQ_HEAD_NAME)
-               : NULL;
+    const rq_module module = rq_parse_name(rq_naming_of(checkpoint->config), name).module;
+    if (module != RQ_HEAD && module != RQ_TOKEN_TABLE)
+        return NULL;
+    tensor = rq_checkpoint_find_weight(checkpoint, RQ_TOKEN_TABLE);
+    return tensor ? tensor : rq_checkpoint_find_weight(checkpoint, RQ_HEAD);
 }
 
 const rq_tensor *rq_checkpoint_find_any_prefix(const rq_checkpoint *checkpoint, const char *name) {

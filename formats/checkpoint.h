@@ -37,7 +37,12 @@ uint64_t rq_checkpoint_parameters(const rq_checkpoint *checkpoint);
 /* By its logical name alone, where rq_checkpoint_find also knows the stored ones. */
 const rq_tensor *rq_checkpoint_find_logical(const rq_checkpoint *checkpoint, const char *name);
 
-/* The same, but where the config ties the embedding and the head and only one of
+/* By its family's names, or by Llama's where it has none. The second is for a module outside the
+ * layers. */
+const rq_tensor *rq_checkpoint_find_at(const rq_checkpoint *checkpoint, rq_address address);
+const rq_tensor *rq_checkpoint_find_weight(const rq_checkpoint *checkpoint, rq_module module);
+
+/* By its logical name, but where the config ties the embedding and the head and only one of
  * them is stored, that one answers to both names. */
 const rq_tensor *rq_checkpoint_find_tied(const rq_checkpoint *checkpoint, const char *name);
 

@@ -18,14 +18,7 @@ typedef enum rq_nesting { RQ_NOT_NESTED, RQ_NESTED_INSIDE, RQ_NESTED_OUTSIDE } r
 const char *rq_stored_name(rq_arena *arena, const char *logical, rq_nesting nesting,
                            rq_error *error);
 
-typedef enum rq_role {
-    RQ_LINEAR,    /* a matrix, or a stack of shared experts' */
-    RQ_EXPERT,    /* a routed expert's matrix, or a stack of them */
-    RQ_EMBEDDING, /* or the head */
-    RQ_DELICATE,  /* a matrix that presets keep: a router, a gate, a table that is no weight */
-    RQ_OTHER,     /* not a matrix of real numbers, so never quantized */
-} rq_role;
-
+/* By its family, or else by the look of its name. */
 rq_role rq_role_of(const rq_tensor *tensor);
 
 static inline bool rq_is_expert_stack(const rq_tensor *tensor) {

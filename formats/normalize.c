@@ -5,6 +5,7 @@
 #include "formats/names.h"
 #include "formats/orientation.h"
 #include "formats/usual.h"
+#include "model/family.h"
 
 /* What a base model, saved without a head, has before its names. NULL for any other model. */
 static const char *bare_prefix(const rq_checkpoint *checkpoint) {
@@ -34,7 +35,17 @@ static bool restore_prefix(rq_checkpoint *checkpoint, rq_error *error) {
     return rq_checkpoint_sort(checkpoint, error);
 }
 
+static void assign_modules(rq_checkpoint *checkpoint) {
+    const rq_family *family = rq_family_of(checkpoint->config);
+    for (size_t i = 0; family && i < checkpoint->tensor_count; i++) {
+        rq_tensor *tensor = &checkpoint->tensors[i];
+        tensor->module = rq_parse_name(family->naming, tensor->name).module;
+    }
+}
+
 bool rq_checkpoint_normalize(rq_checkpoint *checkpoint, rq_error *error) {
-    return rq_assume_usual_storage(checkpoint, error) && restore_prefix(checkpoint, error) &&
-           rq_orient(checkpoint, error);
+    if (!rq_assume_usual_storage(checkpoint, error) || !restore_prefix(checkpoint, error))
+        return false;
+    assign_modules(checkpoint);
+    return rq_orient(checkpoint, error);
 }

@@ -5,6 +5,7 @@
 #include "base/scratch.h"
 #include "formats/stored.h"
 #include "formats/tiling.h"
+#include "model/modules.h"
 
 typedef struct rq_extent {
     const rq_file *file;
@@ -31,6 +32,7 @@ struct rq_tensor {
 
     size_t first_matrix; /* not 0 only in one matrix that rq_tensor_matrix took from a stack */
 
+    rq_module module; /* RQ_NO_MODULE unless a family claims it */
     rq_stored stored;
     const rq_tensor *unturned; /* NULL, or what this view transposes */
 };

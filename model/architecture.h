@@ -5,12 +5,17 @@
 
 enum {
     RQ_MAX_LAYERS = 1024,
+    RQ_MAX_WIDTH = 1 << 20,
+    RQ_MAX_ITEMS = 1 << 30, /* tokens, or positions */
+    RQ_MAX_HEADS = 4096,
     RQ_MAX_HEAD_DIM = 512,
     RQ_MAX_EXPERTS = 1024,
     RQ_MAX_ROUTES = 32,
     RQ_MAX_TAPS = 8,
     RQ_MAX_ROPES = 2,
 };
+
+typedef struct rq_family rq_family;
 
 typedef enum rq_norm_type {
     RQ_RMS_NORM,
@@ -32,6 +37,7 @@ typedef struct rq_rope {
     size_t dim; /* 0 turns nothing */
     float frequencies[RQ_MAX_HEAD_DIM / 2];
     float gain, theta;
+    const cJSON *settings; /* of its scaling, in the config; may be NULL */
 } rq_rope;
 
 /* A layer is attention or a delta net, and then a dense block or a mixture of experts. */
@@ -55,12 +61,13 @@ typedef struct rq_delta_sizes {
 } rq_delta_sizes;
 
 typedef struct rq_architecture {
+    const rq_family *family;
     size_t layers, hidden, intermediate; /* the last is 0 where no block is dense */
     size_t vocabulary, candidates;       /* the embedding's rows, and the head's */
     size_t attention_layers;
     size_t heads, kv_heads, head_dim; /* kv_heads divides heads */
     size_t max_context;
-    bool is_windowed; /* so that max_context is the sliding window */
+    bool is_windowed; /* GOING */
 
     float embedding_scale;
     size_t learned_positions; /* the rows of a table that is added to the scaled embeddings, or 0 */
@@ -87,12 +94,19 @@ typedef struct rq_architecture {
     rq_layer_kind kinds[RQ_MAX_LAYERS];
 } rq_architecture;
 
-/* An architecture, activation, rope type or other setting that we do not run is refused by name. */
+/* An architecture, activation, rope type or other setting that we do not run is refused by name.
+ * The config must outlive the result. */
 bool rq_architecture_read(rq_architecture *architecture, const cJSON *config, rq_error *error);
 
 /* Only what decides which tensors there are, and their shapes. */
-bool rq_architecture_read_sizes(rq_architecture *architecture, const cJSON *config,
-                                rq_error *error);
+bool rq_architecture_read_structure(rq_architecture *architecture, const cJSON *config,
+                                    rq_error *error);
+
+/* As transformers spells it. */
+const char *rq_activation_name(rq_activation activation);
+
+/* That of the layers which have one, or 0. */
+size_t rq_sliding_window(const rq_architecture *architecture);
 
 /* Every how many layers there is attention, or 0 where that is not regular. */
 size_t rq_attention_interval(const rq_architecture *architecture);

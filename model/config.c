@@ -10,17 +10,6 @@ const cJSON *rq_config_get(const cJSON *config, const char *key) {
     return nested ? nested : rq_json_get(config, key);
 }
 
-const char *rq_config_architecture(const cJSON *config) {
-    const char *type = cJSON_GetStringValue(rq_config_get(config, "model_type"));
-    /* Drama 3 has a name of its own for this backbone. */
-    return type && strcmp(type, "fish_omni_text") == 0 ? "qwen3_5_moe_text" : type;
-}
-
-bool rq_config_ties_embeddings(const cJSON *config) {
-    return cJSON_IsTrue(rq_json_get(config, "tie_word_embeddings")) ||
-           cJSON_IsTrue(rq_config_get(config, "tie_word_embeddings"));
-}
-
 const char *rq_quantizer_addition(const cJSON *settings) {
     static const char *const keys[] = {"transform_config", "rotation", "adapter"};
     for (size_t i = 0; i < RQ_COUNT(keys); i++) {

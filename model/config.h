@@ -2,15 +2,10 @@
 #pragma once
 
 #include "base/json.h"
+#include "model/family.h" /* GOING */
 
 /* A setting of the language model: from `text_config` if it is there, else from the top. */
 const cJSON *rq_config_get(const cJSON *config, const char *key);
-
-/* The language model's `model_type`, or NULL. */
-const char *rq_config_architecture(const cJSON *config);
-
-/* A multimodal config may say so at either level. */
-bool rq_config_ties_embeddings(const cJSON *config);
 
 /* The key by which a quantizer's settings add to what the model computes as it runs, so that the
  * weights alone are not the model. NULL if there is none. */

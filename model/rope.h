@@ -2,15 +2,22 @@
 #pragma once
 
 #include "model/architecture.h"
+#include "model/config_reader.h"
 
-/* Fills in the frequencies and the gain, once the sizes are known. Only a `partial` family may
- * turn less than a whole head. */
-bool rq_rope_read(rq_architecture *architecture, const cJSON *config, bool partial,
-                  rq_error *error);
+/* What a rope has where its settings are silent. Only a family with a `share` may turn less than a
+ * whole head. */
+typedef struct rq_usual_rope {
+    double theta, share;
+} rq_usual_rope;
+
+/* Fills in one of the architecture's ropes, once the sizes are known. `settings` may be NULL. */
+void rq_read_rope(rq_config_reader *config, rq_architecture *a, rq_rope *rope,
+                  const cJSON *settings, rq_usual_rope usual);
 
 /* The config's object of rope settings, or NULL, and the type that such an object names. */
 const cJSON *rq_rope_settings(const cJSON *config);
 const char *rq_rope_type(const cJSON *settings);
+bool rq_rope_is(const rq_rope *rope, const char *type);
 
 /* Before any scaling. */
 float rq_rope_frequency(const rq_rope *rope, size_t pair);

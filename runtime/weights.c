@@ -1,9 +1,8 @@
 #include "runtime/weights.h"
 
-#include <stdio.h>
-
 #include "formats/names.h"
 #include "model/config.h"
+#include "model/family.h"
 
 /* After a failure, binding does nothing more, so that the lists below read straight through. */
 struct binder {
@@ -12,19 +11,16 @@ struct binder {
     const rq_architecture *a;
     rq_arena *arena;
     rq_error *error;
-    char prefix[48];
+    size_t layer;
     bool ok;
 };
 
-static bool add_slot(struct binder *binder, const char *name, const rq_shape *shape, rq_slot slot) {
+static bool add_slot(struct binder *binder, const rq_shape *shape, rq_slot slot) {
     rq_weights *weights = binder->weights;
-    const rq_checkpoint *checkpoint = slot.stack ? binder->experts : binder->checkpoint;
-    const rq_tensor *tensor = slot.tensor = rq_checkpoint_find_tied(checkpoint, name);
-    if (!tensor)
-        return rq_fail(binder->error, "%s: it has no tensor %s", checkpoint->path, name);
+    const rq_tensor *tensor = slot.tensor;
     if (!rq_shape_equal(&tensor->shape, shape) || !rq_encoding_is_real(tensor->encoding))
         return rq_fail(binder->error, "%s: %s is %s %s, but the config calls for weights of %s",
-                       rq_tensor_path(tensor), name, rq_tensor_label(tensor).text,
+                       rq_tensor_path(tensor), tensor->name, rq_tensor_label(tensor).text,
                        rq_shape_label(&tensor->shape).text, rq_shape_label(shape).text);
     weights->slots = rq_arena_grow(binder->arena, weights->slots, weights->slot_count, sizeof slot,
                                    binder->error);
@@ -33,115 +29,149 @@ static bool add_slot(struct binder *binder, const char *name, const rq_shape *sh
     return weights->slots;
 }
 
-static void bind(struct binder *binder, const char *module, const char *kind, rq_shape shape,
+/* Finds the slot's tensor, unless it has one. */
+static void bind(struct binder *binder, rq_module module, const char *suffix, rq_shape shape,
                  rq_slot slot) {
-    char name[128];
-    snprintf(name, sizeof name, "%s%s.%s", binder->prefix, module, kind);
-    binder->ok = binder->ok && add_slot(binder, name, &shape, slot);
+    if (!binder->ok)
+        return;
+    const rq_checkpoint *checkpoint = slot.stack ? binder->experts : binder->checkpoint;
+    const rq_address address = {module, binder->layer, suffix};
+    if (!slot.tensor)
+        slot.tensor = rq_checkpoint_find_at(checkpoint, address);
+    binder->ok = slot.tensor ? add_slot(binder, &shape, slot)
+                             : rq_fail(binder->error, "%s: it has no tensor %s", checkpoint->path,
+                                       rq_name_at(binder->a->family->naming, address).text);
 }
 
-static void bind_vector(struct binder *binder, const char *module, const char *kind, size_t size,
+static void bind_vector(struct binder *binder, rq_module module, const char *suffix, size_t size,
                         const float **vector) {
-    bind(binder, module, kind, (rq_shape){1, {size}}, (rq_slot){.vector = vector});
+    bind(binder, module, suffix, (rq_shape){1, {size}}, (rq_slot){.vector = vector});
 }
 
-static void bind_norm(struct binder *binder, const char *module, size_t size, const float **norm) {
-    bind(binder, module, "weight", (rq_shape){1, {size}},
-         (rq_slot){.vector = norm, .form = binder->a->centred_norms ? RQ_PLUS_ONE : RQ_AS_STORED});
+static void bind_gains(struct binder *binder, rq_module module, size_t size, const float **gains) {
+    bind(binder, module, ".weight", (rq_shape){1, {size}},
+         (rq_slot){.vector = gains, .form = binder->a->centred_norms ? RQ_PLUS_ONE : RQ_AS_STORED});
 }
 
-static void bind_matrix(struct binder *binder, const char *module, size_t rows, size_t cols,
+static void bind_norm(struct binder *binder, rq_module module, rq_norm *norm) {
+    bind_gains(binder, module, binder->a->hidden, &norm->weight);
+    if (binder->a->norm_type == RQ_LAYER_NORM)
+        bind_vector(binder, module, ".bias", binder->a->hidden, &norm->bias);
+}
+
+static void bind_matrix(struct binder *binder, rq_module module, size_t rows, size_t cols,
                         const rq_matrix **matrix) {
-    bind(binder, module, "weight", (rq_shape){2, {rows, cols}}, (rq_slot){.matrix = matrix});
+    bind(binder, module, ".weight", (rq_shape){2, {rows, cols}}, (rq_slot){.matrix = matrix});
 }
 
-static void bind_linear(struct binder *binder, const char *module, size_t rows, size_t cols,
+static void bind_linear(struct binder *binder, rq_module module, size_t rows, size_t cols,
                         bool biased, rq_linear *linear) {
     bind_matrix(binder, module, rows, cols, &linear->weight);
     if (biased)
-        bind_vector(binder, module, "bias", rows, &linear->bias);
+        bind_vector(binder, module, ".bias", rows, &linear->bias);
 }
 
-static void bind_stack(struct binder *binder, const char *module, size_t rows, size_t cols,
+static void bind_stack(struct binder *binder, rq_module module, size_t rows, size_t cols,
                        const rq_stack **stack) {
     const size_t experts = binder->a->mixture.experts;
     if (binder->experts)
-        bind(binder, module, "weight", (rq_shape){3, {experts, rows, cols}},
+        bind(binder, module, ".weight", (rq_shape){3, {experts, rows, cols}},
              (rq_slot){.stack = stack, .resident = experts});
+}
+
+static void bind_query_key_value(struct binder *binder, rq_attention *to) {
+    const rq_architecture *a = binder->a;
+    const size_t queries = a->heads * rq_query_stride(a), keys = a->kv_heads * a->head_dim;
+    if (!rq_names_of(a->family->naming, RQ_QUERY_KEY_VALUE)) {
+        bind_linear(binder, RQ_QUERY, queries, a->hidden, a->qkv_bias, &to->query);
+        bind_linear(binder, RQ_KEY, keys, a->hidden, a->qkv_bias, &to->key);
+        bind_linear(binder, RQ_VALUE, keys, a->hidden, a->qkv_bias, &to->value);
+        return;
+    }
+    rq_linear *const linears[] = {&to->query, &to->key, &to->value};
+    const size_t starts[] = {0, queries, queries + keys, queries + 2 * keys};
+    for (size_t i = 0; i < RQ_COUNT(linears); i++) {
+        const size_t first = starts[i], rows = starts[i + 1] - first;
+        bind(binder, RQ_QUERY_KEY_VALUE, ".weight", (rq_shape){2, {starts[3], a->hidden}},
+             (rq_slot){.first_row = first, .rows = rows, .matrix = &linears[i]->weight});
+        if (a->qkv_bias)
+            bind(binder, RQ_QUERY_KEY_VALUE, ".bias", (rq_shape){1, {starts[3]}},
+                 (rq_slot){.first_row = first, .rows = rows, .vector = &linears[i]->bias});
+    }
 }
 
 static void bind_attention(struct binder *binder, rq_attention *to) {
     const rq_architecture *a = binder->a;
-    const size_t queries = a->heads * rq_query_stride(a), keys = a->kv_heads * a->head_dim;
-    bind_norm(binder, "input_layernorm", a->hidden, &to->norm.weight);
-    bind_linear(binder, "self_attn.q_proj", queries, a->hidden, a->qkv_bias, &to->query);
-    bind_linear(binder, "self_attn.k_proj", keys, a->hidden, a->qkv_bias, &to->key);
-    bind_linear(binder, "self_attn.v_proj", keys, a->hidden, a->qkv_bias, &to->value);
-    bind_linear(binder, "self_attn.o_proj", a->hidden, a->heads * a->head_dim, a->output_bias,
+    bind_norm(binder, RQ_ATTENTION_NORM, &to->norm);
+    bind_query_key_value(binder, to);
+    bind_linear(binder, RQ_ATTENTION_OUTPUT, a->hidden, a->heads * a->head_dim, a->output_bias,
                 &to->output);
     if (a->head_norms) {
-        bind_norm(binder, "self_attn.q_norm", a->head_dim, &to->query_norm);
-        bind_norm(binder, "self_attn.k_norm", a->head_dim, &to->key_norm);
+        bind_gains(binder, RQ_QUERY_NORM, a->head_dim, &to->query_norm);
+        bind_gains(binder, RQ_KEY_NORM, a->head_dim, &to->key_norm);
     }
+    if (a->post_norms)
+        bind_norm(binder, RQ_ATTENTION_POST_NORM, &to->post_norm);
 }
 
 static void bind_delta(struct binder *binder, rq_delta *to) {
     const rq_delta_sizes *d = &binder->a->delta;
     const size_t hidden = binder->a->hidden, values = d->value_heads * d->value_dim;
-    bind_norm(binder, "input_layernorm", hidden, &to->norm.weight);
-    bind_matrix(binder, "linear_attn.in_proj_qkv", d->channels, hidden, &to->qkv.weight);
-    bind_matrix(binder, "linear_attn.in_proj_z", values, hidden, &to->z.weight);
-    bind_matrix(binder, "linear_attn.in_proj_a", d->value_heads, hidden, &to->a.weight);
-    bind_matrix(binder, "linear_attn.in_proj_b", d->value_heads, hidden, &to->b.weight);
-    bind_matrix(binder, "linear_attn.out_proj", hidden, values, &to->output.weight);
-    bind(binder, "linear_attn.conv1d", "weight", (rq_shape){3, {d->channels, 1, d->taps}},
+    bind_norm(binder, RQ_ATTENTION_NORM, &to->norm);
+    bind_matrix(binder, RQ_DELTA_QKV, d->channels, hidden, &to->qkv.weight);
+    bind_matrix(binder, RQ_DELTA_Z, values, hidden, &to->z.weight);
+    bind_matrix(binder, RQ_DELTA_A, d->value_heads, hidden, &to->a.weight);
+    bind_matrix(binder, RQ_DELTA_B, d->value_heads, hidden, &to->b.weight);
+    bind_matrix(binder, RQ_DELTA_OUTPUT, hidden, values, &to->output.weight);
+    bind(binder, RQ_DELTA_CONVOLUTION, ".weight", (rq_shape){3, {d->channels, 1, d->taps}},
          (rq_slot){.vector = &to->taps, .form = RQ_TRANSPOSED});
-    bind_vector(binder, "linear_attn", "A_log", d->value_heads, &to->log_rate);
-    bind_vector(binder, "linear_attn", "dt_bias", d->value_heads, &to->step_bias);
-    bind_vector(binder, "linear_attn.norm", "weight", d->value_dim, &to->head_norm);
+    bind_vector(binder, RQ_DELTA_LOG_RATE, "", d->value_heads, &to->log_rate);
+    bind_vector(binder, RQ_DELTA_STEP_BIAS, "", d->value_heads, &to->step_bias);
+    bind_vector(binder, RQ_DELTA_NORM, ".weight", d->value_dim, &to->head_norm);
 }
 
 static void bind_feed_forward(struct binder *binder, rq_feed_forward *to) {
     const rq_architecture *a = binder->a;
     const bool biased = a->feed_forward_bias;
-    bind_norm(binder, "post_attention_layernorm", a->hidden, &to->norm.weight);
-    bind_linear(binder, "mlp.gate_proj", a->intermediate, a->hidden, biased, &to->gate);
-    bind_linear(binder, "mlp.up_proj", a->intermediate, a->hidden, biased, &to->up);
-    bind_linear(binder, "mlp.down_proj", a->hidden, a->intermediate, biased, &to->down);
+    bind_norm(binder, RQ_FEED_FORWARD_NORM, &to->norm);
+    if (a->gated_feed_forward)
+        bind_linear(binder, RQ_GATE, a->intermediate, a->hidden, biased, &to->gate);
+    bind_linear(binder, RQ_UP, a->intermediate, a->hidden, biased, &to->up);
+    bind_linear(binder, RQ_DOWN, a->hidden, a->intermediate, biased, &to->down);
+    if (a->post_norms)
+        bind_norm(binder, RQ_FEED_FORWARD_POST_NORM, &to->post_norm);
 }
 
 static void bind_mixture(struct binder *binder, rq_mixture *to) {
     const rq_mixture_sizes *m = &binder->a->mixture;
     const size_t hidden = binder->a->hidden, shared = m->shared_width;
-    bind_norm(binder, "post_attention_layernorm", hidden, &to->norm.weight);
-    bind_matrix(binder, "mlp.gate", m->experts, hidden, &to->router.weight);
-    bind_stack(binder, "mlp.experts.gate_proj", m->width, hidden, &to->gate);
-    bind_stack(binder, "mlp.experts.up_proj", m->width, hidden, &to->up);
-    bind_stack(binder, "mlp.experts.down_proj", hidden, m->width, &to->down);
+    bind_norm(binder, RQ_FEED_FORWARD_NORM, &to->norm);
+    bind_matrix(binder, RQ_ROUTER, m->experts, hidden, &to->router.weight);
+    bind_stack(binder, RQ_EXPERTS_GATE, m->width, hidden, &to->gate);
+    bind_stack(binder, RQ_EXPERTS_UP, m->width, hidden, &to->up);
+    bind_stack(binder, RQ_EXPERTS_DOWN, hidden, m->width, &to->down);
     if (!shared)
         return;
-    bind_matrix(binder, "mlp.shared_expert_gate", 1, hidden, &to->shared_share.weight);
-    bind_matrix(binder, "mlp.shared_expert.gate_proj", shared, hidden, &to->shared.gate.weight);
-    bind_matrix(binder, "mlp.shared_expert.up_proj", shared, hidden, &to->shared.up.weight);
-    bind_matrix(binder, "mlp.shared_expert.down_proj", hidden, shared, &to->shared.down.weight);
+    bind_matrix(binder, RQ_SHARED_ROUTER, 1, hidden, &to->shared_share.weight);
+    bind_matrix(binder, RQ_SHARED_GATE, shared, hidden, &to->shared.gate.weight);
+    bind_matrix(binder, RQ_SHARED_UP, shared, hidden, &to->shared.up.weight);
+    bind_matrix(binder, RQ_SHARED_DOWN, hidden, shared, &to->shared.down.weight);
 }
 
 static void bind_layers(struct binder *binder) {
     size_t attentions = 0, deltas = 0;
-    for (size_t i = 0; binder->ok && i < binder->a->layers; i++) {
-        rq_layer *layer = &binder->weights->layers[i];
-        snprintf(binder->prefix, sizeof binder->prefix, RQ_LAYER_PREFIX "%zu.", i);
+    for (; binder->ok && binder->layer < binder->a->layers; binder->layer++) {
+        const rq_layer_kind kind = binder->a->kinds[binder->layer];
+        rq_layer *layer = &binder->weights->layers[binder->layer];
         layer->first_slot = binder->weights->slot_count;
-        if (binder->a->kinds[i].delta) {
+        if (kind.delta) {
             layer->delta.layer = deltas++;
             bind_delta(binder, &layer->delta);
         } else {
-            layer->attention.layer = attentions++;
-            layer->attention.rope = binder->a->kinds[i].rope;
-            layer->attention.window = binder->a->kinds[i].window;
+            layer->attention = (rq_attention){attentions++, kind.rope, .window = kind.window};
             bind_attention(binder, &layer->attention);
         }
-        if (binder->a->kinds[i].mixture)
+        if (kind.mixture)
             bind_mixture(binder, &layer->mixture);
         else
             bind_feed_forward(binder, &layer->feed_forward);
@@ -162,31 +192,51 @@ static bool list_candidates(rq_weights *weights, const cJSON *config, rq_archite
     return (weights->candidates = tokens);
 }
 
+/* Where the two are tied, either may be the one that is stored. */
+static const rq_tensor *find_table(const rq_checkpoint *checkpoint, rq_module module,
+                                   rq_module twin) {
+    const rq_tensor *tensor = rq_checkpoint_find_weight(checkpoint, module);
+    const bool tied = rq_config_ties_embeddings(checkpoint->config);
+    return !tensor && tied ? rq_checkpoint_find_weight(checkpoint, twin) : tensor;
+}
+
+static void bind_embedding(struct binder *binder) {
+    const rq_architecture *a = binder->a;
+    rq_weights *weights = binder->weights;
+    weights->embedding_tensor = find_table(binder->checkpoint, RQ_TOKEN_TABLE, RQ_HEAD);
+    bind(binder, RQ_TOKEN_TABLE, ".weight", (rq_shape){2, {a->vocabulary, a->hidden}},
+         (rq_slot){weights->embedding_tensor, .matrix = &weights->embedding.tokens});
+    if (a->learned_positions)
+        bind_matrix(binder, RQ_POSITION_TABLE, a->learned_positions, a->hidden,
+                    &weights->embedding.positions);
+}
+
+static bool find_head(const struct binder *binder, rq_architecture *a, bool needed) {
+    const rq_checkpoint *checkpoint = binder->checkpoint;
+    rq_weights *weights = binder->weights;
+    weights->head_tensor = rq_checkpoint_find_logical(checkpoint, RQ_PARTIAL_HEAD_NAME);
+    if (weights->head_tensor)
+        return list_candidates(weights, checkpoint->config, a, binder->arena, binder->error) ||
+               rq_fail_in(binder->error, "%s", checkpoint->path);
+    weights->head_tensor = find_table(checkpoint, RQ_HEAD, RQ_TOKEN_TABLE);
+    return weights->head_tensor || !needed ||
+           rq_fail(binder->error,
+                   "%s: it has no tensor " RQ_HEAD_NAME ", and its config does not set "
+                   "tie_word_embeddings",
+                   checkpoint->path);
+}
+
 static bool bind_model(struct binder binder, rq_architecture *a, bool head_needed) {
-    const rq_checkpoint *checkpoint = binder.checkpoint;
     rq_weights *weights = binder.weights;
     *weights = (rq_weights){
-        .layers = rq_arena_alloc(binder.arena, a->layers, sizeof(rq_layer), binder.error),
-        .embedding_tensor = rq_checkpoint_find_tied(checkpoint, RQ_EMBEDDING_NAME),
-        .head_tensor = rq_checkpoint_find_logical(checkpoint, RQ_PARTIAL_HEAD_NAME),
-    };
+        .layers = rq_arena_alloc(binder.arena, a->layers, sizeof(rq_layer), binder.error)};
     binder.ok = weights->layers;
-    bind_norm(&binder, "model.norm", a->hidden, &weights->norm.weight);
-    bind_matrix(&binder, "model.embed_tokens", a->vocabulary, a->hidden,
-                &weights->embedding.tokens);
-    if (!weights->head_tensor)
-        weights->head_tensor = rq_checkpoint_find_tied(checkpoint, RQ_HEAD_NAME);
-    else if (binder.ok &&
-             !list_candidates(weights, checkpoint->config, a, binder.arena, binder.error))
-        return rq_fail_in(binder.error, "%s", checkpoint->path);
-    if (binder.ok && !weights->head_tensor && head_needed)
-        return rq_fail(binder.error,
-                       "%s: it has no tensor " RQ_HEAD_NAME ", and its config does not set "
-                       "tie_word_embeddings",
-                       checkpoint->path);
+    bind_norm(&binder, RQ_FINAL_NORM, &weights->norm);
+    bind_embedding(&binder);
+    binder.ok = binder.ok && find_head(&binder, a, head_needed);
     if (weights->head_tensor && weights->head_tensor != weights->embedding_tensor)
-        bind_matrix(&binder, weights->candidates ? "lm_head_cand" : "lm_head", a->candidates,
-                    a->hidden, &weights->head);
+        bind(&binder, RQ_HEAD, ".weight", (rq_shape){2, {a->candidates, a->hidden}},
+             (rq_slot){weights->head_tensor, .matrix = &weights->head});
     bind_layers(&binder);
     return binder.ok;
 }
@@ -228,7 +278,7 @@ uint64_t rq_bytes_per_token(const rq_weights *weights, const rq_architecture *a)
         const uint64_t bytes = rq_slot_bytes(slot);
         if (slot->stack)
             total += rq_share(bytes, a->mixture.routes, a->mixture.experts);
-        else if (slot->tensor != weights->embedding_tensor || slot->tensor == weights->head_tensor)
+        else if (rq_role_of(slot->tensor) != RQ_EMBEDDING || slot->tensor == weights->head_tensor)
             total += bytes;
     }
     return total;

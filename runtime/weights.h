@@ -38,7 +38,7 @@ typedef struct rq_weights {
     rq_norm norm;
     rq_layer *layers;
     const rq_tensor *embedding_tensor, *head_tensor; /* the same where they are tied */
-    rq_slot *slots;                                  /* the final norm's is the first */
+    rq_slot *slots;                                  /* those outside the layers come first */
     size_t slot_count;
     const int32_t *candidates; /* the token of each row of a partial head, or NULL */
 } rq_weights;

@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-#include "model/config.h"
 #include "quant/gguf/gguf.h"
 
 /* llama-quantize copies every key into its own output, so our mark also says how large the
@@ -19,16 +18,6 @@ bool rq_gguf_is_export(const char *path) {
         mark->number == (double)(header->file.size - header->tensors[0].parts[0].offset);
     rq_arena_free(&arena);
     return is_export;
-}
-
-static const rq_gguf_family *family_of(const cJSON *config) {
-    const char *name = rq_config_architecture(config);
-    const rq_gguf_family *family = rq_gguf_families;
-    /* A model that runs has a row, though its name may lack the row's "_text". */
-    while (!rq_starts_with(family->model_type, name) ||
-           !rq_matches_any(family->model_type + strlen(name), (const char *[]){"", "_text", NULL}))
-        family++;
-    return family;
 }
 
 /* Only a label: llama.cpp's number for the type that holds the most weights. */
@@ -90,8 +79,11 @@ static bool describe(rq_gguf_export *job, uint64_t *data_bytes, rq_error *error)
 }
 
 static bool lay_out(rq_shipment *shipment, const rq_model *model, rq_error *error) {
-    rq_gguf_export job = {shipment, model, .family = family_of(shipment->source->config),
+    rq_gguf_export job = {shipment, model, .family = &model->architecture.family->gguf,
                           .sides = shipment->carried.source};
+    if (!job.family->architecture)
+        return rq_fail(error, "%s: llama.cpp does not run %s; " RQ_OTHER_TARGETS,
+                       shipment->source->path, model->architecture.family->model_type);
     if (!rq_chat_templates_read(&job.sides, shipment->arena, &job.templates, error) ||
         !rq_gguf_begin(&job.header, job.family->architecture, error))
         return false;

@@ -12,40 +12,54 @@ static void add_size(rq_gguf_export *job, const char *key, size_t size) {
     rq_gguf_add_number(&job->header, key, RQ_GGUF_U32, (double)size);
 }
 
-/* Under GGUF's name for one of Hugging Face's keys. Zero stands for a setting that is absent. */
-static void add_setting(rq_gguf_export *job, const char *hf, rq_gguf_kind kind, double value) {
-    char key[64];
-    snprintf(key, sizeof key, ".%s", rq_gguf_key_for(hf));
-    if (value > 0)
-        rq_gguf_add_number(&job->header, key, kind, value);
+static void add_float(rq_gguf_export *job, const char *key, double value) {
+    rq_gguf_add_number(&job->header, key, RQ_GGUF_F32, value);
+}
+
+/* Where llama.cpp has no window, it runs the model rightly only within that. */
+static size_t context_length(const rq_gguf_export *job, const rq_architecture *a) {
+    const size_t window = rq_sliding_window(a);
+    return window && !job->family->window_period ? rq_min(window, a->max_context) : a->max_context;
 }
 
 static void add_sizes(rq_gguf_export *job, const rq_architecture *a) {
     const struct {
-        const char *hf;
-        size_t size;
+        const char *key;
+        size_t size; /* 0 leaves it out */
     } sizes[] = {
-        {"max_position_embeddings", a->max_context},
-        {"hidden_size", a->hidden},
-        {"intermediate_size", a->intermediate},
-        {"num_attention_heads", a->heads},
-        {"num_experts", a->mixture.experts},
-        {"num_experts_per_tok", a->mixture.routes},
-        {"moe_intermediate_size", a->mixture.width},
-        {"shared_expert_intermediate_size", a->mixture.shared_width},
-        {"linear_conv_kernel_dim", a->delta.taps},
-        {"linear_key_head_dim", a->delta.key_dim},
-        {"linear_num_key_heads", a->delta.key_heads},
-        {"linear_num_value_heads", a->delta.value_heads},
+        {".context_length", context_length(job, a)},
+        {".embedding_length", a->hidden},
+        {".feed_forward_length", a->intermediate},
+        {".attention.head_count", a->heads},
+        {".expert_count", a->mixture.experts},
+        {".expert_used_count", a->mixture.routes},
+        {".expert_feed_forward_length", a->mixture.width},
+        {".expert_shared_feed_forward_length", a->mixture.shared_width},
+        {".ssm.conv_kernel", a->delta.taps},
+        {".ssm.state_size", a->delta.key_dim},
+        {".ssm.group_count", a->delta.key_heads},
+        {".ssm.time_step_rank", a->delta.value_heads},
+        {".block_count", a->layers},
+        {".vocab_size", a->vocabulary},
+        {".attention.head_count_kv", a->kv_heads},
+        {".attention.key_length", a->head_dim},
+        {".attention.value_length", a->head_dim},
+        {".attention.sliding_window", job->family->window_period ? rq_sliding_window(a) : 0},
     };
     for (size_t i = 0; i < RQ_COUNT(sizes); i++)
-        add_setting(job, sizes[i].hf, RQ_GGUF_U32, (double)sizes[i].size);
-    add_setting(job, "rms_norm_eps", RQ_GGUF_F32, a->norm_epsilon);
-    add_size(job, ".block_count", a->layers);
-    add_size(job, ".vocab_size", a->vocabulary);
-    add_size(job, ".attention.head_count_kv", a->kv_heads);
-    add_size(job, ".attention.key_length", a->head_dim);
-    add_size(job, ".attention.value_length", a->head_dim);
+        if (sizes[i].size)
+            add_size(job, sizes[i].key, sizes[i].size);
+}
+
+static void add_arithmetic(rq_gguf_export *job, const rq_architecture *a) {
+    add_float(job,
+              a->norm_type == RQ_LAYER_NORM ? ".attention.layer_norm_epsilon"
+                                            : ".attention.layer_norm_rms_epsilon",
+              a->norm_epsilon);
+    if (a->attention_cap != 0)
+        add_float(job, ".attn_logit_softcapping", a->attention_cap);
+    if (a->logit_cap != 0)
+        add_float(job, ".final_logit_softcapping", a->logit_cap);
 }
 
 static void add_delta_net(rq_gguf_export *job, const rq_architecture *a, const cJSON *rope) {
@@ -96,23 +110,26 @@ static void add_yarn(rq_gguf_export *job, const rq_architecture *a, const cJSON 
     rq_config_size(job->shipment->source->config, "max_position_embeddings", a->max_context,
                    UINT32_MAX, &original, &(rq_error){0});
     const char *key = "original_max_position_embeddings";
-    add_setting(job, key, RQ_GGUF_U32,
-                rq_json_get(rope, key) ? rq_json_get(rope, key)->valuedouble : (double)original);
+    rq_gguf_add_number(&job->header, ".rope.scaling.original_context_length", RQ_GGUF_U32,
+                       rq_json_get(rope, key) ? rq_json_get(rope, key)->valuedouble
+                                              : (double)original);
 
     const double ratio = a->ropes[0].gain / rq_gguf_yarn_gain(factor);
     if (fabs(ratio - 1) > 1e-6)
-        rq_gguf_add_number(&job->header, ".rope.scaling.attn_factor", RQ_GGUF_F32, ratio);
+        add_float(job, ".rope.scaling.attn_factor", ratio);
 }
 
 static bool add_rope(rq_gguf_export *job, const rq_architecture *a, const cJSON *rope,
                      rq_error *error) {
     const char *type = rq_rope_type(rope);
     const double factor = cJSON_GetNumberValue(rq_json_get(rope, "factor"));
-    add_setting(job, "rope_theta", RQ_GGUF_F32, a->ropes[0].theta);
+    add_float(job, ".rope.freq_base", a->ropes[0].theta);
+    if (a->ropes[1].dim)
+        add_float(job, ".rope.freq_base_swa", a->ropes[1].theta);
     add_size(job, ".rope.dimension_count", a->ropes[0].dim);
     if (strcmp(type, "linear") == 0 || strcmp(type, "yarn") == 0) {
         rq_gguf_add_text(&job->header, ".rope.scaling.type", type);
-        rq_gguf_add_number(&job->header, ".rope.scaling.factor", RQ_GGUF_F32, factor);
+        add_float(job, ".rope.scaling.factor", factor);
     }
     if (strcmp(type, "yarn") == 0)
         add_yarn(job, a, rope, factor);
@@ -128,7 +145,7 @@ static bool differs(const cJSON *rope, const char *key, double usual) {
 /* What llama.cpp would ignore in the rope's settings, or NULL. */
 static const char *rope_obstacle(const rq_gguf_export *job, const cJSON *rope) {
     const char *type = rq_rope_type(rope);
-    if (strcmp(type, "llama3") == 0 && strcmp(job->family->architecture, "llama") != 0)
+    if (strcmp(type, "llama3") == 0 && !job->family->llama3_rope)
         return "Llama 3's rope scaling in another family";
     if (strcmp(type, "yarn") != 0)
         return NULL;
@@ -139,34 +156,40 @@ static const char *rope_obstacle(const rq_gguf_export *job, const cJSON *rope) {
                : NULL;
 }
 
+/* Only its newer versions read a pattern, so the family's own is the one that we write. */
+static bool has_usual_windows(const rq_architecture *a, size_t period) {
+    for (size_t i = 0; period && rq_sliding_window(a) && i < a->layers; i++)
+        if (!a->kinds[i].window != ((i + 1) % period == 0))
+            return false;
+    return true;
+}
+
 /* What llama.cpp would refuse, or run as another model, or NULL. */
-static const char *obstacle(const rq_gguf_export *job, const rq_architecture *a,
-                            const cJSON *rope) {
-    const char *architecture = job->family->architecture;
+static const char *obstacle(const rq_gguf_export *job, const rq_architecture *a) {
+    const rq_gguf_family *family = job->family;
     if (job->model->weights.candidates)
         return "a head for only some of the tokens";
     if (a->mixture.experts && !a->mixture.renormalize)
         return "experts without norm_topk_prob";
     if (a->mixture.experts && a->intermediate)
         return "dense layers among those with experts";
-    if (a->delta.key_dim != a->delta.value_dim)
-        return "a delta net whose keys and values differ in size";
-    if (strcmp(architecture, "qwen2") == 0 && a->heads * a->head_dim != a->hidden)
-        return "a Qwen2 whose heads do not add up to hidden_size";
-    if (a->output_bias && strcmp(architecture, "llama") != 0)
-        return "a Qwen with attention_bias";
-    return rope_obstacle(job, rope);
+    if (a->output_bias && !family->output_bias)
+        return "attention_bias in this family";
+    if (!has_usual_windows(a, family->window_period))
+        return "another pattern of sliding layers than the family's";
+    const char *own = family->obstacle ? family->obstacle(a, job->shipment->source->config) : NULL;
+    return own ? own : rope_obstacle(job, a->ropes[0].settings);
 }
 
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error) {
-    const rq_checkpoint *source = job->shipment->source;
     const rq_architecture *a = &job->model->architecture;
-    const cJSON *rope = rq_rope_settings(source->config);
-    if (obstacle(job, a, rope))
-        return rq_fail(error, "%s: llama.cpp does not run %s; " RQ_OTHER_TARGETS, source->path,
-                       obstacle(job, a, rope));
+    const cJSON *rope = a->ropes[0].settings;
+    if (obstacle(job, a))
+        return rq_fail(error, "%s: llama.cpp does not run %s; " RQ_OTHER_TARGETS,
+                       job->shipment->source->path, obstacle(job, a));
     add_sizes(job, a);
-    if (job->family->delta_net)
+    add_arithmetic(job, a);
+    if (a->delta.taps)
         add_delta_net(job, a, rope);
-    return add_rope(job, a, rope, error);
+    return !a->ropes[0].dim || add_rope(job, a, rope, error);
 }

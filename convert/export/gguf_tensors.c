@@ -9,21 +9,12 @@
 
 enum { BLOCK = 32 };
 
-/* Sets the item's name, and gives the rule for it. Every tensor that runs has one. */
-static const rq_gguf_name *rename_item(const rq_gguf_export *job, rq_item *item, const char *name,
-                                       rq_error *error) {
-    const long layer = rq_layer_of(name, false);
-    const char *rest = layer < 0 ? name : strchr(name + strlen(RQ_LAYER_PREFIX), '.') + 1;
-    const rq_gguf_name *rule = rq_gguf_names;
-    while (rule->scope != (layer < 0 ? RQ_GGUF_GLOBAL : RQ_GGUF_LAYER) ||
-           !rq_gguf_suffix(rest, rule->hf) || !rq_gguf_name_applies(rule, job->family))
-        rule++;
-    const char *suffix = rq_gguf_suffix(rest, rule->hf);
-    rq_arena *arena = job->shipment->arena;
-    item->tensor.name =
-        layer < 0 ? rq_arena_printf(arena, error, "%s%s", rule->gguf, suffix)
-                  : rq_arena_printf(arena, error, "blk.%ld.%s%s", layer, rule->gguf, suffix);
-    return item->tensor.name ? rule : NULL;
+static const char *gguf_name(const rq_module_names *names, rq_address address, rq_arena *arena,
+                             rq_error *error) {
+    if (!rq_module_is_in_layer(address.module))
+        return rq_arena_printf(arena, error, "%s%s", names->gguf, address.suffix);
+    return rq_arena_printf(arena, error, "blk.%zu.%s%s", address.layer, names->gguf,
+                           address.suffix);
 }
 
 /* Where each of GGUF's rows or columns comes from. */
@@ -127,14 +118,20 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
     return rq_store_as(job->shipment, item, encoding, error);
 }
 
-static bool ship(const rq_gguf_export *job, const rq_tensor *tensor, const char *name,
-                 rq_error *error) {
-    rq_item item = rq_item_of(job->shipment, tensor);
-    const rq_gguf_name *rule = rename_item(job, &item, name, error);
-    const unsigned changes = rule ? rule->changes & job->family->changes : 0;
-    return rule && rearrange(job, &item, changes, error) && fold(job, &item, changes, error) &&
-           choose_type(job, &item, error) &&
-           rq_ship_item(job->shipment, &item, rq_encoding_label(rq_gguf_encoding(item.type)).text,
+static bool ship(const rq_gguf_export *job, const rq_slot *slot, rq_error *error) {
+    const rq_naming *naming = job->model->architecture.family->naming;
+    rq_address address = rq_parse_name(naming, slot->tensor->name);
+    if (slot->matrix == &job->model->weights.embedding.tokens)
+        address.module = RQ_TOKEN_TABLE; /* which may be stored as the head */
+    const rq_module_names *names = rq_names_of(naming, address.module);
+    const unsigned changes = names->changes & job->family->changes;
+
+    rq_item item = rq_item_of(job->shipment, slot->tensor);
+    item.tensor.name = gguf_name(names, address, job->shipment->arena, error);
+    if (!item.tensor.name || !rearrange(job, &item, changes, error) ||
+        !fold(job, &item, changes, error) || !choose_type(job, &item, error))
+        return false;
+    return rq_ship_item(job->shipment, &item, rq_encoding_label(rq_gguf_encoding(item.type)).text,
                         error);
 }
 
@@ -149,9 +146,7 @@ bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
     }
     for (const rq_slot *slot = weights->slots; ok && slot < weights->slots + weights->slot_count;
          slot++)
-        if (slot->matrix == &weights->embedding.tokens)
-            ok = ship(job, slot->tensor, RQ_EMBEDDING_NAME, error);
-        else if (!rq_item_of(job->shipment, slot->tensor).outcome->form)
-            ok = ship(job, slot->tensor, slot->tensor->name, error);
+        if (!rq_item_of(job->shipment, slot->tensor).outcome->form)
+            ok = ship(job, slot, error);
     return ok;
 }

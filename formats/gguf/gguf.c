@@ -35,14 +35,26 @@ static bool count_kv_heads(rq_gguf_model *model, rq_arena *arena, rq_error *erro
     return counts;
 }
 
+/* Of the families that share an architecture, a file is the one whose telling key it has, or else
+ * the first that needs none. */
+static const rq_family *family_of(const rq_gguf_model *model) {
+    const rq_family *found = NULL;
+    for (const rq_family *const *family = rq_families; model->architecture && *family; family++) {
+        const rq_gguf_family *gguf = &(*family)->gguf;
+        if (!gguf->architecture || strcmp(gguf->architecture, model->architecture) != 0)
+            continue;
+        const rq_gguf_value *tell =
+            gguf->telling_key ? rq_gguf_setting(model, gguf->telling_key) : NULL;
+        if (gguf->telling_key ? tell && tell->number > 0 : !found)
+            found = *family;
+    }
+    return found;
+}
+
 static bool describe(rq_gguf_model *model, rq_arena *arena, rq_error *error) {
     model->architecture = rq_gguf_text(rq_gguf_find(model->header, "general.architecture"));
-    /* Of the families that share an architecture, a file is the first, or with experts the last. */
-    for (const rq_gguf_family *family = rq_gguf_families; family->architecture; family++)
-        if (model->architecture && strcmp(family->architecture, model->architecture) == 0 &&
-            (!model->family || size_of(model, "expert_count", 0)))
-            model->family = family;
-    model->changes = model->family ? model->family->changes : 0;
+    model->family = family_of(model);
+    model->changes = model->family ? model->family->gguf.changes : 0;
     if (!size_of(model, "ssm.v_head_reordered", true))
         model->changes &= ~RQ_GGUF_TILED;
 

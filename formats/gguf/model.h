@@ -13,15 +13,11 @@ typedef struct rq_gguf_model {
     const rq_checkpoint *checkpoint;
     const rq_gguf_header *header;
     const char *architecture;
-    const rq_gguf_family *family; /* NULL for an architecture whose names we keep */
-    unsigned changes;             /* those of the family's that this file has */
+    const rq_family *family; /* NULL for an architecture whose names we keep */
+    unsigned changes;        /* those of the family's that this file has */
     rq_gguf_sizes sizes;
     size_t layers; /* without those for multi-token prediction; zero if it does not say */
 } rq_gguf_model;
-
-static inline bool rq_gguf_is_mixtral(const rq_gguf_model *model) {
-    return model->family && strcmp(model->family->model_type, "mixtral") == 0;
-}
 
 /* The value under "ARCHITECTURE.key", or NULL. */
 const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key);

@@ -28,28 +28,40 @@ static struct place place_of(const char *name) {
                                                       : (struct place){-1, name};
 }
 
-static const rq_gguf_name *find_rule(const rq_gguf_model *model, struct place place) {
-    for (const rq_gguf_name *rule = rq_gguf_names; rule->gguf; rule++)
-        if ((rule->scope == RQ_GGUF_GLOBAL) == (place.layer < 0) &&
-            (rule->scope != RQ_GGUF_PREDICTOR || (size_t)place.layer == model->layers) &&
-            rq_gguf_suffix(place.rest, rule->gguf) && rq_gguf_name_applies(rule, model->family))
-            return rule;
-    return NULL;
+static bool can_be_at(const rq_gguf_model *model, rq_module module, long layer) {
+    if (rq_module_is_predictor(module))
+        return layer >= 0 && (size_t)layer == model->layers;
+    return rq_module_is_in_layer(module) == (layer >= 0);
 }
 
-static const char *logical_name(const rq_gguf_model *model, struct place place,
-                                const rq_gguf_name *rule, rq_arena *arena, rq_error *error) {
-    const char *suffix = place.rest + strlen(rule->gguf);
-    if (rule->scope != RQ_GGUF_LAYER)
-        return rq_arena_printf(arena, error, "%s%s%s", place.layer < 0 ? "" : "mtp.", rule->hf,
-                               suffix);
-    const size_t layer = (size_t)place.layer;
-    const bool extra = model->layers && layer >= model->layers;
-    return rq_arena_printf(arena, error, "%s%zu.%s%s", extra ? "mtp.layers." : RQ_LAYER_PREFIX,
-                           extra ? layer - model->layers : layer, rule->hf, suffix);
+static rq_address address_of(const rq_gguf_model *model, struct place place) {
+    for (rq_module module = RQ_NO_MODULE + 1; module < RQ_MODULE_COUNT; module++) {
+        const rq_module_names *names = rq_names_of(model->family->naming, module);
+        if (!names || !can_be_at(model, module, place.layer))
+            continue;
+        const char *suffix = rq_module_suffix(place.rest, names->gguf);
+        if (!suffix && names->ollama)
+            suffix = rq_module_suffix(place.rest, names->ollama);
+        if (suffix)
+            return (rq_address){module, (size_t)place.layer, suffix};
+    }
+    return (rq_address){RQ_NO_MODULE};
 }
 
-static bool restore_rank(rq_tensor *tensor, int rank, rq_arena *arena, rq_error *error) {
+/* The layers past the model's own are for multi-token prediction. */
+static const char *logical_name(const rq_gguf_model *model, rq_address address, rq_arena *arena,
+                                rq_error *error) {
+    const rq_naming *naming = model->family->naming;
+    if (rq_module_is_in_layer(address.module) && model->layers && address.layer >= model->layers)
+        return rq_arena_printf(arena, error, "mtp.layers.%zu.%s%s", address.layer - model->layers,
+                               rq_names_of(naming, address.module)->hf, address.suffix);
+    return rq_arena_strdup(arena, rq_name_at(naming, address).text, error);
+}
+
+/* GGUF may drop the leading axis where there is one expert, or one row of gates. */
+static bool restore_rank(rq_tensor *tensor, rq_module module, rq_arena *arena, rq_error *error) {
+    const rq_role role = rq_module_role(module);
+    const int rank = role == RQ_EXPERT ? 3 : role == RQ_DELICATE ? 2 : 0;
     if (tensor->shape.rank != rank - 1 || !rq_ends_with(tensor->name, ".weight"))
         return true;
     rq_shape shape = {rank, {1}};
@@ -60,17 +72,18 @@ static bool restore_rank(rq_tensor *tensor, int rank, rq_arena *arena, rq_error 
 static bool add_logical(struct translation *work, rq_tensor tensor, rq_error *error) {
     const rq_gguf_model *model = work->model;
     rq_arena *arena = &work->checkpoint->arena;
-    const struct place place = place_of(tensor.name);
-    const rq_gguf_name *rule = find_rule(model, place);
-    unsigned changes = rule ? rule->changes & model->changes : 0;
+    const rq_address address = address_of(model, place_of(tensor.name));
+    const rq_module_names *names = rq_names_of(model->family->naming, address.module);
+    unsigned changes = names ? names->changes & model->changes : 0;
     if (rq_ends_with(tensor.name, ".bias"))
         changes &= ~RQ_GGUF_VALUE_COLUMNS;
-    if (rule && rq_gguf_can_undo(&work->undoer, changes) &&
-        !(restore_rank(&tensor, rule->weight_rank, arena, error) &&
-          rq_gguf_undo(&work->undoer, &tensor, changes, error) &&
-          (tensor.name = logical_name(model, place, rule, arena, error))))
-        return false;
-    return rq_checkpoint_add(work->checkpoint, &tensor, error);
+    if (names && rq_gguf_can_undo(&work->undoer, changes)) {
+        if (!restore_rank(&tensor, address.module, arena, error) ||
+            !rq_gguf_undo(&work->undoer, &tensor, changes, error))
+            return false;
+        tensor.name = logical_name(model, address, arena, error);
+    }
+    return tensor.name && rq_checkpoint_add(work->checkpoint, &tensor, error);
 }
 
 /* The stored tensor named by the first `length` bytes of `name` and then `ending`. */
@@ -90,17 +103,18 @@ struct fusion {
 static struct fusion fusion_of(const struct translation *work, const rq_tensor *tensor,
                                const char *rest, size_t rows) {
     const rq_gguf_sizes *sizes = &work->model->sizes;
-    /* In a delta-net layer, attn_qkv is one projection. */
-    const bool attends =
+    /* attn_qkv stays whole in a delta net, and where transformers has it so too. */
+    const bool splits =
+        !rq_names_of(work->model->family->naming, RQ_QUERY_KEY_VALUE) &&
         relative(work, tensor->name, (size_t)(rest - tensor->name), "attn_output.weight");
     const struct fusion fusions[] = {
         {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}, rows / 2},
         {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}, rows / 2},
         {"attn_qkv_gate", {"attn_qkv", "attn_gate"}, sizes->value_heads * sizes->value_dim},
-        {"attn_qkv", {"attn_q", "attn_k", "attn_v"}, attends * sizes->kv_heads * sizes->head_dim},
+        {"attn_qkv", {"attn_q", "attn_k", "attn_v"}, splits * sizes->kv_heads * sizes->head_dim},
     };
     for (size_t i = 0; i < RQ_COUNT(fusions); i++)
-        if (rq_gguf_suffix(rest, fusions[i].whole))
+        if (rq_module_suffix(rest, fusions[i].whole))
             return fusions[i];
     return (struct fusion){0};
 }

@@ -1,7 +1,7 @@
 /* The architecture of a family that we run: what running it would use. */
-#include <string.h>
+#include <math.h>
 
-#include "model/config.h"
+#include "model/family.h"
 #include "model/rope.h"
 #include "verify/settings/comparison.h"
 
@@ -30,6 +30,7 @@ static void describe_sizes(rq_json_builder *json, const rq_architecture *a) {
         {"linear_key_head_dim", a->delta.key_dim},
         {"linear_value_head_dim", a->delta.value_dim},
         {"linear_conv_kernel_dim", a->delta.taps},
+        {"the number of learned positions", a->learned_positions},
     };
     for (size_t i = 0; i < RQ_COUNT(sizes); i++)
         rq_json_add_number(json, json->root, sizes[i].key, (double)sizes[i].size);
@@ -46,20 +47,45 @@ static void describe_features(rq_json_builder *json, const rq_architecture *a) {
     };
     for (size_t i = 0; i < RQ_COUNT(features); i++)
         rq_json_add_bool(json, json->root, features[i].key, features[i].on);
-    rq_json_add_number(json, json->root, "rms_norm_eps", a->norm_epsilon);
+    rq_json_add_bool(json, json->root, "a norm after each block", a->post_norms);
+    rq_json_add_bool(json, json->root, "norms that are stored less one", a->centred_norms);
+    rq_json_add_string(json, json->root, "the activation", rq_activation_name(a->activation));
 }
 
-/* What matters only past the lengths that we run, and that a GGUF cannot say. */
-static void describe_long_texts(rq_json_builder *json, const rq_model *model) {
-    const cJSON *config = model->checkpoint->config, *rope = rq_rope_settings(config);
-    if (strcmp(rq_rope_type(rope), "dynamic") == 0)
-        rq_describe_as(json, json->root, "dynamic rope's factor", rq_json_get(rope, "factor"));
-    if (!model->architecture.is_windowed)
-        return;
-    rq_json_add_number(json, json->root, "sliding_window", (double)model->architecture.max_context);
-    static const char *const keys[] = {"max_position_embeddings", "max_window_layers"};
-    for (size_t i = 0; i < RQ_COUNT(keys); i++)
-        rq_describe_as(json, json->root, keys[i], rq_config_get(config, keys[i]));
+static void describe_constants(rq_json_builder *json, const rq_architecture *a) {
+    const struct {
+        const char *key;
+        float value;
+    } constants[] = {
+        {a->norm_type == RQ_LAYER_NORM ? "layer_norm_epsilon" : "rms_norm_eps", a->norm_epsilon},
+        {"attn_logit_softcapping", a->attention_cap},
+        {"final_logit_softcapping", a->logit_cap},
+        /* Over what the sizes give by themselves, so that a size is named once. */
+        {"the scale of attention's scores", a->attention_scale / (1 / sqrtf((float)a->head_dim))},
+        {"the embedding's scale", a->embedding_scale},
+    };
+    for (size_t i = 0; i < RQ_COUNT(constants); i++)
+        rq_json_add_number(json, json->root, constants[i].key, constants[i].value);
+}
+
+/* The window, where a text can be longer than that, and otherwise 0. */
+static size_t felt_window(const rq_architecture *a) {
+    const size_t window = rq_sliding_window(a);
+    return window < a->max_context ? window : 0;
+}
+
+static void describe_layers(rq_json_builder *json, const rq_architecture *a, bool windows) {
+    if (windows && felt_window(a))
+        rq_json_add_number(json, json->root, "sliding_window", (double)felt_window(a));
+    cJSON *sliding = rq_json_add_array(json, json->root, "the sliding layers");
+    cJSON *second =
+        rq_json_add_array(json, json->root, "the layers that have another rope, or none");
+    for (size_t i = 0; i < a->layers; i++) {
+        if (windows && felt_window(a) && a->kinds[i].window)
+            rq_json_add_uint(json, sliding, NULL, i);
+        if (a->kinds[i].rope)
+            rq_json_add_uint(json, second, NULL, i);
+    }
 }
 
 static bool is_near(float a, float b) {
@@ -67,35 +93,39 @@ static bool is_near(float a, float b) {
 }
 
 /* Scaling has several spellings, and in a GGUF may be a tensor, so the frequencies decide. */
-static bool compare_rope(rq_report *report, const rq_architecture *a, const rq_architecture *b,
+static bool compare_rope(rq_report *report, const char *whose, const rq_rope *a, const rq_rope *b,
                          rq_error *error) {
     const rq_failure failure = {.check = CHECK};
-    if (!is_near(a->ropes[0].gain, b->ropes[0].gain) &&
+    if (a->dim != b->dim)
+        return true;
+    if (!is_near(a->gain, b->gain) &&
         !rq_report_failure(report, failure, error,
-                           "rope's attention_factor is %g, and %g in the source", a->ropes[0].gain,
-                           b->ropes[0].gain))
+                           "%srope's attention_factor is %g, and %g in the source", whose, a->gain,
+                           b->gain))
         return false;
-    for (size_t i = 0; a->ropes[0].dim == b->ropes[0].dim && i < a->ropes[0].dim / 2; i++) {
-        if (is_near(a->ropes[0].frequencies[i], b->ropes[0].frequencies[i]))
+    for (size_t i = 0; i < a->dim / 2; i++) {
+        if (is_near(a->frequencies[i], b->frequencies[i]))
             continue;
-        if (a->ropes[0].theta != b->ropes[0].theta)
+        if (a->theta != b->theta)
             return rq_report_failure(report, failure, error,
-                                     "rope_theta is %.9g, and %.9g in the source",
-                                     a->ropes[0].theta, b->ropes[0].theta);
+                                     "%srope_theta is %.9g, and %.9g in the source", whose,
+                                     a->theta, b->theta);
         return rq_report_failure(
             report, failure, error,
-            "rope_scaling gives pair %zu a frequency of %g, and %g in the source", i,
-            a->ropes[0].frequencies[i], b->ropes[0].frequencies[i]);
+            "%srope_scaling gives pair %zu a frequency of %g, and %g in the source", whose, i,
+            a->frequencies[i], b->frequencies[i]);
     }
     return true;
 }
 
-/* The side that has a sliding window, or NULL. */
-static const rq_architecture *windowed(const rq_comparison *comparison) {
-    for (int side = 0; side < RQ_SIDES; side++)
-        if (comparison->sides[side].running->architecture.is_windowed)
-            return &comparison->sides[side].running->architecture;
-    return NULL;
+/* The window of either side that a GGUF between them could not state, or 0. */
+static size_t unstated_window(const rq_comparison *comparison) {
+    for (int side = 0; comparison->across_gguf && side < RQ_SIDES; side++) {
+        const rq_architecture *a = &comparison->sides[side].running->architecture;
+        if (felt_window(a) && !a->family->gguf.window_period)
+            return felt_window(a);
+    }
+    return 0;
 }
 
 static bool describe_running(rq_comparison *comparison, const rq_compared *side,
@@ -104,22 +134,29 @@ static bool describe_running(rq_comparison *comparison, const rq_compared *side,
     const rq_architecture *a = &side->running->architecture;
     describe_sizes(json, a);
     describe_features(json, a);
-    if (comparison->across_gguf ? !windowed(comparison) : !a->is_windowed)
+    describe_constants(json, a);
+    describe_layers(json, a, !unstated_window(comparison));
+    if (!unstated_window(comparison))
         rq_json_add_number(json, json->root, "max_position_embeddings", (double)a->max_context);
-    if (!comparison->across_gguf)
-        describe_long_texts(json, side->running);
+    /* It matters only past the lengths that we run, and a GGUF cannot say it. */
+    if (!comparison->across_gguf && rq_rope_is(&a->ropes[0], "dynamic"))
+        rq_describe_as(json, json->root, "dynamic rope's factor",
+                       rq_json_get(a->ropes[0].settings, "factor"));
     return true;
 }
 
 bool rq_compare_running(rq_comparison *comparison, rq_error *error) {
-    if (comparison->across_gguf && windowed(comparison) &&
-        !rq_report_gap(comparison->report, error,
+    const rq_architecture *model = &comparison->sides[RQ_MODEL].running->architecture;
+    const rq_architecture *source = &comparison->sides[RQ_SOURCE].running->architecture;
+    rq_report *report = comparison->report;
+    if (unstated_window(comparison) &&
+        !rq_report_gap(report, error,
                        "attention past the sliding window of %zu tokens, which a GGUF of this "
                        "family does not state",
-                       windowed(comparison)->max_context))
+                       unstated_window(comparison)))
         return false;
     return rq_compare_descriptions(comparison, &(rq_json_rules){.check = CHECK}, describe_running,
                                    error) &&
-           compare_rope(comparison->report, &comparison->sides[RQ_MODEL].running->architecture,
-                        &comparison->sides[RQ_SOURCE].running->architecture, error);
+           compare_rope(report, "", &model->ropes[0], &source->ropes[0], error) &&
+           compare_rope(report, "the sliding layers' ", &model->ropes[1], &source->ropes[1], error);
 }

@@ -1,0 +1,34 @@
+/* What most families have taken from Llama: its names, its keys and its blocks. */
+#pragma once
+
+#include "model/family.h"
+
+extern const rq_naming rq_decoder_naming;
+
+/* What transformers gives a family whose config is silent. A zero makes the key required, but
+ * stands for `heads` in kv_heads, and for hidden / heads in head_dim. */
+typedef struct rq_usual_sizes {
+    size_t layers, hidden, intermediate, vocabulary;
+    size_t heads, kv_heads, head_dim;
+    size_t max_context;
+} rq_usual_sizes;
+
+/* Grouped attention, and a gated block in each layer. */
+void rq_read_decoder(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual);
+
+/* The same with experts in every `step`th layer, but for those that `dense_layers` lists. */
+void rq_read_mixture_decoder(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual,
+                             size_t step, const cJSON *dense_layers);
+
+/* RMS norms, and scores over the root of head_dim. */
+void rq_read_scales(rq_config_reader *config, rq_architecture *a);
+
+/* Those, and one rope that turns each head whole. */
+void rq_read_decoder_arithmetic(rq_config_reader *config, rq_architecture *a);
+
+/* `sliding_window`, or 0 where it is null. */
+uint32_t rq_read_window(rq_config_reader *config, size_t usual);
+
+/* Gives the window to the layers that `layer_types` calls sliding. Without that key, they are those
+ * which `sliding` marks. It may be changed. */
+void rq_slide_layers(rq_config_reader *config, rq_architecture *a, uint32_t window, bool *sliding);

@@ -1,0 +1,12 @@
+/* Each family's rq_family, less "rq_". */
+FAMILY(gemma2)
+FAMILY(gemma3)
+FAMILY(gpt2)
+FAMILY(llama)
+FAMILY(mistral)
+FAMILY(mixtral)
+FAMILY(qwen2)
+FAMILY(qwen3)
+FAMILY(qwen3_moe)
+FAMILY(qwen3_5)
+FAMILY(qwen3_5_moe)

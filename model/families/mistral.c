@@ -1,0 +1,39 @@
+/* Mistral is Llama without biases, and may have a window in every layer. Mixtral adds experts. */
+#include "model/families/decoder.h"
+
+static void read_structure(rq_config_reader *config, rq_architecture *a) {
+    rq_read_decoder(config, a, (rq_usual_sizes){.kv_heads = 8, .max_context = 131072});
+}
+
+static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
+    rq_read_decoder_arithmetic(config, a);
+    const uint32_t window = rq_read_window(config, 4096);
+    /* With layer_types, transformers takes it for a Ministral, which follows them. */
+    bool sliding[RQ_MAX_LAYERS];
+    for (size_t i = 0; i < a->layers; i++)
+        sliding[i] = true;
+    rq_slide_layers(config, a, window, sliding);
+}
+
+/* Its GGUFs are Llama's, and are read as that. */
+const rq_family rq_mistral = {
+    .model_type = "mistral",
+    .model_class = "MistralForCausalLM",
+    .base_class = "MistralModel",
+    .naming = &rq_decoder_naming,
+    .activation_key = "hidden_act",
+    .read_structure = read_structure,
+    .read_arithmetic = read_arithmetic,
+    .gguf = {"llama", .changes = RQ_GGUF_PAIRS, .llama3_rope = true},
+};
+
+static const rq_gguf_key mixtral_keys[] = {{"expert_count", "num_local_experts"}, {0}};
+
+const rq_family rq_mixtral = {
+    .model_type = "mixtral",
+    .model_class = "MixtralForCausalLM",
+    .naming = &rq_decoder_naming,
+    .activation_key = "hidden_act",
+    .gguf = {"llama", .telling_key = "expert_count", .changes = RQ_GGUF_PAIRS,
+             .keys = mixtral_keys},
+};
