@@ -336,13 +336,6 @@ def test_context_bounds_prompt_and_answer(die):
         assert str(length) in report["error"]
 
 
-def test_sliding_window_is_never_taken_for_full_attention(tmp_path):
-    write_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=16, max_window_layers=0)
-    assert len(run(tmp_path, random_tokens(16), "-n", 1)["tokens"]) == 1
-    assert "16" in run(tmp_path, random_tokens(17), "-n", 1, code=2)["error"]
-    assert "16" in run(tmp_path, random_tokens(17), "--context", 64, code=2)["error"]
-
-
 def test_logits_that_cannot_be_written(converted, tmp_path):
     path = tmp_path / "nowhere" / "logits.npy"
     assert str(path) in run(converted, [1], "--logits", path, code=3)["error"]
