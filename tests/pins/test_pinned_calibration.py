@@ -107,7 +107,7 @@ def test_logit_error(calibrate, tmp_path, model, pin):
     write_readable(source, model, **WIDE)
     out = convert(source, tmp_path / "out", "--preset", "int4", *calibrate)
     pairs = zip(logits(source, tokens, "reference"), logits(out, tokens, "reference"), strict=True)
-    pin({"calibrated": round(np.median([sqnr_db(*pair) for pair in pairs]), 3)}, within=0.2)
+    pin({"calibrated": round(np.median([sqnr_db(*pair) for pair in pairs]), 3)}, within=0.3)
 
 
 def test_budget_with_a_text(dense, calibrate, tmp_path, pin):

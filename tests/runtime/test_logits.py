@@ -56,10 +56,12 @@ def model(request, tmp_path):
     return tmp_path / "model"
 
 
-def assert_close(actual, expected):
-    """Allows for activations rounded to int8, in every product, at the worst position."""
-    errors = np.sum((actual - expected) ** 2, axis=-1) / np.sum(expected**2, axis=-1)
-    assert errors.max() < 5e-3
+def assert_close(actual, expected, encoding="bf16"):
+    """By the worst position. Only integer weights meet rounded activations."""
+    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert errors.max() < (0.05 if encoding.startswith("int") else 0.003)
+    # Rounding is noise, which leaves the logits' scale alone.
+    assert np.sum(actual * expected) / np.sum(expected**2) == pytest.approx(1, abs=0.005)
 
 
 @pytest.mark.slow
@@ -89,7 +91,7 @@ def test_cpu_matches_reference_in_every_encoding(source, tmp_path, encoding):
     for isa in ISAS:
         for length in (1, 3, len(TOKENS)):
             actual = logits(out, TOKENS[:length], "cpu", env={"REQUANT_ISA": isa})
-            assert_close(actual, expected[:length])
+            assert_close(actual, expected[:length], encoding)
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
