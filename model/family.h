@@ -3,7 +3,6 @@
 
 #include "model/architecture.h"
 #include "model/config_reader.h"
-#include "model/families/others/traits.h"
 #include "model/modules.h"
 
 /* A setting: its key in a GGUF after "ARCHITECTURE.", and in config.json. */
@@ -50,7 +49,7 @@ struct rq_family {
     void (*read_arithmetic)(rq_config_reader *config, rq_architecture *a);
 
     rq_gguf_family gguf;
-    rq_traits traits;
+    const struct rq_traits *traits; /* may be NULL; see families/others/traits.h */
 };
 
 /* Ends with NULL. */
