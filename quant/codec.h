@@ -61,6 +61,7 @@ struct rq_codec {
     const rq_codec *decodes_as;      /* NULL, or the codec whose parts and decoder it shares */
     const struct rq_gguf_type *gguf; /* NULL unless GGUF stores these very bytes */
 
+    /* The first is the reference, which also serves for whatever the others lack. */
     const rq_kernels *kernels[RQ_ISA_COUNT];
     const struct rq_rounder *rounder; /* NULL unless it can be calibrated */
 

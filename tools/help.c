@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/arith.h"
+#include "quant/traits.h"
 
 #define EACH_OPTION(option, help)                                         \
     for (const rq_option *const *table = (help)->tables; *table; table++) \
@@ -11,6 +12,25 @@
 
 static const char exit_codes[] =
     "0 done; 1 a check failed; 2 wrong usage; 3 bad input, or an I/O or device error.";
+
+static void wrap(char *text) {
+    enum { WIDTH = 80 };
+    for (char *line = text, *space = NULL; *text; text++) {
+        space = *text == ' ' ? text : space;
+        if (space && text - line >= WIDTH) {
+            *space = '\n';
+            line = space + 1;
+            space = NULL;
+        }
+    }
+}
+
+const char *cli_summary_with_encodings(const char *summary) {
+    static char text[2 * sizeof(rq_encoding_names)];
+    snprintf(text, sizeof text, "%s\nEncodings: keep, %s.", summary, rq_writable_names().text);
+    wrap(strrchr(text, '\n') + 1);
+    return text;
+}
 
 /* Puts a backslash before each of `special`, and writes `quote` for an apostrophe. */
 static void print_escaped(const char *text, const char *special, const char *quote) {

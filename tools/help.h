@@ -8,5 +8,8 @@ typedef struct cli_help {
     const rq_option *const *tables; /* ends with NULL */
 } cli_help;
 
+/* The summary, and then the encodings that can be written. It lasts until the next call. */
+const char *cli_summary_with_encodings(const char *summary);
+
 /* `form` is "text", "man", "bash", "zsh" or "fish". */
 bool cli_print_help(const cli_help *help, const char *form, rq_error *error);

@@ -139,6 +139,14 @@ static void set_form_of_scales(const rq_shipment *shipment, const char *form) {
 }
 
 static bool lay_out(const struct target *target, rq_shipment *shipment, rq_error *error) {
+    const rq_checkpoint *source = shipment->source;
+    rq_arena *arena = shipment->arena;
+    shipment->outcomes = rq_arena_alloc(arena, source->tensor_count, sizeof(rq_outcome), error);
+    if (!shipment->outcomes ||
+        !rq_carried_plan(&shipment->carried, source, shipment->observer, arena, error))
+        return false;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        shipment->outcomes[i].source = &source->tensors[i];
     set_form_of_scales(shipment, "left out");
     const bool ok = target->lay_out(shipment, error);
     set_form_of_scales(shipment, NULL);
@@ -184,6 +192,14 @@ static void warn_of_changes(const rq_shipment *shipment, const char *target) {
                 rq_sqnr_db(&rounded.example->stats));
 }
 
+static bool check_destination(const struct target *target, const rq_checkpoint *source,
+                              const rq_export_request *request, rq_error *error) {
+    if (target->is_file)
+        return check_file(source, request, error);
+    return rq_destination_check_apart(request->destination, source, error) &&
+           rq_destination_check_export(request->destination, request->force, error);
+}
+
 const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
                                        const rq_export_request *request, rq_carried *carried,
                                        const rq_observer *observer, rq_arena *arena,
@@ -191,21 +207,14 @@ const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
     rq_shipment shipment = {source, .shard_bytes = request->shard_bytes, .observer = observer,
                             .arena = arena};
     const struct target *target = parse(request, &shipment.floats, error);
-    if (!target || !(shipment.outcomes =
-                         rq_arena_alloc(arena, source->tensor_count, sizeof(rq_outcome), error)))
+    if (!target || !check_destination(target, source, request, error))
         return NULL;
-    for (size_t i = 0; i < source->tensor_count; i++)
-        shipment.outcomes[i].source = &source->tensors[i];
-    const bool may_write =
-        target->is_file
-            ? check_file(source, request, error)
-            : rq_destination_check_apart(request->destination, source, error) &&
-                  rq_destination_check_export(request->destination, request->force, error);
     /* No export has hashes, so damage in the source would never be found again. */
-    if (!may_write || !rq_require_intact(NULL, source->path, observer, error) ||
-        !rq_carried_plan(&shipment.carried, source, observer, arena, error) ||
-        !lay_out(target, &shipment, error) ||
-        !(target->is_file ? write_file : write_directory)(&shipment, request, error))
+    if (!rq_require_intact(NULL, source->path, observer, error))
+        return NULL;
+    if (!lay_out(target, &shipment, error))
+        return NULL;
+    if (!(target->is_file ? write_file : write_directory)(&shipment, request, error))
         return NULL;
     warn_of_changes(&shipment, target->name);
     *carried = shipment.carried;

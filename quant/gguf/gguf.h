@@ -52,14 +52,12 @@ static inline uint8_t *rq_gguf_block_at(const rq_band *band, size_t row, size_t 
     return (uint8_t *)band->parts[0] + (row * band->cols + col) / type->values * type->bytes;
 }
 
-typedef void rq_gguf_decoder(const rq_band *band, rq_span span, float *values);
-rq_gguf_decoder rq_gguf_decode;
-RQ_DECLARE_SIMD(rq_gguf_decoder, rq_gguf_decode);
+void rq_gguf_decode(const rq_band *band, rq_span span, float *values);
 
+/* These only decode. A type that has an encoder puts a reference of its own in place of the first.
+ */
 extern const rq_kernels rq_gguf_reference;
 RQ_DECLARE_SIMD(extern const rq_kernels, rq_gguf);
-
-/* The kernels of a type that has no encoder. One that has takes rq_gguf_decode into its own. */
 #define RQ_GGUF_DECODERS RQ_VARIANTS(&rq_gguf_reference, &rq_gguf)
 
 rq_lattice rq_gguf_lattice(rq_encoding encoding);

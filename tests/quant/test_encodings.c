@@ -6,13 +6,6 @@
 #include "quant/grid/affine.h"
 #include "quant/stats.h"
 
-static const char *const encodings[] = {
-    "int4:g32:sym", "int4:g128:sym", "int3:g32", "int3:g128", "int5:g32",  "int5:g64",
-    "int6:g64",     "int6:g128",     "int8:g32", "int8:g64",  "int8:g128", "int4:g32",
-    "int4:g64",     "int4:g128",     "fp8",      "unary:1",   "unary:15",  "unary:127",
-    "unary:255",    "f32",           "f16",      "bf16",
-};
-
 static const size_t shapes[][2] = {{1, 1}, {3, 7}, {17, 33}, {16, 64}, {35, 100}, {131, 257}};
 
 /* Each row is another kind of trouble. */
@@ -43,10 +36,36 @@ static float *awkward_matrix(size_t rows, size_t cols) {
     return values;
 }
 
-static void for_each_case(void (*check)(rq_encoding encoding, size_t rows, size_t cols)) {
-    for (size_t e = 0; e < RQ_COUNT(encodings); e++)
-        for (size_t s = 0; s < RQ_COUNT(shapes); s++)
-            check(encoding_named(encodings[e]), shapes[s][0], shapes[s][1]);
+/* Each writable row of the list, with some of its options. */
+static void for_each_encoding(void (*visit)(rq_encoding encoding, void *context), void *context) {
+    static const struct {
+        size_t count;
+        unsigned values[4];
+    } options[] = {
+        [RQ_NO_OPTION] = {1, {0}},
+        [RQ_GROUP_OPTION] = {3, {32, 64, 128}},
+        [RQ_MAGNITUDE_OPTION] = {4, {1, 15, 127, 255}},
+        [RQ_DTYPE_OPTION] = {3, {RQ_F32, RQ_F16, RQ_BF16}},
+    };
+    for (const rq_codec *const *codec = rq_codecs; *codec; codec++)
+        for (size_t i = 0; i < options[(*codec)->option_kind].count; i++) {
+            const rq_encoding encoding = {*codec, options[(*codec)->option_kind].values[i]};
+            if (rq_encoding_is_writable(encoding))
+                visit(encoding, context);
+        }
+}
+
+typedef void case_check(rq_encoding encoding, size_t rows, size_t cols);
+
+static void check_each_shape(rq_encoding encoding, void *context) {
+    case_check *const *check = context;
+    for (size_t s = 0; s < RQ_COUNT(shapes); s++)
+        (*check)(encoding, shapes[s][0],
+                 rq_round_up(shapes[s][1], rq_max(encoding.codec->block, 1)));
+}
+
+static void for_each_case(case_check *check) {
+    for_each_encoding(check_each_shape, &check);
 }
 
 static void skip_without_simd(void) {
@@ -194,21 +213,49 @@ static void a_nan_anywhere_reaches_the_statistics(void **state) {
         }
 }
 
+static void check_names(rq_encoding encoding, void *context) {
+    (void)context;
+    assert_true(rq_encoding_equal(encoding_named(rq_encoding_label(encoding).text), encoding));
+    assert_true(
+        rq_encoding_equal(encoding_named(rq_encoding_short_label(encoding).text), encoding));
+    const bool is_plain = encoding.codec == &rq_plain;
+    assert_non_null(strstr(rq_writable_names().text,
+                           is_plain ? rq_encoding_label(encoding).text : encoding.codec->name));
+}
+
 static void names_are_exact(void **state) {
     (void)state;
     assert_string_equal(rq_encoding_label(encoding_named("int8")).text, "int8:g128");
     assert_string_equal(rq_encoding_label(encoding_named("int4")).text, "int4:g64");
     assert_string_equal(rq_encoding_label(encoding_named("unary")).text, "unary:15");
-    for (size_t i = 0; i < RQ_COUNT(encodings); i++)
-        assert_string_equal(rq_encoding_label(encoding_named(encodings[i])).text, encodings[i]);
+    assert_string_equal(rq_encoding_label(encoding_named("INT4:SYM")).text, "int4:g128:sym");
+    assert_string_equal(rq_encoding_label(encoding_named("gguf:q4_k")).text, "gguf:Q4_K");
+    assert_string_equal(rq_encoding_short_label(encoding_named("int4:g64")).text, "int4");
+    for_each_encoding(check_names, NULL);
 
     static const char *const wrong[] = {
         "",        "int4:",     "int4:64", "int4:g48", "int4:g64x",        "int8:g4294967328",
-        "unary:0", "unary:256", "fp8:1",   "f8_e4m3",  "unary:4294967297", "plain"};
+        "unary:0", "unary:256", "fp8:1",   "f8_e4m3",  "unary:4294967297", "plain",
+        "gguf",    "gguf:F16",  "affine",  "int8:sym"};
     rq_encoding encoding;
     rq_error error;
     for (size_t i = 0; i < RQ_COUNT(wrong); i++)
         assert_false(rq_encoding_parse(wrong[i], &encoding, &error));
+}
+
+static void candidates_are_all_listed_and_writable(void **state) {
+    (void)state;
+    for (rq_purpose purpose = 0; purpose < RQ_PURPOSES; purpose++) {
+        const rq_candidates candidates = rq_candidates_for(purpose);
+        assert_in_range(candidates.count, 1, RQ_MAX_CANDIDATES - 1);
+        for (size_t i = 0; i < candidates.count; i++) {
+            const rq_encoding encoding = candidates.encodings[i];
+            check_names(encoding, NULL);
+            assert_true(rq_encoding_is_writable(encoding));
+            assert_true(purpose != RQ_FOR_CARRYING ||
+                        (encoding.codec->set_grid && encoding.codec->read_codes));
+        }
+    }
 }
 
 int main(void) {
@@ -220,6 +267,7 @@ int main(void) {
         cmocka_unit_test(statistics_have_the_same_bits),
         cmocka_unit_test(a_nan_anywhere_reaches_the_statistics),
         cmocka_unit_test(names_are_exact),
+        cmocka_unit_test(candidates_are_all_listed_and_writable),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,7 +2,7 @@
 
 #include "base/simd/vector.h"
 
-void RQ_SIMD(rq_gguf_decode)(const rq_band *band, rq_span span, float *values) {
+static void decode(const rq_band *band, rq_span span, float *values) {
     const rq_gguf_type type = *band->encoding.codec->gguf;
     const uint8_t *bytes = rq_gguf_block_at(band, span.row, 0);
     const int group_shift = __builtin_ctzl(type.lattice.group);
@@ -25,4 +25,4 @@ void RQ_SIMD(rq_gguf_decode)(const rq_band *band, rq_span span, float *values) {
     }
 }
 
-const rq_kernels RQ_SIMD(rq_gguf) = {.decode = RQ_SIMD(rq_gguf_decode)};
+const rq_kernels RQ_SIMD(rq_gguf) = {.decode = decode};
