@@ -3,17 +3,11 @@
 #include <string.h>
 
 #include "formats/view.h"
-#include "model/config.h"
+#include "model/families/others/traits.h"
 
-/* Names, where no shape tells. */
-static const struct {
-    const char *family, *names[8];
-} by_name[] = {
-    {"dbrx", {"*.experts.mlp.w2"}},
-    {"ergo",
-     {"*.feed_forward.up_proj", "*.feed_forward.down_proj", "*.feed_forward.shared_*_proj"}},
-    {"*", {"*.experts.gate_and_up_projs", "*.experts.down_projs", "*.mm_input_projection_weight"}},
-};
+/* In any family, where no shape tells. */
+static const char *const inputs_first[] = {"*.experts.gate_and_up_projs", "*.experts.down_projs",
+                                           "*.mm_input_projection_weight", NULL};
 
 /* The two stacks of a layer's fused experts. */
 static const char *const fused_pairs[][2] = {
@@ -24,11 +18,10 @@ static const char *const fused_pairs[][2] = {
 
 static const char *const conv1d_names[] = {"*.c_attn.weight", "*.q_attn.weight", "*.c_proj.weight",
                                            "*.c_fc.weight",   "*.c_fc2.weight",  NULL};
-static const char *const conv1d_families[] = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", NULL};
 
 struct survey {
     const rq_checkpoint *checkpoint;
-    const char *family;
+    rq_traits traits;
     bool has_conv1d; /* some matrix is seen to be one, and still [in, out] where it was read */
 };
 
@@ -75,11 +68,10 @@ static bool is_conv1d(const struct survey *survey, const rq_tensor *tensor) {
 static bool has_inputs_first(const struct survey *survey, const rq_tensor *tensor) {
     if (may_be_conv1d(tensor))
         return is_conv1d(survey, tensor);
-    for (size_t i = 0; i < RQ_COUNT(by_name); i++)
-        if (rq_matches_any(survey->family, (const char *[]){by_name[i].family, NULL}) &&
-            rq_matches_any(tensor->name, by_name[i].names))
-            return true;
-    return is_in_transposed_pair(survey->checkpoint, tensor);
+    const char *const *own = survey->traits.inputs_first;
+    return rq_matches_any(tensor->name, inputs_first) ||
+           (own && rq_matches_any(tensor->name, own)) ||
+           is_in_transposed_pair(survey->checkpoint, tensor);
 }
 
 /* gpt-oss's MXFP4 blocks are [out, in], and a weight of a module of their own. Its floats are
@@ -101,8 +93,7 @@ static bool can_be_turned(const rq_tensor *tensor) {
 }
 
 bool rq_orient(rq_checkpoint *checkpoint, rq_error *error) {
-    const char *family = rq_config_architecture(checkpoint->config);
-    struct survey survey = {checkpoint, family ? family : "", false};
+    struct survey survey = {checkpoint, rq_traits_of(checkpoint->config), false};
     rq_tensor *const end = checkpoint->tensors + checkpoint->tensor_count;
     for (const rq_tensor *tensor = checkpoint->tensors; tensor < end; tensor++)
         survey.has_conv1d |= may_be_conv1d(tensor) && is_conv1d(&survey, tensor);
@@ -116,7 +107,7 @@ bool rq_orient(rq_checkpoint *checkpoint, rq_error *error) {
                 return false;
             tensor->stored.transposed = true;
         } else if (may_be_conv1d(tensor)) {
-            tensor->stored.transposed = rq_matches_any(survey.family, conv1d_families);
+            tensor->stored.transposed = survey.traits.has_conv1d;
         } else if (!mark_turned_experts(checkpoint, tensor, error)) {
             return false;
         }

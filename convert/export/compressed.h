@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert/export/config.h"
+#include "model/families/others/traits.h"
 
 typedef struct rq_scheme {
     enum { RQ_SCHEME_FLOATS, RQ_SCHEME_INTEGERS, RQ_SCHEME_FP8 } kind;
@@ -12,17 +13,7 @@ static inline bool rq_scheme_equal(rq_scheme a, rq_scheme b) {
     return a.kind == b.kind && a.bits == b.bits && a.group == b.group;
 }
 
-/* compressed_families.c: where transformers takes codes. */
-typedef struct rq_compressed_family {
-    const char *names[40]; /* patterns for model_type */
-    const char *floats;    /* NULL, or a pattern for tensors that cannot have codes */
-    bool has_one_scheme;   /* its modules are renamed, so the config cannot tell them apart */
-    bool is_refused;
-} rq_compressed_family;
-
-const rq_compressed_family *rq_compressed_family_of(const cJSON *config);
-
-/* Whether the language model is one of several towers. */
+/* compressed_layers.c: whether the language model is one of several towers. */
 bool rq_has_towers(const rq_checkpoint *source);
 
 /* What follows the prefixes under which engines keep such a language model, and a pattern for them.

@@ -12,7 +12,6 @@
 #include "convert/export/shards.h"
 #include "formats/names.h"
 #include "formats/packed/mlx.h"
-#include "model/config.h"
 #include "quant/codec.h"
 #include "runtime/model.h"
 
@@ -94,9 +93,8 @@ static bool ship_as(rq_shipment *shipment, const rq_tensor *tensor, const char *
 }
 
 /* mlx-lm refuses tensors that it has no use for, so these are only the ones that run. */
-static bool ship_model(rq_shipment *shipment, const rq_model *model, rq_error *error) {
-    const rq_nesting nesting =
-        model->architecture.gated_attention ? RQ_NESTED_OUTSIDE : RQ_NOT_NESTED;
+static bool ship_model(rq_shipment *shipment, const rq_model *model, rq_nesting nesting,
+                       rq_error *error) {
     bool ok = rq_refuse_classifier(shipment, error) && rq_skip_implied(shipment, error);
     for (size_t i = 0; ok && i < model->weights.slot_count; i++) {
         const rq_slot *slot = &model->weights.slots[i];
@@ -163,29 +161,35 @@ static bool describe(rq_json_builder *json, const rq_shipment *shipment, const c
     return true;
 }
 
-/* The families that we run, and the wrappers in which mlx-lm finds them. */
-static bool family_runs(const cJSON *config) {
-    static const char *const families[] = {"llama",     "mistral",  "qwen[23]",
-                                           "qwen3_moe", "qwen3_5*", NULL};
-    static const char *const wrappers[] = {"llava", "mistral3", NULL};
-    const char *whole = rq_json_string(config, "model_type");
-    if (whole && rq_matches_any(whole, wrappers))
-        return rq_matches_any(rq_config_architecture(config),
-                              (const char *[]){"llama", "mistral", NULL});
-    return whole && rq_matches_any(whole, families);
+static bool lay_out_as_run(rq_shipment *shipment, rq_config_edit *edit, const rq_mlx_family *family,
+                           rq_error *error) {
+    rq_model *model = rq_model_open(shipment->source, 0, error);
+    if (!model)
+        return rq_fail_in(error, "--to mlx takes this family only as requant runs it");
+    const rq_nesting nesting = family->needs_wrapper ? RQ_NESTED_OUTSIDE : RQ_NOT_NESTED;
+    const bool ok = rq_mlx_add_settings(edit, shipment, family, &model->architecture, error) &&
+                    ship_model(shipment, model, nesting, error);
+    rq_model_close(model);
+    return ok;
 }
 
 static bool lay_out(rq_shipment *shipment, rq_config_edit *edit, rq_error *error) {
-    if (!family_runs(shipment->source->config))
-        return rq_mlx_adapt_family(edit, shipment, error) &&
-               check_experts(shipment->source, error) &&
-               rq_ship_stored(shipment, false, ship_stored, NULL, error);
-    rq_model *model = rq_model_open(shipment->source, 0, error);
-    const bool ok = model ? rq_mlx_add_settings(edit, shipment, &model->architecture, error) &&
-                                ship_model(shipment, model, error)
-                          : rq_fail_in(error, "--to mlx takes this family only as requant runs it");
-    rq_model_close(model);
-    return ok;
+    const rq_checkpoint *source = shipment->source;
+    const rq_mlx_family family = rq_traits_of(source->config).mlx;
+    if (family.export_as == RQ_MLX_AS_RUN)
+        return lay_out_as_run(shipment, edit, &family, error);
+
+    /* Without a type these are bare tensors, which no engine takes for a model. */
+    const char *type = rq_json_string(source->config, "model_type");
+    if (type && family.export_as == RQ_MLX_REFUSED)
+        return rq_fail(error,
+                       "%s: we cannot write a %s that mlx-lm is known to run; use --to hf, and "
+                       "then mlx_lm.convert",
+                       source->path, type);
+    if (type && !rq_mlx_adapt_settings(edit, shipment, &family, error))
+        return false;
+    return check_experts(source, error) &&
+           rq_ship_stored(shipment, false, ship_stored, NULL, error);
 }
 
 bool rq_ship_mlx(rq_shipment *shipment, rq_error *error) {

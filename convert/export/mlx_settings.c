@@ -3,6 +3,7 @@
 
 #include "convert/export/mlx.h"
 #include "model/config.h"
+#include "model/family.h"
 #include "model/rope.h"
 
 void rq_mlx_default(rq_config_edit *edit, cJSON *object, const char *key, double value) {
@@ -63,15 +64,16 @@ static void add_yarn(rq_config_edit *edit, cJSON *rope, const cJSON *config,
                        (a->ropes[0].gain - 1) / (0.1 * log(yarn_factor(config))));
 }
 
-/* Qwen3.5 is read from the newer key alone, and most other families from the older ones. */
-static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_architecture *a) {
+/* A wrapper's language model is read from the newer key alone, and others from the older ones. */
+static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_architecture *a,
+                     bool is_wrapped) {
     const cJSON *settings = rq_rope_settings(config);
     const cJSON *given = rq_rope_settings(edit->json.root);
     cJSON *rope = cJSON_IsObject(given) ? cJSON_Duplicate(given, true) : cJSON_CreateObject();
     rq_config_clear(edit->language, "rope_scaling");
     rq_config_clear(edit->language, "rope_parameters");
-    if (!cJSON_AddItemToObject(edit->language,
-                               a->gated_attention ? "rope_parameters" : "rope_scaling", rope)) {
+    if (!cJSON_AddItemToObject(edit->language, is_wrapped ? "rope_parameters" : "rope_scaling",
+                               rope)) {
         cJSON_Delete(rope);
         edit->json.failed = true;
         return;
@@ -83,7 +85,7 @@ static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_archite
     rq_config_clear(edit->language, "rope_theta");
     rq_mlx_default(edit, edit->language, "rope_theta", a->ropes[0].theta);
     rq_mlx_default(edit, rope, "rope_theta", a->ropes[0].theta);
-    if (a->gated_attention)
+    if (is_wrapped)
         rq_mlx_default(edit, rope, "partial_rotary_factor",
                        (double)a->ropes[0].dim / (double)a->head_dim);
     if (strcmp(rq_rope_type(settings), "yarn") == 0)
@@ -91,9 +93,9 @@ static void add_rope(rq_config_edit *edit, const cJSON *config, const rq_archite
 }
 
 /* What mlx-lm would refuse, or run as another model, or NULL. */
-static const char *obstacle(const cJSON *config, const rq_architecture *a) {
+static const char *obstacle(const rq_mlx_family *family, const cJSON *config,
+                            const rq_architecture *a) {
     const cJSON *rope = rq_rope_settings(config);
-    const char *family = rq_config_architecture(config);
     const size_t slowest = a->ropes[0].dim / 2 - 1;
     const bool is_scaled =
         a->ropes[0].frequencies[slowest] != rq_rope_frequency(&a->ropes[0], slowest);
@@ -103,34 +105,36 @@ static const char *obstacle(const cJSON *config, const rq_architecture *a) {
         return "a gain on a rope that is not stretched";
     if (a->candidates != a->vocabulary)
         return "a head for only some of the tokens";
-    if (strcmp(family, "qwen3_moe") == 0 && (is_scaled || a->ropes[0].gain != 1))
-        return "a Qwen3-MoE with rope scaling";
-    if (strcmp(family, "qwen2") == 0 && a->heads * a->head_dim != a->hidden)
-        return "a Qwen2 whose heads do not add up to hidden_size";
-    if (a->output_bias && a->head_norms && !a->gated_attention)
-        return "a Qwen3 with attention_bias";
+    if (family->ignores_rope_scaling && (is_scaled || a->ropes[0].gain != 1))
+        return "this family with rope scaling";
+    if (family->ignores_head_dim && a->heads * a->head_dim != a->hidden)
+        return "this family with heads that do not add up to hidden_size";
+    if (family->ignores_attention_bias && a->output_bias)
+        return "this family with attention_bias";
     if (a->gated_attention && !rq_attention_interval(a))
         return "full attention at irregular intervals";
-    return a->is_windowed ? RQ_MLX_WINDOW : NULL;
+    const size_t window = rq_sliding_window(a);
+    return window && window < a->max_context ? RQ_MLX_WINDOW : NULL;
 }
 
 bool rq_mlx_add_settings(rq_config_edit *edit, const rq_shipment *shipment,
-                         const rq_architecture *a, rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
-    if (obstacle(source->config, a))
-        return rq_fail(error, "%s: mlx-lm does not run %s; " RQ_OTHER_TARGETS, source->path,
-                       obstacle(source->config, a));
-    set_bool(edit, "tie_word_embeddings", rq_config_ties_embeddings(edit->json.root));
-    add_sizes(edit, a);
-    add_rope(edit, source->config, a);
-    if (!a->gated_attention)
-        return true;
-
+                         const rq_mlx_family *family, const rq_architecture *a, rq_error *error) {
+    const cJSON *config = shipment->source->config;
+    const char *cause = obstacle(family, config, a);
+    if (cause)
+        return rq_fail(error, "%s: mlx-lm does not run %s; " RQ_OTHER_TARGETS,
+                       shipment->source->path, cause);
     cJSON *root = edit->json.root;
-    rq_json_add_string(&edit->json, root, rq_config_clear(root, "model_type"),
-                       a->mixture.experts ? "qwen3_5_moe" : "qwen3_5");
-    rq_config_clear(edit->language, "full_attention_interval");
-    rq_mlx_default(edit, edit->language, "full_attention_interval",
-                   (double)rq_attention_interval(a));
+    set_bool(edit, "tie_word_embeddings", rq_config_ties_embeddings(root));
+    add_sizes(edit, a);
+    add_rope(edit, config, a, family->needs_wrapper);
+    if (family->needs_wrapper)
+        rq_json_add_string(&edit->json, root, rq_config_clear(root, "model_type"),
+                           rq_family_of(config)->wrapper);
+    if (a->gated_attention) {
+        rq_config_clear(edit->language, "full_attention_interval");
+        rq_mlx_default(edit, edit->language, "full_attention_interval",
+                       (double)rq_attention_interval(a));
+    }
     return true;
 }

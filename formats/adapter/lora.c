@@ -5,7 +5,7 @@
 #include "formats/adapter/update.h"
 #include "formats/names.h"
 #include "formats/view.h"
-#include "model/config.h"
+#include "model/families/others/traits.h"
 
 #define WRAPPED ".base_layer"
 
@@ -104,9 +104,9 @@ static bool expect(const struct module *module, const rq_tensor *tensor, const r
 /* PEFT takes a stack for [out, in] unless its module says otherwise. Llama 4's is [in, out] and
  * does not say so, and there A and B change places, as in an embedding. */
 static bool is_turned(const struct module *module) {
-    const char *family = rq_config_architecture(module->work->base->config);
     return module->form->is_embedding ||
-           (module->parameter.is_stack && family && rq_starts_with(family, "llama4"));
+           (module->parameter.is_stack &&
+            rq_traits_of(module->work->base->config).peft_turns_stacks);
 }
 
 /* A stack's experts lie side by side in the ranks. A convolution's kernel is all in A. */

@@ -6,7 +6,7 @@
 #include "formats/names.h"
 #include "formats/packed/parts.h"
 #include "formats/view.h"
-#include "model/config.h"
+#include "model/families/others/traits.h"
 
 static const struct mode {
     const char *name;
@@ -90,9 +90,7 @@ static bool is_moved_convolution(const rq_tensor *tensor) {
 /* mlx-lm adds 1 to Qwen3.5's norms in the step that moves the convolutions' axes, and knows a
  * checkpoint that has been through it by those axes. */
 static bool has_shifted_norms(const rq_checkpoint *checkpoint) {
-    static const char *const families[] = {"qwen3_5*", "qwen3_next", NULL};
-    const char *architecture = rq_config_architecture(checkpoint->config);
-    if (!architecture || !rq_matches_any(architecture, families))
+    if (!rq_traits_of(checkpoint->config).mlx_shifts_norms)
         return false;
     for (size_t i = 0; i < checkpoint->tensor_count; i++)
         if (is_moved_convolution(&checkpoint->tensors[i]))

@@ -7,7 +7,7 @@
 
 #include "base/tree.h"
 #include "formats/side_files/carried.h"
-#include "model/config.h"
+#include "model/family.h"
 
 enum { MAX_HOMES = 8, NAMES_IN_A_NOTE = 12 };
 

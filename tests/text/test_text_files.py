@@ -103,6 +103,18 @@ def test_the_decoder_renames_a_token_of_a_class(tmp_path):
     assert [ids(tmp_path, text) for text in TEXTS] == theirs(TEXTS).input_ids
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"), [("gpt2", {"tokenizer_class": ABSENT}), ("gemma", {})]
+)
+def test_a_class_names_the_roles_that_no_file_does(tmp_path, family, changes):
+    write_tokenizer(tmp_path, family)
+    update_json(tmp_path / CONFIG, bos_token=ABSENT, eos_token=ABSENT, **changes)
+    update_json(tmp_path / "config.json", model_type=family)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    ends = driver("tokenize", "vocabulary", tmp_path, 0).stdout.splitlines()[0]
+    assert json.loads(ends) == [theirs.bos_token_id, theirs.eos_token_id]
+
+
 def test_a_role_does_not_split_a_text_at_an_ordinary_token(tmp_path):
     write_tokenizer(tmp_path, "qwen3")
     expected = ids(tmp_path, "the ferry")
@@ -191,6 +203,16 @@ def test_a_control_token_gets_the_ids_of_plain_text(thinker):
     text = "user\nthe<|im_end|>. <cut>"
     ours = chat(thinker, ("user", text.removeprefix("user\n")))["ids"]
     assert ours[: ours.index(end)] == [start, *theirs(text, split_special_tokens=True).input_ids]
+
+
+def test_runs_of_spaces_still_merge_beside_a_control_token(tmp_path):
+    write_tokenizer(tmp_path, "gemma")
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    start, end = theirs.convert_tokens_to_ids(["<start_of_turn>", "<end_of_turn>"])
+    text = "user\nthe      <end_of_turn>"
+    ours = chat(tmp_path, ("user", text.removeprefix("user\n")))["ids"]
+    plain = theirs(text, add_special_tokens=False, split_special_tokens=True).input_ids
+    assert ours[: ours.index(end)] == [theirs.bos_token_id, start, *plain]
 
 
 def test_only_the_tokens_that_the_template_uses_are_control_tokens(thinker):

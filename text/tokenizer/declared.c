@@ -110,7 +110,7 @@ static bool add_listed_token(declarer *job, const cJSON *item, rq_error *error) 
         same_id = bsearch(&key, job->entries, job->entry_count, sizeof key, compare_ids);
     if (same_id && job->settings->added)
         same_id->is_superseded = true;
-    else if (same_id && job->settings->class_name)
+    else if (same_id && job->settings->own_class)
         item = same_id->options;
     return declare(job, rq_json_string(item, "content"), item, false, error);
 }

@@ -150,8 +150,8 @@ static bool load_model(rq_tokenizer *tokenizer, const cJSON *json, size_t added,
            rq_merges_load(&tokenizer->merges, model, vocabulary, arena, error);
 }
 
-/* Llama's class has its own way to put a space before a text, whatever tokenizer.json says. */
-static void follow_llama_class(rq_tokenizer *tokenizer, const cJSON *config) {
+/* For a class that puts a space before a text in its own way, as Llama's does. */
+static void prepend_as_class(rq_tokenizer *tokenizer, const cJSON *config) {
     rq_normalizer *normalizer = &tokenizer->normalizer;
     rq_splitter *splitter = &tokenizer->splitter;
     const cJSON *asked = rq_json_get(config, "add_prefix_space");
@@ -170,11 +170,11 @@ static void follow_llama_class(rq_tokenizer *tokenizer, const cJSON *config) {
 static bool follow_settings(rq_tokenizer *tokenizer, const rq_tokenizer_settings *settings,
                             rq_error *error) {
     const cJSON *config = settings->config;
-    const bool is_llama = rq_tokenizer_is_class(settings, "LlamaTokenizer");
+    const bool class_prepends = settings->own_class && settings->own_class->prepends_space;
     tokenizer->added.splits_specials = cJSON_IsTrue(rq_json_get(config, "split_special_tokens"));
-    if (is_llama && !tokenizer->splitter.is_byte_level)
-        follow_llama_class(tokenizer, config);
-    return is_llama || !settings->class_name || !tokenizer->splitter.is_byte_level ||
+    if (class_prepends && !tokenizer->splitter.is_byte_level)
+        prepend_as_class(tokenizer, config);
+    return class_prepends || !settings->own_class || !tokenizer->splitter.is_byte_level ||
            !cJSON_IsTrue(rq_json_get(config, "add_prefix_space")) ||
            rq_fail(error, "add_prefix_space is not supported in byte-level BPE");
 }

@@ -4,46 +4,29 @@
 
 #include "base/arith.h"
 #include "base/text.h"
+#include "model/families/others/traits.h"
 
 #define CONFIG "tokenizer_config.json"
 #define MAP "special_tokens_map.json"
-#define END_OF_TEXT "<|endoftext|>"
 
 static const char *const usual_roles[] = {"bos_token", "eos_token", "unk_token",  "sep_token",
                                           "pad_token", "cls_token", "mask_token", NULL};
 
-/* The tokens that a class gives those roles, where the files say nothing. */
-static const struct {
-    const char *name;
-    const char *tokens[RQ_COUNT(usual_roles)];
-} classes[] = {
-    {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}},
-    {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", NULL, "<pad>", NULL, "<mask>"}},
-    {"GPT2Tokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}},
-    {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
-    {"Qwen3_5Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}},
-};
-
-bool rq_tokenizer_is_class(const rq_tokenizer_settings *settings, const char *name) {
-    return settings->class_name && strcmp(settings->class_name, name) == 0;
-}
-
 static bool read_class(rq_tokenizer_settings *settings, const rq_side_source *files,
                        rq_error *error) {
     static const char *const generic[] = {"PreTrainedTokenizer*", "TokenizersBackend", NULL};
-    static const char *const always_generic[] = {"mistral*", "ministral*", "mixtral", NULL};
     const char *name = rq_json_string(settings->config, "tokenizer_class");
-    if (!name || rq_matches_any(name, generic))
+    if (name && rq_matches_any(name, generic))
         return true;
     cJSON *model;
     if (!rq_side_json(files, "config.json", false, &model, error))
         return false;
-    const char *family = rq_json_string(model, "model_type");
-    const bool is_generic = family && rq_matches_any(family, always_generic);
+    const rq_traits traits = rq_traits_of(model);
     cJSON_Delete(model);
-    const size_t length = strlen(name) - (rq_ends_with(name, "Fast") ? strlen("Fast") : 0);
-    return is_generic || (settings->class_name =
-                              rq_arena_printf(&settings->arena, error, "%.*s", (int)length, name));
+    name = name ? name : traits.tokenizer_class;
+    if (name && !traits.ignores_tokenizer_class)
+        settings->own_class = rq_tokenizer_class_named(name);
+    return true;
 }
 
 static bool add(rq_tokenizer_settings *settings, rq_special_token token, rq_error *error) {
@@ -64,11 +47,11 @@ static bool add_item(rq_tokenizer_settings *settings, const char *role, const cJ
     return add(settings, (rq_special_token){role, content, is_object ? item : NULL, file}, error);
 }
 
-static const char *class_default(const rq_tokenizer_settings *settings, size_t role) {
-    for (size_t i = 0; i < RQ_COUNT(classes); i++)
-        if (rq_tokenizer_is_class(settings, classes[i].name))
-            return classes[i].tokens[role];
-    return NULL;
+static const char *class_default(const rq_tokenizer_class *own, size_t role) {
+    if (!own)
+        return NULL;
+    const char *const tokens[] = {own->bos, own->eos, own->unk, NULL, own->pad, NULL, own->mask};
+    return tokens[role];
 }
 
 /* A null says that there is no such token, so it hides what comes after it. */
@@ -78,7 +61,8 @@ static bool add_usual_role(rq_tokenizer_settings *settings, size_t index, rq_err
         return add_item(settings, role, rq_json_get(settings->map, role), MAP, error);
     if (cJSON_GetObjectItemCaseSensitive(settings->config, role))
         return add_item(settings, role, rq_json_get(settings->config, role), CONFIG, error);
-    return add(settings, (rq_special_token){role, class_default(settings, index), NULL, NULL},
+    return add(settings,
+               (rq_special_token){role, class_default(settings->own_class, index), NULL, NULL},
                error);
 }
 

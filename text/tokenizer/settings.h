@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/side_files/side_files.h"
+#include "model/families/others/tokenizers.h"
 
 typedef struct rq_special_token {
     const char *role; /* such as "eos_token", or NULL for one of a list */
@@ -15,8 +16,8 @@ typedef struct rq_tokenizer_settings {
     cJSON *config; /* tokenizer_config.json; this and the next two may be NULL */
     /* special_tokens_map.json and added_tokens.json, which an added_tokens_decoder supersedes. */
     cJSON *map, *added;
-    const char *class_name; /* without "Fast"; NULL for one that takes tokenizer.json as it is */
-    rq_special_token *specials; /* in the order in which new ones get their ids */
+    const rq_tokenizer_class *own_class; /* NULL for one that takes tokenizer.json as it is */
+    rq_special_token *specials;          /* in the order in which new ones get their ids */
     size_t special_count;
 } rq_tokenizer_settings;
 
@@ -28,5 +29,3 @@ void rq_tokenizer_settings_free(rq_tokenizer_settings *settings);
 /* NULL where no token has this role. */
 const rq_special_token *rq_special_token_for(const rq_tokenizer_settings *settings,
                                              const char *role);
-
-bool rq_tokenizer_is_class(const rq_tokenizer_settings *settings, const char *name);
