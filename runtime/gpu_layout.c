@@ -32,7 +32,8 @@ static void size_attention(rq_gpu_buffers *to, const rq_architecture *a, size_t 
     const size_t width = (size_t)rq_gpu_head_width(a->head_dim);
     to->cache = a->attention_layers * 2 * a->kv_heads * context * halves(width);
     to->bounds = a->attention_layers * 3 * sizeof(float);
-    to->turns = context * a->ropes[0].dim * sizeof(float);
+    for (size_t i = 0; i < RQ_MAX_ROPES; i++)
+        to->turns[i] = context * a->ropes[i].dim * sizeof(float);
     to->partials = a->heads * RQ_GPU_SPLITS * (width + 4) * sizeof(float);
     to->arrivals = a->kv_heads * sizeof(unsigned);
     to->keys = to->values = rows * floats(a->kv_heads * a->head_dim);
@@ -63,7 +64,7 @@ static void size_mixtures(rq_gpu_buffers *to, const rq_architecture *a, size_t r
 
 rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
     const rq_mixture_sizes *m = &a->mixture;
-    const size_t rows = rq_min(context, RQ_GPU_BATCH);
+    const size_t rows = RQ_GPU_BATCH; /* several sequences may fill them at any context */
     const size_t projected = rq_max(a->heads * rq_query_stride(a), a->delta.channels);
     const size_t mixed = rq_max(a->heads * a->head_dim, a->delta.value_heads * a->delta.value_dim);
     const size_t dense = rq_max(a->intermediate, m->shared_width);
@@ -71,16 +72,20 @@ rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
     const size_t largest =
         rq_round_up(rq_max(projected, dense), CHUNK) * rq_round_up(a->hidden, CHUNK);
     rq_gpu_buffers buffers = {
-        .seen = rq_gpu_seen_bytes(a->candidates),
-        .exchange = RQ_GPU_EXCHANGE_BYTES,
+        .batch_state = RQ_GPU_BATCH_STATE_BYTES,
         .dequantized = halves(rq_min(largest, RQ_GPU_MAX_DEQUANTIZED)),
         .stream = rows * floats(a->hidden),
         .queries = rows * floats(projected),
+        .normed = a->norm_type == RQ_LAYER_NORM ? floats(a->hidden) : 0,
+        .unnormed = a->post_norms ? rows * floats(a->hidden) : 0,
         .inner = floats(rq_max(mixed, expanded)),
         .narrow = rows * halves(rq_max(a->hidden, mixed)),
         .gate = rows * halves(expanded),
         .up = rows * halves(expanded),
-        .logits = rq_min(rows, RQ_GPU_LOGIT_ROWS) * floats(a->candidates),
+        .logits = RQ_GPU_LOGIT_ROWS * floats(a->candidates),
+        .choices = (uint64_t)RQ_GPU_LOGIT_ROWS * RQ_GPU_CHOICE_BYTES,
+        .seen = RQ_GPU_LOGIT_ROWS * rq_gpu_seen_bytes(a->candidates),
+        .next = RQ_GPU_LOGIT_ROWS * sizeof(int32_t),
     };
     size_attention(&buffers, a, context, rows);
     size_delta_nets(&buffers, &a->delta, rows);
@@ -88,9 +93,23 @@ rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
     return buffers;
 }
 
+/* Each of these is a struct in runtime/cuda/kernels/encodings.cuh. */
+static bool has_kernels(rq_encoding encoding) {
+    static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6,
+                                             &rq_int8, &rq_fp8,  &rq_unary};
+    for (size_t i = 0; i < RQ_COUNT(codecs); i++)
+        if (encoding.codec == codecs[i])
+            return true;
+    return encoding.codec == &rq_plain &&
+           (encoding.option == RQ_F32 || encoding.option == RQ_F16 || encoding.option == RQ_BF16);
+}
+
+rq_encoding rq_gpu_encoding_for(rq_encoding encoding) {
+    return has_kernels(encoding) ? encoding : rq_plain_encoding(RQ_F32);
+}
+
 rq_gpu_matrix rq_gpu_matrix_for(rq_encoding encoding, size_t rows, size_t cols) {
-    rq_gpu_matrix matrix = {
-        .encoding = rq_encoding_is_writable(encoding) ? encoding : rq_plain_encoding(RQ_F32)};
+    rq_gpu_matrix matrix = {.encoding = rq_gpu_encoding_for(encoding)};
     for (int p = 0; p < rq_part_count(matrix.encoding) && p < RQ_GPU_MAX_PARTS; p++) {
         const rq_part part = rq_part_of(matrix.encoding, p, rq_round_up(cols, CHUNK));
         matrix.parts[p].rows = rq_ceil_div(rows, part.rows_shared);

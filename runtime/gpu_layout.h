@@ -6,9 +6,10 @@
 
 enum {
     RQ_GPU_BATCH = 2048,
-    RQ_GPU_LOGIT_ROWS = 128, /* a batch's logits go to the host this many rows at a time */
+    RQ_GPU_LOGIT_ROWS = 128, /* a batch's logits are found this many rows at a time */
     RQ_GPU_SPLITS = 32,      /* of one head's positions, at most */
-    RQ_GPU_EXCHANGE_BYTES = RQ_GPU_BATCH * sizeof(int32_t) + 64,
+    RQ_GPU_CHOICE_BYTES = sizeof(rq_sampling) + sizeof(uint64_t),
+    RQ_GPU_BATCH_STATE_BYTES = RQ_GPU_CHOICE_BYTES + 2 * sizeof(int32_t) * RQ_GPU_BATCH,
     RQ_GPU_MAX_DEQUANTIZED = 64 << 20, /* values: any layer's matrix of an 8B model */
     RQ_GPU_MAX_PARTS = 3,
     RQ_GPU_MAX_HIDDEN = 16384,
@@ -31,19 +32,23 @@ static inline size_t rq_gpu_seen_bytes(size_t candidates) {
 
 /* The bytes of all but the weights. runtime/cuda/device.h says what each holds. */
 typedef struct rq_gpu_buffers {
-    uint64_t cache, history, states;
-    uint64_t bounds, seen, turns, partials, arrivals, exchange, dequantized;
-    uint64_t stream, queries, keys, values, inner, narrow, gate, up, turned, logits;
+    uint64_t cache, history, states; /* of each sequence */
+    uint64_t bounds, turns[RQ_MAX_ROPES], partials, arrivals, batch_state, dequantized;
+    uint64_t stream, queries, keys, values, normed, unnormed, inner, narrow, gate, up, turned;
+    uint64_t logits, choices, seen, next;
     uint64_t gates, rates, strengths, convolved, factors, recalled;
     uint64_t router_logits, shares, routes, loads, members, results, shared_results;
 } rq_gpu_buffers;
 
 rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *architecture, size_t context);
 
+/* The GPU keeps an encoding that has kernels as it is, and any other as f32. */
+rq_storage rq_gpu_encoding_for;
+
 /* A matrix keeps the parts that it is stored in, with each row padded by zeros. Each part is one
  * allocation, in which a stack's experts follow one another. */
 typedef struct rq_gpu_matrix {
-    rq_encoding encoding; /* f32, where the tensor's has no kernel */
+    rq_encoding encoding; /* by rq_gpu_encoding_for */
     struct {
         size_t rows, pitch; /* both 0 for a part that it lacks */
     } parts[RQ_GPU_MAX_PARTS];

@@ -18,16 +18,31 @@ static void count_buffers(rq_placement *placement, const rq_architecture *a, siz
     placement->scratch = total - placement->cache - placement->state;
 }
 
-static rq_gpu_matrix layout_of(const rq_tensor *tensor) {
-    return rq_gpu_matrix_for(rq_loaded_encoding(tensor), rq_tensor_rows(tensor),
-                             rq_tensor_cols(tensor));
+/* A slice that parts rows with one scale is loaded as floats: see rq_view_slice. */
+static rq_encoding slot_encoding(const rq_slot *slot, rq_storage *storage) {
+    return slot->first_row % rq_encode_step(slot->tensor->encoding)
+               ? rq_plain_encoding(RQ_F32)
+               : rq_resident_encoding(storage, slot->tensor->encoding);
+}
+
+static rq_shape slot_shape(const rq_slot *slot) {
+    rq_shape shape = slot->tensor->shape;
+    if (slot->rows)
+        shape.dims[0] = slot->rows;
+    return shape;
+}
+
+static rq_gpu_matrix layout_of(const rq_slot *slot) {
+    return rq_gpu_matrix_for(slot_encoding(slot, rq_gpu_encoding_for), rq_slot_rows(slot),
+                             rq_tensor_cols(slot->tensor));
 }
 
 static uint64_t slot_bytes(const rq_slot *slot) {
+    const rq_shape shape = slot_shape(slot);
     if (slot->vector)
-        return rq_gpu_footprint(rq_gpu_vector_bytes(rq_shape_count(&slot->tensor->shape)));
-    const rq_gpu_matrix matrix = layout_of(slot->tensor);
-    const size_t count = slot->stack ? slot->tensor->shape.dims[0] : 1;
+        return rq_gpu_footprint(rq_gpu_vector_bytes(rq_shape_count(&shape)));
+    const rq_gpu_matrix matrix = layout_of(slot);
+    const size_t count = slot->stack ? shape.dims[0] : 1;
     uint64_t bytes = 0;
     for (size_t p = 0; p < RQ_GPU_MAX_PARTS; p++)
         bytes += rq_gpu_footprint(count * matrix.parts[p].rows * matrix.parts[p].pitch);
@@ -46,7 +61,7 @@ static void count_weights(rq_placement *placement, const rq_weights *weights,
         for (const rq_slot *slot = slots; slot < slots + weights->layers[i].slot_count; slot++)
             if (slot->stack) {
                 placement->layers[i].experts += slot_bytes(slot);
-                largest_expert = rq_max(largest_expert, layout_of(slot->tensor).bytes);
+                largest_expert = rq_max(largest_expert, layout_of(slot).bytes);
             }
     }
     placement->landing = rq_gpu_footprint(3 * a->mixture.routes * largest_expert);
@@ -115,8 +130,9 @@ bool rq_placement_check(const rq_placement *p, rq_error *error) {
                    rq_size_label(p->pinned).text, rq_size_label(available).text);
 }
 
-static uint64_t loaded_bytes(const rq_tensor *tensor) {
-    return rq_encoded_bytes(rq_loaded_encoding(tensor), &tensor->shape);
+static uint64_t loaded_bytes(const rq_slot *slot) {
+    const rq_shape shape = slot_shape(slot);
+    return rq_encoded_bytes(slot_encoding(slot, rq_cpu_backend.storage), &shape);
 }
 
 void rq_budget_experts(rq_weights *weights, const rq_architecture *a, size_t context,
@@ -125,7 +141,7 @@ void rq_budget_experts(rq_weights *weights, const rq_architecture *a, size_t con
         2 * sizeof(uint16_t) * a->attention_layers * a->kv_heads * a->head_dim * context;
     uint64_t routed = 0;
     for (size_t i = 0; i < weights->slot_count; i++)
-        *(weights->slots[i].stack ? &routed : &fixed) += loaded_bytes(weights->slots[i].tensor);
+        *(weights->slots[i].stack ? &routed : &fixed) += loaded_bytes(&weights->slots[i]);
     if (!routed || fixed + routed <= budget)
         return;
     const size_t resident =

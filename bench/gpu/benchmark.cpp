@@ -55,6 +55,7 @@ struct measurement {
     workload work;
     cJSON *entry;
     stopwatch watch{run, *model->device, work.repeats};
+    cache_handle cache = open_cache(run, model);
     std::vector<int32_t> tokens =
         random_tokens(work.prefill_tokens, model->architecture.vocabulary);
 
@@ -66,7 +67,7 @@ struct measurement {
      */
     void isolate(const char *kernel) {
         model->device->gpu.only = kernel;
-        model->device->recorded_pass = nullptr;
+        model->device->generation++;
     }
 
     using names = std::vector<const char *>;
@@ -86,14 +87,9 @@ struct measurement {
     /* Each step takes the next token, so that a mixture's routes vary. */
     void step(size_t count, size_t position) {
         int32_t next;
-        const rq_batch batch = {tokens.data() + position,
-                                count,
-                                position,
-                                nullptr,
-                                model->device->gpu.only ? nullptr : &next,
-                                {0, 0, 1},
-                                0};
-        run.require(rq_model_run(model, &batch, &run.error));
+        int32_t *const wanted = model->device->gpu.only ? nullptr : &next;
+        run_segment(run, model, tokens.data() + position,
+                    {cache.get(), count, position, wanted, {0, 0, 1}}, nullptr);
     }
 
     /* As a user would see it: the host waits for each token. */
@@ -122,7 +118,7 @@ struct measurement {
         };
         const double cublas = time_alone("gemm"), dequantize = time_alone("dequantize");
         for (const char *kernel :
-             kernels_of({"normalize", "prepare_heads", "attention", "apply_gate"}, {"experts"}))
+             kernels_of({"normalize", "prepare_heads", "attention", "activate"}, {"experts"}))
             time_alone(kernel);
         isolate(nullptr);
         add(entry, "prefill_share_of_cublas", cublas / seconds);
@@ -180,7 +176,7 @@ struct measurement {
             isolate(kernel);
             step(1, work.decode_tokens / 2);
             add(kernels, kernel, 1e6 * watch.median_seconds([&] {
-                run.require_cuda(cudaGraphLaunch(model->device->graph, model->device->gpu.stream));
+                run.require_cuda(cudaGraphLaunch(cache->token.graph, model->device->gpu.stream));
             }));
         }
         isolate(nullptr);
@@ -222,7 +218,7 @@ static void measure_model(session &run, cJSON *entries, const model_shape &shape
         printf("skipped: %s\n", run.error.message);
         return;
     }
-    run.require(rq_model_load(model.get(), run.backend, nullptr, &run.error));
+    load_model(run, model.get(), run.backend);
     measurement measured = {run, model.get(), work, entry};
     measured.add(entry, "upload_bytes", double(model->loaded_bytes));
     measured.add(entry, "upload_seconds", model->load_seconds);

@@ -3,15 +3,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "runtime/cuda/device.h"
 
 extern "C" {
 #include "base/random.h"
-#include "runtime/streaming.h"
+#include "runtime/forward.h"
 }
 
 struct session {
@@ -71,6 +73,13 @@ struct model_shape {
     rq_mixture_sizes mixture; /* in every layer, if it has experts */
     rq_delta_sizes delta;     /* in a hybrid's layers but every `interval`th; with no totals */
     size_t interval;
+    size_t window; /* of a Gemma's every other layer, from the first */
+
+    model_shape sliding(size_t positions) const {
+        model_shape shape = *this;
+        shape.window = positions;
+        return shape;
+    }
 
     model_shape routed(size_t experts, size_t routes, size_t width, size_t shared_width = 0,
                        bool renormalize = true) const {
@@ -93,20 +102,50 @@ struct model_recipe {
     const char *ends;                 /* of the embedding and the head */
     bool repeats;                     /* layers share their weights, to save time and disk */
     const char *experts;              /* or NULL, where they take turns with the linear weights */
-    float head_gain = 1;  /* of keys and values; queries and the output projection undo it */
-    float score_gain = 1; /* of queries, on top of that */
+    float head_gain = 1;   /* of keys and values; queries and the output projection undo it */
+    float score_gain = 1;  /* of queries, on top of that */
+    float stream_gain = 1; /* of all that a Gemma adds to its stream, before and after its norm */
 };
 
 const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,
                                     const model_shape &shape, const model_recipe &recipe);
 
 using model_handle = std::unique_ptr<rq_model, void (*)(rq_model *)>;
+using cache_handle = std::unique_ptr<rq_cache, std::function<void(rq_cache *)>>;
 using device_handle = std::unique_ptr<rq_device, void (*)(rq_device *)>;
 
 model_handle open_model(session &run, const rq_checkpoint *checkpoint, size_t context);
+void load_model(session &run, rq_model *model, const rq_backend *backend);
+cache_handle open_cache(session &run, rq_model *model);
 device_handle open_bare_device(session &run, const rq_backend &backend);
 rq_encoding encoding_named(session &run, const char *name);
 std::vector<int32_t> random_tokens(size_t count, size_t vocabulary);
+
+rq_batch batch_of(const int32_t *tokens, const std::vector<rq_segment> &segments, float *logits);
+
+/* A pass through some of a model. It counts how often the back end calls it. */
+struct model_part {
+    const rq_model *model;
+    std::function<void(rq_device *, const rq_model *)> steps;
+    mutable size_t calls = 0;
+
+    void run_on(session &run, const rq_batch &batch) const;
+};
+
+model_part layer_of(const rq_model *model, size_t layer, rq_blocks blocks);
+
+/* Squared errors in the worst token's logits. Single tokens round the cache to f16, and batches
+ * also round the operands of products to bf16. */
+constexpr double token_tolerance = 1e-5, batch_tolerance = 2e-3;
+
+/* A delta net norms each head's result, which magnifies rounding in the odd token whose result is
+ * near zero. Nine tokens in ten are held to those limits, and the worst to this multiple. */
+constexpr double delta_allowance = 25;
+
+/* The larger error, or NaN if either is. */
+inline double worse(double a, double b) {
+    return std::isnan(a) || a > b ? a : b;
+}
 
 /* A quantile over rows of Σ (actual − expected)² / Σ expected², or NaN if either side has one. */
 double row_error(const std::vector<float> &expected, const std::vector<float> &actual, size_t cols,
@@ -114,6 +153,10 @@ double row_error(const std::vector<float> &expected, const std::vector<float> &a
 
 /* How many values differ in a bit, or are NaN. */
 double count_differences(const std::vector<float> &expected, const std::vector<float> &actual);
+
+/* Feeds one segment of a sequence to the whole model. */
+void run_segment(session &run, rq_model *model, const int32_t *tokens, const rq_segment &segment,
+                 float *logits);
 
 /* The size of each batch in turn. */
 using schedule = std::vector<size_t>;
@@ -131,6 +174,9 @@ uint64_t vram_for(session &run, rq_model *model, size_t layers);
 void check_products(session &run);
 void check_sampling(session &run);
 void check_models(session &run);
+void check_families(session &run);
+void check_sequences(session &run);
+void check_watching(session &run);
 void check_mixtures(session &run);
 void check_hosting(session &run);
 /* `peak` is the memory's bandwidth in bytes a second. */

@@ -115,6 +115,46 @@ model_handle open_model(session &run, const rq_checkpoint *checkpoint, size_t co
     return model;
 }
 
+void load_model(session &run, rq_model *model, const rq_backend *backend) {
+    run.require(rq_model_load(model, backend, nullptr, &run.error));
+    if (model->cache) /* GOING */
+        backend->close_cache(model->device, std::exchange(model->cache, nullptr));
+}
+
+cache_handle open_cache(session &run, rq_model *model) {
+    cache_handle cache(
+        model->backend->open_cache(model->device, &run.error),
+        [model](rq_cache *done) { model->backend->close_cache(model->device, done); });
+    run.require(cache != nullptr);
+    return cache;
+}
+
+rq_batch batch_of(const int32_t *tokens, const std::vector<rq_segment> &segments, float *logits) {
+    rq_batch batch = {};
+    batch.tokens = tokens;
+    batch.logits = logits;
+    batch.segments = segments.data();
+    batch.segment_count = segments.size();
+    for (const rq_segment &segment : segments)
+        batch.count += segment.count;
+    return batch;
+}
+
+void model_part::run_on(session &run, const rq_batch &batch) const {
+    const auto pass = [](rq_device *device, const void *context) {
+        const auto &part = *static_cast<const model_part *>(context);
+        part.calls++;
+        part.steps(device, part.model);
+    };
+    run.require(model->backend->run(model->device, &batch, pass, this, &run.error));
+}
+
+model_part layer_of(const rq_model *model, size_t layer, rq_blocks blocks) {
+    return {model, [=](rq_device *device, const rq_model *whole) {
+                rq_forward_layer(device, whole, layer, blocks);
+            }};
+}
+
 device_handle open_bare_device(session &run, const rq_backend &backend) {
     device_handle device(backend.open(nullptr, 0, nullptr, &run.error), backend.close);
     run.require(device != nullptr);

@@ -6,7 +6,7 @@
 static std::vector<float> logits_on(session &run, const rq_backend *backend,
                                     const rq_checkpoint *checkpoint, size_t count) {
     const model_handle model = open_model(run, checkpoint, count);
-    run.require(rq_model_load(model.get(), backend, nullptr, &run.error));
+    load_model(run, model.get(), backend);
     return feed(run, model.get(), random_tokens(count, model->architecture.vocabulary),
                 {1, 1, 9, 4, 4, 4, 4});
 }

@@ -9,8 +9,8 @@
 static const char usage[] =
     "usage: gpu-check [--report X.json] [--sanitizer PATH] [--quick] [--match REGEX] "
     "[PART]...\n\n"
-    "The parts are products, sampling, models, mixtures, hosting, sanitizer and benchmark.\n"
-    "The default is all. "
+    "The parts are products, sampling, models, families, mixtures, sequences, watching, hosting,\n"
+    "sanitizer and benchmark. The default is all.\n"
     "--quick takes small sizes. --sanitizer names compute-sanitizer.\n"
     "--match keeps the benchmarks whose title it finds, as in '8B int[48]'.\n"
     "Exit codes: 0 passed; 1 a check failed; 2 wrong usage; 3 no GPU, or a device error.\n";
@@ -75,10 +75,10 @@ static void sanitize(session &run, const char *sanitizer, const char *self) {
         const char *result = "skipped: compute-sanitizer is not installed";
         if (sanitizer) {
             const char *const command[] = {
-                "timeout",       "70",         sanitizer,          "--tool", tool,
+                "timeout",       "100",        sanitizer,          "--tool", tool,
                 "--kernel-name", "kns=_ZN2rq", "--error-exitcode", "1",      self,
-                "--quick",       "products",   "sampling",         "models", "mixtures",
-                nullptr};
+                "--quick",       "products",   "sampling",         "models", "families",
+                "mixtures",      "sequences",  "watching",         nullptr};
             pid_t child;
             int status;
             errno = posix_spawnp(&child, command[0], nullptr, nullptr,
@@ -96,7 +96,7 @@ static void sanitize(session &run, const char *sanitizer, const char *self) {
 
 static void run_parts(session &run, const std::vector<std::string> &parts, const char *sanitizer,
                       const char *self) {
-    run.backend = rq::find_backend(&rq_this_library, &run.error);
+    run.backend = rq::find_backend_with_caches(&rq_this_library, &run.error);
     run.require(run.backend || rq_fail_in(&run.error, "there is no GPU to check"));
     rq_json_add_string(&run.json, run.json.root, "device", run.backend->name);
     const double peak = describe_card(run);
@@ -110,6 +110,12 @@ static void run_parts(session &run, const std::vector<std::string> &parts, const
             check_models(run);
         else if (part == "mixtures")
             check_mixtures(run);
+        else if (part == "families")
+            check_families(run);
+        else if (part == "sequences")
+            check_sequences(run);
+        else if (part == "watching")
+            check_watching(run);
         else if (part == "hosting")
             check_hosting(run);
         else if (part == "sanitizer")
@@ -147,7 +153,8 @@ int main(int argc, char **argv) {
             return fputs(usage, stderr), RQ_BAD_USAGE;
     std::vector<std::string> parts(argv + optind, argv + argc);
     if (parts.empty())
-        parts = {"products", "sampling", "models", "mixtures", "hosting", "benchmark", "sanitizer"};
+        parts = {"products",  "sampling", "models",  "families",  "mixtures",
+                 "sequences", "watching", "hosting", "benchmark", "sanitizer"};
 
     setvbuf(stdout, nullptr, _IOLBF, 0);
     run.json = rq_json_begin();

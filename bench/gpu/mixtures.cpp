@@ -71,7 +71,7 @@ static void check_placements(session &run, model_shape shape, const model_recipe
     for (const size_t layers : {shape.layers, size_t{1}, size_t{0}}) {
         const model_handle model = open_model(run, checkpoint, count);
         model->vram = vram_for(run, model.get(), layers);
-        run.require(rq_model_load(model.get(), run.backend, nullptr, &run.error));
+        load_model(run, model.get(), run.backend);
         const std::vector<float> logits = feed(run, model.get(), tokens, {5, 1, 2, count - 10, 1});
         if (first.empty()) {
             first = logits;

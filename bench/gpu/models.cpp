@@ -1,23 +1,22 @@
 /* Whole models against the reference back end, by their logits on the same tokens. */
 #include "bench/gpu/check.h"
 
-/* Squared errors in the worst token's logits. Single tokens round the cache to f16, and batches
- * also round the operands of products to bf16. */
-constexpr double token_tolerance = 1e-5, batch_tolerance = 2e-3;
-
-/* A delta net norms each head's result, which magnifies rounding in the odd token whose result is
- * near zero. Nine tokens in ten are held to the limits above, and the worst to this multiple. */
-constexpr double delta_allowance = 25;
+void run_segment(session &run, rq_model *model, const int32_t *tokens, const rq_segment &segment,
+                 float *logits) {
+    const std::vector<rq_segment> segments = {segment};
+    const rq_batch batch = batch_of(tokens, segments, logits);
+    run.require(rq_model_run(model, &batch, &run.error));
+}
 
 std::vector<float> feed(session &run, rq_model *model, const std::vector<int32_t> &tokens,
                         const schedule &batches) {
     const size_t vocabulary = model->architecture.vocabulary;
     std::vector<float> logits(tokens.size() * vocabulary, NAN);
+    const cache_handle cache = open_cache(run, model);
     for (size_t position = 0, turn = 0; position < tokens.size(); turn++) {
         const size_t count = rq_min(batches[turn % batches.size()], tokens.size() - position);
-        const rq_batch batch = {&tokens[position], count, position, &logits[position * vocabulary],
-                                nullptr,           {},    0};
-        run.require(rq_model_run(model, &batch, &run.error));
+        run_segment(run, model, &tokens[position], {cache.get(), count, position},
+                    &logits[position * vocabulary]);
         position += count;
     }
     return logits;
@@ -30,11 +29,11 @@ static double greedy_shortfall(session &run, rq_model *model, const std::vector<
     const size_t vocabulary = model->architecture.vocabulary;
     const float *last = &expected[(count - 1) * vocabulary];
     std::vector<float> logits(count * vocabulary);
+    const cache_handle cache = open_cache(run, model);
     double shortfall = 0;
     for (float *wanted : {logits.data(), static_cast<float *>(nullptr)}) {
         int32_t next = -1;
-        const rq_batch batch = {tokens.data(), count, 0, wanted, &next, {0, 0, 1}, 0};
-        run.require(rq_model_run(model, &batch, &run.error));
+        run_segment(run, model, tokens.data(), {cache.get(), count, 0, &next, {0, 0, 1}}, wanted);
         shortfall += *std::max_element(last, last + vocabulary) - last[next];
     }
     return shortfall;
@@ -46,30 +45,27 @@ struct layer_result {
 };
 
 /* The last layer alone, as verification and calibration run it. */
-static layer_result run_layer(session &run, const rq_checkpoint *checkpoint,
-                              const rq_backend *backend, size_t count) {
-    const model_handle model = open_model(run, checkpoint, count);
+static layer_result run_layer(session &run, rq_model *model, size_t count) {
     layer_result result = {std::vector<float>(count * model->architecture.hidden),
                            std::vector<rq_route>(count * model->architecture.mixture.routes)};
     rq_random random = {1};
     for (float &value : result.stream)
         value = rq_random_normal(&random);
-    rq_batch batch = {};
-    batch.count = count;
+    const cache_handle cache = open_cache(run, model);
+    const std::vector<rq_segment> segments = {{cache.get(), count}};
+    rq_batch batch = batch_of(nullptr, segments, nullptr);
     batch.stream = result.stream.data();
     batch.routes = result.routes.data();
-    run.require(rq_model_stream(model.get(), backend, nullptr, &run.error) &&
-                rq_model_load_layer(model.get(), model->architecture.layers - 1, &run.error) &&
-                rq_model_run_layer(model.get(), &batch, RQ_BOTH_BLOCKS, &run.error));
+    layer_of(model, model->architecture.layers - 1, RQ_BOTH_BLOCKS).run_on(run, batch);
     return result;
 }
 
 /* At the worst token that takes the reference's experts, which most must do. */
-static void check_layer(session &run, const rq_checkpoint *checkpoint, const model_shape &shape,
-                        const std::string &name) {
+static void check_layer(session &run, rq_model *reference, rq_model *model,
+                        const model_shape &shape, const std::string &name) {
     const size_t per_token = shape.mixture.routes, count = per_token || shape.interval ? 40 : 6;
-    const layer_result expected = run_layer(run, checkpoint, &rq_reference_backend, count);
-    layer_result actual = run_layer(run, checkpoint, run.backend, count);
+    const layer_result expected = run_layer(run, reference, count);
+    layer_result actual = run_layer(run, model, count);
     size_t rerouted = 0;
     for (size_t token = 0; token < count; token++) {
         const rq_route *ours = actual.routes.data() + token * per_token;
@@ -92,8 +88,8 @@ void check_model(session &run, const model_shape &shape, const model_recipe &rec
     const rq_checkpoint *checkpoint = generate_model(run, generated, shape, recipe);
     const model_handle reference = open_model(run, checkpoint, all_tokens);
     const model_handle model = open_model(run, checkpoint, all_tokens);
-    run.require(rq_model_load(reference.get(), &rq_reference_backend, nullptr, &run.error) &&
-                rq_model_load(model.get(), run.backend, nullptr, &run.error));
+    load_model(run, reference.get(), &rq_reference_backend);
+    load_model(run, model.get(), run.backend);
     std::vector<int32_t> tokens = random_tokens(all_tokens, shape.vocabulary);
     std::vector<float> expected =
         feed(run, reference.get(), tokens, {rq_reference_backend.max_batch});
@@ -116,7 +112,7 @@ void check_model(session &run, const model_shape &shape, const model_recipe &rec
     compare("batches ", {7, 1, 131, 3, 1, run.backend->max_batch - 1, 1}, batch_tolerance);
     if (!tips)
         run.record("greedy " + name, greedy_shortfall(run, model.get(), tokens, 9, expected), 0.05);
-    check_layer(run, checkpoint, shape, name);
+    check_layer(run, reference.get(), model.get(), shape, name);
 
     tokens.resize(single_tokens);
     expected.resize(single_tokens * shape.vocabulary);
@@ -131,7 +127,7 @@ static void check_huge_scores(session &run) {
         generate_model(run, generated, {"huge scores", "llama", 1, 40, 9, 2, 1, 8, 31},
                        {{"bf16"}, "bf16", false, nullptr, 1, 1e12f});
     const model_handle model = open_model(run, checkpoint, count);
-    run.require(rq_model_load(model.get(), run.backend, nullptr, &run.error));
+    load_model(run, model.get(), run.backend);
     const std::vector<float> logits = feed(
         run, model.get(), random_tokens(count, model->architecture.vocabulary), {count - 2, 1});
     const auto is_lost = [](float logit) { return !std::isfinite(logit); };

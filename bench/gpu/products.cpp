@@ -7,10 +7,6 @@
 constexpr double matvec_tolerance = 1e-7, matmul_tolerance = 5e-5;
 constexpr size_t batch = 5;
 
-static double worse(double a, double b) {
-    return std::isnan(a) || a > b ? a : b;
-}
-
 double row_error(const std::vector<float> &expected, const std::vector<float> &actual, size_t cols,
                  double quantile) {
     std::vector<double> errors;

@@ -1,12 +1,10 @@
 /* The sampling kernel against rq_sample. */
-#include <functional>
-
 #include "bench/gpu/check.h"
 
 struct sampling_memory {
-    float logits[1 << 17];
-    uint32_t seen[(1 << 17) / 32];
-    rq::batch_state batch;
+    float logits[1 << 18];
+    uint32_t seen[(1 << 18) / 32];
+    rq::choice choice;
     int32_t next;
 };
 
@@ -26,11 +24,11 @@ static int count_wrong_tokens(session &run, rq::gpu &gpu, sampling_memory *memor
     for (rq_sampling sampling : settings)
         for (int i = 0; i < (run.quick ? 1 : 8); i++) {
             sampling.seen = memory->seen;
-            const rq::batch_state batch = {0, sampling, float(rq_random_uniform(&random)), {}};
+            const rq::choice choice = {sampling, float(rq_random_uniform(&random))};
             int32_t next = -2;
-            gpu.copy(&memory->batch, &batch, sizeof batch);
+            gpu.copy(&memory->choice, &choice, sizeof choice);
             gpu.copy(&memory->next, &next, sizeof next);
-            rq::sample(gpu, memory->logits, int(logits.size()), &memory->batch, &memory->next);
+            rq::sample(gpu, memory->logits, 1, int(logits.size()), &memory->choice, &memory->next);
             gpu.copy(&next, &memory->next, sizeof next);
             run.require(gpu.finish(&run.error));
 
@@ -40,7 +38,7 @@ static int count_wrong_tokens(session &run, rq::gpu &gpu, sampling_memory *memor
             for (const float nudge : {0.0f, -1e-6f, 1e-6f}) {
                 std::vector<float> copy = logits;
                 matches = matches || next == rq_sample(copy.data(), copy.size(), &sampling,
-                                                       batch.draw + nudge);
+                                                       choice.draw + nudge);
             }
             wrong += !matches;
         }
@@ -61,7 +59,7 @@ void check_sampling(session &run) {
                    count_wrong_tokens(run, device->gpu, memory, logits), 0);
     };
     check("one token", 1, [](size_t, float x) { return x; });
-    check("many tokens", run.quick ? 20011 : 128256, [](size_t, float x) { return x; });
+    check("many tokens", run.quick ? 20011 : 262144, [](size_t, float x) { return x; });
     check("ties", 9001, [](size_t, float x) { return fminf(rintf(x), 6) - 6; });
     check("negative", 523, [](size_t, float x) { return x - 100; });
     check("masked", 523, [](size_t i, float x) { return i % 50 == 7 ? x : -INFINITY; });

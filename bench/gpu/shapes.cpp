@@ -1,23 +1,36 @@
 /* The config and the tensors of a model of a given shape. */
+#include <cstring>
 #include <map>
 
 #include "bench/gpu/check.h"
 
-extern "C" {
-#include "formats/names.h"
+constexpr size_t max_positions = 2304;
+
+static bool is_gpt2(const model_shape &shape) {
+    return strcmp(shape.family, "gpt2") == 0;
+}
+
+/* The caps are low enough to bend ordinary scores and logits, and the two ropes are far apart. */
+static std::string settings_of(const model_shape &shape) {
+    const std::string gemma = R"(, "query_pre_attn_scalar": )" + std::to_string(2 * shape.head_dim);
+    if (strcmp(shape.family, "gemma2") == 0)
+        return gemma + R"(, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2)";
+    if (shape.window)
+        return gemma + R"(, "sliding_window_pattern": 2, "rope_local_base_freq": 20)";
+    return shape.interval ? R"(, "partial_rotary_factor": 0.25)" : "";
 }
 
 static std::string config_of(const model_shape &shape) {
     const auto flag = [](bool value) { return std::string(value ? "true" : "false"); };
-    std::string text =
-        R"({"max_position_embeddings": 8192, "rms_norm_eps": 3e-3, "model_type": ")" +
-        std::string(shape.family) + R"(", "attention_bias": )" + flag(shape.biased) +
-        R"(, "mlp_bias": )" + flag(shape.biased) + R"(, "tie_word_embeddings": )" +
-        flag(shape.tied) + R"(, "norm_topk_prob": )" + flag(shape.mixture.renormalize);
+    std::string text = R"({"rms_norm_eps": 3e-3, "model_type": ")" + std::string(shape.family) +
+                       R"(", "attention_bias": )" + flag(shape.biased) + R"(, "mlp_bias": )" +
+                       flag(shape.biased) + R"(, "tie_word_embeddings": )" + flag(shape.tied) +
+                       R"(, "norm_topk_prob": )" + flag(shape.mixture.renormalize);
     const std::pair<const char *, size_t> sizes[] = {
+        {"max_position_embeddings", max_positions},
         {"num_hidden_layers", shape.layers},
         {"hidden_size", shape.hidden},
-        {"intermediate_size", shape.intermediate},
+        {is_gpt2(shape) ? "n_inner" : "intermediate_size", shape.intermediate},
         {"num_attention_heads", shape.heads},
         {"num_key_value_heads", shape.kv_heads},
         {"head_dim", shape.head_dim},
@@ -32,11 +45,12 @@ static std::string config_of(const model_shape &shape) {
         {"linear_value_head_dim", shape.delta.value_dim},
         {"linear_conv_kernel_dim", shape.delta.taps},
         {"full_attention_interval", shape.interval},
+        {"sliding_window", shape.window},
     };
     for (const auto &[key, size] : sizes)
         if (size)
             text += ", \"" + std::string(key) + "\": " + std::to_string(size);
-    return text + (shape.interval ? R"(, "partial_rotary_factor": 0.25})" : "}");
+    return text + settings_of(shape) + "}";
 }
 
 namespace {
@@ -56,9 +70,12 @@ struct builder {
                                                             deviation, SIZE_MAX));
     }
 
-    /* A hybrid's are stored less one. */
-    void add_norm(const std::string &module, size_t size) {
-        add_floats(module + ".weight", {1, {size}}, shape.interval ? 0 : 1);
+    /* A hybrid's and a Gemma's are stored less one. */
+    void add_norm(const std::string &module, size_t size, float gain = 1) {
+        const bool centred = shape.interval || shape.window;
+        add_floats(module + ".weight", {1, {size}}, centred ? gain - 1 : gain, 0.25f * gain);
+        if (is_gpt2(shape))
+            add_floats(module + ".bias", {1, {size}}, 0);
     }
 
     /* A prime number of distinct rows keeps a stack's experts apart. */
@@ -88,7 +105,7 @@ struct builder {
                    recipe.score_gain / gain);
         add_linear("self_attn.k_proj", keys, shape.hidden, gain);
         add_linear("self_attn.v_proj", keys, shape.hidden, gain);
-        add_linear("self_attn.o_proj", shape.hidden, queries, 1 / gain);
+        add_linear("self_attn.o_proj", shape.hidden, queries, recipe.stream_gain / gain);
         add_norm("self_attn.q_norm", shape.head_dim);
         add_norm("self_attn.k_norm", shape.head_dim);
     }
@@ -111,7 +128,7 @@ struct builder {
     void add_block(const std::string &module, size_t width) {
         add_linear(module + ".gate_proj", width, shape.hidden);
         add_linear(module + ".up_proj", width, shape.hidden);
-        add_linear(module + ".down_proj", shape.hidden, width);
+        add_linear(module + ".down_proj", shape.hidden, width, recipe.stream_gain);
     }
 
     void add_mixture() {
@@ -129,6 +146,48 @@ struct builder {
         add_weights("mlp.shared_expert_gate", {2, {1, shape.hidden}}, "bf16");
         add_block("mlp.shared_expert", m.shared_width);
     }
+
+    void add_decoder() {
+        add_weights("model.embed_tokens", {2, {shape.vocabulary, shape.hidden}}, recipe.ends,
+                    recipe.stream_gain);
+        if (!shape.tied)
+            add_weights("lm_head", {2, {shape.vocabulary, shape.hidden}}, recipe.ends);
+        add_norm("model.norm", shape.hidden);
+        for (size_t layer = 0; layer < shape.layers; layer++) {
+            prefix = "model.layers." + std::to_string(layer) + ".";
+            add_norm("input_layernorm", shape.hidden);
+            add_norm("post_attention_layernorm", shape.hidden, recipe.stream_gain);
+            if (shape.window) {
+                add_norm("pre_feedforward_layernorm", shape.hidden);
+                add_norm("post_feedforward_layernorm", shape.hidden, recipe.stream_gain);
+            }
+            if (shape.interval && (layer + 1) % shape.interval)
+                add_delta_net();
+            else
+                add_attention();
+            if (shape.mixture.experts)
+                add_mixture();
+            else
+                add_block("mlp", shape.intermediate);
+        }
+    }
+
+    /* Its matrices are [out, in], as a reader leaves them. */
+    void add_gpt2() {
+        prefix = "transformer.";
+        add_weights("wte", {2, {shape.vocabulary, shape.hidden}}, recipe.ends);
+        add_weights("wpe", {2, {max_positions, shape.hidden}}, next_encoding());
+        add_norm("ln_f", shape.hidden);
+        for (size_t layer = 0; layer < shape.layers; layer++) {
+            prefix = "transformer.h." + std::to_string(layer) + ".";
+            add_norm("ln_1", shape.hidden);
+            add_linear("attn.c_attn", 3 * shape.hidden, shape.hidden);
+            add_linear("attn.c_proj", shape.hidden, shape.hidden);
+            add_norm("ln_2", shape.hidden);
+            add_linear("mlp.c_fc", shape.intermediate, shape.hidden);
+            add_linear("mlp.c_proj", shape.hidden, shape.intermediate);
+        }
+    }
 };
 
 } // namespace
@@ -136,22 +195,6 @@ struct builder {
 const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,
                                     const model_shape &shape, const model_recipe &recipe) {
     builder model = {run, generated, shape, recipe};
-    model.add_weights("model.embed_tokens", {2, {shape.vocabulary, shape.hidden}}, recipe.ends);
-    if (!shape.tied)
-        model.add_weights("lm_head", {2, {shape.vocabulary, shape.hidden}}, recipe.ends);
-    model.add_norm("model.norm", shape.hidden);
-    for (size_t layer = 0; layer < shape.layers; layer++) {
-        model.prefix = RQ_LAYER_PREFIX + std::to_string(layer) + ".";
-        model.add_norm("input_layernorm", shape.hidden);
-        model.add_norm("post_attention_layernorm", shape.hidden);
-        if (shape.interval && (layer + 1) % shape.interval)
-            model.add_delta_net();
-        else
-            model.add_attention();
-        if (shape.mixture.experts)
-            model.add_mixture();
-        else
-            model.add_block("mlp", shape.intermediate);
-    }
+    is_gpt2(shape) ? model.add_gpt2() : model.add_decoder();
     return generated.finish(config_of(shape));
 }

@@ -41,7 +41,7 @@ bool multiply_for_host(rq_device *device, const rq_matrix *weights, const float 
             matvec(gpu, "matvec",
                    {in, nullptr, 0, matvec_job::store, 1, {{*weights, nullptr, out}}});
         } else {
-            normalize(gpu, in, nullptr, 0, int(count), weights->cols, narrow);
+            normalize(gpu, in, {}, 0, int(count), weights->cols, {nullptr, narrow});
             device->gemm.multiply(gpu, *weights, narrow, int(count), out, false);
         }
         gpu.copy_rows(outputs, out_bytes, out, out_pitch * sizeof(float), out_bytes, count);

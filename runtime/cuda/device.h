@@ -3,6 +3,7 @@
 
 #include "runtime/cuda/gemm.h"
 #include "runtime/cuda/upload.h"
+#include "runtime/cuda/watch.h"
 
 namespace rq {
 
@@ -10,11 +11,18 @@ namespace rq {
 struct activations {
     float *stream, *keys, *values;
     float *queries;    /* or a delta net's channels */
+    float *normed;     /* one token's stream after a LayerNorm, which no product takes on */
+    float *unnormed;   /* a block's result before its post norm */
     float *inner;      /* one token's input to a projection that is added to the stream */
     bf16 *narrow, *up; /* a batch's input to the next product, and its up projection */
     bf16 *gate;
     f16 *turned;
     float *logits;
+
+    /* For each row of logits. */
+    choice *choices;
+    uint32_t *seen; /* rq_sampling's */
+    int32_t *next;
 
     /* A delta net's: see delta_job. */
     float *gates, *rates, *strengths, *convolved, *recalled;
@@ -27,43 +35,68 @@ struct activations {
     void *results, *shared_results; /* a row for each route, and for each token */
 };
 
-/* What crosses the bus for each batch. */
+/* What crosses the bus for each batch. The last two have one for each segment that samples. */
 struct exchange {
     batch_state batch;
-    int32_t next;
+    choice choices[batch_state::max_tokens];
+    int32_t next[batch_state::max_tokens];
 };
 
-static_assert(sizeof(exchange) <= RQ_GPU_EXCHANGE_BYTES);
+static_assert(sizeof(batch_state) <= RQ_GPU_BATCH_STATE_BYTES);
+static_assert(sizeof(choice) <= RQ_GPU_CHOICE_BYTES);
+
+/* One token's pass, with the addresses of a cache and of the weights in it. */
+struct recording {
+    cudaGraphExec_t graph;
+    rq_pass *pass;
+    const void *model;
+    size_t generation; /* the device's, when it was made */
+};
 
 } // namespace rq
+
+struct rq_cache {
+    rq::gpu_arena memory;
+    rq::f16 *heads;          /* [layers, keys and values, kv_heads, context, width] */
+    float *history, *states; /* of each delta net in turn */
+    rq::recording token;
+};
 
 struct rq_device {
     rq::gpu gpu;
     rq::gemm gemm;
     rq::weight_store weights;
-    rq::gpu_arena memory; /* of all but the weights */
+    rq::gpu_arena memory; /* of all but the weights and the caches */
     const rq_observer *observer;
 
     const rq_architecture *architecture;
     size_t context;
     rq::activations work;
-    rq::f16 *cache;          /* [layers, keys and values, kv_heads, context, width] */
     rq::head_bounds *bounds; /* of each attention layer, found when a pass first reaches it */
-    size_t bounded_layers;
-    float *history, *states; /* of each delta net in turn */
-    float *turns;
+    const rq_matrix *bounded[RQ_MAX_LAYERS]; /* the keys' weights that each was found for */
+    float *turns[RQ_MAX_ROPES];
     uint8_t *landing; /* for the three matrices of a token's experts, where they are on the host */
     size_t landing_bytes;
-    uint32_t *seen; /* rq_sampling's */
     rq::split_scratch splits;
-    rq::exchange *pinned, *exchange;
+    rq::batch_state *state;
+    rq::exchange *pinned;
+    rq::watch_buffers watched;
 
-    /* The batch that `pass` is queueing, or NULL while it is recorded for one token. */
+    size_t caches, max_caches; /* how many are open, and how many the placement has room for */
+    size_t generation;         /* counts the changes that outdate every recording */
+
+    /* The batch that `pass` is queueing, or NULL while it is recorded for a token of `lone`. */
     const rq_batch *batch;
-    cudaGraphExec_t graph;
-    rq_pass *recorded_pass;
-    const void *recorded_model;
+    const rq_cache *lone;
+    bool ended;   /* by the batch's watcher */
+    bool sampled; /* so that `pinned` holds the next tokens */
 };
+
+/* GOING with bridge.cpp */
+#define rq_cuda_plugin rq_cuda_plugin_without_caches
+namespace rq {
+const rq_backend *find_backend_with_caches(const rq_library *loader, rq_error *error);
+}
 
 namespace rq {
 
@@ -73,18 +106,23 @@ const rq_backend *find_backend(const rq_library *loader, rq_error *error);
 rq_device *open_device(const rq_architecture *architecture, size_t context,
                        const rq_observer *observer, rq_error *error);
 void close_device(rq_device *device);
+rq_cache *open_cache(rq_device *device, rq_error *error);
+void close_cache(rq_device *device, rq_cache *cache);
 bool follow(rq_device *device, const rq_placement *placement, rq_error *error);
 void unload(rq_device *device);
 bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
          rq_error *error);
 
-void embed(rq_device *device, const rq_matrix *table);
+void embed(rq_device *device, const rq_embedding *embedding);
 void project(rq_device *device, const rq_attention *attention);
 void attend(rq_device *device, const rq_attention *attention);
 void feed_forward(rq_device *device, const rq_feed_forward *weights);
 void delta(rq_device *device, const rq_delta *weights);
 void mixture(rq_device *device, const rq_mixture *weights);
-void predict(rq_device *device, const float *norm, const rq_matrix *head);
+void predict(rq_device *device, const rq_norm *norm, const rq_matrix *head);
+
+/* A segment's sampling, with its `seen` on the way to that of a row of logits. */
+choice send_choice(rq_device &device, const rq_segment &segment, int row);
 
 bool dequantize_for_host(rq_device *device, const rq_matrix *weights, size_t first_row, size_t rows,
                          float *values, rq_error *error);

@@ -50,6 +50,10 @@ void gemm::close() {
         blas->next_idle = std::exchange(idle_handles, blas);
 }
 
+cublasHandle_t gemm::handle() const {
+    return blas->handle;
+}
+
 /* Slices of about equal size, in whole tiles of cuBLAS where the scratch has room for one. */
 static int slice_rows(int rows, size_t room) {
     const size_t tile = room >= 256 ? 256 : 1;

@@ -17,13 +17,14 @@ struct gemm {
 
     bool open(gpu &gpu, gpu_arena &memory, size_t scratch_bytes, rq_error *error);
     void close();
+    cublasHandle_t handle() const;
 
     /* Both sides have padded rows. T is float or bf16. */
     template <class T>
     void multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
                   bool adds);
 
-    /* rq_backend's, in device memory, and with no rounding to bf16. */
+    /* GOING with sums.cpp: rq_backend's, in device memory, and with no rounding to bf16. */
     void add_products(gpu &gpu, float *sums, const float *left, int rows, const float *right,
                       int cols, int count);
 };

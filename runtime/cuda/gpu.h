@@ -67,6 +67,19 @@ struct gpu_arena {
     void release();
 };
 
+/* Takes buffers from an arena until one fails. A size of 0 leaves its pointer NULL. */
+struct buffer_taker {
+    gpu_arena &memory;
+    rq_error *error;
+    bool ok = true;
+
+    template <class T>
+    void operator()(T *&buffer, uint64_t bytes, const char *purpose = "activations") {
+        if (ok && bytes)
+            ok = (buffer = static_cast<T *>(memory.allocate_bytes(bytes, purpose, error)));
+    }
+};
+
 bool free_memory(uint64_t *bytes, rq_error *error);
 
 } // namespace rq

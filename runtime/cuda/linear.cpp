@@ -2,11 +2,32 @@
 
 namespace rq {
 
-void project_token(rq_device &device, const char *name, const float *input, const float *norm,
+/* GELU's (1 + tanh(y)) / 2 is sigmoid(2y). */
+activation_terms activation_of(const rq_device &device) {
+    switch (device.architecture->activation) {
+    case RQ_GELU_TANH:
+        return {2 * RQ_GELU_SLOPE, 2 * RQ_GELU_SLOPE * RQ_GELU_CUBIC};
+    case RQ_SILU:
+        break;
+    }
+    return {1, 0};
+}
+
+void project_token(rq_device &device, const char *name, const float *input, rq_norm norm,
                    matvec_job::ending end, std::initializer_list<projection> projections,
                    fan_out experts) {
-    matvec_job job = {input, norm, device.architecture->norm_epsilon, end, 0, {}, experts};
+    const rq_architecture &a = *device.architecture;
+    matvec_job job = {input, norm.weight, a.norm_epsilon, end,
+                      0,     {},          experts,        activation_of(device)};
+    if (norm.bias) {
+        normalize(device.gpu, input, norm, a.norm_epsilon, 1, int(a.hidden),
+                  {device.work.normed, nullptr});
+        job.input = device.work.normed;
+        job.norm = nullptr;
+    }
     for (const auto &[linear, output] : projections) {
+        if (!linear.weight)
+            continue;
         if (job.count == RQ_COUNT(job.products) ||
             (job.count && linear.weight->encoding != job.products[0].weights.encoding)) {
             matvec(device.gpu, name, job);
@@ -17,29 +38,43 @@ void project_token(rq_device &device, const char *name, const float *input, cons
     matvec(device.gpu, name, job);
 }
 
-void normalize_batch(rq_device &device, const float *norm) {
+bool begin_block(rq_device &device, rq_norm norm, std::initializer_list<projection> readers) {
     const rq_architecture &a = *device.architecture;
+    if (device.ended)
+        return false;
     normalize(device.gpu, device.work.stream, norm, a.norm_epsilon, token_count(device),
-              int(a.hidden), device.work.narrow);
+              int(a.hidden), inputs_at(device, device.work.narrow));
+    rq_projection shown = {};
+    const void **reader = shown.readers;
+    for (const projection &each : readers)
+        if (each.linear.weight)
+            *reader++ = each.linear.weight;
+    return show_normed(device, shown);
 }
 
-void project_stream(rq_device &device, const char *name, const float *norm,
+bool project_stream(rq_device &device, const char *name, rq_norm norm,
                     std::initializer_list<projection> projections) {
-    if (!device.batch)
-        return project_token(device, name, device.work.stream, norm, matvec_job::store,
-                             projections);
-    normalize_batch(device, norm);
+    if (!device.batch) {
+        project_token(device, name, device.work.stream, norm, matvec_job::store, projections);
+        return true;
+    }
+    if (!begin_block(device, norm, projections))
+        return false;
     for (const auto &[linear, output] : projections)
-        project_batch(device, device.work.narrow, linear, output);
+        if (linear.weight)
+            project_batch(device, device.work.narrow, linear, output);
+    return true;
 }
 
-void expand_token(rq_device &device, const char *name, const float *norm, rq_linear gate,
-                  rq_linear up, fan_out experts) {
+void expand_token(rq_device &device, const char *name, rq_norm norm, rq_linear gate, rq_linear up,
+                  fan_out experts) {
     const activations &work = device.work;
     const auto expand = [&](matvec_job::ending end, std::initializer_list<projection> projections) {
         project_token(device, name, work.stream, norm, end, projections, experts);
     };
-    if (gate.weight->encoding == up.weight->encoding) {
+    if (!gate.weight) {
+        expand(matvec_job::activate, {{up, work.inner}});
+    } else if (gate.weight->encoding == up.weight->encoding) {
         expand(matvec_job::gated_pair, {{gate, work.inner}, {up, work.inner}});
     } else {
         expand(matvec_job::store, {{gate, work.inner}});
@@ -49,9 +84,27 @@ void expand_token(rq_device &device, const char *name, const float *norm, rq_lin
 
 void expand_batch(rq_device &device, const rq_feed_forward &weights) {
     const activations &work = device.work;
-    project_batch(device, work.narrow, weights.gate, work.gate);
+    const bool gated = weights.gate.weight;
+    if (gated)
+        project_batch(device, work.narrow, weights.gate, work.gate);
     project_batch(device, work.narrow, weights.up, work.up);
-    apply_gate(device.gpu, work.gate, work.up, token_count(device), weights.gate.weight->rows);
+    activate(device.gpu, activation_of(device), gated ? work.gate : nullptr, work.up,
+             token_count(device), weights.up.weight->rows, inputs_at(device, work.gate));
+}
+
+void end_block(rq_device &device, const char *name, const bf16 *narrow, rq_linear last,
+               rq_norm post_norm) {
+    const activations &work = device.work;
+    const bool adds = !post_norm.weight;
+    float *results = adds ? work.stream : work.unnormed;
+    if (!device.batch)
+        project_token(device, name, work.inner, {}, adds ? matvec_job::add : matvec_job::store,
+                      {{last, results}});
+    else if (show_last(device, *last.weight, adds))
+        project_batch(device, narrow, last, results, adds);
+    if (!adds && !device.ended)
+        add_normed(device.gpu, results, post_norm, device.architecture->norm_epsilon,
+                   token_count(device), last.weight->rows, work.stream);
 }
 
 } // namespace rq

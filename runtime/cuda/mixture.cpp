@@ -23,9 +23,8 @@ static void run_token(rq_device &device, const rq_mixture &weights, const routin
     auto *results = static_cast<float *>(work.results);
     auto *shared = static_cast<float *>(work.shared_results);
     if (shared) {
-        expand_token(device, "gate_up", weights.norm.weight, weights.shared.gate,
-                     weights.shared.up);
-        project_token(device, "down", work.inner, nullptr, matvec_job::store,
+        expand_token(device, "gate_up", weights.norm, weights.shared.gate, weights.shared.up);
+        project_token(device, "down", work.inner, {}, matvec_job::store,
                       {{weights.shared.down, shared}});
     }
 
@@ -40,10 +39,10 @@ static void run_token(rq_device &device, const rq_mixture &weights, const routin
         }
     const auto &[gate, up, down] = stacks;
     fan_out experts = {routing.per_token, on_host ? nullptr : routing.routes, 0, on_host};
-    expand_token(device, "experts_gate_up", weights.norm.weight, {&gate, nullptr}, {&up, nullptr},
+    expand_token(device, "experts_gate_up", weights.norm, {&gate, nullptr}, {&up, nullptr},
                  experts);
     experts.input_pitch = int(padded(down.cols));
-    project_token(device, "experts_down", work.inner, nullptr, matvec_job::store,
+    project_token(device, "experts_down", work.inner, {}, matvec_job::store,
                   {{{&down, nullptr}, results}}, experts);
     add_experts(device.gpu, routing, results, shared, work.shares, 1, down.rows, work.stream);
 }
@@ -68,29 +67,34 @@ static void run_batch(rq_device &device, const rq_mixture &weights, const routin
     const int count = token_count(device), routes = count * routing.per_token;
     auto *results = static_cast<bf16 *>(work.results);
     auto *shared = static_cast<bf16 *>(work.shared_results);
-    if (shared) {
-        expand_batch(device, weights.shared);
-        project_batch(device, work.gate, weights.shared.down, shared);
-    }
-    project_routes(device, *weights.gate, routing, work.narrow, routing.per_token, work.gate);
-    project_routes(device, *weights.up, routing, work.narrow, routing.per_token, work.up);
-    apply_gate(device.gpu, work.gate, work.up, routes, weights.gate->rows);
-    project_routes(device, *weights.down, routing, work.gate, 1, results);
-    add_experts(device.gpu, routing, results, shared, work.shares, count, weights.down->rows,
-                work.stream);
     if (device.batch->routes)
         device.gpu.copy(device.batch->routes, routing.routes, routes * sizeof(rq_route));
+
+    project_routes(device, *weights.gate, routing, work.narrow, routing.per_token, work.gate);
+    project_routes(device, *weights.up, routing, work.narrow, routing.per_token, work.up);
+    activate(device.gpu, activation_of(device), work.gate, work.up, routes, weights.gate->rows,
+             inputs_at(device, work.gate));
+    if (!show_experts(device, weights))
+        return;
+    project_routes(device, *weights.down, routing, work.gate, 1, results);
+
+    if (shared) {
+        expand_batch(device, weights.shared);
+        if (!show_shared_expert(device, weights.shared))
+            return;
+        project_batch(device, work.gate, weights.shared.down, shared);
+    }
+    add_experts(device.gpu, routing, results, shared, work.shares, count, weights.down->rows,
+                work.stream);
 }
 
 void mixture(rq_device *device, const rq_mixture *weights) {
     const rq_mixture_sizes &m = device->architecture->mixture;
     const activations &work = device->work;
-    const projection router = {weights->router, work.router_logits};
-    if (m.shared_width)
-        project_stream(*device, "router", weights->norm.weight,
-                       {router, {weights->shared_share, work.shares}});
-    else
-        project_stream(*device, "router", weights->norm.weight, {router});
+    if (!project_stream(
+            *device, "router", weights->norm,
+            {{weights->router, work.router_logits}, {weights->shared_share, work.shares}}))
+        return;
     const routing routing = {int(m.experts),
                              int(m.routes),
                              m.renormalize,

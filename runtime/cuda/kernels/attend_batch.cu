@@ -1,4 +1,4 @@
-/* Causal attention for a batch, on the tensor cores. A block takes 64 queries of one head through
+/* Causal attention for a segment, on the tensor cores. A block takes 64 queries of one head through
  * the cache a tile at a time with a running softmax, so scores never leave the registers.
  *
  * A warp has 16 queries. In every array of sums, a lane holds two neighbouring columns of two
@@ -17,7 +17,7 @@ __global__ void prepare_heads_kernel(attention_job job, int count, f16 *turned) 
     const int token = item / all_heads, head = item % all_heads;
     if (token >= count)
         return;
-    const int position = job.batch->position + token;
+    const int position = job.sites[token].position;
     if (head < job.heads)
         prepare_query<width>(job, token, position, head,
                              turned + (size_t(head) * count + token) * width);
@@ -75,14 +75,24 @@ template <int width> struct running_softmax {
         }
     }
 
-    /* `last` is the last column of the tile that the warp's first query may see. */
-    RQ_DEVICE void mask(int last) {
-        const int limit = last + lane_index() / 4 - lane_index() % 4 * 2;
+    /* Afterwards they are scores over the cap. */
+    RQ_DEVICE void apply_cap(float scale_over_cap) {
+#pragma unroll
+        for (auto &tile : scores)
+#pragma unroll
+            for (float &value : tile)
+                value = tanhf(value * scale_over_cap);
+    }
+
+    /* Hides the columns after `edge`, or else those before it. The edge is that of the warp's first
+     * query, and moves one column with each further one. */
+    template <bool after> RQ_DEVICE void mask(int edge) {
+        const int limit = edge + lane_index() / 4 - lane_index() % 4 * 2;
 #pragma unroll
         for (int n = 0; n < positions / 8; n++)
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                if (8 * n + i % 2 > limit + i / 2 * 8)
+                if (const int col = 8 * n + i % 2 - i / 2 * 8; after ? col > limit : col < limit)
                     scores[n][i] = -INFINITY;
     }
 
@@ -128,29 +138,33 @@ template <int width> struct running_softmax {
     }
 };
 
-template <int width>
+/* A `plain` layer has no window and no cap. */
+template <int width, bool plain>
 __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_batch_kernel(
-    attention_job job, int count, const f16 *turned, bf16 *out) {
+    attention_job job, int count, const f16 *turned, destination out) {
     auto &shared = *shared_memory<batch_memory<width>>();
     constexpr int positions = batch_memory<width>::positions;
     /* The last queries see the most positions, so their blocks start first. */
     const int head = int(blockIdx.x), block_token = int(gridDim.y - 1 - blockIdx.y) * block_queries;
     const int warp_token = block_token + warp_index() * warp_queries;
     const int token = warp_token + lane_index() / 4, col = lane_index() % 4 * 2;
-    const int start = job.batch->position, end = start + min(block_token + block_queries, count);
+    const int start = job.sites->position, end = start + min(block_token + block_queries, count);
+    const int begin = plain ? 0 : first_visible(job, start + block_token);
     const int kv_head = head / (job.heads / job.kv_heads);
     const f16 *key_cache = cached<width>(job, job.key_cache, kv_head, 0);
     const f16 *value_cache = cached<width>(job, job.value_cache, kv_head, 0);
 
     shared.queries.start_loading(turned + size_t(head) * count * width, block_token, count);
-    shared.keys.start_loading(key_cache, 0, end);
+    shared.keys.start_loading(key_cache, begin, end);
     running_softmax<width> softmax;
-    const float scale = score_scale(job);
+    const bool capped = !plain && job.cap != 0;
+    const float scale = capped ? __fdividef(score_scale(job), score_cap(job)) : score_scale(job);
 
     /* Values load while keys are in use, and the other way round. */
-    for (int first = 0; first < end; first += positions) {
-        const int last_seen = start + warp_token - first;
-        const bool works = warp_token < count && last_seen + warp_queries > 0;
+    for (int first = begin; first < end; first += positions) {
+        const int last_seen = start + warp_token - first, first_seen = last_seen + 1 - job.window;
+        const bool works =
+            warp_token < count && last_seen + warp_queries > 0 && (plain || first_seen < positions);
         finish_copies();
         __syncthreads();
         shared.values.start_loading(value_cache, first, end);
@@ -162,10 +176,14 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
             shared.keys.start_loading(key_cache, first + positions, end);
         if (!works)
             continue;
+        if (capped)
+            softmax.apply_cap(scale);
         if (last_seen < positions - 1)
-            softmax.mask(last_seen);
-        softmax.weigh(0, scale);
-        softmax.weigh(1, scale);
+            softmax.template mask<true>(last_seen);
+        if (!plain && first_seen + warp_queries > 1)
+            softmax.template mask<false>(first_seen);
+        softmax.weigh(0, capped ? score_cap(job) : scale);
+        softmax.weigh(1, capped ? score_cap(job) : scale);
         softmax.add(shared);
     }
 
@@ -181,17 +199,22 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
                     return softmax.sums[n][2 * half + i] * gain *
                            gate_of(job, token + 8 * half, head, 8 * n + col + i);
                 };
-                *reinterpret_cast<uint32_t *>(out + at + 8 * n) = pack<bf16>(result(0), result(1));
+                const float2 pair = {result(0), result(1)};
+                *reinterpret_cast<uint32_t *>(out.narrow + at + 8 * n) = pack<bf16>(pair.x, pair.y);
+                if (out.wide)
+                    *reinterpret_cast<float2 *>(out.wide + at + 8 * n) = pair;
             }
     }
 }
 
-void attend_batch(gpu &gpu, const attention_job &job, int count, f16 *turned, bf16 *out) {
+void attend_batch(gpu &gpu, const attention_job &job, int count, f16 *turned, destination out) {
+    const bool plain = job.window == job.context && job.cap == 0;
     with_width(job.head_dim, [&](auto width) {
         launch(gpu, "prepare_heads", prepare_heads_kernel<width>,
                flat_shape(size_t(count) * (job.heads + 2 * job.kv_heads) * warp_size), job, count,
                turned);
-        launch(gpu, "attention", attend_batch_kernel<width>,
+        launch(gpu, "attention",
+               plain ? attend_batch_kernel<width, true> : attend_batch_kernel<width, false>,
                {dim3(job.heads, ceil_div(count, block_queries)), batch_threads,
                 sizeof(batch_memory<width>)},
                job, count, turned, out);

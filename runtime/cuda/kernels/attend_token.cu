@@ -1,8 +1,8 @@
 /* Attention for one token, in one launch whose shape does not depend on the position.
  *
- * A block takes one split of the positions of one KV head. Its warps divide among the query heads
- * that share that KV head, so the cache is read from memory once. The last block to finish a KV
- * head merges the splits. */
+ * A block takes one split of the visible positions of one KV head. Its warps divide among the query
+ * heads that share that KV head, so the cache is read from memory once. The last block to finish a
+ * KV head merges the splits. */
 #include "runtime/cuda/kernels/heads.cuh"
 
 namespace rq {
@@ -43,13 +43,17 @@ template <int width> RQ_DEVICE merged merge(const partial<width> *partials, int 
     return all;
 }
 
+RQ_DEVICE void put_result(const attention_job &job, merged all, int head, int i, destination out) {
+    put(out, head * job.head_dim + i, __fdividef(all.value, all.total) * gate_of(job, 0, head, i));
+}
+
 /* The positions [begin, end) of a KV head, which are split number `index` of `count`. */
 struct split {
     int kv_head, index, count, begin, end;
 };
 
 /* A warp's strands take the positions from `first` on, then skip to the next `stride`. */
-template <int width>
+template <int width, bool capped>
 RQ_DEVICE void follow_strands(const attention_job &job, split part, const float *query, int first,
                               int stride, partial<width> *results) {
     constexpr int lanes = width / octet, depth = 2;
@@ -81,6 +85,8 @@ RQ_DEVICE void follow_strands(const attention_job &job, split part, const float 
             for (int i = 0; i < octet; i++)
                 score += q.at[i] * key.at[i];
             score = sum_lanes<lanes>(score) * scale;
+            if constexpr (capped)
+                score = score_cap(job) * tanhf(__fdividef(score, score_cap(job)));
             scores[d] = first + d * stride + strand < part.end ? score : -INFINITY;
             new_peak = fmaxf(new_peak, scores[d]);
         }
@@ -107,9 +113,9 @@ RQ_DEVICE void follow_strands(const attention_job &job, split part, const float 
 }
 
 /* Up to a warp for each of `heads` query heads. A lone split writes the result itself. */
-template <int width>
+template <int width, bool capped>
 RQ_DEVICE void attend_heads(const attention_job &job, int position, split part, int first_head,
-                            int heads, partial<width> *splits, float *out) {
+                            int heads, partial<width> *splits, destination out) {
     auto &shared = *shared_memory<token_memory<width>>();
     constexpr int strands = token_memory<width>::strands;
     const int head_warps = chained_warps / heads;
@@ -119,9 +125,10 @@ RQ_DEVICE void attend_heads(const attention_job &job, int position, split part, 
     __syncthreads();
 
     if (warp_index() < heads * head_warps)
-        follow_strands(job, part, shared.queries[warp_index() / head_warps],
-                       part.begin + warp_index() % head_warps * strands, head_warps * strands,
-                       shared.partials + warp_index() * strands);
+        follow_strands<width, capped>(job, part, shared.queries[warp_index() / head_warps],
+                                      part.begin + warp_index() % head_warps * strands,
+                                      head_warps * strands,
+                                      shared.partials + warp_index() * strands);
     __syncthreads();
 
     for (int item = int(threadIdx.x); item < heads * width; item += chained_threads) {
@@ -131,8 +138,7 @@ RQ_DEVICE void attend_heads(const attention_job &job, int position, split part, 
         const int count = head_warps * strands;
         const merged all = merge(shared.partials + item / width * count, count, i);
         if (part.count == 1) {
-            out[head * job.head_dim + i] =
-                __fdividef(all.value, all.total) * gate_of(job, 0, head, i);
+            put_result(job, all, head, i, out);
             continue;
         }
         partial<width> &mine = splits[head * part.count + part.index];
@@ -156,17 +162,18 @@ template <int width> RQ_DEVICE bool arrives_last(unsigned *arrivals, split part)
     return shared.earlier_splits == others;
 }
 
-template <int width>
+template <int width, bool capped>
 RQ_CHAINED_KERNEL void attend_token_kernel(const __grid_constant__ attention_job job,
-                                           split_scratch scratch, int max_splits, float *out) {
+                                           split_scratch scratch, int max_splits, destination out) {
     release_successor();
-    const int position = job.batch->position, length = position + 1;
+    const int position = job.sites->position, end = position + 1;
+    const int begin = first_visible(job, position), length = end - begin;
     const int span = ceil_div(ceil_div(length, max_splits), split_unit) * split_unit;
     const int count = ceil_div(length, span), group = job.heads / job.kv_heads;
     const auto split_of = [&](int item) {
         const int index = item / job.kv_heads;
-        return split{item % job.kv_heads, index, count, index * span,
-                     min((index + 1) * span, length)};
+        return split{item % job.kv_heads, index, count, begin + index * span,
+                     min(begin + (index + 1) * span, end)};
     };
     if (const split part = split_of(int(blockIdx.x));
         job.prefetches && threadIdx.x < 2 && part.index < count)
@@ -184,19 +191,17 @@ RQ_CHAINED_KERNEL void attend_token_kernel(const __grid_constant__ attention_job
     auto *splits = static_cast<partial<width> *>(scratch.partials);
     for (int item = int(blockIdx.x); item < job.kv_heads * count; item += int(gridDim.x)) {
         const split part = split_of(item);
-        if (part.end == length && warp_index() >= chained_warps - 2)
+        if (part.end == end && warp_index() >= chained_warps - 2)
             cache_head<width>(job, 0, position, part.kv_head, warp_index() % 2);
         const int first_head = part.kv_head * group;
         for (int done = 0; done < group; done += chained_warps)
-            attend_heads(job, position, part, first_head + done, min(group - done, chained_warps),
-                         splits, out);
+            attend_heads<width, capped>(job, position, part, first_head + done,
+                                        min(group - done, chained_warps), splits, out);
 
         if (count > 1 && arrives_last<width>(scratch.arrivals, part))
             for (int n = int(threadIdx.x); n < group * job.head_dim; n += chained_threads) {
                 const int head = first_head + n / job.head_dim, i = n % job.head_dim;
-                const merged all = merge(splits + head * count, count, i);
-                out[head * job.head_dim + i] =
-                    __fdividef(all.value, all.total) * gate_of(job, 0, head, i);
+                put_result(job, merge(splits + head * count, count, i), head, i, out);
             }
     }
 }
@@ -206,9 +211,10 @@ static int max_splits(const gpu &gpu, int kv_heads) {
     return int(rq_min(rq_max(gpu.processors / kv_heads, 4), RQ_GPU_SPLITS));
 }
 
-void attend_token(gpu &gpu, const attention_job &job, split_scratch scratch, float *out) {
+void attend_token(gpu &gpu, const attention_job &job, split_scratch scratch, destination out) {
     with_width(job.head_dim, [&](auto width) {
-        launch(gpu, "attention", attend_token_kernel<width>,
+        launch(gpu, "attention",
+               job.cap != 0 ? attend_token_kernel<width, true> : attend_token_kernel<width, false>,
                chained_shape(gpu, sizeof(token_memory<width>)), job, scratch,
                max_splits(gpu, job.kv_heads), out);
     });

@@ -112,6 +112,11 @@ RQ_DEVICE float silu(float x) {
     return __fdividef(x, 1 + fast_exp2(x * -float(M_LOG2E)));
 }
 
+RQ_DEVICE float activated(activation_terms terms, float x) {
+    const float slope = terms.linear + terms.cubic * x * x;
+    return __fdividef(x, 1 + fast_exp2(x * slope * -float(M_LOG2E)));
+}
+
 RQ_DEVICE float sigmoid(float x) {
     return __fdividef(1, 1 + fast_exp2(x * -float(M_LOG2E)));
 }
@@ -131,6 +136,13 @@ template <class T> RQ_DEVICE void put(T *to, float value) {
         *to = value;
     else
         *to = T(uint16_t(pack<T>(value, 0)));
+}
+
+RQ_DEVICE void put(destination out, size_t at, float value) {
+    if (out.wide)
+        put(out.wide + at, value);
+    if (out.narrow)
+        put(out.narrow + at, value);
 }
 
 struct floats {
@@ -153,6 +165,14 @@ struct floats {
         return sum;
     }
 
+    RQ_DEVICE float sum() const {
+        float total = 0;
+#pragma unroll
+        for (float value : at)
+            total += value;
+        return total;
+    }
+
     RQ_DEVICE float sum_of_squares() const {
         return dot(*this);
     }
@@ -161,6 +181,12 @@ struct floats {
 #pragma unroll
         for (int i = 0; i < octet; i++)
             at[i] += weight * other.at[i];
+    }
+
+    RQ_DEVICE void multiply(float factor) {
+#pragma unroll
+        for (float &value : at)
+            value *= factor;
     }
 
     RQ_DEVICE void multiply(const floats &factors) {
@@ -204,6 +230,13 @@ template <class T> RQ_DEVICE void write_octet(T *to, const floats &values) {
         *reinterpret_cast<uint4 *>(to) = {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]),
                                           pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
     }
+}
+
+RQ_DEVICE void write_octet(destination out, size_t at, const floats &values) {
+    if (out.wide)
+        write_octet(out.wide + at, values);
+    if (out.narrow)
+        write_octet(out.narrow + at, values);
 }
 
 } // namespace rq

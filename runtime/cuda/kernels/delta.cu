@@ -51,7 +51,7 @@ __global__ void convolve_kernel(const __grid_constant__ delta_job job, int count
     release_successor();
     await_predecessor();
     const int item = flat_index() / warp_size, head = item % head_count(job);
-    const int first = item / head_count(job) * run_tokens, start = job.batch->position;
+    const int first = item / head_count(job) * run_tokens, start = job.sites->position;
     const int value_head = head - 2 * job.key_heads,
               size = value_head < 0 ? job.key_dim : job.value_dim;
     const int channel =
@@ -112,7 +112,7 @@ __global__ void recur_kernel(const __grid_constant__ delta_job job, int count) {
         prefetch_sector(stored + col);
     await_predecessor();
 
-    floats state = job.batch->position && writes ? load_octet(stored, col, job.key_dim) : floats{};
+    floats state = job.sites->position && writes ? load_octet(stored, col, job.key_dim) : floats{};
     delta_step next;
     next.load(job, 0, key_head, value_head, element, col);
 #pragma unroll 1
@@ -134,8 +134,8 @@ __global__ void recur_kernel(const __grid_constant__ delta_job job, int count) {
 }
 
 /* A warp for each value head of each token. */
-template <class T>
-__global__ void gate_heads_kernel(const __grid_constant__ delta_job job, int count, T *out) {
+__global__ void gate_heads_kernel(const __grid_constant__ delta_job job, int count,
+                                  destination out) {
     release_successor();
     await_predecessor();
     const int item = flat_index() / warp_size, token = item / job.value_heads;
@@ -153,12 +153,12 @@ __global__ void gate_heads_kernel(const __grid_constant__ delta_job job, int cou
     const float gain = inverse_rms<1>(&squares, job.value_dim, job.epsilon);
 #pragma unroll 4
     for (int i = lane_index(); i < job.value_dim; i += warp_size)
-        put(out + at + i, load_fresh(job.recalled + at + i) * gain *
-                              load_constant(job.head_norm + i) *
-                              silu(load_fresh(job.gates + at + i)));
+        put(out, at + i,
+            load_fresh(job.recalled + at + i) * gain * load_constant(job.head_norm + i) *
+                silu(load_fresh(job.gates + at + i)));
 }
 
-template <class T> void delta_net(gpu &gpu, const delta_job &job, int count, T *out) {
+void delta_net(gpu &gpu, const delta_job &job, int count, destination out) {
     const auto shape = [&](size_t items, int lanes) { return step_shape(count, items * lanes); };
     launch(gpu, "convolve", convolve_kernel,
            shape(size_t(ceil_div(count, run_tokens)) * head_count(job), warp_size), job, count);
@@ -166,11 +166,8 @@ template <class T> void delta_net(gpu &gpu, const delta_job &job, int count, T *
         launch(gpu, "recur", recur_kernel<width>,
                shape(size_t(job.value_heads) * job.value_dim, width / octet), job, count);
     });
-    launch(gpu, "gate_heads", gate_heads_kernel<T>,
-           shape(size_t(count) * job.value_heads, warp_size), job, count, out);
+    launch(gpu, "gate_heads", gate_heads_kernel, shape(size_t(count) * job.value_heads, warp_size),
+           job, count, out);
 }
-
-template void delta_net(gpu &, const delta_job &, int, float *);
-template void delta_net(gpu &, const delta_job &, int, bf16 *);
 
 } // namespace rq

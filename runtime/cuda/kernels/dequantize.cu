@@ -54,29 +54,41 @@ void dequantize(gpu &gpu, const matrix &weights, int first_row, int rows, T *out
 template void dequantize(gpu &, const matrix &, int, int, float *);
 template void dequantize(gpu &, const matrix &, int, int, bf16 *);
 
+/* A table of positions is added to the stream, and one of tokens starts it. */
 template <class Chunk>
-__global__ void embed_kernel(matrix table, const batch_state *batch, int count, float *stream) {
+__global__ void embed_kernel(matrix table, bool of_positions, float scale, const token_site *sites,
+                             int count, float *stream) {
     const int row_chunks = ceil_div(table.cols, Chunk::size);
     const int token = flat_index() / row_chunks, in_row = flat_index() % row_chunks;
     if (token >= count)
         return;
     Chunk chunk;
-    chunk.load(row_of(table, batch->tokens[token]), in_row);
+    chunk.load(row_of(table, of_positions ? sites[token].position : sites[token].token), in_row);
 #pragma unroll
-    for (int first = 0; first < Chunk::size; first += octet) {
-        const int col = in_row * Chunk::size + first;
-        if (col < table.cols)
-            write_octet(stream + token * padded(table.cols) + col, decode_octet(chunk, first));
-    }
+    for (int first = 0; first < Chunk::size; first += octet)
+        if (const int col = in_row * Chunk::size + first; col < table.cols) {
+            float *at = stream + token * padded(table.cols) + col;
+            floats x = decode_octet(chunk, first);
+            x.multiply(scale);
+            if (of_positions)
+                x.add(read_octet(at), 1);
+            write_octet(at, x);
+        }
 }
 
-void embed(gpu &gpu, const matrix &table, const batch_state *batch, int count, float *stream) {
-    with_encoding(table, [&](auto chunk) {
-        using Chunk = decltype(chunk);
-        launch(gpu, "embed", embed_kernel<Chunk>,
-               flat_shape(size_t(count) * ceil_div(table.cols, Chunk::size)), table, batch, count,
-               stream);
-    });
+void embed(gpu &gpu, const matrix &tokens, float scale, const matrix *positions,
+           const token_site *sites, int count, float *stream) {
+    const auto look_up = [&](const matrix &table, bool of_positions, float gain) {
+        with_encoding(table, [&](auto chunk) {
+            using Chunk = decltype(chunk);
+            launch(gpu, "embed", embed_kernel<Chunk>,
+                   flat_shape(size_t(count) * ceil_div(table.cols, Chunk::size)), table,
+                   of_positions, gain, sites, count, stream);
+        });
+    };
+    look_up(tokens, false, scale);
+    if (positions)
+        look_up(*positions, true, 1);
 }
 
 int find_encoding(const char *name) {

@@ -33,8 +33,17 @@ RQ_DEVICE float gain_for(const float *bound) {
 
 /* Takes the product of a query and a key, as they are held, to a score for exp2. */
 RQ_DEVICE float score_scale(const attention_job &job) {
-    return __fdividef(float(M_LOG2E) * rsqrtf(float(job.head_dim)),
+    return __fdividef(float(M_LOG2E) * job.scale,
                       gain_for(&job.bounds->query) * gain_for(&job.bounds->key));
+}
+
+/* The cap on such a score. */
+RQ_DEVICE float score_cap(const attention_job &job) {
+    return float(M_LOG2E) * job.cap;
+}
+
+RQ_DEVICE int first_visible(const attention_job &job, int position) {
+    return max(position + 1 - job.window, 0);
 }
 
 /* A head's elements in pairs: first those that rope turns together, and then the rest. */

@@ -25,13 +25,40 @@ __host__ __device__ constexpr size_t padded(int cols) {
     return size_t(ceil_div(cols, octet)) * octet;
 }
 
+/* A token, and where it stands in its sequence. */
+struct token_site {
+    int32_t token;
+    int position;
+};
+
+/* How to choose a token from a row of logits. */
+struct choice {
+    rq_sampling sampling;
+    float draw;
+};
+
 /* What changes from batch to batch. Kernels read it from memory, so that one graph serves all. */
 struct batch_state {
     static constexpr int max_tokens = RQ_GPU_BATCH;
-    int position;
-    rq_sampling sampling;
-    float draw;
-    int32_t tokens[max_tokens];
+    choice lone; /* a recorded token's, which so crosses the bus in one copy with its site */
+    token_site sites[max_tokens];
+};
+
+/* Where a step leaves the inputs of the next product, in padded rows: as floats for a lone token
+ * or a watcher, and in bf16 for cuBLAS. Either may be NULL. */
+struct destination {
+    float *wide;
+    bf16 *narrow;
+
+    destination from_row(int row, int cols) const {
+        const size_t skipped = row * padded(cols);
+        return {wide ? wide + skipped : nullptr, narrow ? narrow + skipped : nullptr};
+    }
+};
+
+/* x · sigmoid(linear · x + cubic · x³), which is SiLU or GELU without a branch. */
+struct activation_terms {
+    float linear, cubic;
 };
 
 /* The position of an encoding's traits in encodings.cuh, by its codec's or its dtype's name. */
@@ -65,7 +92,9 @@ constexpr int dequantized_pitch(int cols) {
 /* T is float or bf16. */
 template <class T>
 void dequantize(gpu &gpu, const matrix &weights, int first_row, int rows, T *out);
-void embed(gpu &gpu, const matrix &table, const batch_state *batch, int count, float *stream);
+/* `positions` is added to the scaled rows of `tokens`, unless it is NULL. */
+void embed(gpu &gpu, const matrix &tokens, float scale, const matrix *positions,
+           const token_site *sites, int count, float *stream);
 
 /* The widest input that one launch holds in shared memory. A wider one takes several launches,
  * which rules out a norm and a gate. */
@@ -83,8 +112,9 @@ struct matvec_job {
     enum ending {
         store,
         add,
-        gate,      /* output = silu(output) * product */
-        gated_pair /* the first output = silu(first product) * second product */
+        activate,  /* output = activation(product) */
+        gate,      /* output = activation(output) * product */
+        gated_pair /* the first output = activation(first product) * second product */
     };
     struct product {
         matrix weights;
@@ -93,21 +123,28 @@ struct matvec_job {
     };
 
     const float *input;
-    const float *norm; /* or NULL */
+    const float *norm; /* an RMS norm's weights, or NULL */
     float epsilon;
     ending end;
     int count;
     product products[3]; /* of one encoding, though their groups may differ */
     fan_out experts;
+    activation_terms activation;
 };
 
 void matvec(gpu &gpu, const char *name, const matvec_job &job);
 
-/* These take [count, padded(cols)]. Without a norm, `normalize` only rounds. */
-void normalize(gpu &gpu, const float *rows, const float *norm, float epsilon, int count, int cols,
-               bf16 *out);
+/* These take [count, padded(cols)]. A norm with a bias is a LayerNorm, and one with no weights
+ * changes nothing. */
+void normalize(gpu &gpu, const float *rows, rq_norm norm, float epsilon, int count, int cols,
+               destination out);
+void add_normed(gpu &gpu, const float *rows, rq_norm norm, float epsilon, int count, int cols,
+                float *stream);
 template <class T> void add_bias(gpu &gpu, T *rows, const float *bias, int count, int cols);
-void apply_gate(gpu &gpu, bf16 *gate, const bf16 *up, int count, int cols);
+/* activation(gate) * up, or activation(up) where `gate` is NULL. */
+void activate(gpu &gpu, activation_terms activation, const bf16 *gate, const bf16 *up, int count,
+              int cols, destination out);
+void apply_cap(gpu &gpu, float *rows, float cap, int count, int cols);
 
 /* What no element of a layer's heads can pass, whatever the text. Heads are held in f16 times the
  * power of two that takes their bound to the top of its range, so none overflows. */
@@ -115,11 +152,14 @@ struct head_bounds {
     float query, key, value;
 };
 
-/* One layer's attention. Both kinds apply head norms and rope, and add to the cache. */
+/* One layer's attention for one segment. Both kinds apply head norms and rope, and add to the
+ * cache. */
 struct attention_job {
     int heads, kv_heads, head_dim, rotary_dim, context;
     int query_stride; /* twice head_dim where a gate follows each query head */
-    const batch_state *batch;
+    int window;       /* the context, where a query sees all positions */
+    float scale, cap; /* of scores; a cap of 0 leaves them */
+    const token_site *sites;
     const float *queries, *keys, *values; /* a padded row for each token */
     const float *query_norm, *key_norm;   /* or NULL */
     float epsilon;
@@ -130,7 +170,7 @@ struct attention_job {
 };
 
 /* Fills in the job's bounds. `rope_gain` is what rope multiplies by, besides turning. */
-void bound_heads(gpu &gpu, const attention_job &job, const float *norm,
+void bound_heads(gpu &gpu, const attention_job &job, rq_norm norm,
                  const matvec_job::product (&projections)[3], float rope_gain);
 
 /* Where the blocks that share a head's positions meet. */
@@ -139,14 +179,14 @@ struct split_scratch {
     unsigned *arrivals; /* one for each KV head, zero between launches */
 };
 
-void attend_token(gpu &gpu, const attention_job &job, split_scratch scratch, float *out);
+void attend_token(gpu &gpu, const attention_job &job, split_scratch scratch, destination out);
 /* `turned` is scratch for [heads, count, width]. */
-void attend_batch(gpu &gpu, const attention_job &job, int count, f16 *turned, bf16 *out);
+void attend_batch(gpu &gpu, const attention_job &job, int count, f16 *turned, destination out);
 
-/* One layer's gated delta net, between its projections. */
+/* One layer's gated delta net for one segment, between its projections. */
 struct delta_job {
     int key_heads, value_heads, key_dim, value_dim, tap_count, channel_count;
-    const batch_state *batch;
+    const token_site *sites;
     const float *channels, *gates, *rates, *strengths; /* projected: a padded row for each token */
     const float *taps, *log_rate, *step_bias, *head_norm;
     float epsilon;
@@ -160,8 +200,7 @@ struct delta_job {
     float *recalled;  /* a padded row for each token */
 };
 
-/* T is float for a lone token, and bf16 for a batch. */
-template <class T> void delta_net(gpu &gpu, const delta_job &job, int count, T *out);
+void delta_net(gpu &gpu, const delta_job &job, int count, destination out);
 
 /* Which tokens of a batch go to which experts. A route's number is token · per_token + its rank. */
 struct routing {
@@ -200,7 +239,8 @@ template <class T>
 void add_experts(gpu &gpu, const routing &routing, const T *results, const T *shared,
                  const float *shares, int count, int cols, float *stream);
 
-/* rq_sample, but it leaves the logits as they are. */
-void sample(gpu &gpu, const float *logits, int vocabulary, const batch_state *batch, int32_t *next);
+/* rq_sample of each padded row, but it leaves the logits as they are. */
+void sample(gpu &gpu, const float *logits, int count, int vocabulary, const choice *choices,
+            int32_t *next);
 
 } // namespace rq

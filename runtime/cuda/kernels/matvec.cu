@@ -149,12 +149,16 @@ RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float valu
     if (job.end == matvec_job::gated_pair) {
         const float up = shuffle_xor(value, 16);
         if (lane_index() == 0)
-            *output = silu(value) * up;
+            *output = activated(job.activation, value) * up;
     } else if (lane_index() % 16 == 0 && pair + side * ceil_div(rows, 2) < rows) {
         if (job.end == matvec_job::add)
             atomicAdd(output, value); /* the only addition to it, but one that nobody waits for */
+        else if (job.end == matvec_job::store)
+            *output = value;
+        else if (job.end == matvec_job::gate)
+            *output = activated(job.activation, load_fresh(output)) * value;
         else
-            *output = job.end == matvec_job::gate ? silu(load_fresh(output)) * value : value;
+            *output = activated(job.activation, value);
     }
 }
 

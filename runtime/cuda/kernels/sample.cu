@@ -1,5 +1,5 @@
-/* Sampling, by one block. Weights are summed as integers, so the order of additions cannot change
- * the token that a seed gives. */
+/* Sampling, by one block for each row. Weights are summed as integers, so the order of additions
+ * cannot change the token that a seed gives. */
 #include "runtime/cuda/kernels/common.cuh"
 
 namespace rq {
@@ -177,8 +177,10 @@ RQ_DEVICE void pick(const weigher &weights, float draw, int32_t *next) {
 
 __global__ __launch_bounds__(sample_threads,
                              1) void sample_kernel(const float *logits, int vocabulary,
-                                                   const batch_state *batch, int32_t *next) {
-    const rq_sampling sampling = batch->sampling;
+                                                   const choice *choices, int32_t *next) {
+    logits += blockIdx.x * padded(vocabulary);
+    next += blockIdx.x;
+    const rq_sampling sampling = choices[blockIdx.x].sampling;
     const float penalty = sampling.repetition_penalty;
     const scores all = {logits, vocabulary, penalty > 0 ? sampling.seen : nullptr, penalty};
     const winner best = first_largest(all);
@@ -194,13 +196,13 @@ __global__ __launch_bounds__(sample_threads,
     if (sampling.top_p < 1)
         weights.least = threshold(weights, 0, sampling.top_p);
     weights.least = fmaxf(weights.least, sampling.min_p);
-    pick(weights, batch->draw, next);
+    pick(weights, choices[blockIdx.x].draw, next);
 }
 
-void sample(gpu &gpu, const float *logits, int vocabulary, const batch_state *batch,
+void sample(gpu &gpu, const float *logits, int count, int vocabulary, const choice *choices,
             int32_t *next) {
-    launch(gpu, "sample", sample_kernel, {dim3(1), sample_threads, sizeof(sample_memory)}, logits,
-           vocabulary, batch, next);
+    launch(gpu, "sample", sample_kernel, {dim3(count), sample_threads, sizeof(sample_memory)},
+           logits, vocabulary, choices, next);
 }
 
 } // namespace rq

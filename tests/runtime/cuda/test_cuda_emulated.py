@@ -29,7 +29,10 @@ def fails_on_gpu(model, **gpu):
     return run(model, [1], "--device", "cuda", code=3, env=emulated(**gpu))["error"]
 
 
-@pytest.mark.parametrize("part", ["products", "sampling", "models", "mixtures", "hosting"])
+@pytest.mark.parametrize(
+    "part",
+    ["products", "sampling", "models", "families", "mixtures", "sequences", "watching", "hosting"],
+)
 def test_kernels_match_the_reference(part, tmp_path):
     options = ["--quick", part, "--report", tmp_path / "report.json"]
     driver("gpu-check-emulated", *options, env=emulated())
@@ -56,6 +59,30 @@ def test_tokens_one_by_one_give_the_reference_logits(family, encoding, tmp_path)
     assert result.stdout == "cuda-emulated\n"
     actual = np.fromfile(tmp_path / "logits", np.float32).reshape(len(tokens), -1)
     assert_close(actual, logits(model, tokens, "reference"), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    [("gpt2", None), ("gpt2", "fp8"), ("gemma2", None), ("gemma2", "int4"), ("gemma3", "int8")],
+)
+def test_gpt2_and_gemma_give_the_reference_logits(family, preset, tmp_path):
+    """The text is longer than Gemma's window of 21. GPT-2's queries and keys end inside one of
+    fp8's blocks, so the plan has to know that its slices are decoded."""
+    sizes = {"n_embd": 70, "n_inner": 45, "vocab_size": 37} if family == "gpt2" else SMALL
+    model = tmp_path / "source"
+    write_model(model, family, **sizes)
+    if preset:
+        model = convert(model, tmp_path / "model", "--preset", preset)
+    tokens = [token % sizes["vocab_size"] for token in TOKENS[:26]]
+    expected = logits(model, tokens, "reference")
+    driver("token_logits", model, "cuda", tmp_path / "logits", *tokens, env=emulated())
+    one_by_one = np.fromfile(tmp_path / "logits", np.float32).reshape(expected.shape)
+    assert_close(one_by_one, expected, 1e-5)
+    assert_close(logits(model, tokens, "cuda", env=emulated()), expected, 2e-3)
+
+    planned = tool_json("inspect", model, "--vram", "1GB")["placement"]["device_bytes"]
+    result = tool("run", model, "--tokens", 1, "-n", 1, "--device", "cuda", env=emulated(peak=1))
+    assert f"a peak of {planned} bytes" in result.stderr
 
 
 @pytest.mark.parametrize("capability", [80, 90])

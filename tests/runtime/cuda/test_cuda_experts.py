@@ -113,7 +113,7 @@ def test_a_run_allocates_what_the_plan_says(hybrid, converted):
 
 def test_the_default_budget_is_what_is_free(hybrid):
     _, model = hybrid
-    memory = budgets(model)[0]
+    memory = budgets(model)[1] * 16 // 15
     placement = run(model, [1], "-n", 1, *CONTEXT, env=emulated(memory=memory))["placement"]
     assert 0.9 * memory < placement["vram"] < memory
     assert placement == plan(model, placement["vram"])

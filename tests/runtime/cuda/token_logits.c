@@ -6,12 +6,18 @@
 static bool feed(rq_model *model, char **ids, const char *path, rq_error *error) {
     const size_t vocabulary = model->architecture.vocabulary, count = model->context * vocabulary;
     float *logits = rq_arena_alloc(&model->arena, count, sizeof(float), error);
-    bool ok = logits;
+    rq_cache *cache = logits ? model->backend->open_cache(model->device, error) : NULL;
+    if (!cache)
+        return false;
+    bool ok = true;
     for (size_t position = 0; ok && position < model->context; position++) {
         const int32_t token = (int32_t)strtol(ids[position], NULL, 10);
-        const rq_batch batch = {&token, 1, position, .logits = logits + position * vocabulary};
+        const rq_segment segment = {cache, 1, .position = position};
+        const rq_batch batch = {&token, 1, .logits = logits + position * vocabulary,
+                                .segments = &segment, .segment_count = 1};
         ok = rq_model_run(model, &batch, error);
     }
+    model->backend->close_cache(model->device, cache);
     return ok && rq_write_new(path, logits, count * sizeof(float), error);
 }
 
