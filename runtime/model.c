@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "formats/names.h"
+#include "model/family.h"
 #include "runtime/load.h"
 
 enum { DEFAULT_CONTEXT = 8192 };
@@ -51,6 +52,12 @@ static bool describe(rq_model *model, size_t context, rq_error *error) {
     const rq_side_source sides = rq_checkpoint_sides(checkpoint);
     if (!checkpoint->config)
         return rq_fail(error, "%s: running a model needs its config.json, which is missing",
+                       checkpoint->path);
+    if (rq_family_of(checkpoint->config) &&
+        rq_checkpoint_find_logical(checkpoint, "token_embd.weight"))
+        return rq_fail(error,
+                       "%s: its tensors have GGUF's names, and its config lacks settings; convert "
+                       "it again, from transformers' checkpoint or from llama.cpp's own GGUF",
                        checkpoint->path);
     if (!rq_architecture_read(&model->architecture, checkpoint->config, error))
         return rq_fail_in_side_file(&sides, "config.json", error);

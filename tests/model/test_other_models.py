@@ -1,14 +1,15 @@
-"""Real checkpoints of architectures that are not run still convert and verify."""
+"""Real checkpoints of other architectures than Llama's."""
 
 import os
 
 import decoder
 import numpy as np
 import pytest
-from checkpoints import convert, sqnr_db
+from checkpoints import convert, logits, sqnr_db, transformers_logits
 from hub import download
-from programs import tool_json
+from programs import ROOT, tool_json
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 LARGE = pytest.mark.skipif(
     not os.environ.get("REQUANT_LARGE_MODELS"),
@@ -42,3 +43,15 @@ def test_every_tensor_is_converted_or_carried(tmp_path, repository, matrix):
             np.testing.assert_array_equal(decoded[name], tensor.astype(np.float32), name)
         else:
             assert sqnr_db(tensor, decoded[name]) > 30, name
+
+
+@pytest.mark.slow
+@LARGE
+def test_the_real_gpt2_gives_transformers_logits():
+    """Its logits reach 338. Later in this text, transformers is itself 4e-3 from its own f64."""
+    source = download("openai-community/gpt2", "config.json", "tokenizer.json", "model.safetensors")
+    text = (ROOT / "fixtures" / "demo.txt").read_text()
+    tokens = Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids[:500]
+    error = np.abs(logits(source, tokens, "reference") - transformers_logits(source, tokens)).max()
+    print(f"{len(tokens)} tokens: {error:.2g}")
+    assert error < 1e-3

@@ -82,9 +82,9 @@ static void describe_layers(rq_json_builder *json, const rq_architecture *a, boo
         rq_json_add_array(json, json->root, "the layers that have another rope, or none");
     for (size_t i = 0; i < a->layers; i++) {
         if (windows && felt_window(a) && a->kinds[i].window)
-            rq_json_add_uint(json, sliding, NULL, i);
+            rq_json_add_number(json, sliding, NULL, (double)i);
         if (a->kinds[i].rope)
-            rq_json_add_uint(json, second, NULL, i);
+            rq_json_add_number(json, second, NULL, (double)i);
     }
 }
 
