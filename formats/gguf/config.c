@@ -26,7 +26,7 @@ static void add_setting(const rq_gguf_model *model, rq_json_builder *json, cJSON
     if (!value || isnan(value->number))
         return;
     if (strcmp(key.gguf, "block_count") == 0)
-        rq_json_add_uint(json, parent, key.hf, model->layers);
+        rq_json_add_number(json, parent, key.hf, (double)model->layers);
     else if (value->kind == RQ_GGUF_BOOL)
         rq_json_add_bool(json, parent, key.hf, value->number != 0);
     else
@@ -50,7 +50,7 @@ static void add_settings(const rq_gguf_model *model, rq_json_builder *json) {
 
 static void add_size(rq_json_builder *json, const char *key, size_t size) {
     if (size)
-        rq_json_add_uint(json, json->root, key, size);
+        rq_json_add_number(json, json->root, key, (double)size);
 }
 
 static bool names(const rq_gguf_model *model, rq_module module) {
