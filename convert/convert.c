@@ -27,6 +27,7 @@ struct job {
     struct orders orders;
     rq_journal journal;
     rq_manifest manifest;
+    bool unsound; /* the source holds a value that is not finite */
 };
 
 /* --force converts anew, unless it is itself the rerun: a kill may have come after the move. */
@@ -118,7 +119,7 @@ static bool run(struct job *job, rq_error *error) {
                         job->observer, error) &&
         (!leads || prepare_directory(job, error)) &&
         rq_team_merge(job->team, &(char){0}, 1, error) && /* nobody writes until it is clear */
-        rq_write_weights(&job->journal, job->observer, error);
+        rq_write_weights(&job->journal, job->observer, &job->unsound, error);
     if (!leads)
         rq_staging_end(&job->staging);
     return ok && rq_journal_gather(&job->journal, job->observer, error) &&
@@ -127,12 +128,8 @@ static bool run(struct job *job, rq_error *error) {
 
 /* A source that holds a NaN will fail again. Other members may have finished files of their own. */
 static bool is_worth_resuming(const struct job *job) {
-    if (job->staging.interrupted || job->team)
-        return true;
-    for (size_t i = 0; i < job->plan->tensor_count; i++)
-        if (job->plan->origins[i].unsound)
-            return false;
-    return rq_journal_count(&job->journal);
+    return job->staging.interrupted || job->team ||
+           (!job->unsound && rq_journal_count(&job->journal));
 }
 
 bool rq_convert_plan(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,

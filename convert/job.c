@@ -2,12 +2,13 @@
 
 #include <string.h>
 
-#include "convert/budget/budget.h"
+#include "convert/budget.h"
 #include "convert/recipe_file.h"
 #include "formats/adapter/source.h"
 #include "formats/gguf/gguf.h"
 #include "formats/output/destination.h"
 #include "formats/tensor_json.h"
+#include "runtime/model.h"
 #include "runtime/soundness.h"
 
 enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };

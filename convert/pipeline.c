@@ -16,9 +16,10 @@ struct worker {
 };
 
 struct stream {
+    rq_pipeline *pipeline;
     const rq_planned_file *file;
+    const rq_quantized *encoded;
     rq_writer *writer;
-    rq_progress *progress;
     struct worker *workers;
 };
 
@@ -34,6 +35,14 @@ static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
            rq_share(bytes, start, values);
 }
 
+static rq_origin origin_of(const struct stream *stream, size_t tensor) {
+    const rq_origin *planned = &stream->file->origins[tensor];
+    const rq_quantized *encoded = stream->encoded ? &stream->encoded[tensor] : NULL;
+    if (!encoded || encoded->result == encoded->source || planned->kept)
+        return *planned;
+    return (rq_origin){encoded->source, .result = encoded->result};
+}
+
 static bool convert_band(void *context, size_t index, rq_error *error) {
     const struct stream *stream = context;
     const rq_planned_file *file = stream->file;
@@ -43,7 +52,8 @@ static bool convert_band(void *context, size_t index, rq_error *error) {
         own->tiling = tiling_of(file, ++own->tensor);
     }
     own->window = rq_tiling_window(&own->tiling, index - own->first_band);
-    return rq_transcode(&own->transcoder, &file->origins[own->tensor], &own->window,
+    const rq_origin origin = origin_of(stream, own->tensor);
+    return rq_transcode(&own->transcoder, &origin, &own->window,
                         file->tensors[own->tensor].encoding, &own->band, &own->stats, error) &&
            rq_writer_put(stream->writer, own->tensor, &own->window, &own->band, error);
 }
@@ -57,10 +67,12 @@ static bool record_band(void *context, size_t index, rq_error *error) {
     rq_stats_add(&stream->file->tensors[own->tensor].stats, &own->stats);
     origin->fingerprint += own->transcoder.fingerprint;
     return rq_writer_hash(stream->writer, own->tensor, &own->band, error) &&
-           rq_progress_add(stream->progress, stored_bytes(origin->tensor, &own->window), error);
+           rq_progress_add(&stream->pipeline->progress, stored_bytes(origin->tensor, &own->window),
+                           error);
 }
 
-static bool convert_bands(struct stream *stream, rq_method method, rq_error *error) {
+static bool convert_bands(struct stream *stream, rq_error *error) {
+    const rq_method method = stream->pipeline->recipe->method;
     const rq_planned_file *file = stream->file;
     const size_t threads = rq_threads();
     size_t bands = 0;
@@ -79,7 +91,7 @@ static bool convert_bands(struct stream *stream, rq_method method, rq_error *err
             (struct worker){{.method = method, .isa = rq_isa_best()}, .tiling = tiling_of(file, 0)};
     const bool ok = rq_parallel_ordered(bands, convert_band, record_band, stream, error);
     for (struct worker *worker = stream->workers; worker < stream->workers + threads; worker++) {
-        file->origins[worker->tensor].unsound |= worker->transcoder.unsound;
+        stream->pipeline->unsound |= worker->transcoder.unsound;
         rq_transcoder_free(&worker->transcoder);
     }
     rq_arena_free(&arena);
@@ -100,7 +112,6 @@ static bool replan_misfits(const rq_planned_file *file, const rq_recipe *recipe,
                 error,
                 "%s does not fit %s, and keeping it would break the budget; add --rule '%s=%s'",
                 tensor->name, failed.text, tensor->name, origin->kept ? "f32" : "keep");
-        origin->result = NULL;
         tensor->encoding =
             origin->kept ? rq_plain_encoding(RQ_F32) : rq_kept_encoding(origin->tensor);
         rq_warn(observer, "%s is kept as %s: its %s for %s", tensor->name,
@@ -112,15 +123,17 @@ static bool replan_misfits(const rq_planned_file *file, const rq_recipe *recipe,
 }
 
 /* A misfit is rare and changes the header, so the file is then simply written again. */
-rq_writer *rq_convert_file(const rq_planned_file *file, const char *path, const rq_recipe *recipe,
-                           rq_progress *progress, rq_error *error) {
+rq_writer *rq_convert_file(rq_pipeline *pipeline, const rq_planned_file *file,
+                           const rq_quantized *encoded, const char *path, rq_error *error) {
+    const rq_recipe *recipe = pipeline->recipe;
+    rq_progress *progress = &pipeline->progress;
     for (const uint64_t done = progress->done;; progress->done = done) {
         rq_writer *writer =
             rq_writer_open(path, file->tensors, file->count, recipe->compress, error);
         bool again = false;
         const bool ok =
             writer &&
-            convert_bands(&(struct stream){file, writer, progress, NULL}, recipe->method, error) &&
+            convert_bands(&(struct stream){pipeline, file, encoded, writer, NULL}, error) &&
             replan_misfits(file, recipe, progress->observer, &again, error);
         if (ok && !again)
             return writer;

@@ -9,10 +9,10 @@
 /* Where one of the plan's tensors comes from. */
 typedef struct rq_origin {
     const rq_tensor *tensor;
-    bool kept;               /* no value may change */
-    const rq_tensor *result; /* NULL, or the tensor already encoded, by calibration */
-    uint64_t fingerprint;    /* converting fills in these two */
-    bool unsound;            /* it holds a value that is not finite */
+    bool kept;            /* no value may change */
+    uint64_t fingerprint; /* converting fills it in */
+    const rq_tensor
+        *result; /* GOING: no plan has one, and it only serves as rq_transcode's argument */
 } rq_origin;
 
 /* A file, and the run of the plan's tensors that it holds. */

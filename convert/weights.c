@@ -11,7 +11,7 @@ struct job {
     rq_arena arena;
     rq_journal *journal;
     rq_calibrator *calibrator;
-    rq_progress progress;
+    rq_pipeline pipeline;
     rq_writer *unsynced;
     const char *unsynced_path;
 };
@@ -55,7 +55,7 @@ static bool start_calibrating(struct job *job, uint64_t bytes, const rq_observer
     const size_t finished = rq_journal_count(job->journal);
     if (!plan->corpus || finished == plan->file_count)
         return true;
-    if (!(job->calibrator = rq_calibrator_open(plan, plan->corpus, observer, error)))
+    if (!(job->calibrator = rq_calibrator_open(plan, observer, error)))
         return false;
     rq_calibrator_begin(job->calibrator, &plan->files[finished], bytes, observer);
     return !finished || catch_up(job, finished, error);
@@ -77,9 +77,13 @@ static bool write_file(struct job *job, size_t index, rq_error *error) {
     const rq_plan *plan = job->journal->plan;
     const rq_planned_file *file = &plan->files[index];
     const char *path = rq_path_join(&job->arena, job->journal->directory, file->name, error);
-    if (!path || (job->calibrator && !rq_calibrator_prepare(job->calibrator, file, error)))
+    if (!path)
         return false;
-    rq_writer *writer = rq_convert_file(file, path, plan->recipe, &job->progress, error);
+    const rq_quantized *encoded = NULL;
+    if (job->calibrator &&
+        !(encoded = rq_calibrator_prepare(job->calibrator, file, &job->pipeline.unsound, error)))
+        return false;
+    rq_writer *writer = rq_convert_file(&job->pipeline, file, encoded, path, error);
     rq_listed_file listed;
     if (!writer || !rq_writer_finish(writer, &listed, error) ||
         !rq_journal_add(job->journal, index, &listed, error) || !sync_previous(job, error)) {
@@ -91,19 +95,21 @@ static bool write_file(struct job *job, size_t index, rq_error *error) {
     return true;
 }
 
-bool rq_write_weights(rq_journal *journal, const rq_observer *observer, rq_error *error) {
+bool rq_write_weights(rq_journal *journal, const rq_observer *observer, bool *unsound,
+                      rq_error *error) {
     const rq_portion portion =
         rq_team_portion(journal->team, journal->plan->file_count, bytes_to_read, journal);
-    struct job job = {.journal = journal};
+    struct job job = {.journal = journal, .pipeline.recipe = journal->plan->recipe};
     bool ok = start_calibrating(&job, portion.weight, observer, error);
     rq_observer of_writing = observer ? *observer : (rq_observer){0};
     if (job.calibrator) /* which reports the progress */
         of_writing.progress = NULL;
-    job.progress = rq_progress_begin(&of_writing, "converting", portion.weight);
+    job.pipeline.progress = rq_progress_begin(&of_writing, "converting", portion.weight);
     for (size_t i = portion.first; ok && i < portion.end; i++)
         ok = rq_journal_has(journal, i) || write_file(&job, i, error);
     ok = ok && sync_previous(&job, error) &&
          (!job.calibrator || rq_calibrator_end(job.calibrator, error));
+    *unsound = job.pipeline.unsound;
     rq_writer_close(job.unsynced);
     rq_calibrator_close(job.calibrator);
     rq_arena_free(&job.arena);

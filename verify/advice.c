@@ -3,196 +3,216 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/parallel.h"
 #include "formats/names.h"
-#include "verify/trial.h"
+#include "verify/allocation.h"
 
-static const char *const choices[] = {"int4", "int4:g32", "int5", "int6", "int8", "bf16", "f16"};
+enum { SAMPLED_ROWS = 32, BUDGET_ONE_IN = 10, PRICES = 80 };
 
-enum { CHOICES = RQ_COUNT(choices), SAMPLED_ROWS = 32, BUDGET_ONE_IN = 10, PRICES = 80 };
-
-struct offer {
-    double kl_saved;
-    uint64_t bytes; /* that it adds; 0 where there is no offer */
-};
-
+/* A tensor, as rules name it. Its `layer` stands between the name's first `stem` bytes and its
+ * `tail`, or is -1 where the tail is the whole name. */
 struct item {
-    const rq_tensor_error *entry;
-    const char *projection; /* its name after the layer's number, or its whole name */
+    const rq_curve *curve;
     long layer;
-    struct offer offers[CHOICES];
-    bool taken;
+    int stem;
+    const char *tail;
+    bool taken; /* by a rule */
 };
 
-struct market {
-    const rq_report *report;
+struct adviser {
+    rq_allocation allocation;
     struct item *items; /* by projection, and then by layer */
-    size_t count;
-    rq_encoding encodings[CHOICES];
-    double price; /* the KL that a byte must save */
+    double price;       /* the KL that a byte must save */
 };
 
 /* One projection in every layer, or in those of a decade where it is worth its price. */
 struct rule {
     struct item *first, *end;
     bool everywhere;
-    size_t choice;
-    struct offer sum;
+    size_t point;
+    rq_trade sum;
 };
 
-/* Σ (w − ŵ)² over Σ w². */
-static bool try_encoding(const rq_trial_rows *sample, rq_encoding encoding, double *noise,
-                         rq_error *error) {
-    rq_stats stats;
-    if (!rq_trial_encode(sample, encoding, RQ_SEARCH, &stats, error))
-        return false;
-    *noise = stats.noise / stats.signal;
-    return true;
+struct rule_set {
+    rq_trade sum;
+    size_t count;
+    rq_trade trades[RQ_MAX_ADVICE];
+    rq_label texts[RQ_MAX_ADVICE];
+};
+
+/* It has no bytes unless it adds some and lowers the KL. */
+static rq_trade upgrade_to(const rq_curve *curve, size_t point) {
+    const rq_trade trade = rq_trade_between(curve, &curve->baseline, &curve->points[point]);
+    return trade.bytes > 0 && trade.kl_saved > 0 ? trade : (rq_trade){0};
 }
 
-/* A tensor's KL is taken to fall as its squared error does. */
-static bool make_offers(void *context, size_t index, rq_error *error) {
-    const struct market *market = context;
-    struct item *item = &market->items[index];
-    const rq_tensor_error *entry = item->entry;
-    const rq_tensor *original = entry->original;
-    /* Only tensors of the forward pass have a share, so a rule holds no name that a file chose. */
-    if (!(entry->kl_share > 0) || !isfinite(entry->stats.noise))
-        return true;
-    rq_arena arena = {0};
-    rq_trial_rows sample;
-    bool ok = rq_trial_read(&sample, original, SAMPLED_ROWS, &arena, error);
-
-    /* Calibration raises the weights' error to lower the outputs', so compare like with like. */
-    double now = entry->stats.noise / entry->stats.signal, then;
-    const rq_encoding current = entry->tensor->encoding;
-    if (ok && current.codec != &rq_plain && rq_encoding_is_writable(current))
-        ok = try_encoding(&sample, current, &now, error);
-    const uint64_t held = rq_tensor_bytes(entry->tensor);
-    const double kl = entry->kl_share * market->report->model->kl_mean.value;
-    for (size_t i = 0; ok && i < CHOICES; i++) {
-        const uint64_t bytes = rq_encoded_bytes(market->encodings[i], &original->shape);
-        if (bytes > held && (ok = try_encoding(&sample, market->encodings[i], &then, error)) &&
-            then < now)
-            item->offers[i] = (struct offer){kl * (1 - then / now), bytes - held};
-    }
-    rq_arena_free(&arena);
-    return ok;
+static rq_trade add_trades(rq_trade a, rq_trade b) {
+    return (rq_trade){a.bytes + b.bytes, a.kl_saved + b.kl_saved};
 }
 
-static double profit(const struct market *market, struct offer offer) {
-    return offer.kl_saved - market->price * (double)offer.bytes;
+static double net_gain(const struct adviser *adviser, rq_trade trade) {
+    return trade.kl_saved - adviser->price * trade.bytes;
 }
 
-static bool covers(const struct market *market, const struct rule *rule, const struct item *item) {
-    return rule->everywhere || (!item->taken && profit(market, item->offers[rule->choice]) > 0);
+static bool covers(const struct adviser *adviser, const struct rule *rule,
+                   const struct item *item) {
+    return rule->everywhere ||
+           (!item->taken && net_gain(adviser, upgrade_to(item->curve, rule->point)) > 0);
 }
 
-static void consider(const struct market *market, struct rule rule, struct rule *best) {
+static void consider(const struct adviser *adviser, struct rule rule, struct rule *best) {
     for (const struct item *item = rule.first; item < rule.end; item++) {
-        const struct offer *offer = &item->offers[rule.choice];
-        if (!covers(market, &rule, item))
+        const rq_trade trade = upgrade_to(item->curve, rule.point);
+        if (!covers(adviser, &rule, item))
             continue;
-        if (item->taken || !offer->bytes)
+        if (item->taken || !trade.bytes)
             return;
-        rule.sum.kl_saved += offer->kl_saved;
-        rule.sum.bytes += offer->bytes;
+        rule.sum = add_trades(rule.sum, trade);
     }
-    if (profit(market, rule.sum) > profit(market, best->sum))
+    if (net_gain(adviser, rule.sum) > net_gain(adviser, best->sum))
         *best = rule;
 }
 
+static int compare_projections(const struct item *a, const struct item *b) {
+    const int order = a->stem != b->stem ? a->stem - b->stem : strcmp(a->tail, b->tail);
+    return order ? order : strncmp(a->curve->tensor->name, b->curve->tensor->name, (size_t)a->stem);
+}
+
 /* The end of the items that share `first`'s projection and, unless `everywhere`, its decade. */
-static struct item *run_end(const struct market *market, struct item *first, bool everywhere) {
+static struct item *run_end(const struct adviser *adviser, struct item *first, bool everywhere) {
     struct item *end = first;
-    while (end < market->items + market->count && strcmp(end->projection, first->projection) == 0 &&
+    while (end < adviser->items + adviser->allocation.count && !compare_projections(end, first) &&
            (everywhere || end->layer / 10 == first->layer / 10))
         end++;
     return end;
 }
 
-static struct rule best_rule(const struct market *market) {
+static struct rule best_rule(const struct adviser *adviser) {
+    const struct item *last = adviser->items + adviser->allocation.count;
     struct rule best = {0};
     for (int everywhere = 1; everywhere >= 0; everywhere--)
-        for (struct item *first = market->items, *end; first < market->items + market->count;
-             first = end) {
-            end = run_end(market, first, everywhere);
-            for (size_t choice = 0; choice < CHOICES; choice++)
-                consider(market, (struct rule){first, end, everywhere, .choice = choice}, &best);
+        for (struct item *first = adviser->items, *end; first < last; first = end) {
+            end = run_end(adviser, first, everywhere);
+            for (size_t point = 0; point < adviser->allocation.points; point++)
+                consider(adviser, (struct rule){first, end, everywhere, .point = point}, &best);
         }
     return best;
 }
 
 /* Marks the rule's tensors as taken, and spells it. */
-static rq_label take(const struct market *market, const struct rule *rule) {
+static rq_label take(const struct adviser *adviser, const struct rule *rule) {
+    const struct item *first = rule->first;
     char digits[11] = "", layers[32] = "*";
     for (struct item *item = rule->first; item < rule->end; item++)
-        if (covers(market, rule, item)) {
+        if (covers(adviser, rule, item)) {
             item->taken = true;
             if (!rule->everywhere)
                 digits[strlen(digits)] = (char)('0' + item->layer % 10);
         }
-    const long layer = rule->first->layer;
     const size_t count = strlen(digits);
     if (count > 2 && (size_t)(digits[count - 1] - digits[0]) == count - 1)
         memcpy(digits + 1, (char[]){'-', digits[count - 1], 0}, 3);
     if (count) /* a precision of 0 prints no digit for the first decade */
-        snprintf(layers, sizeof layers, count > 1 ? "%.0d[%s]" : "%.0d%s", (int)layer / 10, digits);
+        snprintf(layers, sizeof layers, count > 1 ? "%.0d[%s]" : "%.0d%s", (int)first->layer / 10,
+                 digits);
     rq_label text;
-    if (layer < 0)
-        snprintf(text.text, sizeof text.text, "%s=%s", rule->first->projection,
-                 choices[rule->choice]);
-    else
-        snprintf(text.text, sizeof text.text, RQ_LAYER_PREFIX "%s.%s=%s", layers,
-                 rule->first->projection, choices[rule->choice]);
+    snprintf(text.text, sizeof text.text, "%.*s%s%s=%.24s", first->stem, first->curve->tensor->name,
+             first->layer < 0 ? "" : layers, first->tail,
+             rq_encoding_label(first->curve->points[rule->point].encoding).text);
     return text;
 }
 
-struct basket {
-    struct offer sum;
-    size_t count;
-    struct offer offers[RQ_MAX_ADVICE];
-    rq_label rules[RQ_MAX_ADVICE];
-};
-
-static struct basket shop(const struct market *market) {
-    struct basket basket = {0};
-    for (size_t i = 0; i < market->count; i++)
-        market->items[i].taken = false;
-    for (struct rule rule; basket.count < RQ_MAX_ADVICE && (rule = best_rule(market)).first;) {
-        basket.sum.kl_saved += rule.sum.kl_saved;
-        basket.sum.bytes += rule.sum.bytes;
-        basket.offers[basket.count] = rule.sum;
-        basket.rules[basket.count++] = take(market, &rule);
+static struct rule_set choose_rules(const struct adviser *adviser) {
+    struct rule_set set = {0};
+    for (size_t i = 0; i < adviser->allocation.count; i++)
+        adviser->items[i].taken = false;
+    for (struct rule rule; set.count < RQ_MAX_ADVICE && (rule = best_rule(adviser)).first;) {
+        set.sum = add_trades(set.sum, rule.sum);
+        set.trades[set.count] = rule.sum;
+        set.texts[set.count++] = take(adviser, &rule);
     }
-    return basket;
+    return set;
 }
 
-/* Lowers the price from that of the best offer, and keeps the best basket within the budget. */
-static struct basket best_basket(struct market *market) {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < market->report->tensor_count; i++)
-        bytes += rq_tensor_bytes(market->report->tensors[i].tensor);
-    for (size_t i = 0; i < market->count * CHOICES; i++) {
-        const struct offer *offer = &market->items[i / CHOICES].offers[i % CHOICES];
-        if (offer->bytes)
-            market->price = fmax(market->price, offer->kl_saved / (double)offer->bytes);
-    }
-    struct basket best = {0};
-    for (int step = 0; step < PRICES; step++) {
-        market->price *= 0.9;
-        const struct basket basket = shop(market);
+/* With so few rules, a lower price need not give more bytes. So it falls in steps from that of the
+ * best upgrade, and the best set within the budget stays. */
+static struct rule_set best_rules(struct adviser *adviser, uint64_t budget) {
+    const rq_allocation *allocation = &adviser->allocation;
+    for (size_t i = 0; i < allocation->count; i++)
+        for (size_t point = 0; point < allocation->points; point++) {
+            const rq_trade trade = upgrade_to(&allocation->curves[i], point);
+            if (trade.bytes)
+                adviser->price = fmax(adviser->price, trade.kl_saved / trade.bytes);
+        }
+    struct rule_set best = {0};
+    for (int i = 0; i < PRICES; i++) {
+        adviser->price *= 0.9;
+        const struct rule_set set = choose_rules(adviser);
         if (!best.count ||
-            (basket.sum.bytes <= bytes / BUDGET_ONE_IN && basket.sum.kl_saved > best.sum.kl_saved))
-            best = basket;
+            (set.sum.bytes <= (double)budget && set.sum.kl_saved > best.sum.kl_saved))
+            best = set;
     }
     return best;
 }
 
+static struct item item_of(const rq_curve *curve) {
+    const char *name = curve->tensor->name;
+    const long layer = rq_layer_of(name, true);
+    char number[32];
+    snprintf(number, sizeof number, ".%ld.", layer);
+    const char *at = layer < 0 ? NULL : strstr(name, number);
+    if (!at)
+        return (struct item){curve, -1, .tail = name};
+    return (struct item){curve, layer, (int)(at - name) + 1, .tail = at + strlen(number) - 1};
+}
+
+/* Each curve starts from the tensor as the model has it. Exact ones are listed too, with no
+ * sensitivity, so that no rule for every layer lowers one. */
+static void add_curve(struct adviser *adviser, const rq_tensor_error *entry, double kl) {
+    const rq_tensor *original = entry->original;
+    const rq_encoding current = entry->tensor->encoding;
+    const size_t index = adviser->allocation.count;
+    rq_curve *curve = rq_allocation_add(&adviser->allocation, original, (rq_encoding){0});
+    adviser->items[index] = item_of(curve);
+
+    curve->baseline = (rq_point){.bytes = rq_tensor_bytes(entry->tensor),
+                                 .noise = entry->stats.noise / entry->stats.signal};
+    /* Calibration raises the weights' error to lower the outputs', so compare like with like. */
+    if (current.codec != &rq_plain && rq_encoding_is_writable(current))
+        curve->baseline.encoding = current;
+
+    /* Only tensors of the forward pass have a share, so a rule holds no name that a file chose. */
+    const bool matters = entry->kl_share > 0 && isfinite(entry->stats.noise);
+    curve->min_bytes = matters ? curve->baseline.bytes + 1 : UINT64_MAX;
+    curve->sensitivity = matters ? entry->kl_share * kl : 0;
+}
+
 static int by_projection(const void *left, const void *right) {
     const struct item *a = left, *b = right;
-    const int order = strcmp(a->projection, b->projection);
+    const int order = compare_projections(a, b);
     return order ? order : (a->layer > b->layer) - (a->layer < b->layer);
+}
+
+static bool list_items(struct adviser *adviser, rq_report *report, rq_error *error) {
+    rq_allocation *allocation = &adviser->allocation;
+    const size_t count = report->tensor_count;
+    adviser->items = rq_arena_alloc(&report->arena, count, sizeof(struct item), error);
+    if (!adviser->items ||
+        !rq_allocation_begin(allocation, RQ_FOR_ADVICE, count, &report->arena, error))
+        return false;
+    for (const rq_tensor_error *entry = report->tensors; entry < report->tensors + count; entry++)
+        /* A rule names the source's tensors, which may have only one of a tied pair. */
+        if (rq_role_of(entry->original) != RQ_OTHER &&
+            strcmp(entry->tensor->name, entry->original->name) == 0)
+            add_curve(adviser, entry, report->model->kl_mean.value);
+    qsort(adviser->items, allocation->count, sizeof(struct item), by_projection);
+
+    if (!rq_estimate_noise(allocation, SAMPLED_ROWS, RQ_SEARCH, error))
+        return false;
+    for (rq_curve *curve = allocation->curves; curve < allocation->curves + allocation->count;
+         curve++)
+        curve->sensitivity =
+            curve->baseline.noise > 0 ? curve->sensitivity / curve->baseline.noise : 0;
+    return true;
 }
 
 static int by_value(const void *left, const void *right) {
@@ -201,43 +221,24 @@ static int by_value(const void *left, const void *right) {
                             b->kl_saved / (double)b->added_bytes);
 }
 
-/* Exact tensors are listed too, with no offers, so that no rule for every layer lowers one. */
-static bool list_items(struct market *market, rq_arena *arena, rq_error *error) {
-    const rq_report *report = market->report;
-    if (!(market->items = rq_arena_alloc(arena, report->tensor_count, sizeof(struct item), error)))
-        return false;
-    for (size_t i = 0; i < report->tensor_count; i++) {
-        const rq_tensor_error *entry = &report->tensors[i];
-        const char *name = entry->tensor->name;
-        const long layer = rq_layer_of(name, false);
-        /* A rule names the source's tensors, which may have only one of a tied pair. */
-        if (rq_role_of(entry->original) != RQ_OTHER && strcmp(name, entry->original->name) == 0)
-            market->items[market->count++] = (struct item){
-                entry, layer < 0 ? name : strchr(name + strlen(RQ_LAYER_PREFIX), '.') + 1,
-                .layer = layer};
-    }
-    qsort(market->items, market->count, sizeof(struct item), by_projection);
-    return true;
-}
-
 bool rq_advise(rq_report *report, rq_error *error) {
     rq_model_error *found = report->model;
-    struct market market = {.report = report};
+    struct adviser adviser = {0};
     if (!(found->kl_mean.value > 0))
         return true;
-    for (size_t i = 0; i < CHOICES; i++)
-        if (!rq_encoding_parse(choices[i], &market.encodings[i], error))
-            return false;
-    if (!list_items(&market, &report->arena, error) ||
-        !rq_parallel_for(market.count, make_offers, &market, error))
+    if (!list_items(&adviser, report, error))
         return false;
-    const struct basket basket = best_basket(&market);
-    for (size_t i = 0; i < basket.count; i++) {
-        const char *rule = rq_arena_strdup(&report->arena, basket.rules[i].text, error);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < report->tensor_count; i++)
+        bytes += rq_tensor_bytes(report->tensors[i].tensor);
+
+    const struct rule_set set = best_rules(&adviser, bytes / BUDGET_ONE_IN);
+    for (size_t i = 0; i < set.count; i++) {
+        const char *rule = rq_arena_strdup(&report->arena, set.texts[i].text, error);
         if (!rule)
             return false;
         found->advice[found->advice_count++] =
-            (rq_advice){rule, basket.offers[i].bytes, basket.offers[i].kl_saved};
+            (rq_advice){rule, (uint64_t)set.trades[i].bytes, set.trades[i].kl_saved};
     }
     qsort(found->advice, found->advice_count, sizeof(rq_advice), by_value);
     return true;

@@ -1,12 +1,10 @@
 #include "verify/heads.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/parallel.h"
-#include "formats/view.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/host.h"
-#include "runtime/load.h"
 
 /* A tile of logits. Its width is a multiple of RQ_BLOCK, and of the rows that share a scale. */
 enum { SLICE_ROWS = 4096, TILE_POSITIONS = 512 };
@@ -21,11 +19,6 @@ struct sums {
 
 struct side {
     const rq_ending *ending;
-    const rq_tensor *head;
-    const struct side *owner; /* the first side with this head and back end; it has the next two */
-    rq_device *device;
-    const rq_matrix *slice;
-    float *norm;
     struct sums *sums;
 };
 
@@ -33,11 +26,12 @@ struct pass {
     struct side *sides;
     size_t count, positions;
     const rq_cpu_kernels *kernels;
+    rq_effort *effort;
     size_t *target_rows;
     size_t first_row, rows; /* of the slice */
 
     /* Of a tile. */
-    float *normed, *logits, *source_logits, *source_weights;
+    float *logits, *source_logits, *source_weights;
     struct {
         double earlier, slice;
     } rescale[TILE_POSITIONS]; /* bring sums of the source's weights to its new largest logit */
@@ -117,39 +111,44 @@ static void add_position(void *context, size_t t) {
 
 static bool add_tile(struct pass *pass, const struct side *side, size_t first, size_t count,
                      rq_error *error) {
-    const rq_backend *backend = side->ending->backend;
-    const rq_architecture *a = &side->ending->model->architecture;
-    float *logits = side == pass->sides ? pass->source_logits : pass->logits;
-    rq_norm_rows(a, pass->normed, side->ending->stream + first * a->hidden, side->norm, count);
-    for (size_t t = 0; t < count; t += backend->max_batch)
-        if (!backend->multiply(side->owner->device, side->owner->slice,
-                               pass->normed + t * a->hidden, rq_min(count - t, backend->max_batch),
-                               logits + t * pass->rows, error))
-            return false;
-    rq_parallel_each(count, add_position, &(struct tile){pass, side, first});
-    return true;
-}
-
-static bool load_slice(const struct pass *pass, struct side *side, rq_arena *arena,
-                       rq_error *error) {
-    rq_tensor *slice = rq_arena_alloc(arena, 1, sizeof *slice, error);
-    if (!slice)
+    const rq_ending *ending = side->ending;
+    const size_t hidden = rq_streamer_architecture(ending->model)->hidden;
+    const rq_batch batch = {.count = count,
+                            .logits = side == pass->sides ? pass->source_logits : pass->logits,
+                            .stream = ending->stream + first * hidden};
+    if (ending->lender)
+        rq_streamer_exchange(ending->model, ending->lender, ending->slot);
+    const bool ok = rq_streamer_predict(ending->model, &batch, error);
+    if (ending->lender)
+        rq_streamer_exchange(ending->model, ending->lender, ending->slot);
+    if (!ok)
         return false;
-    *slice = *side->head;
-    side->ending->backend->unload(side->device);
-    return rq_view_slice(slice, pass->first_row, pass->rows, arena, error) &&
-           (side->slice = rq_load_matrix(side->ending->backend, side->device, slice, error));
+    rq_parallel_each(count, add_position, &(struct tile){pass, side, first});
+    return !pass->effort ||
+           rq_effort_add(pass->effort, (double)(count * pass->rows * hidden), error);
 }
 
-static bool pass_slice(struct pass *pass, rq_arena *arena, rq_error *error) {
-    bool ok = true;
-    for (size_t i = 0; ok && i < pass->count; i++)
-        ok = !pass->sides[i].device || load_slice(pass, &pass->sides[i], arena, error);
+/* Unless a side before this one has. */
+static bool load_slice(const struct pass *pass, const struct side *side, rq_streamer *model,
+                       rq_error *error) {
+    for (const struct side *earlier = pass->sides; earlier < side; earlier++)
+        if (earlier->ending->model == model || earlier->ending->lender == model)
+            return true;
+    return !model || rq_streamer_load_head(model, pass->first_row, pass->rows, error);
+}
+
+static bool pass_slice(struct pass *pass, rq_error *error) {
+    const struct side *end = pass->sides + pass->count;
+    for (const struct side *side = pass->sides; side < end; side++)
+        if (!load_slice(pass, side, side->ending->model, error) ||
+            !load_slice(pass, side, side->ending->lender, error))
+            return false;
     for (size_t first = 0; first < pass->positions; first += TILE_POSITIONS)
-        for (size_t i = 0; ok && i < pass->count; i++)
-            ok = add_tile(pass, &pass->sides[i], first,
-                          rq_min(pass->positions - first, TILE_POSITIONS), error);
-    return ok;
+        for (const struct side *side = pass->sides; side < end; side++)
+            if (!add_tile(pass, side, first, rq_min(pass->positions - first, TILE_POSITIONS),
+                          error))
+                return false;
+    return true;
 }
 
 static int32_t token_of(const rq_model *model, size_t row) {
@@ -175,36 +174,34 @@ static bool have_same_tokens(const rq_model *a, const rq_model *b) {
 
 static bool open_side(struct pass *pass, struct side *side, const rq_ending *ending,
                       rq_arena *arena, rq_error *error) {
-    const rq_model *model = ending->model;
-    *side = (struct side){
-        ending,
-        ending->head ? ending->head : model->weights.head_tensor,
-        pass->sides,
-        .norm = rq_arena_alloc(arena, model->architecture.hidden, sizeof(float), error),
-        .sums = rq_arena_alloc(arena, pass->positions, sizeof(struct sums), error),
-    };
-    const rq_model *source = pass->sides[0].ending->model;
-    if (model->architecture.hidden != source->architecture.hidden ||
-        !have_same_tokens(model, source))
-        return rq_fail(error, "%s: its head has other tokens or another width than that of %s",
-                       model->checkpoint->path, source->checkpoint->path);
-    if (!side->norm || !side->sums || !rq_read_vector(model->weights.slots, side->norm, error))
+    *side =
+        (struct side){ending, rq_arena_alloc(arena, pass->positions, sizeof(struct sums), error)};
+    if (!side->sums)
         return false;
     for (size_t t = 0; t < pass->positions; t++)
         side->sums[t].largest = side->sums[t].target = -INFINITY;
-    while (side->owner->head != side->head || side->owner->ending->backend != ending->backend)
-        side->owner++;
-    return side->owner != side || (side->device = ending->backend->open(NULL, 0, NULL, error));
+    const rq_model *model = ending->model->model, *source = pass->sides[0].ending->model->model;
+    return have_same_tokens(model, source) ||
+           rq_fail(error, "%s: its head has other tokens than that of %s", model->checkpoint->path,
+                   source->checkpoint->path);
 }
 
-static bool allocate_tile(struct pass *pass, size_t hidden, rq_arena *arena, rq_error *error) {
-    const size_t count = rq_min(pass->positions, TILE_POSITIONS);
-    return (pass->normed = rq_arena_buffer(arena, count * hidden, sizeof(float), error)) &&
-           (pass->logits = rq_arena_buffer(arena, count * SLICE_ROWS, sizeof(float), error)) &&
-           (pass->source_logits =
-                rq_arena_buffer(arena, count * SLICE_ROWS, sizeof(float), error)) &&
-           (pass->source_weights =
-                rq_arena_buffer(arena, count * SLICE_ROWS, sizeof(float), error));
+static bool begin_pass(struct pass *pass, const rq_ending *endings, const int32_t *targets,
+                       rq_arena *arena, rq_error *error) {
+    const size_t tile = rq_min(pass->positions, TILE_POSITIONS) * SLICE_ROWS;
+    pass->sides = rq_arena_alloc(arena, pass->count, sizeof(struct side), error);
+    pass->target_rows = rq_arena_alloc(arena, pass->positions, sizeof(size_t), error);
+    pass->logits = rq_arena_buffer(arena, 3 * tile, sizeof(float), error);
+    if (!pass->sides || !pass->target_rows || !pass->logits)
+        return false;
+    pass->source_logits = pass->logits + tile;
+    pass->source_weights = pass->logits + 2 * tile;
+    for (size_t t = 0; t < pass->positions; t++)
+        pass->target_rows[t] = targets ? row_of(endings->model->model, targets[t]) : SIZE_MAX;
+    for (size_t i = 0; i < pass->count; i++)
+        if (!open_side(pass, &pass->sides[i], &endings[i], arena, error))
+            return false;
+    return true;
 }
 
 static void conclude(const struct pass *pass, const struct side *side) {
@@ -215,41 +212,33 @@ static void conclude(const struct pass *pass, const struct side *side) {
         side->ending->predictions[t] = (rq_prediction){
             !isfinite(kl) ? NAN : fmax(kl, 0), /* rounding can take it below zero */
             q->target - log_q,
-            token_of(side->ending->model, q->top),
+            token_of(side->ending->model->model, q->top),
         };
     }
 }
 
 bool rq_compare_heads(const rq_ending *endings, size_t count, const int32_t *targets,
-                      size_t positions, const rq_observer *observer, rq_error *error) {
-    const rq_model *source = endings[0].model;
-    const size_t rows = source->architecture.candidates;
-    const uint64_t bytes = rq_tensor_bytes(source->weights.head_tensor);
+                      size_t positions, rq_effort *effort, rq_error *error) {
+    const size_t rows = rq_streamer_architecture(endings->model)->candidates;
+    struct pass pass = {.count = count,
+                        .positions = positions,
+                        .kernels = rq_cpu_kernels_for(rq_isa_best()),
+                        .effort = effort};
     rq_arena arena = {0};
-    struct pass pass = {rq_arena_alloc(&arena, count, sizeof(struct side), error), count, positions,
-                        rq_cpu_kernels_for(rq_isa_best()),
-                        .target_rows = rq_arena_alloc(&arena, positions, sizeof(size_t), error)};
-    bool ok = pass.sides && pass.target_rows &&
-              allocate_tile(&pass, source->architecture.hidden, &arena, error);
-    for (size_t i = 0; ok && i < count; i++)
-        ok = open_side(&pass, &pass.sides[i], &endings[i], &arena, error);
-    for (size_t t = 0; ok && t < positions; t++)
-        pass.target_rows[t] = targets ? row_of(source, targets[t]) : SIZE_MAX;
-
-    rq_progress progress = rq_progress_begin(observer, "predicting", bytes);
+    bool ok = begin_pass(&pass, endings, targets, &arena, error);
     for (; ok && pass.first_row < rows; pass.first_row += pass.rows) {
         pass.rows = rq_min(rows - pass.first_row, SLICE_ROWS);
-        ok = pass_slice(&pass, &arena, error) &&
-             rq_progress_add(&progress,
-                             rq_share(bytes, pass.first_row + pass.rows, rows) - progress.done,
-                             error);
+        ok = pass_slice(&pass, error);
     }
-    for (size_t i = 0; pass.sides && i < count; i++) {
-        if (ok)
-            conclude(&pass, &pass.sides[i]);
-        if (pass.sides[i].device)
-            endings[i].backend->close(pass.sides[i].device);
-    }
+    for (size_t i = 0; ok && i < count; i++)
+        conclude(&pass, &pass.sides[i]);
     rq_arena_free(&arena);
     return ok;
+}
+
+double rq_mean_kl(const rq_ending *ending, size_t positions) {
+    double sum = 0;
+    for (size_t t = 0; t < positions; t++)
+        sum += ending->predictions[t].kl;
+    return sum / (double)positions;
 }

@@ -2,7 +2,8 @@
  * predictions. The heads pass by in slices, so neither a whole head nor all logits are held. */
 #pragma once
 
-#include "runtime/model.h"
+#include "runtime/effort.h"
+#include "runtime/streaming.h"
 
 /* At one position. A logit that is not finite makes the first two NaN. */
 typedef struct rq_prediction {
@@ -12,15 +13,17 @@ typedef struct rq_prediction {
 } rq_prediction;
 
 typedef struct rq_ending {
-    const rq_model *model;      /* for its final norm and its head; it needs no device */
-    const rq_backend *backend;  /* takes the products */
-    const float *stream;        /* [positions, hidden], after the last layer */
+    rq_streamer *model;
+    float *stream;              /* [positions, hidden], after the last layer; it stays as it is */
     rq_prediction *predictions; /* receives [positions] */
-    const rq_tensor *head;      /* NULL, or one to take instead of the model's */
+    rq_streamer *lender;        /* NULL, or a model that gives the tensor of one slot */
+    size_t slot;
 } rq_ending;
 
-/* The first of `count` endings is the source. Those with one head and one back end share the work
- * of loading it. `targets` is NULL, or holds the token that follows each position. It checks no
- * hashes. */
+/* The first of `count` endings is the source. Each model's head is loaded once, however many
+ * endings take it. `targets` is NULL, or holds the token that follows each position. `effort` is
+ * NULL, or counts each product's multiply-adds. */
 bool rq_compare_heads(const rq_ending *endings, size_t count, const int32_t *targets,
-                      size_t positions, const rq_observer *observer, rq_error *error);
+                      size_t positions, rq_effort *effort, rq_error *error);
+
+double rq_mean_kl(const rq_ending *ending, size_t positions);

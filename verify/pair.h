@@ -2,12 +2,13 @@
 #pragma once
 
 #include "runtime/corpus.h"
+#include "runtime/streaming.h"
 #include "verify/report.h"
 
 typedef struct rq_pair {
     rq_report *report;
-    rq_model *source; /* on the reference */
-    rq_model *model;  /* on the back end that is measured */
-    rq_model *floats; /* the model on the reference, which may be `model` itself */
+    rq_streamer *source; /* on the reference */
+    rq_streamer *model;  /* on the back end that is measured */
+    rq_streamer *floats; /* the model on the reference, which may be `model` itself */
     const rq_observer *observer;
 } rq_pair;

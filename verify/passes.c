@@ -22,7 +22,7 @@ struct passes {
 };
 
 static size_t count_rerouted(const struct passes *passes) {
-    const size_t routes = passes->pair->source->architecture.mixture.routes;
+    const size_t routes = rq_streamer_architecture(passes->pair->source)->mixture.routes;
     size_t rerouted = 0;
     for (size_t t = 0; t < passes->corpus.tokens.count; t++) {
         const rq_route *a = passes->source.routes + t * routes;
@@ -35,37 +35,39 @@ static size_t count_rerouted(const struct passes *passes) {
     return rerouted;
 }
 
-static uint64_t layer_bytes(const rq_model *model, size_t index) {
-    const rq_layer *layer = &model->weights.layers[index];
+static uint64_t bytes_of(const rq_streamer *streamer, rq_slot_range slots) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < layer->slot_count; i++)
-        bytes += rq_tensor_bytes(model->weights.slots[layer->first_slot + i].tensor);
+    for (size_t i = slots.first; i < slots.end; i++)
+        bytes += rq_slot_bytes(&streamer->slots[i]);
     return bytes;
 }
 
 static bool pass_layer(struct passes *passes, size_t layer, rq_error *error) {
     const rq_pair *pair = passes->pair;
     const rq_corpus *corpus = &passes->corpus;
-    const rq_architecture *a = &pair->source->architecture;
-    if (!rq_model_load_layer(pair->source, layer, error) ||
-        !rq_model_load_layer(pair->model, layer, error) ||
-        (passes->probe && !rq_probe_layer(passes->probe, passes->source.stream, error)) ||
-        !rq_corpus_run_layer(corpus, pair->source, &passes->source, RQ_BOTH_BLOCKS, error) ||
-        !rq_corpus_run_layer(corpus, pair->model, &passes->model, RQ_BOTH_BLOCKS, error))
+    const rq_architecture *a = rq_streamer_architecture(pair->source);
+    if (!rq_streamer_load_layer(pair->source, layer, RQ_BOTH_BLOCKS, error) ||
+        !rq_streamer_load_layer(pair->model, layer, RQ_BOTH_BLOCKS, error))
         return false;
+    if (passes->probe && !rq_probe_layer(passes->probe, error))
+        return false;
+    if (!rq_streamer_run(pair->source, RQ_BOTH_BLOCKS, &passes->source, corpus->window, error) ||
+        !rq_streamer_run(pair->model, RQ_BOTH_BLOCKS, &passes->model, corpus->window, error))
+        return false;
+
     rq_layer_error *sums = &passes->found->layers[layer];
     sums->drift += rq_relative_error(passes->source.stream, passes->model.stream,
                                      corpus->tokens.count, a->hidden);
     if ((sums->routed = a->kinds[layer].mixture))
         sums->rerouted += (double)count_rerouted(passes);
-    return rq_progress_add(&passes->progress, layer_bytes(pair->source, layer), error);
+    return rq_progress_add(&passes->progress, bytes_of(pair->source, pair->source->loaded), error);
 }
 
 /* Moves the scored positions to the front of both streams, so that the heads take only those. */
 static bool predict(struct passes *passes, rq_error *error) {
     const rq_pair *pair = passes->pair;
     const rq_corpus *corpus = &passes->corpus;
-    const size_t hidden = pair->source->architecture.hidden;
+    const size_t hidden = rq_streamer_architecture(pair->source)->hidden;
     rq_scored_positions *scored = passes->scored;
     float *const streams[] = {passes->source.stream, passes->model.stream};
     size_t count = 0;
@@ -78,34 +80,40 @@ static bool predict(struct passes *passes, rq_error *error) {
         passes->targets[count++] = corpus->tokens.ids[t + 1];
     }
     const rq_ending endings[] = {
-        {pair->source, pair->source->backend, streams[0], scored->source + scored->count, NULL},
-        {pair->model, pair->model->backend, streams[1], scored->model + scored->count, NULL},
+        {pair->source, streams[0], .predictions = scored->source + scored->count},
+        {pair->model, streams[1], .predictions = scored->model + scored->count},
     };
     scored->count += count;
     if (!rq_compare_heads(endings, RQ_COUNT(endings), passes->targets, count, NULL, error))
         return false;
-    return rq_progress_add(&passes->progress, rq_tensor_bytes(pair->source->weights.head_tensor),
+    return rq_progress_add(&passes->progress, bytes_of(pair->source, pair->source->prediction),
                            error);
 }
 
-static bool embed(const rq_corpus *corpus, const rq_model *model, float *stream, rq_error *error) {
-    if (rq_corpus_embed(corpus, model, model->weights.embedding_tensor, stream, error))
+static bool embed(const rq_corpus *corpus, rq_streamer *streamer, rq_batch *batch,
+                  rq_error *error) {
+    batch->count = corpus->tokens.count;
+    if (rq_streamer_embed(streamer, corpus->tokens.ids, batch->count, corpus->window, batch->stream,
+                          error))
         return true;
-    error->status = RQ_BAD_INPUT; /* a token past the vocabulary is the tokenizer's fault */
-    return rq_fail_in(error, "%s", model->checkpoint->path);
+    if (error->status == RQ_BAD_USAGE) /* a token past the vocabulary is the tokenizer's fault */
+        error->status = RQ_BAD_INPUT;
+    return rq_fail_in(error, "%s", streamer->model->checkpoint->path);
 }
 
 static bool pass_round(struct passes *passes, rq_error *error) {
     const rq_pair *pair = passes->pair;
-    float *source = passes->source.stream, *model = passes->model.stream;
-    bool ok = embed(&passes->corpus, pair->source, source, error) &&
-              embed(&passes->corpus, pair->model, model, error);
-    if (ok && passes->probe)
-        rq_probe_embedding(passes->probe, source, model);
-    for (size_t layer = 0; ok && layer < passes->found->layer_count; layer++)
-        ok = pass_layer(passes, layer, error);
-    return ok && (!passes->probe || rq_probe_head(passes->probe, source, model, error)) &&
-           predict(passes, error);
+    if (!embed(&passes->corpus, pair->source, &passes->source, error) ||
+        !embed(&passes->corpus, pair->model, &passes->model, error))
+        return false;
+    if (passes->probe && !rq_probe_embedding(passes->probe, error))
+        return false;
+    for (size_t layer = 0; layer < passes->found->layer_count; layer++)
+        if (!pass_layer(passes, layer, error))
+            return false;
+    if (passes->probe && !rq_probe_prediction(passes->probe, passes->model.stream, error))
+        return false;
+    return predict(passes, error);
 }
 
 static bool allocate_batch(rq_batch *batch, const rq_architecture *a, size_t tokens,
@@ -117,7 +125,7 @@ static bool allocate_batch(rq_batch *batch, const rq_architecture *a, size_t tok
 
 bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_scored_positions *scored,
                    rq_arena *arena, rq_error *error) {
-    const rq_architecture *a = &pair->source->architecture;
+    const rq_architecture *a = rq_streamer_architecture(pair->source);
     const size_t tokens = corpus->tokens.count;
     const size_t round = rq_min(rq_round_up(ROUND_TOKENS, corpus->window), tokens);
     *scored = (rq_scored_positions){
@@ -138,9 +146,9 @@ bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_scored_posit
         !(passes.probe = rq_probe_open(pair, &passes.corpus, arena, error)))
         return false;
 
-    uint64_t bytes = rq_tensor_bytes(pair->source->weights.head_tensor);
-    for (size_t layer = 0; layer < a->layers; layer++)
-        bytes += layer_bytes(pair->source, layer);
+    const rq_slot_range after_embedding = {pair->source->embedding.end,
+                                           pair->source->prediction.end};
+    const uint64_t bytes = bytes_of(pair->source, after_embedding);
     passes.progress =
         rq_progress_begin(pair->observer, "running", bytes * rq_ceil_div(tokens, round));
     for (; passes.start < tokens; passes.start += round, passes.probe = NULL) {

@@ -4,12 +4,12 @@
 
 static const rq_failure failure = {.check = "tokenizer", .file = TOKENIZER_FILE};
 
-static bool has_tokenizer(const rq_model *model) {
-    return rq_names_contain(&model->checkpoint->side_files, TOKENIZER_FILE);
+static bool has_tokenizer(const rq_checkpoint *model) {
+    return rq_names_contain(&model->side_files, TOKENIZER_FILE);
 }
 
-static rq_tokenizer *open_tokenizer(const rq_model *model, rq_error *error) {
-    const rq_side_source files = rq_checkpoint_sides(model->checkpoint);
+static rq_tokenizer *open_tokenizer(const rq_checkpoint *model, rq_error *error) {
+    const rq_side_source files = rq_checkpoint_sides(model);
     return rq_tokenizer_open(&files, error);
 }
 
@@ -32,13 +32,13 @@ static bool compare_texts(rq_report *report, const rq_text *model, const rq_text
     return true;
 }
 
-bool rq_read_text(rq_text *text, rq_report *report, const rq_model *model, const rq_model *source,
-                  const char *path, size_t max_tokens, size_t window, rq_arena *arena,
-                  rq_error *error) {
-    const rq_model *owner = has_tokenizer(source) ? source : model;
+bool rq_read_text(rq_text *text, rq_report *report, const rq_checkpoint *model,
+                  const rq_checkpoint *source, const char *path, size_t max_tokens, size_t window,
+                  rq_arena *arena, rq_error *error) {
+    const rq_checkpoint *owner = has_tokenizer(source) ? source : model;
     if (!(text->tokenizer = open_tokenizer(owner, error)))
         return rq_fail_in(error, "a text needs a tokenizer, in the source or in the model");
-    const rq_side_source files = rq_checkpoint_sides(owner->checkpoint);
+    const rq_side_source files = rq_checkpoint_sides(owner);
     rq_reading reading = {path, &files, text->tokenizer, max_tokens};
     if (!rq_corpus_load(&text->corpus, &reading, window, arena, error))
         return false;

@@ -12,6 +12,6 @@ typedef struct rq_text {
 
 /* Takes the source's tokenizer, or the model's where the source has none. Tokenizers that differ
  * on this text are a failure. */
-bool rq_read_text(rq_text *text, rq_report *report, const rq_model *model, const rq_model *source,
-                  const char *path, size_t max_tokens, size_t window, rq_arena *arena,
-                  rq_error *error);
+bool rq_read_text(rq_text *text, rq_report *report, const rq_checkpoint *model,
+                  const rq_checkpoint *source, const char *path, size_t max_tokens, size_t window,
+                  rq_arena *arena, rq_error *error);

@@ -2,14 +2,15 @@
  * and quantizes each layer on what it is really given. */
 #pragma once
 
+#include "convert/calibration/quantized.h"
 #include "convert/plan.h"
 #include "runtime/corpus.h"
 
 typedef struct rq_calibrator rq_calibrator;
 
-/* Refuses a source that cannot run. The plan and the corpus must outlive it. */
-rq_calibrator *rq_calibrator_open(const rq_plan *plan, const rq_corpus *corpus,
-                                  const rq_observer *observer, rq_error *error);
+/* Refuses a source that cannot run. The plan, which has the text, must outlive it. */
+rq_calibrator *rq_calibrator_open(const rq_plan *plan, const rq_observer *observer,
+                                  rq_error *error);
 /* Takes NULL. */
 void rq_calibrator_close(rq_calibrator *self);
 
@@ -23,6 +24,8 @@ bool rq_calibrator_end(rq_calibrator *self, rq_error *error);
 bool rq_calibrator_replay(rq_calibrator *self, const rq_checkpoint *written,
                           const rq_planned_file *next, rq_error *error);
 
-/* Gives the file's origins their results, which last until another layer's file is prepared. The
- * layers' files must come in order, and the globals after them. */
-bool rq_calibrator_prepare(rq_calibrator *self, const rq_planned_file *file, rq_error *error);
+/* Returns an entry for each of the file's tensors, which is zeros for one that does not run. They
+ * last until another layer's file is prepared. The layers' files must come in order, and the
+ * globals after them. `unsound` is set where it fails for a value that is not finite. */
+const rq_quantized *rq_calibrator_prepare(rq_calibrator *self, const rq_planned_file *file,
+                                          bool *unsound, rq_error *error);

@@ -2,70 +2,73 @@
 
 #include "convert/calibration/solve.h"
 
-static bool is_solved(const rq_calibrator *self, const rq_tensor *tensor) {
-    const rq_encoding encoding = rq_draft_encoding(self, tensor);
-    return rq_can_calibrate(encoding) && !rq_encoding_equal(encoding, tensor->encoding);
+static bool is_solved(const rq_calibrator *self, size_t slot) {
+    const rq_encoding encoding = rq_target_encoding(self, slot);
+    return rq_can_calibrate(encoding) &&
+           !rq_encoding_equal(encoding, self->source->slots[slot].tensor->encoding);
 }
 
-static double tensor_work(const rq_calibrator *self, const rq_tensor *tensor) {
-    const size_t cols = rq_tensor_cols(tensor);
-    return rq_encoding_work(tensor) +
-           (is_solved(self, tensor) ? rq_solving_work(rq_shape_count(&tensor->shape) / cols, cols)
-                                    : 0);
+static double tensor_work(const rq_calibrator *self, size_t slot) {
+    const rq_tensor *tensor = self->source->slots[slot].tensor;
+    const size_t cols = rq_tensor_cols(tensor), rows = rq_shape_count(&tensor->shape) / cols;
+    return rq_encoding_work(tensor) + (is_solved(self, slot) ? rq_solving_work(rows, cols) : 0);
 }
 
-static double moments_work(size_t size, size_t error_size, size_t count) {
+static double hessian_work(size_t size, size_t error_size, size_t count) {
     return rq_summing_work(size, error_size, count) + rq_factoring_work(size);
 }
 
 static double expert_work(size_t hidden, size_t width, size_t count) {
-    return moments_work(hidden, 0, count) + moments_work(width, 0, count) +
-           2 * (double)(hidden * width) * (double)count;
+    return hessian_work(hidden, 0, count) + hessian_work(width, 0, count);
 }
 
-/* What the block takes to learn about its projections' inputs. */
-static double study_work(const rq_calibrator *self, size_t layer, rq_blocks block) {
-    const rq_architecture *a = &self->models[TEACHER]->architecture;
+static double pass_work(const rq_calibrator *self, size_t layer, rq_blocks blocks) {
+    return (double)self->corpus->tokens.count *
+           rq_token_work(rq_calibrated_architecture(self), layer, blocks, self->corpus->window);
+}
+
+/* What a block takes to learn about its projections' inputs, which end in `inner` values. */
+static double study_work(const rq_calibrator *self, size_t layer, rq_blocks block, size_t inner) {
+    const rq_architecture *a = rq_calibrated_architecture(self);
     const rq_mixture_sizes *m = &a->mixture;
     const size_t tokens = self->corpus->tokens.count, hidden = a->hidden;
     if (block == RQ_SECOND_BLOCK && a->kinds[layer].mixture)
         return (double)m->experts * expert_work(hidden, m->width, tokens * m->routes / m->experts) +
                (m->shared_width ? expert_work(hidden, m->shared_width, tokens) : 0);
-    const size_t inner = block == RQ_SECOND_BLOCK ? a->intermediate
-                         : a->kinds[layer].delta  ? a->delta.value_heads * a->delta.value_dim
-                                                  : a->heads * a->head_dim;
-    return moments_work(hidden, hidden, tokens) + moments_work(inner, hidden, tokens) +
-           (double)tokens * rq_token_work(a, layer, block, self->corpus->window);
+    return hessian_work(hidden, hidden, tokens) +
+           hessian_work(inner, a->post_norms ? inner : hidden, tokens) +
+           pass_work(self, layer, block);
+}
+
+static double block_work(const rq_calibrator *self, size_t layer, rq_blocks block) {
+    const rq_slot_range slots = rq_streamer_slots(self->source, layer, block);
+    double work = 0;
+    size_t inner = 0;
+    bool any_solved = false;
+    for (size_t i = slots.first; i < slots.end; i++) {
+        const rq_slot *slot = &self->source->slots[i];
+        work += slot->first_row ? 0 : tensor_work(self, i);
+        inner = slot->matrix ? rq_tensor_cols(slot->tensor) : inner;
+        any_solved |= is_solved(self, i);
+    }
+    return work + (any_solved ? study_work(self, layer, block, inner) : 0);
 }
 
 static double head_work(const rq_calibrator *self) {
-    const rq_model *model = self->models[TEACHER];
-    const rq_tensor *head = model->weights.head_tensor;
-    const size_t hidden = model->architecture.hidden;
-    const size_t error_size = head == model->weights.embedding_tensor ? 0 : hidden;
-    return tensor_work(self, head) +
-           (is_solved(self, head) ? moments_work(hidden, error_size, self->corpus->tokens.count)
-                                  : 0);
+    const size_t head = rq_streamer_head(self->source);
+    const size_t hidden = rq_calibrated_architecture(self)->hidden;
+    const double summing =
+        hessian_work(hidden, rq_head_is_tied(self) ? 0 : hidden, self->corpus->tokens.count);
+    return tensor_work(self, head) + (is_solved(self, head) ? summing : 0);
 }
 
 double rq_forecast_replay(const rq_calibrator *self, size_t layer) {
-    return 2 * (double)self->corpus->tokens.count *
-           rq_token_work(&self->models[TEACHER]->architecture, layer, RQ_BOTH_BLOCKS,
-                         self->corpus->window);
+    return 2 * pass_work(self, layer, RQ_BOTH_BLOCKS);
 }
 
 double rq_forecast_calibration(const rq_calibrator *self, size_t layer) {
-    const rq_model *model = self->models[TEACHER];
-    if (layer == model->architecture.layers)
+    if (layer == rq_calibrated_architecture(self)->layers)
         return head_work(self);
-    const rq_slot *slots = model->weights.slots + model->weights.layers[layer].first_slot;
-    double work = rq_forecast_replay(self, layer);
-    bool any_solved = false;
-    for (size_t i = 0; i < model->weights.layers[layer].slot_count; i++) {
-        work += tensor_work(self, slots[i].tensor);
-        any_solved |= is_solved(self, slots[i].tensor);
-    }
-    if (any_solved)
-        work += study_work(self, layer, RQ_FIRST_BLOCK) + study_work(self, layer, RQ_SECOND_BLOCK);
-    return work;
+    return rq_forecast_replay(self, layer) + block_work(self, layer, RQ_FIRST_BLOCK) +
+           block_work(self, layer, RQ_SECOND_BLOCK);
 }

@@ -2,7 +2,7 @@
  * count their own by the same measures. */
 #pragma once
 
-#include "convert/calibration/layer.h"
+#include "convert/calibration/state.h"
 
 /* Of the layer with this number, or after the last, of the head. */
 double rq_forecast_calibration(const rq_calibrator *self, size_t layer);

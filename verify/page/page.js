@@ -157,11 +157,16 @@ const MEASURES = [
   ["signal-to-noise ratio of the weights", "sqnr_db", decibels, (value) => -value],
 ];
 
+// A model may have several towers of layers. The language model's has the usual name, or is alone.
+const inLayer = ({ name }) => /^(.+?)\.(\d{1,3})\.(.+?)(\.weight)?$/s.exec(name) ?? [];
+const stems = report.tensors.map((tensor) => inLayer(tensor)[1]).filter(Boolean);
+const layersStem = stems.includes("model.layers") ? "model.layers" : stems[0];
+
 // The tensors that changed, by projection and then by layer.
 const projections = new Map();
 for (const tensor of report.tensors) {
-  const [, layer, name] = /^model\.layers\.(\d{1,3})\.(.+?)(\.weight)?$/s.exec(tensor.name) ?? [];
-  if (name) projections.set(name, (projections.get(name) ?? new Map()).set(+layer, tensor));
+  const [, stem, layer, name] = inLayer(tensor);
+  if (name && stem === layersStem) projections.set(name, (projections.get(name) ?? new Map()).set(+layer, tensor));
 }
 for (const [name, layers] of projections)
   if ([...layers.values()].every((tensor) => tensor.exact)) projections.delete(name);

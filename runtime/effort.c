@@ -1,4 +1,4 @@
-#include "convert/effort.h"
+#include "runtime/effort.h"
 
 #include <math.h>
 
@@ -47,7 +47,7 @@ static size_t first_block_work(const rq_architecture *a, rq_layer_kind kind, siz
 static size_t second_block_work(const rq_architecture *a, rq_layer_kind kind) {
     const rq_mixture_sizes *m = &a->mixture;
     return a->hidden * (kind.mixture ? m->experts + 3 * (m->routes * m->width + m->shared_width)
-                                     : 3 * a->intermediate);
+                                     : (a->gated_feed_forward ? 3 : 2) * a->intermediate);
 }
 
 double rq_token_work(const rq_architecture *a, size_t layer, rq_blocks blocks, size_t window) {

@@ -1,0 +1,231 @@
+#include "verify/allocation.h"
+
+#include <math.h>
+
+#include "base/parallel.h"
+#include "quant/carry.h"
+#include "quant/stats.h"
+
+bool rq_allocation_begin(rq_allocation *allocation, rq_purpose purpose, size_t capacity,
+                         rq_arena *arena, rq_error *error) {
+    const rq_candidates candidates = rq_candidates_for(purpose);
+    const size_t each = candidates.count + 1;
+    rq_curve *curves = rq_arena_alloc(arena, capacity, sizeof *curves, error);
+    rq_point *points = rq_arena_alloc(arena, capacity, each * sizeof *points, error);
+    if (!curves || !points)
+        return false;
+    for (size_t i = 0; i < capacity; i++)
+        curves[i].points = points + i * each;
+    *allocation = (rq_allocation){candidates, curves, 0, each};
+    return true;
+}
+
+rq_curve *rq_allocation_add(rq_allocation *allocation, const rq_tensor *tensor, rq_encoding kept) {
+    rq_curve *curve = &allocation->curves[allocation->count++];
+    curve->tensor = tensor;
+    for (size_t i = 0; i < allocation->points; i++) {
+        rq_point *point = &curve->points[i];
+        point->encoding =
+            i < allocation->candidates.count ? allocation->candidates.encodings[i] : kept;
+        if (point->encoding.codec &&
+            rq_encoding_takes_width(point->encoding, rq_tensor_cols(tensor)))
+            point->bytes = rq_encoded_bytes(point->encoding, &tensor->shape);
+        else
+            point->noise = INFINITY;
+    }
+    return curve;
+}
+
+struct estimating {
+    const rq_allocation *allocation;
+    size_t rows;
+    rq_method method;
+};
+
+/* Rows from all over a tensor. */
+struct sample {
+    const rq_tensor *tensor;
+    size_t rows, cols;
+    float *values, *decoded;
+    rq_scratch encoded;
+};
+
+static bool try_encoding(struct sample *sample, rq_method method, rq_point *point,
+                         rq_error *error) {
+    const rq_isa isa = rq_isa_best();
+    rq_band band = {point->encoding, 0, sample->rows, sample->cols, {0}};
+    if (!rq_scratch_reserve(&sample->encoded, rq_band_bytes(&band), error))
+        return false;
+    rq_stats stats = {0};
+    rq_band_place(&band, sample->encoded.data);
+    rq_encode(&band, sample->values, method, isa);
+    rq_decode(&band, sample->decoded, isa);
+    rq_measure(&stats, sample->values, sample->decoded, band.rows, band.cols, isa);
+    const bool exact = stats.noise == 0 || rq_carries(sample->tensor->encoding, point->encoding);
+    point->noise = exact ? 0 : fmin(stats.noise / stats.signal, 1);
+    return true;
+}
+
+static bool estimate_from(struct sample *sample, const struct estimating *work, rq_curve *curve,
+                          rq_error *error) {
+    const size_t all = rq_shape_count(&curve->tensor->shape) / sample->cols;
+    for (size_t i = 0; i < sample->rows; i++)
+        if (!rq_tensor_read(curve->tensor, rq_share(all, i, sample->rows), 1,
+                            sample->values + i * sample->cols, error))
+            return false;
+    if (!isfinite(rq_peak(sample->values, sample->rows * sample->cols, rq_isa_best())))
+        return true;
+    for (size_t i = 0; i < work->allocation->candidates.count; i++) {
+        rq_point *point = &curve->points[i];
+        if (!isinf(point->noise) && point->bytes >= curve->min_bytes &&
+            !try_encoding(sample, work->method, point, error))
+            return false;
+    }
+    return !curve->baseline.encoding.codec ||
+           try_encoding(sample, work->method, &curve->baseline, error);
+}
+
+static bool estimate_curve(void *context, size_t index, rq_error *error) {
+    const struct estimating *work = context;
+    rq_curve *curve = &work->allocation->curves[index];
+    if (curve->min_bytes == UINT64_MAX)
+        return true;
+    const size_t cols = rq_tensor_cols(curve->tensor);
+    const size_t rows = rq_min(work->rows, rq_shape_count(&curve->tensor->shape) / cols);
+    rq_arena arena = {0};
+    struct sample sample = {curve->tensor, rows, cols,
+                            .values = rq_arena_buffer(&arena, rows * cols, sizeof(float), error),
+                            .decoded = rq_arena_buffer(&arena, rows * cols, sizeof(float), error)};
+    const bool ok = sample.values && sample.decoded && estimate_from(&sample, work, curve, error);
+    rq_scratch_free(&sample.encoded);
+    rq_arena_free(&arena);
+    return ok;
+}
+
+bool rq_estimate_noise(const rq_allocation *allocation, size_t rows, rq_method method,
+                       rq_error *error) {
+    return rq_parallel_for(allocation->count, estimate_curve,
+                           &(struct estimating){allocation, rows, method}, error);
+}
+
+/* Each curve takes the point with the least KL plus `price` for each byte. */
+static uint64_t choose_at(const rq_allocation *allocation, double price) {
+    uint64_t total = 0;
+    for (size_t c = 0; c < allocation->count; c++) {
+        rq_curve *curve = &allocation->curves[c];
+        double least = INFINITY;
+        for (size_t i = 0; i < allocation->points; i++) {
+            const rq_point *point = &curve->points[i];
+            const double cost = curve->sensitivity * point->noise + price * (double)point->bytes;
+            if (cost < least) {
+                least = cost;
+                curve->choice = i;
+            }
+        }
+        total += curve->points[curve->choice].bytes;
+    }
+    return total;
+}
+
+/* From a curve's choice to another of its points. */
+struct move {
+    rq_trade trade;
+    rq_curve *curve;
+    size_t point;
+};
+
+static const struct move no_move = {.trade.bytes = 1};
+
+/* Moves are numbered through the curves' points. */
+static struct move move_at(const rq_allocation *allocation, size_t index) {
+    rq_curve *curve = &allocation->curves[index / allocation->points];
+    const size_t point = index % allocation->points;
+    return (struct move){
+        rq_trade_between(curve, &curve->points[curve->choice], &curve->points[point]), curve,
+        point};
+}
+
+static void take(struct move move, uint64_t *left) {
+    *left += move.curve->points[move.curve->choice].bytes - move.curve->points[move.point].bytes;
+    move.curve->choice = move.point;
+}
+
+static struct move better(struct move a, struct move b) {
+    return b.trade.kl_saved / b.trade.bytes > a.trade.kl_saved / a.trade.bytes ? b : a;
+}
+
+/* Enters the curve's move that saves most for each byte, among those that fit. In the tournament,
+ * curve i's is at count + i, and the winner at 1. */
+static void enter(const rq_allocation *allocation, struct move *tournament, size_t curve,
+                  uint64_t left) {
+    struct move best = no_move;
+    for (size_t point = 0; point < allocation->points; point++) {
+        const struct move move = move_at(allocation, curve * allocation->points + point);
+        if (move.trade.bytes > 0 && move.trade.bytes <= (double)left)
+            best = better(best, move);
+    }
+    tournament[allocation->count + curve] = best;
+    for (size_t node = (allocation->count + curve) / 2; node; node /= 2)
+        tournament[node] = better(tournament[2 * node], tournament[2 * node + 1]);
+}
+
+/* Takes the best move again and again. One that has ceased to fit gives way to its curve's next. */
+static void upgrade(const rq_allocation *allocation, struct move *tournament, uint64_t *left) {
+    for (size_t node = 0; node < 2 * allocation->count; node++)
+        tournament[node] = no_move;
+    for (size_t curve = 0; curve < allocation->count; curve++)
+        enter(allocation, tournament, curve, *left);
+    while (allocation->count && tournament[1].curve) {
+        const struct move best = tournament[1];
+        if (best.trade.bytes <= (double)*left)
+            take(best, left);
+        enter(allocation, tournament, (size_t)(best.curve - allocation->curves), *left);
+    }
+}
+
+/* Pays for a move that is too large with a move down elsewhere, where the two together save KL or
+ * leave no more than `slack`. Each such move is larger than the slack, so there are few. */
+static bool exchange_one(const rq_allocation *allocation, uint64_t *left, uint64_t slack) {
+    const size_t moves = allocation->count * allocation->points;
+    struct move best_up = {.trade.kl_saved = -INFINITY}, best_down = {0};
+    for (size_t i = 0; i < moves; i++) {
+        const struct move up = move_at(allocation, i);
+        for (size_t j = 0; up.trade.kl_saved > 0 && j < moves; j++) {
+            const struct move down = move_at(allocation, j);
+            const double bytes = up.trade.bytes + down.trade.bytes;
+            const double saved = up.trade.kl_saved + down.trade.kl_saved;
+            if (down.curve != up.curve && bytes > 0 && bytes <= (double)*left &&
+                (saved > 0 || bytes >= (double)(*left - slack)) &&
+                saved > best_up.trade.kl_saved + best_down.trade.kl_saved) {
+                best_up = up;
+                best_down = down;
+            }
+        }
+    }
+    if (best_up.curve) {
+        take(best_down, left);
+        take(best_up, left);
+    }
+    return best_up.curve;
+}
+
+/* Finds the lowest price of a byte that fits, and then spends what that leaves. */
+bool rq_allocate(const rq_allocation *allocation, uint64_t budget, rq_error *error) {
+    rq_arena arena = {0};
+    struct move *tournament =
+        rq_arena_alloc(&arena, 2 * allocation->count, sizeof *tournament, error);
+    if (!tournament)
+        return false;
+    double cheap = 1e-40, dear = 1e20;
+    for (int step = 0; step < 60; step++) {
+        const double price = sqrt(cheap * dear);
+        *(choose_at(allocation, price) <= budget ? &dear : &cheap) = price;
+    }
+    uint64_t left = budget - choose_at(allocation, dear);
+    const uint64_t slack = budget / 100;
+    do
+        upgrade(allocation, tournament, &left);
+    while (left > slack && exchange_one(allocation, &left, slack));
+    rq_arena_free(&arena);
+    return true;
+}

@@ -1,0 +1,354 @@
+#include "verify/sensitivity.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/parallel.h"
+#include "quant/stats.h"
+#include "verify/ablation.h"
+#include "verify/heads.h"
+
+/* Following each tensor's error to the end of the model would take too long. So a trial carries
+ * the errors of a whole block, and its KL is shared out by what each did to the stream. A model is
+ * cut into at most STAGES runs of layers, whose like blocks share a trial. That keeps the time in
+ * proportion to the layers, and the trials' streams as large as calibration's own. */
+enum { WINDOWS = 4, STAGES = 32, ENCODED_ROWS = 16 };
+
+/* What is known of a curve's tensor. Trials count from 1, in the order in which they start. */
+struct member {
+    size_t trial; /* 0 where the tensor does not run */
+    double effect, kl;
+};
+
+struct study {
+    const rq_allocation *allocation;
+    struct member *members;       /* by curve */
+    rq_streamer *source, *probed; /* the second has the members in RQ_PROBE_ENCODING */
+    rq_ablation ablation;
+    rq_ending *endings; /* the source's, and then each trial's */
+    size_t trials, started;
+    rq_effort effort;
+};
+
+static int by_tensor(const void *tensor, const void *curve) {
+    const rq_tensor *a = tensor, *b = ((const rq_curve *)curve)->tensor;
+    return (a > b) - (a < b);
+}
+
+/* NULL unless the slot is the first of a tensor that has a curve. */
+static struct member *member_at(const struct study *study, size_t slot) {
+    const rq_allocation *allocation = study->allocation;
+    const rq_slot *own = &study->source->slots[slot];
+    const rq_curve *curve =
+        bsearch(own->tensor, allocation->curves, allocation->count, sizeof *curve, by_tensor);
+    return curve && !own->first_row ? &study->members[curve - allocation->curves] : NULL;
+}
+
+/* A tensor, and all its matrices as one band. */
+struct probed {
+    rq_tensor tensor;
+    const rq_tensor *source;
+    rq_band band;
+};
+
+static bool read_probed(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    (void)error;
+    const struct probed *probed = state;
+    const size_t first = matrix * rq_tensor_rows(probed->source) + band->first_row;
+    const rq_band rows = rq_band_slice(&probed->band, first, band->rows);
+    rq_band_copy(band, &rows);
+    return true;
+}
+
+/* Values that are not finite stay zeros. They spoil the source's own KL, so the priors decide. */
+static bool encode_rows(void *context, size_t index, rq_error *error) {
+    const struct probed *probed = context;
+    const rq_band rows = rq_band_slice(&probed->band, index * ENCODED_ROWS, ENCODED_ROWS);
+    rq_scratch values = {0};
+    const bool ok = rq_scratch_reserve(&values, rows.rows * rows.cols * sizeof(float), error) &&
+                    rq_tensor_read(probed->source, rows.first_row, rows.rows, values.data, error);
+    if (ok && isfinite(rq_peak(values.data, rows.rows * rows.cols, rq_isa_best())))
+        rq_encode(&rows, values.data, RQ_SEARCH, rq_isa_best());
+    rq_scratch_free(&values);
+    return ok;
+}
+
+/* Makes a slot's tensor in RQ_PROBE_ENCODING its stand-in, in all the slots that share it. */
+static bool quantize(struct study *study, size_t slot, rq_arena *arena, rq_error *error) {
+    const rq_streamer *streamer = study->probed;
+    const rq_tensor *source = streamer->slots[slot].tensor;
+    const size_t cols = rq_tensor_cols(source);
+    const rq_band band = {RQ_PROBE_ENCODING, 0, rq_shape_count(&source->shape) / cols, cols, {0}};
+    struct probed *probed = rq_arena_alloc(arena, 1, sizeof *probed, error);
+    void *memory = rq_arena_buffer(arena, 1, rq_band_bytes(&band), error);
+    if (!probed || !memory)
+        return false;
+    *probed = (struct probed){{source->name,
+                               source->shape,
+                               band.encoding,
+                               {source->parts[0]},
+                               .read = read_probed,
+                               .state = probed},
+                              source,
+                              band};
+    rq_band_place(&probed->band, memory);
+    for (size_t i = slot; i < streamer->prediction.end; i++)
+        if (streamer->slots[i].tensor == source)
+            streamer->stand_ins[i] = &probed->tensor;
+    return rq_parallel_for(rq_ceil_div(band.rows, ENCODED_ROWS), encode_rows, probed, error) &&
+           rq_effort_add(&study->effort, rq_encoding_work(source), error);
+}
+
+static double pass_work(const struct study *study, size_t layer, rq_blocks block) {
+    const rq_corpus *sample = &study->ablation.sample;
+    return (double)sample->tokens.count *
+           rq_token_work(rq_streamer_architecture(study->source), layer, block, sample->window);
+}
+
+static double loading_work(const struct study *study, rq_slot_range slots) {
+    double work = 0;
+    for (size_t i = slots.first; i < slots.end; i++)
+        work +=
+            study->source->slots[i].first_row ? 0 : rq_loading_work(study->source->slots[i].tensor);
+    return 2 * work;
+}
+
+/* A trial starts in the block of its first member, and passes through those after it. */
+static double total_work(const struct study *study) {
+    const rq_architecture *a = rq_streamer_architecture(study->source);
+    const size_t positions = study->ablation.sample.tokens.count;
+    double work = (double)((study->trials + 1) * positions) * (double)(a->candidates * a->hidden);
+    for (size_t i = 0; i < study->allocation->count; i++)
+        work += study->members[i].trial ? rq_encoding_work(study->allocation->curves[i].tensor) : 0;
+    size_t started = study->started;
+    for (size_t layer = 0; layer < a->layers; layer++)
+        for (rq_blocks block = RQ_FIRST_BLOCK; block <= RQ_SECOND_BLOCK; block++) {
+            const rq_slot_range slots = rq_streamer_slots(study->source, layer, block);
+            size_t passes = 1 + started;
+            for (size_t slot = slots.first; slot < slots.end; slot++) {
+                const struct member *member = member_at(study, slot);
+                passes += member != NULL;
+                started = member ? rq_max(started, member->trial) : started;
+            }
+            work += loading_work(study, slots) + (double)passes * pass_work(study, layer, block);
+        }
+    return work;
+}
+
+/* Adds to a trial's stream what the latest ablation changed. */
+static void add_change(const struct study *study, size_t trial) {
+    const rq_ablation *ablation = &study->ablation;
+    for (size_t i = 0; i < ablation->stream_size; i++)
+        study->endings[trial].stream[i] += ablation->ablated[i] - ablation->after[i];
+}
+
+static void start_trial(const struct study *study, size_t trial) {
+    memcpy(study->endings[trial].stream, study->ablation.after,
+           study->ablation.stream_size * sizeof(float));
+}
+
+static bool load_block(struct study *study, size_t layer, rq_blocks block, rq_arena *arena,
+                       rq_error *error) {
+    const rq_slot_range slots = rq_streamer_slots(study->source, layer, block);
+    for (size_t slot = slots.first; slot < slots.end; slot++)
+        if (member_at(study, slot) && !quantize(study, slot, arena, error))
+            return false;
+    return rq_streamer_load_layer(study->source, layer, block, error) &&
+           rq_streamer_load_layer(study->probed, layer, block, error) &&
+           rq_effort_add(&study->effort, loading_work(study, slots), error);
+}
+
+static bool run_block(struct study *study, size_t layer, rq_blocks block, rq_error *error) {
+    rq_ablation *ablation = &study->ablation;
+    const double work = pass_work(study, layer, block);
+    for (size_t trial = 0; trial <= study->started; trial++) {
+        const rq_batch batch = {.count = ablation->sample.tokens.count,
+                                .stream = study->endings[trial].stream};
+        const bool ok =
+            trial ? rq_streamer_run(study->source, block, &batch, ablation->sample.window, error)
+                  : rq_ablation_advance(ablation, block, batch, error);
+        if (!ok || !rq_effort_add(&study->effort, work, error))
+            return false;
+    }
+    for (size_t slot = study->source->loaded.first; slot < study->source->loaded.end; slot++) {
+        struct member *member = member_at(study, slot);
+        if (!member)
+            continue;
+        if (!rq_ablate(ablation, block, slot, &member->effect, error) ||
+            !rq_effort_add(&study->effort, work, error))
+            return false;
+        if (member->trial > study->started)
+            start_trial(study, ++study->started);
+        add_change(study, member->trial);
+    }
+    return true;
+}
+
+static bool run_layers(struct study *study, rq_error *error) {
+    bool ok = true;
+    for (size_t layer = 0; layer < rq_streamer_architecture(study->source)->layers; layer++)
+        for (rq_blocks block = RQ_FIRST_BLOCK; ok && block <= RQ_SECOND_BLOCK; block++) {
+            rq_arena arena = {0};
+            ok = load_block(study, layer, block, &arena, error) &&
+                 run_block(study, layer, block, error);
+            rq_arena_free(&arena);
+        }
+    return ok;
+}
+
+/* Each table has a trial to itself. So has the head, which may be one of them. */
+static bool start_ends(struct study *study, rq_arena *arena, rq_error *error) {
+    if (!rq_ablation_embed(&study->ablation, error))
+        return false;
+    for (size_t trial = 1; trial <= study->started; trial++)
+        start_trial(study, trial);
+    for (size_t slot = 0; slot < study->source->embedding.end; slot++) {
+        const struct member *member = member_at(study, slot);
+        if (!member)
+            continue;
+        if (!quantize(study, slot, arena, error) ||
+            !rq_ablate_embedding(&study->ablation, slot, &(double){0}, error))
+            return false;
+        add_change(study, member->trial);
+    }
+    const size_t head = rq_streamer_head(study->source);
+    const struct member *member = member_at(study, head);
+    if (!member)
+        return true;
+    study->endings[member->trial].lender = study->probed;
+    study->endings[member->trial].slot = head;
+    return study->probed->stand_ins[head] || quantize(study, head, arena, error);
+}
+
+static void share_out(const struct study *study) {
+    struct member *end = study->members + study->allocation->count;
+    for (size_t trial = 1; trial <= study->trials; trial++) {
+        const double kl = rq_mean_kl(&study->endings[trial], study->ablation.sample.tokens.count);
+        double effects = 0;
+        for (const struct member *member = study->members; member < end; member++)
+            effects += member->trial == trial ? member->effect : 0;
+        for (struct member *member = study->members; member < end; member++)
+            if (member->trial == trial)
+                member->kl = kl * member->effect / effects;
+    }
+}
+
+/* The outer layers are the least like their neighbours, so each is a stage of its own. */
+static size_t stage_of(size_t layer, size_t layers) {
+    enum { OUTER = 3 };
+    if (layer < OUTER)
+        return layer;
+    if (layer + OUTER >= layers)
+        return STAGES - (layers - layer);
+    return OUTER + (layer - OUTER) * (STAGES - 2 * OUTER) / (layers - 2 * OUTER);
+}
+
+/* Puts the members among some slots in `*trial`, which gets its number with the first of them. */
+static void enlist(struct study *study, rq_slot_range slots, size_t *trial) {
+    for (size_t slot = slots.first; slot < slots.end; slot++) {
+        struct member *member = member_at(study, slot);
+        if (!member || member->trial)
+            continue;
+        if (!*trial)
+            *trial = ++study->trials;
+        *member = (struct member){*trial, .effect = 1};
+    }
+}
+
+static void plan_trials(struct study *study) {
+    const rq_streamer *source = study->source;
+    const size_t layers = rq_streamer_architecture(source)->layers;
+    for (size_t slot = 0; slot < source->embedding.end; slot++)
+        enlist(study, (rq_slot_range){slot, slot + 1}, &(size_t){0});
+    enlist(study, source->prediction, &(size_t){0});
+    study->started = study->trials;
+
+    size_t trials[STAGES][2] = {0};
+    for (size_t layer = 0; layer < layers; layer++)
+        for (rq_blocks block = RQ_FIRST_BLOCK; block <= RQ_SECOND_BLOCK; block++)
+            enlist(study, rq_streamer_slots(source, layer, block),
+                   &trials[stage_of(layer, layers)][block - RQ_FIRST_BLOCK]);
+}
+
+static bool allocate_endings(struct study *study, rq_arena *arena, rq_error *error) {
+    const rq_ablation *ablation = &study->ablation;
+    const size_t count = study->trials + 1, positions = ablation->sample.tokens.count;
+    float *streams =
+        rq_arena_buffer(arena, study->trials, ablation->stream_size * sizeof(float), error);
+    rq_prediction *predictions =
+        rq_arena_alloc(arena, count * positions, sizeof *predictions, error);
+    study->endings = rq_arena_alloc(arena, count, sizeof(rq_ending), error);
+    if (!streams || !predictions || !study->endings)
+        return false;
+    for (size_t i = 0; i < count; i++)
+        study->endings[i] = (rq_ending){
+            study->source, i ? streams + (i - 1) * ablation->stream_size : ablation->after,
+            .predictions = predictions + i * positions};
+    return true;
+}
+
+static bool run_trials(struct study *study, const rq_corpus *text, const rq_observer *observer,
+                       rq_arena *arena, rq_error *error) {
+    plan_trials(study);
+    if (!study->trials)
+        return true;
+    if (!rq_ablation_begin(&study->ablation, study->source, study->probed, text, WINDOWS, arena,
+                           error) ||
+        !allocate_endings(study, arena, error))
+        return false;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < study->allocation->count; i++)
+        bytes += rq_tensor_bytes(study->allocation->curves[i].tensor);
+    study->effort = rq_effort_begin(observer, "measuring", bytes, total_work(study));
+
+    if (!start_ends(study, arena, error) || !run_layers(study, error) ||
+        !rq_compare_heads(study->endings, study->trials + 1, NULL,
+                          study->ablation.sample.tokens.count, &study->effort, error))
+        return false;
+    share_out(study);
+    return rq_effort_end(&study->effort, error);
+}
+
+static bool measure(struct study *study, const rq_checkpoint *source, const rq_corpus *text,
+                    const rq_observer *observer, rq_arena *arena, rq_error *error) {
+    const rq_backend *backend = rq_float_backend(source);
+    const size_t context = rq_min(text->window, RQ_SAMPLE_WINDOW);
+    study->source = rq_streamer_open(source, context, backend, NULL, error);
+    study->probed = study->source ? rq_streamer_open(source, context, backend, NULL, error) : NULL;
+    const bool ok = study->probed && run_trials(study, text, observer, arena, error);
+    rq_streamer_close(study->source);
+    rq_streamer_close(study->probed);
+    return ok;
+}
+
+/* 0 where the text could not tell. */
+static double measured_sensitivity(const struct study *study, size_t curve) {
+    const double value = study->members[curve].kl / study->allocation->curves[curve].baseline.noise;
+    return isnormal(value) && value > 0 ? value : 0;
+}
+
+/* What was not measured keeps its prior, brought to the scale of what was. */
+static void replace_priors(const struct study *study) {
+    rq_curve *curves = study->allocation->curves;
+    double measured = 0, guessed = 0;
+    for (size_t i = 0; i < study->allocation->count; i++) {
+        measured += measured_sensitivity(study, i);
+        guessed += measured_sensitivity(study, i) ? curves[i].sensitivity : 0;
+    }
+    for (size_t i = 0; measured && i < study->allocation->count; i++) {
+        const double own = measured_sensitivity(study, i);
+        curves[i].sensitivity = own ? own : curves[i].sensitivity * measured / guessed;
+    }
+}
+
+bool rq_measure_sensitivities(const rq_allocation *allocation, const rq_checkpoint *source,
+                              const rq_corpus *text, const rq_observer *observer, rq_error *error) {
+    rq_arena arena = {0};
+    struct study study = {allocation, .members = rq_arena_alloc(&arena, allocation->count,
+                                                                sizeof(struct member), error)};
+    const bool ok = study.members && measure(&study, source, text, observer, &arena, error);
+    if (ok)
+        replace_priors(&study);
+    rq_arena_free(&arena);
+    return ok;
+}
