@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import xxhash
 from checkpoints import (
+    EMBEDDING,
+    HEAD,
     UP,
     by_name,
     contents,
@@ -19,7 +21,7 @@ from checkpoints import (
 from programs import driver, tool, tool_json
 from tokenizers import Tokenizer
 
-from fixtures.tiny_models import write_json, write_model
+from fixtures.tiny_models import UNLIKE_LLAMA, write_json, write_model
 
 WORDS = [
     "the",
@@ -73,13 +75,14 @@ def mean_kl(model, source):
             ("llama", kind)
             for kind in ("int3:g32", "int4", "int4:sym", "int6:g128", "int8", "unary:7")
         ],
-        *[(family, "int4") for family in ("qwen2", "qwen3_moe", "qwen3_5_moe_text")],
+        *[(family, "int4") for family in ("qwen2", "qwen3_moe", "qwen3_5_moe_text", *UNLIKE_LLAMA)],
     ],
 )
 def test_calibration_lowers_the_divergence(tmp_path, text, family, encoding):
     source = tmp_path / "source"
     write_model(source, family, tokenizer=True)
-    recipe = ["--rule", f"*proj*={encoding}", "--rule", "*embed*=keep"]
+    layers, tables = ("*.c_*.weight", "*.w?e.*") if family == "gpt2" else ("*proj*", "*embed*")
+    recipe = ["--rule", f"{layers}={encoding}", "--rule", f"{tables}=keep"]
     plain = convert(source, tmp_path / "plain", *recipe)
     calibrated = calibrate(source, tmp_path / "calibrated", text, *recipe)
     assert mean_kl(calibrated, source) < 0.7 * mean_kl(plain, source)
@@ -91,6 +94,16 @@ def test_calibration_lowers_the_divergence(tmp_path, text, family, encoding):
     assert {n: t["sqnr_db"] for n, t in listed.items()} == {
         n: t["sqnr_db"] for n, t in measured.items()
     }
+
+
+def test_head_that_repeats_the_embedding_is_calibrated(tmp_path, text):
+    source = tmp_path / "source"
+    tensors = write_model(source, "qwen2", tokenizer=True, tie_word_embeddings=True)
+    once = decoder.decode(calibrate(source, tmp_path / "once", text))[EMBEDDING]
+    write_tensors(source, tensors | {HEAD: tensors[EMBEDDING]})
+    twice = decoder.decode(calibrate(source, tmp_path / "twice", text))[EMBEDDING]
+    plain = decoder.decode(convert(source, tmp_path / "plain"))[EMBEDDING]
+    assert np.array_equal(once, twice) and not np.array_equal(once, plain)
 
 
 def test_unary_rows_record_their_largest_magnitude(source, tmp_path, text):
@@ -117,7 +130,7 @@ def test_experts_that_the_text_never_reaches_are_listed_and_searched(tmp_path, t
     source = tmp_path / "source"
     write_model(source, "qwen3_moe", tokenizer=True, num_experts=9, num_experts_per_tok=1)
     result = tool("convert", source, tmp_path / "out", "--calibrate", text, "--max-tokens", 4)
-    line = next(line for line in result.stderr.splitlines() if "layers.0.mlp.experts" in line)
+    line = next(line for line in result.stderr.splitlines() if "experts of layer 0" in line)
     listed = [int(word) for word in line.split("reaches ")[1].split(", ")[:-1]]
     name = "model.layers.0.mlp.experts.down_proj.weight"
     ours, searched = (
@@ -202,6 +215,31 @@ def test_budget_follows_the_measured_effect(tmp_path, text):
         plan = by_name(tool_json("convert", source, tmp_path / "out", *options)["tensors"])
         sizes = [plan[f"model.layers.{i}.mlp.up_proj.weight"]["bytes"] for i in (loud, 1 - loud)]
         assert sizes[0] > 1.3 * sizes[1]
+
+
+@pytest.mark.parametrize("family", UNLIKE_LLAMA)
+def test_measured_budget_beats_an_even_spread(tmp_path, text, family):
+    source = tmp_path / "source"
+    write_model(source, family, tokenizer=True)
+    even = tool_json("convert", source, tmp_path / "even", "--rule", "*.weight=int4")["bytes"]
+    recipe = tmp_path / "recipe.json"
+    options = ["--target-size", even, "--dry-run", "--save-recipe", recipe]
+    calibrate(source, tmp_path / "out", text, *options)
+    spent = tool_json("convert", source, tmp_path / "out", "--recipe", recipe)["bytes"]
+    assert 0.99 * even <= spent <= even
+    assert mean_kl(tmp_path / "out", source) < mean_kl(tmp_path / "even", source)
+
+
+def test_priors_go_by_a_tensors_job(tmp_path):
+    """Attention's output matters least, and the outer layers most, under any names."""
+    write_model(tmp_path / "source", "gpt2", n_layer=3, n_inner=160, n_embd=160)
+    options = ["--dry-run", "--target-bits", 5.5]
+    plan = by_name(tool_json("convert", tmp_path / "source", tmp_path / "out", *options)["tensors"])
+    attention, inner, outer = (
+        plan[f"transformer.h.{module}.c_proj.weight"]["bytes"]
+        for module in ("1.attn", "1.mlp", "0.mlp")
+    )
+    assert attention < inner < outer
 
 
 @pytest.mark.slow

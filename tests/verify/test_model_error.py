@@ -15,6 +15,7 @@ from checkpoints import (
     UP,
     by_name,
     convert,
+    export,
     log_softmax,
     logits,
     read_json,
@@ -26,7 +27,7 @@ from checkpoints import (
 from programs import ISAS, tool, tool_json
 from tokenizers import Tokenizer
 
-from fixtures.tiny_models import FAMILIES, write_json, write_model
+from fixtures.tiny_models import FAMILIES, UNLIKE_LLAMA, write_json, write_model
 
 TEXT = Path(__file__).parents[2] / "fixtures" / "demo.txt"
 EXPERTS = "model.layers.0.mlp.experts.up_proj.weight"
@@ -124,9 +125,48 @@ def dequantized(model, source, destination):
 
 
 @pytest.mark.parametrize("device", ["auto", "cpu"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *UNLIKE_LLAMA])
 def test_figures_of_each_architecture(tmp_path, family, device):
     assert_matches_run(*make_pair(tmp_path, family), device, tokens=100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", UNLIKE_LLAMA)
+def test_figures_match_transformers_on_the_export(tmp_path, family):
+    model, source = make_pair(tmp_path, family)
+    export(model, tmp_path / "export", "hf", "--dtype", "f32")
+    expected = expected_figures(
+        windows_of(source, 100, 64),
+        lambda window: transformers_logits(source, window),
+        lambda window: transformers_logits(tmp_path / "export", window),
+    )
+    assert_figures(verify(model, source, "--context", 64, tokens=100)["model"], expected, 1e-3)
+
+
+@pytest.mark.slow
+def test_fused_projection_matches_transformers(tmp_path):
+    """Its three slots count as one tensor."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, source = make_pair(tmp_path, "gpt2")
+    [window] = windows_of(source, 64, 512)
+    name = "transformer.h.1.attn.c_attn.weight"
+    network = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    block, products, streams = network.transformer.h[1], [], []
+    fused = block.attn.c_attn
+    fused.register_forward_hook(lambda _, x, y: products.append((y - fused.bias)[0].numpy()))
+    block.ln_2.register_forward_hook(lambda _, x, y: streams.append(x[0][0]))
+    with torch.no_grad():
+        network(torch.tensor([window]))
+        fused.weight.copy_(torch.tensor(decoder.decode(model)[name].T))
+        network(torch.tensor([window]))
+
+    found = by_name(verify(model, source, tokens=64)["tensors"])[name]
+    before, after = streams
+    change = ((after - before).square().sum(1) / before.square().sum(1)).mean().sqrt().item()
+    assert found["stream_error"] == pytest.approx(change, rel=1e-3)
+    assert found["output_sqnr_db"] == pytest.approx(sqnr_db(*products), abs=0.01)
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -248,6 +288,11 @@ def test_layers_and_projections_match_transformers(tmp_path):
         ("qwen2", "model.layers.0.self_attn.v_proj.bias", "auto"),
         (HYBRID, "model.layers.2.linear_attn.in_proj_qkv.weight", "auto"),
         (HYBRID, "model.layers.1.mlp.gate.weight", "cpu"),
+        ("gpt2", "transformer.wpe.weight", "auto"),
+        ("gpt2", "transformer.h.1.attn.c_attn.weight", "cpu"),
+        ("gpt2", "transformer.ln_f.bias", "auto"),
+        ("gemma2", "model.layers.0.post_attention_layernorm.weight", "auto"),
+        ("gemma3", "model.layers.1.mlp.down_proj.weight", "auto"),
     ],
 )
 def test_noisy_tensor_ranks_first(tmp_path, family, name, device):
@@ -276,7 +321,8 @@ def test_min_sqnr_names_the_worst_expert(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides"), [("llama", {"num_hidden_layers": 13}), ("qwen2", {}), (HYBRID, {})]
+    ("family", "overrides"),
+    [("llama", {"num_hidden_layers": 13}), ("qwen2", {}), (HYBRID, {}), ("gpt2", {"n_layer": 4})],
 )
 def test_advice_pastes_and_has_its_size(tmp_path, family, overrides):
     model, source = make_pair(tmp_path, family, **overrides)
