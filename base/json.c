@@ -258,6 +258,16 @@ void rq_json_add_number(rq_json_builder *json, cJSON *parent, const char *key, d
     add(json, parent, key, isfinite(value) ? cJSON_CreateNumber(value) : cJSON_CreateNull());
 }
 
+void rq_json_add_float(rq_json_builder *json, cJSON *parent, const char *key, double value) {
+    if (value != floor(value) || !(fabs(value) < 1e15)) {
+        rq_json_add_number(json, parent, key, value);
+        return;
+    }
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRId64 ".0", (int64_t)value);
+    add(json, parent, key, cJSON_CreateRaw(digits));
+}
+
 void rq_json_add_uint(rq_json_builder *json, cJSON *parent, const char *key, uint64_t value) {
     char digits[24];
     snprintf(digits, sizeof digits, "%" PRIu64, value);

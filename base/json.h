@@ -53,6 +53,9 @@ void rq_json_add_bool(rq_json_builder *json, cJSON *parent, const char *key, boo
 /* A NULL string and a number that is not finite are written as null. */
 void rq_json_add_string(rq_json_builder *json, cJSON *parent, const char *key, const char *value);
 void rq_json_add_number(rq_json_builder *json, cJSON *parent, const char *key, double value);
+/* These two can only be printed, not read back. The first writes 30 as 30.0, since transformers
+ * refuses an int for a float. */
+void rq_json_add_float(rq_json_builder *json, cJSON *parent, const char *key, double value);
 void rq_json_add_uint(rq_json_builder *json, cJSON *parent, const char *key, uint64_t value);
 
 /* Adds a finished document as one line of text, which takes a tenth of the memory, and frees it. */

@@ -29,6 +29,8 @@ static void add_setting(const rq_gguf_model *model, rq_json_builder *json, cJSON
         rq_json_add_number(json, parent, key.hf, (double)model->layers);
     else if (value->kind == RQ_GGUF_BOOL)
         rq_json_add_bool(json, parent, key.hf, value->number != 0);
+    else if (value->kind == RQ_GGUF_F32)
+        rq_json_add_float(json, parent, key.hf, rq_gguf_decimal(value));
     else
         rq_json_add_number(json, parent, key.hf, rq_gguf_decimal(value));
 }
@@ -126,7 +128,7 @@ static bool add_rope(const rq_gguf_model *model, rq_json_builder *json, rq_arena
     cJSON *settings = rq_json_add_object(json, json->root, "rope_scaling");
     rq_json_add_string(json, settings, "rope_type", scaling.type);
     if (scaled) {
-        rq_json_add_number(json, settings, "factor", scaling.factor);
+        rq_json_add_float(json, settings, "factor", scaling.factor);
         add_setting(model, json, settings,
                     (rq_gguf_key){"rope.scaling.original_context_length",
                                   "original_max_position_embeddings"});
