@@ -5,6 +5,7 @@
 
 #include "model/config.h"
 #include "model/families/decoder.h"
+#include "model/families/others/traits.h"
 #include "model/rope.h"
 
 /* clang-format off */
@@ -120,6 +121,8 @@ static const rq_gguf_key gemma2_keys[] = {
     {0},
 };
 
+static const rq_traits gemma2_traits = {.mlx = {RQ_MLX_AS_STORED}};
+
 const rq_family rq_gemma2 = {
     .model_type = "gemma2",
     .model_class = "Gemma2ForCausalLM",
@@ -133,6 +136,7 @@ const rq_family rq_gemma2 = {
     .gguf = {"gemma2", .changes = RQ_GGUF_PLUS_ONE, .window_period = GEMMA2_PERIOD,
              .obstacle = gemma2_obstacle, .keys = gemma2_keys,
              .complete_config = complete_gemma2_config},
+    .traits = &gemma2_traits,
 };
 
 static void read_gemma3_structure(rq_config_reader *config, rq_architecture *a) {
@@ -195,6 +199,11 @@ static const rq_gguf_key gemma3_keys[] = {
     {0},
 };
 
+static const rq_traits gemma3_traits = {
+    .mlx = {RQ_MLX_AS_STORED, .scalings = {"linear", "yarn"}, .slides = true,
+            .slides_regularly = true},
+};
+
 const rq_family rq_gemma3 = {
     .model_type = "gemma3_text",
     .wrapper = "gemma3",
@@ -212,4 +221,5 @@ const rq_family rq_gemma3 = {
     .gguf = {"gemma3", .telling_key = "rope.freq_base", .changes = RQ_GGUF_PLUS_ONE,
              .window_period = GEMMA3_PERIOD, .obstacle = gemma3_obstacle, .keys = gemma3_keys,
              .complete_config = complete_gemma3_config},
+    .traits = &gemma3_traits,
 };

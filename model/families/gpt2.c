@@ -2,6 +2,7 @@
  * value. Its matrices are stored [in, out], and are turned as they are read. */
 #include <math.h>
 
+#include "model/families/others/traits.h"
 #include "model/family.h"
 
 /* clang-format off */
@@ -70,6 +71,12 @@ static const rq_gguf_key keys[] = {
     {0},
 };
 
+static const rq_traits traits = {
+    .has_conv1d = true,
+    .foreign_names = RQ_PATTERNS("model.h.*"),
+    .tokenizer_class = "GPT2Tokenizer",
+};
+
 const rq_family rq_gpt2 = {
     .model_type = "gpt2",
     .model_class = "GPT2LMHeadModel",
@@ -81,4 +88,5 @@ const rq_family rq_gpt2 = {
     .read_structure = read_structure,
     .read_arithmetic = read_arithmetic,
     .gguf = {"gpt2", .output_bias = true, .obstacle = obstacle, .keys = keys},
+    .traits = &traits,
 };

@@ -1,5 +1,6 @@
 /* Mistral is Llama without biases, and may have a window in every layer. Mixtral adds experts. */
 #include "model/families/decoder.h"
+#include "model/families/others/traits.h"
 
 static void read_structure(rq_config_reader *config, rq_architecture *a) {
     rq_read_decoder(config, a, (rq_usual_sizes){.kv_heads = 8, .max_context = 131072});
@@ -15,6 +16,11 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
     rq_slide_layers(config, a, window, sliding);
 }
 
+static const rq_traits traits = {
+    .ignores_tokenizer_class = true,
+    .mlx = {RQ_MLX_AS_RUN, .may_be_inner = true},
+};
+
 /* Its GGUFs are Llama's, and are read as that. */
 const rq_family rq_mistral = {
     .model_type = "mistral",
@@ -25,9 +31,17 @@ const rq_family rq_mistral = {
     .read_structure = read_structure,
     .read_arithmetic = read_arithmetic,
     .gguf = {"llama", .changes = RQ_GGUF_PAIRS, .llama3_rope = true},
+    .traits = &traits,
 };
 
 static const rq_gguf_key mixtral_keys[] = {{"expert_count", "num_local_experts"}, {0}};
+
+static const rq_traits mixtral_traits = {
+    .experts = RQ_EXPERTS_NUMBERED,
+    .has_sparse_moe_block = true,
+    .ignores_tokenizer_class = true,
+    .mlx = {RQ_MLX_AS_STORED},
+};
 
 const rq_family rq_mixtral = {
     .model_type = "mixtral",
@@ -36,4 +50,5 @@ const rq_family rq_mixtral = {
     .activation_key = "hidden_act",
     .gguf = {"llama", .telling_key = "expert_count", .changes = RQ_GGUF_PAIRS,
              .keys = mixtral_keys},
+    .traits = &mixtral_traits,
 };

@@ -1,6 +1,7 @@
 /* Qwen2 has biases in its query, key and value. Qwen3 has a norm for each head instead. */
 #include "model/config.h"
 #include "model/families/decoder.h"
+#include "model/families/others/traits.h"
 
 static uint32_t read_window(rq_config_reader *config) {
     return rq_read_flag(config, "use_sliding_window", false) ? rq_read_window(config, 4096) : 0;
@@ -32,6 +33,8 @@ static const char *qwen2_obstacle(const rq_architecture *a, const cJSON *config)
                                                : NULL;
 }
 
+static const rq_traits qwen2_traits = {.mlx = {RQ_MLX_AS_RUN, .ignores_head_dim = true}};
+
 const rq_family rq_qwen2 = {
     .model_type = "qwen2",
     .model_class = "Qwen2ForCausalLM",
@@ -41,6 +44,7 @@ const rq_family rq_qwen2 = {
     .read_structure = read_qwen2,
     .read_arithmetic = read_dense_arithmetic,
     .gguf = {"qwen2", .obstacle = qwen2_obstacle},
+    .traits = &qwen2_traits,
 };
 
 static void read_qwen3_attention(rq_config_reader *config, rq_architecture *a) {
@@ -53,6 +57,8 @@ static void read_qwen3(rq_config_reader *config, rq_architecture *a) {
     read_qwen3_attention(config, a);
 }
 
+static const rq_traits qwen3_traits = {.mlx = {RQ_MLX_AS_RUN, .ignores_attention_bias = true}};
+
 const rq_family rq_qwen3 = {
     .model_type = "qwen3",
     .model_class = "Qwen3ForCausalLM",
@@ -62,6 +68,7 @@ const rq_family rq_qwen3 = {
     .read_structure = read_qwen3,
     .read_arithmetic = read_dense_arithmetic,
     .gguf = {"qwen3"},
+    .traits = &qwen3_traits,
 };
 
 static void read_qwen3_moe(rq_config_reader *config, rq_architecture *a) {
@@ -79,6 +86,10 @@ static void read_moe_arithmetic(rq_config_reader *config, rq_architecture *a) {
         a->kinds[i].window = window;
 }
 
+static const rq_traits moe_traits = {
+    .mlx = {RQ_MLX_AS_RUN, .ignores_rope_scaling = true, .ignores_attention_bias = true},
+};
+
 const rq_family rq_qwen3_moe = {
     .model_type = "qwen3_moe",
     .model_class = "Qwen3MoeForCausalLM",
@@ -88,4 +99,5 @@ const rq_family rq_qwen3_moe = {
     .read_structure = read_qwen3_moe,
     .read_arithmetic = read_moe_arithmetic,
     .gguf = {"qwen3moe"},
+    .traits = &moe_traits,
 };

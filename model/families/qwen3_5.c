@@ -1,5 +1,6 @@
 /* Qwen3.5 has a gated delta net in most layers, and gated attention in the rest. */
 #include "model/families/decoder.h"
+#include "model/families/others/traits.h"
 #include "model/rope.h"
 
 /* clang-format off */
@@ -98,6 +99,11 @@ static const rq_gguf_key keys[] = {
 
 enum { CHANGES = RQ_GGUF_TILED | RQ_GGUF_PLUS_ONE | RQ_GGUF_NEGATED_EXP | RQ_GGUF_SQUEEZED };
 
+static const rq_traits traits = {
+    .mlx_shifts_norms = true,
+    .mlx = {RQ_MLX_AS_RUN, .needs_wrapper = true},
+};
+
 const rq_family rq_qwen3_5 = {
     .model_type = "qwen3_5_text",
     .wrapper = "qwen3_5",
@@ -109,6 +115,7 @@ const rq_family rq_qwen3_5 = {
     .read_structure = read_dense,
     .read_arithmetic = read_arithmetic,
     .gguf = {"qwen35", .changes = CHANGES, .obstacle = obstacle, .keys = keys},
+    .traits = &traits,
 };
 
 const rq_family rq_qwen3_5_moe = {
@@ -123,4 +130,5 @@ const rq_family rq_qwen3_5_moe = {
     .read_structure = read_mixture,
     .read_arithmetic = read_arithmetic,
     .gguf = {"qwen35moe", .changes = CHANGES, .obstacle = obstacle, .keys = keys},
+    .traits = &traits,
 };

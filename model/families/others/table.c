@@ -32,24 +32,6 @@ static const rq_compressed_family float_outputs = {.floats = "*.out_proj.weight"
 
 /* clang-format off */
 const rq_traits_row rq_traits_table[] = {
-    /* GOING: the families that we run, until their own files say this. */
-    {TYPES("llama", "mistral"), {.mlx = {RQ_MLX_AS_RUN, .may_be_inner = true}}},
-    {TYPES("qwen2"), {.mlx = {RQ_MLX_AS_RUN, .ignores_head_dim = true}}},
-    {TYPES("qwen3"), {.mlx = {RQ_MLX_AS_RUN, .ignores_attention_bias = true}}},
-    {TYPES("qwen3_moe"),
-     {.mlx = {RQ_MLX_AS_RUN, .ignores_rope_scaling = true, .ignores_attention_bias = true}}},
-    {TYPES("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
-     {.mlx_shifts_norms = true, .mlx = {RQ_MLX_AS_RUN, .needs_wrapper = true}}},
-    {TYPES("mixtral"),
-     {.experts = RQ_EXPERTS_NUMBERED, .has_sparse_moe_block = true,
-      .ignores_tokenizer_class = true, .mlx = {RQ_MLX_AS_STORED}}},
-    {TYPES("gpt2"),
-     {.has_conv1d = true, .foreign_names = RQ_PATTERNS("model.h.*"),
-      .tokenizer_class = "GPT2Tokenizer"}},
-    {TYPES("gemma2"), {.mlx = {RQ_MLX_AS_STORED}}},
-    {TYPES("gemma3", "gemma3_text"),
-     {.mlx = {RQ_MLX_AS_STORED, SCALED, .slides = true, .slides_regularly = true}}},
-
     /* Families of which only mlx-lm's code needs telling. */
     {TYPES("cohere", "ernie4_5", "gemma", "glm4", "helium", "hunyuan_v1_dense", "internlm3",
            "iquestcoder", "nemotron", "phi", "phi3", "qwen2_moe", "stablelm", "starcoder2"),
@@ -125,7 +107,7 @@ const rq_traits_row rq_traits_table[] = {
      {.is_flat = true}},
 
     /* The rest. */
-    {TYPES("ministral*", "mistral*"), {.ignores_tokenizer_class = true}},
+    {TYPES("ministral*", "mistral?*"), {.ignores_tokenizer_class = true}},
     {TYPES("nanochat"), {.compressed = &(const rq_compressed_family){.floats = "*.o_proj.weight"}}},
     {TYPES("cosmos3_*", "dory", "exaone", "hy_v3", "lfm3*", "minicpm5_moe",
            "vision-encoder-decoder"),
