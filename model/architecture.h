@@ -67,7 +67,6 @@ typedef struct rq_architecture {
     size_t attention_layers;
     size_t heads, kv_heads, head_dim; /* kv_heads divides heads */
     size_t max_context;
-    bool is_windowed; /* GOING */
 
     float embedding_scale;
     size_t learned_positions; /* the rows of a table that is added to the scaled embeddings, or 0 */

@@ -26,11 +26,10 @@ static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoi
                             rq_tensor_path(tensor), tensor->name, pairs);
 }
 
-const char *rq_window_remark(const rq_model *model, size_t context) {
-    const rq_architecture *a = &model->architecture;
-    return a->is_windowed && context == a->max_context
-               ? ": attention past its sliding_window is not supported"
-               : "";
+const char *rq_window_remark(const rq_model *model, size_t context) { /* GOING */
+    (void)model;
+    (void)context;
+    return "";
 }
 
 static bool bind(rq_model *model, const rq_checkpoint *experts, rq_error *error) {
@@ -65,8 +64,8 @@ static bool describe(rq_model *model, size_t context, rq_error *error) {
         return false;
     const size_t limit = model->architecture.max_context;
     if (context > limit)
-        return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu%s", context,
-                             limit, rq_window_remark(model, limit));
+        return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu", context,
+                             limit);
     model->context = context ? context : rq_min(limit, DEFAULT_CONTEXT);
     return true;
 }

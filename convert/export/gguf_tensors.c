@@ -104,7 +104,7 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
     /* llama.cpp takes vectors and convolutions only as f32, and gives routers no less. */
     if (role == RQ_OTHER || strstr(tensor->name, "_inp") || encoding.option == RQ_F64) {
         encoding = rq_plain_encoding(RQ_F32);
-    } else if (tensor->encoding.codec == &rq_gguf) {
+    } else if (tensor->encoding.codec->gguf) {
         encoding = tensor->encoding;
     } else if (rq_tensor_is_quantized(source)) {
         if (rq_takes_codes(tensor))

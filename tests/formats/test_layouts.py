@@ -85,7 +85,8 @@ def test_conv1d_that_gptq_has_turned(tmp_path):
         tensors |= module_parts(parts, module) | {f"{module}.bias": gaussian(rows)}
         expected |= {f"{module}.weight": values, f"{module}.bias": gaussian(rows)}
     source = write_quantized(tmp_path / "source", tensors, settings)
-    write_json(source / "config.json", {"model_type": "gpt2", "quantization_config": settings})
+    config = {"model_type": "openai-gpt", "quantization_config": settings}
+    write_json(source / "config.json", config)
     assert_values(source, expected)
     assert_equal(as_floats(source, tmp_path / "hf"), turned(expected))
 

@@ -6,6 +6,7 @@ import pytest
 from checkpoints import convert, export, logits, random_tokens, transformers_logits, update_json
 from llama_tools import fields, llama_cpp_logits, needs_llama_cpp
 from programs import tool, tool_json
+from tokenizers import Tokenizer
 
 from fixtures.portable_models import UNLIKE_LLAMA, YARN, write_portable
 from fixtures.tiny_gguf import translate, write_from_hf, write_gguf
@@ -138,3 +139,13 @@ def test_verify_names_a_setting_that_differs(tmp_path, family, changes, words):
     update_json(source / "config.json", **changes)
     for model in models:
         assert words in tool("verify", model, "--source", source, "--json", code=1).stdout
+
+
+def test_gemma3s_image_token_may_lie_past_the_embedding(tmp_path):
+    source = write_portable(tmp_path / "source", "gemma3")
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    write_portable(source, "gemma3", vocab_size=tokenizer.get_vocab_size())
+    tokenizer.add_special_tokens(["<image_soft_token>"])
+    tokenizer.save(str(source / "tokenizer.json"))
+    export(source, tmp_path / "a.gguf", "gguf")
+    assert tool_json("verify", tmp_path / "a.gguf", "--source", source)["ok"]

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "model/family.h"
 #include "text/tokenizer/pipeline.h"
 
 enum { TOKENS_IN_A_TRIAL = 256, SHOWN_BYTES = 60 };
@@ -17,6 +18,7 @@ struct trials {
     rq_report *report;
     const rq_tokenizer *model, *source;
     bool across_gguf;
+    size_t spare_tokens; /* that one side may have at its end: a GGUF ends with the embedding */
     bool differ;
 };
 
@@ -43,7 +45,10 @@ static bool are_same_tokens(const rq_token *a, const rq_token *b, bool across_gg
 
 static bool compare_vocabularies(struct trials *trials, rq_error *error) {
     const rq_vocabulary *ours = &trials->model->vocabulary, *theirs = &trials->source->vocabulary;
-    for (int64_t id = 0; (size_t)id < rq_max(ours->id_limit, theirs->id_limit); id++) {
+    const size_t shorter = rq_min(ours->id_limit, theirs->id_limit);
+    const size_t longer = rq_max(ours->id_limit, theirs->id_limit);
+    const size_t count = longer - shorter <= trials->spare_tokens ? shorter : longer;
+    for (int64_t id = 0; (size_t)id < count; id++) {
         const rq_token *a = rq_vocabulary_token(ours, id), *b = rq_vocabulary_token(theirs, id);
         if (!are_same_tokens(a, b, trials->across_gguf))
             return differ(trials, error, "token %lld is '%s', and '%s' in the source",
@@ -147,8 +152,11 @@ static bool run_trials(struct trials *trials, rq_error *error) {
 }
 
 bool rq_compare_token_ids(rq_comparison *comparison, rq_error *error) {
+    const rq_family *family = rq_family_of(comparison->sides[RQ_SOURCE].checkpoint->config);
     struct trials trials = {comparison->report, comparison->sides[RQ_MODEL].tokenizer,
-                            comparison->sides[RQ_SOURCE].tokenizer, comparison->across_gguf, false};
+                            comparison->sides[RQ_SOURCE].tokenizer, comparison->across_gguf,
+                            .spare_tokens =
+                                family && comparison->across_gguf ? family->spare_tokens : 0};
     return compare_vocabularies(&trials, error) &&
            (trials.differ || compare_merges(&trials, error)) &&
            (trials.differ || run_trials(&trials, error));
