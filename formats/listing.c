@@ -1,7 +1,7 @@
 #include "formats/listing.h"
 
 #include "formats/tensor_json.h"
-#include "model/config.h"
+#include "model/family.h"
 
 void rq_checkpoint_to_json(rq_json_builder *json, const rq_checkpoint *checkpoint) {
     rq_json_add_string(json, json->root, "format", checkpoint->format);

@@ -4,7 +4,7 @@
 
 #include "formats/checkpoint.h"
 #include "formats/listing.h"
-#include "model/config.h"
+#include "model/family.h"
 #include "tools/excerpt.h"
 #include "tools/placement.h"
 
