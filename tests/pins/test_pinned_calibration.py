@@ -6,7 +6,7 @@ Their bytes vary with the processor, the BLAS and the threads, so errors are pin
 import decoder
 import numpy as np
 import pytest
-from checkpoints import convert, logits, sqnr_db
+from checkpoints import EMBEDDING, HEAD, convert, logits, sqnr_db
 from pinned_models import draw_tokens, write_readable, write_text
 from programs import tool_json
 
@@ -98,6 +98,16 @@ def test_output_error(dense, calibrate, tmp_path, encoding, pin):
         # Calibration sees the rounding of activations too, which scalar kernels do not have.
         del results["all"]
     pin(results, within=0.1)
+
+
+def test_tied_head(calibrate, tmp_path, pin):
+    """Its error as the head, and as the embedding, which calibration must not spoil."""
+    source = tmp_path / "source"
+    config, tensors = write_readable(source, "dense", tie_word_embeddings=True, **WIDE)
+    out = convert(source, tmp_path / "out", "--rule=*=keep", "--rule=*embed*=int4", *calibrate)
+    tables = tensors[EMBEDDING], decoder.decode(out)[EMBEDDING]
+    scores = (project_all(config, tensors | {HEAD: table})["lm_head"] for table in tables)
+    pin({"head": round(sqnr_db(*scores), 3), "embedding": round(sqnr_db(*tables), 3)}, within=0.1)
 
 
 @pytest.mark.parametrize("model", ["mixture", "hybrid"])
