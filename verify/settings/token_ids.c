@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "model/family.h"
 #include "text/tokenizer/pipeline.h"
 
 enum { TOKENS_IN_A_TRIAL = 256, SHOWN_BYTES = 60 };
@@ -18,7 +17,7 @@ struct trials {
     rq_report *report;
     const rq_tokenizer *model, *source;
     bool across_gguf;
-    size_t spare_tokens; /* that one side may have at its end: a GGUF ends with the embedding */
+    size_t rows; /* of the source's embedding */
     bool differ;
 };
 
@@ -45,11 +44,11 @@ static bool are_same_tokens(const rq_token *a, const rq_token *b, bool across_gg
 
 static bool compare_vocabularies(struct trials *trials, rq_error *error) {
     const rq_vocabulary *ours = &trials->model->vocabulary, *theirs = &trials->source->vocabulary;
-    const size_t shorter = rq_min(ours->id_limit, theirs->id_limit);
-    const size_t longer = rq_max(ours->id_limit, theirs->id_limit);
-    const size_t count = longer - shorter <= trials->spare_tokens ? shorter : longer;
-    for (int64_t id = 0; (size_t)id < count; id++) {
+    for (int64_t id = 0; (size_t)id < rq_max(ours->id_limit, theirs->id_limit); id++) {
         const rq_token *a = rq_vocabulary_token(ours, id), *b = rq_vocabulary_token(theirs, id);
+        /* A GGUF leaves out an added token that has no row, such as Gemma 3's for images. */
+        if (trials->across_gguf && (size_t)id >= trials->rows && !a && b && b->is_added)
+            continue;
         if (!are_same_tokens(a, b, trials->across_gguf))
             return differ(trials, error, "token %lld is '%s', and '%s' in the source",
                           (long long)id, spelling(trials->model, id), spelling(trials->source, id));
@@ -152,11 +151,12 @@ static bool run_trials(struct trials *trials, rq_error *error) {
 }
 
 bool rq_compare_token_ids(rq_comparison *comparison, rq_error *error) {
-    const rq_family *family = rq_family_of(comparison->sides[RQ_SOURCE].checkpoint->config);
-    struct trials trials = {comparison->report, comparison->sides[RQ_MODEL].tokenizer,
-                            comparison->sides[RQ_SOURCE].tokenizer, comparison->across_gguf,
-                            .spare_tokens =
-                                family && comparison->across_gguf ? family->spare_tokens : 0};
+    const rq_compared *model = &comparison->sides[RQ_MODEL],
+                      *source = &comparison->sides[RQ_SOURCE];
+    const rq_tensor *table = rq_checkpoint_find_weight(source->checkpoint, RQ_TOKEN_TABLE);
+    struct trials trials = {comparison->report, model->tokenizer, source->tokenizer,
+                            comparison->across_gguf,
+                            .rows = table ? rq_tensor_rows(table) : SIZE_MAX};
     return compare_vocabularies(&trials, error) &&
            (trials.differ || compare_merges(&trials, error)) &&
            (trials.differ || run_trials(&trials, error));
