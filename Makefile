@@ -3,7 +3,7 @@
 #   make                build the tools into build/bin
 #   make demo           fetch a small chat model, convert it, verify it and ask it a question
 #   make test           run the tests, plain and under AddressSanitizer and UBSan
-#   make lint           check the order of includes, format, warnings and types
+#   make lint           check structure, format, warnings and types
 #   make pins           record anew the bytes, logits and errors that tests/pins holds still
 #   make bench          time conversion and decoding
 #   make stress         run in full the kills, failures and huge sources that the tests sample
@@ -71,6 +71,7 @@ test:
 lint: WERROR = ON
 lint:
 	@$(INSTALL) lint
+	@$(INSTALL) test # GOING: for transformers, until requirements/lint.txt lists it
 	@echo lint/structure.py
 	@$(VENV)/bin/python lint/structure.py $(SOURCES)
 	$(call build,$(BUILD),-DREQUANT_TESTS=ON)

@@ -1,4 +1,7 @@
-"""Checks the structure of C, C++ and CUDA sources, named from the top of the repository."""
+"""Checks that no include runs upward, and that only model/families/ names a family.
+
+The C, C++ and CUDA sources are given by their paths from the top of the repository.
+"""
 
 import argparse
 import fnmatch
@@ -27,11 +30,14 @@ LAYERS = [
 OUTSIDE = ["bench", "fixtures", "tests"]
 
 FAMILIES = Path("model/families")
-# GGUF calls each kind of tokenizer after a model that had it, whichever family uses it now.
-TOKENIZER_NAMES = {
+# The strings, by file, that are spelt like a family and mean something else.
+EXCEPTIONS = {
+    # GGUF calls each kind of tokenizer after a model that had it, whichever family uses it now.
     "formats/gguf/pre_tokenizers.c": r".*",
     "formats/gguf/tokenizer.c": r"gpt2|llama",
     "convert/export/gguf_tokenizer.c": r"gpt2|llama",
+    # A word that llama.cpp looks for in the name that a user gave a model of any family.
+    "convert/export/gguf.c": r"phi3",
 }
 
 # Comments and characters are matched only so that a quote in them starts no string.
@@ -70,7 +76,7 @@ def upward_includes(path: Path) -> Faults:
 
 @cache
 def model_types() -> list[str]:
-    # Imported here, since it takes seconds.
+    # Imported here, since it takes seconds and a source may have no string.
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     return list(CONFIG_MAPPING_NAMES)
@@ -86,7 +92,7 @@ def names_a_family(text: str) -> bool:
 def family_names(path: Path) -> Faults:
     if path.is_relative_to(FAMILIES):
         return
-    allowed = TOKENIZER_NAMES.get(path.as_posix(), "")
+    allowed = EXCEPTIONS.get(path.as_posix(), "")
     for line, text in lexemes(path, "string"):
         if names_a_family(text) and not re.fullmatch(allowed, text):
             yield line, f'"{text}" names a family outside {FAMILIES}/'
@@ -94,15 +100,12 @@ def family_names(path: Path) -> Faults:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", action="store_true", help="also look for families' names")
     parser.add_argument("sources", nargs="+", type=Path)
-    options = parser.parse_args()
-    checks = [upward_includes, family_names] if options.families else [upward_includes]
     faults = [
         f"{path}:{line}: {message}"
-        for path in options.sources
+        for path in parser.parse_args().sources
         if path.parts[0] not in OUTSIDE
-        for check in checks
+        for check in (upward_includes, family_names)
         for line, message in check(path)
     ]
     for fault in faults:

@@ -10,11 +10,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def lint(tmp_path):
-    def lint(sources, *options):
+    def lint(sources):
         for name, text in sources.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        command = [sys.executable, ROOT / "lint/structure.py", *options, *sources]
+        command = [sys.executable, ROOT / "lint/structure.py", *sources]
         result = execute(command, cwd=tmp_path, code=None)
         assert result.returncode == bool(result.stdout), result.stderr
         return result.stdout.splitlines()
@@ -65,7 +65,7 @@ def test_families_are_named_only_in_their_folder(lint):
         "model/families/others/a.c": 'is("llama");\n',
         "formats/gguf/tokenizer.c": 'is("gpt2");\nis("mistral");\n',
     }
-    assert lint(sources, "--families") == [
+    assert lint(sources) == [
         'runtime/a.c:1: "qwen3_moe" names a family outside model/families/',
         'runtime/a.c:2: "gemma[23]*" names a family outside model/families/',
         'runtime/a.c:3: "LlamaForCausalLM" names a family outside model/families/',
