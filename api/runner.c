@@ -2,70 +2,24 @@
 #include <string.h>
 
 #include "api/call.h"
-#include "base/random.h"
 #include "base/threads.h"
-#include "runtime/generate.h"
-#include "runtime/load_options.h"
-#include "runtime/sampling_options.h"
-#include "text/chat/chat.h"
+#include "runtime/engine.h"
 
 struct rq_runner {
-    rq_arena arena;
     rq_call call; /* the device keeps the address of its observer */
     uint64_t threads;
-    rq_supplements supplements;
-    rq_model *model;
-    rq_tokenizer *tokenizer;
-    rq_chat chat;
-    rq_error why_no_tokenizer, why_no_chat; /* the second is RQ_OK where there is one */
-    rq_sampling_defaults default_sampling;
-
-    rq_request request; /* its prompt is the text so far, and empty where there is none */
-    rq_tokens cached;
-    int32_t newest; /* a token, or an end */
-    bool newest_is_taken;
-    bool prompt_has_begun;
+    rq_engine engine;
+    rq_sequence *sequence;
+    size_t taken; /* of the reply's tokens */
 };
-
-static bool has_tokenizer(const rq_runner *runner, rq_error *error) {
-    if (!runner->tokenizer)
-        *error = runner->why_no_tokenizer;
-    return runner->tokenizer || rq_fail_in(error, "text needs a tokenizer");
-}
-
-static bool has_chat(const rq_runner *runner, rq_error *error) {
-    if (runner->why_no_chat.status != RQ_OK)
-        *error = runner->why_no_chat;
-    return runner->why_no_chat.status == RQ_OK;
-}
-
-/* Token ids need no tokenizer, so only one that was asked for has to open. */
-static bool open_text(rq_runner *runner, const rq_load_choices *choices, rq_error *error) {
-    const rq_checkpoint *checkpoint = runner->model->checkpoint;
-    const rq_side_source *files = &runner->supplements.text_files;
-    runner->tokenizer = rq_tokenizer_open(files, &runner->why_no_tokenizer);
-    rq_chat_open(&runner->chat, files, runner->tokenizer, &runner->why_no_chat);
-    return (!choices->tokenizer || has_tokenizer(runner, error)) &&
-           rq_default_sampling(checkpoint, &runner->default_sampling, error) &&
-           rq_stop_tokens(checkpoint, runner->tokenizer, &runner->arena, &runner->request.stops,
-                          error);
-}
 
 static bool load(rq_runner *runner, const rq_checkpoint *checkpoint, const rq_load_choices *choices,
                  const char *device, rq_error *error) {
-    if (!rq_supplements_open(&runner->supplements, choices, checkpoint, &runner->arena, error))
+    if (!rq_engine_open(&runner->engine, checkpoint, choices, error) ||
+        !rq_engine_load(&runner->engine, device, &runner->call.observer, error))
         return false;
-    rq_model *model = runner->model = rq_model_open_with_experts(
-        checkpoint, runner->supplements.experts, choices->context, error);
-    if (!model || !open_text(runner, choices, error))
-        return false;
-    /* A full context still predicts one more token. */
-    const size_t room = model->context + 1;
-    return rq_load_as_chosen(model, choices, &runner->supplements, device, &runner->call.observer,
-                             error) &&
-           (runner->cached.ids = rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error)) &&
-           (runner->request.prompt.ids =
-                rq_arena_alloc(&runner->arena, room, sizeof(int32_t), error));
+    runner->sequence = rq_sequence_open(runner->engine.model, error);
+    return runner->sequence;
 }
 
 rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *options,
@@ -75,12 +29,12 @@ rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *op
         rq_fail_memory(error);
         return NULL;
     }
-    runner->request = (rq_request){.max_tokens = 1, .cached = &runner->cached, .context = runner};
+    rq_arena arena = {0};
     rq_load_choices choices = {0};
     rq_hardware hardware = {0};
     rq_options table = {0};
     rq_load_options(&table, &choices);
-    bool ok = rq_hardware_parse(&hardware, true, table, options, &runner->arena, error);
+    bool ok = rq_hardware_parse(&hardware, true, table, options, &arena, error);
     if (ok) {
         const uint64_t threads = hardware.threads;
         runner->threads = threads ? threads : rq_threads();
@@ -88,6 +42,7 @@ rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *op
         ok = load(runner, checkpoint, &choices, hardware.device, error);
         rq_call_end(&runner->call);
     }
+    rq_arena_free(&arena);
     if (!ok)
         rq_runner_close(runner);
     return ok ? runner : NULL;
@@ -96,46 +51,64 @@ rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *op
 void rq_runner_close(rq_runner *runner) {
     if (!runner)
         return;
-    rq_chat_close(&runner->chat);
-    rq_tokenizer_close(runner->tokenizer);
-    rq_model_close(runner->model);
-    rq_supplements_close(&runner->supplements);
-    rq_arena_free(&runner->arena);
+    rq_sequence_close(runner->sequence);
+    rq_engine_close(&runner->engine);
     free(runner);
 }
 
 char *rq_runner_describe(const rq_runner *runner, rq_error *error) {
     rq_json_builder json = rq_json_begin();
-    rq_json_add_string(&json, json.root, "device", runner->model->backend->name);
-    rq_json_add_uint(&json, json.root, "context", runner->model->context);
-    rq_json_add_bool(&json, json.root, "tokenizer", runner->tokenizer);
+    rq_json_add_string(&json, json.root, "device", runner->engine.model->backend->name);
+    rq_json_add_uint(&json, json.root, "context", runner->engine.model->context);
+    rq_json_add_bool(&json, json.root, "tokenizer", runner->engine.tokenizer);
     return rq_hand_over_json(&json, error);
 }
 
-char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages, rq_error *error) {
-    size_t count = 0;
-    while (messages[2 * count] && messages[2 * count + 1])
-        count++;
+/* Frees the conversation. */
+static char *render(const rq_runner *runner, rq_conversation *conversation, size_t *size,
+                    rq_error *error) {
+    const rq_chat *chat = rq_engine_chat(&runner->engine, error);
     rq_arena arena = {0};
-    const char *prompt = NULL;
-    rq_message *turns;
-    bool ok = ((count && !messages[2 * count]) ||
-               rq_fail_usage(error, "messages are pairs of a role and a content")) &&
-              has_tokenizer(runner, error) && has_chat(runner, error) &&
-              (turns = rq_arena_alloc(&arena, count, sizeof *turns, error));
-    for (size_t i = 0; ok && i < count; i++)
-        turns[i] = (rq_message){messages[2 * i], messages[2 * i + 1]};
-    ok = ok && (prompt = rq_chat_prompt(&runner->chat, turns, count, &arena, error));
-    char *copy = ok ? rq_hand_over(prompt, strlen(prompt), error) : NULL;
+    rq_string text = {0};
+    const bool ok = chat && rq_chat_render(chat, conversation, &arena, &text, error);
+    char *copy = ok ? rq_hand_over(text.data, text.size, error) : NULL;
+    *size = copy ? text.size : 0;
     rq_arena_free(&arena);
+    rq_conversation_free(conversation);
     return copy;
 }
 
-char *rq_runner_chat_templates(const rq_runner *runner, rq_error *error) {
-    if (!has_chat(runner, error))
+static bool add_pairs(rq_conversation *conversation, const char *const *words, rq_error *error) {
+    for (; words[0] && words[1]; words += 2)
+        if (!rq_conversation_add(conversation, words[0], words[1], error))
+            return false;
+    return (conversation->count && !*words) ||
+           rq_fail_usage(error, "messages are pairs of a role and a content");
+}
+
+char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages, rq_error *error) {
+    rq_conversation conversation = {0};
+    if (add_pairs(&conversation, messages, error) && rq_engine_tokenizer(&runner->engine, error))
+        return render(runner, &conversation, &(size_t){0}, error);
+    rq_conversation_free(&conversation);
+    return NULL;
+}
+
+char *rq_runner_chat_prompt_json(const rq_runner *runner, const char *json, size_t *size,
+                                 rq_error *error) {
+    rq_conversation conversation;
+    *size = 0;
+    if (!rq_conversation_parse(&conversation, rq_string_of(json), error))
         return NULL;
-    const rq_chat_templates *templates = &runner->chat.templates;
-    const rq_tokenizer_settings *settings = &runner->chat.settings;
+    return render(runner, &conversation, size, error);
+}
+
+char *rq_runner_chat_templates(const rq_runner *runner, rq_error *error) {
+    const rq_chat *chat = rq_engine_chat(&runner->engine, error);
+    if (!chat)
+        return NULL;
+    const rq_chat_templates *templates = &chat->templates;
+    const rq_tokenizer_settings *settings = &chat->settings;
     rq_json_builder json = rq_json_begin();
     cJSON *sources = rq_json_add_object(&json, json.root, "templates");
     for (size_t i = 0; i < templates->count; i++)
@@ -149,9 +122,11 @@ char *rq_runner_chat_templates(const rq_runner *runner, rq_error *error) {
 
 char *rq_runner_escape(const rq_runner *runner, const char *role, const char *text,
                        rq_error *error) {
+    const rq_chat *chat = rq_engine_chat(&runner->engine, error);
+    if (!chat || !rq_check_utf8(rq_string_of(text), "the text", error))
+        return NULL;
     rq_arena arena = {0};
-    const char *marked =
-        has_chat(runner, error) ? rq_chat_escape(&runner->chat, role, text, &arena, error) : NULL;
+    const char *marked = rq_escape_controls(&chat->controls, role, text, &arena, error);
     char *copy = marked ? rq_hand_over(marked, strlen(marked), error) : NULL;
     rq_arena_free(&arena);
     return copy;
@@ -161,9 +136,9 @@ int32_t *rq_runner_tokenize(const rq_runner *runner, const char *text, size_t si
                             bool add_specials, size_t *count, rq_error *error) {
     rq_arena arena = {0};
     rq_tokens tokens = {0};
-    const bool ok =
-        has_tokenizer(runner, error) &&
-        rq_tokenize_prompt(runner->tokenizer, text, size, add_specials, &arena, &tokens, error);
+    const bool ok = rq_engine_tokenizer(&runner->engine, error) &&
+                    rq_tokenize_prompt(runner->engine.tokenizer, text, size, add_specials, &arena,
+                                       &tokens, error);
     int32_t *ids = ok ? rq_hand_over(tokens.ids, tokens.count * sizeof *ids, error) : NULL;
     *count = ids ? tokens.count : 0;
     rq_arena_free(&arena);
@@ -172,84 +147,76 @@ int32_t *rq_runner_tokenize(const rq_runner *runner, const char *text, size_t si
 
 const char *rq_runner_token_bytes(const rq_runner *runner, int32_t token, bool starts_text,
                                   size_t *size, rq_error *error) {
-    if (!has_tokenizer(runner, error) || !rq_model_accepts(runner->model, &token, 1, 0, error))
+    if (!rq_engine_tokenizer(&runner->engine, error) ||
+        !rq_model_accepts(runner->engine.model, &token, 1, 0, error))
         return NULL;
-    return (starts_text ? rq_first_token_bytes : rq_token_bytes)(runner->tokenizer, token, size);
+    return (starts_text ? rq_first_token_bytes : rq_token_bytes)(runner->engine.tokenizer, token,
+                                                                 size);
 }
 
-static bool report_prompt(void *context) {
-    rq_runner *runner = context;
-    const rq_observer *observer = &runner->call.observer;
-    /* Before the first batch, the cache is still the last text's. */
-    const size_t done = runner->prompt_has_begun ? runner->cached.count : 0;
-    runner->prompt_has_begun = true;
-    observer->progress(observer->context, "prompt", done, runner->request.prompt.count);
-    return observer->cancelled(observer->context);
-}
-
-/* Continues the text by one token. All but its last are in the cache, unless it is new. */
-static bool step(rq_runner *runner, rq_callback *callback, void *context, rq_error *error) {
-    rq_request *request = &runner->request;
-    rq_arena arena = {0};
-    rq_reply reply;
-    request->is_stopped = callback ? report_prompt : NULL;
-    runner->prompt_has_begun = false;
-    rq_call_begin(&runner->call, runner->threads, callback, context);
-    const bool ok = rq_generate(runner->model, request, &arena, &reply, error) &&
-                    rq_proceed(&runner->call.observer, error);
-    rq_call_end(&runner->call);
-
-    runner->newest = ok && reply.tokens.count ? reply.tokens.ids[0] : RQ_END_OF_TEXT;
-    runner->newest_is_taken = false;
-    if (runner->newest >= 0)
-        request->prompt.ids[request->prompt.count++] = runner->newest;
-    if (!ok)
-        request->prompt.count = 0;
-    /* Past the draw that was used, so that a seed gives the text that it gives requant-run. */
-    rq_random random = {request->seed};
-    rq_random_bits(&random);
-    request->seed = random.state;
-    rq_arena_free(&arena);
-    return ok;
-}
-
-static bool parse_sampling(rq_runner *runner, const char *const *options, rq_error *error) {
+static bool parse_request(const rq_runner *runner, const char *const *options, rq_request *request,
+                          rq_error *error) {
     rq_sampling_choices choices;
     rq_options table = {0};
     rq_sampling_options(&table, &choices);
-    if (!rq_options_parse(&table, options, &runner->arena, error))
-        return false;
-    runner->request.seed = choices.seed;
-    return rq_sampling_choose(&choices, &runner->default_sampling, &runner->request.sampling,
-                              error);
+    rq_arena arena = {0};
+    const bool ok = rq_options_parse(&table, options, &arena, error);
+    rq_arena_free(&arena);
+    return ok && rq_engine_request(&runner->engine, &choices, request, error);
+}
+
+static bool run_prompt(rq_sequence *sequence, const rq_observer *observer, rq_error *error) {
+    const size_t total = sequence->request.prompt.count;
+    for (size_t done = 0;; done = sequence->cached) {
+        if (observer->progress)
+            observer->progress(observer->context, "prompt", done, total);
+        if (!rq_proceed(observer, error))
+            return false;
+        if (done == total)
+            return true;
+        if (!rq_sequences_step(&sequence, 1, error))
+            return false;
+    }
 }
 
 bool rq_runner_start(rq_runner *runner, const int32_t *tokens, size_t count,
                      const char *const *options, rq_callback *callback, void *context,
                      rq_error *error) {
-    rq_tokens *text = &runner->request.prompt;
-    text->count = 0;
-    if (!count)
-        return rq_fail_usage(error, "the prompt is empty");
-    if (!rq_model_accepts(runner->model, tokens, count, 0, error) ||
-        !parse_sampling(runner, options, error))
+    rq_sequence *sequence = runner->sequence;
+    sequence->end = RQ_ENDED_EARLY;
+    runner->taken = 0;
+    rq_request request;
+    if (!parse_request(runner, options, &request, error))
         return false;
-    memcpy(text->ids, tokens, count * sizeof *tokens);
-    text->count = count;
-    return step(runner, callback, context, error);
+    request.prompt = (rq_tokens){(int32_t *)tokens, count};
+    if (!rq_sequence_start(sequence, &request, error))
+        return false;
+
+    rq_call_begin(&runner->call, runner->threads, callback, context);
+    const bool ok = run_prompt(sequence, &runner->call.observer, error);
+    rq_call_end(&runner->call);
+    if (!ok)
+        sequence->end = RQ_ENDED_EARLY;
+    return ok;
 }
 
 bool rq_runner_next(rq_runner *runner, int32_t *token, rq_error *error) {
-    const size_t count = runner->request.prompt.count;
-    if (!count)
+    rq_sequence *sequence = runner->sequence;
+    if (sequence->end == RQ_ENDED_EARLY)
         return rq_fail_usage(error, "no text is started");
-    if (runner->newest_is_taken && runner->newest >= 0) {
-        if (count > runner->model->context)
-            runner->newest = RQ_END_OF_CONTEXT;
-        else if (!step(runner, NULL, NULL, error))
+    if (runner->taken == rq_sequence_reply(sequence).count) {
+        rq_call_begin(&runner->call, runner->threads, NULL, NULL);
+        const bool ok = rq_sequences_step(&sequence, 1, error);
+        rq_call_end(&runner->call);
+        if (!ok) {
+            sequence->end = RQ_ENDED_EARLY;
             return false;
+        }
     }
-    runner->newest_is_taken = true;
-    *token = runner->newest;
+    const rq_tokens reply = rq_sequence_reply(sequence);
+    if (runner->taken < reply.count)
+        *token = reply.ids[runner->taken++];
+    else
+        *token = sequence->end == RQ_ENDED_BY_CONTEXT ? RQ_END_OF_CONTEXT : RQ_END_OF_TEXT;
     return true;
 }

@@ -133,6 +133,13 @@ char *rq_runner_describe(const rq_runner *runner, rq_error *error);
  * U+FDD1 after its first character, which rq_runner_tokenize heeds and drops. */
 char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages, rq_error *error);
 
+/* The same for a JSON object of the template's variables: `messages`, as transformers takes them,
+ * and any others, such as `tools`, `enable_thinking` or `add_generation_prompt` (default: true).
+ * The text may hold zeros, and has one after its `*size` bytes. A conversation that the template
+ * itself refuses is RQ_BAD_USAGE. */
+char *rq_runner_chat_prompt_json(const rq_runner *runner, const char *json, size_t *size,
+                                 rq_error *error);
+
 /* For a program that renders templates itself. The first is JSON with the model's `templates` by
  * name, and the `tokens` that they take as variables. The second marks the control tokens in a
  * text, as for a message of this role. Release each with rq_free. */

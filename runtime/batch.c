@@ -6,8 +6,8 @@
 bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count, size_t position,
                       rq_error *error) {
     if (position + count > model->context)
-        return rq_fail_usage(error, "%zu tokens do not fit a context of %zu%s", position + count,
-                             model->context, rq_window_remark(model, model->context));
+        return rq_fail_usage(error, "%zu tokens do not fit a context of %zu", position + count,
+                             model->context);
     for (size_t i = 0; i < count; i++)
         if (tokens[i] < 0 || (size_t)tokens[i] >= model->architecture.vocabulary)
             return rq_fail_usage(error, "token %d is outside the model's vocabulary of %zu",

@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "text/chat/chat.h"
+#include "text/json_string.h"
 #include "text/tokenizer/pipeline.h"
 
 enum { FIRST_READ = 1 << 20, MAX_READ = 256 << 20 };
@@ -121,17 +122,17 @@ static bool read_plain(reader *job, rq_error *error) {
     }
 }
 
-static bool add_whole(reader *job, const char *text, bool is_chat, rq_error *error) {
-    return add_passage(job, (passage){rq_string_of(text), true, is_chat}, &(bool){false}, error);
+static bool add_whole(reader *job, rq_string text, bool is_chat, rq_error *error) {
+    return add_passage(job, (passage){text, true, is_chat}, &(bool){false}, error);
 }
 
 /* A blank line keeps two texts apart, where the tokenizer puts nothing around them. */
-static bool add_text(reader *job, const char *text, rq_error *error) {
+static bool add_text(reader *job, rq_string text, rq_error *error) {
     const rq_tokenizer *tokenizer = job->reading->tokenizer;
     const bool needs_gap =
         job->tokens.count && !tokenizer->prefix.count && !tokenizer->suffix.count;
-    return !*text || ((!needs_gap || add_whole(job, "\n\n", false, error)) &&
-                      add_whole(job, text, false, error));
+    return !text.size || ((!needs_gap || add_whole(job, rq_string_of("\n\n"), false, error)) &&
+                          add_whole(job, text, false, error));
 }
 
 static bool add_conversation(reader *job, const cJSON *record, rq_error *error) {
@@ -141,9 +142,15 @@ static bool add_conversation(reader *job, const cJSON *record, rq_error *error) 
     if (!job->chat.templates.count)
         return rq_fail(error, "a conversation needs a chat template, and %s has none",
                        job->chat.path);
+    rq_conversation conversation;
     rq_arena scratch = {0};
-    const char *text = rq_chat_transcript(&job->chat, record, &scratch, error);
-    const bool ok = text && add_whole(job, text, true, error);
+    rq_string text;
+    const bool ok = rq_conversation_of_record(&conversation, record, error) &&
+                    rq_chat_render(&job->chat, &conversation, &scratch, &text, error) &&
+                    add_whole(job, text, true, error);
+    if (!ok)
+        error->status = RQ_BAD_INPUT; /* a conversation that is refused came from a file */
+    rq_conversation_free(&conversation);
     rq_arena_free(&scratch);
     return ok;
 }
@@ -151,19 +158,21 @@ static bool add_conversation(reader *job, const cJSON *record, rq_error *error) 
 static bool add_record(reader *job, rq_string line, size_t number, rq_error *error) {
     char place[sizeof error->message];
     snprintf(place, sizeof place, "%s: line %zu", job->reading->path, number);
-    cJSON *record = rq_json_parse(line.data, line.size, place, error);
+    if (!rq_check_utf8(line, "the text", error))
+        return rq_fail_in(error, "%s", place);
+    cJSON *record = rq_json_parse_verbatim(line.data, line.size, place, error);
     if (!record) {
         if (rq_ends_with(error->message, " at line 1")) /* of the record, which would mislead */
             rq_fail(error, "%s: not valid JSON", place);
         return false;
     }
     const cJSON *messages = rq_json_get(record, "messages");
-    const char *text = rq_json_string(record, "text");
+    char *text = cJSON_GetStringValue(rq_json_get(record, "text"));
     bool ok;
     if (cJSON_IsArray(messages))
         ok = !messages->child || add_conversation(job, record, error);
     else if (text)
-        ok = add_text(job, text, error);
+        ok = add_text(job, rq_json_restore_zeros(text), error);
     else
         ok = rq_fail(error, "a record needs a \"text\", or a list of \"messages\"");
     cJSON_Delete(record);

@@ -2,10 +2,6 @@
 
 #include "tools/terminal.h"
 
-static void save_logits(void *self, const float *logits, size_t count) {
-    fwrite(logits, sizeof *logits, count, ((cli_answer *)self)->logits);
-}
-
 static void show_text(cli_answer *answer, bool last) {
     if (fflush(answer->stream) == 0 && !answer->is_silent)
         answer->shown += cli_text(answer->text + answer->shown, answer->size - answer->shown, last);
@@ -25,14 +21,12 @@ static void show_token(void *self, int32_t token) {
     show_text(answer, false);
 }
 
-bool cli_answer_generate(cli_answer *answer, rq_model *model, rq_request request, rq_arena *arena,
+bool cli_answer_generate(cli_answer *answer, rq_sequence *sequence, const rq_request *request,
                          rq_error *error) {
     if (!(answer->stream = open_memstream(&answer->text, &answer->size)))
         return rq_fail_memory(error);
-    request.on_logits = answer->logits ? save_logits : NULL;
-    request.on_token = show_token;
-    request.context = answer;
-    const bool ok = rq_generate(model, &request, arena, &answer->reply, error);
+    const rq_listener listener = {show_token, answer->is_stopped, answer};
+    const bool ok = rq_generate(sequence, request, &listener, &answer->rates, error);
     show_text(answer, true);
     if (answer->shown)
         cli_text("\n", 1, true);

@@ -3,10 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/random.h"
 #include "formats/npy.h"
-#include "runtime/load_options.h"
-#include "runtime/sampling_options.h"
 #include "tools/chat.h"
 #include "tools/placement.h"
 #include "tools/stop.h"
@@ -15,7 +12,7 @@ enum { DEFAULT_LENGTH = 256, MAX_PIPED_BYTES = 16 << 20 };
 enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
 
 static const char *prompt, *token_list, *system_prompt, *logits_path;
-static bool no_verify, raw, bench;
+static bool raw, bench;
 static uint64_t max_tokens = UINT64_MAX;
 static rq_load_choices loading;
 static rq_sampling_choices sampling;
@@ -30,19 +27,20 @@ static rq_options options = {{
      .count = &max_tokens},
     {"logits", "X.npy", "write the prompt's logits as f32 [tokens, vocabulary]",
      .text = &logits_path},
-    {"no-verify", NULL, "do not check the hashes of the weights as they load", .flag = &no_verify},
+    {"no-verify", NULL, "do not check the hashes of the weights as they load",
+     .flag = &loading.no_verify},
     {"bench", NULL, "time a 512-token prefill and 128 decoded tokens", .flag = &bench},
 }};
 
 struct session {
     cli *tool;
     rq_checkpoint *checkpoint;
-    rq_supplements supplements;
-    rq_model *model;
-    rq_tokenizer *tokenizer; /* NULL if --tokens or --bench does without */
-    rq_chat chat;
+    rq_engine engine;
+    rq_sequence *sequence;
+    rq_conversation conversation;
     cli_editor *editor; /* of a chat: open while the weights load, since a user may type ahead */
     rq_request request;
+    rq_tokens reply;
     rq_output logits;
     cli_answer answer;
 };
@@ -96,113 +94,130 @@ static bool parse_tokens(rq_tokens *tokens, const char *list, rq_arena *arena, r
     }
 }
 
-static bool open_chat(struct session *session, rq_error *error) {
-    return rq_chat_open(&session->chat, &session->supplements.text_files, session->tokenizer,
-                        error) ||
-           rq_fail_in(error, "without --raw, a prompt needs the chat template");
-}
-
-static bool tokenize_question(struct session *session, rq_error *error) {
-    rq_arena *arena = &session->tool->arena;
-    const rq_message messages[] = {{"system", system_prompt}, {"user", prompt}};
-    const char *text = rq_chat_prompt(&session->chat, messages + !system_prompt,
-                                      system_prompt ? 2 : 1, arena, error);
+/* The conversation has the system prompt, if any, and is left so. */
+static bool ask(struct session *session, const char *question, rq_error *error) {
+    rq_conversation *conversation = &session->conversation;
+    const size_t opening = conversation->count;
+    if (!rq_conversation_add(conversation, "user", question, error))
+        return false;
+    if (!rq_engine_prompt(&session->engine, conversation, &session->tool->arena,
+                          &session->request.prompt, error)) {
+        const rq_error cause = *error;
+        rq_error_set(error, cause.status, "%s; with --raw, you can write the prompt in full",
+                     cause.message);
+        return false;
+    }
+    rq_conversation_truncate(conversation, opening);
     session->answer.starts_text = true;
-    return text && rq_tokenize_prompt(session->tokenizer, text, strlen(text), false, arena,
-                                      &session->request.prompt, error);
+    return true;
 }
 
 static bool tokenize_prompt(struct session *session, rq_error *error) {
-    if (!raw && !open_chat(session, error))
+    const rq_engine *engine = &session->engine;
+    if (!rq_engine_tokenizer(engine, error))
         return false;
-    if (session->chat.templates.count)
-        return tokenize_question(session, error);
-    if (system_prompt)
-        return rq_fail_usage(error, "%s has no chat template, so --system has no place",
-                             session->chat.path);
-    if (!raw)
+    if (!raw) {
+        if (!rq_engine_chat(engine, error))
+            return rq_fail_in(error, "without --raw, a prompt needs the chat template");
+        /* A chat tries a question, so that it finds a bad template before the weights load. */
+        if (engine->chat.templates.count)
+            return ask(session, is_chat() ? "Hello" : prompt, error);
+        if (is_chat() || system_prompt)
+            return rq_fail_usage(error, "%s has no chat template, so %s", engine->chat.path,
+                                 is_chat() ? "give a text to continue with -p"
+                                           : "--system has no place");
         cli_note(session->tool, "the model has no chat template, so the prompt is taken as it is");
-    return rq_tokenize(session->tokenizer, prompt, strlen(prompt), true, &session->tool->arena,
+    }
+    return rq_tokenize(engine->tokenizer, prompt, strlen(prompt), true, &session->tool->arena,
                        &session->request.prompt, error);
 }
 
-/* Token ids need a tokenizer only to show the text, so they do without one that fails. */
-static bool open_tokenizer(struct session *session, rq_error *error) {
-    if ((session->tokenizer = rq_tokenizer_open(&session->supplements.text_files, error)))
-        return true;
-    return !loading.tokenizer &&
-           (token_list ||
-            rq_fail_in(error, "text needs a tokenizer, which --tokenizer can supply"));
-}
-
-/* A benchmark is greedy unless it is told otherwise, whatever the model. */
-static bool choose_sampling(struct session *session, rq_error *error) {
-    rq_sampling_defaults defaults = {0};
-    sampling.no_model_sampling |= bench;
-    session->request.seed = sampling.seed;
-    return (sampling.no_model_sampling ||
-            rq_default_sampling(session->checkpoint, &defaults, error)) &&
-           rq_sampling_choose(&sampling, &defaults, &session->request.sampling, error);
+static void save_logits(void *file, const float *logits, size_t count) {
+    fwrite(logits, sizeof *logits, count, file);
 }
 
 static bool begin_logits(struct session *session, rq_error *error) {
-    const size_t vocabulary = session->model->architecture.vocabulary;
-    const rq_shape shape = {2, {session->request.prompt.count, vocabulary}};
-    return rq_npy_begin(&session->logits, logits_path, RQ_F32, &shape, error);
+    rq_request *request = &session->request;
+    const rq_shape shape = {
+        2, {request->prompt.count, session->engine.model->architecture.vocabulary}};
+    if (!rq_npy_begin(&session->logits, logits_path, RQ_F32, &shape, error))
+        return false;
+    request->logit_rows = request->prompt.count;
+    request->on_logits = save_logits;
+    request->context = session->logits.file;
+    return true;
 }
 
 /* All that can be wrong with the request, before the weights take their time to load. */
 static bool prepare_request(struct session *session, rq_error *error) {
     rq_request *request = &session->request;
-    rq_arena *arena = &session->tool->arena;
-    if (!open_tokenizer(session, error) ||
-        !rq_stop_tokens(session->checkpoint, session->tokenizer, arena, &request->stops, error))
+    sampling.no_model_sampling |= bench; /* which is greedy unless it is told otherwise */
+    if (!rq_engine_request(&session->engine, &sampling, request, error))
+        return false;
+    request->max_tokens = max_tokens == UINT64_MAX && !is_chat() ? DEFAULT_LENGTH : max_tokens;
+    if (bench)
+        return true;
+
+    if (system_prompt &&
+        !rq_conversation_add(&session->conversation, "system", system_prompt, error))
+        return false;
+    if (token_list ? !parse_tokens(&request->prompt, token_list, &session->tool->arena, error)
+                   : !tokenize_prompt(session, error))
         return false;
     if (is_chat())
-        return open_chat(session, error) && cli_chat_check(&session->chat, system_prompt, error) &&
-               (session->editor = cli_editor_open(error));
-    return (prompt ? tokenize_prompt(session, error)
-                   : parse_tokens(&request->prompt, token_list, arena, error)) &&
-           (request->prompt.count || rq_fail_usage(error, "the prompt is empty")) &&
-           rq_model_accepts(session->model, request->prompt.ids, request->prompt.count, 0, error) &&
+        return (session->editor = cli_editor_open(error));
+    if (!request->prompt.count)
+        return rq_fail_usage(error, "the prompt is empty");
+    return rq_model_accepts(session->engine.model, request->prompt.ids, request->prompt.count, 0,
+                            error) &&
            (!logits_path || begin_logits(session, error));
 }
 
 static bool answer(struct session *session, rq_error *error) {
-    const rq_model *model = session->model;
-    session->answer.tokenizer = session->tokenizer;
+    session->answer.tokenizer = session->engine.tokenizer;
     session->answer.is_silent = session->tool->wants_json;
-    session->answer.logits = session->logits.file;
-    bool ok = cli_answer_generate(&session->answer, session->model, session->request,
-                                  &session->tool->arena, error);
+    bool ok = cli_answer_generate(&session->answer, session->sequence, &session->request, error);
     ok = rq_output_end(&session->logits, ok, error);
-    if (ok && session->answer.reply.end == RQ_ENDED_BY_CONTEXT)
-        rq_warn(&session->tool->observer, "the context of %zu is full", model->context);
+    if (ok && session->sequence->end == RQ_ENDED_BY_CONTEXT)
+        rq_warn(&session->tool->observer, "the context of %zu is full",
+                session->engine.model->context);
+    session->reply = rq_sequence_reply(session->sequence);
     return ok;
 }
 
-static bool time_request(struct session *session, size_t prompt_size, size_t steps,
+/* Each run starts at another token, so that it finds nothing in the cache. */
+static bool time_request(struct session *session, size_t prompt_size, size_t steps, rq_rates *rates,
                          rq_error *error) {
-    session->request.prompt.count = rq_min(prompt_size, session->model->context);
-    session->request.max_tokens = steps + 1;
-    return rq_generate(session->model, &session->request, &session->tool->arena,
-                       &session->answer.reply, error);
+    const rq_model *model = session->engine.model;
+    rq_request *request = &session->request;
+    request->prompt.ids[0] = (request->prompt.ids[0] + 1) % (int32_t)model->architecture.vocabulary;
+    request->prompt.count = rq_min(prompt_size, model->context);
+    request->max_tokens = steps + 1;
+    return rq_generate(session->sequence, request, &(rq_listener){0}, rates, error);
 }
 
 static bool benchmark(struct session *session, rq_error *error) {
-    int32_t *ids = rq_arena_alloc(&session->tool->arena, BENCH_PREFILL, sizeof *ids, error);
+    int32_t *ids =
+        rq_arena_alloc(&session->tool->arena, BENCH_PREFILL + BENCH_DECODE + 1, sizeof *ids, error);
+    if (!ids)
+        return false;
     rq_random random = {0};
-    for (size_t i = 0; ids && i < BENCH_PREFILL; i++)
-        ids[i] = (int32_t)(rq_random_bits(&random) % session->model->architecture.vocabulary);
+    for (size_t i = 0; i < BENCH_PREFILL; i++)
+        ids[i] =
+            (int32_t)(rq_random_bits(&random) % session->engine.model->architecture.vocabulary);
     session->request.prompt.ids = ids;
-    if (!ids || !time_request(session, BENCH_WARM_UP, BENCH_WARM_UP, error) ||
-        !time_request(session, 1, BENCH_DECODE, error))
+    session->request.stops.count = 0;
+
+    rq_rates decoding, prefill;
+    if (!time_request(session, BENCH_WARM_UP, BENCH_WARM_UP, &decoding, error) ||
+        !time_request(session, 1, BENCH_DECODE, &decoding, error))
         return false;
-    const rq_reply decoded = session->answer.reply;
-    if (!time_request(session, BENCH_PREFILL, 0, error))
+    const rq_tokens decoded = rq_sequence_reply(session->sequence);
+    session->reply = (rq_tokens){ids + BENCH_PREFILL, decoded.count};
+    memcpy(session->reply.ids, decoded.ids, decoded.count * sizeof *ids);
+    if (!time_request(session, BENCH_PREFILL, 0, &prefill, error))
         return false;
-    session->answer.reply.tokens = decoded.tokens;
-    session->answer.reply.decode_rate = decoded.decode_rate;
+    session->answer.rates = (rq_rates){prefill.prefill, decoding.decode};
     return true;
 }
 
@@ -213,16 +228,17 @@ static void add_tokens(rq_json_builder *json, const char *key, const rq_tokens *
 }
 
 static void summarize(struct session *session) {
-    const rq_reply *reply = &session->answer.reply;
-    const rq_model *model = session->model;
+    const rq_rates *rates = &session->answer.rates;
+    const rq_model *model = session->engine.model;
     const uint64_t bytes = rq_bytes_per_token(&model->weights, &model->architecture);
     rq_json_builder *json = &session->tool->json;
-    rq_json_add_string(json, json->root, "device", session->model->backend->name);
+    rq_json_add_string(json, json->root, "device", model->backend->name);
     add_tokens(json, "prompt_tokens", &session->request.prompt);
-    add_tokens(json, "tokens", &reply->tokens);
-    rq_json_add_string(json, json->root, "text", session->tokenizer ? session->answer.text : NULL);
-    rq_json_add_number(json, json->root, "prefill_tok_s", reply->prefill_rate);
-    rq_json_add_number(json, json->root, "decode_tok_s", reply->decode_rate);
+    add_tokens(json, "tokens", &session->reply);
+    rq_json_add_string(json, json->root, "text",
+                       session->engine.tokenizer ? session->answer.text : NULL);
+    rq_json_add_number(json, json->root, "prefill_tok_s", rates->prefill);
+    rq_json_add_number(json, json->root, "decode_tok_s", rates->decode);
     rq_json_add_uint(json, json->root, "bytes_per_token", bytes);
     rq_json_add_uint(json, json->root, "load_bytes", model->loaded_bytes);
     rq_json_add_number(json, json->root, "load_seconds", model->load_seconds);
@@ -236,52 +252,37 @@ static void summarize(struct session *session) {
     cli_note(session->tool, "load: %s in %.2f s", rq_size_label(model->loaded_bytes).text,
              model->load_seconds);
 
-    char rates[160];
-    const int used = snprintf(rates, sizeof rates, "prefill: %zu tokens at %.1f a second",
-                              session->request.prompt.count, reply->prefill_rate);
-    if (!isnan(reply->decode_rate))
-        snprintf(rates + used, sizeof rates - (size_t)used,
-                 "; decode: %.1f a second, %.1f GB/s of weights", reply->decode_rate,
-                 reply->decode_rate * (double)bytes / 1e9);
+    char line[160];
+    const int used = snprintf(line, sizeof line, "prefill: %zu tokens at %.1f a second",
+                              session->request.prompt.count, rates->prefill);
+    if (!isnan(rates->decode))
+        snprintf(line + used, sizeof line - (size_t)used,
+                 "; decode: %.1f a second, %.1f GB/s of weights", rates->decode,
+                 rates->decode * (double)bytes / 1e9);
     if (bench && !session->tool->wants_json)
-        cli_line(stdout, "%s", rates);
+        cli_line(stdout, "%s", line);
     else
-        cli_note(session->tool, "%s", rates);
-}
-
-static void drop_hashes(rq_checkpoint *checkpoint) {
-    for (size_t i = 0; checkpoint && i < checkpoint->tensor_count; i++)
-        checkpoint->tensors[i].xxh3 = NULL;
-}
-
-static bool open_model(struct session *session, rq_error *error) {
-    rq_supplements *supplements = &session->supplements;
-    rq_checkpoint *checkpoint = session->checkpoint =
-        rq_checkpoint_open(session->tool->operands[0], error);
-    if (!checkpoint ||
-        !rq_supplements_open(supplements, &loading, checkpoint, &session->tool->arena, error))
-        return false;
-    if (no_verify) {
-        drop_hashes(checkpoint);
-        drop_hashes(supplements->experts);
-    }
-    session->model =
-        rq_model_open_with_experts(checkpoint, supplements->experts, loading.context, error);
-    return session->model;
+        cli_note(session->tool, "%s", line);
 }
 
 static bool run_session(struct session *session, rq_error *error) {
     cli *tool = session->tool;
-    rq_request *request = &session->request;
-    if (!settle_usage(tool, error) || !open_model(session, error) ||
-        !choose_sampling(session, error) || (!bench && !prepare_request(session, error)) ||
-        !rq_load_as_chosen(session->model, &loading, &session->supplements, tool->device,
-                           &tool->observer, error))
+    rq_engine *engine = &session->engine;
+    if (!settle_usage(tool, error))
         return false;
-    request->max_tokens = max_tokens == UINT64_MAX && !is_chat() ? DEFAULT_LENGTH : max_tokens;
+    session->checkpoint = rq_checkpoint_open(tool->operands[0], error);
+    if (!session->checkpoint || !rq_engine_open(engine, session->checkpoint, &loading, error))
+        return false;
+    if (!prepare_request(session, error))
+        return false;
+    if (!rq_engine_load(engine, tool->device, &tool->observer, error) ||
+        !(session->sequence = rq_sequence_open(engine->model, error)))
+        return false;
+
     if (is_chat())
-        return cli_chat(tool, session->editor, session->model, &session->chat, session->tokenizer,
-                        system_prompt, request, error);
+        return cli_chat_run(&(cli_chat){tool, session->editor, engine, session->sequence,
+                                        &session->conversation, session->request},
+                            error);
     if (!(bench ? benchmark(session, error) : answer(session, error)))
         return false;
     summarize(session);
@@ -297,11 +298,10 @@ static bool run(cli *tool, rq_error *error) {
     cli_discard_on_stop(NULL);
     free(session.answer.text);
     cli_editor_close(session.editor);
-    rq_chat_close(&session.chat);
-    rq_tokenizer_close(session.tokenizer);
-    rq_model_close(session.model);
+    rq_conversation_free(&session.conversation);
+    rq_sequence_close(session.sequence);
+    rq_engine_close(&session.engine);
     rq_checkpoint_close(session.checkpoint);
-    rq_supplements_close(&session.supplements);
     return ok;
 }
 
@@ -309,7 +309,7 @@ int main(int argc, char **argv) {
     static const cli_tool definition = {
         .name = "requant-run",
         .operands = "MODEL",
-        .summary = "Runs a Llama, Mistral, Qwen2, Qwen3 or Qwen3.5 model, converted or not.\n"
+        .summary = "Runs a language model, converted or not.\n"
                    "Without a prompt it is a chat on a terminal, and otherwise reads the prompt\n"
                    "from standard input.",
         .operand_count = 1,

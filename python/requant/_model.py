@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import codecs
 import ctypes
+import json
 import operator
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import c_int32, c_size_t
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
@@ -16,14 +16,13 @@ from requant._checkpoint import Checkpoint
 from requant._errors import UsageError
 from requant._hub import locate
 from requant._jobs import Device, Size
-from requant._library import Handle, StrPath, c_options, c_string, call, library, take, take_json
+from requant._library import Handle, StrPath, c_options, call, library, take, take_json
 from requant._watch import Progress, watch
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from requant._chat import ChatTemplate, Message
-
+Message = Mapping[str, Any]
 End = Literal["text", "length", "context"]
 ENDS: dict[int, End] = {-1: "text", -2: "context"}
 DEFAULT_LENGTH = 256
@@ -65,6 +64,12 @@ def _checked(tokens: Iterable[int]) -> list[int]:
     return ids
 
 
+def _as_dict(value: object) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise UsageError(f"a chat template takes what JSON can hold, not {type(value).__name__}")
+
+
 class Model:
     """Loads a checkpoint, converted or not, onto a device. Keywords are requant-run's options.
 
@@ -79,7 +84,6 @@ class Model:
             options["experts_from"] = Path(locate(experts)).absolute()
         if tokenizer := options.get("tokenizer"):
             options["tokenizer"] = Path(locate(tokenizer)).absolute()
-        self._text_source = str(options.get("tokenizer") or self._checkpoint.path)
         weights, words = self._checkpoint._open_handle(), c_options(options)
 
         def load(callback: object) -> Handle:
@@ -111,8 +115,12 @@ class Model:
 
         A control token in a message or a variable is marked, so that `tokenize` keeps it as text.
         """
-        self._open_handle()
-        return self._template.render(messages, variables, self._escape)
+        conversation = json.dumps(
+            {**variables, "messages": messages}, ensure_ascii=False, default=_as_dict
+        ).encode(errors="surrogatepass")
+        runner, size = self._open_handle(), c_size_t()
+        text = call(library.rq_runner_chat_prompt_json, runner, conversation, size)
+        return take(text, size.value).decode()
 
     def generate(
         self,
@@ -143,21 +151,6 @@ class Model:
     def close(self) -> None:
         self._handle = None
         self._checkpoint.close()
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        from requant._chat import (
-            ChatTemplate,  # only when it is needed, since Jinja is slow to load
-        )
-
-        found = take_json(call(library.rq_runner_chat_templates, self._open_handle()))
-        return ChatTemplate(self._text_source, found["templates"], found["tokens"])
-
-    def _escape(self, role: str, text: str) -> str:
-        runner = self._open_handle()
-        pieces = text.encode(errors="surrogatepass").split(b"\0")
-        marked = (take(call(library.rq_runner_escape, runner, c_string(role), p)) for p in pieces)
-        return b"\0".join(marked).decode()
 
     def _open_handle(self) -> Handle:
         if (handle := self._handle) is None:

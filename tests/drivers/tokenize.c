@@ -4,6 +4,7 @@
  *   tokenize decode DIRECTORY ID...                their text, as it is
  *   tokenize vocabulary DIRECTORY COUNT            BOS and EOS, then [hex, special] from id -1 on
  *   tokenize chat DIRECTORY [ROLE CONTENT]...      the prompt and its ids
+ *   tokenize render DIRECTORY FILE                 for each line of JSON, its prompt or an error
  *   tokenize read DIRECTORY FILE COUNT             the first ids of a text or of JSONL
  *   tokenize check DIRECTORY                       how many ids the files have: own, and added */
 #include <inttypes.h>
@@ -68,29 +69,64 @@ static bool print_text(const rq_tokenizer *tokenizer, char **ids) {
     return true;
 }
 
-static bool print_prompt(const rq_tokenizer *tokenizer, const char *directory, char **words,
-                         rq_arena *arena, rq_error *error) {
-    rq_message messages[16];
-    size_t count = 0;
-    for (; words[0] && words[1] && count < sizeof messages / sizeof *messages; words += 2)
-        messages[count++] = (rq_message){words[0], words[1]};
-    rq_chat chat;
-    const char *prompt = NULL;
-    const bool ok =
-        rq_chat_open(&chat, &(rq_side_source){.path = directory}, tokenizer, error) &&
-        (!chat.templates.count || (prompt = rq_chat_prompt(&chat, messages, count, arena, error)));
-    rq_chat_close(&chat);
+/* As hex, since it may hold zeros. */
+static void print_rendering(const rq_chat *chat, rq_string json) {
+    rq_error error;
+    rq_arena arena = {0};
+    rq_conversation conversation;
+    rq_string text;
+    if (rq_conversation_parse(&conversation, json, &error) &&
+        rq_chat_render(chat, &conversation, &arena, &text, &error))
+        error.status = RQ_OK;
+    else
+        text = rq_string_of(error.message);
+    printf("[%d,\"", error.status);
+    for (size_t i = 0; i < text.size; i++)
+        printf("%02x", (uint8_t)text.data[i]);
+    puts("\"]");
+    rq_conversation_free(&conversation);
+    rq_arena_free(&arena);
+}
+
+static bool print_renderings(const rq_chat *chat, const char *path, rq_arena *arena,
+                             rq_error *error) {
+    size_t size;
+    const char *line = rq_read_whole(arena, path, 1 << 30, &size, error);
+    for (const char *end; line && (end = strchr(line, '\n')); line = end + 1)
+        print_rendering(chat, (rq_string){line, (size_t)(end - line)});
+    return line;
+}
+
+static bool print_prompt(const rq_chat *chat, char **words, rq_arena *arena, rq_error *error) {
+    rq_conversation conversation = {0};
+    rq_string prompt = {0};
     rq_tokens tokens = {0};
-    if (!ok || (prompt && !rq_tokenize_prompt(tokenizer, prompt, strlen(prompt), false, arena,
-                                              &tokens, error)))
+    bool ok = true;
+    for (; ok && words[0] && words[1]; words += 2)
+        ok = rq_conversation_add(&conversation, words[0], words[1], error);
+    if (ok && chat->templates.count)
+        ok = rq_chat_render(chat, &conversation, arena, &prompt, error) &&
+             rq_tokenize_prompt(chat->controls.tokenizer, prompt.data, prompt.size, false, arena,
+                                &tokens, error);
+    rq_conversation_free(&conversation);
+    if (!ok)
         return false;
     rq_json_builder json = rq_json_begin();
-    rq_json_add_string(&json, json.root, "prompt", prompt);
+    rq_json_add_string(&json, json.root, "prompt", prompt.data);
     cJSON *ids = rq_json_add_array(&json, json.root, "ids");
     for (size_t i = 0; i < tokens.count; i++)
         rq_json_add_uint(&json, ids, NULL, (uint64_t)tokens.ids[i]);
     const char *line = rq_json_finish(&json, false, arena, error);
     return line && puts(line) >= 0;
+}
+
+static bool use_chat(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_error *error) {
+    rq_chat chat;
+    const bool ok = rq_chat_open(&chat, &(rq_side_source){.path = argv[2]}, tokenizer, error) &&
+                    (strcmp(argv[1], "chat") == 0 ? print_prompt(&chat, argv + 3, arena, error)
+                                                  : print_renderings(&chat, argv[3], arena, error));
+    rq_chat_close(&chat);
+    return ok;
 }
 
 static bool print_start(const rq_tokenizer *tokenizer, char **words, rq_arena *arena,
@@ -111,8 +147,8 @@ static bool print_counts(const rq_side_source *files, rq_error *error) {
 }
 
 static bool run(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_error *error) {
-    if (strcmp(argv[1], "chat") == 0)
-        return print_prompt(tokenizer, argv[2], argv + 3, arena, error);
+    if (strcmp(argv[1], "chat") == 0 || strcmp(argv[1], "render") == 0)
+        return use_chat(tokenizer, argv, arena, error);
     if (strcmp(argv[1], "read") == 0)
         return print_start(tokenizer, argv + 2, arena, error);
     if (strcmp(argv[1], "decode") == 0)

@@ -1,5 +1,7 @@
 """requant.Model, against requant-run, tokenizers and transformers."""
 
+import ctypes
+import json
 import signal
 import time
 
@@ -220,9 +222,9 @@ def test_a_template_that_needs_all_of_jinja(source):
 @pytest.mark.parametrize(
     ("template", "kind", "words"),
     [
-        ("{{ messages.__class__.__mro__ }}", requant.InputError, "unsafe"),
+        ("{{ messages.__class__.__mro__ }}", requant.InputError, "undefined"),
         ("{{ messages.pop() }}", requant.InputError, "unsafe"),
-        ("{% include 'config.json' %}", requant.InputError, "no loader"),
+        ("{% include 'config.json' %}", requant.InputError, "include"),
         ("{% if %}", requant.InputError, "chat template fails"),
         ("{{ raise_exception('Roles must alternate') }}", requant.UsageError, "must alternate"),
     ],
@@ -230,6 +232,37 @@ def test_a_template_that_needs_all_of_jinja(source):
 def test_a_template_that_fails(source, template, kind, words):
     with pytest.raises(kind, match=words):
         with_template(source, template).chat("Hi")
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [("Hi", "are a list"), ([{"content": "Hi"}], "no role"), ([{"role": object()}], "JSON")],
+)
+def test_wrong_messages(model, messages, words):
+    with pytest.raises(requant.UsageError, match=words):
+        model.chat_prompt(messages)
+
+
+def test_a_chat_needs_no_jinja2(source):
+    code = """import sys
+sys.modules["jinja2"] = None
+import requant
+print(requant.Model(sys.argv[1]).chat_prompt([{"role": "user", "content": "Hi"}]), end="")"""
+    assert python(code, source).stdout == requant.Model(source).chat_prompt(QUESTION)
+
+
+def test_the_c_functions_for_a_program_with_its_own_renderer(source):
+    from requant._library import _Error, library, take
+
+    def ask(function, *words):
+        function.restype = ctypes.c_void_p
+        return take(function(model._open_handle(), *words, ctypes.byref(_Error()))).decode()
+
+    model = with_template(source, "{{ messages[0].content }}")
+    found = json.loads(ask(library.rq_runner_chat_templates))
+    assert found["templates"] == {"default": "{{ messages[0].content }}"}
+    assert found["tokens"]["eos_token"] == END
+    assert ask(library.rq_runner_escape, b"user", END.encode()) == "<\ufdd0\ufdd1" + END[1:]
 
 
 ENDLESS = """import sys, requant

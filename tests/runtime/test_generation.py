@@ -23,6 +23,7 @@ from tokenizers import Tokenizer
 
 from fixtures.tiny_gguf import write_from_hf
 from fixtures.tiny_models import write_model
+from fixtures.tiny_tokenizers import write_tokenizer
 
 SMALL = {"hidden_size": 36, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2}
 DRAWS = 3000
@@ -250,6 +251,36 @@ def test_prompt_has_the_tokenizers_bos_once(source, config_bos):
     assert prompt_tokens(source, "-p", "Ahoy", "--raw") == tokenizer.encode("Ahoy").ids
     chat = prompt_tokens(source, "-p", "Ahoy")
     assert (chat[0], chat.count(bos)) == (bos, 1)
+
+
+def test_gemma_gets_one_bos_and_stops_at_the_end_of_its_turn(tmp_path):
+    write_tokenizer(text := tmp_path / "text", "gemma")
+    tokenizer = tokenizer_of(text)
+    prompt = tokenizer.encode("<start_of_turn>user\nAhoy<end_of_turn>\n<start_of_turn>model\n").ids
+    assert prompt.count(tokenizer.token_to_id("<bos>")) == 1
+    # No file lists the token that ends a turn as an end of text.
+    script = [prompt[-1], *map(tokenizer.token_to_id, ["a", "<end_of_turn>", "b"])]
+    model = write_reciter(tmp_path / "model", script)
+    report = tool_json("run", model, "--tokenizer", text, "-p", "Ahoy", "-n", 3)
+    assert (report["prompt_tokens"], report["text"]) == (prompt, "a")
+
+
+def test_a_model_without_a_template_continues_the_prompt(tmp_path):
+    write_model(tmp_path, "gpt2", tokenizer=True)
+    assert prompt_tokens(tmp_path, "-p", "Ahoy") == tokenizer_of(tmp_path).encode("Ahoy").ids
+    assert "no chat template" in tool("run", tmp_path, "-p", "Ahoy", "-n", 1).stderr
+    assert "--system" in tool("run", tmp_path, "-p", "Ahoy", "--system", "a", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("template", "code", "cause"),
+    [("\n{{ a.b }}", 3, "line 2: a is undefined"), ("{{ raise_exception('No') }}", 2, "s: No")],
+)
+def test_a_template_that_fails_leaves_a_way_out(source, template, code, cause):
+    (source / "chat_template.jinja").write_text(template)
+    message = tool("run", source, "-p", "Ahoy", code=code).stderr
+    assert "chat_template.jinja" in message and cause in message and "--raw" in message
+    assert prompt_tokens(source, "-p", "Ahoy", "--raw")
 
 
 @pytest.mark.parametrize("template_file", [False, True])

@@ -249,14 +249,15 @@ def read(directory, path, count=10**9):
 def test_conversations_of_a_file_go_through_the_template(thinker):
     (thinker / "additional_chat_templates").mkdir()
     (thinker / "additional_chat_templates/tool_use.jinja").write_text(
-        "{{ tools[0].name }}{{ messages[0].content[0].text }}{{ messages[0].turn + 1 }}"
+        "{{ tools | tojson }}{{ messages[0].content[0].text }}{{ messages[0].turn + 1 }}"
         "{{ messages[0].reasoning_content }}{{ messages[0].thinking }}{{ 1 if 'a' in messages[0] }}"
     )
     (thinker / "chat_template.jinja").write_text(THINKER)
     turns = [{"role": "user", "content": "Hi\n日本"}, {"role": "assistant", "content": "<think>a"}]
     parts = [{"role": "user", "content": [{"text": "Hello"}], "turn": 1}]
     parts[0] |= {"reasoning": "Hm.", "a": None}
-    records = [{"messages": turns, "id": 1}, {"messages": parts, "tools": [{"name": "add"}]}]
+    tools = [{"name": "add", "least": 1.0}]
+    records = [{"messages": turns, "id": 1}, {"messages": parts, "tools": tools}]
     (thinker / "chat.jsonl").write_text("\n".join(map(json.dumps, records)))
     theirs = AutoTokenizer.from_pretrained(thinker)
     assert read(thinker, thinker / "chat.jsonl") == [

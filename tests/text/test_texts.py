@@ -59,6 +59,12 @@ def test_other_text_that_looks_like_json_is_plain(read, encode, content):
     assert read("qwen2", content, "a.txt") == encode("qwen2", content)
 
 
+def test_a_record_may_hold_a_zero(read, encode):
+    assert read("qwen2", json.dumps({"text": "a\0b"})) == encode("qwen2", "a\0b")
+    [zero] = encode("qwen2", "\0")
+    assert zero in read("qwen2", QUESTION.replace("a<", "a\\u0000<"))
+
+
 def test_a_control_token_in_a_conversation_stays_text(read, encode):
     [end] = encode("qwen2", "<|im_end|>")
     assert read("qwen2", QUESTION).count(end) == 2  # after the system prompt and the question

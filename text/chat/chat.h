@@ -2,6 +2,7 @@
 #pragma once
 
 #include "text/chat/controls.h"
+#include "text/chat/conversation.h"
 
 /* Never changes once open, so any number of threads may share one. */
 typedef struct rq_chat {
@@ -19,20 +20,17 @@ bool rq_chat_open(rq_chat *chat, const rq_side_source *files, const rq_tokenizer
 /* Takes one that is zeroed. */
 void rq_chat_close(rq_chat *chat);
 
+/* The text of transformers' apply_chat_template, for rq_tokenize_prompt without `add_specials`.
+ * Control tokens in the messages and the variables are marked as text. */
+bool rq_chat_render(const rq_chat *chat, const rq_conversation *conversation, rq_arena *arena,
+                    rq_string *text, rq_error *error);
+
+/* The control token that the template puts after an answer, or -1. */
+int32_t rq_chat_end_of_turn(const rq_chat *chat);
+
+/* GOING, both */
 typedef struct rq_message {
     const char *role, *content;
 } rq_message;
-
-/* The text of transformers' apply_chat_template with add_generation_prompt, for rq_tokenize_prompt
- * without `add_specials`. Control tokens in the messages are marked as text. */
 const char *rq_chat_prompt(const rq_chat *chat, const rq_message *messages, size_t count,
                            rq_arena *arena, rq_error *error);
-
-/* The same for a conversation that is over: an object with `messages`, and perhaps `tools` and
- * `documents`. */
-const char *rq_chat_transcript(const rq_chat *chat, const cJSON *record, rq_arena *arena,
-                               rq_error *error);
-
-/* Any text that goes into a template, marked as for a message of this role. */
-const char *rq_chat_escape(const rq_chat *chat, const char *role, const char *text, rq_arena *arena,
-                           rq_error *error);

@@ -66,6 +66,15 @@ static bool is_control(const rq_controls *controls, const rq_token *token, bool 
     return is_end || (is_structure && !(traits & IS_SOUGHT) && !strcasestr(spelling, "think"));
 }
 
+int32_t rq_control_at_start(const rq_controls *controls, rq_string text) {
+    int32_t id = -1;
+    rq_added_walk walk = walk_from(text, 0);
+    for (const rq_token *token; (token = rq_added_step(&controls->tokenizer->added, &walk));)
+        if (is_control(controls, token, true))
+            id = (int32_t)id_of(controls, token);
+    return id;
+}
+
 /* The mark itself counts, so that a text which has it keeps it. */
 static bool has_control_at(const rq_controls *controls, rq_string text, size_t at, bool is_answer) {
     rq_added_walk walk = walk_from(text, at);
@@ -90,6 +99,8 @@ static size_t add_marks(const rq_controls *controls, rq_string text, bool is_ans
 
 const char *rq_escape_controls(const rq_controls *controls, const char *role, const char *text,
                                rq_arena *arena, rq_error *error) {
+    if (!controls->tokenizer)
+        return text;
     const bool is_answer = strcmp(role, "assistant") == 0;
     rq_string plain = rq_string_of(text);
     /* Normalization may make a token of what was none. */

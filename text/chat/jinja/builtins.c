@@ -1,221 +1,222 @@
+/* How a builtin is called, the global functions, and the methods of all but strings. */
 #include "text/chat/jinja/builtins.h"
 
 #include <string.h>
 #include <time.h>
 
-#include "base/arith.h"
 #include "base/text.h"
-#include "text/chat/jinja/lexer.h"
-#include "text/tokenizer/unicode.h"
+#include "text/chat/jinja/print.h"
 
-#define KIND(name) (1u << RQ_VALUE_##name)
-#define ANY_KIND (~0u)
+enum { MAX_RANGE = 100000 }; /* as in Jinja's sandbox */
 
-static rq_value argument(const rq_invocation *call, size_t index) {
-    return call->arguments.items[index];
+const rq_builtin *rq_builtin_find(rq_jinja *run, const rq_builtin *table, const char *name) {
+    rq_jinja_charge(run, RQ_WORK_OF_A_STEP);
+    for (; table->name; table++)
+        if (*table->name == *name && strcmp(table->name, name) == 0)
+            return table;
+    return NULL;
 }
 
-static rq_value make_namespace(rq_heap *heap, const rq_invocation *call) {
-    /* Fields are added behind a nameless first one, so that every copy sees them. */
-    return (rq_value){.kind = RQ_VALUE_NAMESPACE,
-                      .fields = rq_bind(heap, call->keywords, "", (rq_value){0})};
+rq_value rq_builtin_call(const rq_invocation *call) {
+    const char *const *parameters = call->builtin->parameters;
+    size_t count = 0, named = 0;
+    for (; parameters[count]; count++)
+        named += count >= call->arguments.count &&
+                 rq_dictionary_find(call->run, call->keywords, rq_value_text(parameters[count]));
+    const bool takes_any = count && *parameters[0] == '*';
+    if (!takes_any && (call->arguments.count > count || named < call->keywords.list.count))
+        rq_jinja_fail(call->run, "%s does not take these arguments", call->builtin->name);
+    rq_jinja_enter(call->run);
+    const rq_value result = call->builtin->apply(call);
+    rq_jinja_leave(call->run);
+    return result;
 }
 
-static rq_value raise_exception(rq_heap *heap, const rq_invocation *call) {
-    return rq_refusal(heap, "the template says \"%s\"", argument(call, 0).text);
+rq_value rq_argument(const rq_invocation *call, size_t index, rq_value fallback) {
+    if (index < call->arguments.count)
+        return call->arguments.items[index];
+    const char *name = call->builtin->parameters[index];
+    const rq_value *named =
+        name ? rq_dictionary_find(call->run, call->keywords, rq_value_text(name)) : NULL;
+    return named ? *named : fallback;
 }
 
-static rq_value strftime_now(rq_heap *heap, const rq_invocation *call) {
-    const char *format = argument(call, 0).text;
+bool rq_flag(const rq_invocation *call, size_t index) {
+    return rq_value_is_true(rq_argument(call, index, RQ_NONE));
+}
+
+static void update(rq_jinja *run, rq_value *dictionary, rq_value other) {
+    const rq_list pairs = other.kind == RQ_VALUE_DICTIONARY ? rq_dictionary_pairs(run, other)
+                                                            : rq_value_items(run, other);
+    for (size_t i = 0; i < pairs.count; i++) {
+        const rq_list pair = rq_value_items(run, pairs.items[i]);
+        if (pair.count != 2)
+            rq_jinja_fail(run, "a dictionary is made of pairs");
+        rq_dictionary_set(run, dictionary, pair.items[0], pair.items[1]);
+    }
+}
+
+static rq_value make_dictionary(const rq_invocation *call) {
+    rq_value dictionary = RQ_EMPTY_DICTIONARY;
+    if (call->arguments.count > 1)
+        rq_jinja_fail(call->run, "%s does not take these arguments", call->builtin->name);
+    update(call->run, &dictionary, rq_argument(call, 0, RQ_EMPTY_DICTIONARY));
+    update(call->run, &dictionary, call->keywords);
+    return dictionary;
+}
+
+static rq_value make_namespace(const rq_invocation *call) {
+    const rq_value given = make_dictionary(call);
+    rq_scope *fields = rq_scope_open(call->run, NULL);
+    for (size_t i = 0; i < given.list.count; i++)
+        rq_scope_set(call->run, fields, rq_string_for(call->run, given.keys[i], "a field's name"),
+                     given.list.items[i]);
+    return (rq_value){.kind = RQ_VALUE_NAMESPACE, .fields = fields};
+}
+
+static rq_value range(const rq_invocation *call) {
+    rq_jinja *run = call->run;
+    const bool has_start = call->arguments.count > 1;
+    int64_t next = has_start ? rq_integer_for(run, call->arguments.items[0], "range") : 0;
+    const int64_t stop = rq_integer_for(run, rq_argument(call, has_start, RQ_NONE), "range");
+    const int64_t step = rq_integer_for(run, rq_argument(call, 2, rq_value_integer(1)), "range");
+    const uint64_t span =
+        step < 0 ? (uint64_t)next - (uint64_t)stop : (uint64_t)stop - (uint64_t)next;
+    if (!step)
+        rq_jinja_fail(run, "a range cannot have a step of 0");
+    const uint64_t count = (step < 0 ? next > stop : next < stop)
+                               ? (span - 1) / (step < 0 ? -(uint64_t)step : (uint64_t)step) + 1
+                               : 0;
+    if (count > MAX_RANGE)
+        rq_jinja_fail(run, "a range is past the limit of %d", MAX_RANGE);
+    rq_value *items = rq_jinja_alloc(run, count, sizeof *items);
+    for (size_t i = 0; i < count; i++)
+        items[i] = rq_value_integer(i ? next += step : next);
+    return rq_value_array(RQ_VALUE_VIEW, (rq_list){items, count});
+}
+
+/* The fault is the conversation's, and so the caller's. */
+static rq_value raise_exception(const rq_invocation *call) {
+    rq_jinja *run = call->run;
+    const rq_value message = rq_value_print(run, rq_argument(call, 0, RQ_UNDEFINED));
+    rq_fail_usage(run->error, "it refuses these messages: %s", rq_terminated(run, message.string));
+    longjmp(run->failure, 1);
+}
+
+static rq_value strftime_now(const rq_invocation *call) {
     static const char *const only_python[] = {"*%[fzZ:]*", NULL};
+    rq_jinja *run = call->run;
+    const rq_string form = rq_string_for(run, rq_argument(call, 0, RQ_NONE), "strftime_now");
+    const char *format = rq_terminated(run, form);
+    rq_jinja_charge(run, 256 * RQ_WORK_OF_A_STEP);
     const time_t now = time(NULL);
     struct tm local;
-    char text[256];
-    if (rq_matches_any(format, only_python) || !localtime_r(&now, &local) ||
-        !strftime(text, sizeof text, format, &local))
-        return rq_refusal(heap, "the date format \"%s\" is not supported", format);
-    return rq_value_format(heap, RQ_VALUE_STRING, "%s", text);
+    char text[256] = "";
+    if (form.size >= sizeof text || rq_matches_any(format, only_python) ||
+        !localtime_r(&now, &local) || (*format && !strftime(text, sizeof text, format, &local)))
+        rq_jinja_fail(run, "the date format \"%s\" is not supported", format);
+    rq_utf8_scrub(text);
+    return rq_value_text(rq_terminated(run, rq_string_of(text)));
 }
 
-static rq_value starts_with(rq_heap *heap, const rq_invocation *call) {
-    (void)heap;
-    return rq_value_boolean(rq_starts_with(call->subject.text, argument(call, 0).text));
-}
-
-static rq_value ends_with(rq_heap *heap, const rq_invocation *call) {
-    (void)heap;
-    return rq_value_boolean(rq_ends_with(call->subject.text, argument(call, 0).text));
-}
-
-static rq_value substring(rq_heap *heap, const char *start, size_t size) {
-    return rq_value_format(heap, RQ_VALUE_STRING, "%.*s", (int)size, start);
-}
-
-static bool is_stripped(rq_heap *heap, const rq_invocation *call, int32_t character) {
-    if (!call->arguments.count)
-        return rq_is_python_space(character);
-    const rq_string set = rq_string_of(argument(call, 0).text);
-    for (size_t at = 0; at < set.size && rq_heap_charge(heap, set.size);)
-        if (rq_next_character(set, &at) == character)
-            return true;
-    return false;
-}
-
-/* Also lstrip and rstrip. */
-static rq_value strip(rq_heap *heap, const rq_invocation *call) {
-    const rq_string text = rq_string_of(call->subject.text);
-    size_t start = 0, end = text.size;
-    for (size_t at = start; *call->name != 'r' && start < end; start = at)
-        if (!is_stripped(heap, call, rq_next_character(text, &at)))
-            break;
-    for (size_t at = end; *call->name != 'l' && start < end; end = at)
-        if (!is_stripped(heap, call, rq_previous_character(text, &at)))
-            break;
-    return substring(heap, text.data + start, end - start);
-}
-
-static rq_value split(rq_heap *heap, const rq_invocation *call) {
-    const char *rest = call->subject.text, *separator = argument(call, 0).text;
-    if (!*separator)
-        return rq_refusal(heap, "split needs a separator that is not empty");
-    rq_value pieces = {.kind = RQ_VALUE_LIST};
-    for (const char *end; (end = strstr(rest, separator)); rest = end + strlen(separator))
-        pieces = rq_value_append(heap, pieces, substring(heap, rest, (size_t)(end - rest)));
-    return rq_value_append(heap, pieces, rq_value_string(rest));
-}
-
-static rq_value get(rq_heap *heap, const rq_invocation *call) {
-    (void)heap;
-    const rq_binding *binding = rq_binding_find(call->subject.fields, argument(call, 0).text);
-    return binding ? binding->value : (rq_value){.kind = RQ_VALUE_NONE};
-}
-
-static rq_value length(rq_heap *heap, const rq_invocation *call) {
-    (void)heap;
-    if (call->subject.kind != RQ_VALUE_STRING)
-        return rq_value_integer((int64_t)call->subject.count);
-    const rq_string text = rq_string_of(call->subject.text);
-    int64_t characters = 0;
-    for (size_t at = 0; at < text.size; characters++)
-        rq_next_character(text, &at);
-    return rq_value_integer(characters);
-}
-
-static rq_value or_default(rq_heap *heap, const rq_invocation *call) {
-    (void)heap;
-    return call->subject.kind == RQ_VALUE_UNDEFINED ? argument(call, 0) : call->subject;
-}
-
-static rq_value select_attribute(rq_heap *heap, const rq_invocation *call) {
-    if (strcmp(argument(call, 1).text, "equalto") != 0)
-        return rq_refusal(heap, "selectattr supports only equalto");
-    rq_value selected = {.kind = RQ_VALUE_LIST};
-    for (size_t i = 0; i < call->subject.count; i++) {
-        const rq_value item = call->subject.items[i];
-        const rq_value attribute = rq_value_item(heap, item, argument(call, 0));
-        const rq_value is_equal = rq_value_operate(heap, attribute, "==", argument(call, 2));
-        if (is_equal.kind == RQ_VALUE_REFUSAL)
-            return is_equal;
-        if (rq_value_is_true(is_equal))
-            selected = rq_value_append(heap, selected, item);
-    }
-    if (selected.kind == RQ_VALUE_LIST)
-        selected.kind = RQ_VALUE_GENERATOR;
-    return selected;
-}
-
-static rq_value to_list(rq_heap *heap, const rq_invocation *call) {
-    (void)heap;
-    rq_value list = call->subject;
-    list.kind = RQ_VALUE_LIST;
-    return list;
-}
-
-static const struct builtin {
-    rq_callee_kind kind;
-    const char *name;
-    unsigned subject_kinds;
-    unsigned argument_count, argument_kinds;
-    rq_value (*apply)(rq_heap *heap, const rq_invocation *call);
-} BUILTINS[] = {
-    {RQ_CALL_FUNCTION, "namespace", KIND(FUNCTION), 0, 0, make_namespace},
-    {RQ_CALL_FUNCTION, "raise_exception", KIND(FUNCTION), 1, KIND(STRING), raise_exception},
-    {RQ_CALL_FUNCTION, "strftime_now", KIND(FUNCTION), 1, KIND(STRING), strftime_now},
-    {RQ_CALL_METHOD, "startswith", KIND(STRING), 1, KIND(STRING), starts_with},
-    {RQ_CALL_METHOD, "endswith", KIND(STRING), 1, KIND(STRING), ends_with},
-    {RQ_CALL_METHOD, "strip", KIND(STRING), 0, 0, strip},
-    {RQ_CALL_METHOD, "lstrip", KIND(STRING), 0, 0, strip},
-    {RQ_CALL_METHOD, "rstrip", KIND(STRING), 0, 0, strip},
-    {RQ_CALL_METHOD, "strip", KIND(STRING), 1, KIND(STRING), strip},
-    {RQ_CALL_METHOD, "lstrip", KIND(STRING), 1, KIND(STRING), strip},
-    {RQ_CALL_METHOD, "rstrip", KIND(STRING), 1, KIND(STRING), strip},
-    {RQ_CALL_METHOD, "split", KIND(STRING), 1, KIND(STRING), split},
-    {RQ_CALL_METHOD, "get", KIND(DICTIONARY), 1, KIND(STRING), get},
-    {RQ_CALL_FILTER, "trim", KIND(STRING), 0, 0, strip},
-    {RQ_CALL_FILTER, "length", KIND(STRING) | KIND(LIST) | KIND(UNDEFINED), 0, 0, length},
-    {RQ_CALL_FILTER, "default", ANY_KIND, 1, ANY_KIND, or_default},
-    {RQ_CALL_FILTER, "selectattr", KIND(LIST), 3, KIND(STRING), select_attribute},
-    {RQ_CALL_FILTER, "list", KIND(LIST) | KIND(GENERATOR), 0, 0, to_list},
+const rq_builtin rq_jinja_functions[] = {
+    {"dict", make_dictionary, {"*"}},
+    {"namespace", make_namespace, {"*"}},
+    {"raise_exception", raise_exception, {"message"}},
+    {"range", range, {"", "", ""}},
+    {"strftime_now", strftime_now, {"format"}},
+    {0},
 };
 
-static bool is_among(rq_value value, unsigned kinds) {
-    return kinds >> value.kind & 1;
+static rq_value get(const rq_invocation *call) {
+    const rq_value *found =
+        rq_dictionary_find(call->run, call->subject, rq_argument(call, 0, RQ_NONE));
+    return found ? *found : rq_argument(call, 1, RQ_NONE);
 }
 
-static bool accepts(const struct builtin *builtin, const rq_invocation *call) {
-    for (size_t i = 0; i < call->arguments.count; i++)
-        if (!is_among(argument(call, i), builtin->argument_kinds))
-            return false;
-    return builtin->kind == call->kind && strcmp(builtin->name, call->name) == 0 &&
-           is_among(call->subject, builtin->subject_kinds) &&
-           call->arguments.count == builtin->argument_count &&
-           (!call->keywords || builtin->apply == make_namespace);
+static rq_value items(const rq_invocation *call) {
+    return rq_value_array(RQ_VALUE_VIEW, rq_dictionary_pairs(call->run, call->subject));
 }
 
-rq_value rq_builtin_call(rq_heap *heap, const rq_invocation *call) {
-    static const char *const by_kind[] = {"function", "method", "filter"};
-    if (call->subject.kind == RQ_VALUE_REFUSAL)
-        return call->subject;
-    if (call->arguments.kind == RQ_VALUE_REFUSAL)
-        return call->arguments;
-    for (size_t i = 0; i < RQ_COUNT(BUILTINS); i++)
-        if (accepts(&BUILTINS[i], call))
-            return BUILTINS[i].apply(heap, call);
-    return rq_refusal(heap, "this use of the %s %s is not supported", by_kind[call->kind],
-                      call->name);
+static rq_value keys(const rq_invocation *call) {
+    return rq_value_array(RQ_VALUE_VIEW, (rq_list){call->subject.keys, call->subject.list.count});
 }
 
-rq_value rq_builtin_test(rq_heap *heap, const char *name, rq_value subject) {
-    static const struct {
-        const char *name;
-        unsigned kinds;
-    } tests[] = {
-        {"defined", ~KIND(UNDEFINED)},
-        {"undefined", KIND(UNDEFINED)},
-        {"none", KIND(NONE)},
-        {"string", KIND(STRING)},
-        {"mapping", KIND(DICTIONARY)},
-        {"iterable", KIND(UNDEFINED) | KIND(STRING) | KIND(LIST) | KIND(DICTIONARY) | KIND(LOOP) |
-                         KIND(GENERATOR)},
-    };
-    if (subject.kind == RQ_VALUE_REFUSAL)
-        return subject;
-    if (strcmp(name, "true") == 0 || strcmp(name, "false") == 0)
-        return rq_value_boolean(subject.kind == RQ_VALUE_BOOLEAN &&
-                                subject.number == (*name == 't'));
-    for (size_t i = 0; i < RQ_COUNT(tests); i++)
-        if (strcmp(tests[i].name, name) == 0)
-            return rq_value_boolean(is_among(subject, tests[i].kinds));
-    return rq_refusal(heap, "the test %s is not supported", name);
+static rq_value values(const rq_invocation *call) {
+    return rq_value_array(RQ_VALUE_VIEW, call->subject.list);
 }
 
-rq_value rq_builtin_global(const char *name) {
-    static const char *const functions[] = {
-        "namespace", "raise_exception", "strftime_now", "range", "dict",
-        "lipsum",    "cycler",          "joiner",       NULL};
-    if (strcmp(name, "self") == 0)
-        return (rq_value){.kind = RQ_VALUE_REFUSAL, .text = "self is not supported"};
-    if (rq_matches_any(name, functions))
-        return (rq_value){.kind = RQ_VALUE_FUNCTION, .text = name};
-    return (rq_value){0};
+static rq_value copy(const rq_invocation *call) {
+    return call->subject;
+}
+
+/* Also index. */
+static rq_value count(const rq_invocation *call) {
+    const bool wants_index = *call->builtin->name == 'i';
+    const rq_list list = call->subject.list;
+    const rq_value wanted = rq_argument(call, 0, RQ_UNDEFINED);
+    int64_t found = 0;
+    for (size_t i = 0; i < list.count; i++) {
+        found += rq_values_equal(call->run, list.items[i], wanted);
+        if (found && wants_index)
+            return rq_value_integer((int64_t)i);
+    }
+    if (wants_index)
+        rq_jinja_fail(call->run, "index: the list has no such item");
+    return rq_value_integer(found);
+}
+
+static rq_value cycle(const rq_invocation *call) {
+    if (!call->arguments.count)
+        rq_jinja_fail(call->run, "cycle needs some values");
+    return call->arguments.items[call->subject.loop->index % call->arguments.count];
+}
+
+static rq_value changed(const rq_invocation *call) {
+    rq_value *last = &call->subject.loop->last_changed;
+    const rq_value now = rq_value_array(RQ_VALUE_TUPLE, call->arguments);
+    const bool is_same = rq_values_equal(call->run, *last, now);
+    *last = now;
+    return rq_value_boolean(!is_same);
+}
+
+/* Those without a function would change their value, which the sandbox forbids. */
+static const rq_builtin dictionary_methods[] = {
+    {"get", get, {"", ""}},
+    {"items", items, {0}},
+    {"keys", keys, {0}},
+    {"values", values, {0}},
+    {"copy", copy, {0}},
+    {.name = "clear"},
+    {.name = "pop"},
+    {.name = "popitem"},
+    {.name = "setdefault"},
+    {.name = "update"},
+    {0},
+};
+static const rq_builtin list_methods[] = {
+    {"count", count, {""}}, {"index", count, {""}}, {"copy", copy, {0}},
+    {.name = "append"},     {.name = "extend"},     {.name = "insert"},
+    {.name = "pop"},        {.name = "remove"},     {0},
+};
+static const rq_builtin loop_methods[] = {
+    {"cycle", cycle, {"*"}}, {"changed", changed, {"*"}}, {0}};
+
+bool rq_method_find(rq_jinja *run, rq_value self, const char *name, rq_value *method) {
+    static const rq_builtin *const by_kind[RQ_VALUE_MACRO + 1] = {
+        [RQ_VALUE_STRING] = rq_string_methods,
+        [RQ_VALUE_LIST] = list_methods,
+        [RQ_VALUE_TUPLE] = list_methods,
+        [RQ_VALUE_DICTIONARY] = dictionary_methods,
+        [RQ_VALUE_LOOP] = loop_methods};
+    const rq_builtin *found =
+        by_kind[self.kind] ? rq_builtin_find(run, by_kind[self.kind], name) : NULL;
+    if (found && found->apply) {
+        rq_value *kept = rq_jinja_alloc(run, 1, sizeof self);
+        *kept = self;
+        *method = (rq_value){.kind = RQ_VALUE_FUNCTION, .builtin = found, .self = kept};
+    } else {
+        *method = (rq_value){.missing = "a method that changes its value is unsafe, and so"};
+    }
+    return found;
 }

@@ -1,12 +1,6 @@
-#include "text/chat/jinja/expression.h"
-
-#include <stdlib.h>
-#include <string.h>
-
+/* Parses expressions. */
 #include "base/arith.h"
-#include "text/chat/jinja/render.h"
-
-static const rq_value NONE = {.kind = RQ_VALUE_NONE};
+#include "text/chat/jinja/parser.h"
 
 typedef enum precedence {
     OR,
@@ -16,202 +10,255 @@ typedef enum precedence {
     SUM,
     CONCATENATION,
     PRODUCT,
+    POWER,
     OPERAND
 } precedence;
 
 static const struct {
     const char *symbol;
     precedence level;
-} OPERATORS[] = {
+} operators[] = {
     {"or", OR},         {"and", AND},       {"==", COMPARISON}, {"!=", COMPARISON},
     {"<", COMPARISON},  {"<=", COMPARISON}, {">", COMPARISON},  {">=", COMPARISON},
     {"in", COMPARISON}, {"+", SUM},         {"-", SUM},         {"~", CONCATENATION},
-    {"%", PRODUCT},
+    {"*", PRODUCT},     {"/", PRODUCT},     {"//", PRODUCT},    {"%", PRODUCT},
+    {"**", POWER},
 };
 
-static rq_value negate_if(bool wanted, rq_value value) {
-    return wanted && value.kind != RQ_VALUE_REFUSAL ? rq_value_boolean(!rq_value_is_true(value))
-                                                    : value;
+static rq_node *constant(rq_parser *in, rq_value value) {
+    return rq_parser_node(in, (rq_node){RQ_NODE_CONSTANT, .constant = value});
 }
 
-static rq_value read_list(rq_parser *in) {
-    rq_value list = {.kind = RQ_VALUE_LIST};
-    for (bool is_first = true; rq_parser_has_item(in, is_first, "]"); is_first = false)
-        list = rq_value_append(in->heap, list, rq_read_expression(in));
-    return list;
+static rq_node *binary(rq_parser *in, rq_node *left, const char *symbol, rq_node *right) {
+    const rq_node_kind kind = *symbol == 'a'   ? RQ_NODE_AND
+                              : *symbol == 'o' ? RQ_NODE_OR
+                                               : RQ_NODE_OPERATION;
+    return rq_parser_node(in, (rq_node){kind, .name = symbol, .subject = left, .operand = right});
 }
 
-static rq_value read_dictionary(rq_parser *in) {
-    rq_value dictionary = {.kind = RQ_VALUE_DICTIONARY};
-    for (bool is_first = true; rq_parser_has_item(in, is_first, "}"); is_first = false) {
-        const char *key = rq_parser_take(in, RQ_LEXEME_STRING);
-        if (!key)
-            rq_parser_unexpected(in);
-        rq_parser_expect(in, ":");
-        const rq_value value = rq_read_expression(in);
-        if (value.kind == RQ_VALUE_REFUSAL)
-            dictionary = value;
-        else if (key)
-            dictionary.fields = rq_bind(in->heap, dictionary.fields, key, value);
-    }
-    return dictionary;
+static rq_node *negation(rq_parser *in, rq_node *subject) {
+    return rq_parser_node(in, (rq_node){RQ_NODE_NOT, .subject = subject});
 }
 
-/* Reads the arguments, if there are any. */
-static rq_value read_call(rq_parser *in, rq_callee_kind kind, const char *name, rq_value subject) {
-    rq_invocation call = {kind, name, subject, .arguments = {.kind = RQ_VALUE_LIST}};
-    const bool has_arguments = rq_parser_accept(in, "(");
-    for (bool is_first = true; has_arguments && rq_parser_has_item(in, is_first, ")");
-         is_first = false) {
-        const char *keyword = rq_parser_sees(in, 1, "=") ? rq_parser_expect_name(in) : NULL;
-        if (keyword)
-            rq_parser_expect(in, "=");
-        const rq_value value = rq_read_expression(in);
-        if (keyword && value.kind != RQ_VALUE_REFUSAL)
-            call.keywords = rq_bind(in->heap, call.keywords, keyword, value);
-        else
-            call.arguments = rq_value_append(in->heap, call.arguments, value);
-    }
-    return kind == RQ_CALL_FUNCTION && subject.kind == RQ_VALUE_MACRO
-               ? rq_jinja_call_macro(in, &call)
-               : rq_builtin_call(in->heap, &call);
+static rq_node *parse_argument(rq_parser *in) {
+    if (!rq_lexeme_is(in->next + 1, "="))
+        return rq_parse_expression(in);
+    const char *name = rq_parser_name(in);
+    rq_parser_advance(in);
+    return rq_parser_node(
+        in, (rq_node){RQ_NODE_NAMED, .name = name, .subject = rq_parse_expression(in)});
 }
 
-rq_value rq_read_variable(rq_parser *in, const char *name) {
-    rq_binding *variable = rq_binding_find(in->variables, name);
-    if (!variable)
-        return rq_builtin_global(name);
-    variable->read_depths |= UINT64_C(1) << in->loop_depth;
-    return variable->value;
+/* A key, which has its value as its next. */
+static rq_node *parse_pair(rq_parser *in) {
+    rq_node *key = rq_parse_expression(in);
+    rq_parser_expect(in, ":");
+    key->next = rq_parse_expression(in);
+    return key;
 }
 
-static rq_value read_name(rq_parser *in) {
+static rq_node *parse_items(rq_parser *in, rq_node *(*parse_item)(rq_parser *), const char *close) {
+    rq_node *first = NULL;
+    for (rq_node **end = &first; rq_parser_has_item(in, !first, close);)
+        for (*end = parse_item(in); *end;)
+            end = &(*end)->next;
+    return first;
+}
+
+static rq_node *parse_name(rq_parser *in) {
     if (rq_parser_accept(in, "true") || rq_parser_accept(in, "True"))
-        return rq_value_boolean(true);
+        return constant(in, rq_value_boolean(true));
     if (rq_parser_accept(in, "false") || rq_parser_accept(in, "False"))
-        return rq_value_boolean(false);
+        return constant(in, rq_value_boolean(false));
     if (rq_parser_accept(in, "none") || rq_parser_accept(in, "None"))
-        return NONE;
-    const char *name = rq_parser_expect_name(in);
-    const rq_value value = rq_read_variable(in, name);
-    if (!rq_parser_sees(in, 0, "("))
-        return value;
-    return read_call(in, RQ_CALL_FUNCTION, value.kind == RQ_VALUE_FUNCTION ? value.text : name,
-                     value);
+        return constant(in, RQ_NONE);
+    const char *name = rq_parser_name(in);
+    rq_parser_mention(in, name);
+    return rq_parser_node(in, (rq_node){RQ_NODE_VARIABLE, .name = name});
 }
 
-static rq_value read_primary(rq_parser *in) {
-    const char *text = rq_parser_take(in, RQ_LEXEME_STRING);
-    if (text)
-        return rq_value_string(text);
-    text = rq_parser_take(in, RQ_LEXEME_INTEGER);
-    if (text)
-        return rq_value_integer(strtoll(text, NULL, 10));
+/* Strings that stand side by side are one. */
+static rq_node *parse_strings(rq_parser *in) {
+    rq_buffer text = {0};
+    for (; in->next->kind == RQ_LEXEME_STRING; rq_parser_advance(in))
+        rq_buffer_write(in->run, &text, (rq_string){in->next->text, in->next->size});
+    return constant(in, rq_buffer_value(text));
+}
+
+static rq_node *parse_primary(rq_parser *in) {
+    const rq_lexeme *first = in->next;
+    if (first->kind == RQ_LEXEME_STRING)
+        return parse_strings(in);
+    if (first->kind == RQ_LEXEME_NUMBER) {
+        rq_parser_advance(in);
+        return constant(in, rq_value_number(first->text));
+    }
     if (rq_parser_accept(in, "["))
-        return read_list(in);
+        return rq_parser_node(
+            in, (rq_node){RQ_NODE_LIST, .items = parse_items(in, rq_parse_expression, "]")});
     if (rq_parser_accept(in, "{"))
-        return read_dictionary(in);
+        return rq_parser_node(
+            in, (rq_node){RQ_NODE_DICTIONARY, .items = parse_items(in, parse_pair, "}")});
     if (!rq_parser_accept(in, "("))
-        return read_name(in);
-    const rq_value value = rq_read_expression(in);
+        return parse_name(in);
+    rq_node *inner = rq_lexeme_is(in->next, ")")
+                         ? rq_parser_node(in, (rq_node){.kind = RQ_NODE_TUPLE})
+                         : rq_parse_tuple(in, rq_parse_expression);
     rq_parser_expect(in, ")");
-    return value;
+    return inner;
 }
 
-static rq_value read_subscript(rq_parser *in, rq_value container) {
-    rq_value bounds[] = {NONE, NONE, NONE};
-    size_t count = 0;
-    do {
-        if (!rq_parser_sees(in, 0, ":") && !rq_parser_sees(in, 0, "]"))
-            bounds[count] = rq_read_expression(in);
-    } while (++count < RQ_COUNT(bounds) && rq_parser_accept(in, ":"));
+static rq_node *parse_bound(rq_parser *in) {
+    const bool is_absent = rq_lexeme_is(in->next, ":") || rq_lexeme_is(in->next, "]");
+    return is_absent ? constant(in, RQ_NONE) : rq_parse_expression(in);
+}
+
+static rq_node *parse_subscript(rq_parser *in, rq_node *subject) {
+    rq_node *start = parse_bound(in);
+    if (rq_parser_accept(in, "]"))
+        return rq_parser_node(in,
+                              (rq_node){RQ_NODE_SUBSCRIPT, .subject = subject, .operand = start});
+    rq_parser_expect(in, ":");
+    start->next = parse_bound(in);
+    start->next->next = rq_parser_accept(in, ":") ? parse_bound(in) : constant(in, RQ_NONE);
     rq_parser_expect(in, "]");
-    return count == 1 ? rq_value_item(in->heap, container, bounds[0])
-                      : rq_value_slice(in->heap, container, bounds);
+    return rq_parser_node(in, (rq_node){RQ_NODE_SLICE, .subject = subject, .items = start});
 }
 
-/* A primary with its subscripts, attributes and methods. */
-static rq_value read_postfixed(rq_parser *in) {
-    rq_value value = read_primary(in);
-    for (;;) {
-        if (rq_parser_accept(in, "[")) {
-            value = read_subscript(in, value);
-        } else if (rq_parser_accept(in, ".")) {
-            const char *name = rq_parser_expect_name(in);
-            value = rq_parser_sees(in, 0, "(")
-                        ? read_call(in, RQ_CALL_METHOD, name, value)
-                        : rq_value_item(in->heap, value, rq_value_string(name));
-        } else {
-            return value;
-        }
+static rq_node *parse_attribute(rq_parser *in, rq_node *subject) {
+    if (in->next->kind == RQ_LEXEME_NUMBER)
+        return rq_parser_node(
+            in, (rq_node){RQ_NODE_SUBSCRIPT, .subject = subject, .operand = parse_primary(in)});
+    return rq_parser_node(
+        in, (rq_node){RQ_NODE_ATTRIBUTE, .name = rq_parser_name(in), .subject = subject});
+}
+
+/* A primary with its subscripts, attributes and calls. */
+static rq_node *parse_postfixed(rq_parser *in) {
+    for (rq_node *node = parse_primary(in);;) {
+        if (rq_parser_accept(in, "["))
+            node = parse_subscript(in, node);
+        else if (rq_parser_accept(in, "."))
+            node = parse_attribute(in, node);
+        else if (rq_parser_accept(in, "("))
+            node = rq_parser_node(in, (rq_node){RQ_NODE_CALL, .subject = node,
+                                                .items = parse_items(in, parse_argument, ")")});
+        else
+            return node;
     }
 }
 
-/* The same with its sign, filters and tests. */
-static rq_value read_operand(rq_parser *in) {
-    const bool is_negative = rq_parser_accept(in, "-");
-    rq_value value = read_postfixed(in);
-    if (is_negative)
-        value = rq_value_operate(in->heap, rq_value_integer(0), "-", value);
-    /* Whatever takes this operand may read all of it. */
-    rq_heap_charge(in->heap, value.count * sizeof value + (value.text ? strlen(value.text) : 0));
-    for (;;) {
-        if (rq_parser_accept(in, "|")) {
-            value = read_call(in, RQ_CALL_FILTER, rq_parser_expect_name(in), value);
-        } else if (rq_parser_accept(in, "is")) {
-            const bool is_not = rq_parser_accept(in, "not");
-            value = negate_if(is_not, rq_builtin_test(in->heap, rq_parser_expect_name(in), value));
-        } else {
-            return value;
-        }
+rq_node *rq_parse_filter(rq_parser *in, rq_node *subject) {
+    rq_node *node = rq_parser_node(
+        in, (rq_node){RQ_NODE_FILTER, .name = rq_parser_name(in), .subject = subject});
+    if (rq_parser_accept(in, "("))
+        node->items = parse_items(in, parse_argument, ")");
+    return node;
+}
+
+static bool starts_bare_argument(const rq_lexeme *next) {
+    if (next->kind == RQ_LEXEME_NAME)
+        return !rq_lexeme_is(next, "else") && !rq_lexeme_is(next, "or") &&
+               !rq_lexeme_is(next, "and");
+    return next->kind == RQ_LEXEME_STRING || next->kind == RQ_LEXEME_NUMBER ||
+           rq_lexeme_is(next, "[") || rq_lexeme_is(next, "{");
+}
+
+/* It reads as a filter does, but that one argument needs no parentheses. */
+static rq_node *parse_test(rq_parser *in, rq_node *subject) {
+    const bool is_negated = rq_parser_accept(in, "not");
+    const bool is_bare = starts_bare_argument(in->next + 1);
+    rq_node *test = rq_parse_filter(in, subject);
+    test->kind = RQ_NODE_TEST;
+    if (is_bare)
+        test->items = parse_postfixed(in);
+    return is_negated ? negation(in, test) : test;
+}
+
+static rq_node *parse_signed(rq_parser *in) {
+    int64_t sign = 1;
+    bool has_sign = false;
+    for (; rq_lexeme_is(in->next, "-") || rq_lexeme_is(in->next, "+"); has_sign = true) {
+        sign *= rq_lexeme_is(in->next, "-") ? -1 : 1;
+        rq_parser_advance(in);
+    }
+    rq_node *node = parse_postfixed(in);
+    if (!has_sign)
+        return node;
+    /* Adding zero lets only a number through. */
+    node = binary(in, node, "+", constant(in, rq_value_integer(0)));
+    return binary(in, node, "*", constant(in, rq_value_integer(sign)));
+}
+
+static rq_node *parse_operand(rq_parser *in) {
+    for (rq_node *node = parse_signed(in);;) {
+        if (rq_parser_accept(in, "|"))
+            node = rq_parse_filter(in, node);
+        else if (rq_parser_accept(in, "is"))
+            node = parse_test(in, node);
+        else
+            return node;
     }
 }
 
 static const char *accept_operator(rq_parser *in, precedence level) {
-    for (size_t i = 0; i < RQ_COUNT(OPERATORS); i++)
-        if (OPERATORS[i].level == level && rq_parser_accept(in, OPERATORS[i].symbol))
-            return OPERATORS[i].symbol;
+    if (level == COMPARISON && rq_lexeme_is(in->next + 1, "in") && rq_parser_accept(in, "not")) {
+        rq_parser_advance(in);
+        return "not in";
+    }
+    for (size_t i = 0; i < RQ_COUNT(operators); i++)
+        if (operators[i].level == level && rq_parser_accept(in, operators[i].symbol))
+            return operators[i].symbol;
     return NULL;
 }
 
 /* Operands joined by the operators of this level, and by those that bind tighter. */
-static rq_value read_level(rq_parser *in, precedence level) {
+static rq_node *parse_level(rq_parser *in, precedence level) {
     if (level == OPERAND)
-        return read_operand(in);
-    size_t nots = 0;
-    while (level == NOT && rq_parser_accept(in, "not"))
-        nots++;
-    rq_value value = read_level(in, level + 1);
-    for (; nots; nots--)
-        value = negate_if(true, value);
-    do {
-        const bool is_not_in =
-            level == COMPARISON && rq_parser_sees(in, 1, "in") && rq_parser_accept(in, "not");
-        const char *symbol = accept_operator(in, level);
-        if (!symbol)
-            break;
-        value = rq_value_operate(in->heap, value, symbol, read_level(in, level + 1));
-        value = negate_if(is_not_in, value);
-    } while (level != COMPARISON); /* a < b < c does not mean (a < b) < c, and is not supported */
-    return value;
-}
-
-rq_value rq_read_unconditional(rq_parser *in) {
-    return read_level(in, OR);
-}
-
-rq_value rq_read_expression(rq_parser *in) {
-    rq_parser_enter(in);
-    rq_value value = rq_read_unconditional(in);
-    if (rq_parser_accept(in, "if")) {
-        const rq_value condition = rq_read_unconditional(in);
-        const rq_value other =
-            rq_parser_accept(in, "else") ? rq_read_expression(in) : (rq_value){0};
-        if (condition.kind == RQ_VALUE_REFUSAL)
-            value = condition;
-        else if (!rq_value_is_true(condition))
-            value = other;
+        return parse_operand(in);
+    rq_jinja_enter(in->run);
+    const bool is_negated = level == NOT && rq_parser_accept(in, "not");
+    rq_node *node = is_negated ? negation(in, parse_level(in, NOT)) : parse_level(in, level + 1);
+    rq_node *last = NULL;
+    for (const char *symbol; (symbol = accept_operator(in, level));) {
+        rq_node *right = parse_level(in, level + 1);
+        /* a < b < c means a < b and b < c. */
+        node = level == COMPARISON && last
+                   ? binary(in, node, "and", binary(in, last, symbol, right))
+                   : binary(in, node, symbol, right);
+        last = right;
     }
-    rq_parser_leave(in);
-    return value;
+    rq_jinja_leave(in->run);
+    return node;
+}
+
+rq_node *rq_parse_unconditional(rq_parser *in) {
+    return parse_level(in, OR);
+}
+
+rq_node *rq_parse_expression(rq_parser *in) {
+    rq_jinja_enter(in->run);
+    rq_node *node = rq_parse_unconditional(in);
+    while (rq_parser_accept(in, "if")) {
+        node = rq_parser_node(in, (rq_node){RQ_NODE_CONDITIONAL, .subject = node,
+                                            .condition = rq_parse_unconditional(in)});
+        node->otherwise =
+            rq_parser_accept(in, "else") ? rq_parse_expression(in) : constant(in, RQ_UNDEFINED);
+    }
+    rq_jinja_leave(in->run);
+    return node;
+}
+
+static bool ends_tuple(const rq_lexeme *next) {
+    return rq_lexeme_is(next, ")") || rq_lexeme_is(next, "}}") || rq_lexeme_is(next, "%}");
+}
+
+rq_node *rq_parse_tuple(rq_parser *in, rq_node *(*parse_item)(rq_parser *in)) {
+    rq_node *first = parse_item(in);
+    if (!rq_lexeme_is(in->next, ","))
+        return first;
+    for (rq_node *last = first; rq_parser_accept(in, ",") && !ends_tuple(in->next);
+         last = last->next)
+        last->next = parse_item(in);
+    return rq_parser_node(in, (rq_node){RQ_NODE_TUPLE, .items = first});
 }

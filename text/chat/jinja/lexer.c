@@ -1,24 +1,29 @@
 #include "text/chat/jinja/lexer.h"
 
+#include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
+#include "base/arith.h"
 #include "base/text.h"
-#include "text/tokenizer/unicode.h"
+#include "text/chat/jinja/value.h"
 
 #define DIGITS "0123456789"
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
 
 typedef struct lexer {
+    rq_jinja *run; /* whose line is that of `at` */
     const char *start, *at, *end;
-    size_t line;
     rq_lexeme *lexemes;
     size_t count;
-    rq_arena *arena;
-    rq_error *error;
 } lexer;
 
 bool rq_is_python_space(int32_t character) {
     return rq_is_space(character) || (character >= 0x1C && character <= 0x1F);
+}
+
+rq_string rq_python_strip(rq_string text) {
+    return rq_strip_end(rq_strip_start(text, rq_is_python_space), rq_is_python_space);
 }
 
 static rq_string between(const char *start, const char *end) {
@@ -27,65 +32,111 @@ static rq_string between(const char *start, const char *end) {
 
 static void move_to(lexer *in, const char *position) {
     for (; in->at < position; in->at++)
-        in->line += *in->at == '\n';
+        in->run->line += *in->at == '\n';
 }
 
-static void skip_spaces(lexer *in) {
-    move_to(in, rq_strip_start(between(in->at, in->end), rq_is_python_space).data);
+static const char *past_spaces(const lexer *in, const char *position) {
+    return rq_strip_start(between(position, in->end), rq_is_python_space).data;
 }
 
-/* Returns the lexeme's own copy of the text. */
-static char *emit(lexer *in, rq_lexeme_kind kind, rq_string text) {
-    char *copy = rq_arena_alloc(in->arena, text.size + 1, 1, in->error);
-    in->lexemes = rq_arena_grow(in->arena, in->lexemes, in->count, sizeof(rq_lexeme), in->error);
-    if (!copy || !in->lexemes)
-        return NULL;
-    in->lexemes[in->count++] = (rq_lexeme){kind, memcpy(copy, text.data, text.size), in->line};
-    return copy;
+static void emit(lexer *in, rq_lexeme_kind kind, rq_string text) {
+    rq_jinja *run = in->run;
+    in->lexemes = rq_arena_grow(&run->arena, in->lexemes, in->count, sizeof(rq_lexeme), run->error);
+    if (!in->lexemes)
+        longjmp(run->failure, 1);
+    in->lexemes[in->count++] = (rq_lexeme){kind, rq_terminated(run, text), text.size, run->line};
 }
 
-static bool take(lexer *in, rq_lexeme_kind kind, size_t size) {
-    const bool ok = emit(in, kind, (rq_string){in->at, size});
+static void take(lexer *in, rq_lexeme_kind kind, size_t size) {
+    emit(in, kind, (rq_string){in->at, size});
     move_to(in, in->at + size);
-    return ok;
 }
 
-static bool take_string(lexer *in) {
-    static const char escapes[] = "nrt\\'\"", meanings[] = "\n\r\t\\'\"";
-    const char *close = in->at + 1;
-    bool is_supported = true;
-    for (; close < in->end && *close != *in->at; close++)
-        if (*close == '\\' && !strchr(escapes, *++close))
-            is_supported = false;
-    if (close >= in->end)
-        return rq_fail(in->error, "line %zu: a string is not closed", in->line);
-    if (!is_supported) /* as a symbol, it is an error only where it is reached */
-        return take(in, RQ_LEXEME_SYMBOL, (size_t)(close + 1 - in->at));
-
-    char *out = emit(in, RQ_LEXEME_STRING, between(in->at + 1, close));
-    if (!out)
-        return false;
-    for (const char *at = in->at + 1; at < close; at++)
-        *out++ = *(*at == '\\' ? &meanings[strchr(escapes, *++at) - escapes] : at);
-    *out = '\0';
-    move_to(in, close + 1);
-    return true;
+/* Reads from `least` to `most` digits of a character's number. */
+static int32_t read_code(lexer *in, int base, size_t least, size_t most) {
+    char digits[9] = "";
+    const size_t size =
+        strspn(strncpy(digits, in->at, most), base == 8 ? "01234567" : DIGITS "abcdefABCDEF");
+    digits[size] = '\0';
+    const long code = strtol(digits, NULL, base);
+    if (size < least || code > 0x10FFFF || !utf8proc_codepoint_valid((int32_t)code))
+        rq_jinja_fail(in->run, "an escape in a string names no character");
+    in->at += size;
+    return (int32_t)code;
 }
 
-static bool take_lexeme(lexer *in) {
-    if (*in->at == '\'' || *in->at == '"')
-        return take_string(in);
-    if (strchr(DIGITS, *in->at))
-        return take(in, RQ_LEXEME_INTEGER, strspn(in->at, DIGITS));
-    if (strchr(LETTERS, *in->at))
-        return take(in, RQ_LEXEME_NAME, strspn(in->at, LETTERS DIGITS));
-    size_t size = 0;
-    rq_next_character(between(in->at, in->end), &size);
-    return take(in, RQ_LEXEME_SYMBOL, size + (strchr("=!<>", *in->at) && in->at[1] == '='));
+/* From after the backslash. As in Python, one that starts no escape stays. */
+static void read_escape(lexer *in, rq_buffer *out) {
+    static const char letters[] = "abfnrtv\\'\"", meanings[] = "\a\b\f\n\r\t\v\\'\"",
+                      sized[] = "xuU";
+    const char letter = *in->at;
+    if (strchr(letters, letter)) {
+        rq_buffer_put_character(in->run, out, meanings[strchr(letters, *in->at++) - letters]);
+    } else if (strchr(sized, letter)) {
+        const size_t size = (size_t)2 << (strchr(sized, *in->at++) - sized);
+        rq_buffer_put_character(in->run, out, read_code(in, 16, size, size));
+    } else if (letter >= '0' && letter <= '7') {
+        rq_buffer_put_character(in->run, out, read_code(in, 8, 1, 3));
+    } else if (letter == '\n') {
+        move_to(in, in->at + 1);
+    } else {
+        rq_buffer_put(in->run, out, "\\");
+    }
+}
+
+static void take_string(lexer *in) {
+    const char stops[] = {*in->at++, '\\', '\0'};
+    rq_buffer text = {0};
+    for (;;) {
+        const char *stop = in->at + strcspn(in->at, stops);
+        if (stop + (*stop == '\\') >= in->end)
+            rq_jinja_fail(in->run, "a string is not closed");
+        rq_buffer_write(in->run, &text, between(in->at, stop));
+        move_to(in, stop + 1);
+        if (*stop != '\\')
+            break;
+        read_escape(in, &text);
+    }
+    emit(in, RQ_LEXEME_STRING, rq_buffer_value(text).string);
 }
 
 static bool is_sign(char character) {
     return character == '-' || character == '+';
+}
+
+/* After a dot it is an index, as in a.0.1. */
+static size_t size_of_number(const char *text) {
+    size_t size = strspn(text, DIGITS);
+    if (text[-1] == '.')
+        return size;
+    if (text[size] == '.' && strspn(text + size + 1, DIGITS))
+        size += 1 + strspn(text + size + 1, DIGITS);
+    if (text[size] != 'e' && text[size] != 'E')
+        return size;
+    const size_t exponent = size + 1 + is_sign(text[size + 1]),
+                 digits = strspn(text + exponent, DIGITS);
+    return digits ? exponent + digits : size;
+}
+
+static size_t size_of_symbol(const lexer *in) {
+    static const char *const pairs[] = {"==", "!=", "<=", ">=", "//", "**"};
+    for (size_t i = 0; i < RQ_COUNT(pairs); i++)
+        if (rq_starts_with(in->at, pairs[i]))
+            return 2;
+    size_t size = 0;
+    rq_next_character(between(in->at, in->end), &size);
+    return size;
+}
+
+static void take_lexeme(lexer *in) {
+    if (*in->at == '\'' || *in->at == '"')
+        take_string(in);
+    else if (strchr(DIGITS, *in->at))
+        take(in, RQ_LEXEME_NUMBER, size_of_number(in->at));
+    else if (strchr(LETTERS, *in->at))
+        take(in, RQ_LEXEME_NAME, strspn(in->at, LETTERS DIGITS));
+    else
+        take(in, RQ_LEXEME_SYMBOL, size_of_symbol(in));
 }
 
 /* Moves over a delimiter that may have a sign before it, and over the white space that it takes. */
@@ -93,36 +144,34 @@ static void close_tag(lexer *in) {
     const char first = *in->at;
     move_to(in, in->at + is_sign(first) + 2);
     if (first == '-')
-        skip_spaces(in);
+        move_to(in, past_spaces(in, in->at));
     else if ((first == '%' || first == '#') && *in->at == '\n') /* Jinja's trim_blocks */
         move_to(in, in->at + 1);
 }
 
-static bool lex_comment(lexer *in) {
+static void lex_comment(lexer *in) {
     const char *close = strstr(in->at, "#}");
     if (!close)
-        return rq_fail(in->error, "line %zu: a comment is not closed", in->line);
+        rq_jinja_fail(in->run, "a comment is not closed");
     move_to(in, close - (close > in->at && is_sign(close[-1])));
     close_tag(in);
-    return true;
 }
 
-static bool lex_code(lexer *in, const char *open, const char *close) {
-    const size_t line = in->line;
-    if (!emit(in, RQ_LEXEME_SYMBOL, rq_string_of(open)))
-        return false;
+static void lex_code(lexer *in, const char *open, const char *close) {
+    const size_t line = in->run->line;
+    emit(in, RQ_LEXEME_SYMBOL, rq_string_of(open));
     long braces = 0; /* those of dictionaries close no tag */
-    for (skip_spaces(in); in->at < in->end; skip_spaces(in)) {
+    while (move_to(in, past_spaces(in, in->at)), in->at < in->end) {
         if (braces == 0 && rq_starts_with(in->at + is_sign(*in->at), close)) {
-            const bool ok = emit(in, RQ_LEXEME_SYMBOL, rq_string_of(close));
+            emit(in, RQ_LEXEME_SYMBOL, rq_string_of(close));
             close_tag(in);
-            return ok;
+            return;
         }
         braces += (*in->at == '{') - (*in->at == '}');
-        if (!take_lexeme(in))
-            return false;
+        take_lexeme(in);
     }
-    return rq_fail(in->error, "line %zu: a tag is not closed", line);
+    in->run->line = line;
+    rq_jinja_fail(in->run, "a tag is not closed");
 }
 
 static bool is_indentation(int32_t character) {
@@ -142,25 +191,49 @@ static rq_string text_before(const lexer *in, const char *tag) {
     return starts_line && tag[1] != '{' ? stripped : text;
 }
 
-static bool lex_text_and_tag(lexer *in) {
-    const char *tag = in->at;
-    while (tag < in->end && !(tag[0] == '{' && tag[1] && strchr("{%#", tag[1])))
-        tag++;
-    if (!emit(in, RQ_LEXEME_TEXT, text_before(in, tag)))
-        return false;
+static void take_text(lexer *in, const char *tag) {
+    const rq_string text = text_before(in, tag);
+    if (text.size)
+        emit(in, RQ_LEXEME_TEXT, text);
     move_to(in, tag);
-    if (tag == in->end)
-        return true;
-    move_to(in, tag + 2 + is_sign(tag[2]));
-    if (tag[1] == '#')
-        return lex_comment(in);
-    return tag[1] == '{' ? lex_code(in, "{{", "}}") : lex_code(in, "{%", "%}");
 }
 
-const rq_lexeme *rq_jinja_lex(const char *source, rq_arena *arena, rq_error *error) {
-    char *const start = rq_arena_alloc(arena, strlen(source) + 1, 1, error), *end = start;
-    if (!start)
+/* The closing delimiter, with its sign, of a statement that is only this word. Otherwise NULL. */
+static const char *end_of_bare(const lexer *in, const char *tag, const char *word) {
+    if (!rq_starts_with(tag, "{%"))
         return NULL;
+    const char *at = past_spaces(in, tag + 2 + is_sign(tag[2]));
+    if (!rq_starts_with(at, word))
+        return NULL;
+    at = past_spaces(in, at + strlen(word));
+    return rq_starts_with(at + is_sign(*at), "%}") ? at : NULL;
+}
+
+/* From the delimiter that closes {% raw %}, which keeps the newline after it. */
+static void lex_raw(lexer *in, const char *close) {
+    move_to(in, *close == '-' ? past_spaces(in, close + 3) : close + is_sign(*close) + 2);
+    const char *tag = in->at;
+    while (!(close = end_of_bare(in, tag, "endraw")))
+        if (tag++ == in->end)
+            rq_jinja_fail(in->run, "expected {%% endraw %%}");
+    take_text(in, tag);
+    move_to(in, close);
+    close_tag(in);
+}
+
+static void lex_tag(lexer *in) {
+    const char *tag = in->at, *raw = end_of_bare(in, tag, "raw");
+    move_to(in, tag + 2 + is_sign(tag[2]));
+    if (raw)
+        lex_raw(in, raw);
+    else if (tag[1] == '#')
+        lex_comment(in);
+    else
+        lex_code(in, tag[1] == '{' ? "{{" : "{%", tag[1] == '{' ? "}}" : "%}");
+}
+
+static const rq_lexeme *lex(rq_jinja *run, const char *source) {
+    char *const start = rq_jinja_alloc(run, strlen(source) + 1, 1), *end = start;
     /* Jinja turns every line ending into \n, and drops one that ends the template. */
     for (; *source; source++)
         if (!rq_starts_with(source, "\r\n"))
@@ -168,9 +241,30 @@ const rq_lexeme *rq_jinja_lex(const char *source, rq_arena *arena, rq_error *err
     if (end > start && end[-1] == '\n')
         *--end = '\0';
 
-    lexer in = {.start = start, .at = start, .end = end, .line = 1, .arena = arena, .error = error};
-    while (in.at < in.end)
-        if (!lex_text_and_tag(&in))
-            return NULL;
-    return emit(&in, RQ_LEXEME_END, rq_string_of("the end")) ? in.lexemes : NULL;
+    lexer in = {run, start, start, end, NULL, 0};
+    while (in.at < end) {
+        const char *tag = in.at;
+        while (tag < end && !(tag[0] == '{' && tag[1] && strchr("{%#", tag[1])))
+            tag++;
+        take_text(&in, tag);
+        if (tag < end)
+            lex_tag(&in);
+    }
+    emit(&in, RQ_LEXEME_END, rq_string_of("the end"));
+    emit(&in, RQ_LEXEME_END, rq_string_of("the end"));
+    return in.lexemes;
+}
+
+static const rq_lexeme *try_to_lex(rq_jinja *run, const char *source) {
+    if (setjmp(run->failure))
+        return NULL;
+    return lex(run, source);
+}
+
+/* Its time and memory go with the size of the source, so they need no other bound. */
+const rq_lexeme *rq_jinja_lex(const char *source, rq_arena *arena, rq_error *error) {
+    rq_jinja run = {*arena, UINT64_MAX, UINT64_MAX, .line = 1, .error = error};
+    const rq_lexeme *lexemes = try_to_lex(&run, source);
+    *arena = run.arena;
+    return lexemes;
 }

@@ -1,71 +1,60 @@
 #include "text/chat/jinja/parser.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
-/* The depth fits the bits of a binding's read_depths. */
-enum { MAX_DEPTH = 60, WORK_OF_A_LEXEME = 1024 };
+enum { MAX_NAME = 256 }; /* so that looking one up is a step of work */
 
-void rq_parser_fail(rq_parser *in, const char *format, ...) {
-    if (in->has_failed)
-        return;
-    char reason[400];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(reason, sizeof reason, format, arguments);
-    va_end(arguments);
-    rq_fail(in->error, "line %zu: %s", in->next->line, reason);
-    in->has_failed = true;
+rq_node *rq_parser_node(rq_parser *in, rq_node node) {
+    node.line = in->run->line;
+    return memcpy(rq_jinja_alloc(in->run, 1, sizeof node), &node, sizeof node);
 }
 
-void rq_parser_unexpected(rq_parser *in) {
-    rq_parser_fail(in, "\"%s\" is not supported here", in->next->text);
-}
-
-const char *rq_parser_take(rq_parser *in, rq_lexeme_kind kind) {
-    if (!rq_heap_charge(in->heap, in->next->kind == kind ? WORK_OF_A_LEXEME : 0))
-        rq_parser_fail(in, RQ_HEAP_EXHAUSTED);
-    if (in->has_failed || in->next->kind != kind || kind == RQ_LEXEME_END)
-        return NULL;
-    return in->next++->text;
-}
-
-bool rq_parser_sees(const rq_parser *in, size_t ahead, const char *word) {
-    const rq_lexeme *lexeme = in->next;
-    for (; ahead && lexeme->kind != RQ_LEXEME_END; ahead--)
-        lexeme++;
+bool rq_lexeme_is(const rq_lexeme *lexeme, const char *word) {
     const bool is_word = lexeme->kind == RQ_LEXEME_NAME || lexeme->kind == RQ_LEXEME_SYMBOL;
-    return !in->has_failed && is_word && strcmp(lexeme->text, word) == 0;
+    return is_word && strcmp(lexeme->text, word) == 0;
+}
+
+void rq_parser_advance(rq_parser *in) {
+    in->run->line = in->next->line;
+    in->next += in->next->kind != RQ_LEXEME_END;
 }
 
 bool rq_parser_accept(rq_parser *in, const char *word) {
-    return rq_parser_sees(in, 0, word) && rq_parser_take(in, in->next->kind);
+    const bool found = rq_lexeme_is(in->next, word);
+    if (found)
+        rq_parser_advance(in);
+    return found;
 }
 
 void rq_parser_expect(rq_parser *in, const char *word) {
     if (!rq_parser_accept(in, word))
-        rq_parser_fail(in, "expected \"%s\", not \"%s\"", word, in->next->text);
+        rq_jinja_fail(in->run, "expected \"%s\", not \"%s\"", word, in->next->text);
 }
 
-const char *rq_parser_expect_name(rq_parser *in) {
-    const char *name = rq_parser_take(in, RQ_LEXEME_NAME);
-    if (!name)
+void rq_parser_unexpected(rq_parser *in) {
+    in->run->line = in->next->line;
+    rq_jinja_fail(in->run, "\"%s\" is not supported here", in->next->text);
+}
+
+const char *rq_parser_name(rq_parser *in) {
+    const rq_lexeme *name = in->next;
+    if (name->kind != RQ_LEXEME_NAME)
         rq_parser_unexpected(in);
-    return name ? name : "";
+    rq_parser_advance(in);
+    if (name->size > MAX_NAME)
+        rq_jinja_fail(in->run, "a name is longer than %d bytes", MAX_NAME);
+    return name->text;
 }
 
 bool rq_parser_has_item(rq_parser *in, bool is_first, const char *close) {
-    if (!is_first && !rq_parser_sees(in, 0, close))
+    if (!is_first && !rq_lexeme_is(in->next, close))
         rq_parser_expect(in, ",");
-    return !rq_parser_accept(in, close) && !in->has_failed;
+    return !rq_parser_accept(in, close);
 }
 
-void rq_parser_enter(rq_parser *in) {
-    if (++in->depth > MAX_DEPTH)
-        rq_parser_fail(in, "it is nested too deeply");
-}
-
-void rq_parser_leave(rq_parser *in) {
-    in->depth--;
+bool rq_parser_mention(rq_parser *in, const char *name) {
+    if (in->is_in_scope || rq_scope_find(in->run, in->known, rq_string_of(name)))
+        return false;
+    rq_scope_set(in->run, in->known, rq_string_of(name), RQ_NONE);
+    return true;
 }

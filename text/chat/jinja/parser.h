@@ -1,38 +1,37 @@
-/* A template that is being run. It is evaluated as it is parsed, so there is no syntax tree. */
+/* What the parsers of expressions and of statements share. */
 #pragma once
 
 #include "text/chat/jinja/lexer.h"
-#include "text/chat/jinja/value.h"
+#include "text/chat/jinja/syntax.h"
 
 typedef struct rq_parser {
-    const rq_lexeme *first, *next;
-    rq_binding *variables;
-    rq_binding *given; /* the variables that it started with */
-    rq_binding *top;   /* inside a loop or a macro, those outside them all */
-    rq_heap *heap;
-    size_t depth, loop_depth; /* a macro counts as a loop */
-    bool is_in_macro;
-    /* After the first failure no lexeme matches, so every loop ends without a check of its own. */
-    bool has_failed;
-    rq_error *error;
+    rq_jinja *run;
+    const rq_lexeme *next;
+    bool is_in_scope, is_in_branch, is_in_loop; /* of any kind, of an `if`, and of a `for` */
+    rq_scope *known;                            /* the names that the top level has used so far */
+    rq_node *prologue;                          /* statements to run before the template's own */
 } rq_parser;
 
-RQ_PRINTF(2) void rq_parser_fail(rq_parser *in, const char *format, ...);
-void rq_parser_unexpected(rq_parser *in);
-
-/* Moves over the next lexeme if it is of this kind, and returns its text. Otherwise NULL. */
-const char *rq_parser_take(rq_parser *in, rq_lexeme_kind kind);
+rq_node *rq_parser_node(rq_parser *in, rq_node node);
 
 /* Each looks for a name or a symbol. The last two move over it, and the last fails without it. */
-bool rq_parser_sees(const rq_parser *in, size_t ahead, const char *word);
+bool rq_lexeme_is(const rq_lexeme *lexeme, const char *word);
 bool rq_parser_accept(rq_parser *in, const char *word);
 void rq_parser_expect(rq_parser *in, const char *word);
-/* Never NULL. */
-const char *rq_parser_expect_name(rq_parser *in);
+const char *rq_parser_name(rq_parser *in);
+void rq_parser_advance(rq_parser *in);
+_Noreturn void rq_parser_unexpected(rq_parser *in);
 
 /* Whether a list that `close` ends has another item. It may have a comma after its last. */
 bool rq_parser_has_item(rq_parser *in, bool is_first, const char *close);
 
-/* Around each recursion, to bound the stack. */
-void rq_parser_enter(rq_parser *in);
-void rq_parser_leave(rq_parser *in);
+/* Notes a use of a variable. True if it is the first at the top level. */
+bool rq_parser_mention(rq_parser *in, const char *name);
+
+rq_node *rq_parse_expression(rq_parser *in);
+/* One that leaves an `if` to its statement. */
+rq_node *rq_parse_unconditional(rq_parser *in);
+/* One item, or a tuple of several with commas between them. */
+rq_node *rq_parse_tuple(rq_parser *in, rq_node *(*parse_item)(rq_parser *in));
+/* From the filter's name on. */
+rq_node *rq_parse_filter(rq_parser *in, rq_node *subject);

@@ -1,245 +1,255 @@
 #include "text/chat/jinja/value.h"
 
-#include <inttypes.h>
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
-#include "base/text.h"
-
-enum { MAX_WORK = 256 << 20 };
-
-static const rq_value EXHAUSTED = {.kind = RQ_VALUE_REFUSAL, .text = RQ_HEAP_EXHAUSTED};
-
-bool rq_heap_charge(rq_heap *heap, size_t work) {
-    heap->work += work;
-    heap->is_exhausted |= heap->work > MAX_WORK + heap->allowance;
-    return !heap->is_exhausted;
-}
-
-static void *allocate(rq_heap *heap, size_t size) {
-    rq_error ignored;
-    void *memory =
-        rq_heap_charge(heap, size) ? rq_arena_alloc(&heap->arena, size, 1, &ignored) : NULL;
-    heap->is_exhausted |= !memory;
-    return memory;
-}
+#include "base/arith.h"
 
 rq_value rq_value_boolean(bool truth) {
-    return (rq_value){.kind = RQ_VALUE_BOOLEAN, .number = truth};
+    return (rq_value){.kind = RQ_VALUE_BOOLEAN, .integer = truth};
 }
 
-/* Held to 32 bits, so that no operator overflows. */
 rq_value rq_value_integer(int64_t number) {
-    if (number < INT32_MIN || number > INT32_MAX)
-        return (rq_value){.kind = RQ_VALUE_REFUSAL, .text = "a number is too large"};
-    return (rq_value){.kind = RQ_VALUE_INTEGER, .number = number};
+    return (rq_value){.kind = RQ_VALUE_INTEGER, .integer = number};
 }
 
-rq_value rq_value_string(const char *text) {
-    return (rq_value){.kind = RQ_VALUE_STRING, .text = text};
+rq_value rq_value_float(double number) {
+    return (rq_value){.kind = RQ_VALUE_FLOAT, .real = number};
 }
 
-rq_value rq_value_format(rq_heap *heap, rq_value_kind kind, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
-    va_end(arguments);
+rq_value rq_value_number(const char *spelling) {
+    char *end;
+    errno = 0;
+    const int64_t integer = strtoll(spelling, &end, 10);
+    if (!*end && !errno)
+        return rq_value_integer(integer);
+    rq_value number = rq_value_float(strtod(spelling, NULL));
+    number.digits = *end ? NULL : spelling;
+    return number;
+}
 
-    char *text = allocate(heap, size);
-    if (!text)
-        return EXHAUSTED;
-    va_start(arguments, format);
-    vsnprintf(text, size, format, arguments);
-    va_end(arguments);
-    return (rq_value){.kind = kind, .text = text};
+rq_value rq_value_string(rq_string text) {
+    return (rq_value){.kind = RQ_VALUE_STRING, .string = text};
+}
+
+rq_value rq_value_text(const char *text) {
+    return rq_value_string(rq_string_of(text));
+}
+
+rq_value rq_value_array(rq_value_kind kind, rq_list list) {
+    return (rq_value){.kind = kind, .list = list};
+}
+
+rq_value rq_value_generator(rq_jinja *run, rq_list list) {
+    rq_list *unread = rq_jinja_alloc(run, 1, sizeof list);
+    *unread = list;
+    return (rq_value){.kind = RQ_VALUE_GENERATOR, .unread = unread};
+}
+
+rq_value rq_value_pair(rq_jinja *run, rq_value first, rq_value second) {
+    rq_value *items = rq_jinja_alloc(run, 2, sizeof first);
+    items[0] = first;
+    items[1] = second;
+    return rq_value_array(RQ_VALUE_TUPLE, (rq_list){items, 2});
+}
+
+bool rq_value_is(rq_value value, unsigned kinds) {
+    return kinds >> value.kind & 1;
+}
+
+bool rq_value_is_true(rq_value value) {
+    if (rq_value_is(value, RQ_INTEGERS))
+        return value.integer;
+    if (value.kind == RQ_VALUE_FLOAT)
+        return value.real != 0;
+    if (value.kind == RQ_VALUE_STRING)
+        return value.string.size;
+    if (rq_value_is(value, RQ_ARRAYS | RQ_KIND(DICTIONARY)))
+        return value.list.count;
+    return !rq_value_is(value, RQ_KIND(UNDEFINED) | RQ_KIND(NONE));
 }
 
 const char *rq_value_description(rq_value value) {
     static const char *const by_kind[] = {
-        "an undefined value", "none",        "a boolean", "an integer", "a string", "a list",
-        "a dictionary",       "a namespace", "a loop",    "a function", "a macro",  "a generator",
-        "a refusal"};
+        "an undefined value", "none",        "a boolean", "an integer",        "a float",
+        "a string",           "a list",      "a tuple",   "a range or a view", "a dictionary",
+        "a generator",        "a namespace", "a loop",    "a function",        "a macro"};
     return by_kind[value.kind];
 }
 
-bool rq_value_is_true(rq_value value) {
-    return value.number || value.count || value.fields || (value.text && *value.text) ||
-           value.kind == RQ_VALUE_GENERATOR;
+void rq_value_expect(rq_jinja *run, rq_value value, unsigned kinds, const char *what) {
+    if (rq_value_is(value, kinds))
+        return;
+    if (value.kind == RQ_VALUE_UNDEFINED && value.missing)
+        rq_jinja_fail(run, "%s is undefined", value.missing);
+    rq_jinja_fail(run, "%s does not take %s", what, rq_value_description(value));
 }
 
-rq_value rq_value_print(rq_heap *heap, rq_value value) {
-    switch (value.kind) {
-    case RQ_VALUE_STRING:
-    case RQ_VALUE_REFUSAL:
-        return value;
-    case RQ_VALUE_UNDEFINED:
-        return rq_value_string("");
-    case RQ_VALUE_INTEGER:
-        return rq_value_format(heap, RQ_VALUE_STRING, "%" PRId64, value.number);
-    default:
-        return rq_refusal(heap, "printing %s is not supported", rq_value_description(value));
+int64_t rq_integer_for(rq_jinja *run, rq_value value, const char *what) {
+    rq_value_expect(run, value, RQ_INTEGERS, what);
+    return value.integer;
+}
+
+double rq_real_for(rq_jinja *run, rq_value value, const char *what) {
+    rq_value_expect(run, value, RQ_NUMBERS, what);
+    return value.kind == RQ_VALUE_FLOAT ? value.real : (double)value.integer;
+}
+
+rq_string rq_string_for(rq_jinja *run, rq_value value, const char *what) {
+    rq_value_expect(run, value, RQ_KIND(STRING), what);
+    rq_jinja_charge(run, RQ_WORK_OF_A_CHARACTER * value.string.size);
+    return value.string;
+}
+
+static rq_list characters(rq_jinja *run, rq_value text) {
+    rq_list list = {rq_jinja_alloc(run, rq_value_length(run, text), sizeof text), 0};
+    for (size_t start = 0, end = 0; end < text.string.size; start = end) {
+        rq_next_character(text.string, &end);
+        list.items[list.count++] = rq_value_string(rq_string_slice(text.string, start, end));
     }
+    return list;
 }
 
-rq_binding *rq_bind(rq_heap *heap, rq_binding *fields, const char *name, rq_value value) {
-    rq_binding *binding = allocate(heap, sizeof *binding);
-    if (!binding)
-        return fields;
-    *binding = (rq_binding){.name = name, .value = value, .older = fields};
+rq_list rq_value_items(rq_jinja *run, rq_value value) {
+    rq_value_expect(run, value, RQ_SIZED | RQ_KIND(GENERATOR), "a loop");
+    rq_list list = {0};
+    if (value.kind == RQ_VALUE_STRING) {
+        list = characters(run, value);
+    } else if (value.kind == RQ_VALUE_GENERATOR) {
+        list = *value.unread;
+        value.unread->count = 0;
+    } else if (value.kind != RQ_VALUE_UNDEFINED) {
+        list = (rq_list){value.keys ? value.keys : value.list.items, value.list.count};
+    }
+    rq_jinja_charge(run, RQ_WORK_OF_A_STEP * list.count);
+    return list;
+}
+
+size_t rq_value_length(rq_jinja *run, rq_value value) {
+    rq_value_expect(run, value, RQ_SIZED, "length");
+    if (value.kind != RQ_VALUE_STRING)
+        return value.kind == RQ_VALUE_UNDEFINED ? 0 : value.list.count;
+    rq_jinja_charge(run, value.string.size);
+    size_t count = 0;
+    for (size_t i = 0; i < value.string.size; i++)
+        count += (value.string.data[i] & 0xC0) != 0x80;
+    return count;
+}
+
+void rq_list_append(rq_jinja *run, rq_list *list, rq_value item) {
+    /* Capacity is the next power of two. */
+    if (!(list->count & (list->count - 1))) {
+        rq_value *larger = rq_jinja_alloc(run, rq_max(2 * list->count, 1), sizeof item);
+        if (list->count)
+            memcpy(larger, list->items, list->count * sizeof item);
+        list->items = larger;
+    }
+    list->items[list->count++] = item;
+}
+
+/* With room for a zero after them. */
+static char *extend(rq_jinja *run, rq_buffer *buffer, size_t size) {
+    rq_jinja_charge(run, RQ_WORK_OF_A_CHARACTER + size);
+    if (size >= buffer->capacity - buffer->size) {
+        buffer->capacity = rq_max(2 * buffer->capacity, buffer->size + size + 32);
+        char *larger = rq_jinja_alloc(run, buffer->capacity, 1);
+        buffer->data = buffer->size ? memcpy(larger, buffer->data, buffer->size) : larger;
+    }
+    buffer->size += size;
+    return buffer->data + buffer->size - size;
+}
+
+void rq_buffer_write(rq_jinja *run, rq_buffer *buffer, rq_string text) {
+    memcpy(extend(run, buffer, text.size), text.data, text.size);
+}
+
+void rq_buffer_put(rq_jinja *run, rq_buffer *buffer, const char *text) {
+    rq_buffer_write(run, buffer, rq_string_of(text));
+}
+
+void rq_buffer_put_character(rq_jinja *run, rq_buffer *buffer, int32_t character) {
+    uint8_t bytes[4];
+    const size_t size = (size_t)utf8proc_encode_char(character, bytes);
+    rq_buffer_write(run, buffer, (rq_string){(char *)bytes, size});
+}
+
+void rq_buffer_repeat(rq_jinja *run, rq_buffer *buffer, rq_string text, int64_t times) {
+    for (; times > 0 && text.size; times--)
+        rq_buffer_write(run, buffer, text);
+}
+
+void rq_buffer_printf(rq_jinja *run, rq_buffer *buffer, const char *format, ...) {
+    rq_jinja_charge(run, 8 * RQ_WORK_OF_A_STEP);
+    va_list arguments;
+    va_start(arguments, format);
+    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    char *text = extend(run, buffer, size);
+    va_start(arguments, format);
+    vsnprintf(text, size + 1, format, arguments);
+    va_end(arguments);
+}
+
+rq_value rq_buffer_value(rq_buffer buffer) {
+    return rq_value_string((rq_string){buffer.data ? buffer.data : "", buffer.size});
+}
+
+char *rq_terminated(rq_jinja *run, rq_string text) {
+    return memcpy(rq_jinja_alloc(run, text.size + 1, 1), text.data, text.size);
+}
+
+typedef struct rq_binding {
+    rq_string name;
+    rq_value value;
+    bool is_set;
+    struct rq_binding *older;
+} rq_binding;
+
+rq_scope *rq_scope_open(rq_jinja *run, rq_scope *outer) {
+    rq_scope *scope = rq_jinja_alloc(run, 1, sizeof *scope);
+    scope->outer = outer;
+    return scope;
+}
+
+static rq_binding *find_binding(rq_jinja *run, const rq_scope *scope, rq_string name) {
+    rq_binding *binding = scope->bindings;
+    for (; binding; binding = binding->older) {
+        rq_jinja_charge(run,
+                        RQ_WORK_OF_A_CHARACTER + (binding->name.size == name.size) * name.size);
+        if (rq_string_equals(binding->name, name))
+            break;
+    }
     return binding;
 }
 
-rq_binding *rq_binding_find(rq_binding *fields, const char *name) {
-    while (fields && strcmp(fields->name, name) != 0)
-        fields = fields->older;
-    return fields;
-}
-
-rq_value rq_value_append(rq_heap *heap, rq_value list, rq_value item) {
-    if (list.kind == RQ_VALUE_REFUSAL || item.kind == RQ_VALUE_REFUSAL)
-        return list.kind == RQ_VALUE_REFUSAL ? list : item;
-    rq_error ignored;
-    rq_value *items = rq_arena_grow(&heap->arena, list.items, list.count, sizeof item, &ignored);
-    if (!items || !rq_heap_charge(heap, 4 * sizeof item))
-        return EXHAUSTED;
-    items[list.count++] = item;
-    list.items = items;
-    return list;
-}
-
-static rq_value field(rq_heap *heap, rq_value container, const char *name) {
-    /* Python finds a dictionary's methods under these names, and a loop has more than is bound. */
-    static const char *const methods[] = {"items",  "keys",     "values",     "get",
-                                          "copy",   "fromkeys", "pop",        "popitem",
-                                          "update", "clear",    "setdefault", NULL};
-    const rq_binding *binding = rq_binding_find(container.fields, name);
-    if (rq_matches_any(name, methods) || (!binding && container.kind == RQ_VALUE_LOOP))
-        return rq_refusal(heap, "the attribute %s is not supported", name);
-    return binding ? binding->value : (rq_value){0};
-}
-
-rq_value rq_value_item(rq_heap *heap, rq_value container, rq_value key) {
-    if (container.kind == RQ_VALUE_REFUSAL || key.kind == RQ_VALUE_REFUSAL)
-        return container.kind == RQ_VALUE_REFUSAL ? container : key;
-    if (container.kind == RQ_VALUE_LIST && key.kind == RQ_VALUE_INTEGER) {
-        const int64_t count = (int64_t)container.count;
-        const int64_t index = key.number < 0 ? key.number + count : key.number;
-        return index >= 0 && index < count ? container.items[index] : (rq_value){0};
+const rq_value *rq_scope_find(rq_jinja *run, const rq_scope *scope, rq_string name) {
+    for (; scope; scope = scope->outer) {
+        const rq_binding *binding = find_binding(run, scope, name);
+        if (binding && binding->is_set)
+            return &binding->value;
+        rq_jinja_charge(run, RQ_WORK_OF_A_CHARACTER);
     }
-    if ((container.kind == RQ_VALUE_DICTIONARY || container.fields) && key.kind == RQ_VALUE_STRING)
-        return field(heap, container, key.text);
-    return rq_refusal(heap, "indexing %s by %s is not supported", rq_value_description(container),
-                      rq_value_description(key));
+    return NULL;
 }
 
-static int64_t slice_bound(rq_value bound, int64_t count, bool backwards, bool is_start) {
-    const int64_t lowest = -(int64_t)backwards, highest = count + lowest;
-    if (bound.kind == RQ_VALUE_NONE)
-        return is_start == backwards ? highest : lowest;
-    const int64_t index = bound.number < 0 ? bound.number + count : bound.number;
-    return index < lowest ? lowest : index > highest ? highest : index;
-}
-
-rq_value rq_value_slice(rq_heap *heap, rq_value list, const rq_value bounds[3]) {
-    const int64_t step = bounds[2].kind == RQ_VALUE_NONE ? 1 : bounds[2].number;
-    bool is_supported = list.kind == RQ_VALUE_LIST && step != 0;
-    for (size_t i = 0; i < 3; i++)
-        is_supported &= bounds[i].kind == RQ_VALUE_NONE || bounds[i].kind == RQ_VALUE_INTEGER;
-    if (!is_supported)
-        return rq_refusal(heap, "only a list can be sliced, and only by integers");
-
-    const int64_t start = slice_bound(bounds[0], (int64_t)list.count, step < 0, true);
-    const int64_t stop = slice_bound(bounds[1], (int64_t)list.count, step < 0, false);
-    rq_value slice = {.kind = RQ_VALUE_LIST};
-    for (int64_t i = start; step < 0 ? i > stop : i < stop; i += step)
-        slice = rq_value_append(heap, slice, list.items[i]);
-    return slice;
-}
-
-static bool is_number(rq_value value) {
-    return value.kind == RQ_VALUE_BOOLEAN || value.kind == RQ_VALUE_INTEGER;
-}
-
-static bool is_scalar(rq_value value) {
-    return value.kind <= RQ_VALUE_STRING;
-}
-
-/* At least one is a scalar. */
-static bool are_equal(rq_value a, rq_value b) {
-    if (is_number(a) && is_number(b))
-        return a.number == b.number;
-    return a.kind == b.kind && (a.kind != RQ_VALUE_STRING || strcmp(a.text, b.text) == 0);
-}
-
-/* This and the next three are undefined where they do not support their operands. */
-static rq_value contains(rq_value container, rq_value wanted) {
-    if (container.kind == RQ_VALUE_LIST && is_scalar(wanted)) {
-        bool found = false;
-        for (size_t i = 0; i < container.count && !found; i++)
-            found = are_equal(container.items[i], wanted);
-        return rq_value_boolean(found);
+void rq_scope_set(rq_jinja *run, rq_scope *scope, rq_string name, rq_value value) {
+    rq_binding *binding = find_binding(run, scope, name);
+    if (!binding) {
+        binding = rq_jinja_alloc(run, 1, sizeof *binding);
+        *binding = (rq_binding){.name = name, .older = scope->bindings};
+        scope->bindings = binding;
     }
-    if (container.kind == RQ_VALUE_STRING && wanted.kind == RQ_VALUE_STRING)
-        return rq_value_boolean(strstr(container.text, wanted.text));
-    if (container.kind == RQ_VALUE_DICTIONARY && wanted.kind == RQ_VALUE_STRING)
-        return rq_value_boolean(rq_binding_find(container.fields, wanted.text));
-    return (rq_value){0};
+    binding->value = value;
+    binding->is_set = true;
 }
 
-static rq_value join(rq_heap *heap, rq_value a, rq_value b) {
-    if (a.kind == RQ_VALUE_STRING && b.kind == RQ_VALUE_STRING)
-        return rq_value_format(heap, RQ_VALUE_STRING, "%s%s", a.text, b.text);
-    if (a.kind != RQ_VALUE_LIST || b.kind != RQ_VALUE_LIST)
-        return (rq_value){0};
-    rq_value list = {.kind = RQ_VALUE_LIST};
-    for (size_t i = 0; i < a.count + b.count; i++)
-        list = rq_value_append(heap, list, i < a.count ? a.items[i] : b.items[i - a.count]);
-    return list;
-}
-
-static rq_value calculate(int64_t a, const char *symbol, int64_t b) {
-    const bool or_equal = symbol[1] == '=' && a == b;
-    switch (symbol[0]) {
-    case '+':
-        return rq_value_integer(a + b);
-    case '-':
-        return rq_value_integer(a - b);
-    case '%':
-        return b > 0 ? rq_value_integer((a % b + b) % b) : (rq_value){0};
-    case '<':
-        return rq_value_boolean(a < b || or_equal);
-    case '>':
-        return rq_value_boolean(a > b || or_equal);
-    default:
-        return (rq_value){0};
+void rq_scope_clear(rq_jinja *run, rq_scope *scope) {
+    for (rq_binding *binding = scope->bindings; binding; binding = binding->older) {
+        rq_jinja_charge(run, RQ_WORK_OF_A_CHARACTER);
+        binding->is_set = false;
     }
-}
-
-static rq_value operate(rq_heap *heap, rq_value left, const char *symbol, rq_value right) {
-    if (strcmp(symbol, "in") == 0)
-        return contains(right, left);
-    if (strchr("=!", *symbol) && (is_scalar(left) || is_scalar(right)))
-        return rq_value_boolean(are_equal(left, right) == (*symbol == '='));
-    if (*symbol == '~')
-        return join(heap, rq_value_print(heap, left), rq_value_print(heap, right));
-    if (is_number(left) && is_number(right))
-        return calculate(left.number, symbol, right.number);
-    return *symbol == '+' ? join(heap, left, right) : (rq_value){0};
-}
-
-rq_value rq_value_operate(rq_heap *heap, rq_value left, const char *symbol, rq_value right) {
-    if (left.kind == RQ_VALUE_REFUSAL)
-        return left;
-    if (strcmp(symbol, "and") == 0)
-        return rq_value_is_true(left) ? right : left;
-    if (strcmp(symbol, "or") == 0)
-        return rq_value_is_true(left) ? left : right;
-    if (right.kind == RQ_VALUE_REFUSAL)
-        return right;
-    const rq_value result = operate(heap, left, symbol, right);
-    if (result.kind != RQ_VALUE_UNDEFINED)
-        return result;
-    return rq_refusal(heap, "%s is not supported between %s and %s", symbol,
-                      rq_value_description(left), rq_value_description(right));
 }

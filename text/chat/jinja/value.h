@@ -1,76 +1,132 @@
-/* The values of a template, and Python's operators on them. */
+/* The values of a template, which are Python's. Only a namespace can be changed. */
 #pragma once
 
-#include "base/arena.h"
+#include "text/chat/jinja/run.h"
+#include "text/tokenizer/unicode.h"
 
 typedef enum rq_value_kind {
     RQ_VALUE_UNDEFINED,
     RQ_VALUE_NONE,
     RQ_VALUE_BOOLEAN,
     RQ_VALUE_INTEGER,
+    RQ_VALUE_FLOAT,
     RQ_VALUE_STRING,
     RQ_VALUE_LIST,
+    RQ_VALUE_TUPLE,
+    RQ_VALUE_VIEW, /* a range, or a dictionary's keys, values or items */
     RQ_VALUE_DICTIONARY,
+    RQ_VALUE_GENERATOR, /* what `map` and its kin give: always true, and empty once it is read */
     RQ_VALUE_NAMESPACE,
     RQ_VALUE_LOOP,
     RQ_VALUE_FUNCTION,
     RQ_VALUE_MACRO,
-    RQ_VALUE_GENERATOR, /* a list that only the filter `list` can read */
-    /* The result of whatever fails or is not supported, and of whatever uses such a result. It is
-     * a value so that `and`, `or` and `if` can evaluate both sides, and drop the one not needed. */
-    RQ_VALUE_REFUSAL,
 } rq_value_kind;
+
+#define RQ_KIND(name) (1u << RQ_VALUE_##name)
+#define RQ_INTEGERS (RQ_KIND(BOOLEAN) | RQ_KIND(INTEGER))
+#define RQ_NUMBERS (RQ_INTEGERS | RQ_KIND(FLOAT))
+#define RQ_ARRAYS (RQ_KIND(LIST) | RQ_KIND(TUPLE) | RQ_KIND(VIEW))
+#define RQ_SIZED (RQ_KIND(UNDEFINED) | RQ_KIND(STRING) | RQ_ARRAYS | RQ_KIND(DICTIONARY))
+
+/* Text that grows. It starts zeroed, and what it holds stays valid as more is written. */
+typedef struct rq_buffer {
+    char *data;
+    size_t size, capacity;
+} rq_buffer;
+
+typedef struct rq_list {
+    struct rq_value *items;
+    size_t count;
+} rq_list;
 
 typedef struct rq_value {
     rq_value_kind kind;
-    int64_t number;   /* of a boolean or an integer; the lexeme after a macro's name */
-    const char *text; /* a string, a function's name, or the reason for a refusal */
-    struct rq_value *items;
-    size_t count;
-    struct rq_binding *fields; /* of a dictionary, a namespace or a loop */
+    bool is_markup; /* a string from `safe`: what `+` joins to it is escaped for HTML */
+    union {
+        const char *missing; /* NULL, or the name that was undefined */
+        int64_t integer;     /* of a boolean too */
+        struct {
+            double real;
+            const char *digits; /* NULL, or those of an integer that is too large to be one */
+        };
+        struct {
+            rq_string string;
+            rq_buffer *buffer; /* NULL, or one that starts with the string */
+        };
+        struct {
+            rq_list list; /* an array's items, or a dictionary's values */
+            struct rq_value *keys;
+        };
+        rq_list *unread; /* of a generator */
+        struct rq_scope *fields;
+        struct rq_loop *loop;
+        struct {
+            const struct rq_builtin *builtin;
+            const struct rq_value *self; /* of a method */
+        };
+        struct {
+            const struct rq_node *macro;
+            struct rq_scope *closure;
+        };
+    };
 } rq_value;
 
-/* A list of named values, newest first. */
-typedef struct rq_binding {
-    const char *name;
-    rq_value value;
-    struct rq_binding *older;
-    uint64_t read_depths; /* bit n is set once it is read inside n loops */
-} rq_binding;
+typedef struct rq_loop {
+    rq_list items;
+    size_t index;
+    rq_value last_changed;
+} rq_loop;
 
-/* Holds the values, and bounds the time and memory that a template may take. Starts zeroed. */
-typedef struct rq_heap {
-    rq_arena arena;
-    size_t work;      /* in bytes allocated or read */
-    size_t allowance; /* of work beyond the usual limit, for a long conversation */
-    bool is_exhausted;
-} rq_heap;
+/* Variables, or a namespace's fields. */
+typedef struct rq_scope {
+    struct rq_binding *bindings;
+    struct rq_scope *outer;
+} rq_scope;
 
-#define RQ_HEAP_EXHAUSTED "it takes too much time or memory"
-
-/* False once the heap is exhausted. */
-bool rq_heap_charge(rq_heap *heap, size_t work);
+#define RQ_UNDEFINED ((rq_value){.kind = RQ_VALUE_UNDEFINED})
+#define RQ_NONE ((rq_value){.kind = RQ_VALUE_NONE})
 
 rq_value rq_value_boolean(bool truth);
 rq_value rq_value_integer(int64_t number);
-rq_value rq_value_string(const char *text);
-RQ_PRINTF(3) rq_value rq_value_format(rq_heap *heap, rq_value_kind kind, const char *format, ...);
-#define rq_refusal(heap, ...) rq_value_format(heap, RQ_VALUE_REFUSAL, __VA_ARGS__)
+rq_value rq_value_float(double number);
+/* From its spelling in JSON or in a template, which must last. */
+rq_value rq_value_number(const char *spelling);
+rq_value rq_value_string(rq_string text);
+rq_value rq_value_text(const char *text);
+rq_value rq_value_array(rq_value_kind kind, rq_list list);
+rq_value rq_value_generator(rq_jinja *run, rq_list list);
+rq_value rq_value_pair(rq_jinja *run, rq_value first, rq_value second);
 
+bool rq_value_is(rq_value value, unsigned kinds);
+bool rq_value_is_true(rq_value value);
 /* "a list" */
 const char *rq_value_description(rq_value value);
-bool rq_value_is_true(rq_value value);
-/* A string, as {{ value }} prints it. */
-rq_value rq_value_print(rq_heap *heap, rq_value value);
+/* Fails, and says that `what` does not take such a value, unless it is of one of the kinds. */
+void rq_value_expect(rq_jinja *run, rq_value value, unsigned kinds, const char *what);
+/* The same for one kind, and each gives what the value holds. */
+int64_t rq_integer_for(rq_jinja *run, rq_value value, const char *what);
+double rq_real_for(rq_jinja *run, rq_value value, const char *what);
+rq_string rq_string_for(rq_jinja *run, rq_value value, const char *what);
 
-/* Where the heap is exhausted, `fields` comes back as it was. */
-rq_binding *rq_bind(rq_heap *heap, rq_binding *fields, const char *name, rq_value value);
-rq_binding *rq_binding_find(rq_binding *fields, const char *name);
+/* What a loop over it takes. */
+rq_list rq_value_items(rq_jinja *run, rq_value value);
+size_t rq_value_length(rq_jinja *run, rq_value value);
 
 /* For a list that has grown from empty through this function alone. */
-rq_value rq_value_append(rq_heap *heap, rq_value list, rq_value item);
-/* container[key], and container.key too. */
-rq_value rq_value_item(rq_heap *heap, rq_value container, rq_value key);
-/* list[start:stop:step], where a bound that is left out is None. */
-rq_value rq_value_slice(rq_heap *heap, rq_value list, const rq_value bounds[3]);
-rq_value rq_value_operate(rq_heap *heap, rq_value left, const char *symbol, rq_value right);
+void rq_list_append(rq_jinja *run, rq_list *list, rq_value item);
+
+void rq_buffer_write(rq_jinja *run, rq_buffer *buffer, rq_string text);
+void rq_buffer_put(rq_jinja *run, rq_buffer *buffer, const char *text);
+void rq_buffer_put_character(rq_jinja *run, rq_buffer *buffer, int32_t character);
+void rq_buffer_repeat(rq_jinja *run, rq_buffer *buffer, rq_string text, int64_t times);
+RQ_PRINTF(3) void rq_buffer_printf(rq_jinja *run, rq_buffer *buffer, const char *format, ...);
+rq_value rq_buffer_value(rq_buffer buffer);
+/* A copy with a zero after it. */
+char *rq_terminated(rq_jinja *run, rq_string text);
+
+rq_scope *rq_scope_open(rq_jinja *run, rq_scope *outer);
+/* Looks in the outer scopes too. NULL where none has it. */
+const rq_value *rq_scope_find(rq_jinja *run, const rq_scope *scope, rq_string name);
+void rq_scope_set(rq_jinja *run, rq_scope *scope, rq_string name, rq_value value);
+/* Keeps its memory, so that the passes of a loop take no more than one. */
+void rq_scope_clear(rq_jinja *run, rq_scope *scope);

@@ -1,0 +1,244 @@
+"""Our Jinja against the one that transformers sets up, and its bounds."""
+
+import json
+
+import pytest
+from programs import driver
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from fixtures.tiny_tokenizers import write_tokenizer
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": 'A "town" \\ <é>\t\x7f\x00🙂'},
+        "Days": {"type": "array", "items": {"maximum": 2**64, "minimum": 1.0}, "default": None},
+    },
+    "required": ["city"],
+}
+CALL = {"function": {"name": "weather", "arguments": {"city": "Köln", "Days": [1, 2.5e-7, True]}}}
+MESSAGES = [
+    {"role": "system", "content": "\u3000Be brief.\x1c\n"},
+    {"role": "user", "content": " 日本 🙂 {{ 1 }} %s\n\n"},
+    {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "It's dry"},
+]
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
+
+
+@pytest.fixture(scope="module")
+def render(tmp_path_factory):
+    """Returns the status, and the text or the error."""
+    directory = tmp_path_factory.mktemp("jinja")
+    write_tokenizer(directory, "llama3")
+
+    def run(template, messages=MESSAGES):
+        (directory / "chat_template.jinja").write_bytes(template.encode())
+        conversation = {"messages": messages, "tools": TOOLS, "mood": "calm"}
+        (directory / "conversation").write_text(json.dumps(conversation) + "\n")
+        done = driver("tokenize", "render", directory, directory / "conversation")
+        status, text = json.loads(done.stdout)
+        return status, bytes.fromhex(text).decode(errors="replace" if status else "strict")
+
+    return run
+
+
+def theirs(template, messages=MESSAGES):
+    given = [{key: value for key, value in m.items() if value is not None} for m in messages]
+    options = {"chat_template": template, "add_generation_prompt": True, "mood": "calm"}
+    return render_jinja_template([given], tools=TOOLS, **options)[0][0]
+
+
+STATEMENTS = {
+    "white space": "  {% if true %}\n a \n\t{%+ if true +%}\n b {%- endif -%} \n c\n  {% endif %}\n"
+    "  {# note #}\n  {{ 1 }} {{- 2 -}} \n {#- note -#} d\n\n",
+    "line endings": "\ufeffa\r\n{% if true %}\r\nb\r{{ 'c\r\nd' }}{% endif %}\r\ne\r\n",
+    "raw": "a\n {% raw %}\n{{ b }} {% if %}\n {% endraw %}\nc {%- raw -%} d {%- endraw -%} e",
+    "branches": "{% for n in [0, 1, 2] %}{% if n == 0 %}a{% elif n == 1 %}b{% else %}c{% endif %}"
+    "{% endfor %}{% for n in missing %}d{% else %}e{% endfor %}",
+    "the loop": "{% for a in 'aab' %}{% for b in messages %}{{ loop.index }}{% endfor %}"
+    "{{ [loop.index0, loop.first, loop.last, loop.revindex, loop.revindex0, loop.length] }}"
+    "{{ loop.previtem }}{{ loop.nextitem }}{{ loop.cycle(1, 2) }}{{ loop.changed(a) }}{% endfor %}",
+    "a loop with a test": "{% for m in messages if m.content %}{{ loop.length }}{% endfor %}",
+    "loop controls": "{% for n in range(9) %}{% if n is odd %}{% continue %}{% elif n > 5 %}"
+    "{% break %}{% endif %}{{ n }}{% endfor %}{% for n in [1] %}{% break %}{% else %}a{% endfor %}",
+    "unpacking": "{% for k, (a, b) in {'x': 'yz'}.items() %}{{ k, a, b }}{% endfor %}"
+    "{% set a, b = 1, 2 %}{{ b }}{{ a }}",
+    "scopes": "{% set a = 1 %}{% set ns = namespace(a=1) %}{% for n in [1, 2] %}{{ b }}"
+    "{% set a = a + n %}{% set b = 1 %}{% set ns.a = ns.a + n %}{{ a }}{% endfor %}{{ a }}"
+    "{{ ns.a }}{{ n }}{% with a = 5, c = a %}{{ a }}{{ c }}{% endwith %}{{ a }}",
+    "a variable that is set later": "{% for m in [1] %}{{ mood }}{{ tools | length }}{% endfor %}"
+    "{% set mood = 'a' %}{% if true %}{% set tools = 1 %}{% endif %}",
+    "strings that share a start": "{% set a = 'a' + 'b' %}{% set b = a + 'c' %}"
+    "{% set c = a + 'd' %}{{ a, b, c, b + b }}",
+    "blocks": "{% set a | upper | trim %} b{% set c = 1 %}{% endset %}{{ a }}{{ c }}"
+    "{% filter indent(2, true) %}d\ne{% endfilter %}{% generation %}f{% endgeneration %}",
+    "macros": "{% macro m(a, b=a + 1, c='c') %}{% set top = top + a %}{{ a }}{{ b }}{{ c }}"
+    "{{ top }}{{ n }}{{ m(a - 1) if a > 1 }}{% endmacro %}{% set top = 10 %}{{ m(1) | length }}"
+    "{% for n in [1, 3] %}{% set top = 20 %}{{ m(n, c='d') }},{{ m(n, 7) }},{% endfor %}{{ top }}",
+    "a macro with effects": "{% set ns = namespace(n=0) %}{% macro m() %}{% set ns.n = ns.n + 1 %}"
+    "{% macro inner() %}i{% endmacro %}{{ inner() }}{% endmacro %}{{ 'a' or m() }}"
+    "{{ m() }}{{ ns.n }}",
+    "a call block": "{% macro m(a) %}[{{ caller(a) }}]{% endmacro %}"
+    "{% call(b) m(1) %}{{ b + 1 }}{% endcall %}",
+    "tests": "{% for x in [missing, none, false, true, 0, 1.5, 'a', [], (), {}, {}.keys()] %}"
+    "{{ [x is defined, x is undefined, x is not none, x is string, x is mapping, x is iterable, "
+    "x is sequence, x is true, x is false, x is boolean, x is integer, x is float, x is number, "
+    "x is callable, x is sameas false, not x] }}{% endfor %}",
+    "a generator is read once": "{% set g = [1, 2, 3] | select %}{{ g | first }}{{ g | list }}"
+    "{{ g | list }}{{ 'a' if g }}",
+}
+
+# Each line is a list of expressions.
+EXPRESSIONS = r"""
+messages, tools, documents, mood, add_generation_prompt, missing
+'a\n\t\\\'' "\"}}", '\x41\u00e9\U0001F642\101\0\q', "it's", '\x7f\xa0\u200b', {'a': {'b': 1}}.a['b']
+1 + 7 % 4 - -2, -7 % 3, 7 % -3, -7 // 2, 7 / 2, 2 ** 3 ** 2, 2 ** -1, 1 ~ 5 % 3, true + 1, -2 ** 2
+0.1 + 0.2, 1e16, 1e15, 1.5e-5, 100.0, -0.0, 7.5 // 2, -7.5 % 2, 99999999999999999999, 1 == 1.0
+1 < 2, 2 <= 2, 3 > 2 > 2, 'a' < 'é', [1, 2] < [1, 3], (1,) == [1], {'a': 1, 2: 3} == {2: 3, 'a': 1}
+'a' in 'cat', 2 not in [1], 'role' in messages[0], 'a' in missing, not 1 == 2, none == 0
+'' or 'a', 0 and x.y, x.y if false, 1 if 0 else 2 if 0 else 3, 'ab' * 2, 2 * [1], [1] + [2], () + ()
+[1, 2, 3][-1], [1][9], [[5]].0.0, 'aéb'[1], none.a, none[0], messages[2].thinking
+[1, 2, 3, 4][1:], (1, 2, 3)[:-1], 'aébc'[::-1], 'aébc'[-9:9:2], [1, 2, 3][2:0:-1], 'a'[5:], [][::9]
+{'pop': 1}.pop, {'pop': 1}['pop']
+{'items': 1}.items is callable, messages.__class__, {}['get'] is defined
+range(3) | list, range(5, 0, -2) | list, range(2, 2) | length, dict({'a': 1}, b=2), dict([(1, 2)])
+{'a': 1}.get('b'), {'a': 1}.get('b', 2)
+{'a': 1}.values() | list, [1, 2, 1].count(1), [1, 2].index(2)
+tools | tojson, tools | tojson(indent=2), tools | tojson(ensure_ascii=true, sort_keys=true)
+messages | tojson(separators=(',', ':')), {1: [], none: {}, 1.5: ()} | tojson(indent='\t')
+messages[1].content.strip(), ' a '.lstrip(), 'éaé\n'.rstrip('é\n'), ' a ' | trim, 'xax' | trim('x')
+'a<>é<><>b'.split('<>'), ' a  b c '.split(), ' a b c '.split(none, 1), ' a b c '.rsplit(none, 1)
+'a,b,c'.rsplit(',', 1), 'a,b,c'.split(',', maxsplit=1)
+'a\r\nb\n\nc'.splitlines(), 'a\n'.splitlines(true)
+'a=b=c'.partition('='), 'a=b=c'.rpartition('='), 'a'.partition('='), 'a'.rpartition('=')
+'abc'.startswith(('x', 'a')), 'abc'.endswith('bc'), 'abc'.removeprefix('a'), 'abc'.removesuffix('b')
+'éaéa'.find('a'), 'éaéa'.rfind('a'), 'éaéa'.find('a', 2)
+'a'.find('b'), 'aaa'.count('aa'), 'ab'.index('b')
+'aaa'.replace('a', 'b', 2), 'aé'.replace('', '-'), 121 | replace(1, 3), '-'.join(['a', 'b'])
+'éß a'.upper(), 'ÉA' | lower, 'aB c' | capitalize
+"it's a-b (c" | title, "it's a1b".title(), none | upper
+'12'.isdigit(), ''.isdigit(), 'é'.isalpha(), 'a1'.isalnum()
+' '.isspace(), 'A1'.isupper(), 'a' is lower
+'%s %5d|%-3s|%.2f %r %03d%%' % ('a', 1, 'b', 2.345, 'c', 7)
+'%(a)s' % {'a': 1}, '%s-%s' | format(1, [2])
+'{} {{}} {:02d} {a:>4} {:.1f}'.format('é', 3, 0.25, a='b'), '{1}{0:3}'.format('a', 'b')
+'a\n\nb\n' | indent, 'a\n\nb' | indent('>', first=true, blank=true)
+[1, 'a'] | string, missing | string
+"<'" + '<' | safe + '"', '<&>' | e | e | string | length, '<' ~ '<' | safe
+x | default('a'), none | default('a'), '' | d('a', true)
+x | default, 'é' | length, x | length, {} | count
+'12' | int, ' 1.9 ' | int, 'a' | int(7), none | int, '1e3' | float, 2 | float, -3 | abs, -1.5 | abs
+2.5 | round, 2.675 | round(2), 2.1 | round(0, 'ceil'), 3 | round
+[3, 1, 2] | sort, ['b', 'A', 'a'] | sort(reverse=true), messages | sort(attribute='role') | first
+{'b': 1, 'C': 0, 'a': 2} | dictsort, {'b': 1, 'C': 0} | dictsort(true)
+{'a': 2, 'b': 1} | dictsort(by='value')
+['a', 'A', 'b'] | unique | list, [1, 3] | max
+['B', 'a'] | min, [1, 2.5] | sum, [] | first, 'ab' | last
+[1, 'a'] | join(', '), messages | join(attribute='role'), 'aé' | reverse, [1, 2] | reverse | list
+tools | map(attribute='function.name') | list, messages | map(attribute='x', default=1) | list
+['a '] | map('trim') | list, ['a'] | map('replace', 'a', 'b') | list, none | map('trim') | list
+messages | selectattr('role', 'equalto', 'tool') | list
+messages | rejectattr('content') | list | length
+[1, 2, 3] | select('odd') | list, [1, 2] | reject('in', [1]) | list, [1, 5] | select('>', 2) | list
+{'a': 1} | items | list, x | items | list, {'a': 1} | list
+6 is divisibleby 3, 1 is eq(1), 2 is even
+strftime_now('%%'), 'é' | tojson(1), strftime_now('%Y') | length
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("feature", STATEMENTS)
+def test_a_statement(render, feature):
+    assert render(STATEMENTS[feature]) == (0, theirs(STATEMENTS[feature]))
+
+
+@pytest.mark.parametrize("line", range(len(EXPRESSIONS)))
+def test_expressions(render, line):
+    template = "{{ [" + EXPRESSIONS[line] + "] }}"
+    assert render(template) == (0, theirs(template))
+
+
+WRONG = {
+    "line 2: missing is undefined": "a\n{{ missing.a }}",
+    "+ does not take a string and none": "{{ 'a' + none }}",
+    "a loop does not take none": "{% for a in none %}{% endfor %}",
+    "tojson does not take a generator": "{{ [] | select | tojson }}",
+    "length does not take an integer": "{{ 1 | length }}",
+    "a division by zero": "{{ 1 // 0 }}",
+    "the macro m does not take": "{% macro m(a) %}{% endmacro %}{{ m(1, a=2) }}",
+    "indent does not take these": "{{ 'a' | indent(size=1) }}",
+    "is unsafe": "{{ messages.pop() }}",
+    "mood is not a namespace": "{% set mood.a = 1 %}",
+    "too many for the names": "{% set a, b = 'abc' %}",
+    "more fields than values": "{{ '%s%s' % 1 }}",
+    "the filter odd is not supported": "{{ 1 | odd }}",
+    "past the limit of 100000": "{{ range(100001) }}",
+    '"include" is not supported': "{% include 'other' %}",
+    '"break" is not supported': "{% break %}",
+    "expected {% endif %}": "{% if true %}a",
+    "expected {% endraw %}": "{% raw %}a",
+    "belongs to no block": "a{% endfor %}",
+    "a tag is not closed": "{{ 1",
+    "a string is not closed": "{{ 'a\\",
+    "a comment is not closed": "{# a",
+    "names no character": r"{{ '\x4' }}",
+}
+
+
+@pytest.mark.parametrize("cause", WRONG)
+def test_what_jinja_refuses_is_refused_with_its_cause(render, cause):
+    with pytest.raises(Exception):  # noqa: B017, since a template can raise anything
+        theirs(WRONG[cause])
+    status, message = render(WRONG[cause])
+    assert status == 3 and "chat_template.jinja" in message and cause in message
+
+
+def test_a_template_refuses_a_conversation(render):
+    status, message = render("{{ raise_exception('Roles must ' + 'alternate') }}")
+    assert status == 2 and "refuses these messages: Roles must alternate" in message
+
+
+def repeated(start, step, use, times=1000):
+    return (
+        f"{{% set ns = namespace(a={start}) %}}{{% for n in range({times}) %}}"
+        f"{{% set ns.a = {step} %}}{{% endfor %}}{{{{ {use} }}}}"
+    )
+
+
+BOUNDED = {
+    "loops": (
+        "too much time",
+        "{% set r = range(99999) %}" + "{% for a in r %}" * 3 + "{% endfor %}" * 3,
+    ),
+    "comparing": ("too much time", repeated("[]", "[ns.a, ns.a]", "ns.a == ns.a", 99)),
+    "searching": ("too much time", repeated("'a' * 999999", "ns.a if 'b' not in ns.a", 1, 99999)),
+    "doubling": ("too much memory", repeated("'a'", "ns.a + ns.a", 1)),
+    "a long list": ("too much memory", "{{ [1, 2] * 9223372036854775807 }}"),
+    "parentheses": ("nested too deeply", "{{" + "(" * 10000 + "}}"),
+    "negations": ("nested too deeply", "{{" + "not " * 10000 + "1 }}"),
+    "a chain": ("nested too deeply", "{{ 1" + " + 1" * 10000 + " }}"),
+    "blocks": ("nested too deeply", "{% if 1 %}" * 10000),
+    "targets": ("nested too deeply", "{% set " + "(" * 10000 + " %}"),
+    "recursion": ("nested too deeply", "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}"),
+    "printing": ("nested too deeply", repeated("[]", "[ns.a]", "ns.a")),
+    "json": ("nested too deeply", repeated("[]", "[ns.a]", "ns.a | tojson")),
+    "ordering": ("nested too deeply", repeated("[]", "[ns.a]", "ns.a < [ns.a]")),
+    "filters": ("nested too deeply", "{{ 'a' | map(" + "'map', " * 1000 + "'trim') }}"),
+    "a power": ("too large", "{{ 9 ** 999999999999 }}"),
+    "a quotient": ("too large", "{{ (-9223372036854775807 - 1) // -1 }}"),
+}
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_a_template_is_bounded(render, name):
+    cause, template = BOUNDED[name]
+    status, message = render(template)
+    assert status == 3 and cause in message
+
+
+def test_a_long_conversation_is_within_the_bounds(render):
+    template = """{% set ns = namespace(text='') %}{% for m in messages %}
+    {% for later in messages[loop.index:] if later.role == 'tool' %}!{% endfor %}
+    {% set ns.text = ns.text + '<' ~ m.role + m.content | trim %}{% endfor %}{{ ns.text }}"""
+    messages = [{"role": "user", "content": f"{n} " * 500} for n in range(700)]
+    assert render(template, messages) == (0, theirs(template, messages))
