@@ -52,36 +52,37 @@ size_t rq_encode_step(rq_encoding encoding) {
     return step;
 }
 
-static rq_kernels kernels_for(const rq_band *band, rq_isa isa) {
-    const rq_kernels *const *all = band->encoding.codec->kernels;
-    const rq_kernels *reference = all[RQ_ISA_SCALAR], *own = all[isa] ? all[isa] : reference;
-    return (rq_kernels){own->decode ? own->decode : reference->decode,
-                        own->fit ? own->fit : reference->fit,
-                        own->round ? own->round : reference->round};
+static const rq_kernels *simd_kernels(const rq_band *band, rq_isa isa) {
+    static const rq_kernels none = {0};
+    const rq_kernels *kernels = band->encoding.codec->kernels[isa];
+    return isa != RQ_ISA_SCALAR && kernels ? kernels : &none;
 }
 
 void rq_decode(const rq_band *band, float *values, rq_isa isa) {
-    const rq_kernels fast = kernels_for(band, isa), reference = kernels_for(band, RQ_ISA_SCALAR);
+    const rq_kernels *reference = band->encoding.codec->kernels[RQ_ISA_SCALAR];
+    const rq_kernels *own = simd_kernels(band, isa), *fast = own->decode ? own : reference;
     const size_t cols = band->cols, whole = cols - cols % RQ_SIMD_STEP;
     for (size_t row = 0; row < band->rows; row++) {
-        fast.decode(band, (rq_span){row, 0, whole}, values + row * cols);
-        reference.decode(band, (rq_span){row, whole, cols}, values + row * cols);
+        fast->decode(band, (rq_span){row, 0, whole}, values + row * cols);
+        reference->decode(band, (rq_span){row, whole, cols}, values + row * cols);
     }
 }
 
 void rq_round(const rq_band *band, const float *values, rq_isa isa) {
-    const rq_kernels fast = kernels_for(band, isa), reference = kernels_for(band, RQ_ISA_SCALAR);
+    const rq_kernels *reference = band->encoding.codec->kernels[RQ_ISA_SCALAR];
+    const rq_kernels *own = simd_kernels(band, isa), *fast = own->round ? own : reference;
     const size_t cols = band->cols, whole = cols - cols % RQ_SIMD_STEP;
     for (size_t row = 0; row < band->rows; row++) {
-        fast.round(band, (rq_span){row, 0, whole}, values + row * cols);
-        reference.round(band, (rq_span){row, whole, cols}, values + row * cols);
+        fast->round(band, (rq_span){row, 0, whole}, values + row * cols);
+        reference->round(band, (rq_span){row, whole, cols}, values + row * cols);
     }
 }
 
 void rq_fit(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
-    const rq_kernels kernels = kernels_for(band, isa);
-    if (kernels.fit)
-        kernels.fit(band, values, method);
+    const rq_kernels *reference = band->encoding.codec->kernels[RQ_ISA_SCALAR];
+    const rq_kernels *own = simd_kernels(band, isa), *fast = own->fit ? own : reference;
+    if (fast->fit)
+        fast->fit(band, values, method);
 }
 
 void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {

@@ -3,7 +3,7 @@
 
 #include "quant/rounder.h"
 
-/* For grids with an offset, which need `set_grid` too. */
+/* For grids with an offset, which need `set_grid` too, and groups of at most RQ_MAX_GROUP. */
 extern const rq_rounder rq_offset_grid_rounder;
 
 /* For grids that are centred on zero. It leaves the scales to the codec's own search, which weighs
