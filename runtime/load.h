@@ -11,11 +11,6 @@ const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
 /* What a matrix that is loaded so takes up its room in. */
 rq_encoding rq_resident_encoding(rq_storage *storage, rq_encoding encoding);
 
-/* GOING */
-static inline rq_encoding rq_loaded_encoding(const rq_tensor *tensor) {
-    return rq_resident_encoding(rq_cpu_backend.storage, tensor->encoding);
-}
-
 /* On all threads. `arena` must last as long as what is loaded. `observer` may be NULL. */
 bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend, rq_device *device,
                    const rq_observer *observer, rq_arena *arena, rq_error *error);

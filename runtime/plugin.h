@@ -13,10 +13,11 @@
 /* The plug-in calls these through a table. The shared library does not export them, and a copy of
  * its own would not do, since codecs are told apart by their addresses. */
 /* clang-format off */
-#define RQ_LENT_TO_PLUGIN(X)                                                                 \
-    X(band_part_bytes) X(decode) X(decode_tensor) X(encoding_label) X(gpu_accepts)           \
-    X(gpu_buffers_for) X(gpu_matrix_for) X(gpu_vector_bytes) X(isa_best) X(part_of) X(plain) \
-    X(rope_turns) X(shape_count) X(shape_label) X(size_label) X(stream_tensor) X(warn)
+#define RQ_LENT_TO_PLUGIN(X)                                                                   \
+    X(band_part_bytes) X(decode) X(decode_tensor) X(encoding_label) X(gpu_accepts)             \
+    X(gpu_buffers_for) X(gpu_encoding_for) X(gpu_matrix_for) X(gpu_vector_bytes) X(isa_best)   \
+    X(part_of) X(plain) X(rope_turns) X(shape_count) X(shape_label) X(size_label)              \
+    X(stream_tensor) X(warn)
 /* clang-format on */
 
 #define RQ_LENT_MEMBER(name) __typeof__(rq_##name) *name;

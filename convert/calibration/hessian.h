@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/dense.h"
-#include "convert/effort.h"
+#include "runtime/effort.h"
 
 /* Which columns must stay together when they are put in order. Each number divides the width. */
 typedef struct rq_ordering {

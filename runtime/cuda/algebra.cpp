@@ -20,8 +20,7 @@ static void multiply(void *device, rq_dense result, float scale, rq_dense left, 
     gpu &gpu = device_of(device).gpu;
     if (!gpu.wants("gemm") || !result.rows || !result.cols)
         return;
-    /* GOING: the cast, once gemm.h shows the handle */
-    const cublasHandle_t handle = *reinterpret_cast<cublasHandle_t *>(device_of(device).gemm.blas);
+    const cublasHandle_t handle = device_of(device).gemm.handle();
     const float kept = add ? 1 : 0;
     const cublasStatus_t status = cublasGemmEx(
         handle, operation_on(right), operation_on(left), int(result.cols), int(result.rows),

@@ -19,7 +19,7 @@ static const float *load_vector(rq_device *device, const rq_tensor *tensor, rq_e
 }
 
 static rq_encoding storage(rq_encoding encoding) {
-    return library->gpu_matrix_for(encoding, 0, 0).encoding;
+    return library->gpu_encoding_for(encoding);
 }
 
 /* For each way in from the library. The operations are called only inside `run`. */
@@ -35,6 +35,8 @@ static constexpr rq_backend make_backend() {
     table.storage = storage;
     table.open = scoped<open_device>;
     table.close = scoped<close_device>;
+    table.open_cache = scoped<open_cache>;
+    table.close_cache = scoped<close_cache>;
     table.free_memory = scoped<free_memory>;
     table.follow = scoped<follow>;
     table.load_matrix = scoped<load_matrix<false>>;
