@@ -9,10 +9,9 @@
 /* Where one of the plan's tensors comes from. */
 typedef struct rq_origin {
     const rq_tensor *tensor;
-    bool kept;            /* no value may change */
-    uint64_t fingerprint; /* converting fills it in */
-    const rq_tensor
-        *result; /* GOING: no plan has one, and it only serves as rq_transcode's argument */
+    bool kept;               /* no value may change */
+    uint64_t fingerprint;    /* converting fills it in */
+    const rq_tensor *result; /* GOING: only an argument of rq_transcode, and never in a plan */
 } rq_origin;
 
 /* A file, and the run of the plan's tensors that it holds. */

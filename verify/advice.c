@@ -202,7 +202,7 @@ static bool list_items(struct adviser *adviser, rq_report *report, rq_error *err
     for (const rq_tensor_error *entry = report->tensors; entry < report->tensors + count; entry++)
         /* A rule names the source's tensors, which may have only one of a tied pair. */
         if (rq_role_of(entry->original) != RQ_OTHER &&
-            strcmp(entry->tensor->name, entry->original->name) == 0)
+            entry->tensor->module == entry->original->module)
             add_curve(adviser, entry, report->model->kl_mean.value);
     qsort(adviser->items, allocation->count, sizeof(struct item), by_projection);
 

@@ -1,7 +1,5 @@
 #include "verify/model.h"
 
-#include <string.h>
-
 #include "verify/advice.h"
 #include "verify/passes.h"
 #include "verify/scores.h"
@@ -21,8 +19,7 @@ static bool have_same_layers(const rq_model *a, const rq_model *b) {
         for (size_t j = 0; same && j < ours->slot_count; j++) {
             const rq_tensor *left = a->weights.slots[ours->first_slot + j].tensor;
             const rq_tensor *right = b->weights.slots[theirs->first_slot + j].tensor;
-            same =
-                strcmp(left->name, right->name) == 0 && rq_shape_equal(&left->shape, &right->shape);
+            same = left->module == right->module && rq_shape_equal(&left->shape, &right->shape);
         }
     }
     return same;

@@ -137,6 +137,8 @@ def test_tensor_that_did_not_fit(tmp_path):
         ("qwen2", ["--compress"]),
         pytest.param("llama", [], marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe_text", [], marks=pytest.mark.slow),
+        pytest.param("gpt2", ["--preset", "int4"], marks=pytest.mark.slow),
+        pytest.param("gemma2", [], marks=pytest.mark.slow),
     ],
 )
 def test_calibration_goes_on_to_the_same_bytes(tmp_path, family, more):

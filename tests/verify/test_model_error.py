@@ -200,6 +200,18 @@ def test_partial_head(tmp_path):
     assert_matches_run(convert(source, tmp_path / "int4", "--preset", "int4"), source)
 
 
+def test_source_may_lack_the_prefix_of_its_names(tmp_path):
+    """GPT-2 was published without it, and a GGUF's names come back with it."""
+    model, source = make_pair(tmp_path, "gpt2")
+    expected = verify(model, source, tokens=40)["model"]
+    tensors = decoder.load_file(source / "model.safetensors")
+    write_tensors(source, {n.removeprefix("transformer."): t for n, t in tensors.items()})
+    found = verify(model, source, tokens=40)["model"]
+    assert (found["kl_mean"], found["ranking"]) == (expected["kl_mean"], expected["ranking"])
+    rules = [item["rule"].removeprefix("transformer.") for item in expected["advice"]]
+    assert [item["rule"] for item in found["advice"]] == rules != []
+
+
 def test_a_model_is_exactly_itself(source):
     found = verify(source, source, "--max-kl", 0)["model"]
     assert (found["kl_mean"], found["top1_agreement"]) == (0, 1)

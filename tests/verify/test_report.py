@@ -108,6 +108,16 @@ def marked(source, text):
 
 @pytest.mark.slow
 @needs_browser
+def test_map_has_layers_of_another_name(tmp_path, page):
+    source = tmp_path / "source"
+    tensors = write_model(source, "gpt2")
+    tool("verify", convert(source, tmp_path / "out"), "--source", source, "--report", page)
+    shown = {title.split(",")[0] for title, _ in read_page(page)["cells"]}
+    assert shown == {name for name in tensors if ".h." in name and tensors[name].ndim == 2}
+
+
+@pytest.mark.slow
+@needs_browser
 def test_page_shows_the_report(tmp_path, text, page):
     source = tmp_path / "source"
     write_model(source, "qwen3_moe", tokenizer=True)

@@ -166,7 +166,8 @@ const layersStem = stems.includes("model.layers") ? "model.layers" : stems[0];
 const projections = new Map();
 for (const tensor of report.tensors) {
   const [, stem, layer, name] = inLayer(tensor);
-  if (name && stem === layersStem) projections.set(name, (projections.get(name) ?? new Map()).set(+layer, tensor));
+  if (name && stem === layersStem)
+    projections.set(name, (projections.get(name) ?? new Map()).set(+layer, tensor));
 }
 for (const [name, layers] of projections)
   if ([...layers.values()].every((tensor) => tensor.exact)) projections.delete(name);
