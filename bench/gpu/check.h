@@ -103,7 +103,7 @@ struct model_recipe {
     bool repeats;                     /* layers share their weights, to save time and disk */
     const char *experts;              /* or NULL, where they take turns with the linear weights */
     float head_gain = 1;   /* of keys and values; queries and the output projection undo it */
-    float score_gain = 1;  /* of queries, on top of that */
+    float score_gain = 1;  /* of queries on top of that, or of a LayerNorm's bias */
     float stream_gain = 1; /* of all that a Gemma adds to its stream, before and after its norm */
 };
 
@@ -167,6 +167,9 @@ std::vector<float> feed(session &run, rq_model *model, const std::vector<int32_t
 /* Holds a model's logits to the reference's. */
 void check_model(session &run, const model_shape &shape, const model_recipe &recipe,
                  size_t single_tokens, size_t all_tokens);
+
+/* Rounding then decides which position wins, so the logits need only be finite. */
+void check_huge_scores(session &run, const model_shape &shape);
 
 /* The least --vram that keeps the experts of `layers` layers on the device. */
 uint64_t vram_for(session &run, rq_model *model, size_t layers);

@@ -2,11 +2,12 @@
 #include "bench/gpu/check.h"
 
 void check_families(session &run) {
-    /* Windows that are less than a warp's queries, more than a split, and more than a tile. */
+    /* Windows that are less than a warp's queries, more than a split, and more than a tile. The
+     * second hides just one key from the queries of one warp. */
     const model_shape ragged[] = {
         {"gpt2", "gpt2", 2, 66, 101, 3, 3, 22, 131, true, true},
         model_shape{"gemma2", "gemma2", 2, 43, 33, 2, 1, 22, 67, false, true}.sliding(5),
-        model_shape{"gemma3", "gemma3_text", 2, 43, 33, 1, 1, 72, 67, false, true}.sliding(37),
+        model_shape{"gemma3", "gemma3_text", 2, 43, 33, 1, 1, 72, 67, false, true}.sliding(39),
         model_shape{"wide gemma2", "gemma2", 1, 24, 9, 1, 1, 136, 31, true, true}.sliding(67),
     };
     const model_recipe assorted = {
@@ -14,6 +15,9 @@ void check_families(session &run) {
     check_model(run,
                 model_shape{"stream above f16", "gemma3_text", 2, 40, 9, 2, 1, 8, 31}.sliding(4),
                 {{"bf16", "fp8"}, "bf16", false, nullptr, 1, 1, 1e6f}, 6, 18);
+    check_model(run, model_shape{"deep gemma2", "gemma2", 1, 8, 16400, 1, 1, 8, 11}.sliding(4),
+                {{"int8"}, "bf16", false}, 1, 9);
+    check_huge_scores(run, {"a huge norm bias", "gpt2", 1, 16, 9, 2, 2, 8, 31, true, true});
     if (run.quick) {
         check_model(run, ragged[0], assorted, 9, 20);
         check_model(run, ragged[1], {{"bf16"}, "f16", false}, 12, 145);

@@ -119,19 +119,17 @@ void check_model(session &run, const model_shape &shape, const model_recipe &rec
     compare("tokens ", {1}, token_tolerance);
 }
 
-/* Rounding then decides which position wins, so only this much can be asked. */
-static void check_huge_scores(session &run) {
+void check_huge_scores(session &run, const model_shape &shape) {
     constexpr size_t count = 70;
     generated_checkpoint generated(run);
     const rq_checkpoint *checkpoint =
-        generate_model(run, generated, {"huge scores", "llama", 1, 40, 9, 2, 1, 8, 31},
-                       {{"bf16"}, "bf16", false, nullptr, 1, 1e12f});
+        generate_model(run, generated, shape, {{"bf16"}, "bf16", false, nullptr, 1, 1e12f});
     const model_handle model = open_model(run, checkpoint, count);
     load_model(run, model.get(), run.backend);
     const std::vector<float> logits = feed(
         run, model.get(), random_tokens(count, model->architecture.vocabulary), {count - 2, 1});
     const auto is_lost = [](float logit) { return !std::isfinite(logit); };
-    run.record("finite at huge scores",
+    run.record(std::string("finite at ") + shape.name,
                double(std::count_if(logits.begin(), logits.end(), is_lost)), 0);
 }
 
@@ -149,7 +147,7 @@ void check_models(session &run) {
          {std::pair{"heads above f16", 1e7f}, {"heads below f16", 1e-7f}})
         check_model(run, {name, "llama", 1, 40, 9, 2, 1, 8, 31},
                     {{"bf16", "fp8"}, "bf16", false, nullptr, gain}, 9, 18);
-    check_huge_scores(run);
+    check_huge_scores(run, {"huge scores", "llama", 1, 40, 9, 2, 1, 8, 31});
     if (run.quick) {
         check_model(run, ragged[0], assorted, 35, 145);
         check_model(run, ragged[1], {{"int8", "int3", "int5", "int6"}, "fp8", false}, 35, 145);

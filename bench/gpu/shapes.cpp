@@ -75,7 +75,7 @@ struct builder {
         const bool centred = shape.interval || shape.window;
         add_floats(module + ".weight", {1, {size}}, centred ? gain - 1 : gain, 0.25f * gain);
         if (is_gpt2(shape))
-            add_floats(module + ".bias", {1, {size}}, 0);
+            add_floats(module + ".bias", {1, {size}}, 0, 0.25f * recipe.score_gain);
     }
 
     /* A prime number of distinct rows keeps a stack's experts apart. */
