@@ -146,7 +146,8 @@ static void check_budget(session &run, const model_shape &shape) {
 }
 
 void check_sequences(session &run) {
-    /* Every expert takes every token, so that no route can tip. */
+    /* Every expert takes every token, so that no route can tip. The window hides just one key from
+     * the first warp's queries. */
     const model_shape ragged[] = {
         {"llama", "llama", 2, 43, 33, 3, 1, 22, 67, true},
         model_shape{"qwen3_moe", "qwen3_moe", 1, 41, 0, 2, 1, 8, 67}.routed(3, 3, 19),
@@ -154,7 +155,7 @@ void check_sequences(session &run) {
             .routed(2, 2, 9, 10)
             .hybrid(1, 2, 13, 19, 4),
         {"gpt2", "gpt2", 1, 22, 33, 1, 1, 22, 67, true, true},
-        model_shape{"gemma2", "gemma2", 2, 24, 9, 1, 1, 22, 67, false, true}.sliding(5),
+        model_shape{"gemma2", "gemma2", 2, 24, 9, 1, 1, 22, 67, false, true}.sliding(15),
     };
     for (const model_shape &shape : ragged)
         check_together(run, shape, run.quick ? 1 : 7);

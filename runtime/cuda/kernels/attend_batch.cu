@@ -76,12 +76,12 @@ template <int width> struct running_softmax {
     }
 
     /* Afterwards they are scores over the cap. */
-    RQ_DEVICE void apply_cap(float scale_over_cap) {
+    RQ_DEVICE void apply_cap(float scale) {
 #pragma unroll
         for (auto &tile : scores)
 #pragma unroll
             for (float &value : tile)
-                value = tanhf(value * scale_over_cap);
+                value = tanhf(value * scale);
     }
 
     /* Hides the columns after `edge`, or else those before it. The edge is that of the warp's first
@@ -158,7 +158,7 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
     shared.keys.start_loading(key_cache, begin, end);
     running_softmax<width> softmax;
     const bool capped = !plain && job.cap != 0;
-    const float scale = capped ? __fdividef(score_scale(job), score_cap(job)) : score_scale(job);
+    const float scale = capped ? scale_under_cap(job) : score_scale(job);
 
     /* Values load while keys are in use, and the other way round. */
     for (int first = begin; first < end; first += positions) {

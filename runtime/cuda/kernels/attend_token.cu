@@ -56,11 +56,12 @@ struct split {
 template <int width, bool capped>
 RQ_DEVICE void follow_strands(const attention_job &job, split part, const float *query, int first,
                               int stride, partial<width> *results) {
-    constexpr int lanes = width / octet, depth = 2;
+    constexpr int lanes = width / octet;
+    constexpr int depth = capped && width == 64 ? 1 : 2; /* two would spill there */
     const int strand = lane_index() / lanes, col = lane_index() % lanes * octet;
     floats sum = {};
     float peak = no_peak, total = 0;
-    const float scale = score_scale(job);
+    const float scale = capped ? scale_under_cap(job) : score_scale(job);
 #pragma unroll 1
     for (; first < part.end; first += depth * stride) {
         const auto load = [&](f16 *cache, int d) {
@@ -86,7 +87,7 @@ RQ_DEVICE void follow_strands(const attention_job &job, split part, const float 
                 score += q.at[i] * key.at[i];
             score = sum_lanes<lanes>(score) * scale;
             if constexpr (capped)
-                score = score_cap(job) * tanhf(__fdividef(score, score_cap(job)));
+                score = score_cap(job) * tanhf(score);
             scores[d] = first + d * stride + strand < part.end ? score : -INFINITY;
             new_peak = fmaxf(new_peak, scores[d]);
         }

@@ -42,6 +42,11 @@ RQ_DEVICE float score_cap(const attention_job &job) {
     return float(M_LOG2E) * job.cap;
 }
 
+/* Takes the product to the score over its cap, which is what tanh takes. */
+RQ_DEVICE float scale_under_cap(const attention_job &job) {
+    return __fdividef(score_scale(job), score_cap(job));
+}
+
 RQ_DEVICE int first_visible(const attention_job &job, int position) {
     return max(position + 1 - job.window, 0);
 }
