@@ -96,7 +96,7 @@ static void sanitize(session &run, const char *sanitizer, const char *self) {
 
 static void run_parts(session &run, const std::vector<std::string> &parts, const char *sanitizer,
                       const char *self) {
-    run.backend = rq::find_backend_with_caches(&rq_this_library, &run.error);
+    run.backend = rq::find_backend(&rq_this_library, &run.error);
     run.require(run.backend || rq_fail_in(&run.error, "there is no GPU to check"));
     rq_json_add_string(&run.json, run.json.root, "device", run.backend->name);
     const double peak = describe_card(run);

@@ -151,7 +151,7 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
     run.record("NaN " + name, worst.hidden_nans, 0);
 }
 
-/* Calibration's. The inputs outgrow a small GPU's scratch, and come in two calls. */
+/* Calibration's leftᵀ · right, which grows on the device over two calls. */
 static void check_sums(session &run, rq_device *device) {
     constexpr size_t rows = 3, cols = 1001, count = 1300, first = 7;
     rq_random random = {1};
@@ -163,12 +163,22 @@ static void check_sums(session &run, rq_device *device) {
     for (size_t i = 0; i < count * rows; i++)
         for (size_t col = 0; col < cols; col++)
             expected[i % rows * cols + col] += left[i] * right[i / rows * cols + col];
-    float *sums = run.backend->begin_sums(device, actual.size(), &run.error);
-    run.require(sums);
-    run.backend->add_products(device, sums, left.data(), rows, right.data(), cols, first);
-    run.backend->add_products(device, sums, &left[first * rows], rows, &right[first * cols], cols,
-                              count - first);
-    run.require(run.backend->read_sums(device, sums, actual.size(), actual.data(), &run.error));
+
+    const rq_algebra algebra = run.backend->algebra(device);
+    const auto place = [&](const std::vector<float> &values) {
+        float *buffer = algebra.allocate(algebra.device, values.size(), &run.error);
+        run.require(buffer);
+        return buffer;
+    };
+    float *lefts = place(left), *rights = place(right), *sums = place(actual);
+    algebra.copy(algebra.device, lefts, left.data(), left.size());
+    algebra.copy(algebra.device, rights, right.data(), right.size());
+    for (const auto &[start, taken] : {std::pair{size_t{0}, first}, {first, count - first}})
+        algebra.gemm(algebra.device, rq_dense_of(sums, rows, cols), 1,
+                     rq_transposed(rq_dense_of(lefts + start * rows, taken, rows)),
+                     rq_dense_of(rights + start * cols, taken, cols), true);
+    algebra.copy(algebra.device, actual.data(), sums, actual.size());
+    run.require(algebra.finish(algebra.device, &run.error));
     run.record("sums", row_error(expected, actual, cols), 1e-10);
 }
 

@@ -92,12 +92,6 @@ struct rq_device {
     bool sampled; /* so that `pinned` holds the next tokens */
 };
 
-/* GOING with bridge.cpp */
-#define rq_cuda_plugin rq_cuda_plugin_without_caches
-namespace rq {
-const rq_backend *find_backend_with_caches(const rq_library *loader, rq_error *error);
-}
-
 namespace rq {
 
 /* NULL where this machine cannot run it. */
