@@ -70,7 +70,7 @@ struct rq_codec {
     rq_lattice (*lattice)(rq_encoding encoding);
     rq_grid (*grid)(const rq_band *band, size_t row, size_t col);
     void (*set_grid)(const rq_band *band, size_t row, size_t col, rq_grid grid);
-    /* A byte for each column, signed where the lattice is. The width is a multiple of 32. */
+    /* A byte for each column, signed if the first part is. The width is a multiple of 32. */
     void (*read_codes)(const rq_band *band, size_t row, uint8_t *codes);
 };
 

@@ -27,8 +27,9 @@ rq_carrier rq_carrier_for(rq_encoding source, size_t cols, unsigned largest_grou
     return (rq_carrier){{&rq_int8, RQ_MIN_GROUP}, RQ_MIN_GROUP, 8, 256, true};
 }
 
+/* It is asked for every block, which is too often to ask for the lattice. */
 static bool is_centred(const rq_band *band) {
-    return band->encoding.codec->lattice(band->encoding).anchor == RQ_SIGNED;
+    return band->encoding.codec->parts[0].dtype == RQ_I8;
 }
 
 bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *restrict codes) {
