@@ -143,6 +143,7 @@ messages | rejectattr('content') | list | length
 [1, 2, 3] | select('odd') | list, [1, 2] | reject('in', [1]) | list, [1, 5] | select('>', 2) | list
 {'a': 1} | items | list, x | items | list, {'a': 1} | list
 6 is divisibleby 3, 1 is eq(1), 2 is even
+range(9)[2], range(2) is sequence, {'a': 1}.items()[0]
 strftime_now('%%'), 'é' | tojson(1), strftime_now('%Y') | length
 """.strip().splitlines()
 
@@ -152,6 +153,7 @@ def test_a_statement(render, feature):
     assert render(STATEMENTS[feature]) == (0, theirs(STATEMENTS[feature]))
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 @pytest.mark.parametrize("line", range(len(EXPRESSIONS)))
 def test_expressions(render, line):
     template = "{{ [" + EXPRESSIONS[line] + "] }}"
@@ -165,6 +167,9 @@ WRONG = {
     "tojson does not take a generator": "{{ [] | select | tojson }}",
     "length does not take an integer": "{{ 1 | length }}",
     "a division by zero": "{{ 1 // 0 }}",
+    "not a real number": "{{ 0 ** -1 }}",
+    "needs the old text": "{{ 'a' | replace('a') }}",
+    "needs an attribute": "{{ [1] | selectattr | list }}",
     "the macro m does not take": "{% macro m(a) %}{% endmacro %}{{ m(1, a=2) }}",
     "indent does not take these": "{{ 'a' | indent(size=1) }}",
     "is unsafe": "{{ messages.pop() }}",

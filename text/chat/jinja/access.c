@@ -72,7 +72,7 @@ static rq_value item_at(rq_jinja *run, rq_value container, int64_t index) {
 
 rq_value rq_value_item(rq_jinja *run, rq_value container, rq_value key) {
     rq_value_expect(run, container, ~RQ_KIND(UNDEFINED), "a subscript");
-    if (rq_value_is(container, RQ_ARRAYS | RQ_KIND(STRING)) && rq_value_is(key, RQ_INTEGERS))
+    if (rq_value_is(container, RQ_SEQUENCES) && rq_value_is(key, RQ_INTEGERS))
         return item_at(run, container, key.integer);
     const bool can_be_key = !rq_value_is(key, RQ_KIND(LIST) | RQ_KIND(DICTIONARY));
     const rq_value *found = container.kind == RQ_VALUE_DICTIONARY && can_be_key
@@ -96,7 +96,7 @@ static int64_t slice_bound(rq_jinja *run, rq_value bound, int64_t count, bool ba
 }
 
 rq_value rq_value_slice(rq_jinja *run, rq_value container, const rq_value bounds[3]) {
-    rq_value_expect(run, container, RQ_ARRAYS | RQ_KIND(STRING), "a slice");
+    rq_value_expect(run, container, RQ_SEQUENCES, "a slice");
     const int64_t count = (int64_t)rq_value_length(run, container);
     const int64_t step =
         bounds[2].kind == RQ_VALUE_NONE ? 1 : rq_integer_for(run, bounds[2], "a slice");

@@ -92,7 +92,7 @@ static rq_value range(const rq_invocation *call) {
     rq_value *items = rq_jinja_alloc(run, count, sizeof *items);
     for (size_t i = 0; i < count; i++)
         items[i] = rq_value_integer(i ? next += step : next);
-    return rq_value_array(RQ_VALUE_VIEW, (rq_list){items, count});
+    return rq_value_array(RQ_VALUE_RANGE, (rq_list){items, count});
 }
 
 /* The fault is the conversation's, and so the caller's. */

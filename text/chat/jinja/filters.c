@@ -22,6 +22,8 @@ static rq_value trim(const rq_invocation *call) {
 }
 
 static rq_value replace(const rq_invocation *call) {
+    if (call->arguments.count + call->keywords.list.count < 2)
+        rq_jinja_fail(call->run, "replace needs the old text and the new");
     rq_value arguments[] = {rq_value_print(call->run, rq_argument(call, 0, RQ_UNDEFINED)),
                             rq_value_print(call->run, rq_argument(call, 1, RQ_UNDEFINED)),
                             rq_argument(call, 2, RQ_NONE)};
@@ -31,7 +33,8 @@ static rq_value replace(const rq_invocation *call) {
 }
 
 static bool is_in_word(int32_t character) {
-    return !rq_is_python_space(character) && !(character < 0x80 && memchr("-({[<", character, 5));
+    return !rq_is_python_space(character) &&
+           !(character > 0 && character < 0x80 && strchr("-({[<", character));
 }
 
 /* Its words are not those of the method. */

@@ -157,6 +157,8 @@ static rq_value map(const rq_invocation *call) {
 static rq_value select_items(const rq_invocation *call) {
     const bool keeps = *call->builtin->name == 's', has_path = strstr(call->builtin->name, "attr");
     const rq_list list = rq_value_is_true(call->subject) ? items_of(call) : (rq_list){0};
+    if (has_path && !call->arguments.count && list.count)
+        rq_jinja_fail(call->run, "%s needs an attribute", call->builtin->name);
     const rq_value path = has_path ? rq_argument(call, 0, RQ_UNDEFINED) : RQ_NONE;
     rq_invocation each = *call;
     const char *test = pass_on(&each, has_path);

@@ -67,6 +67,7 @@ bool rq_values_equal(rq_jinja *run, rq_value a, rq_value b) {
         return rq_string_equals(a.string, b.string);
     case RQ_VALUE_LIST:
     case RQ_VALUE_TUPLE:
+    case RQ_VALUE_RANGE:
     case RQ_VALUE_VIEW:
     case RQ_VALUE_DICTIONARY:
         return contents_equal(run, a, b);
@@ -178,6 +179,8 @@ static rq_value calculate(rq_jinja *run, rq_value a, const char *symbol, rq_valu
         rq_jinja_fail(run, "a division by zero");
     if ((a.kind == RQ_VALUE_FLOAT && a.digits) || (b.kind == RQ_VALUE_FLOAT && b.digits))
         rq_jinja_fail(run, "a number is too large");
+    if (strcmp(symbol, "**") == 0 && (left < 0 ? right != floor(right) : left == 0 && right < 0))
+        rq_jinja_fail(run, "a power is not a real number");
     const bool is_fraction = strcmp(symbol, "/") == 0 || (strcmp(symbol, "**") == 0 && right < 0);
     if (both(a, b, RQ_INTEGERS) && !is_fraction)
         return rq_value_integer(on_integers(run, a.integer, symbol, b.integer));

@@ -153,7 +153,7 @@ rq_value rq_value_escape(rq_jinja *run, rq_value value) {
     const rq_string text = rq_value_print(run, value).string;
     rq_buffer out = {0};
     for (size_t i = 0; i < text.size; i++) {
-        const char *found = memchr(special, text.data[i], strlen(special));
+        const char *found = text.data[i] ? strchr(special, text.data[i]) : NULL;
         rq_buffer_write(run, &out,
                         found ? rq_string_of(entities[found - special])
                               : rq_string_slice(text, i, i + 1));

@@ -130,17 +130,17 @@ static rq_node *parse_for(rq_parser *in) {
 }
 
 static rq_node *parse_with(rq_parser *in) {
-    rq_node *node = rq_parser_node(in, (rq_node){.kind = RQ_NODE_WITH});
-    for (rq_node **end = &node->items; !rq_lexeme_is(in->next, "%}"); end = &(*end)->next) {
-        if (node->items)
+    rq_node *first = NULL;
+    for (rq_node **end = &first; !rq_lexeme_is(in->next, "%}"); end = &(*end)->next) {
+        if (first)
             rq_parser_expect(in, ",");
         *end = rq_parser_node(in, (rq_node){RQ_NODE_SET, .target = parse_target(in)});
         rq_parser_expect(in, "=");
         (*end)->subject = rq_parse_expression(in);
     }
-    node->body = parse_scope(in, in->is_in_loop);
+    rq_node *body = parse_scope(in, in->is_in_loop);
     expect_end(in, "endwith");
-    return node;
+    return rq_parser_node(in, (rq_node){RQ_NODE_WITH, .items = first, .body = body});
 }
 
 /* With its parameters, if it has any. */

@@ -74,10 +74,22 @@ bool rq_value_is_true(rq_value value) {
 }
 
 const char *rq_value_description(rq_value value) {
-    static const char *const by_kind[] = {
-        "an undefined value", "none",        "a boolean", "an integer",        "a float",
-        "a string",           "a list",      "a tuple",   "a range or a view", "a dictionary",
-        "a generator",        "a namespace", "a loop",    "a function",        "a macro"};
+    static const char *const by_kind[] = {"an undefined value",
+                                          "none",
+                                          "a boolean",
+                                          "an integer",
+                                          "a float",
+                                          "a string",
+                                          "a list",
+                                          "a tuple",
+                                          "a range",
+                                          "a view",
+                                          "a dictionary",
+                                          "a generator",
+                                          "a namespace",
+                                          "a loop",
+                                          "a function",
+                                          "a macro"};
     return by_kind[value.kind];
 }
 

@@ -13,7 +13,8 @@ typedef enum rq_value_kind {
     RQ_VALUE_STRING,
     RQ_VALUE_LIST,
     RQ_VALUE_TUPLE,
-    RQ_VALUE_VIEW, /* a range, or a dictionary's keys, values or items */
+    RQ_VALUE_RANGE,
+    RQ_VALUE_VIEW, /* a dictionary's keys, values or items */
     RQ_VALUE_DICTIONARY,
     RQ_VALUE_GENERATOR, /* what `map` and its kin give: always true, and empty once it is read */
     RQ_VALUE_NAMESPACE,
@@ -25,7 +26,8 @@ typedef enum rq_value_kind {
 #define RQ_KIND(name) (1u << RQ_VALUE_##name)
 #define RQ_INTEGERS (RQ_KIND(BOOLEAN) | RQ_KIND(INTEGER))
 #define RQ_NUMBERS (RQ_INTEGERS | RQ_KIND(FLOAT))
-#define RQ_ARRAYS (RQ_KIND(LIST) | RQ_KIND(TUPLE) | RQ_KIND(VIEW))
+#define RQ_SEQUENCES (RQ_KIND(STRING) | RQ_KIND(LIST) | RQ_KIND(TUPLE) | RQ_KIND(RANGE))
+#define RQ_ARRAYS (RQ_KIND(LIST) | RQ_KIND(TUPLE) | RQ_KIND(RANGE) | RQ_KIND(VIEW))
 #define RQ_SIZED (RQ_KIND(UNDEFINED) | RQ_KIND(STRING) | RQ_ARRAYS | RQ_KIND(DICTIONARY))
 
 /* Text that grows. It starts zeroed, and what it holds stays valid as more is written. */
