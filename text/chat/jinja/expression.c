@@ -57,14 +57,6 @@ static rq_node *parse_pair(rq_parser *in) {
     return key;
 }
 
-static rq_node *parse_items(rq_parser *in, rq_node *(*parse_item)(rq_parser *), const char *close) {
-    rq_node *first = NULL;
-    for (rq_node **end = &first; rq_parser_has_item(in, !first, close);)
-        for (*end = parse_item(in); *end;)
-            end = &(*end)->next;
-    return first;
-}
-
 static rq_node *parse_name(rq_parser *in) {
     if (rq_parser_accept(in, "true") || rq_parser_accept(in, "True"))
         return constant(in, rq_value_boolean(true));
@@ -95,10 +87,10 @@ static rq_node *parse_primary(rq_parser *in) {
     }
     if (rq_parser_accept(in, "["))
         return rq_parser_node(
-            in, (rq_node){RQ_NODE_LIST, .items = parse_items(in, rq_parse_expression, "]")});
+            in, (rq_node){RQ_NODE_LIST, .items = rq_parse_items(in, rq_parse_expression, "]")});
     if (rq_parser_accept(in, "{"))
         return rq_parser_node(
-            in, (rq_node){RQ_NODE_DICTIONARY, .items = parse_items(in, parse_pair, "}")});
+            in, (rq_node){RQ_NODE_DICTIONARY, .items = rq_parse_items(in, parse_pair, "}")});
     if (!rq_parser_accept(in, "("))
         return parse_name(in);
     rq_node *inner = rq_lexeme_is(in->next, ")")
@@ -142,7 +134,7 @@ static rq_node *parse_postfixed(rq_parser *in) {
             node = parse_attribute(in, node);
         else if (rq_parser_accept(in, "("))
             node = rq_parser_node(in, (rq_node){RQ_NODE_CALL, .subject = node,
-                                                .items = parse_items(in, parse_argument, ")")});
+                                                .items = rq_parse_items(in, parse_argument, ")")});
         else
             return node;
     }
@@ -152,7 +144,7 @@ rq_node *rq_parse_filter(rq_parser *in, rq_node *subject) {
     rq_node *node = rq_parser_node(
         in, (rq_node){RQ_NODE_FILTER, .name = rq_parser_name(in), .subject = subject});
     if (rq_parser_accept(in, "("))
-        node->items = parse_items(in, parse_argument, ")");
+        node->items = rq_parse_items(in, parse_argument, ")");
     return node;
 }
 

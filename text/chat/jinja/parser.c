@@ -46,10 +46,18 @@ const char *rq_parser_name(rq_parser *in) {
     return name->text;
 }
 
-bool rq_parser_has_item(rq_parser *in, bool is_first, const char *close) {
+static bool has_item(rq_parser *in, bool is_first, const char *close) {
     if (!is_first && !rq_lexeme_is(in->next, close))
         rq_parser_expect(in, ",");
     return !rq_parser_accept(in, close);
+}
+
+rq_node *rq_parse_items(rq_parser *in, rq_node *(*parse_item)(rq_parser *in), const char *close) {
+    rq_node *first = NULL;
+    for (rq_node **end = &first; has_item(in, !first, close);)
+        for (*end = parse_item(in); *end;)
+            end = &(*end)->next;
+    return first;
 }
 
 bool rq_parser_mention(rq_parser *in, const char *name) {

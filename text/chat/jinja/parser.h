@@ -22,8 +22,8 @@ const char *rq_parser_name(rq_parser *in);
 void rq_parser_advance(rq_parser *in);
 _Noreturn void rq_parser_unexpected(rq_parser *in);
 
-/* Whether a list that `close` ends has another item. It may have a comma after its last. */
-bool rq_parser_has_item(rq_parser *in, bool is_first, const char *close);
+/* Items with commas between them, and perhaps one after the last, up to and over `close`. */
+rq_node *rq_parse_items(rq_parser *in, rq_node *(*parse_item)(rq_parser *in), const char *close);
 
 /* Notes a use of a variable. True if it is the first at the top level. */
 bool rq_parser_mention(rq_parser *in, const char *name);

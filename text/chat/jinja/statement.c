@@ -143,18 +143,17 @@ static rq_node *parse_with(rq_parser *in) {
     return rq_parser_node(in, (rq_node){RQ_NODE_WITH, .items = first, .body = body});
 }
 
+static rq_node *parse_parameter(rq_parser *in) {
+    const char *name = rq_parser_name(in);
+    rq_node *fallback = rq_parser_accept(in, "=") ? rq_parse_expression(in) : NULL;
+    return rq_parser_node(in, (rq_node){RQ_NODE_NAMED, .name = name, .subject = fallback});
+}
+
 /* With its parameters, if it has any. */
 static rq_node *parse_signature(rq_parser *in, const char *name) {
-    rq_node *macro = rq_parser_node(in, (rq_node){RQ_NODE_MACRO, .name = name});
-    if (!rq_parser_accept(in, "("))
-        return macro;
-    for (rq_node **end = &macro->items; rq_parser_has_item(in, !macro->items, ")");
-         end = &(*end)->next) {
-        *end = rq_parser_node(in, (rq_node){RQ_NODE_NAMED, .name = rq_parser_name(in)});
-        if (rq_parser_accept(in, "="))
-            (*end)->subject = rq_parse_expression(in);
-    }
-    return macro;
+    rq_node *parameters =
+        rq_parser_accept(in, "(") ? rq_parse_items(in, parse_parameter, ")") : NULL;
+    return rq_parser_node(in, (rq_node){RQ_NODE_MACRO, .name = name, .items = parameters});
 }
 
 static rq_node *parse_macro(rq_parser *in) {
