@@ -26,7 +26,7 @@ typedef struct rq_planned_file {
 typedef struct rq_plan {
     const rq_checkpoint *source;
     const rq_recipe *recipe;
-    /* To calibrate, the caller sets the text, and perhaps a GPU that takes the sums. */
+    /* To calibrate, the caller sets the text, and perhaps a GPU for the passes and sums. */
     const struct rq_corpus *corpus;
     const struct rq_backend *gpu;
 

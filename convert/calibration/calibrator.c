@@ -56,8 +56,8 @@ bool rq_calibrator_replay(rq_calibrator *self, const rq_checkpoint *written,
 static bool open_models(rq_calibrator *self, rq_error *error) {
     const rq_checkpoint *checkpoint = self->plan->source;
     const rq_backend *gpu = self->plan->gpu;
-    const rq_backend *exact = rq_float_backend(checkpoint);
-    const rq_backend *quick = &rq_cpu_backend;
+    const rq_backend *exact = gpu ? gpu : rq_float_backend(checkpoint);
+    const rq_backend *quick = gpu ? gpu : &rq_cpu_backend;
     const size_t context = self->corpus->window;
     if (gpu && !(self->gpu = gpu->open(NULL, 0, NULL, error)))
         return false;

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from checkpoints import (
     convert,
-    library_values,
     logits,
     random_tokens,
     read_json,
@@ -202,23 +201,28 @@ def test_verification_on_a_text(family, tmp_path):
     assert ours["model"]["kl_mean"] == pytest.approx(theirs["model"]["kl_mean"], rel=0.15)
 
 
-@pytest.mark.parametrize("family", ["llama", HYBRID])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [(HYBRID, SMALL), ("gemma2", SMALL), ("gpt2", {"n_embd": 70, "n_inner": 45})],
+)
 @pytest.mark.slow
-def test_calibration_takes_its_sums_on_the_gpu(family, tmp_path):
+def test_calibration_gains_as_much_on_the_gpu(family, sizes, tmp_path):
     source = tmp_path / "source"
-    write_model(source, family, tokenizer=True, **SMALL | {"vocab_size": 523})
-    text = ["--preset", "int4", "--calibrate", "fixtures/demo.txt"]
-    ours = library_values(
-        convert(source, tmp_path / "a", *text, "--device", "cuda", env=emulated())
-    )
-    theirs = library_values(convert(source, tmp_path / "b", *text, "--device", "cpu"))
-    plain = library_values(convert(source, tmp_path / "c", *text[:2]))
-    # One code that rounds the other way changes all later layers, so only the first compares.
-    first = "self_attn.o_proj" if family == "llama" else "linear_attn.out_proj"
-    name = f"model.layers.0.{first}.weight"
-    assert np.mean(plain[name] == theirs[name]) < 0.1 < 0.9 < np.mean(ours[name] == theirs[name])
+    write_model(source, family, tokenizer=True, **sizes | {"vocab_size": 523})
+    cut = ["fixtures/demo.txt", "--max-tokens", 120, "--context", 60]
+    text = ["--preset", "int4", "--calibrate", *cut]
+
+    def drift(name, *options):
+        """After the first layer, since later ones also count tokens that change their experts."""
+        model = convert(source, tmp_path / name, *options, env=emulated())
+        report = tool_json("verify", model, "--source", source, "--text", *cut)
+        return report["model"]["layers"][0]["drift"]
+
+    ours, theirs = (drift(device, *text, "--device", device) for device in ("cuda", "cpu"))
+    assert ours != theirs and ours == pytest.approx(theirs, rel=0.1)
+    assert ours < 0.8 * drift("plain", *text[:2])
 
     arguments = [source, tmp_path / "d", "--device", "cuda"]
     assert "needs --calibrate" in tool("convert", *arguments, code=2).stderr
     full = emulated(memory=2 << 20)
-    assert "for calibration" in tool("convert", *arguments, *text, code=3, env=full).stderr
+    assert "GPU" in tool("convert", *arguments, *text, code=3, env=full).stderr
