@@ -35,12 +35,12 @@ static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
            rq_share(bytes, start, values);
 }
 
-static rq_origin origin_of(const struct stream *stream, size_t tensor) {
+static rq_transcoder_input input_of(const struct stream *stream, size_t tensor) {
     const rq_origin *planned = &stream->file->origins[tensor];
     const rq_quantized *encoded = stream->encoded ? &stream->encoded[tensor] : NULL;
     if (!encoded || encoded->result == encoded->source || planned->kept)
-        return *planned;
-    return (rq_origin){encoded->source, .result = encoded->result};
+        return (rq_transcoder_input){.tensor = planned->tensor};
+    return (rq_transcoder_input){encoded->source, .result = encoded->result};
 }
 
 static bool convert_band(void *context, size_t index, rq_error *error) {
@@ -52,9 +52,9 @@ static bool convert_band(void *context, size_t index, rq_error *error) {
         own->tiling = tiling_of(file, ++own->tensor);
     }
     own->window = rq_tiling_window(&own->tiling, index - own->first_band);
-    const rq_origin origin = origin_of(stream, own->tensor);
-    return rq_transcode(&own->transcoder, &origin, &own->window,
-                        file->tensors[own->tensor].encoding, &own->band, &own->stats, error) &&
+    const rq_transcoder_input input = input_of(stream, own->tensor);
+    return rq_transcode(&own->transcoder, &input, &own->window, file->tensors[own->tensor].encoding,
+                        &own->band, &own->stats, error) &&
            rq_writer_put(stream->writer, own->tensor, &own->window, &own->band, error);
 }
 

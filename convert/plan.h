@@ -9,9 +9,8 @@
 /* Where one of the plan's tensors comes from. */
 typedef struct rq_origin {
     const rq_tensor *tensor;
-    bool kept;               /* no value may change */
-    uint64_t fingerprint;    /* converting fills it in */
-    const rq_tensor *result; /* GOING: only an argument of rq_transcode, and never in a plan */
+    bool kept;            /* no value may change */
+    uint64_t fingerprint; /* converting fills it in */
 } rq_origin;
 
 /* A file, and the run of the plan's tensors that it holds. */

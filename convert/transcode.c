@@ -49,9 +49,10 @@ static void measure_strip(const rq_transcoder *transcoder, const rq_band *strip,
     }
 }
 
-bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_window *window,
-                  rq_encoding encoding, rq_band *band, rq_stats *stats, rq_error *error) {
-    const rq_tensor *source = origin->tensor;
+bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
+                  const rq_window *window, rq_encoding encoding, rq_band *band, rq_stats *stats,
+                  rq_error *error) {
+    const rq_tensor *source = input->tensor;
     *stats = (rq_stats){0};
     rq_band stored;
     if (!rq_read_band(source, window, &transcoder->stored, &stored, error))
@@ -72,7 +73,7 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_w
             !rq_scratch_reserve(&transcoder->decoded, measured_rows(cols) * row_bytes, error))
             return false;
         rq_band_place(band, transcoder->encoded.data);
-        if (origin->result && !rq_fill_band(origin->result, window->matrix, band, error))
+        if (input->result && !rq_fill_band(input->result, window->matrix, band, error))
             return false;
     }
 
@@ -89,7 +90,7 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_origin *origin, const rq_w
             return false;
         if (copied)
             continue;
-        if (finite && !origin->result)
+        if (finite && !input->result)
             encode_strip(transcoder, &to, &from, values);
         if (finite)
             measure_strip(transcoder, &to, values, stats);

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "quant/carry.h"
-#include "quant/gguf/gguf.h"
 #include "quant/stats.h"
 
 struct view {
@@ -182,7 +181,7 @@ static bool read_moved_columns(const void *state, size_t matrix, const rq_band *
 
 bool rq_view_columns(rq_tensor *tensor, const uint32_t *order, size_t run, rq_arena *arena,
                      rq_error *error) {
-    if (rq_part_count(tensor->encoding) > 1 || run % rq_gguf_block_values(tensor->encoding))
+    if (rq_part_count(tensor->encoding) > 1 || !rq_encoding_takes_width(tensor->encoding, run))
         return rq_view_floats(tensor, NULL, order, arena, error);
     return wrap(tensor, (struct view){.order = order, .run = run}, read_moved_columns, arena,
                 error);

@@ -134,6 +134,25 @@ typedef void rq_pass(rq_device *device, const void *model);
  * it has a kernel, and else the floats that it decodes it to. */
 typedef rq_encoding rq_storage(rq_encoding encoding);
 
+/* A back end's own kernels, on floats in host memory. `inputs` is [count, cols], `outputs` is
+ * [count, rows], and `count` is at most max_batch. */
+typedef struct rq_kernel_checks {
+    bool (*dequantize)(rq_device *device, const rq_matrix *matrix, size_t first_row, size_t rows,
+                       float *values, rq_error *error);
+    bool (*multiply)(rq_device *device, const rq_matrix *matrix, const float *inputs, size_t count,
+                     float *outputs, rq_error *error);
+} rq_kernel_checks;
+
+/* For placing a model that may not fit. */
+typedef struct rq_device_memory {
+    bool (*free_memory)(uint64_t *bytes, rq_error *error);
+    /* Comes before loading anything that a placement leaves on the host: stacks with no resident
+     * expert, and a matrix that only `embed` takes. */
+    bool (*follow)(rq_device *device, const rq_placement *placement, rq_error *error);
+    const rq_matrix *(*load_host_table)(rq_device *device, const rq_tensor *tensor,
+                                        rq_error *error);
+} rq_device_memory;
+
 typedef struct rq_backend {
     const char *name;
     size_t max_batch;
@@ -173,13 +192,6 @@ typedef struct rq_backend {
     /* Produces the results that the batch asks for, if any. */
     void (*predict)(rq_device *device, const rq_norm *norm, const rq_matrix *head);
 
-    /* For checks: the kernels of the operations above, on floats in host memory. `inputs` is
-     * [count, cols], `outputs` is [count, rows], and `count` is at most max_batch. */
-    bool (*dequantize)(rq_device *device, const rq_matrix *matrix, size_t first_row, size_t rows,
-                       float *values, rq_error *error);
-    bool (*multiply)(rq_device *device, const rq_matrix *matrix, const float *inputs, size_t count,
-                     float *outputs, rq_error *error);
-
     /* Like load_matrix, for rank 3. The device keeps `resident` of the experts in its own memory,
      * and reaches the others when they are needed, so the tensor must outlive the stack. */
     const rq_stack *(*load_stack)(rq_device *device, const rq_tensor *tensor, size_t resident,
@@ -188,25 +200,12 @@ typedef struct rq_backend {
     void (*delta)(rq_device *device, const rq_delta *weights);
     void (*mixture)(rq_device *device, const rq_mixture *weights);
 
-    /* The rest are NULL where the device has no memory of its own. */
-    bool (*free_memory)(uint64_t *bytes, rq_error *error);
-    /* Comes before loading anything that a placement leaves on the host: stacks with no resident
-     * expert, and a matrix that only `embed` takes. */
-    bool (*follow)(rq_device *device, const rq_placement *placement, rq_error *error);
-    const rq_matrix *(*load_host_table)(rq_device *device, const rq_tensor *tensor,
-                                        rq_error *error);
+    rq_kernel_checks checks;
 
+    /* The rest are NULL where the device has no memory of its own. */
+    rq_device_memory memory;
     /* Its buffers count among what is loaded, so releasing them unloads the device. */
     rq_algebra (*algebra)(rq_device *device);
-
-    /* GOING, all three */
-    float *(*begin_sums)(rq_device *device, size_t count, rq_error *error);
-    /* sums[rows, cols] += leftᵀ · right in f32, from [count, rows] and [count, cols] on the host.
-     * A failure is reported by the next read_sums. */
-    void (*add_products)(rq_device *device, float *sums, const float *left, size_t rows,
-                         const float *right, size_t cols, size_t count);
-    bool (*read_sums)(rq_device *device, const float *sums, size_t count, float *values,
-                      rq_error *error);
 } rq_backend;
 
 extern const rq_backend rq_reference_backend, rq_cpu_backend;

@@ -100,7 +100,7 @@ static bool load_whole(const struct loading *loading, const rq_slot *slot, rq_er
         return (*slot->stack = load_stack(loading, slot, error));
     if (slot->vector)
         return (*slot->vector = load_vector(loading, slot, error));
-    matrix_loader *load = slot->on_host ? backend->load_host_table : backend->load_matrix;
+    matrix_loader *load = slot->on_host ? backend->memory.load_host_table : backend->load_matrix;
     return (*slot->matrix = load_matrix(backend, load, loading->device, slot->tensor, error));
 }
 

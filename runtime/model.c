@@ -101,7 +101,7 @@ static bool place_on_gpu(rq_model *model, const rq_backend *backend, const rq_ob
                          rq_error *error) {
     enum { MAX_HEADROOM = 512 << 20 };
     uint64_t available;
-    if (!backend->free_memory(&available, error))
+    if (!backend->memory.free_memory(&available, error))
         return false;
     if (model->vram > available)
         rq_warn(observer, "--vram is %s, but the GPU has only %s free",
@@ -122,9 +122,10 @@ bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer
                           model->memory ? model->memory : rq_available_memory() / 8 * 7, observer);
     for (size_t i = 0; i < weights->slot_count; i++)
         model->loaded_bytes += rq_slot_bytes(&weights->slots[i]);
-    if ((backend->follow && !place_on_gpu(model, backend, observer, error)) ||
+    if ((backend->memory.follow && !place_on_gpu(model, backend, observer, error)) ||
         !rq_model_open_device(model, backend, observer, error) ||
-        (backend->follow && !backend->follow(model->device, &model->placement, error)))
+        (backend->memory.follow &&
+         !backend->memory.follow(model->device, &model->placement, error)))
         return false;
     const double started = rq_now();
     const bool ok = rq_load_slots(weights->slots, weights->slot_count, backend, model->device,

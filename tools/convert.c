@@ -1,5 +1,6 @@
 /* requant-convert: requantizes a checkpoint into a manifest-driven directory. */
 #include "convert/job.h"
+#include "tools/help.h"
 #include "tools/placement.h"
 #include "tools/ranking.h"
 #include "tools/stop.h"
@@ -72,10 +73,7 @@ int main(int argc, char **argv) {
         .name = "requant-convert",
         .operands = "SRC DST",
         .summary =
-            "Requantizes the checkpoint SRC into the directory DST.\n"
-            "Encodings: int3, int4, int5, int6 and int8 (each with :g32, :g64 or :g128),\n"
-            "int4:g128:sym (also g32 and g64), fp8, unary (with :1 to :255), f32, f16, bf16\n"
-            "and keep.",
+            cli_summary_with_encodings("Requantizes the checkpoint SRC into the directory DST."),
         .operand_count = 2,
         .options = options.rows,
         .takes_device = true,

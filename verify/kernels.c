@@ -40,8 +40,8 @@ static bool check_band(void *context, const rq_window *window, const rq_band *ba
     rq_measure(&check->stats[DECODE], reference, tuned, rows, cols, isa);
 
     memset(tuned, 0xFF, rows * cols * sizeof(float)); /* NaN, wherever a kernel writes nothing */
-    if (!check->backend->dequantize(check->device, check->matrix, window->first_row, rows, tuned,
-                                    error))
+    if (!check->backend->checks.dequantize(check->device, check->matrix, window->first_row, rows,
+                                           tuned, error))
         return false;
     rq_measure(&check->stats[DEQUANTIZE], reference, tuned, rows, cols, isa);
     const rq_dense expected = rq_dense_of(check->expected, BATCH, window->matrix_rows);
@@ -55,8 +55,8 @@ static bool check_product(struct check *check, enum kernel kernel, size_t count,
                           rq_error *error) {
     rq_stats *stats = &check->stats[kernel];
     memset(check->actual, 0xFF, count * rows * sizeof(float));
-    if (!check->backend->multiply(check->device, check->matrix, check->inputs, count, check->actual,
-                                  error))
+    if (!check->backend->checks.multiply(check->device, check->matrix, check->inputs, count,
+                                         check->actual, error))
         return false;
     rq_measure(stats, check->expected, check->actual, count, rows, rq_isa_best());
     /* A few outputs can be small by chance, which is no fault of the kernel's. On average, each

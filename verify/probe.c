@@ -56,9 +56,9 @@ static bool multiply(struct comparison *work, const rq_streamer *streamer, size_
     const rq_slot *slot = &streamer->slots[index];
     const size_t rows = rq_slot_rows(slot), cols = rq_tensor_cols(slot->tensor);
     if (slot->matrix)
-        return streamer->model->backend->multiply(streamer->model->device, *slot->matrix,
-                                                  shown->inputs, shown->count, outputs,
-                                                  work->error);
+        return streamer->model->backend->checks.multiply(streamer->model->device, *slot->matrix,
+                                                         shown->inputs, shown->count, outputs,
+                                                         work->error);
     if (!rq_scratch_reserve(&work->expert, rows * cols * sizeof(float), work->error) ||
         !rq_tensor_read(slot->tensor, shown->expert * rows, rows, work->expert.data, work->error))
         return false;

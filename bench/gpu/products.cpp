@@ -53,9 +53,10 @@ struct subject {
     double count_misread() const {
         std::vector<float> values(rows * cols, 12345);
         const size_t split = rows / 3;
-        run.require(run.backend->dequantize(device, loaded, 0, split, values.data(), &run.error) &&
-                    run.backend->dequantize(device, loaded, split, rows - split,
-                                            &values[split * cols], &run.error));
+        run.require(
+            run.backend->checks.dequantize(device, loaded, 0, split, values.data(), &run.error) &&
+            run.backend->checks.dequantize(device, loaded, split, rows - split,
+                                           &values[split * cols], &run.error));
         size_t count = 0;
         for (size_t i = 0; i < values.size(); i++)
             count += std::isnan(weights[i]) ? !std::isnan(values[i])
@@ -65,8 +66,8 @@ struct subject {
 
     std::vector<float> multiply(const std::vector<float> &inputs) const {
         std::vector<float> outputs(inputs.size() / cols * rows);
-        run.require(run.backend->multiply(device, loaded, inputs.data(), inputs.size() / cols,
-                                          outputs.data(), &run.error));
+        run.require(run.backend->checks.multiply(device, loaded, inputs.data(),
+                                                 inputs.size() / cols, outputs.data(), &run.error));
         return outputs;
     }
 
@@ -151,35 +152,41 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
     run.record("NaN " + name, worst.hidden_nans, 0);
 }
 
-/* Calibration's leftᵀ · right, which grows on the device over two calls. */
-static void check_sums(session &run, rq_device *device) {
-    constexpr size_t rows = 3, cols = 1001, count = 1300, first = 7;
-    rq_random random = {1};
-    std::vector<float> left(count * rows), right(count * cols), expected(rows * cols),
-        actual(rows * cols);
-    for (std::vector<float> *side : {&left, &right})
-        for (float &value : *side)
-            value = rq_random_normal(&random);
-    for (size_t i = 0; i < count * rows; i++)
-        for (size_t col = 0; col < cols; col++)
-            expected[i % rows * cols + col] += left[i] * right[i / rows * cols + col];
-
-    const rq_algebra algebra = run.backend->algebra(device);
-    const auto place = [&](const std::vector<float> &values) {
-        float *buffer = algebra.allocate(algebra.device, values.size(), &run.error);
-        run.require(buffer);
-        return buffer;
+/* In one array: a product for each way round of its factors, whose rows do not follow one another,
+ * and a Gram matrix. The first of them replaces what was there, and the others add to it. */
+static void apply_algebra(const rq_algebra &algebra, float *values, size_t side) {
+    constexpr size_t rows = 13, cols = 37, inner = 29;
+    const auto square = [&](size_t i) { return rq_dense_of(values + i * side * side, side, side); };
+    const auto factor = [&](size_t i, bool turned, size_t height, size_t width) {
+        return rq_dense_part(turned ? rq_transposed(square(i)) : square(i), 1, 2, height, width);
     };
-    float *lefts = place(left), *rights = place(right), *sums = place(actual);
-    algebra.copy(algebra.device, lefts, left.data(), left.size());
-    algebra.copy(algebra.device, rights, right.data(), right.size());
-    for (const auto &[start, taken] : {std::pair{size_t{0}, first}, {first, count - first}})
-        algebra.gemm(algebra.device, rq_dense_of(sums, rows, cols), 1,
-                     rq_transposed(rq_dense_of(lefts + start * rows, taken, rows)),
-                     rq_dense_of(rights + start * cols, taken, cols), true);
-    algebra.copy(algebra.device, actual.data(), sums, actual.size());
+    for (unsigned form = 0; form < 4; form++)
+        algebra.gemm(algebra.device, factor(2 + form, false, rows, cols), 3,
+                     factor(0, form & 1, rows, inner), factor(1, form & 2, inner, cols), form);
+    algebra.add_gram(algebra.device, rq_dense_part(square(6), 0, 0, side - 2, side - 2), -2,
+                     factor(0, true, side - 2, inner));
+}
+
+static void check_algebra(session &run, rq_device *device) {
+    constexpr size_t side = 40, count = 7 * side * side;
+    rq_random random = {1};
+    std::vector<float> expected(count), actual(count);
+    for (float &value : expected)
+        value = rq_random_normal(&random);
+    const rq_algebra algebra = run.backend->algebra(device);
+    float *buffer = algebra.allocate(algebra.device, count, &run.error);
+    run.require(buffer);
+    algebra.copy(algebra.device, buffer, expected.data(), count);
+    apply_algebra(algebra, buffer, side);
+    algebra.copy(algebra.device, actual.data(), buffer, count);
     run.require(algebra.finish(algebra.device, &run.error));
-    run.record("sums", row_error(expected, actual, cols), 1e-10);
+    algebra.release(algebra.device);
+
+    apply_algebra(rq_openblas, expected.data(), side);
+    for (size_t i = count - side * side; i < count; i++)
+        if (i % side > i / side % side) /* above the Gram matrix's diagonal */
+            actual[i] = expected[i];
+    run.record("algebra", row_error(expected, actual, side), 1e-10);
 }
 
 void check_products(session &run) {
@@ -188,5 +195,5 @@ void check_products(session &run) {
                              "int4:g128", "int3:g32", "int3:g128", "int5:g64", "int6:g32",
                              "int6:g64", "fp8", "unary:255", "f16", "bf16", "f32", "f64"})
         check_encoding(run, device.get(), name);
-    check_sums(run, device.get());
+    check_algebra(run, device.get());
 }

@@ -10,7 +10,7 @@
 #include "formats/view.h"
 
 struct quantizing {
-    const rq_origin origin;
+    const rq_transcoder_input input;
     rq_encoding encoding;
     rq_method method;
     rq_tiling tiling;
@@ -25,7 +25,7 @@ static bool encode_window(void *context, size_t index, rq_error *error) {
     rq_band band;
     rq_stats stats;
     const bool ok =
-        rq_transcode(&transcoder, &work->origin, &window, work->encoding, &band, &stats, error);
+        rq_transcode(&transcoder, &work->input, &window, work->encoding, &band, &stats, error);
     if (ok && work->bands) {
         const rq_band rows =
             rq_band_slice(&work->bands[window.matrix], window.first_row, window.rows);

@@ -27,8 +27,8 @@ bool rq_is_in_layer(const rq_checkpoint *source, const rq_tensor *tensor);
 
 /* compressed_schemes.c: gives one for each of the source's tensors, such that the engines load
  * them together, or refuses the model. */
-const rq_scheme *rq_choose_schemes(const rq_shipment *shipment, rq_error *error);
+const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error);
 
 /* compressed_config.c: adds the quantization_config, unless all are floats. */
-bool rq_describe_schemes(rq_config_edit *edit, const rq_shipment *shipment,
-                         const rq_scheme *schemes, rq_error *error);
+bool rq_describe_schemes(rq_config_edit *edit, const rq_export_plan *plan, const rq_scheme *schemes,
+                         rq_error *error);

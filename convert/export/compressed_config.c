@@ -4,7 +4,7 @@
 
 #include "convert/export/compressed.h"
 #include "formats/names.h"
-#include "quant/fp8.h"
+#include "quant/float/fp8.h"
 
 #define EXPERTS "re:.*\\.experts(\\.|$)"
 #define ROUTERS "re:.*\\.(gate|router)$"
@@ -47,10 +47,10 @@ static const char *module_of(const rq_tensor *tensor, bool nested, rq_arena *are
 }
 
 /* One pattern ignores all that lies outside the layers, even a tied head, which has no tensor. */
-static bool list_modules(struct groups *groups, const rq_shipment *shipment,
+static bool list_modules(struct groups *groups, const rq_export_plan *plan,
                          const rq_scheme *schemes, rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
-    rq_arena *arena = shipment->arena;
+    const rq_checkpoint *source = plan->source;
+    rq_arena *arena = plan->arena;
     const bool nested = rq_has_towers(source);
     bool ok = rq_names_add(&groups->ignored, arena, "lm_head", error) &&
               rq_names_add(&groups->ignored, arena, ROUTERS, error) &&
@@ -131,14 +131,14 @@ static void describe(rq_json_builder *json, struct groups *groups) {
     add_names(json, settings, "ignore", &groups->ignored);
 }
 
-bool rq_describe_schemes(rq_config_edit *edit, const rq_shipment *shipment,
-                         const rq_scheme *schemes, rq_error *error) {
+bool rq_describe_schemes(rq_config_edit *edit, const rq_export_plan *plan, const rq_scheme *schemes,
+                         rq_error *error) {
     struct groups groups = {.count = 0};
-    if (!list_modules(&groups, shipment, schemes, error))
+    if (!list_modules(&groups, plan, schemes, error))
         return false;
     if (groups.count)
         describe(&edit->json, &groups);
     else
-        rq_warn(shipment->observer, "no linear layer has codes, so this is a plain float model");
+        rq_warn(plan->observer, "no linear layer has codes, so this is a plain float model");
     return true;
 }

@@ -134,8 +134,8 @@ static size_t list_codes(const rq_checkpoint *source, const rq_scheme *schemes, 
     return count;
 }
 
-static void warn_of_widening(const rq_shipment *shipment, const rq_scheme *schemes) {
-    const rq_checkpoint *source = shipment->source;
+static void warn_of_widening(const rq_export_plan *plan, const rq_scheme *schemes) {
+    const rq_checkpoint *source = plan->source;
     const rq_tensor *offset = NULL, *widened = NULL, *fp8_expert = NULL;
     for (size_t i = 0; i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
@@ -149,18 +149,18 @@ static void warn_of_widening(const rq_shipment *shipment, const rq_scheme *schem
             fp8_expert = tensor;
     }
     if (offset)
-        rq_warn(shipment->observer,
+        rq_warn(plan->observer,
                 "compressed-tensors has no offsets, so %s becomes int8; a conversion with --rule "
                 "'*_proj.weight=int4:g128:sym' exports as int4",
                 rq_tensor_label(offset).text);
     if (widened)
-        rq_warn(shipment->observer,
+        rq_warn(plan->observer,
                 "engines need one scheme for the matrices that they fuse, so some take the widest "
                 "among them, such as %s",
                 widened->name);
     if (fp8_expert)
-        rq_warn(shipment->observer, "vLLM and SGLang load experts in block FP8, but transformers "
-                                    "only in integers, as from --preset int8");
+        rq_warn(plan->observer, "vLLM and SGLang load experts in block FP8, but transformers "
+                                "only in integers, as from --preset int8");
 }
 
 static void unify_fusions(const rq_checkpoint *source, rq_scheme *schemes) {
@@ -173,12 +173,11 @@ static void unify_fusions(const rq_checkpoint *source, rq_scheme *schemes) {
     }
 }
 
-const rq_scheme *rq_choose_schemes(const rq_shipment *shipment, rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
+const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) {
+    const rq_checkpoint *source = plan->source;
     const rq_compressed_family *family = rq_compressed_family_of(source->config);
-    rq_scheme *schemes =
-        rq_arena_alloc(shipment->arena, source->tensor_count, sizeof *schemes, error);
-    size_t *members = rq_arena_alloc(shipment->arena, source->tensor_count, sizeof *members, error);
+    rq_scheme *schemes = rq_arena_alloc(plan->arena, source->tensor_count, sizeof *schemes, error);
+    size_t *members = rq_arena_alloc(plan->arena, source->tensor_count, sizeof *members, error);
     if (!schemes || !members)
         return NULL;
     for (size_t i = 0; i < source->tensor_count; i++)
@@ -196,6 +195,6 @@ const rq_scheme *rq_choose_schemes(const rq_shipment *shipment, rq_error *error)
         return NULL;
     if (family->has_one_scheme)
         unify(source, schemes, members, list_codes(source, schemes, members), true);
-    warn_of_widening(shipment, schemes);
+    warn_of_widening(plan, schemes);
     return schemes;
 }

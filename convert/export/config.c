@@ -11,10 +11,10 @@ static const char *const dtype_keys[] = {"dtype", "torch_dtype"};
 static const char *const dtype_names[] = {
     [RQ_F32] = "float32", [RQ_F16] = "float16", [RQ_BF16] = "bfloat16"};
 
-rq_dtype rq_model_dtype(const rq_shipment *shipment) {
-    const rq_checkpoint *source = shipment->source;
-    if (shipment->floats.codec)
-        return shipment->floats.option;
+rq_dtype rq_model_dtype(const rq_export_plan *plan) {
+    const rq_checkpoint *source = plan->source;
+    if (plan->floats.codec)
+        return plan->floats.option;
     for (size_t key = 0; key < RQ_COUNT(dtype_keys); key++) {
         const char *name = cJSON_GetStringValue(rq_config_get(source->config, dtype_keys[key]));
         for (rq_dtype dtype = 0; name && dtype < RQ_COUNT(dtype_names); dtype++)
@@ -46,15 +46,15 @@ static void update_section(rq_json_builder *json, cJSON *section, rq_dtype dtype
                                dtype_names[dtype]);
 }
 
-bool rq_config_begin(rq_config_edit *edit, const rq_shipment *shipment, rq_dtype dtype,
+bool rq_config_begin(rq_config_edit *edit, const rq_export_plan *plan, rq_dtype dtype,
                      rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
-    const rq_side_source sides = shipment->carried.source;
+    const rq_checkpoint *source = plan->source;
+    const rq_side_source sides = plan->carried.source;
     rq_side_file file = {.data = "{}", .size = 2};
     *edit = (rq_config_edit){0};
     rq_second_head head;
     if ((source->config && !rq_names_contain(&sides.withheld, "config.json") &&
-         !rq_side_read(&sides, "config.json", RQ_MAX_JSON_BYTES, shipment->arena, &file, error)) ||
+         !rq_side_read(&sides, "config.json", RQ_MAX_JSON_BYTES, plan->arena, &file, error)) ||
         !(file.data || rq_fail(error, "%s: it has gone", file.path)) ||
         !(edit->json.root = rq_json_parse_verbatim(file.data, file.size, file.path, error)) ||
         !rq_find_second_head(source, &head, error))
@@ -76,13 +76,12 @@ bool rq_config_begin(rq_config_edit *edit, const rq_shipment *shipment, rq_dtype
     return rq_restore_llama3(edit, source, error);
 }
 
-bool rq_ship_config(rq_shipment *shipment, rq_config_edit *edit, bool ok, rq_error *error) {
+bool rq_export_add_config(rq_export_plan *plan, rq_config_edit *edit, bool ok, rq_error *error) {
     /* A lone file of tensors has no config, and needs none unless it is quantized. */
-    if (!ok ||
-        (!shipment->source->config && !rq_json_get(edit->json.root, "quantization_config"))) {
+    if (!ok || (!plan->source->config && !rq_json_get(edit->json.root, "quantization_config"))) {
         cJSON_Delete(edit->json.root);
-        return ok && rq_ship_side_files(shipment, error);
+        return ok && rq_export_add_side_files(plan, error);
     }
-    return rq_ship_json(shipment, "config.json", &edit->json, error) &&
-           rq_ship_side_files(shipment, error);
+    return rq_export_add_json(plan, "config.json", &edit->json, error) &&
+           rq_export_add_side_files(plan, error);
 }

@@ -15,12 +15,12 @@ static const struct target {
     rq_target *lay_out;
     bool is_file, is_f16;
 } targets[] = {
-    {"gguf", rq_ship_gguf, .is_file = true},
-    {"hf", .lay_out = rq_ship_hf},
-    {"mlx", .lay_out = rq_ship_mlx},
-    {"compressed-tensors", .lay_out = rq_ship_compressed},
-    {"packed", rq_ship_packed, .is_f16 = true},
-    {"tiles", rq_ship_tiles, .is_f16 = true},
+    {"gguf", rq_lay_out_gguf, .is_file = true},
+    {"hf", .lay_out = rq_lay_out_hf},
+    {"mlx", .lay_out = rq_lay_out_mlx},
+    {"compressed-tensors", .lay_out = rq_lay_out_compressed},
+    {"packed", rq_lay_out_packed, .is_f16 = true},
+    {"tiles", rq_lay_out_tiles, .is_f16 = true},
 };
 
 static const struct target *parse(const rq_export_request *request, rq_encoding *floats,
@@ -87,69 +87,67 @@ static bool check_file(const rq_checkpoint *source, const rq_export_request *req
            rq_fail(error, "%s: exists; choose another path, or --force to replace it", path);
 }
 
-static uint64_t total_bytes(const rq_shipment *shipment) {
+static uint64_t total_bytes(const rq_export_plan *plan) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < shipment->file_count; i++)
-        bytes += shipment->files[i].bytes;
+    for (size_t i = 0; i < plan->file_count; i++)
+        bytes += plan->files[i].bytes;
     return bytes;
 }
 
-static bool write_file(rq_shipment *shipment, const rq_export_request *request, rq_error *error) {
+static bool write_file(rq_export_plan *plan, const rq_export_request *request, rq_error *error) {
     rq_staging staging;
     /* Checked again, since a long export gives the user time to put something there. */
     const bool ok =
-        rq_staging_begin_file(&staging, request->destination, total_bytes(shipment), error) &&
-        rq_stream_shipment(shipment, staging.path, error) &&
-        check_file(shipment->source, request, error) &&
-        rq_staging_commit_file(&staging, shipment->files[0].name, error);
+        rq_staging_begin_file(&staging, request->destination, total_bytes(plan), error) &&
+        rq_write_export(plan, staging.path, error) && check_file(plan->source, request, error) &&
+        rq_staging_commit_file(&staging, plan->files[0].name, error);
     rq_staging_end(&staging);
     return ok;
 }
 
-static bool add_record(rq_shipment *shipment, rq_error *error) {
+static bool add_record(rq_export_plan *plan, rq_error *error) {
     rq_json_builder json = rq_json_begin();
     cJSON *names = rq_json_add_array(&json, json.root, RQ_EXPORT_KEY);
     cJSON *shards = rq_json_add_array(&json, json.root, RQ_SHARD_MARK);
-    for (size_t i = 0; i < shipment->file_count; i++) {
-        rq_json_add_string(&json, names, NULL, shipment->files[i].name);
-        if (shipment->files[i].is_shard)
-            rq_json_add_string(&json, shards, NULL, shipment->files[i].name);
+    for (size_t i = 0; i < plan->file_count; i++) {
+        rq_json_add_string(&json, names, NULL, plan->files[i].name);
+        if (plan->files[i].is_shard)
+            rq_json_add_string(&json, shards, NULL, plan->files[i].name);
     }
-    return rq_ship_json(shipment, RQ_EXPORT_RECORD, &json, error);
+    return rq_export_add_json(plan, RQ_EXPORT_RECORD, &json, error);
 }
 
-static bool write_directory(rq_shipment *shipment, const rq_export_request *request,
+static bool write_directory(rq_export_plan *plan, const rq_export_request *request,
                             rq_error *error) {
-    if (!add_record(shipment, error))
+    if (!add_record(plan, error))
         return false;
     rq_staging staging;
     const bool ok = rq_staging_begin(&staging, request->destination, request->force,
-                                     total_bytes(shipment), error) &&
-                    rq_stream_shipment(shipment, staging.path, error) &&
-                    rq_staging_commit(&staging, shipment->observer, error);
+                                     total_bytes(plan), error) &&
+                    rq_write_export(plan, staging.path, error) &&
+                    rq_staging_commit(&staging, plan->observer, error);
     rq_staging_end(&staging);
     return ok;
 }
 
 /* No export's config asks for these scales, and a target passes over tensors that have a form. */
-static void set_form_of_scales(const rq_shipment *shipment, const char *form) {
-    for (size_t i = 0; i < shipment->source->tensor_count; i++)
-        if (rq_is_activation_scale(shipment->source, &shipment->source->tensors[i]))
-            shipment->outcomes[i].form = form;
+static void set_form_of_scales(const rq_export_plan *plan, const char *form) {
+    for (size_t i = 0; i < plan->source->tensor_count; i++)
+        if (rq_is_activation_scale(plan->source, &plan->source->tensors[i]))
+            plan->outcomes[i].form = form;
 }
 
-static bool lay_out(const struct target *target, rq_shipment *shipment, rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
-    rq_arena *arena = shipment->arena;
-    shipment->outcomes = rq_arena_alloc(arena, source->tensor_count, sizeof(rq_outcome), error);
-    if (!shipment->outcomes ||
-        !rq_carried_plan(&shipment->carried, source, shipment->observer, arena, error))
+static bool lay_out(const struct target *target, rq_export_plan *plan, rq_error *error) {
+    const rq_checkpoint *source = plan->source;
+    rq_arena *arena = plan->arena;
+    plan->outcomes = rq_arena_alloc(arena, source->tensor_count, sizeof(rq_outcome), error);
+    if (!plan->outcomes || !rq_carried_plan(&plan->carried, source, plan->observer, arena, error))
         return false;
     for (size_t i = 0; i < source->tensor_count; i++)
-        shipment->outcomes[i].source = &source->tensors[i];
-    set_form_of_scales(shipment, "left out");
-    const bool ok = target->lay_out(shipment, error);
-    set_form_of_scales(shipment, NULL);
+        plan->outcomes[i].source = &source->tensors[i];
+    set_form_of_scales(plan, "left out");
+    const bool ok = target->lay_out(plan, error);
+    set_form_of_scales(plan, NULL);
     return ok;
 }
 
@@ -159,33 +157,32 @@ struct tally {
     const rq_outcome *example;
 };
 
-static void warn_of_changes(const rq_shipment *shipment, const char *target) {
+static void warn_of_changes(const rq_export_plan *plan, const char *target) {
     struct tally dropped = {0}, grown = {0}, rounded = {0};
-    for (size_t i = 0; i < shipment->source->tensor_count; i++) {
-        const rq_outcome *outcome = &shipment->outcomes[i];
+    for (size_t i = 0; i < plan->source->tensor_count; i++) {
+        const rq_outcome *outcome = &plan->outcomes[i];
         if (!outcome->form && !dropped.count++)
             dropped.example = outcome;
         if (outcome->stats.noise > 0 &&
             (!rounded.count++ || rq_sqnr_db(&outcome->stats) < rq_sqnr_db(&rounded.example->stats)))
             rounded.example = outcome;
     }
-    for (const rq_item *item = shipment->items; item < shipment->items + shipment->item_count;
-         item++)
-        if (item->is_fallback && (item == shipment->items || item->outcome != item[-1].outcome) &&
+    for (const rq_item *item = plan->items; item < plan->items + plan->item_count; item++)
+        if (item->is_fallback && (item == plan->items || item->outcome != item[-1].outcome) &&
             !grown.count++)
             grown.example = item->outcome;
     if (dropped.count)
-        rq_warn(shipment->observer,
+        rq_warn(plan->observer,
                 "%zu of the tensors are left out, such as %s: %s has no use for them",
                 dropped.count, dropped.example->source->name, target);
     if (grown.count)
-        rq_warn(shipment->observer,
+        rq_warn(plan->observer,
                 "%zu of the tensors became floats, such as %s (%s %s): %s has no codes for them",
                 grown.count, grown.example->source->name,
                 rq_tensor_label(grown.example->source).text,
                 rq_shape_label(&grown.example->source->shape).text, target);
     if (rounded.count)
-        rq_warn(shipment->observer,
+        rq_warn(plan->observer,
                 "%zu of the tensors were rounded again, most of all %s, from %s to %s (%.2f dB)",
                 rounded.count, rounded.example->source->name,
                 rq_tensor_label(rounded.example->source).text, rounded.example->form,
@@ -204,19 +201,19 @@ const rq_outcome *rq_export_checkpoint(const rq_checkpoint *source,
                                        const rq_export_request *request, rq_carried *carried,
                                        const rq_observer *observer, rq_arena *arena,
                                        rq_error *error) {
-    rq_shipment shipment = {source, .shard_bytes = request->shard_bytes, .observer = observer,
-                            .arena = arena};
-    const struct target *target = parse(request, &shipment.floats, error);
+    rq_export_plan plan = {source, .shard_bytes = request->shard_bytes, .observer = observer,
+                           .arena = arena};
+    const struct target *target = parse(request, &plan.floats, error);
     if (!target || !check_destination(target, source, request, error))
         return NULL;
     /* No export has hashes, so damage in the source would never be found again. */
     if (!rq_require_intact(NULL, source->path, observer, error))
         return NULL;
-    if (!lay_out(target, &shipment, error))
+    if (!lay_out(target, &plan, error))
         return NULL;
-    if (!(target->is_file ? write_file : write_directory)(&shipment, request, error))
+    if (!(target->is_file ? write_file : write_directory)(&plan, request, error))
         return NULL;
-    warn_of_changes(&shipment, target->name);
-    *carried = shipment.carried;
-    return shipment.outcomes;
+    warn_of_changes(&plan, target->name);
+    *carried = plan.carried;
+    return plan.outcomes;
 }

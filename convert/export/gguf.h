@@ -1,7 +1,7 @@
 /* What the parts of the GGUF export share. */
 #pragma once
 
-#include "convert/export/shipment.h"
+#include "convert/export/plan.h"
 #include "formats/gguf/builder.h"
 #include "formats/gguf/conventions.h"
 #include "runtime/model.h"
@@ -9,7 +9,7 @@
 #include "text/tokenizer/tokenizer.h"
 
 typedef struct rq_gguf_export {
-    rq_shipment *shipment;
+    rq_export_plan *plan;
     const rq_model *model;
     const rq_gguf_family *family;
     rq_side_source sides;
@@ -21,7 +21,7 @@ typedef struct rq_gguf_export {
 /* Whether a file is as this export wrote it. */
 bool rq_gguf_is_export(const char *path);
 
-/* gguf_settings.c: refuses a model that llama.cpp would run as another. It may ship a tensor. */
+/* gguf_settings.c: refuses a model that llama.cpp would run as another. It may add a tensor. */
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
 
 /* gguf_tokenizer.c */
@@ -34,4 +34,4 @@ bool rq_gguf_add_splitting(rq_gguf_export *job, rq_error *error);
 bool rq_gguf_add_behaviour(rq_gguf_export *job, rq_error *error);
 
 /* gguf_tensors.c */
-bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error);
+bool rq_gguf_lay_out_tensors(rq_gguf_export *job, rq_error *error);

@@ -13,7 +13,7 @@ static const char *plain_name(const char *name, rq_arena *arena, rq_error *error
 }
 
 static bool add_templates(rq_gguf_export *job, rq_error *error) {
-    rq_arena *arena = job->shipment->arena;
+    rq_arena *arena = job->plan->arena;
     rq_names names = {0};
     for (size_t i = 0; i < job->templates.count; i++) {
         const rq_named_template *template = &job->templates.items[i];
@@ -105,7 +105,7 @@ static const rq_gguf_pooling *pooling_of(const cJSON *config) {
 }
 
 static bool add_pooling(rq_gguf_export *job, const char *folder, rq_error *error) {
-    const char *name = rq_arena_printf(job->shipment->arena, error, "%s/config.json", folder);
+    const char *name = rq_arena_printf(job->plan->arena, error, "%s/config.json", folder);
     cJSON *config;
     if (!name || !rq_side_json(&job->sides, name, true, &config, error))
         return false;
@@ -148,7 +148,7 @@ bool rq_gguf_add_behaviour(rq_gguf_export *job, rq_error *error) {
     cJSON *modules = NULL;
     const bool ok =
         add_templates(job, error) && add_generation(job, error) &&
-        rq_side_read(&job->sides, "modules.json", RQ_MAX_JSON_BYTES, job->shipment->arena, &file,
+        rq_side_read(&job->sides, "modules.json", RQ_MAX_JSON_BYTES, job->plan->arena, &file,
                      error) &&
         (!file.data || (modules = rq_json_parse_array(file.data, file.size, file.path, error))) &&
         add_modules(job, modules, error);

@@ -82,33 +82,33 @@ static void add_delta_net(rq_gguf_export *job, const rq_architecture *a, const c
 }
 
 /* GGUF has Llama 3's scaling as a tensor: what each frequency is divided by. */
-static bool ship_divisors(rq_gguf_export *job, const rq_architecture *a, rq_error *error) {
-    rq_shipment *shipment = job->shipment;
+static bool add_divisors(rq_gguf_export *job, const rq_architecture *a, rq_error *error) {
+    rq_export_plan *plan = job->plan;
     const size_t pairs = a->ropes[0].dim / 2;
     struct {
         rq_band band;
         rq_outcome outcome;
         float divisors[RQ_COUNT(a->ropes[0].frequencies)];
-    } *made = rq_arena_alloc(shipment->arena, 1, sizeof *made, error);
+    } *made = rq_arena_alloc(plan->arena, 1, sizeof *made, error);
     if (!made)
         return false;
     for (size_t i = 0; i < pairs; i++)
         made->divisors[i] = rq_rope_frequency(&a->ropes[0], i) / a->ropes[0].frequencies[i];
     made->band = (rq_band){rq_plain_encoding(RQ_F32), 0, 1, pairs, {made->divisors}};
-    made->outcome.source = shipment->source->tensors;
+    made->outcome.source = plan->source->tensors;
     rq_item item = {rq_tensor_in_memory(made->outcome.source, &made->band),
                     .outcome = &made->outcome};
     item.tensor.name = RQ_ROPE_DIVISORS_NAME;
     item.tensor.shape = (rq_shape){1, {pairs}};
-    return rq_store_as(shipment, &item, made->band.encoding, error) &&
-           rq_ship_item(shipment, &item, NULL, error);
+    return rq_store_as(plan, &item, made->band.encoding, error) &&
+           rq_export_add_item(plan, &item, NULL, error);
 }
 
 static void add_yarn(rq_gguf_export *job, const rq_architecture *a, const cJSON *rope,
                      double factor) {
     size_t original = 0;
-    rq_config_size(job->shipment->source->config, "max_position_embeddings", a->max_context,
-                   UINT32_MAX, &original, &(rq_error){0});
+    rq_config_size(job->plan->source->config, "max_position_embeddings", a->max_context, UINT32_MAX,
+                   &original, &(rq_error){0});
     const char *key = "original_max_position_embeddings";
     rq_gguf_add_number(&job->header, ".rope.scaling.original_context_length", RQ_GGUF_U32,
                        rq_json_get(rope, key) ? rq_json_get(rope, key)->valuedouble
@@ -134,8 +134,8 @@ static bool add_rope(rq_gguf_export *job, const rq_architecture *a, const cJSON 
     if (strcmp(type, "yarn") == 0)
         add_yarn(job, a, rope, factor);
     return strcmp(type, "llama3") != 0 ||
-           rq_checkpoint_find_logical(job->shipment->source, RQ_ROPE_DIVISORS_NAME) ||
-           ship_divisors(job, a, error);
+           rq_checkpoint_find_logical(job->plan->source, RQ_ROPE_DIVISORS_NAME) ||
+           add_divisors(job, a, error);
 }
 
 static bool differs(const cJSON *rope, const char *key, double usual) {
@@ -177,7 +177,7 @@ static const char *obstacle(const rq_gguf_export *job, const rq_architecture *a)
         return "attention_bias in this family";
     if (!has_usual_windows(a, family->window_period))
         return "another pattern of sliding layers than the family's";
-    const char *own = family->obstacle ? family->obstacle(a, job->shipment->source->config) : NULL;
+    const char *own = family->obstacle ? family->obstacle(a, job->plan->source->config) : NULL;
     return own ? own : rope_obstacle(job, a->ropes[0].settings);
 }
 
@@ -186,7 +186,7 @@ bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error) {
     const cJSON *rope = a->ropes[0].settings;
     if (obstacle(job, a))
         return rq_fail(error, "%s: llama.cpp does not run %s; " RQ_OTHER_TARGETS,
-                       job->shipment->source->path, obstacle(job, a));
+                       job->plan->source->path, obstacle(job, a));
     add_sizes(job, a);
     add_arithmetic(job, a);
     if (a->delta.taps)

@@ -140,7 +140,7 @@ static void add_space_prefix(rq_gguf_export *job) {
     rq_gguf_add_text(&job->header, "tokenizer.ggml.metaspace.prepend_scheme",
                      prepending == RQ_PREPEND_FIRST ? "first" : "always");
     rq_warn(
-        job->shipment->observer,
+        job->plan->observer,
         leaves_out
             ? "in llama.cpp, start a prompt with a space unless it goes through the chat template"
             : "llama.cpp adds a space at the start and after each special token, so write none "

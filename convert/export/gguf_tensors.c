@@ -5,7 +5,7 @@
 #include "convert/export/gguf.h"
 #include "formats/names.h"
 #include "formats/view.h"
-#include "quant/gguf/pack.h"
+#include "quant/gguf/gguf.h"
 
 enum { BLOCK = 32 };
 
@@ -23,7 +23,7 @@ static const uint32_t *origins_of(const rq_gguf_export *job, unsigned move, size
     const rq_architecture *a = &job->model->architecture;
     const rq_gguf_sizes sizes = {a->heads,           a->kv_heads,          a->head_dim,
                                  a->delta.key_heads, a->delta.value_heads, a->delta.value_dim};
-    uint32_t *origins = rq_arena_alloc(job->shipment->arena, 2 * count, sizeof *origins, error);
+    uint32_t *origins = rq_arena_alloc(job->plan->arena, 2 * count, sizeof *origins, error);
     if (!origins)
         return NULL;
     uint32_t *places = origins + count;
@@ -35,7 +35,7 @@ static const uint32_t *origins_of(const rq_gguf_export *job, unsigned move, size
 
 static bool rearrange(const rq_gguf_export *job, rq_item *item, unsigned changes, rq_error *error) {
     const rq_delta_sizes *delta = &job->model->architecture.delta;
-    rq_arena *arena = job->shipment->arena;
+    rq_arena *arena = job->plan->arena;
     rq_tensor *tensor = &item->tensor;
     const uint64_t *dims = tensor->shape.dims;
     if (changes & RQ_GGUF_SQUEEZED &&
@@ -60,23 +60,22 @@ static bool fold(const rq_gguf_export *job, rq_item *item, unsigned changes, rq_
     const size_t count = rq_tensor_cols(&item->tensor);
     if (!folding)
         return true;
-    float *values = rq_arena_alloc(job->shipment->arena, 2 * count, sizeof *values, error);
+    float *values = rq_arena_alloc(job->plan->arena, 2 * count, sizeof *values, error);
     if (!values || !rq_decode_tensor(&item->tensor, values, rq_isa_best(), error))
         return false;
     for (size_t i = 0; i < count; i++)
         values[count + i] = folding->undo(folding->fold(values[i]));
     rq_measure(&item->outcome->stats, values, values + count, 1, count, rq_isa_best());
-    return rq_view_floats(&item->tensor, folding->fold, NULL, job->shipment->arena, error);
+    return rq_view_floats(&item->tensor, folding->fold, NULL, job->plan->arena, error);
 }
 
 static bool pack_blocks(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
                         uint8_t *const shares[RQ_MAX_PARTS]) {
     const rq_gguf_type *type = rq_gguf_type_of(item->type);
-    const rq_gguf_packing *packing = rq_gguf_packing_of(item->type);
     for (size_t k = 0; k < band->cols; k += type->values) {
         const size_t from = item->columns ? item->columns[k] : k;
-        packing->pack(codes + from, rq_grid_at(band, row, from, item->levels),
-                      shares[0] + k / type->values * type->bytes);
+        type->pack(codes + from, rq_grid_at(band, row, from, item->levels),
+                   shares[0] + k / type->values * type->bytes);
     }
     return true;
 }
@@ -85,22 +84,20 @@ static bool store_codes(const rq_gguf_export *job, rq_item *item, rq_error *erro
     const rq_encoding source = item->tensor.encoding;
     const size_t cols = rq_tensor_cols(&item->tensor);
     const rq_carrier carrier = rq_carrier_for(source, cols, BLOCK, 5);
-    const bool ternary = rq_encoding_equal(source, (rq_encoding){&rq_unary, 1});
     const size_t run = item->columns ? job->model->architecture.delta.value_dim : cols;
-    const rq_gguf_packing *packing =
-        rq_gguf_packing_for(ternary ? 3 : 1U << carrier.bits, carrier.centred, run);
+    const rq_gguf_type *type = rq_gguf_type_for_codes(carrier.levels, carrier.centred, run);
     item->encoding = carrier.encoding;
     item->pack = pack_blocks;
-    item->levels = packing->levels;
-    item->type = packing->id;
-    return rq_add_piece(job->shipment, item, item->tensor.name, "", RQ_U8,
+    item->levels = type->levels;
+    item->type = type->id;
+    return rq_add_piece(job->plan, item, item->tensor.name, "", RQ_U8,
                         rq_part_shape(rq_gguf_encoding(item->type), 0, &item->tensor.shape), error);
 }
 
 static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *error) {
     const rq_tensor *tensor = &item->tensor, *source = item->outcome->source;
     const rq_role role = rq_role_of(source);
-    rq_encoding encoding = rq_floats_for(job->shipment, source, RQ_F32);
+    rq_encoding encoding = rq_floats_for(job->plan, source, RQ_F32);
     /* llama.cpp takes vectors and convolutions only as f32, and gives routers no less. */
     if (role == RQ_OTHER || strstr(tensor->name, "_inp") || encoding.option == RQ_F64) {
         encoding = rq_plain_encoding(RQ_F32);
@@ -111,14 +108,14 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
             return store_codes(job, item, error);
         item->is_fallback = true;
         if (item->columns &&
-            !rq_view_floats(&item->tensor, NULL, item->columns, job->shipment->arena, error))
+            !rq_view_floats(&item->tensor, NULL, item->columns, job->plan->arena, error))
             return false;
     }
     item->type = rq_gguf_id_of(encoding);
-    return rq_store_as(job->shipment, item, encoding, error);
+    return rq_store_as(job->plan, item, encoding, error);
 }
 
-static bool ship(const rq_gguf_export *job, const rq_slot *slot, rq_error *error) {
+static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error *error) {
     const rq_naming *naming = job->model->architecture.family->naming;
     rq_address address = rq_parse_name(naming, slot->tensor->name);
     if (slot->matrix == &job->model->weights.embedding.tokens)
@@ -126,27 +123,27 @@ static bool ship(const rq_gguf_export *job, const rq_slot *slot, rq_error *error
     const rq_module_names *names = rq_names_of(naming, address.module);
     const unsigned changes = names->changes & job->family->changes;
 
-    rq_item item = rq_item_of(job->shipment, slot->tensor);
-    item.tensor.name = gguf_name(names, address, job->shipment->arena, error);
+    rq_item item = rq_item_of(job->plan, slot->tensor);
+    item.tensor.name = gguf_name(names, address, job->plan->arena, error);
     if (!item.tensor.name || !rearrange(job, &item, changes, error) ||
         !fold(job, &item, changes, error) || !choose_type(job, &item, error))
         return false;
-    return rq_ship_item(job->shipment, &item, rq_encoding_label(rq_gguf_encoding(item.type)).text,
-                        error);
+    return rq_export_add_item(job->plan, &item, rq_encoding_label(rq_gguf_encoding(item.type)).text,
+                              error);
 }
 
-bool rq_gguf_ship_tensors(rq_gguf_export *job, rq_error *error) {
+bool rq_gguf_lay_out_tensors(rq_gguf_export *job, rq_error *error) {
     const rq_weights *weights = &job->model->weights;
     const rq_tensor *divisors =
-        rq_checkpoint_find_logical(job->shipment->source, RQ_ROPE_DIVISORS_NAME);
-    bool ok = rq_refuse_classifier(job->shipment, error) && rq_skip_implied(job->shipment, error);
+        rq_checkpoint_find_logical(job->plan->source, RQ_ROPE_DIVISORS_NAME);
+    bool ok = rq_refuse_classifier(job->plan, error) && rq_skip_implied(job->plan, error);
     if (ok && divisors) {
-        rq_item item = rq_item_of(job->shipment, divisors);
-        ok = choose_type(job, &item, error) && rq_ship_item(job->shipment, &item, NULL, error);
+        rq_item item = rq_item_of(job->plan, divisors);
+        ok = choose_type(job, &item, error) && rq_export_add_item(job->plan, &item, NULL, error);
     }
     for (const rq_slot *slot = weights->slots; ok && slot < weights->slots + weights->slot_count;
          slot++)
-        if (!rq_item_of(job->shipment, slot->tensor).outcome->form)
-            ok = ship(job, slot, error);
+        if (!rq_item_of(job->plan, slot->tensor).outcome->form)
+            ok = add_tensor(job, slot, error);
     return ok;
 }

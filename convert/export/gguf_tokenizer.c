@@ -84,7 +84,7 @@ static bool add_byte_level(rq_gguf_export *job, rq_error *error) {
 static bool add_sentencepiece(rq_gguf_export *job, rq_error *error) {
     const rq_merges *merges = &job->tokenizer->merges;
     const size_t count = job->model->architecture.vocabulary;
-    int32_t *ranks = rq_arena_alloc(job->shipment->arena, count, sizeof *ranks, error);
+    int32_t *ranks = rq_arena_alloc(job->plan->arena, count, sizeof *ranks, error);
     if (!ranks)
         return false;
     for (int32_t rank = merges->count; rank > 0; rank--)
@@ -105,7 +105,7 @@ static void add_role(rq_gguf_export *job, const char *role, int64_t id) {
 
 static int64_t configured(const rq_gguf_export *job, const char *key) {
     uint64_t id;
-    return rq_json_uint(rq_config_get(job->shipment->source->config, key), &id) ? (int64_t)id : -1;
+    return rq_json_uint(rq_config_get(job->plan->source->config, key), &id) ? (int64_t)id : -1;
 }
 
 static bool add_stop(const rq_gguf_export *job, rq_tokens *stops, int32_t id, rq_error *error) {
@@ -113,16 +113,15 @@ static bool add_stop(const rq_gguf_export *job, rq_tokens *stops, int32_t id, rq
         if (stops->ids[i] == id)
             return true;
     return id < 0 || (size_t)id >= job->model->architecture.vocabulary ||
-           rq_tokens_append(stops, &id, 1, job->shipment->arena, error);
+           rq_tokens_append(stops, &id, 1, job->plan->arena, error);
 }
 
 /* Each once, and the tokenizer's own first. */
 static bool list_stops(const rq_gguf_export *job, rq_tokens *stops, rq_error *error) {
     rq_tokens all;
     *stops = (rq_tokens){0};
-    bool ok =
-        rq_stop_tokens(job->shipment->source, job->tokenizer, job->shipment->arena, &all, error) &&
-        add_stop(job, stops, job->tokenizer->eos, error);
+    bool ok = rq_stop_tokens(job->plan->source, job->tokenizer, job->plan->arena, &all, error) &&
+              add_stop(job, stops, job->tokenizer->eos, error);
     for (size_t i = 0; ok && i < all.count; i++)
         ok = add_stop(job, stops, all.ids[i], error);
     return ok;
@@ -222,8 +221,8 @@ bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error) {
     if (!find_tokenizer(job, &found, error))
         return false;
     if (!found) {
-        rq_warn(job->shipment->observer,
-                "%s has no tokenizer, so the file will take only token ids", job->sides.path);
+        rq_warn(job->plan->observer, "%s has no tokenizer, so the file will take only token ids",
+                job->sides.path);
         rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "none");
         return true;
     }

@@ -11,12 +11,12 @@
 
 /* mlx_settings.c: spells out the settings that mlx-lm requires, reads under other keys, or gives
  * other defaults than transformers, for RQ_MLX_AS_RUN. Refuses what mlx-lm would ignore. */
-bool rq_mlx_add_settings(rq_config_edit *edit, const rq_shipment *shipment,
+bool rq_mlx_add_settings(rq_config_edit *edit, const rq_export_plan *plan,
                          const rq_mlx_family *family, const rq_architecture *architecture,
                          rq_error *error);
 
 /* mlx_stored.c: the same for RQ_MLX_AS_STORED. */
-bool rq_mlx_adapt_settings(rq_config_edit *edit, const rq_shipment *shipment,
+bool rq_mlx_adapt_settings(rq_config_edit *edit, const rq_export_plan *plan,
                            const rq_mlx_family *family, rq_error *error);
 
 /* Sets a key that is absent or null. */

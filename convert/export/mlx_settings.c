@@ -117,13 +117,13 @@ static const char *obstacle(const rq_mlx_family *family, const cJSON *config,
     return window && window < a->max_context ? RQ_MLX_WINDOW : NULL;
 }
 
-bool rq_mlx_add_settings(rq_config_edit *edit, const rq_shipment *shipment,
+bool rq_mlx_add_settings(rq_config_edit *edit, const rq_export_plan *plan,
                          const rq_mlx_family *family, const rq_architecture *a, rq_error *error) {
-    const cJSON *config = shipment->source->config;
+    const cJSON *config = plan->source->config;
     const char *cause = obstacle(family, config, a);
     if (cause)
-        return rq_fail(error, "%s: mlx-lm does not run %s; " RQ_OTHER_TARGETS,
-                       shipment->source->path, cause);
+        return rq_fail(error, "%s: mlx-lm does not run %s; " RQ_OTHER_TARGETS, plan->source->path,
+                       cause);
     cJSON *root = edit->json.root;
     set_bool(edit, "tie_word_embeddings", rq_config_ties_embeddings(root));
     add_sizes(edit, a);

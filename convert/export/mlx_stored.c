@@ -94,9 +94,9 @@ static void add_sizes(rq_config_edit *edit, const rq_mlx_family *family, const c
         copy_item(edit, edit->json.root, "vocab_size", rq_json_get(edit->language, "vocab_size"));
 }
 
-bool rq_mlx_adapt_settings(rq_config_edit *edit, const rq_shipment *shipment,
+bool rq_mlx_adapt_settings(rq_config_edit *edit, const rq_export_plan *plan,
                            const rq_mlx_family *family, rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
+    const rq_checkpoint *source = plan->source;
     if (obstacle(family, source->config))
         return rq_fail(error, "%s: mlx-lm does not run %s; " RQ_OTHER_TARGETS, source->path,
                        obstacle(family, source->config));

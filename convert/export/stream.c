@@ -17,7 +17,7 @@ struct worker {
 };
 
 struct stream {
-    const rq_shipment *shipment;
+    const rq_export_plan *plan;
     const char **paths;  /* by file */
     size_t *first_bands; /* by item, and then the number of them all */
     struct worker *workers;
@@ -123,7 +123,7 @@ static rq_tiling tiling_of(const rq_item *item) {
 }
 
 static size_t item_with(const struct stream *stream, size_t band) {
-    size_t low = 0, high = stream->shipment->item_count;
+    size_t low = 0, high = stream->plan->item_count;
     while (high - low > 1) {
         const size_t middle = (low + high) / 2;
         *(stream->first_bands[middle] <= band ? &low : &high) = middle;
@@ -143,7 +143,7 @@ static bool write_band(void *context, size_t index, rq_error *error) {
     struct stream *stream = context;
     struct worker *worker = &stream->workers[rq_thread_index()];
     const size_t number = item_with(stream, index);
-    const rq_item *item = &stream->shipment->items[number];
+    const rq_item *item = &stream->plan->items[number];
     const rq_tiling tiling = tiling_of(item);
     index -= stream->first_bands[number];
     const rq_window window = rq_tiling_window(&tiling, index);
@@ -152,8 +152,8 @@ static bool write_band(void *context, size_t index, rq_error *error) {
     tensor.name = item->outcome->source->name; /* which messages use */
     rq_band band;
     rq_stats stats;
-    if (!rq_transcode(&worker->transcoder, &(rq_origin){.tensor = &tensor}, &window, item->encoding,
-                      &band, &stats, error))
+    if (!rq_transcode(&worker->transcoder, &(rq_transcoder_input){.tensor = &tensor}, &window,
+                      item->encoding, &band, &stats, error))
         return false;
     if (item->pack && item->pieces[1].entry.dtype == RQ_BF16 &&
         !round_scales(worker, &tensor, &window, &band, &stats, error))
@@ -174,10 +174,10 @@ static bool write_band(void *context, size_t index, rq_error *error) {
 
 static bool create_file(void *context, size_t index, rq_error *error) {
     const struct stream *stream = context;
-    const rq_shipped_file *file = &stream->shipment->files[index];
+    const rq_export_file *file = &stream->plan->files[index];
     const char *path = stream->paths[index];
     if (file->copy_of)
-        return rq_side_copy(file->copy_of, path, stream->shipment->observer, &(uint64_t){0}, error);
+        return rq_side_copy(file->copy_of, path, stream->plan->observer, &(uint64_t){0}, error);
     const int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (fd < 0)
         return rq_fail_errno(error, path, "create");
@@ -188,7 +188,7 @@ static bool create_file(void *context, size_t index, rq_error *error) {
 
 static bool write_constants(void *context, size_t index, rq_error *error) {
     const struct stream *stream = context;
-    const rq_item *item = &stream->shipment->items[index];
+    const rq_item *item = &stream->plan->items[index];
     for (const rq_piece *piece = item->pieces; piece < item->pieces + item->piece_count; piece++)
         if (piece->constant && !put(stream, piece, 0, piece->entry.bytes, piece->constant, error))
             return false;
@@ -208,28 +208,28 @@ static void free_worker(struct worker *worker) {
         rq_scratch_free(&worker->packed[i]);
 }
 
-bool rq_stream_shipment(const rq_shipment *shipment, const char *directory, rq_error *error) {
-    rq_arena *arena = shipment->arena;
-    const size_t files = shipment->file_count, items = shipment->item_count;
+bool rq_write_export(const rq_export_plan *plan, const char *directory, rq_error *error) {
+    rq_arena *arena = plan->arena;
+    const size_t files = plan->file_count, items = plan->item_count;
     const size_t threads = rq_threads();
-    struct stream stream = {shipment, rq_arena_alloc(arena, files, sizeof(char *), error),
+    struct stream stream = {plan, rq_arena_alloc(arena, files, sizeof(char *), error),
                             rq_arena_alloc(arena, items + 1, sizeof(size_t), error),
                             .workers = rq_arena_alloc(arena, threads, sizeof(struct worker), error),
                             .lock = PTHREAD_MUTEX_INITIALIZER};
     if (!stream.paths || !stream.first_bands || !stream.workers)
         return false;
     for (size_t i = 0; i < files; i++)
-        if (!(stream.paths[i] = rq_path_join(arena, directory, shipment->files[i].name, error)))
+        if (!(stream.paths[i] = rq_path_join(arena, directory, plan->files[i].name, error)))
             return false;
     uint64_t total = 0;
     for (size_t i = 0; i < items; i++) {
-        stream.first_bands[i + 1] = stream.first_bands[i] + tiling_of(&shipment->items[i]).count;
-        total += rq_tensor_bytes(&shipment->items[i].tensor);
+        stream.first_bands[i + 1] = stream.first_bands[i] + tiling_of(&plan->items[i]).count;
+        total += rq_tensor_bytes(&plan->items[i].tensor);
     }
     for (size_t i = 0; i < threads; i++)
         stream.workers[i].transcoder = (rq_transcoder){.method = RQ_SEARCH, .isa = rq_isa_best()};
 
-    stream.progress = rq_progress_begin(shipment->observer, "exporting", total);
+    stream.progress = rq_progress_begin(plan->observer, "exporting", total);
     const bool ok = rq_parallel_for(files, create_file, &stream, error) &&
                     rq_parallel_for(items, write_constants, &stream, error) &&
                     rq_parallel_for(stream.first_bands[items], write_band, &stream, error) &&

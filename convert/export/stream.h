@@ -1,7 +1,7 @@
-/* Writes a shipment's files, band by band on all threads. */
+/* Writes an export plan's files, band by band on all threads. */
 #pragma once
 
-#include "convert/export/shipment.h"
+#include "convert/export/plan.h"
 
 /* Syncs each file, and adds the errors to the outcomes. */
-bool rq_stream_shipment(const rq_shipment *shipment, const char *directory, rq_error *error);
+bool rq_write_export(const rq_export_plan *plan, const char *directory, rq_error *error);

@@ -24,25 +24,25 @@ static void add_tiles(rq_json_builder *json, cJSON *parent, const char *key, con
 }
 
 /* The data file is the first. */
-static bool append(rq_shipment *shipment, rq_item *item, rq_error *error) {
+static bool append(rq_export_plan *plan, rq_item *item, rq_error *error) {
     const rq_tensor *tensor = &item->tensor;
     rq_entry *entry = &item->pieces[0].entry;
-    if (!rq_store_as(shipment, item, rq_floats_for(shipment, tensor, RQ_F16), error))
+    if (!rq_store_as(plan, item, rq_floats_for(plan, tensor, RQ_F16), error))
         return false;
     if (item->tiled)
         entry->bytes = rq_tile_offset(rq_round_up(rq_tensor_rows(tensor), RQ_TILE_ROWS), 0,
                                       rq_tensor_cols(tensor));
-    entry->offset = rq_round_up(shipment->files[0].bytes, ALIGNMENT);
-    shipment->files[0].bytes = entry->offset + entry->bytes;
-    return rq_ship_item(shipment, item, NULL, error);
+    entry->offset = rq_round_up(plan->files[0].bytes, ALIGNMENT);
+    plan->files[0].bytes = entry->offset + entry->bytes;
+    return rq_export_add_item(plan, item, NULL, error);
 }
 
-static bool ship(rq_shipment *shipment, const rq_tensor *tensor, rq_json_builder *json,
-                 cJSON *entry, rq_error *error) {
-    rq_item whole = rq_item_of(shipment, tensor);
+static bool add_tensor(rq_export_plan *plan, const rq_tensor *tensor, rq_json_builder *json,
+                       cJSON *entry, rq_error *error) {
+    rq_item whole = rq_item_of(plan, tensor);
     rq_shape_to_json(json, entry, &tensor->shape);
     if (rq_role_of(tensor) == RQ_OTHER || rq_may_be_infinite(tensor)) {
-        if (!append(shipment, &whole, error))
+        if (!append(plan, &whole, error))
             return false;
         rq_json_add_string(json, entry, "dtype", whole.outcome->form);
         rq_json_add_uint(json, entry, "offset", whole.pieces[0].entry.offset);
@@ -55,15 +55,15 @@ static bool ship(rq_shipment *shipment, const rq_tensor *tensor, rq_json_builder
     cJSON *parent = stacked ? rq_json_add_array(json, entry, "experts") : entry;
     for (size_t i = 0; i < (stacked ? tensor->shape.dims[0] : 1); i++) {
         rq_item item = {rq_tensor_matrix(tensor, i), whole.outcome, .tiled = true};
-        if (!append(shipment, &item, error))
+        if (!append(plan, &item, error))
             return false;
         add_tiles(json, parent, stacked ? NULL : "tiles", &item);
     }
     return true;
 }
 
-bool rq_ship_tiles(rq_shipment *shipment, rq_error *error) {
-    const rq_checkpoint *source = shipment->source;
+bool rq_lay_out_tiles(rq_export_plan *plan, rq_error *error) {
+    const rq_checkpoint *source = plan->source;
     rq_json_builder json = rq_json_begin();
     rq_json_add_string(&json, json.root, "format", "requant-tiles");
     rq_json_add_uint(&json, json.root, "version", 1);
@@ -71,13 +71,13 @@ bool rq_ship_tiles(rq_shipment *shipment, rq_error *error) {
     rq_json_add_uint(&json, json.root, "tile_rows", RQ_TILE_ROWS);
     rq_json_add_uint(&json, json.root, "tile_cols", RQ_TILE_COLS);
     cJSON *tensors = rq_json_add_object(&json, json.root, "tensors");
-    bool ok = rq_ship_file(shipment, DATA_NAME, NULL, 0, error) && rq_skip_implied(shipment, error);
+    bool ok = rq_export_add_file(plan, DATA_NAME, NULL, 0, error) && rq_skip_implied(plan, error);
     for (size_t i = 0; ok && i < source->tensor_count; i++)
-        if (!shipment->outcomes[i].form)
-            ok = ship(shipment, &source->tensors[i], &json,
-                      rq_json_add_object(&json, tensors, source->tensors[i].name), error);
-    if (!rq_ship_json(shipment, "index.json", &json, error) || !ok)
+        if (!plan->outcomes[i].form)
+            ok = add_tensor(plan, &source->tensors[i], &json,
+                            rq_json_add_object(&json, tensors, source->tensors[i].name), error);
+    if (!rq_export_add_json(plan, "index.json", &json, error) || !ok)
         return false;
     rq_config_edit edit;
-    return rq_ship_config(shipment, &edit, rq_config_begin(&edit, shipment, RQ_F16, error), error);
+    return rq_export_add_config(plan, &edit, rq_config_begin(&edit, plan, RQ_F16, error), error);
 }

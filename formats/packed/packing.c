@@ -1,9 +1,9 @@
 #include "formats/packed/packing.h"
 
-#include "quant/affine.h"
-#include "quant/fp8.h"
-#include "quant/gguf/unpack.h"
-#include "quant/offset.h"
+#include "quant/float/fp8.h"
+#include "quant/gguf/bits.h"
+#include "quant/grid/affine.h"
+#include "quant/grid/offset.h"
 
 /* Twice an E2M1 value is a whole number from −12 to 12, which makes it a signed code of 5 bits. */
 enum { FP4_BITS = 5, FP4_ZERO = 16 };

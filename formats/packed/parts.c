@@ -5,7 +5,7 @@
 
 #include "formats/hf/safetensors.h"
 #include "formats/names.h"
-#include "quant/fp8.h"
+#include "quant/float/fp8.h"
 
 bool rq_parts_named(rq_parts *parts, const char *ending) {
     if (!rq_ends_with(parts->codes->name, ending))

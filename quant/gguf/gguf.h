@@ -42,11 +42,6 @@ unsigned rq_gguf_id_of(rq_encoding encoding);
 /* The smallest type that packs codes of this many levels in blocks that divide `run`, or NULL. */
 const rq_gguf_type *rq_gguf_type_for_codes(unsigned levels, bool centred, size_t run);
 
-/* GOING */
-static inline size_t rq_gguf_block_values(rq_encoding encoding) {
-    return rq_max(encoding.codec->block, 1);
-}
-
 static inline uint8_t *rq_gguf_block_at(const rq_band *band, size_t row, size_t col) {
     const rq_gguf_type *type = band->encoding.codec->gguf;
     return (uint8_t *)band->parts[0] + (row * band->cols + col) / type->values * type->bytes;

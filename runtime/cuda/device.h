@@ -123,9 +123,4 @@ bool dequantize_for_host(rq_device *device, const rq_matrix *weights, size_t fir
 bool multiply_for_host(rq_device *device, const rq_matrix *weights, const float *inputs,
                        size_t count, float *outputs, rq_error *error);
 
-float *begin_sums(rq_device *device, size_t count, rq_error *error);
-void add_products(rq_device *device, float *sums, const float *left, size_t rows,
-                  const float *right, size_t cols, size_t count);
-bool read_sums(rq_device *device, const float *sums, size_t count, float *values, rq_error *error);
-
 } // namespace rq

@@ -89,14 +89,4 @@ void gemm::multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int cou
 template void gemm::multiply(gpu &, const matrix &, const bf16 *, int, float *, bool);
 template void gemm::multiply(gpu &, const matrix &, const bf16 *, int, bf16 *, bool);
 
-void gemm::add_products(gpu &gpu, float *sums, const float *left, int rows, const float *right,
-                        int cols, int count) {
-    const float one = 1;
-    if (gpu.wants("gemm"))
-        succeeded(cublasGemmEx(blas->handle, CUBLAS_OP_N, CUBLAS_OP_T, cols, rows, count, &one,
-                               right, CUDA_R_32F, cols, left, CUDA_R_32F, rows, &one, sums,
-                               CUDA_R_32F, cols, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-                  "multiply", &gpu.failure);
-}
-
 } // namespace rq

@@ -23,10 +23,6 @@ struct gemm {
     template <class T>
     void multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
                   bool adds);
-
-    /* GOING with sums.cpp: rq_backend's, in device memory, and with no rounding to bf16. */
-    void add_products(gpu &gpu, float *sums, const float *left, int rows, const float *right,
-                      int cols, int count);
 };
 
 } // namespace rq

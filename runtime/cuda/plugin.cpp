@@ -37,10 +37,10 @@ static constexpr rq_backend make_backend() {
     table.close = scoped<close_device>;
     table.open_cache = scoped<open_cache>;
     table.close_cache = scoped<close_cache>;
-    table.free_memory = scoped<free_memory>;
-    table.follow = scoped<follow>;
+    table.memory.free_memory = scoped<free_memory>;
+    table.memory.follow = scoped<follow>;
     table.load_matrix = scoped<load_matrix<false>>;
-    table.load_host_table = scoped<load_matrix<true>>;
+    table.memory.load_host_table = scoped<load_matrix<true>>;
     table.load_stack = scoped<load_stack>;
     table.load_vector = scoped<load_vector>;
     table.unload = scoped<unload>;
@@ -52,12 +52,9 @@ static constexpr rq_backend make_backend() {
     table.delta = delta;
     table.mixture = mixture;
     table.predict = predict;
-    table.dequantize = scoped<dequantize_for_host>;
-    table.multiply = scoped<multiply_for_host>;
+    table.checks.dequantize = scoped<dequantize_for_host>;
+    table.checks.multiply = scoped<multiply_for_host>;
     table.algebra = cublas_algebra;
-    table.begin_sums = scoped<begin_sums>; /* GOING, with the next two and sums.cpp */
-    table.add_products = scoped<add_products>;
-    table.read_sums = scoped<read_sums>;
     return table;
 }
 

@@ -8,14 +8,14 @@
 #include "formats/hf/safetensors.h"
 #include "formats/side_files/carried_plan.h"
 
-typedef struct rq_shipped_file {
+typedef struct rq_export_file {
     const char *name;
     const void *head; /* the bytes that it starts with */
     size_t head_bytes;
     uint64_t bytes;
     const rq_side_file *copy_of; /* NULL, or the side file that it is, for rq_side_copy */
     bool is_shard;
-} rq_shipped_file;
+} rq_export_file;
 
 /* One of the arrays that hold a tensor. */
 typedef struct rq_piece {
@@ -49,7 +49,7 @@ struct rq_item {
     const uint32_t *columns; /* NULL, or where each comes from; they move in whole GGUF blocks */
 };
 
-typedef struct rq_shipment {
+typedef struct rq_export_plan {
     const rq_checkpoint *source;
     rq_carried carried; /* read side files through its `source`, if their text is to be written */
     rq_encoding floats; /* from --dtype; its codec is NULL without that */
@@ -60,52 +60,55 @@ typedef struct rq_shipment {
     rq_outcome *outcomes; /* by the source's tensors */
     rq_item *items;
     size_t item_count;
-    rq_shipped_file *files;
+    rq_export_file *files;
     size_t file_count;
-} rq_shipment;
+} rq_export_plan;
 
-typedef bool rq_target(rq_shipment *shipment, rq_error *error);
-rq_target rq_ship_gguf, rq_ship_hf, rq_ship_mlx, rq_ship_compressed, rq_ship_packed, rq_ship_tiles;
+typedef bool rq_target(rq_export_plan *plan, rq_error *error);
+rq_target rq_lay_out_gguf, rq_lay_out_hf, rq_lay_out_mlx, rq_lay_out_compressed, rq_lay_out_packed,
+    rq_lay_out_tiles;
 
 /* For one of the source's own tensors. */
-rq_item rq_item_of(const rq_shipment *shipment, const rq_tensor *tensor);
+rq_item rq_item_of(const rq_export_plan *plan, const rq_tensor *tensor);
 
 /* Adds a piece, named `stem` and then `suffix`. */
-bool rq_add_piece(const rq_shipment *shipment, rq_item *item, const char *stem, const char *suffix,
+bool rq_add_piece(const rq_export_plan *plan, rq_item *item, const char *stem, const char *suffix,
                   rq_dtype dtype, rq_shape shape, rq_error *error);
 
 /* Stores the item as an encoding's own parts. */
-bool rq_store_as(const rq_shipment *shipment, rq_item *item, rq_encoding encoding, rq_error *error);
+bool rq_store_as(const rq_export_plan *plan, rq_item *item, rq_encoding encoding, rq_error *error);
 
 /* Adds a finished item. A NULL `form` stands for its encoding's name. */
-bool rq_ship_item(rq_shipment *shipment, const rq_item *item, const char *form, rq_error *error);
+bool rq_export_add_item(rq_export_plan *plan, const rq_item *item, const char *form,
+                        rq_error *error);
 
 /* The result lasts until the next file is added. */
-rq_shipped_file *rq_ship_file(rq_shipment *shipment, const char *name, const void *head,
-                              size_t head_bytes, rq_error *error);
+rq_export_file *rq_export_add_file(rq_export_plan *plan, const char *name, const void *head,
+                                   size_t head_bytes, rq_error *error);
 
 /* Frees the document either way. */
-bool rq_ship_json(rq_shipment *shipment, const char *name, rq_json_builder *json, rq_error *error);
+bool rq_export_add_json(rq_export_plan *plan, const char *name, rq_json_builder *json,
+                        rq_error *error);
 
 /* Copies the side files, but for those that describe the source's weights, as its config does. */
-bool rq_ship_side_files(rq_shipment *shipment, rq_error *error);
+bool rq_export_add_side_files(rq_export_plan *plan, rq_error *error);
 
 /* The floats that were asked for, else the tensor's own, else `otherwise`. Integers and masks
  * always stay as they are. */
-rq_encoding rq_floats_for(const rq_shipment *shipment, const rq_tensor *tensor, rq_dtype otherwise);
+rq_encoding rq_floats_for(const rq_export_plan *plan, const rq_tensor *tensor, rq_dtype otherwise);
 
-bool rq_ship_floats(rq_shipment *shipment, rq_item *item, rq_dtype otherwise, rq_error *error);
+bool rq_export_add_floats(rq_export_plan *plan, rq_item *item, rq_dtype otherwise, rq_error *error);
 
 /* Refuses two pieces of one name. */
-bool rq_check_names(const rq_shipment *shipment, rq_error *error);
+bool rq_check_names(const rq_export_plan *plan, rq_error *error);
 
 /* Refuses a GGUF whose architecture we have no other names for. */
-bool rq_refuse_gguf_names(const rq_shipment *shipment, rq_error *error);
+bool rq_refuse_gguf_names(const rq_export_plan *plan, rq_error *error);
 
 /* For targets that take only the tensors that run: they would make a classifier a language model.
  */
-bool rq_refuse_classifier(const rq_shipment *shipment, rq_error *error);
+bool rq_refuse_classifier(const rq_export_plan *plan, rq_error *error);
 
 /* Settles the outcomes of the tensors that the config will stand for: a head that repeats the
  * embedding, and a GGUF's rope divisors. */
-bool rq_skip_implied(const rq_shipment *shipment, rq_error *error);
+bool rq_skip_implied(const rq_export_plan *plan, rq_error *error);

@@ -1,4 +1,0 @@
-/* GOING */
-#pragma once
-
-#include "runtime/effort.h"

@@ -1,2 +1,0 @@
-/* GOING */
-#include "quant/grid/affine.h"

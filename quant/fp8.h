@@ -1,2 +1,0 @@
-/* GOING */
-#include "quant/float/fp8.h"

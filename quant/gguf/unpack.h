@@ -1,2 +1,0 @@
-/* GOING */
-#include "quant/gguf/bits.h"
