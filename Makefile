@@ -71,7 +71,6 @@ test:
 lint: WERROR = ON
 lint:
 	@$(INSTALL) lint
-	@$(INSTALL) test # GOING: for transformers, until requirements/lint.txt lists it
 	@echo lint/structure.py
 	@$(VENV)/bin/python lint/structure.py $(SOURCES)
 	$(call build,$(BUILD),-DREQUANT_TESTS=ON)

@@ -103,35 +103,6 @@ char *rq_runner_chat_prompt_json(const rq_runner *runner, const char *json, size
     return render(runner, &conversation, size, error);
 }
 
-char *rq_runner_chat_templates(const rq_runner *runner, rq_error *error) {
-    const rq_chat *chat = rq_engine_chat(&runner->engine, error);
-    if (!chat)
-        return NULL;
-    const rq_chat_templates *templates = &chat->templates;
-    const rq_tokenizer_settings *settings = &chat->settings;
-    rq_json_builder json = rq_json_begin();
-    cJSON *sources = rq_json_add_object(&json, json.root, "templates");
-    for (size_t i = 0; i < templates->count; i++)
-        rq_json_add_string(&json, sources, templates->items[i].name, templates->items[i].source);
-    cJSON *tokens = rq_json_add_object(&json, json.root, "tokens");
-    for (size_t i = 0; i < settings->special_count && settings->specials[i].role; i++)
-        rq_json_add_string(&json, tokens, settings->specials[i].role,
-                           settings->specials[i].content);
-    return rq_hand_over_json(&json, error);
-}
-
-char *rq_runner_escape(const rq_runner *runner, const char *role, const char *text,
-                       rq_error *error) {
-    const rq_chat *chat = rq_engine_chat(&runner->engine, error);
-    if (!chat || !rq_check_utf8(rq_string_of(text), "the text", error))
-        return NULL;
-    rq_arena arena = {0};
-    const char *marked = rq_escape_controls(&chat->controls, role, text, &arena, error);
-    char *copy = marked ? rq_hand_over(marked, strlen(marked), error) : NULL;
-    rq_arena_free(&arena);
-    return copy;
-}
-
 int32_t *rq_runner_tokenize(const rq_runner *runner, const char *text, size_t size,
                             bool add_specials, size_t *count, rq_error *error) {
     rq_arena arena = {0};

@@ -140,13 +140,6 @@ char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages
 char *rq_runner_chat_prompt_json(const rq_runner *runner, const char *json, size_t *size,
                                  rq_error *error);
 
-/* For a program that renders templates itself. The first is JSON with the model's `templates` by
- * name, and the `tokens` that they take as variables. The second marks the control tokens in a
- * text, as for a message of this role. Release each with rq_free. */
-char *rq_runner_chat_templates(const rq_runner *runner, rq_error *error);
-char *rq_runner_escape(const rq_runner *runner, const char *role, const char *text,
-                       rq_error *error);
-
 /* `text` is UTF-8. `add_specials` adds what the tokenizer puts around a text, such as a BOS.
  * Release the ids with rq_free. */
 int32_t *rq_runner_tokenize(const rq_runner *runner, const char *text, size_t size,

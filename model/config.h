@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/json.h"
-#include "model/family.h" /* GOING */
 
 /* A setting of the language model: from `text_config` if it is there, else from the top. */
 const cJSON *rq_config_get(const cJSON *config, const char *key);

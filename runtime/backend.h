@@ -67,15 +67,6 @@ typedef struct rq_route {
     float weight;
 } rq_route;
 
-/* GOING */
-typedef struct rq_tapped {
-    const rq_tensor *tensor;
-    size_t expert;        /* in a stack */
-    const float *weights; /* [rows, cols] */
-    const float *inputs;  /* [count, cols] */
-    size_t count;
-} rq_tapped;
-
 enum { RQ_MAX_READERS = 4 };
 
 /* Inputs that are about to be projected, in host memory. */
@@ -105,11 +96,7 @@ typedef struct rq_segment {
 typedef struct rq_batch {
     const int32_t *tokens;
     size_t count;
-    size_t position;      /* GOING */
-    float *logits;        /* NULL, or receives [count, the head's rows] */
-    int32_t *next;        /* GOING */
-    rq_sampling sampling; /* GOING */
-    float draw;           /* GOING */
+    float *logits; /* NULL, or receives [count, the head's rows] */
     const rq_segment *segments;
     size_t segment_count;
 
@@ -122,10 +109,6 @@ typedef struct rq_batch {
      * `logits`. False ends the pass, which then succeeds and leaves `stream` as it was. */
     bool (*watch)(void *context, const rq_projection *projection);
     void *watch_context;
-
-    /* GOING */
-    void (*tap)(void *context, const struct rq_tapped *product);
-    void *tap_context;
 } rq_batch;
 
 typedef void rq_pass(rq_device *device, const void *model);

@@ -64,13 +64,6 @@ static bool check_choices(const rq_model *model, const rq_batch *batch, rq_error
 }
 
 bool rq_model_run(rq_model *model, const rq_batch *batch, rq_error *error) {
-    if (!batch->segments) { /* GOING */
-        rq_batch whole = *batch;
-        whole.segments = &(rq_segment){model->cache, batch->count,    batch->position,
-                                       batch->next,  batch->sampling, batch->draw};
-        whole.segment_count = 1;
-        return rq_model_run(model, &whole, error);
-    }
     if (!accepts_batch(model, batch, error))
         return false;
     const bool ran = model->weights.candidates

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "base/parallel.h"
-
 void rq_norm_row(const rq_architecture *a, float *to, const float *from, const rq_norm *norm) {
     const size_t size = a->hidden;
     if (a->norm_type == RQ_RMS_NORM) {
@@ -31,40 +29,6 @@ bool rq_show(const rq_batch *batch, bool *ended, const rq_projection *projection
     if (!*ended && batch->watch)
         *ended = !batch->watch(batch->watch_context, projection);
     return !*ended;
-}
-
-struct rows {
-    const rq_architecture *a;
-    float *to;
-    const float *from, *weights;
-};
-
-static void norm_row(void *context, size_t row) {
-    const struct rows *rows = context;
-    const size_t size = rows->a->hidden;
-    rq_rms_norm(rows->to + row * size, rows->from + row * size, rows->weights, size,
-                rows->a->norm_epsilon);
-}
-
-void rq_norm_rows(const rq_architecture *a, float *to, const float *from, const float *weights,
-                  size_t count) {
-    rq_parallel_each(count, norm_row, &(struct rows){a, to, from, weights});
-}
-
-struct gating {
-    float *ups;
-    const float *gates;
-    size_t width;
-};
-
-static void gate_row(void *context, size_t row) {
-    const struct gating *g = context;
-    for (size_t i = row * g->width; i < (row + 1) * g->width; i++)
-        g->ups[i] *= g->gates[i] * rq_sigmoid(g->gates[i]);
-}
-
-void rq_gate_rows(float *ups, const float *gates, size_t count, size_t width) {
-    rq_parallel_each(count, gate_row, &(struct gating){ups, gates, width});
 }
 
 void rq_route_token(const rq_mixture_sizes *sizes, const float *logits, rq_route *routes) {

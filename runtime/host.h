@@ -77,13 +77,6 @@ static inline rq_projection rq_router_readers(const rq_mixture *w) {
 /* Shows a projection to the batch's watcher, if it has one, and says whether the pass goes on. */
 bool rq_show(const rq_batch *batch, bool *ended, const rq_projection *projection);
 
-/* GOING */
-void rq_norm_rows(const rq_architecture *a, float *to, const float *from, const float *weights,
-                  size_t count);
-
-/* GOING */
-void rq_gate_rows(float *ups, const float *gates, size_t count, size_t width);
-
 /* Chooses a token's experts from the router's logits, likeliest first and then by number. A NaN
  * logit gives NaN weights, and experts that exist. */
 void rq_route_token(const rq_mixture_sizes *sizes, const float *logits, rq_route *routes);

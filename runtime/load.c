@@ -45,7 +45,8 @@ const rq_matrix *rq_load_matrix(const rq_backend *backend, rq_device *device,
     return load_matrix(backend, backend->load_matrix, device, tensor, error);
 }
 
-bool rq_read_vector(const rq_slot *slot, float *values, rq_error *error) {
+/* Its values, in its form. */
+static bool read_vector(const rq_slot *slot, float *values, rq_error *error) {
     const size_t count = rq_shape_count(&slot->tensor->shape);
     const size_t cols = slot->form == RQ_TRANSPOSED ? rq_tensor_cols(slot->tensor) : 1;
     rq_scratch scratch = {0};
@@ -72,7 +73,7 @@ static const float *load_vector(const struct loading *loading, const rq_slot *sl
     rq_scratch values = {0};
     const float *vector = NULL;
     if (rq_scratch_reserve(&values, count * sizeof(float), error) &&
-        rq_read_vector(slot, values.data, error)) {
+        read_vector(slot, values.data, error)) {
         const rq_band band = {rq_plain_encoding(RQ_F32), 0, 1, count, {values.data}};
         rq_tensor tensor = rq_tensor_in_memory(slot->tensor, &band);
         tensor.shape = (rq_shape){1, {count}};

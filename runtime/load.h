@@ -14,6 +14,3 @@ rq_encoding rq_resident_encoding(rq_storage *storage, rq_encoding encoding);
 /* On all threads. `arena` must last as long as what is loaded. `observer` may be NULL. */
 bool rq_load_slots(const rq_slot *slots, size_t count, const rq_backend *backend, rq_device *device,
                    const rq_observer *observer, rq_arena *arena, rq_error *error);
-
-/* A vector slot's values, in its form, in host memory. */
-bool rq_read_vector(const rq_slot *slot, float *values, rq_error *error);

@@ -26,12 +26,6 @@ static bool divide_frequencies(rq_architecture *a, const rq_checkpoint *checkpoi
                             rq_tensor_path(tensor), tensor->name, pairs);
 }
 
-const char *rq_window_remark(const rq_model *model, size_t context) { /* GOING */
-    (void)model;
-    (void)context;
-    return "";
-}
-
 static bool bind(rq_model *model, const rq_checkpoint *experts, rq_error *error) {
     const rq_checkpoint *checkpoint = model->checkpoint;
     const bool has_mixtures = model->architecture.mixture.experts;
@@ -91,9 +85,7 @@ bool rq_model_open_device(rq_model *model, const rq_backend *backend, const rq_o
                           rq_error *error) {
     model->backend = backend;
     model->device = backend->open(&model->architecture, model->context, observer, error);
-    if (!backend->open_cache) /* GOING */
-        return model->device;
-    return model->device && (model->cache = backend->open_cache(model->device, error));
+    return model->device;
 }
 
 /* The driver and cuBLAS allocate as they go, so by default they are left some of what is free. */
@@ -137,8 +129,6 @@ bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer
 void rq_model_close(rq_model *model) {
     if (!model)
         return;
-    if (model->cache)
-        model->backend->close_cache(model->device, model->cache);
     if (model->device)
         model->backend->close(model->device);
     rq_arena_free(&model->loaded);

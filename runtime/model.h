@@ -14,12 +14,9 @@ typedef struct rq_model {
     rq_placement placement; /* once it is loaded on a GPU */
     const rq_backend *backend;
     rq_device *device;
-    rq_cache *cache; /* GOING for a loaded model; a streamed one keeps it */
     rq_arena loaded;
     uint64_t loaded_bytes;
     double load_seconds;
-    size_t layer;                 /* the one that is loaded, in a model that is streamed */
-    const rq_observer *canceller; /* NULL, or what is asked before each pass through that layer */
 } rq_model;
 
 /* Checks that the checkpoint can run, from its headers. A `context` of zero takes the model's
@@ -36,9 +33,6 @@ bool rq_model_open_device(rq_model *model, const rq_backend *backend, const rq_o
                           rq_error *error);
 bool rq_model_load(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                    rq_error *error);
-
-/* What a message about a context of this size adds, where a sliding window is what limits it. */
-const char *rq_window_remark(const rq_model *model, size_t context);
 
 /* Whether the tokens are in the vocabulary, and fit the context from `position` on. */
 bool rq_model_accepts(const rq_model *model, const int32_t *tokens, size_t count, size_t position,

@@ -1,7 +1,6 @@
 #include "runtime/streaming.h"
 
 #include "formats/view.h"
-#include "model/family.h"
 #include "runtime/load.h"
 
 static bool is_of_embedding(const rq_slot *slot, const rq_embedding *embedding) {
@@ -29,7 +28,7 @@ static bool order_slots(rq_streamer *streamer, rq_error *error) {
     for (const rq_slot *slot = weights->slots; slot < weights->slots + ends; slot++)
         if (slot->vector)
             slots[count++] = *slot;
-    slots[count++] = (rq_slot){weights->head_tensor, .matrix = &weights->head};
+    slots[count++] = (rq_slot){weights->head_tensor, RQ_HEAD, .matrix = &weights->head};
     streamer->prediction.end = count;
     return true;
 }
@@ -42,9 +41,8 @@ static bool open_device(rq_streamer *streamer, const rq_backend *backend, rq_err
     a->delta.layers = rq_min(a->delta.layers, 1);
     for (size_t i = 0; i < a->layers; i++)
         model->weights.layers[i].attention.layer = model->weights.layers[i].delta.layer = 0;
-    model->backend = backend;
-    model->device = backend->open(a, model->context, streamer->observer, error);
-    return model->device && (streamer->cache = backend->open_cache(model->device, error));
+    return rq_model_open_device(model, backend, streamer->observer, error) &&
+           (streamer->cache = backend->open_cache(model->device, error));
 }
 
 static rq_streamer *open_streamer(const rq_checkpoint *checkpoint, size_t context, bool one_expert,
@@ -95,17 +93,12 @@ const rq_backend *rq_float_backend(const rq_checkpoint *checkpoint) {
     return plain ? &rq_cpu_backend : &rq_reference_backend;
 }
 
-static rq_module module_at(const rq_streamer *streamer, size_t slot) {
-    const rq_naming *naming = streamer->model->architecture.family->naming;
-    return rq_parse_name(naming, streamer->slots[slot].tensor->name).module;
-}
-
 /* A block's slots start with its norm. */
 rq_slot_range rq_streamer_slots(const rq_streamer *streamer, size_t layer, rq_blocks blocks) {
     const rq_layer *layers = streamer->model->weights.layers, *own = &layers[layer];
     const size_t first = streamer->embedding.end + own->first_slot - layers[0].first_slot;
     size_t second = first;
-    while (module_at(streamer, second) != RQ_FEED_FORWARD_NORM)
+    while (streamer->slots[second].module != RQ_FEED_FORWARD_NORM)
         second++;
     return (rq_slot_range){blocks & RQ_FIRST_BLOCK ? first : second,
                            blocks & RQ_SECOND_BLOCK ? first + own->slot_count : second};
@@ -169,7 +162,7 @@ bool rq_streamer_load_expert(rq_streamer *streamer, size_t layer, size_t expert,
         slot->resident = 1;
         if (slot->stack)
             ok = view_one_expert(&part.tensors[i], expert, &streamer->views, error);
-        else if (module_at(streamer, streamer->loaded.first + i) == RQ_ROUTER)
+        else if (slot->module == RQ_ROUTER)
             ok = rq_view_slice(&part.tensors[i], expert, 1, &streamer->views, error);
     }
     return ok && load_part(streamer, &part, error);

@@ -36,6 +36,7 @@ static void bind(struct binder *binder, rq_module module, const char *suffix, rq
         return;
     const rq_checkpoint *checkpoint = slot.stack ? binder->experts : binder->checkpoint;
     const rq_address address = {module, binder->layer, suffix};
+    slot.module = module;
     if (!slot.tensor)
         slot.tensor = rq_checkpoint_find_at(checkpoint, address);
     binder->ok = slot.tensor ? add_slot(binder, &shape, slot)

@@ -16,6 +16,7 @@ typedef struct rq_layer {
 /* A tensor, and the one place where its loaded form goes. */
 typedef struct rq_slot {
     const rq_tensor *tensor;
+    rq_module module;       /* its job here: a tied table is stored as one and serves as both */
     size_t first_row, rows; /* of a tensor that fuses several projections; 0 rows take them all */
     const rq_matrix **matrix;
     const rq_stack **stack;

@@ -117,8 +117,6 @@ model_handle open_model(session &run, const rq_checkpoint *checkpoint, size_t co
 
 void load_model(session &run, rq_model *model, const rq_backend *backend) {
     run.require(rq_model_load(model, backend, nullptr, &run.error));
-    if (model->cache) /* GOING */
-        backend->close_cache(model->device, std::exchange(model->cache, nullptr));
 }
 
 cache_handle open_cache(session &run, rq_model *model) {

@@ -118,8 +118,7 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
 static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error *error) {
     const rq_naming *naming = job->model->architecture.family->naming;
     rq_address address = rq_parse_name(naming, slot->tensor->name);
-    if (slot->matrix == &job->model->weights.embedding.tokens)
-        address.module = RQ_TOKEN_TABLE; /* which may be stored as the head */
+    address.module = slot->module;
     const rq_module_names *names = rq_names_of(naming, address.module);
     const unsigned changes = names->changes & job->family->changes;
 

@@ -4,7 +4,7 @@
 
 #include "formats/names.h"
 #include "formats/tied.h"
-#include "model/config.h"
+#include "model/family.h"
 
 rq_item rq_item_of(const rq_export_plan *plan, const rq_tensor *tensor) {
     return (rq_item){*tensor, .outcome = &plan->outcomes[tensor - plan->source->tensors]};

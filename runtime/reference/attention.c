@@ -47,9 +47,9 @@ void rq_reference_project(rq_device *device, const rq_attention *attention) {
     const size_t count = device->batch->count;
     if (!rq_reference_begin_block(device, &attention->norm, rq_attention_readers(attention)))
         return;
-    rq_reference_apply(device, &attention->query, device->normed, count, device->queries, false);
-    rq_reference_apply(device, &attention->key, device->normed, count, device->keys, false);
-    rq_reference_apply(device, &attention->value, device->normed, count, device->values, false);
+    rq_reference_apply(&attention->query, device->normed, count, device->queries, false);
+    rq_reference_apply(&attention->key, device->normed, count, device->keys, false);
+    rq_reference_apply(&attention->value, device->normed, count, device->values, false);
     rq_parallel_each(count, turn_and_remember, &(struct attending){device, .attention = attention});
 }
 

@@ -8,8 +8,7 @@
 enum { RQ_REFERENCE_BATCH = 512, RQ_REFERENCE_TILE = 128 };
 
 struct rq_matrix {
-    const rq_tensor *tensor;
-    size_t expert, rows, cols;
+    size_t rows, cols;
     float *values;
 };
 
@@ -46,8 +45,8 @@ struct rq_device {
 };
 
 /* outputs = inputs · weightᵀ + bias, or with `add`, outputs += that. */
-void rq_reference_apply(const rq_device *device, const rq_linear *linear, const float *inputs,
-                        size_t count, float *outputs, bool add);
+void rq_reference_apply(const rq_linear *linear, const float *inputs, size_t count, float *outputs,
+                        bool add);
 /* Norms the stream's rows into `normed`, and shows them as the inputs of these readers. */
 bool rq_reference_begin_block(rq_device *device, const rq_norm *norm, rq_projection readers);
 /* Shows a block's last inputs, and adds their projection to the stream, through a norm if that has

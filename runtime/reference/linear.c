@@ -1,13 +1,9 @@
 /* Linear layers, and the steps with which every block begins and ends. */
 #include "runtime/reference/device.h"
 
-void rq_reference_apply(const rq_device *device, const rq_linear *linear, const float *inputs,
-                        size_t count, float *outputs, bool add) {
+void rq_reference_apply(const rq_linear *linear, const float *inputs, size_t count, float *outputs,
+                        bool add) {
     const rq_matrix *matrix = linear->weight;
-    const rq_batch *batch = device->batch;
-    if (batch && batch->tap) /* GOING */
-        batch->tap(batch->tap_context,
-                   &(rq_tapped){matrix->tensor, matrix->expert, matrix->values, inputs, count});
     rq_gemm(rq_dense_of(outputs, count, matrix->rows), 1, rq_dense_of(inputs, count, matrix->cols),
             rq_transposed(rq_dense_of(matrix->values, matrix->rows, matrix->cols)), add);
     for (size_t t = 0; linear->bias && t < count; t++)
@@ -48,10 +44,10 @@ void rq_reference_end_block(rq_device *device, const rq_linear *last, const floa
     if (!rq_show(device->batch, &device->ended, &shown))
         return;
     if (!is_normed) {
-        rq_reference_apply(device, last, inputs, count, device->stream, true);
+        rq_reference_apply(last, inputs, count, device->stream, true);
         return;
     }
-    rq_reference_apply(device, last, inputs, count, device->results, false);
+    rq_reference_apply(last, inputs, count, device->results, false);
     rq_parallel_each(count, norm_token,
                      &(struct norming){a, device->results, device->results, post_norm});
     rq_add_scaled(device->stream, device->results, 1, count * a->hidden);

@@ -81,12 +81,15 @@ static void use_tokenizer(const rq_side_source *sides, rq_arena *arena, rq_error
     if (!tokenizer)
         return;
     rq_tokens tokens;
-    const char *prompt;
+    rq_conversation conversation = {0};
+    rq_string prompt;
     rq_tokenize(tokenizer, text, sizeof text - 1, true, arena, &tokens, error);
     rq_chat chat;
     if (rq_chat_open(&chat, sides, tokenizer, error) &&
-        (prompt = rq_chat_prompt(&chat, &(rq_message){"user", text}, 1, arena, error)))
-        rq_tokenize_prompt(tokenizer, prompt, strlen(prompt), false, arena, &tokens, error);
+        rq_conversation_add(&conversation, "user", text, error) &&
+        rq_chat_render(&chat, &conversation, arena, &prompt, error))
+        rq_tokenize_prompt(tokenizer, prompt.data, prompt.size, false, arena, &tokens, error);
+    rq_conversation_free(&conversation);
     rq_chat_close(&chat);
     for (int32_t id = 0; id < TOKENS_SPELT; id++) {
         size_t size;

@@ -251,20 +251,6 @@ print(requant.Model(sys.argv[1]).chat_prompt([{"role": "user", "content": "Hi"}]
     assert python(code, source).stdout == requant.Model(source).chat_prompt(QUESTION)
 
 
-def test_the_c_functions_for_a_program_with_its_own_renderer(source):
-    from requant._library import _Error, library, take
-
-    def ask(function, *words):
-        function.restype = ctypes.c_void_p
-        return take(function(model._open_handle(), *words, ctypes.byref(_Error()))).decode()
-
-    model = with_template(source, "{{ messages[0].content }}")
-    found = json.loads(ask(library.rq_runner_chat_templates))
-    assert found["templates"] == {"default": "{{ messages[0].content }}"}
-    assert found["tokens"]["eos_token"] == END
-    assert ask(library.rq_runner_escape, b"user", END.encode()) == "<\ufdd0\ufdd1" + END[1:]
-
-
 ENDLESS = """import sys, requant
 model = requant.Model(sys.argv[1], device="reference", context=100_000, threads=1)
 try:

@@ -67,14 +67,3 @@ int32_t rq_chat_end_of_turn(const rq_chat *chat) {
     rq_conversation_free(&conversation);
     return id;
 }
-
-/* GOING */
-const char *rq_chat_prompt(const rq_chat *chat, const rq_message *messages, size_t count,
-                           rq_arena *arena, rq_error *error) {
-    rq_conversation conversation = {0};
-    rq_string text = {0};
-    if (count && rq_conversation_add(&conversation, messages->role, messages->content, error))
-        rq_chat_render(chat, &conversation, arena, &text, error);
-    rq_conversation_free(&conversation);
-    return text.data;
-}

@@ -27,10 +27,3 @@ bool rq_chat_render(const rq_chat *chat, const rq_conversation *conversation, rq
 
 /* The control token that the template puts after an answer, or -1. */
 int32_t rq_chat_end_of_turn(const rq_chat *chat);
-
-/* GOING, both */
-typedef struct rq_message {
-    const char *role, *content;
-} rq_message;
-const char *rq_chat_prompt(const rq_chat *chat, const rq_message *messages, size_t count,
-                           rq_arena *arena, rq_error *error);
