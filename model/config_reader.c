@@ -13,10 +13,14 @@ size_t rq_read_size(rq_config_reader *config, const char *key, size_t usual, siz
     return size;
 }
 
-double rq_read_positive(rq_config_reader *config, const char *key, double usual) {
-    config->failed =
-        config->failed || !rq_config_positive(config->json, key, &usual, config->error);
+double rq_read_positive_in(rq_config_reader *config, const cJSON *object, const char *key,
+                           double usual) {
+    config->failed = config->failed || !rq_config_positive(object, key, &usual, config->error);
     return config->failed ? 1 : fmin(usual, 1e30); /* which a float holds */
+}
+
+double rq_read_positive(rq_config_reader *config, const char *key, double usual) {
+    return rq_read_positive_in(config, config->json, key, usual);
 }
 
 bool rq_read_flag(const rq_config_reader *config, const char *key, bool usual) {

@@ -17,8 +17,10 @@ typedef struct rq_config_reader {
 
 /* A whole number from 1 to `limit`. A `usual` of zero makes the key required. */
 size_t rq_read_size(rq_config_reader *config, const char *key, size_t usual, size_t limit);
-/* A finite number above zero. */
+/* A finite number above zero, from the config or from an object within it, which may be NULL. */
 double rq_read_positive(rq_config_reader *config, const char *key, double usual);
+double rq_read_positive_in(rq_config_reader *config, const cJSON *object, const char *key,
+                           double usual);
 bool rq_read_flag(const rq_config_reader *config, const char *key, bool usual);
 
 /* For some keys, transformers takes a null to turn off what an absent one leaves on. */

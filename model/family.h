@@ -19,9 +19,10 @@ typedef struct rq_gguf_family {
 
     /* What llama.cpp runs in this family. It would ignore the rest. */
     bool output_bias, llama3_rope;
+    bool needs_tied_head;
     size_t window_period; /* every so many layers, one is full and the others slide; 0 for none */
     /* NULL, or gives what else llama.cpp would refuse or run as another model, if anything. */
-    const char *(*obstacle)(const rq_architecture *a, const cJSON *config);
+    const char *(*obstacle)(const rq_architecture *a);
 
     /* For the config that a GGUF implies. Both may be NULL. The keys end with a row of zeros, and
      * come before those that all families share. */

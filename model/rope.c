@@ -116,18 +116,10 @@ static bool apply_scaling(struct scaling *scaling, rq_error *error) {
                    rq_rope_type(scaling->settings));
 }
 
-static double read_setting(rq_config_reader *config, const cJSON *settings, const char *key,
-                           double usual) {
-    rq_config_reader inner = {settings, config->error, config->failed};
-    const double value = rq_read_positive(&inner, key, usual);
-    config->failed = inner.failed;
-    return value;
-}
-
 static size_t read_dim(rq_config_reader *config, const cJSON *settings, size_t head_dim,
                        double usual_share) {
     const char *key = "partial_rotary_factor";
-    const double share = read_setting(
+    const double share = rq_read_positive_in(
         config, settings, key, rq_read_positive(config, key, usual_share > 0 ? usual_share : 1));
     if (share > 1 || (share < 1 && usual_share == 0))
         rq_refuse(config, "a partial_rotary_factor of %g does not run", share);
@@ -144,7 +136,7 @@ void rq_read_rope(rq_config_reader *config, rq_architecture *a, rq_rope *rope,
         if (cJSON_IsObject(item))
             rq_refuse(config, "rope settings for each type of layer do not run in this family");
     }
-    const double theta = read_setting(config, settings, "rope_theta", usual.theta);
+    const double theta = rq_read_positive_in(config, settings, "rope_theta", usual.theta);
     *rope = (rq_rope){.dim = read_dim(config, settings, a->head_dim, usual.share),
                       .gain = 1,
                       .theta = (float)theta,

@@ -177,7 +177,7 @@ static const char *obstacle(const rq_gguf_export *job, const rq_architecture *a)
         return "attention_bias in this family";
     if (!has_usual_windows(a, family->window_period))
         return "another pattern of sliding layers than the family's";
-    const char *own = family->obstacle ? family->obstacle(a, job->plan->source->config) : NULL;
+    const char *own = family->obstacle ? family->obstacle(a) : NULL;
     return own ? own : rope_obstacle(job, a->ropes[0].settings);
 }
 

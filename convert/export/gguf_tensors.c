@@ -116,6 +116,10 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
 }
 
 static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error *error) {
+    if (slot->module == RQ_HEAD && job->family->needs_tied_head)
+        return rq_fail(
+            error, "%s: llama.cpp does not run a head of its own in this family; " RQ_OTHER_TARGETS,
+            job->plan->source->path);
     const rq_naming *naming = job->model->architecture.family->naming;
     rq_address address = rq_parse_name(naming, slot->tensor->name);
     address.module = slot->module;

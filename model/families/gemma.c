@@ -52,7 +52,10 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a, size_t
     for (size_t i = 0; i < a->layers; i++)
         sliding[i] = (i + 1) % period;
     rq_slide_layers(config, a, rq_read_window(config, 4096), sliding);
-    rq_require_flag(config, "use_bidirectional_attention", false);
+    /* PaliGemma reads its prompt in both directions unless it says otherwise. */
+    const bool is_paligemma = rq_json_string_is(config->json, "model_type", "paligemma");
+    if (rq_read_flag(config, "use_bidirectional_attention", is_paligemma))
+        rq_refuse(config, "a model with use_bidirectional_attention converts, but does not run");
 }
 
 /* 0 stands for none. */
@@ -100,13 +103,11 @@ static void read_gemma2_arithmetic(rq_config_reader *config, rq_architecture *a)
     a->logit_cap = read_cap(config, "final_logit_softcapping", 30);
 }
 
-static const char *gemma2_obstacle(const rq_architecture *a, const cJSON *config) {
+static const char *gemma2_obstacle(const rq_architecture *a) {
     if (a->attention_cap == 0 || a->logit_cap == 0)
         return "a Gemma 2 without both of its caps";
     if (!rq_sliding_window(a))
         return "a Gemma 2 without sliding layers";
-    if (!rq_config_ties_embeddings(config))
-        return "a Gemma 2 without tie_word_embeddings";
     return scalar_obstacle(a, GEMMA2_27B_LAYERS);
 }
 
@@ -133,8 +134,8 @@ const rq_family rq_gemma2 = {
     .activation = RQ_GELU_TANH,
     .read_structure = read_gemma2_structure,
     .read_arithmetic = read_gemma2_arithmetic,
-    .gguf = {"gemma2", .changes = RQ_GGUF_PLUS_ONE, .window_period = GEMMA2_PERIOD,
-             .obstacle = gemma2_obstacle, .keys = gemma2_keys,
+    .gguf = {"gemma2", .changes = RQ_GGUF_PLUS_ONE, .needs_tied_head = true,
+             .window_period = GEMMA2_PERIOD, .obstacle = gemma2_obstacle, .keys = gemma2_keys,
              .complete_config = complete_gemma2_config},
     .traits = &gemma2_traits,
 };
@@ -144,16 +145,18 @@ static void read_gemma3_structure(rq_config_reader *config, rq_architecture *a) 
     a->head_norms = true;
 }
 
-/* The older spelling has `rope_scaling` for the full layers, and a key for each base. */
+/* The older spelling has `rope_scaling` for the full layers, and a key for each base. Where a
+ * config has both spellings, as mlx-lm needs, that scaling wins. */
 static void read_gemma3_ropes(rq_config_reader *config, rq_architecture *a) {
     const cJSON *by_type = rq_config_get(config->json, "rope_parameters");
     const cJSON *older = rq_config_get(config->json, "rope_scaling");
     const cJSON *full = rq_json_get(by_type, "full_attention");
-    if (by_type && by_type->child && (!full || (older && older->child)))
-        rq_refuse(config,
-                  "rope_parameters must have full_attention, and no rope_scaling beside it");
-    rq_read_rope(config, a, &a->ropes[0], full ? full : older,
-                 (rq_usual_rope){.theta = rq_read_positive(config, "rope_theta", 1e6)});
+    if (by_type && by_type->child && !full)
+        rq_refuse(config, "rope_parameters must have settings for full_attention");
+    const double theta = rq_read_positive_in(config, full, "rope_theta",
+                                             rq_read_positive(config, "rope_theta", 1e6));
+    rq_read_rope(config, a, &a->ropes[0], older && older->child ? older : full,
+                 (rq_usual_rope){.theta = theta});
     rq_read_rope(config, a, &a->ropes[1], rq_json_get(by_type, "sliding_attention"),
                  (rq_usual_rope){.theta = rq_read_positive(config, "rope_local_base_freq", 1e4)});
 }
@@ -177,12 +180,14 @@ static void read_gemma3_arithmetic(rq_config_reader *config, rq_architecture *a)
                   "a multimodal Gemma 3 with final_logit_softcapping converts, but does not run");
 }
 
-static const char *gemma3_obstacle(const rq_architecture *a, const cJSON *config) {
-    (void)config;
+static const char *gemma3_obstacle(const rq_architecture *a) {
     const rq_rope *full = &a->ropes[0], *sliding = &a->ropes[1];
     if (!rq_rope_is(sliding, "default") ||
         !(rq_rope_is(full, "default") || rq_rope_is(full, "linear")))
         return "a Gemma 3 with other rope scaling than linear, in its full layers alone";
+    for (size_t i = 0; i < a->layers; i++)
+        if (a->kinds[i].rope && !a->kinds[i].window)
+            return "a Gemma 3 whose sliding layers have no sliding_window";
     return scalar_obstacle(a, GEMMA3_27B_LAYERS);
 }
 

@@ -54,11 +54,8 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
     rq_require_flag(config, "add_cross_attention", false);
 }
 
-static const char *obstacle(const rq_architecture *a, const cJSON *config) {
-    (void)a;
-    return cJSON_IsFalse(rq_json_get(config, "scale_attn_weights"))
-               ? "a GPT-2 without scale_attn_weights"
-               : NULL;
+static const char *obstacle(const rq_architecture *a) {
+    return a->attention_scale == 1 && a->head_dim > 1 ? "a GPT-2 without scale_attn_weights" : NULL;
 }
 
 static const rq_gguf_key keys[] = {

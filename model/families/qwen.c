@@ -27,8 +27,7 @@ static void read_qwen2(rq_config_reader *config, rq_architecture *a) {
     a->qkv_bias = true;
 }
 
-static const char *qwen2_obstacle(const rq_architecture *a, const cJSON *config) {
-    (void)config;
+static const char *qwen2_obstacle(const rq_architecture *a) {
     return a->heads * a->head_dim != a->hidden ? "a Qwen2 whose heads do not add up to hidden_size"
                                                : NULL;
 }

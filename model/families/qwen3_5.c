@@ -81,8 +81,7 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
                  (rq_usual_rope){rq_read_positive(config, "rope_theta", 10000), .share = 0.25});
 }
 
-static const char *obstacle(const rq_architecture *a, const cJSON *config) {
-    (void)config;
+static const char *obstacle(const rq_architecture *a) {
     return a->delta.key_dim != a->delta.value_dim
                ? "a delta net whose keys and values differ in size"
                : NULL;

@@ -38,8 +38,7 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
     rq_slide_layers(config, a, has_window ? rq_read_window(config, 0) : 0, sliding);
 }
 
-static const char *obstacle(const rq_architecture *a, const cJSON *config) {
-    (void)config;
+static const char *obstacle(const rq_architecture *a) {
     for (size_t i = 0; i < a->layers; i++)
         if ((a->kinds[i].rope == NO_ROPE) != ((i + 1) % USUAL_INTERVAL == 0))
             return "a SmolLM3 whose no_rope_layers are not every fourth";

@@ -39,6 +39,10 @@ MODELS = {
     "gemma2 untied": ("gemma2", {"tie_word_embeddings": False, "attention_bias": True}),
     "gemma3": ("gemma3", {}),
     "gemma3 ropes by type": ("gemma3", ROPES_BY_TYPE),
+    "gemma3 both spellings": (
+        "gemma3",
+        ROPES_BY_TYPE | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    ),
     "gemma3 capped": ("gemma3", {"final_logit_softcapping": 5.0, "num_key_value_heads": 1}),
     "mistral window": ("mistral", {"sliding_window": 16}),
     "qwen2 later windows": ("qwen2", QWEN_WINDOW | {"max_window_layers": 1}),
@@ -269,3 +273,27 @@ def test_gemma3_may_lack_a_row_for_its_image_token(tmp_path, missing, code):
     tokens = Tokenizer.from_file(str(source / "tokenizer.json")).get_vocab_size()
     write_model(source, "gemma3", tokenizer=True, vocab_size=tokens - missing)
     tool("convert", source, tmp_path / "out", code=code)
+
+
+def test_paligemma_is_not_taken_for_a_causal_model(tmp_path):
+    write_model(tmp_path, "gemma2")
+    text = read_json(tmp_path / "config.json")
+    write_json(tmp_path / "config.json", {"model_type": "paligemma", "text_config": text})
+    assert "use_bidirectional_attention" in tool("run", tmp_path, "--tokens", "1", code=3).stderr
+
+
+def test_gemma3_runs_as_exported_for_mlx(tmp_path):
+    ropes = ROPES_BY_TYPE["rope_parameters"] | {"sliding_attention": {"rope_theta": 70.0}}
+    source = tmp_path / "source"
+    write_model(source, "gemma3", rope_scaling=None, rope_parameters=ropes)
+    export(source, tmp_path / "mlx", "mlx")
+    assert tool_json("verify", tmp_path / "mlx", "--source", source)["ok"]
+    assert np.array_equal(*(logits(m, TOKENS, "reference") for m in (source, tmp_path / "mlx")))
+
+
+@pytest.mark.parametrize("key", ["boi_token_index", "problem_type", "summary_type"])
+def test_verify_compares_what_other_heads_and_towers_read(tmp_path, key):
+    write_model(tmp_path / "source", "gpt2", **{key: 1})
+    out = convert(tmp_path / "source", tmp_path / "out")
+    update_json(tmp_path / "source" / "config.json", **{key: 2})
+    assert key in tool("verify", out, "--source", tmp_path / "source", code=1).stderr

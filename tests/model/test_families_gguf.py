@@ -107,7 +107,8 @@ def test_ollamas_own_gemma3_keeps_its_names(tmp_path):
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
         ("gemma2", {"query_pre_attn_scalar": 33}, "query_pre_attn_scalar"),
         ("gemma2", {"attn_logit_softcapping": None}, "caps"),
-        ("gemma2", {"tie_word_embeddings": False}, "tie_word_embeddings"),
+        ("gemma2", {"tie_word_embeddings": False}, "a head of its own"),
+        ("gemma3", {"sliding_window": None}, "no sliding_window"),
         ("gemma2", {"attention_bias": True}, "attention_bias"),
         ("gemma2", {"layer_types": ["full_attention"] * 2}, "without sliding"),
         ("gemma3", {"sliding_window_pattern": 3}, "pattern"),
@@ -149,3 +150,9 @@ def test_gemma3s_image_token_may_lie_past_the_embedding(tmp_path):
     tokenizer.save(str(source / "tokenizer.json"))
     export(source, tmp_path / "a.gguf", "gguf")
     assert tool_json("verify", tmp_path / "a.gguf", "--source", source)["ok"]
+
+
+def test_a_gemma2_whose_tied_head_has_been_trained_is_refused(tmp_path):
+    source = write_portable(tmp_path / "source", "gemma2", tie_word_embeddings=False)
+    update_json(source / "config.json", tie_word_embeddings=True)
+    assert "a head of its own" in tool("export", source, tmp_path / "a.gguf", code=3).stderr

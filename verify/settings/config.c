@@ -11,7 +11,9 @@
 
 /* clang-format off */
 /* Of a family that we run, these are all that its description leaves out. */
-static const char *const about_other_towers[] = {"*vision*", "*image*", "*video*", "*audio*", "id2label", NULL};
+static const char *const about_other_towers[] = {
+    "*vision*", "*image*", "*video*", "*audio*", "[be]oi_token_*", "id2label", "problem_type", "summary_*", NULL,
+};
 /* clang-format on */
 
 /* Text has the same position on each of rope's axes, so these matter only with images. */

@@ -17,8 +17,8 @@ RQ_DEVICE float sum_block(float mine, float *warp_sums) {
     return sum;
 }
 
-RQ_DEVICE floats read_centred(const float *from, float mean) {
-    floats x = read_octet(from);
+RQ_DEVICE floats read_centred(const float *row, int col, int cols, float mean) {
+    floats x = load_octet(row, col, cols);
 #pragma unroll
     for (float &value : x.at)
         value -= mean;
@@ -37,25 +37,26 @@ __global__ void normalize_kernel(const float *rows, rq_norm norm, float epsilon,
     float mean = 0, gain = 1;
     if (norm.bias) {
         for (int col = first; col < cols; col += stride)
-            mean += read_octet(rows + start + col).first(cols - col).sum();
+            mean += load_octet(rows + start, col, cols).first(cols - col).sum();
         mean = __fdividef(sum_block(mean, warp_sums), float(cols));
     }
     if (norm.weight) {
         float squares = 0;
         for (int col = first; col < cols; col += stride)
-            squares += read_centred(rows + start + col, mean).first(cols - col).sum_of_squares();
+            squares +=
+                read_centred(rows + start, col, cols, mean).first(cols - col).sum_of_squares();
         squares = sum_block(squares, warp_sums + flat_warps);
         gain = inverse_rms<1>(&squares, cols, epsilon);
     }
     for (int col = first; col < cols; col += stride) {
-        floats x = read_centred(rows + start + col, mean);
+        floats x = read_centred(rows + start, col, cols, mean);
         if (norm.weight)
             x.multiply(read_octet(norm.weight + col));
         x.multiply(gain);
         if (norm.bias)
             x.add(read_octet(norm.bias + col), 1);
         if constexpr (adds)
-            x.add(read_octet(out.wide + start + col), 1);
+            x.add(load_octet(out.wide + start, col, cols), 1);
         write_octet(out, start + col, x);
     }
 }
@@ -121,7 +122,7 @@ __global__ void apply_cap_kernel(float *rows, float cap, int octets) {
     if (flat_index() >= octets)
         return;
     float *at = rows + size_t(flat_index()) * octet;
-    floats x = read_octet(at);
+    floats x = load_octet(at, 0, octet);
 #pragma unroll
     for (float &value : x.at)
         value = cap * tanhf(__fdividef(value, cap));
