@@ -5,7 +5,6 @@
 #include "base/arith.h"
 #include "formats/hf/hub_cache.h"
 #include "runtime/generate.h"
-#include "text/tokenizer/pipeline.h"
 
 #define TOKENIZER_FILE "tokenizer.json"
 
@@ -90,15 +89,6 @@ static bool open_text(rq_engine *engine, const char *elsewhere, rq_error *error)
     return true;
 }
 
-/* Some models list only the end of a document, and would write on past the end of their turn. */
-static bool find_stops(rq_engine *engine, rq_error *error) {
-    if (!rq_stop_tokens(engine->model->checkpoint, engine->tokenizer, &engine->arena,
-                        &engine->stops, error))
-        return false;
-    const int32_t end = engine->why_no_chat.status ? -1 : rq_chat_end_of_turn(&engine->chat);
-    return end < 0 || rq_tokens_append(&engine->stops, &end, 1, &engine->arena, error);
-}
-
 bool rq_engine_open(rq_engine *engine, const rq_checkpoint *checkpoint,
                     const rq_load_choices *choices, rq_error *error) {
     *engine = (rq_engine){0};
@@ -107,7 +97,8 @@ bool rq_engine_open(rq_engine *engine, const rq_checkpoint *checkpoint,
         return false;
     if (!rq_default_sampling(checkpoint, &engine->sampling, error))
         engine->why_no_sampling = *error;
-    return find_stops(engine, error);
+    return rq_stop_tokens(engine->model->checkpoint, engine->tokenizer, &engine->arena,
+                          &engine->stops, error);
 }
 
 bool rq_engine_load(rq_engine *engine, const char *device, const rq_observer *observer,

@@ -253,7 +253,7 @@ def test_prompt_has_the_tokenizers_bos_once(source, config_bos):
     assert (chat[0], chat.count(bos)) == (bos, 1)
 
 
-def test_gemma_gets_one_bos_and_stops_at_the_end_of_its_turn(tmp_path):
+def test_gemma_gets_one_bos_and_only_the_stops_that_its_files_list(tmp_path):
     write_tokenizer(text := tmp_path / "text", "gemma")
     tokenizer = tokenizer_of(text)
     prompt = tokenizer.encode("<start_of_turn>user\nAhoy<end_of_turn>\n<start_of_turn>model\n").ids
@@ -262,7 +262,7 @@ def test_gemma_gets_one_bos_and_stops_at_the_end_of_its_turn(tmp_path):
     script = [prompt[-1], *map(tokenizer.token_to_id, ["a", "<end_of_turn>", "b"])]
     model = write_reciter(tmp_path / "model", script)
     report = tool_json("run", model, "--tokenizer", text, "-p", "Ahoy", "-n", 3)
-    assert (report["prompt_tokens"], report["text"]) == (prompt, "a")
+    assert (report["prompt_tokens"], report["text"][-1]) == (prompt, "b")
 
 
 def test_a_model_without_a_template_continues_the_prompt(tmp_path):

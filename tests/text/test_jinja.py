@@ -85,6 +85,8 @@ STATEMENTS = {
     "{{ [x is defined, x is undefined, x is not none, x is string, x is mapping, x is iterable, "
     "x is sequence, x is true, x is false, x is boolean, x is integer, x is float, x is number, "
     "x is callable, x is sameas false, not x] }}{% endfor %}",
+    "a joiner": "{% set a, b = joiner(), joiner('|') %}{% for n in 'xyz' %}{{ a() }}{{ n }}"
+    "{{ b() }}{% endfor %}",
     "a generator is read once": "{% set g = [1, 2, 3] | select %}{{ g | first }}{{ g | list }}"
     "{{ g | list }}{{ 'a' if g }}",
 }
@@ -144,6 +146,13 @@ messages | rejectattr('content') | list | length
 {'a': 1} | items | list, x | items | list, {'a': 1} | list
 6 is divisibleby 3, 1 is eq(1), 2 is even
 range(9)[2], range(2) is sequence, {'a': 1}.items()[0]
+'é'.center(4, '日'), 'ab'.center(5), 'a'.ljust(3, '.'), 'a'.rjust(3), 'abc'.rjust(-1), 1 | center
+'-1'.zfill(4), 'é'.zfill(2), ''.zfill(1), 'Éßﬃς\u0390İ'.casefold(), 'a' | center(width=4)
+'ab cd éf gh' | truncate(9), 'ab cd éf gh' | truncate(7, leeway=0), 'abc' | truncate
+'ab cd éf gh' | truncate(5, true, '…', 1), ' a_b, é-1 日本.' | wordcount, none | wordcount
+{'a': 1} | attr('a'), namespace(a=1) | attr('a'), ({'a': 1} | attr('get'))('a')
+'abcde' | batch(2) | list, 'abcd' | batch(3, 0) | list, [] | batch(2, 0) | list
+'abcde' | slice(3) | list, 'abcd' | slice(3, 0) | list, 'ab' | slice(2, 0) | list
 strftime_now('%%'), 'é' | tojson(1), strftime_now('%Y') | length
 """.strip().splitlines()
 
@@ -196,6 +205,23 @@ def test_what_jinja_refuses_is_refused_with_its_cause(render, cause):
         theirs(WRONG[cause])
     status, message = render(WRONG[cause])
     assert status == 3 and "chat_template.jinja" in message and cause in message
+
+
+UNSUPPORTED = {
+    "groupby": "{{ messages | groupby('role') }}",
+    "wordwrap": "{{ 'a' | wordwrap }}",
+    "urlencode": "{{ 'a' | urlencode }}",
+    "cycler": "{{ cycler(1, 2).next() }}",
+    "swapcase": "{{ 'a'.swapcase() }}",
+    '"recursive"': "{% for a in [] recursive %}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_what_only_jinja_has_is_called_unsupported(render, name):
+    theirs(UNSUPPORTED[name])
+    status, message = render(UNSUPPORTED[name])
+    assert status == 3 and f"{name} is not supported" in message
 
 
 def test_a_template_refuses_a_conversation(render):

@@ -1,7 +1,5 @@
 #include "text/chat/chat.h"
 
-#include <string.h>
-
 #include "text/chat/jinja/render.h"
 #include "text/chat/variables.h"
 
@@ -41,29 +39,12 @@ bool rq_chat_render(const rq_chat *chat, const rq_conversation *conversation, rq
     cJSON *variables = rq_chat_variables(conversation, &chat->controls, &chat->settings, error);
     if (!variables)
         return false;
-    const bool ok = *found->source ? rq_jinja_render(found->source, variables, arena, text, error)
-                                   : rq_fail(error, "it is empty");
+    rq_traced_text printed = {0};
+    const bool ok = *found->source
+                        ? rq_jinja_render(found->source, variables, arena, &printed, error)
+                        : rq_fail(error, "it is empty");
     cJSON_Delete(variables);
-    return ok || rq_fail_in(error, "%s: the chat template fails", found->path);
-}
-
-int32_t rq_chat_end_of_turn(const rq_chat *chat) {
-#define ANSWER "Quite so."
-    static const char exchange[] = "{\"add_generation_prompt\": false, \"messages\": ["
-                                   "{\"role\": \"user\", \"content\": \"Hello\"},"
-                                   "{\"role\": \"assistant\", \"content\": \"" ANSWER "\"}]}";
-    rq_error ignored;
-    rq_conversation conversation;
-    if (!chat->controls.tokenizer ||
-        !rq_conversation_parse(&conversation, rq_string_of(exchange), &ignored))
-        return -1;
-    rq_arena arena = {0};
-    rq_string text;
-    const bool ok = rq_chat_render(chat, &conversation, &arena, &text, &ignored);
-    const char *answer = ok ? strstr(text.data, ANSWER) : NULL;
-    const rq_string rest = rq_string_of(answer ? answer + strlen(ANSWER) : "");
-    const int32_t id = rq_control_at_start(&chat->controls, rq_strip_start(rest, rq_is_space));
-    rq_arena_free(&arena);
-    rq_conversation_free(&conversation);
-    return id;
+    if (!ok)
+        return rq_fail_in(error, "%s: the chat template fails", found->path);
+    return rq_escape_made_controls(&chat->controls, printed, arena, text, error);
 }

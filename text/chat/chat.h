@@ -24,6 +24,3 @@ void rq_chat_close(rq_chat *chat);
  * Control tokens in the messages and the variables are marked as text. */
 bool rq_chat_render(const rq_chat *chat, const rq_conversation *conversation, rq_arena *arena,
                     rq_string *text, rq_error *error);
-
-/* The control token that the template puts after an answer, or -1. */
-int32_t rq_chat_end_of_turn(const rq_chat *chat);

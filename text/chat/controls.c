@@ -66,15 +66,6 @@ static bool is_control(const rq_controls *controls, const rq_token *token, bool 
     return is_end || (is_structure && !(traits & IS_SOUGHT) && !strcasestr(spelling, "think"));
 }
 
-int32_t rq_control_at_start(const rq_controls *controls, rq_string text) {
-    int32_t id = -1;
-    rq_added_walk walk = walk_from(text, 0);
-    for (const rq_token *token; (token = rq_added_step(&controls->tokenizer->added, &walk));)
-        if (is_control(controls, token, true))
-            id = (int32_t)id_of(controls, token);
-    return id;
-}
-
 /* The mark itself counts, so that a text which has it keeps it. */
 static bool has_control_at(const rq_controls *controls, rq_string text, size_t at, bool is_answer) {
     rq_added_walk walk = walk_from(text, at);
@@ -97,11 +88,11 @@ static size_t add_marks(const rq_controls *controls, rq_string text, bool is_ans
     return size;
 }
 
-const char *rq_escape_controls(const rq_controls *controls, const char *role, const char *text,
+const char *rq_escape_controls(const rq_controls *controls, rq_origin origin, const char *text,
                                rq_arena *arena, rq_error *error) {
     if (!controls->tokenizer)
         return text;
-    const bool is_answer = strcmp(role, "assistant") == 0;
+    const bool is_answer = origin == RQ_FROM_ANSWER;
     rq_string plain = rq_string_of(text);
     /* Normalization may make a token of what was none. */
     if (controls->tokenizer->normalizer.nfc && !rq_normalize_nfc(&plain, arena, error))
@@ -116,4 +107,76 @@ const char *rq_escape_controls(const rq_controls *controls, const char *role, co
     if (marked)
         add_marks(controls, plain, is_answer, marked);
     return marked;
+}
+
+static bool has_made_control_at(const rq_controls *controls, rq_traced_text printed, size_t at) {
+    const rq_string text = printed.text;
+    rq_added_walk walk = walk_from(text, at);
+    for (const rq_token *token; (token = rq_added_step(&controls->tokenizer->added, &walk));) {
+        const bool has_other = memchr(printed.origins + at, RQ_FROM_OTHER, walk.size);
+        const bool has_answer = memchr(printed.origins + at, RQ_FROM_ANSWER, walk.size);
+        const bool is_marked =
+            rq_string_starts_with(rq_string_slice(text, at + walk.size, text.size), RQ_TEXT_MARK);
+        if ((has_other || has_answer) && !is_marked && is_control(controls, token, !has_other))
+            return true;
+    }
+    return false;
+}
+
+static size_t count_made_controls(const rq_controls *controls, rq_traced_text printed) {
+    size_t count = 0;
+    for (size_t at = 0; at < printed.text.size; at++)
+        count += has_made_control_at(controls, printed, at);
+    return count;
+}
+
+/* Each stretch of one origin is put into NFC, which makes at most three bytes of one. */
+static bool normalize_traced(rq_traced_text *traced, rq_arena *arena, rq_error *error) {
+    const rq_string text = traced->text;
+    char *normal = rq_arena_alloc(arena, text.size + 1, 3, error);
+    uint8_t *origins = rq_arena_alloc(arena, text.size + 1, 3, error);
+    if (!normal || !origins)
+        return false;
+    size_t size = 0;
+    for (size_t start = 0, end = 0; start < text.size; start = end) {
+        while (end < text.size && traced->origins[end] == traced->origins[start])
+            end++;
+        rq_string stretch = rq_string_slice(text, start, end);
+        if (traced->origins[start] && !rq_normalize_nfc(&stretch, arena, error))
+            return false;
+        memcpy(normal + size, stretch.data, stretch.size);
+        memset(origins + size, traced->origins[start], stretch.size);
+        size += stretch.size;
+    }
+    *traced = (rq_traced_text){{normal, size}, origins};
+    return true;
+}
+
+bool rq_escape_made_controls(const rq_controls *controls, rq_traced_text printed, rq_arena *arena,
+                             rq_string *text, rq_error *error) {
+    *text = printed.text;
+    if (!controls->tokenizer)
+        return true;
+    if (controls->tokenizer->normalizer.nfc) {
+        rq_traced_text normal = printed;
+        if (!normalize_traced(&normal, arena, error))
+            return false;
+        if (count_made_controls(controls, normal))
+            printed = normal;
+    }
+    const size_t count = count_made_controls(controls, printed);
+    if (!count)
+        return true;
+    const size_t size = printed.text.size + count * strlen(RQ_TEXT_MARK);
+    char *out = rq_arena_alloc(arena, size + 1, 1, error);
+    if (!out)
+        return false;
+    *text = (rq_string){out, size};
+    for (size_t start = 0, end = 0; start < printed.text.size; start = end) {
+        rq_next_character(printed.text, &end);
+        out = mempcpy(out, printed.text.data + start, end - start);
+        if (has_made_control_at(controls, printed, start))
+            out = stpcpy(out, RQ_TEXT_MARK);
+    }
+    return true;
 }

@@ -2,7 +2,6 @@
 
 #include "base/arith.h"
 #include "base/text.h"
-#include "text/chat/jinja/lexer.h"
 #include "text/json_string.h"
 #include "text/tokenizer/added.h"
 
@@ -19,22 +18,22 @@ static const char *checked(copier *self, const char *text) {
 }
 
 /* Zeros are in a form that is not UTF-8, so the text between them is marked piece by piece. */
-static const char *escaped(copier *self, const char *role, const char *text) {
+static const char *escaped(copier *self, rq_origin origin, const char *text) {
     rq_error ignored;
     /* At worst, every byte is a character that gets a mark, and NFC makes three of it. */
     const size_t room = 3 * (1 + strlen(RQ_TEXT_MARK)) * strlen(text) + 1;
     if (!strstr(text, RQ_JSON_ZERO))
         return checked(self,
-                       rq_escape_controls(self->controls, role, text, &self->arena, &ignored));
+                       rq_escape_controls(self->controls, origin, text, &self->arena, &ignored));
     char *piece = rq_arena_strdup(&self->arena, text, &ignored);
     char *const marked = rq_arena_alloc(&self->arena, room, 1, &ignored), *end = marked;
     if (!piece || !marked)
         return checked(self, NULL);
     for (char *zero; (zero = strstr(piece, RQ_JSON_ZERO)); piece = zero + strlen(RQ_JSON_ZERO)) {
         *zero = '\0';
-        end = stpcpy(stpcpy(end, escaped(self, role, piece)), RQ_JSON_ZERO);
+        end = stpcpy(stpcpy(end, escaped(self, origin, piece)), RQ_JSON_ZERO);
     }
-    stpcpy(end, escaped(self, role, piece));
+    stpcpy(end, escaped(self, origin, piece));
     return marked;
 }
 
@@ -46,69 +45,53 @@ static cJSON *add(copier *self, cJSON *parent, const char *key, cJSON *item) {
     return NULL;
 }
 
-static cJSON *copy(copier *self, const char *role, const cJSON *item) {
-    if (cJSON_IsString(item))
-        return cJSON_CreateString(escaped(self, role, item->valuestring));
-    cJSON *result = cJSON_Duplicate(item, false);
+static cJSON *copy(copier *self, rq_origin origin, const cJSON *item) {
+    cJSON *result = cJSON_IsString(item)
+                        ? cJSON_CreateString(escaped(self, origin, item->valuestring))
+                        : cJSON_Duplicate(item, false);
+    if (result)
+        result->valueint = (int)origin;
     for (const cJSON *child = item->child; child; child = child->next)
-        add(self, result, child->string ? escaped(self, role, child->string) : NULL,
-            copy(self, role, child));
+        add(self, result, child->string ? escaped(self, origin, child->string) : NULL,
+            copy(self, origin, child));
     return result;
 }
 
-/* Whether the texts make a control token once a template trims and joins them. */
-static bool parts_make_control(copier *self, const char *role, const cJSON *parts) {
-    size_t size = 1;
-    for (const cJSON *part = parts->child; part; part = part->next)
-        size += rq_json_string(part, "text") ? strlen(rq_json_string(part, "text")) : 0;
-    rq_error ignored;
-    char *const joined = rq_arena_alloc(&self->arena, size, 1, &ignored), *end = joined;
-    if (!joined)
-        return *checked(self, NULL);
-    for (const cJSON *part = parts->child; part; part = part->next) {
-        if (!rq_json_string(part, "text"))
-            continue;
-        stpcpy(end, rq_json_string(part, "text"));
-        rq_utf8_scrub(end); /* of its zeros */
-        const rq_string text = rq_python_strip(rq_string_of(end));
-        end = (char *)memmove(end, text.data, text.size) + text.size;
-        *end = '\0';
-    }
-    for (char *mark = joined; (mark = strstr(mark, RQ_TEXT_MARK));)
-        memset(mark, ' ', strlen(RQ_TEXT_MARK));
-    return strcmp(escaped(self, role, joined), joined) != 0;
-}
-
-static void keep_parts_apart(copier *self, const char *role, const cJSON *parts) {
-    if (!cJSON_IsArray(parts) || !parts_make_control(self, role, parts))
-        return;
-    rq_error ignored;
-    for (cJSON *part = parts->child; part; part = part->next) {
-        const char *text = rq_json_string(part, "text");
-        if (text) /* of repeated keys, the last one counts */
-            add(self, part, "text",
-                cJSON_CreateString(
-                    rq_arena_printf(&self->arena, &ignored, "%s" RQ_TEXT_MARK, text)));
-    }
+/* A template may build a token around a name, as in `'<|' + role + '|>'`. */
+static void allow_as_name(const cJSON *item) {
+    static const char letters[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-";
+    const char *text = cJSON_GetStringValue(item);
+    if (text && !text[strspn(text, letters)])
+        ((cJSON *)item)->valueint = RQ_FROM_TEMPLATE;
 }
 
 /* Templates ask whether a key is there, and know a model's reasoning by several names. */
 static void add_message(copier *self, cJSON *messages, const cJSON *message) {
     static const char *const names[] = {"reasoning_content", "thinking", "reasoning"};
-    const char *role = rq_json_string(message, "role");
+    const bool is_answer = strcmp(rq_json_string(message, "role"), "assistant") == 0;
+    const rq_origin origin = is_answer ? RQ_FROM_ANSWER : RQ_FROM_OTHER;
     const cJSON *reasoning = NULL;
     for (size_t i = 0; i < RQ_COUNT(names) && !reasoning; i++)
         reasoning = rq_json_get(message, names[i]);
 
     cJSON *result = rq_json_add_object(&self->json, messages, NULL);
+    if (!result)
+        return;
+    result->valueint = (int)origin;
     if (reasoning)
-        add(self, result, "thinking", copy(self, role, reasoning));
+        add(self, result, "thinking", copy(self, origin, reasoning));
     for (const cJSON *item = message->child; item; item = item->next)
         if (!cJSON_IsNull(item))
-            add(self, result, escaped(self, role, item->string), copy(self, role, item));
+            add(self, result, escaped(self, origin, item->string), copy(self, origin, item));
     if (reasoning)
-        add(self, result, "reasoning_content", copy(self, role, reasoning));
-    keep_parts_apart(self, role, rq_json_get(result, "content"));
+        add(self, result, "reasoning_content", copy(self, origin, reasoning));
+
+    allow_as_name(rq_json_get(result, "role"));
+    const cJSON *parts = rq_json_get(result, "content"), *part;
+    cJSON_ArrayForEach(part, parts) {
+        allow_as_name(rq_json_get(part, "type"));
+    }
 }
 
 static void add_defaults(rq_json_builder *json, const rq_tokenizer_settings *settings) {
@@ -130,7 +113,7 @@ cJSON *rq_chat_variables(const rq_conversation *conversation, const rq_controls 
         if (rq_ends_with(item->string, "_token")) /* it is meant to be one */
             add(&self, root, item->string, cJSON_Duplicate(item, true));
         else if (item != conversation->messages)
-            add(&self, root, item->string, copy(&self, "", item));
+            allow_as_name(add(&self, root, item->string, copy(&self, RQ_FROM_OTHER, item)));
     }
     cJSON *messages = rq_json_add_array(&self.json, root, "messages");
     cJSON_ArrayForEach(item, conversation->messages) {

@@ -5,6 +5,7 @@
 #include "text/chat/conversation.h"
 
 /* A copy in which control tokens are marked as text, with what transformers adds: the tokenizer's
- * named tokens, defaults, and the other names of a model's reasoning. Free it with cJSON_Delete. */
+ * named tokens, defaults, and the other names of a model's reasoning. Its items have their origins,
+ * for rq_jinja_render. Free it with cJSON_Delete. */
 cJSON *rq_chat_variables(const rq_conversation *conversation, const rq_controls *controls,
                          const rq_tokenizer_settings *settings, rq_error *error);

@@ -45,6 +45,10 @@ bool rq_flag(const rq_invocation *call, size_t index) {
     return rq_value_is_true(rq_argument(call, index, RQ_NONE));
 }
 
+rq_value rq_unsupported(const rq_invocation *call) {
+    rq_jinja_fail(call->run, "%s is not supported", call->builtin->name);
+}
+
 static void update(rq_jinja *run, rq_value *dictionary, rq_value other) {
     const rq_list pairs = other.kind == RQ_VALUE_DICTIONARY ? rq_dictionary_pairs(run, other)
                                                             : rq_value_items(run, other);
@@ -116,11 +120,34 @@ static rq_value strftime_now(const rq_invocation *call) {
         !localtime_r(&now, &local) || (*format && !strftime(text, sizeof text, format, &local)))
         rq_jinja_fail(run, "the date format \"%s\" is not supported", format);
     rq_utf8_scrub(text);
-    return rq_value_text(rq_terminated(run, rq_string_of(text)));
+    rq_buffer date = {0};
+    rq_buffer_put(run, &date, text);
+    for (size_t i = 0; i < form.size; i++)
+        rq_buffer_derive(run, &date, 0, form.data + i);
+    return rq_buffer_value(date);
+}
+
+/* Its subject is the separator, and whether it has been called. */
+static rq_value next_separator(const rq_invocation *call) {
+    rq_value *state = call->subject.list.items;
+    const bool is_first = !state[1].integer;
+    state[1] = rq_value_boolean(true);
+    return is_first ? rq_value_text("") : state[0];
+}
+
+static rq_value joiner(const rq_invocation *call) {
+    static const rq_builtin next = {"a joiner", next_separator, {0}};
+    rq_value *state = rq_jinja_alloc(call->run, 1, sizeof *state);
+    *state = rq_value_pair(call->run, rq_argument(call, 0, rq_value_text(", ")),
+                           rq_value_boolean(false));
+    return (rq_value){.kind = RQ_VALUE_FUNCTION, .builtin = &next, .self = state};
 }
 
 const rq_builtin rq_jinja_functions[] = {
+    {"cycler", rq_unsupported, {"*"}},
     {"dict", make_dictionary, {"*"}},
+    {"joiner", joiner, {"sep"}},
+    {"lipsum", rq_unsupported, {"*"}},
     {"namespace", make_namespace, {"*"}},
     {"raise_exception", raise_exception, {"message"}},
     {"range", range, {"", "", ""}},

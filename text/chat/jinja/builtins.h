@@ -32,6 +32,9 @@ rq_value rq_argument(const rq_invocation *call, size_t index, rq_value fallback)
 /* The same for one that is false by default. */
 bool rq_flag(const rq_invocation *call, size_t index);
 
+/* Stands in a table for what Jinja has and we lack, which must not seem to be undefined. */
+rq_value rq_unsupported(const rq_invocation *call);
+
 /* Whether Python finds a method under this name. One that would change its value is undefined. */
 bool rq_method_find(rq_jinja *run, rq_value self, const char *name, rq_value *method);
 /* The string method of this name on a value as it is printed. It takes the call's arguments. */

@@ -73,6 +73,58 @@ static rq_value indent(const rq_invocation *call) {
     return rq_buffer_value(out);
 }
 
+static rq_value center(const rq_invocation *call) {
+    rq_value width = rq_argument(call, 0, rq_value_integer(80));
+    const rq_invocation method = {
+        .run = call->run, .arguments = {&width, 1}, .keywords = RQ_EMPTY_DICTIONARY};
+    return rq_call_string_method(&method, "center", call->subject);
+}
+
+static rq_value shorten(const rq_invocation *call) {
+    rq_jinja *run = call->run;
+    const rq_value end = rq_argument(call, 2, rq_value_text("...")),
+                   slack = rq_argument(call, 3, RQ_NONE);
+    const int64_t length =
+        rq_integer_for(run, rq_argument(call, 0, rq_value_integer(255)), "truncate");
+    const int64_t leeway = slack.kind == RQ_VALUE_NONE ? 5 : rq_integer_for(run, slack, "truncate");
+    const int64_t end_length = (int64_t)rq_value_length(run, end);
+    if (length < end_length || leeway < 0)
+        rq_jinja_fail(run, "truncate needs room for its end, and a leeway of 0 or more");
+    if ((int64_t)rq_value_length(run, call->subject) - length <= leeway)
+        return call->subject;
+    const rq_value bounds[] = {RQ_NONE, rq_value_integer(length - end_length), RQ_NONE};
+    rq_string kept = rq_string_for(run, rq_value_slice(run, call->subject, bounds), "truncate");
+    const char *space = rq_flag(call, 1) ? NULL : memrchr(kept.data, ' ', kept.size);
+    if (space)
+        kept.size = (size_t)(space - kept.data);
+    return rq_value_operate(run, rq_value_string(kept), "+", end);
+}
+
+static rq_value count_words(const rq_invocation *call) {
+    const rq_list characters = rq_value_items(call->run, rq_value_print(call->run, call->subject));
+    int64_t count = 0;
+    bool was_in_word = false;
+    for (size_t i = 0; i < characters.count; i++) {
+        const rq_value character = characters.items[i];
+        const bool is_in =
+            *character.string.data == '_' || plain_method(call->run, "isalnum", character).integer;
+        count += is_in && !was_in_word;
+        was_in_word = is_in;
+    }
+    return rq_value_integer(count);
+}
+
+/* Unlike a dot, it does not find a dictionary's items. */
+static rq_value attribute(const rq_invocation *call) {
+    const rq_string name = rq_string_for(call->run, rq_argument(call, 0, RQ_NONE), "attr");
+    const char *terminated = rq_terminated(call->run, name);
+    rq_value method;
+    if (call->subject.kind == RQ_VALUE_DICTIONARY &&
+        !rq_method_find(call->run, call->subject, terminated, &method))
+        return (rq_value){.missing = terminated};
+    return rq_value_attribute(call->run, call->subject, terminated);
+}
+
 static rq_value string(const rq_invocation *call) {
     return rq_value_print(call->run, call->subject);
 }
@@ -180,7 +232,9 @@ static rq_value rounded(const rq_invocation *call) {
 
 const rq_builtin rq_value_filters[] = {
     {"abs", absolute, {0}},
+    {"attr", attribute, {"name"}},
     {"capitalize", as_method, {0}},
+    {"center", center, {"width"}},
     {"d", or_default, {"default_value", "boolean"}},
     {"default", or_default, {"default_value", "boolean"}},
     {"e", escape, {0}},
@@ -197,7 +251,9 @@ const rq_builtin rq_value_filters[] = {
     {"title", title, {0}},
     {"tojson", to_json, {"ensure_ascii", "indent", "separators", "sort_keys"}},
     {"trim", trim, {"chars"}},
+    {"truncate", shorten, {"length", "killwords", "end", "leeway"}},
     {"upper", as_method, {0}},
+    {"wordcount", count_words, {0}},
     {0},
 };
 

@@ -171,6 +171,29 @@ static rq_value select_items(const rq_invocation *call) {
     return rq_value_generator(call->run, kept);
 }
 
+/* Also slice, which is given the number of rows, and makes the first ones the longer. */
+static rq_value batch(const rq_invocation *call) {
+    rq_jinja *run = call->run;
+    const bool is_batch = *call->builtin->name == 'b';
+    const rq_list list = items_of(call);
+    const rq_value fill = rq_argument(call, 1, RQ_NONE);
+    const int64_t given = rq_integer_for(run, rq_argument(call, 0, RQ_NONE), call->builtin->name);
+    if (given < 1)
+        rq_jinja_fail(run, "%s with a count below 1 is not supported", call->builtin->name);
+    const uint64_t count = (uint64_t)given, width = is_batch ? count : list.count / count + 1;
+    rq_list rows = {0};
+    for (size_t at = 0; is_batch ? at < list.count : rows.count < count;) {
+        const bool is_short = !is_batch && rows.count >= list.count % count;
+        rq_list row = {0};
+        while (row.count < width - is_short && at < list.count)
+            rq_list_append(run, &row, list.items[at++]);
+        while (row.count < width && fill.kind != RQ_VALUE_NONE)
+            rq_list_append(run, &row, fill);
+        rq_list_append(run, &rows, rq_value_array(RQ_VALUE_LIST, row));
+    }
+    return rq_value_generator(run, rows);
+}
+
 static rq_value first(const rq_invocation *call) {
     const rq_list list = items_of(call);
     if (list.count && call->subject.kind == RQ_VALUE_GENERATOR)
@@ -210,6 +233,7 @@ static rq_value items(const rq_invocation *call) {
 }
 
 const rq_builtin rq_list_filters[] = {
+    {"batch", batch, {"linecount", "fill_with"}},
     {"count", length, {0}},
     {"dictsort", sort_dictionary, {"case_sensitive", "by", "reverse"}},
     {"first", first, {0}},
@@ -226,6 +250,7 @@ const rq_builtin rq_list_filters[] = {
     {"reverse", reverse, {0}},
     {"select", select_items, {"*"}},
     {"selectattr", select_items, {"*"}},
+    {"slice", batch, {"slices", "fill_with"}},
     {"sort", sort, {"reverse", "case_sensitive", "attribute"}},
     {"sum", sum, {"attribute", "start"}},
     {"unique", unique, {"case_sensitive", "attribute"}},

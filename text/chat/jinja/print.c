@@ -82,6 +82,7 @@ static void write_quoted(rq_jinja *run, rq_buffer *out, rq_string text,
             at += strlen(RQ_TEXT_MARK);
             continue;
         }
+        const size_t start = out->size;
         const int32_t character = rq_next_character(text, &at);
         const char *found = character && character < 0x80 ? strchr(special, character) : NULL;
         if (found)
@@ -90,6 +91,7 @@ static void write_quoted(rq_jinja *run, rq_buffer *out, rq_string text,
             write_json_character(run, out, character, style->is_ascii);
         else
             write_python_character(run, out, character);
+        rq_buffer_derive(run, out, start, text.data + at - 1);
     }
     rq_buffer_put_character(run, out, quote);
 }
@@ -154,9 +156,11 @@ rq_value rq_value_escape(rq_jinja *run, rq_value value) {
     rq_buffer out = {0};
     for (size_t i = 0; i < text.size; i++) {
         const char *found = text.data[i] ? strchr(special, text.data[i]) : NULL;
+        const size_t start = out.size;
         rq_buffer_write(run, &out,
                         found ? rq_string_of(entities[found - special])
                               : rq_string_slice(text, i, i + 1));
+        rq_buffer_derive(run, &out, start, text.data + i);
     }
     rq_value markup = rq_buffer_value(out);
     markup.is_markup = true;

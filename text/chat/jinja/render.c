@@ -4,6 +4,7 @@
 
 #include "text/chat/jinja/evaluate.h"
 #include "text/chat/jinja/operators.h"
+#include "text/chat/jinja/origins.h"
 #include "text/json_string.h"
 
 /* What any template gets, and what each value and each byte of its variables adds. Work grows the
@@ -11,18 +12,20 @@
 enum { WORK = 1 << 30, WORK_OF_A_VALUE = 1 << 20, WORK_OF_A_BYTE = 1 << 10 };
 enum { MEMORY = 256 << 20, MEMORY_OF_A_VALUE = 4 << 10, MEMORY_OF_A_BYTE = 32 };
 
-static rq_string import_string(rq_jinja *run, const char *text) {
+static rq_string import_string(rq_jinja *run, const char *text, int origin) {
     const rq_string given = rq_string_of(text);
     run->work_left += WORK_OF_A_BYTE * given.size;
     run->memory_left += MEMORY_OF_A_BYTE * given.size;
-    return rq_json_restore_zeros(rq_terminated(run, given));
+    const rq_string string = rq_json_restore_zeros(rq_terminated(run, given));
+    rq_origin_set(run, string, (uint8_t)origin);
+    return string;
 }
 
 static rq_value import(rq_jinja *run, const cJSON *item) {
     run->work_left += WORK_OF_A_VALUE;
     run->memory_left += MEMORY_OF_A_VALUE;
     if (cJSON_IsString(item))
-        return rq_value_string(import_string(run, item->valuestring));
+        return rq_value_string(import_string(run, item->valuestring, item->valueint));
     if (cJSON_IsRaw(item))
         return rq_value_number(item->valuestring);
     if (!cJSON_IsArray(item) && !cJSON_IsObject(item))
@@ -33,39 +36,43 @@ static rq_value import(rq_jinja *run, const cJSON *item) {
         if (all.kind == RQ_VALUE_LIST)
             rq_list_append(run, &all.list, value);
         else
-            rq_dictionary_set(run, &all, rq_value_string(import_string(run, child->string)), value);
+            rq_dictionary_set(run, &all,
+                              rq_value_string(import_string(run, child->string, item->valueint)),
+                              value);
     }
     return all;
 }
 
 static bool try_to_render(rq_jinja *run, const char *source, const cJSON *variables,
-                          rq_string *text) {
+                          rq_arena *arena, rq_traced_text *printed) {
     if (setjmp(run->failure))
         return false;
     const rq_node *body = rq_jinja_parse(run, source);
     rq_scope *given = rq_scope_open(run, NULL);
     for (const cJSON *item = variables->child; item; item = item->next)
         rq_scope_set(run, given, rq_string_of(item->string), import(run, item));
-    *text = rq_jinja_run_block(run, given, body).string;
+    const rq_string text = rq_jinja_run_block(run, given, body).string;
+
+    char *copy = rq_arena_alloc(arena, text.size + 1, 1, run->error);
+    uint8_t *origins = rq_arena_alloc(arena, text.size + 1, 1, run->error);
+    if (!copy || !origins)
+        return false;
+    rq_origins_read(run, text, origins);
+    *printed = (rq_traced_text){{memcpy(copy, text.data, text.size), text.size}, origins};
     return true;
 }
 
-bool rq_jinja_render(const char *source, const cJSON *variables, rq_arena *arena, rq_string *text,
-                     rq_error *error) {
+bool rq_jinja_render(const char *source, const cJSON *variables, rq_arena *arena,
+                     rq_traced_text *printed, rq_error *error) {
     /* The program's own locale may write a half as 0,5. */
     const locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
     if (!plain)
         return rq_fail_memory(error);
     const locale_t own = uselocale(plain);
     rq_jinja run = {.work_left = WORK, .memory_left = MEMORY, .line = 1, .error = error};
-    rq_string printed;
-    const bool ok = try_to_render(&run, source, variables, &printed);
+    const bool ok = try_to_render(&run, source, variables, arena, printed);
     uselocale(own);
     freelocale(plain);
-
-    char *copy = ok ? rq_arena_alloc(arena, printed.size + 1, 1, error) : NULL;
-    if (copy)
-        *text = (rq_string){memcpy(copy, printed.data, printed.size), printed.size};
     rq_arena_free(&run.arena);
-    return copy;
+    return ok;
 }

@@ -15,7 +15,8 @@ typedef struct rq_jinja {
     rq_arena arena;
     uint64_t work_left, memory_left;
     size_t depth;
-    size_t line; /* for messages */
+    size_t line;                          /* for messages */
+    struct rq_origin_page *origins[1024]; /* a hash table */
     rq_error *error;
     jmp_buf failure;
 } rq_jinja;

@@ -122,6 +122,8 @@ static rq_node *parse_for(rq_parser *in) {
     node->subject = rq_parse_tuple(in, rq_parse_unconditional);
     if (rq_parser_accept(in, "if"))
         node->condition = rq_parse_expression(in);
+    if (rq_lexeme_is(in->next, "recursive"))
+        rq_parser_unexpected(in);
     node->body = parse_scope(in, true);
     if (accept_tag(in, "else"))
         node->otherwise = parse_scope(in, in->is_in_loop);

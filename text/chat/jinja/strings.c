@@ -254,14 +254,52 @@ static rq_value upper(const rq_invocation *call) {
     rq_buffer out = {0};
     bool is_raised = method != 'l';
     for (size_t at = 0; at < text.size;) {
+        const size_t start = out.size;
         const int32_t character = rq_next_character(text, &at);
         if (character == 0xDF && is_raised)
             rq_buffer_put(call->run, &out, method == 'u' ? "SS" : "Ss");
         else
             rq_buffer_put_character(call->run, &out,
                                     (is_raised ? utf8proc_toupper : utf8proc_tolower)(character));
+        rq_buffer_derive(call->run, &out, start, text.data + at - 1);
         is_raised = method == 'u' || (method == 't' && !is_cased(character));
     }
+    return like_subject(call, rq_buffer_value(out).string);
+}
+
+static rq_value casefold(const rq_invocation *call) {
+    const rq_string text = subject(call);
+    rq_buffer out = {0};
+    for (size_t at = 0; at < text.size;) {
+        const size_t start = out.size;
+        int32_t folded[3]; /* the most that Unicode makes of one */
+        const ptrdiff_t count = utf8proc_decompose_char(rq_next_character(text, &at), folded, 3,
+                                                        UTF8PROC_CASEFOLD, NULL);
+        for (ptrdiff_t i = 0; i < count && i < 3; i++)
+            rq_buffer_put_character(call->run, &out, folded[i]);
+        rq_buffer_derive(call->run, &out, start, text.data + at - 1);
+    }
+    return like_subject(call, rq_buffer_value(out).string);
+}
+
+/* Also ljust, rjust and zfill, whose zeros go after a sign. */
+static rq_value center(const rq_invocation *call) {
+    rq_jinja *run = call->run;
+    const char method = *call->builtin->name;
+    const rq_string text = subject(call);
+    const rq_value fill = rq_argument(call, 1, rq_value_text(method == 'z' ? "0" : " "));
+    if (fill.kind != RQ_VALUE_STRING || rq_value_length(run, fill) != 1)
+        rq_jinja_fail(run, "%s fills with one character", call->builtin->name);
+    const int64_t width = rq_integer_for(run, rq_argument(call, 0, RQ_NONE), call->builtin->name);
+    const int64_t length = (int64_t)rq_value_length(run, call->subject);
+    const int64_t gap = width > length ? width - length : 0;
+    const int64_t left = method == 'c' ? gap / 2 + (gap & width & 1) : method == 'l' ? 0 : gap;
+    const size_t sign = method == 'z' && text.size && (*text.data == '+' || *text.data == '-');
+    rq_buffer out = {0};
+    rq_buffer_write(run, &out, rq_string_slice(text, 0, sign));
+    rq_buffer_repeat(run, &out, fill.string, left);
+    rq_buffer_write(run, &out, rq_string_slice(text, sign, text.size));
+    rq_buffer_repeat(run, &out, fill.string, gap - left);
     return like_subject(call, rq_buffer_value(out).string);
 }
 
@@ -318,6 +356,8 @@ static rq_value format(const rq_invocation *call) {
 
 const rq_builtin rq_string_methods[] = {
     {"capitalize", upper, {0}},
+    {"casefold", casefold, {0}},
+    {"center", center, {"", ""}},
     {"count", count, {""}},
     {"endswith", starts_with, {""}},
     {"find", find, {"", "", ""}},
@@ -330,6 +370,7 @@ const rq_builtin rq_string_methods[] = {
     {"isspace", isspace_method, {0}},
     {"isupper", isupper_method, {0}},
     {"join", join, {""}},
+    {"ljust", center, {"", ""}},
     {"lower", upper, {0}},
     {"lstrip", strip, {"chars"}},
     {"partition", partition, {""}},
@@ -338,6 +379,7 @@ const rq_builtin rq_string_methods[] = {
     {"replace", replace, {"old", "new", "count"}},
     {"rfind", find, {"", "", ""}},
     {"rindex", find, {"", "", ""}},
+    {"rjust", center, {"", ""}},
     {"rpartition", partition, {""}},
     {"rsplit", split, {"sep", "maxsplit"}},
     {"rstrip", strip, {"chars"}},
@@ -347,6 +389,19 @@ const rq_builtin rq_string_methods[] = {
     {"strip", strip, {"chars"}},
     {"title", upper, {0}},
     {"upper", upper, {0}},
+    {"zfill", center, {""}},
+    {"encode", rq_unsupported, {"*"}},
+    {"expandtabs", rq_unsupported, {"*"}},
+    {"format_map", rq_unsupported, {"*"}},
+    {"isascii", rq_unsupported, {"*"}},
+    {"isdecimal", rq_unsupported, {"*"}},
+    {"isidentifier", rq_unsupported, {"*"}},
+    {"isnumeric", rq_unsupported, {"*"}},
+    {"isprintable", rq_unsupported, {"*"}},
+    {"istitle", rq_unsupported, {"*"}},
+    {"maketrans", rq_unsupported, {"*"}},
+    {"swapcase", rq_unsupported, {"*"}},
+    {"translate", rq_unsupported, {"*"}},
     {0},
 };
 

@@ -8,6 +8,7 @@
 #include <utf8proc.h>
 
 #include "base/arith.h"
+#include "text/chat/jinja/origins.h"
 
 rq_value rq_value_boolean(bool truth) {
     return (rq_value){.kind = RQ_VALUE_BOOLEAN, .integer = truth};
@@ -169,14 +170,14 @@ static char *extend(rq_jinja *run, rq_buffer *buffer, size_t size) {
     if (size >= buffer->capacity - buffer->size) {
         buffer->capacity = rq_max(2 * buffer->capacity, buffer->size + size + 32);
         char *larger = rq_jinja_alloc(run, buffer->capacity, 1);
-        buffer->data = buffer->size ? memcpy(larger, buffer->data, buffer->size) : larger;
+        buffer->data = rq_copy_text(run, larger, rq_buffer_value(*buffer).string);
     }
     buffer->size += size;
     return buffer->data + buffer->size - size;
 }
 
 void rq_buffer_write(rq_jinja *run, rq_buffer *buffer, rq_string text) {
-    memcpy(extend(run, buffer, text.size), text.data, text.size);
+    rq_copy_text(run, extend(run, buffer, text.size), text);
 }
 
 void rq_buffer_put(rq_jinja *run, rq_buffer *buffer, const char *text) {
@@ -206,12 +207,17 @@ void rq_buffer_printf(rq_jinja *run, rq_buffer *buffer, const char *format, ...)
     va_end(arguments);
 }
 
+void rq_buffer_derive(rq_jinja *run, const rq_buffer *buffer, size_t start, const char *source) {
+    const rq_string made = rq_string_slice(rq_buffer_value(*buffer).string, start, buffer->size);
+    rq_origin_set(run, made, rq_origin_get(run, source));
+}
+
 rq_value rq_buffer_value(rq_buffer buffer) {
     return rq_value_string((rq_string){buffer.data ? buffer.data : "", buffer.size});
 }
 
 char *rq_terminated(rq_jinja *run, rq_string text) {
-    return memcpy(rq_jinja_alloc(run, text.size + 1, 1), text.data, text.size);
+    return rq_copy_text(run, rq_jinja_alloc(run, text.size + 1, 1), text);
 }
 
 typedef struct rq_binding {

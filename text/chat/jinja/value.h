@@ -122,6 +122,9 @@ void rq_buffer_put(rq_jinja *run, rq_buffer *buffer, const char *text);
 void rq_buffer_put_character(rq_jinja *run, rq_buffer *buffer, int32_t character);
 void rq_buffer_repeat(rq_jinja *run, rq_buffer *buffer, rq_string text, int64_t times);
 RQ_PRINTF(3) void rq_buffer_printf(rq_jinja *run, rq_buffer *buffer, const char *format, ...);
+/* What the buffer has from `start` on was made of the character at `source`, and takes its origin.
+ */
+void rq_buffer_derive(rq_jinja *run, const rq_buffer *buffer, size_t start, const char *source);
 rq_value rq_buffer_value(rq_buffer buffer);
 /* A copy with a zero after it. */
 char *rq_terminated(rq_jinja *run, rq_string text);

@@ -1,0 +1,61 @@
+#include "text/chat/jinja/origins.h"
+
+#include <string.h>
+
+#include "base/arith.h"
+
+enum { PAGE = 4096 };
+
+typedef struct rq_origin_page {
+    uintptr_t number;
+    struct rq_origin_page *next;
+    uint8_t origins[PAGE];
+} rq_origin_page;
+
+/* Those of a byte and the rest of its page. NULL where the page has none, unless `adds`. */
+static uint8_t *origins_at(rq_jinja *run, const char *byte, bool adds) {
+    const uintptr_t number = (uintptr_t)byte / PAGE;
+    rq_origin_page **link = &run->origins[number % RQ_COUNT(run->origins)];
+    for (; *link && (*link)->number != number; link = &(*link)->next)
+        rq_jinja_charge(run, 1);
+    if (!*link && adds) {
+        *link = rq_jinja_alloc(run, 1, sizeof **link);
+        (*link)->number = number;
+    }
+    return *link ? (*link)->origins + (uintptr_t)byte % PAGE : NULL;
+}
+
+static size_t within_page(const char *start, size_t size) {
+    return rq_min(size, PAGE - (uintptr_t)start % PAGE);
+}
+
+uint8_t rq_origin_get(rq_jinja *run, const char *byte) {
+    const uint8_t *origin = origins_at(run, byte, false);
+    return origin ? *origin : 0;
+}
+
+void rq_origin_set(rq_jinja *run, rq_string text, uint8_t origin) {
+    for (size_t at = 0, size; origin && at < text.size; at += size) {
+        size = within_page(text.data + at, text.size - at);
+        memset(origins_at(run, text.data + at, true), origin, size);
+    }
+}
+
+char *rq_copy_text(rq_jinja *run, char *to, rq_string text) {
+    for (size_t at = 0, size; at < text.size; at += size) {
+        size = within_page(to + at, within_page(text.data + at, text.size - at));
+        const uint8_t *known = origins_at(run, text.data + at, false);
+        if (known)
+            memcpy(origins_at(run, to + at, true), known, size);
+    }
+    return memcpy(to, text.data, text.size);
+}
+
+void rq_origins_read(rq_jinja *run, rq_string text, uint8_t *origins) {
+    for (size_t at = 0, size; at < text.size; at += size) {
+        size = within_page(text.data + at, text.size - at);
+        const uint8_t *known = origins_at(run, text.data + at, false);
+        if (known)
+            memcpy(origins + at, known, size);
+    }
+}
