@@ -56,6 +56,10 @@ typedef struct rq_algebra {
 /* On the host, in f32, and on all threads but for `solve`. */
 extern const rq_algebra rq_openblas;
 
+/* The same, but its products round their factors to bf16 and sum in f32, with the same bits on any
+ * number of threads. It is rq_openblas where the processor has no units for bf16. */
+const rq_algebra *rq_quick_algebra(void);
+
 /* For matrices in host memory: this one if it reaches them. */
 static inline const rq_algebra *rq_host_algebra(const rq_algebra *algebra) {
     return algebra->allocate ? &rq_openblas : algebra;

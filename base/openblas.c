@@ -182,3 +182,7 @@ static void solve(void *device, rq_dense triangle, rq_dense columns) {
 
 const rq_algebra rq_openblas = {
     .gemm = gemm, .add_gram = add_gram, .cholesky = cholesky, .solve = solve};
+
+const rq_algebra *rq_quick_algebra(void) {
+    return &rq_openblas;
+}

@@ -193,6 +193,10 @@ typedef struct rq_backend {
 
 extern const rq_backend rq_reference_backend, rq_cpu_backend;
 
+/* The CPU back end for whole windows of a text: it holds every matrix as bf16, and rounds their
+ * inputs to bf16. NULL where the processor has no units for that. */
+const rq_backend *rq_bf16_backend(void);
+
 /* The device's own, or the host's if there is no device or it has none. */
 static inline rq_algebra rq_algebra_of(const rq_backend *backend, rq_device *device) {
     return device && backend->algebra ? backend->algebra(device) : rq_openblas;

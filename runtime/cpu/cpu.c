@@ -187,3 +187,7 @@ const rq_backend rq_cpu_backend = {
     .delta = rq_cpu_delta,
     .mixture = rq_cpu_mixture,
 };
+
+const rq_backend *rq_bf16_backend(void) {
+    return NULL;
+}
