@@ -23,7 +23,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
 list(TRANSFORM sources REPLACE "^.*/runtime/cuda/.*$" "")
 set(simd_sources ${sources})
 list(FILTER simd_sources INCLUDE REGEX "/simd/[^/]*$")
-list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/(simd|x86)/[^/]*$")
 
 include(cmake/simd.cmake)
 include(verify/page/embed.cmake)

@@ -53,7 +53,7 @@ typedef struct rq_algebra {
     bool (*finish)(void *device, rq_error *error);
 } rq_algebra;
 
-/* On the host, in f32, and on all threads but for `solve`. */
+/* On the host, in f32. All but `solve` use all threads, and that one may. */
 extern const rq_algebra rq_openblas;
 
 /* The same, but its products round their factors to bf16 and sum in f32, with the same bits on any

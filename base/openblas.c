@@ -1,15 +1,17 @@
 /* The host's algebra. OpenBLAS does the arithmetic, a tile on each of our threads, and is called
- * from nowhere else: its own threads spin while they wait, and heed no --threads. */
+ * from nowhere else: its own threads spin while they wait, and heed no --threads. Products go to
+ * our own units where those are quicker. */
 #include <cblas.h>
 #include <math.h>
 #include <omp.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/arith.h"
-#include "base/dense.h"
 #include "base/threads.h"
+#include "base/units.h"
 
 /* LAPACK's Cholesky factorization, which OpenBLAS has without a C header. */
 void spotrf_(const char *triangle, const int *size, float *matrix, const int *stride, int *failed);
@@ -19,6 +21,7 @@ enum {
     TILE_PRODUCTS = 1 << 18, /* fewer are not worth a thread */
     TILES_A_THREAD = 2,
     CHOLESKY_BLOCK = 4 * TILE_UNIT,
+    SOLVE_BLOCK = TILE_UNIT,
 };
 
 /* Each call takes one of OpenBLAS's buffers, and it crashes when they run out. It has two for each
@@ -67,11 +70,18 @@ static void release_blas(int openmp_threads) {
     omp_set_num_threads(openmp_threads);
 }
 
-struct product {
-    rq_dense result, left, right;
-    float scale;
-    bool add, lower;      /* the second: it is symmetric, and only its lower triangle is wanted */
-    size_t height, width; /* of a tile */
+/* On a processor newer than itself, OpenBLAS may fall back on kernels of half the width. */
+static const rq_units *better_units(void) {
+    static const char *const with_avx512[] = {"SkylakeX", "Cooperlake", "SapphireRapids"};
+    for (size_t i = 0; i < RQ_COUNT(with_avx512); i++)
+        if (strcasecmp(openblas_get_corename(), with_avx512[i]) == 0)
+            return NULL;
+    return rq_f32_units();
+}
+
+struct tiling {
+    rq_gemm_task task;
+    size_t height, width;
 };
 
 static CBLAS_TRANSPOSE order_of(rq_dense matrix) {
@@ -79,11 +89,12 @@ static CBLAS_TRANSPOSE order_of(rq_dense matrix) {
 }
 
 static void multiply_tile(void *context, size_t index) {
-    const struct product *p = context;
-    const size_t across = rq_ceil_div(p->result.cols, p->width), inner = p->left.cols;
-    const size_t row = index / across * p->height, col = index % across * p->width;
-    const size_t rows = rq_min(p->height, p->result.rows - row);
-    const size_t cols = rq_min(p->width, p->result.cols - col);
+    const struct tiling *t = context;
+    const rq_gemm_task *p = &t->task;
+    const size_t across = rq_ceil_div(p->result.cols, t->width), inner = p->left.cols;
+    const size_t row = index / across * t->height, col = index % across * t->width;
+    const size_t rows = rq_min(t->height, p->result.rows - row);
+    const size_t cols = rq_min(t->width, p->result.cols - col);
     const rq_dense result = rq_dense_part(p->result, row, col, rows, cols);
     const rq_dense left = rq_dense_part(p->left, row, 0, rows, inner);
     const rq_dense right = rq_dense_part(p->right, 0, col, inner, cols);
@@ -103,33 +114,44 @@ static size_t cut(size_t size, size_t pieces) {
     return rq_round_up(rq_ceil_div(size, rq_max(pieces, 1)), TILE_UNIT);
 }
 
-static void multiply(struct product p) {
-    const size_t tiles = rq_ceil_div(p.result.rows, p.height) * rq_ceil_div(p.result.cols, p.width);
-    rq_share_steps(tiles, !p.lower, multiply_tile, &p); /* a triangle's runs would be uneven */
+/* Each tile packs its own copy of the factors, so tiles are few and nearly square. */
+static struct tiling tiling_of(rq_gemm_task task) {
+    const size_t rows = task.result.rows, cols = task.result.cols, threads = rq_threads();
+    if (task.lower) {
+        const size_t side =
+            cut(rows, (size_t)sqrt((double)(threads > 1 ? 4 * TILES_A_THREAD * threads : 1)));
+        return (struct tiling){task, side, side};
+    }
+    const size_t tiles = rq_min(threads > 1 ? TILES_A_THREAD * threads : 1,
+                                rq_ceil_div(rows * cols * task.left.cols, TILE_PRODUCTS));
+    const size_t down = (size_t)sqrt((double)(tiles * rows) / (double)cols);
+    const size_t height = cut(rows, rq_min(down, tiles));
+    return (struct tiling){task, height, cut(cols, rq_ceil_div(tiles, rq_ceil_div(rows, height)))};
 }
 
-/* Each tile packs its own copy of the factors, so tiles are few and nearly square. */
+/* Without units, OpenBLAS does it. */
+static void multiply(const rq_units *units, rq_gemm_task task) {
+    const size_t rows = task.result.rows, cols = task.result.cols;
+    if (units) {
+        rq_units_gemm(units, task);
+    } else if (rows && cols) {
+        struct tiling t = tiling_of(task);
+        const bool in_runs = !task.lower; /* a triangle's runs would be uneven */
+        rq_share_steps(rq_ceil_div(rows, t.height) * rq_ceil_div(cols, t.width), in_runs,
+                       multiply_tile, &t);
+    }
+}
+
 static void gemm(void *device, rq_dense result, float scale, rq_dense left, rq_dense right,
                  bool add) {
     (void)device;
-    if (!result.rows || !result.cols)
-        return;
-    const size_t threads = rq_threads();
-    const size_t tiles = rq_min(threads > 1 ? TILES_A_THREAD * threads : 1,
-                                rq_ceil_div(result.rows * result.cols * left.cols, TILE_PRODUCTS));
-    const size_t down = (size_t)sqrt((double)(tiles * result.rows) / (double)result.cols);
-    const size_t height = cut(result.rows, rq_min(down, tiles));
-    const size_t width = cut(result.cols, rq_ceil_div(tiles, rq_ceil_div(result.rows, height)));
-    multiply((struct product){result, left, right, scale, add, false, height, width});
+    multiply(better_units(), (rq_gemm_task){result, left, right, scale, add, false});
 }
 
 static void add_gram(void *device, rq_dense result, float scale, rq_dense factor) {
     (void)device;
-    const size_t threads = rq_threads();
-    const size_t side =
-        cut(result.rows, (size_t)sqrt((double)(threads > 1 ? 4 * TILES_A_THREAD * threads : 1)));
-    multiply(
-        (struct product){result, factor, rq_transposed(factor), scale, true, true, side, side});
+    multiply(better_units(),
+             (rq_gemm_task){result, factor, rq_transposed(factor), scale, true, true});
 }
 
 struct elimination {
@@ -171,8 +193,7 @@ static bool cholesky(void *device, rq_dense matrix) {
     return factor_corner(matrix);
 }
 
-static void solve(void *device, rq_dense triangle, rq_dense columns) {
-    (void)device;
+static void substitute(rq_dense triangle, rq_dense columns) {
     const int saved = confine_blas();
     cblas_strsm(CblasRowMajor, CblasLeft, CblasLower, order_of(triangle), CblasNonUnit,
                 (int)columns.rows, (int)columns.cols, 1, triangle.values, (int)triangle.stride,
@@ -180,9 +201,38 @@ static void solve(void *device, rq_dense triangle, rq_dense columns) {
     release_blas(saved);
 }
 
+/* For better units it goes by halves, which makes nearly all of the work products. */
+static void solve(void *device, rq_dense triangle, rq_dense columns) {
+    if (triangle.rows <= SOLVE_BLOCK || !better_units()) {
+        substitute(triangle, columns);
+        return;
+    }
+    const size_t size = cut(triangle.rows, 2), rest = triangle.rows - size;
+    const size_t first = triangle.transposed ? rest : 0, second = triangle.transposed ? 0 : size;
+    const rq_dense known = rq_dense_part(columns, first, 0, size, columns.cols);
+    const rq_dense unknown = rq_dense_part(columns, second, 0, rest, columns.cols);
+    solve(device, rq_dense_part(triangle, first, first, size, size), known);
+    gemm(device, unknown, -1, rq_dense_part(triangle, second, first, rest, size), known, true);
+    solve(device, rq_dense_part(triangle, second, second, rest, rest), unknown);
+}
+
 const rq_algebra rq_openblas = {
     .gemm = gemm, .add_gram = add_gram, .cholesky = cholesky, .solve = solve};
 
+static void gemm_bf16(void *device, rq_dense result, float scale, rq_dense left, rq_dense right,
+                      bool add) {
+    (void)device;
+    multiply(rq_bf16_units(), (rq_gemm_task){result, left, right, scale, add, false});
+}
+
+static void add_gram_bf16(void *device, rq_dense result, float scale, rq_dense factor) {
+    (void)device;
+    multiply(rq_bf16_units(),
+             (rq_gemm_task){result, factor, rq_transposed(factor), scale, true, true});
+}
+
 const rq_algebra *rq_quick_algebra(void) {
-    return &rq_openblas;
+    static const rq_algebra in_bf16 = {
+        .gemm = gemm_bf16, .add_gram = add_gram_bf16, .cholesky = cholesky, .solve = solve};
+    return rq_bf16_units() ? &in_bf16 : &rq_openblas;
 }

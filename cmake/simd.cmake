@@ -1,4 +1,5 @@
 # Compiles `simd_sources` once for each of the processor's instruction sets, into `simd_objects`.
+# The later ones serve only some of the files, and base/x86 has one of its own.
 macro(add_variant isa)
   add_library(requant_${isa} OBJECT ${simd_sources})
   target_compile_options(requant_${isa} PRIVATE ${ARGN})
@@ -13,6 +14,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(avx512 ${avx512})
   list(FILTER simd_sources INCLUDE REGEX "/runtime/cpu/simd/")
   add_variant(vnni ${avx512} -mavx512vnni)
+  file(GLOB simd_sources CONFIGURE_DEPENDS base/x86/*.c)
+  add_variant(x86 ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_variant(neon)
   list(FILTER simd_sources INCLUDE REGEX "/runtime/cpu/simd/")

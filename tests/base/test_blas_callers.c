@@ -32,6 +32,7 @@ static void fewer_threads_call_than_it_was_built_for(void **state) {
     const size_t built_for = strtoul(strchr(limit, '=') + 1, NULL, 10);
     float *values = malloc(sizeof(float[SIDE][SIDE]));
     const rq_dense matrix = rq_dense_of(values, SIDE, SIDE);
+    setenv("REQUANT_ISA", "scalar", true); /* or our own units might take the product */
     rq_set_threads(2 * built_for);
     rq_gemm(matrix, 1, matrix, matrix, false);
     assert_in_range(most_inside, 2, built_for - 1);
