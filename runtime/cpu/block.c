@@ -5,7 +5,7 @@ void rq_cpu_norm_token(const rq_device *device, const rq_norm *norm, size_t toke
     const rq_architecture *a = device->architecture;
     const rq_inputs normed = rq_inputs_from(device->normed, row, 1);
     rq_norm_row(a, normed.values, device->stream + token * a->hidden, norm);
-    device->kernels->round(&normed);
+    rq_cpu_round_one(device, normed);
 }
 
 static void norm_token(void *context, size_t token) {

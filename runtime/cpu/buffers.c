@@ -21,9 +21,12 @@ static float *floats(struct allocator *allocator, size_t rows, size_t cols) {
 
 static rq_inputs inputs(struct allocator *allocator, size_t count, size_t cols) {
     const size_t blocks = rq_ceil_div(cols, RQ_BLOCK);
-    return (rq_inputs){count, blocks, floats(allocator, count, blocks * RQ_BLOCK),
+    return (rq_inputs){count,
+                       blocks,
+                       floats(allocator, count, blocks * RQ_BLOCK),
                        array(allocator, count, blocks * sizeof(rq_rounded)),
-                       array(allocator, count, blocks * RQ_OUTLIERS_A_BLOCK * sizeof(rq_outlier))};
+                       array(allocator, count, blocks * RQ_OUTLIERS_A_BLOCK * sizeof(rq_outlier)),
+                       array(allocator, count, rq_pitch_of_pairs(blocks) * sizeof(uint32_t))};
 }
 
 bool rq_cpu_allocate_inputs(rq_inputs *result, size_t count, size_t cols, rq_arena *arena,

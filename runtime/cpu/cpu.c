@@ -1,4 +1,5 @@
 /* The CPU back end's table, and the two ends of the forward pass. */
+#include <pthread.h>
 #include <string.h>
 
 #include "model/rope.h"
@@ -188,6 +189,25 @@ const rq_backend rq_cpu_backend = {
     .mixture = rq_cpu_mixture,
 };
 
+static rq_device *open_bf16_device(const rq_architecture *architecture, size_t context,
+                                   const rq_observer *observer, rq_error *error) {
+    rq_device *device = open_device(architecture, context, observer, error);
+    if (device)
+        device->bf16 = rq_bf16_units();
+    return device;
+}
+
+static rq_backend bf16_backend;
+
+static void derive_bf16_backend(void) {
+    bf16_backend = rq_cpu_backend;
+    bf16_backend.name = "cpu-bf16";
+    bf16_backend.storage = rq_bf16_storage;
+    bf16_backend.open = open_bf16_device;
+}
+
 const rq_backend *rq_bf16_backend(void) {
-    return NULL;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, derive_bf16_backend);
+    return rq_bf16_units() ? &bf16_backend : NULL;
 }

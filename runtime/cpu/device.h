@@ -81,6 +81,7 @@ struct rq_device {
     rq_store store;
     const rq_observer *observer;
     const rq_cpu_kernels *kernels;
+    const rq_units *bf16; /* NULL, or takes every product of weights, which are then all bf16 */
     const rq_architecture *architecture;
     size_t context, threads;
     const rq_batch *batch;
@@ -110,7 +111,8 @@ bool rq_cpu_allocate_inputs(rq_inputs *inputs, size_t count, size_t cols, rq_are
                             rq_error *error);
 
 /* Reads a matrix into zeroed panels. */
-bool rq_cpu_pack(const rq_panels *panels, const rq_tensor *matrix, rq_error *error);
+bool rq_cpu_pack(const rq_device *device, const rq_panels *panels, const rq_tensor *matrix,
+                 rq_error *error);
 const rq_stack *rq_cpu_load_stack(rq_device *device, const rq_tensor *tensor, size_t resident,
                                   rq_error *error);
 const rq_matrix *rq_cpu_load_matrix(rq_device *device, const rq_tensor *tensor, rq_error *error);
@@ -138,6 +140,7 @@ void rq_cpu_end_block(rq_device *device, const rq_linear *last, rq_inputs inputs
                       const rq_norm *post_norm);
 /* Rounds inputs whose values are complete. */
 void rq_cpu_round(const rq_device *device, rq_inputs inputs);
+void rq_cpu_round_one(const rq_device *device, rq_inputs input);
 
 /* A linear layer, and where its outputs go: [count, rows]. */
 typedef struct rq_cpu_target {

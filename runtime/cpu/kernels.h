@@ -23,18 +23,29 @@ typedef struct rq_outlier {
 enum { RQ_OUTLIERS_A_BLOCK = 2 }; /* the room that a list has, with its end */
 
 /* Vectors, each padded with zeros to whole blocks. Only integer panels read `rounded` and
- * `outliers`, and only the others read `values`. */
+ * `outliers`, and only the others read `values`. Units of bf16 read `pairs` alone. */
 typedef struct rq_inputs {
     size_t count, stride; /* the stride is in blocks */
     float *values;
     rq_rounded *rounded;
     rq_outlier *outliers;
+    uint32_t *pairs;
 } rq_inputs;
+
+/* The words from one vector's pairs to the next. An odd number of cache lines keeps them out of one
+ * another's sets. */
+static inline size_t rq_pitch_of_pairs(size_t blocks) {
+    return (blocks | 1) * RQ_LINE_WORDS;
+}
 
 static inline rq_inputs rq_inputs_from(rq_inputs inputs, size_t first, size_t count) {
     const size_t at = first * inputs.stride;
-    return (rq_inputs){count, inputs.stride, inputs.values + at * RQ_BLOCK, inputs.rounded + at,
-                       inputs.outliers + at * RQ_OUTLIERS_A_BLOCK};
+    return (rq_inputs){count,
+                       inputs.stride,
+                       inputs.values + at * RQ_BLOCK,
+                       inputs.rounded + at,
+                       inputs.outliers + at * RQ_OUTLIERS_A_BLOCK,
+                       inputs.pairs + first * rq_pitch_of_pairs(inputs.stride)};
 }
 
 /* The power of two that leaves `peak` in [2^14, 2^15), or the nearest that is a normal number. */

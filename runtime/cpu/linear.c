@@ -11,10 +11,17 @@ struct application {
     const rq_cpu_target *targets;
 };
 
+void rq_cpu_round_one(const rq_device *device, rq_inputs input) {
+    if (device->bf16)
+        device->bf16->line_up(input.pairs, 0,
+                              rq_dense_of(input.values, 1, input.stride * RQ_BLOCK));
+    else
+        device->kernels->round(&input);
+}
+
 static void round_input(void *context, size_t index) {
     const struct application *work = context;
-    const rq_inputs input = rq_inputs_from(work->inputs, index, 1);
-    work->device->kernels->round(&input);
+    rq_cpu_round_one(work->device, rq_inputs_from(work->inputs, index, 1));
 }
 
 void rq_cpu_round(const rq_device *device, rq_inputs inputs) {
@@ -24,7 +31,13 @@ void rq_cpu_round(const rq_device *device, rq_inputs inputs) {
 static void multiply_panel(const rq_device *device, const rq_linear *linear, size_t panel,
                            const rq_inputs *inputs, tile outputs) {
     const rq_panels *panels = &linear->weight->panels;
-    device->kernels->products[panels->kind](panels, panel, inputs, outputs[0], RQ_PANEL);
+    if (device->bf16)
+        device->bf16->multiply((const uint32_t *)(panels->data + panel * panels->panel_bytes),
+                               panels->blocks * RQ_LINE_WORDS, inputs->pairs,
+                               rq_pitch_of_pairs(inputs->stride), inputs->count, outputs[0],
+                               RQ_PANEL);
+    else
+        device->kernels->products[panels->kind](panels, panel, inputs, outputs[0], RQ_PANEL);
     for (size_t t = 0; linear->bias && t < inputs->count; t++)
         for (size_t lane = 0; lane < RQ_PANEL; lane++)
             outputs[t][lane] += linear->bias[panel * RQ_PANEL + lane];

@@ -34,6 +34,7 @@ static bool has_kernel(rq_encoding encoding) {
 }
 
 struct packing {
+    const rq_units *bf16;
     const rq_panels *panels;
     size_t matrices; /* that have room; the rest of a stack streams past for its hashes */
     rq_scratch floats;
@@ -47,42 +48,49 @@ static bool pack_band(void *context, const rq_window *window, const rq_band *ban
     rq_panels panels = *packing->panels;
     panels.data += window->matrix * panels.count * panels.panel_bytes;
     rq_band floats = rq_window_band(window, rq_plain_encoding(RQ_F32));
-    if (!has_kernel(band->encoding)) {
+    if (packing->bf16 || !has_kernel(band->encoding)) {
         if (!rq_scratch_reserve(&packing->floats, rq_band_bytes(&floats), error))
             return false;
         rq_band_place(&floats, packing->floats.data);
         rq_decode(band, floats.parts[0], rq_isa_best());
         band = &floats;
     }
-    rq_panels_pack(&panels, band);
+    if (packing->bf16)
+        packing->bf16->weave(
+            (uint32_t *)(panels.data + band->first_row / RQ_PANEL * panels.panel_bytes),
+            rq_dense_of(band->parts[0], band->rows, band->cols));
+    else
+        rq_panels_pack(&panels, band);
     return true;
 }
 
-static bool pack(const rq_panels *panels, const rq_tensor *tensor, size_t matrices,
-                 rq_error *error) {
-    struct packing packing = {panels, .matrices = matrices};
+static bool pack(const rq_device *device, const rq_panels *panels, const rq_tensor *tensor,
+                 size_t matrices, rq_error *error) {
+    struct packing packing = {device->bf16, panels, .matrices = matrices};
     const bool ok = rq_stream_tensor(tensor, pack_band, &packing, error);
     rq_scratch_free(&packing.floats);
     return ok;
 }
 
-bool rq_cpu_pack(const rq_panels *panels, const rq_tensor *matrix, rq_error *error) {
-    return pack(panels, matrix, 1, error);
+bool rq_cpu_pack(const rq_device *device, const rq_panels *panels, const rq_tensor *matrix,
+                 rq_error *error) {
+    return pack(device, panels, matrix, 1, error);
 }
 
 static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *tensor,
                         size_t matrices, rq_error *error) {
-    const bool decodes = !has_kernel(tensor->encoding);
+    const bool decodes = !device->bf16 && !has_kernel(tensor->encoding);
 #pragma omp critical(rq_cpu_store)
     if (decodes && !device->store.warned) {
         device->store.warned = true;
         rq_warn(device->observer, "the cpu back end has no kernel for %s, and decodes it to f32",
                 rq_tensor_label(tensor).text);
     }
-    *panels = rq_panels_for(rq_panel_storage(tensor->encoding), rq_tensor_rows(tensor),
-                            rq_tensor_cols(tensor));
+    rq_storage *storage = device->bf16 ? rq_bf16_storage : rq_panel_storage;
+    *panels =
+        rq_panels_for(storage(tensor->encoding), rq_tensor_rows(tensor), rq_tensor_cols(tensor));
     panels->data = take(&device->store, matrices * panels->count * panels->panel_bytes, error);
-    return panels->data && pack(panels, tensor, matrices, error);
+    return panels->data && pack(device, panels, tensor, matrices, error);
 }
 
 const rq_matrix *rq_cpu_load_matrix(rq_device *device, const rq_tensor *tensor, rq_error *error) {

@@ -39,8 +39,12 @@ static void gather_input(void *context, size_t row) {
     const rq_inputs to = rq_inputs_from(routing->gathered, row, 1);
     routing->row_of[routing->order[row]] = (uint32_t)row;
     routing->weights[row] = routing->routes[routing->order[row]].weight;
-    memcpy(to.rounded, from.rounded, blocks * sizeof(rq_rounded));
-    memcpy(to.outliers, from.outliers, blocks * RQ_OUTLIERS_A_BLOCK * sizeof(rq_outlier));
+    if (device->bf16) {
+        memcpy(to.pairs, from.pairs, blocks * RQ_BLOCK * sizeof(uint16_t));
+    } else {
+        memcpy(to.rounded, from.rounded, blocks * sizeof(rq_rounded));
+        memcpy(to.outliers, from.outliers, blocks * RQ_OUTLIERS_A_BLOCK * sizeof(rq_outlier));
+    }
     if (device->batch->watch || !device->kernels->rounds ||
         !rq_panel_is_integer(weights->gate->layout.kind) ||
         !rq_panel_is_integer(weights->up->layout.kind))

@@ -24,6 +24,7 @@ static void assign_places(const rq_stack *stack, const uint32_t *experts, size_t
 }
 
 struct paging {
+    const rq_device *device;
     const rq_stack *const *stacks;
     const uint32_t *experts;
     size_t count;
@@ -39,7 +40,7 @@ static bool refill(void *context, size_t index, rq_error *error) {
     const rq_tensor matrix = rq_tensor_matrix(stack->tensor, expert);
     const rq_panels panels = rq_cpu_expert(stack, expert).panels;
     memset(panels.data, 0, panels.count * panels.panel_bytes);
-    place->stale = !rq_cpu_pack(&panels, &matrix, error);
+    place->stale = !rq_cpu_pack(paging->device, &panels, &matrix, error);
     return !place->stale;
 }
 
@@ -48,7 +49,7 @@ void rq_cpu_page_in(rq_device *device, const rq_stack *const *stacks, size_t sta
     device->routing.clock++;
     for (size_t i = 0; i < stack_count; i++)
         assign_places(stacks[i], experts, count, device->routing.clock);
-    if (!rq_parallel_for(stack_count * count, refill, &(struct paging){stacks, experts, count},
-                         device->error))
+    if (!rq_parallel_for(stack_count * count, refill,
+                         &(struct paging){device, stacks, experts, count}, device->error))
         device->failed = true;
 }

@@ -139,6 +139,9 @@ static void pack_block(rq_panel_kind kind, struct place at, const rq_band *band,
         weave_signs(at.block, lane, rq_unary_signs(band, row) + block * (RQ_BLOCK / 8));
         ((float *)at.header)[lane] = *rq_unary_scale(band, row);
         break;
+    case RQ_PANEL_BF16:
+        weave(at.block, lane, codes, RQ_BLOCK * sizeof(uint16_t), QUAD);
+        break;
     case RQ_PANEL_F32:
         weave(at.block, lane, codes, RQ_BLOCK * sizeof(float), sizeof(float));
         break;
@@ -186,7 +189,7 @@ static float value_at(rq_panel_kind kind, struct place at, size_t lane, size_t k
     case RQ_PANEL_F16:
         return rq_f16_to_float(((const uint16_t *)at.block)[i]);
     case RQ_PANEL_BF16:
-        return rq_bf16_to_float(((const uint16_t *)at.block)[i]);
+        return rq_bf16_to_float(*(const uint16_t *)(at.block + woven_at(lane, 2 * k)));
     default:
         return ((const float *)at.block)[i];
     }

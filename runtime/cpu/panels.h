@@ -9,15 +9,17 @@
  *   int3-6 32 f16 scales, 32 offsets  a plane of the codes' low bits, then one of the rest
  *   fp8    one f32 scale              32 × [32 rows]
  *   unary  32 f32 scales              32 × [32 rows], then a word of signs for each column
+ *   bf16   none                       16 × [32 rows × 2 values], as base/units.h has them
  *   floats none                       32 × [32 rows]
  *
  * A plane of w bits is w × [32 rows × 4 bytes], and a row's byte k holds columns k, k + 4w and so
  * on, so that a shift and a mask give four columns of every row. */
 #pragma once
 
+#include "base/units.h"
 #include "quant/band.h"
 
-enum { RQ_PANEL = 32, RQ_BLOCK = 32, RQ_BLOCK_VALUES = RQ_PANEL * RQ_BLOCK };
+enum { RQ_PANEL = RQ_WOVEN_ROWS, RQ_BLOCK = 32, RQ_BLOCK_VALUES = RQ_PANEL * RQ_BLOCK };
 
 typedef enum rq_panel_kind {
     RQ_PANEL_INT3,
@@ -58,6 +60,11 @@ static inline bool rq_panel_is_integer(rq_panel_kind kind) {
 
 /* The encoding itself where it has a kind, and else f32. */
 rq_encoding rq_panel_storage(rq_encoding encoding);
+
+static inline rq_encoding rq_bf16_storage(rq_encoding encoding) {
+    (void)encoding;
+    return rq_plain_encoding(RQ_BF16);
+}
 
 /* The layout for an encoding that has a kind. The caller gives `data` zeroed memory. */
 rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols);

@@ -118,8 +118,10 @@ INLINE vf float_weights(rq_panel_kind kind, const uint8_t *block, size_t k, size
                                ((const uint32_t *)(block + RQ_BLOCK_VALUES))[k] >> v * LANES);
     case RQ_PANEL_F16:
         return vf_load_f16(block + 2 * i);
-    case RQ_PANEL_BF16:
-        return vf_load_bf16(block + 2 * i);
+    case RQ_PANEL_BF16: {
+        const vu pairs = (vu)vi_load(block + k / 2 * STEP_BYTES + v * sizeof(vi));
+        return (vf)(k % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+    }
     default:
         return vf_load((const float *)block + i);
     }
