@@ -194,7 +194,12 @@ typedef struct rq_backend {
 extern const rq_backend rq_reference_backend, rq_cpu_backend;
 
 /* The CPU back end for whole windows of a text: it holds every matrix as bf16, and rounds their
- * inputs to bf16. NULL where the processor has no units for that. */
+ * inputs to bf16. NULL where the processor has no units for that.
+ *
+ * Its noise floor, as the KL of SmolLM2-135M from itself in f32 on 512 tokens of WikiText, is 9e-5
+ * nats where the weights are bf16 already, and 1.5e-4 to 1.8e-4 where they are integers, whose
+ * values are rounded too. The noise of two models adds to the KL between them: an int8 copy's
+ * 0.00189 reads 0.00212, and an int4 copy's 0.2445 reads 0.2446. */
 const rq_backend *rq_bf16_backend(void);
 
 /* The device's own, or the host's if there is no device or it has none. */
