@@ -41,13 +41,17 @@ bool rq_convert(const char *source, const char *destination, const char *const *
 
 bool rq_verify(const char *model, const char *const *options, rq_callback *callback, void *context,
                char **json, rq_error *error) {
-    rq_verify_job job = {.model_path = model};
+    rq_verify_job job = {0};
     rq_json_builder result = rq_json_begin();
-    rq_hardware hardware;
+    rq_hardware hardware = {0};
     rq_call call;
-    bool ok = rq_hardware_parse(&hardware, true, rq_verify_job_options(&job), options,
-                                &job.report.arena, error) &&
-              check_path(model, error);
+    rq_options table = rq_verify_job_options(&job);
+    rq_options_add(&table, (rq_option){"model", "MODEL", .texts = &job.model_paths});
+    bool ok = check_path(model, error) &&
+              rq_names_add(&job.model_paths, &job.arena, model, error) &&
+              rq_hardware_parse(&hardware, true, table, options, &job.arena, error);
+    for (size_t i = 1; ok && i < job.model_paths.count; i++)
+        ok = check_path(job.model_paths.names[i], error);
     job.device = hardware.device;
     rq_call_begin(&call, ok ? hardware.threads : 0, callback, context);
     if ((ok = ok && rq_verify_job_run(&job, &call.observer, error)))

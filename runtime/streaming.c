@@ -104,6 +104,12 @@ rq_slot_range rq_streamer_slots(const rq_streamer *streamer, size_t layer, rq_bl
                            blocks & RQ_SECOND_BLOCK ? first + own->slot_count : second};
 }
 
+void rq_streamer_unload(rq_streamer *streamer) {
+    streamer->model->backend->unload(streamer->model->device);
+    rq_arena_free(&streamer->views);
+    streamer->loaded = (rq_slot_range){0};
+}
+
 /* A part on its way to the device: copies of its slots, whose tensors may yet become views. */
 struct part {
     rq_slot *slots;
@@ -113,8 +119,7 @@ struct part {
 
 static bool begin_part(rq_streamer *streamer, rq_slot_range range, struct part *part,
                        rq_error *error) {
-    streamer->model->backend->unload(streamer->model->device);
-    rq_arena_free(&streamer->views);
+    rq_streamer_unload(streamer);
     streamer->loaded = range;
     part->count = range.end - range.first;
     part->slots = rq_arena_alloc(&streamer->views, part->count, sizeof *part->slots, error);

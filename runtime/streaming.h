@@ -62,6 +62,7 @@ bool rq_streamer_embed(rq_streamer *streamer, const int32_t *tokens, size_t coun
 bool rq_streamer_load_layer(rq_streamer *streamer, size_t layer, rq_blocks blocks, rq_error *error);
 bool rq_streamer_load_expert(rq_streamer *streamer, size_t layer, size_t expert, rq_error *error);
 bool rq_streamer_load_head(rq_streamer *streamer, size_t first_row, size_t rows, rq_error *error);
+void rq_streamer_unload(rq_streamer *streamer);
 
 /* Takes a batch of any length through loaded blocks, each `window` tokens as a text of their own.
  * The batch has a `stream`, and may have `routes` and a watcher. */

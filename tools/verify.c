@@ -1,4 +1,6 @@
 /* requant-verify: is a model intact, how far is it from its source, and do the kernels agree? */
+#include <unistd.h>
+
 #include "tools/cli.h"
 #include "tools/stop.h"
 #include "tools/verify_summary.h"
@@ -6,10 +8,30 @@
 
 static rq_verify_job job;
 
+/* GOING: until a tool can take any number of operands, they are counted beforehand. */
+static size_t model_count;
+
+static size_t count_operands(int argc, char **argv) {
+    rq_verify_job unused = {0};
+    const rq_options own = rq_verify_job_options(&unused);
+    const char *value;
+    bool flag;
+    const rq_option common[] = {
+        {"device", "", .text = &value},          {"threads", "", .text = &value},
+        {"help-as", "", .text = &value},         {"json", .flag = &flag},
+        {"quiet", .letter = 'q', .flag = &flag}, {0}};
+    rq_names operands = {0};
+    cli_parse((const rq_option *[]){own.rows, common, NULL}, argc, argv, &operands, &unused.arena,
+              &(rq_error){0});
+    rq_arena_free(&unused.arena);
+    optind = 1;
+    return rq_max(operands.count, 1);
+}
+
 static bool verify(cli *tool, rq_error *error) {
-    job.model_path = tool->operands[0];
+    job.model_paths = (rq_names){(const char **)tool->operands, model_count};
     job.device = tool->device;
-    job.report.team = cli_team(&tool->ranks);
+    job.team = cli_team(&tool->ranks);
     cli_discard_on_stop(&job.page);
     bool ok = rq_verify_job_run(&job, &tool->observer, error);
     cli_meter_clear(&tool->meter);
@@ -18,7 +40,7 @@ static bool verify(cli *tool, rq_error *error) {
     else if (tool->wants_json)
         rq_verify_job_to_json(&job, &tool->json);
     else
-        cli_print_summary(&job.report, job.model, job.backend->name, tool->quiet);
+        cli_print_summary(job.candidates, job.count, job.backend->name, tool->quiet);
     ok = ok && rq_verify_job_judge(&job, error);
     rq_verify_job_end(&job);
     return ok;
@@ -28,10 +50,10 @@ int main(int argc, char **argv) {
     const rq_options options = rq_verify_job_options(&job);
     const cli_tool definition = {
         .name = "requant-verify",
-        .operands = "MODEL",
-        .summary = "Checks a converted model's files against its manifest, and what the options "
+        .operands = "MODEL...",
+        .summary = "Checks each converted model's files against its manifest, and what the options "
                    "add.",
-        .operand_count = 1,
+        .operand_count = model_count = count_operands(argc, argv),
         .options = options.rows,
         .takes_device = true,
         .spreads = true,

@@ -5,11 +5,13 @@
 #include "tools/ranking.h"
 #include "tools/terminal.h"
 
-enum { FAILURES_SHOWN = 20 };
+enum { FAILURES_SHOWN = 20, CELL_WIDTH = 10 };
 
-static void print_failures(const rq_report *report) {
+/* `subject` is NULL where there is only one model. */
+static void print_failures(const rq_report *report, const char *subject) {
     for (size_t i = 0; i < rq_min(report->failure_count, FAILURES_SHOWN); i++)
-        cli_line(stdout, "FAILED %s: %s", report->failures[i].check, report->failures[i].message);
+        cli_line(stdout, "FAILED %s: %s%s%s", report->failures[i].check, subject ? subject : "",
+                 subject ? ": " : "", report->failures[i].message);
     if (report->failure_count > FAILURES_SHOWN)
         cli_line(stdout, "and %zu more, which --json lists",
                  report->failure_count - FAILURES_SHOWN);
@@ -58,7 +60,7 @@ static rq_label spelt(rq_estimate estimate, notation how) {
 
 static void print_figures(const rq_model_error *found) {
     const char *plural = found->tokens == 1 ? "" : "s";
-    if (strcmp(found->device, "reference") == 0)
+    if (found->precision)
         cli_line(stdout, "text: %zu position%s, in float arithmetic (the weights alone)",
                  found->tokens, plural);
     else
@@ -83,7 +85,7 @@ static void print_causes(const rq_model_error *found, uint64_t model_bytes) {
     if (found->ranked_count)
         cli_line(stdout, "largest estimated shares of the KL:");
     for (size_t i = 0; i < rq_min(found->ranked_count, CLI_RANKED); i++) {
-        const rq_tensor_error *entry = found->ranking[i];
+        const rq_tensor_effect *entry = found->ranking[i];
         cli_line(stdout, "  %5.1f%%  %-10s %s", 100 * entry->kl_share,
                  rq_tensor_label(entry->tensor).text, entry->tensor->name);
     }
@@ -103,8 +105,59 @@ static void print_causes(const rq_model_error *found, uint64_t model_bytes) {
                  i + 1 < found->advice_count ? " \\" : "");
 }
 
-static void print_findings(const rq_report *report, const rq_checkpoint *model,
-                           const char *device) {
+/* A line of a table. What does not fit is cut off. */
+struct line {
+    char text[2048];
+};
+
+static void add_cell(struct line *line, int width, const char *cell) {
+    const size_t used = strlen(line->text);
+    snprintf(line->text + used, sizeof line->text - used, "%*s  ", width, cell);
+}
+
+static int width_of(const rq_model_error *text) {
+    return (int)rq_max(strlen(rq_path_name(text->path)), CELL_WIDTH);
+}
+
+/* The columns are the texts of `measured`. */
+static void print_row(const rq_candidate *candidate, const rq_report *measured, int name_width) {
+    const rq_report *report = &candidate->report;
+    const rq_checkpoint *model = candidate->checkpoint;
+    struct line line = {""};
+    add_cell(&line, -name_width, candidate->path);
+    add_cell(&line, CELL_WIDTH, model ? rq_size_label(rq_checkpoint_bytes(model)).text : "-");
+    for (size_t i = 0; i < measured->text_count; i++) {
+        rq_label kl = {"-"};
+        if (report->text_count)
+            spell_number(kl.text, sizeof kl.text, report->texts[i].kl_mean.value, SMALL, 3);
+        add_cell(&line, width_of(&measured->texts[i]), kl.text);
+    }
+    cli_line(stdout, "%s%s", line.text, report->verdict.text);
+}
+
+static void print_table(const rq_candidate *candidates, size_t count) {
+    const rq_report *measured = &candidates->report;
+    size_t name_width = strlen("model");
+    for (size_t i = 0; i < count; i++) {
+        name_width = rq_max(name_width, strlen(candidates[i].path));
+        if (candidates[i].report.text_count)
+            measured = &candidates[i].report;
+    }
+    struct line line = {""};
+    add_cell(&line, -(int)name_width, "model");
+    add_cell(&line, CELL_WIDTH, "size");
+    for (size_t i = 0; i < measured->text_count; i++)
+        add_cell(&line, width_of(&measured->texts[i]), rq_path_name(measured->texts[i].path));
+    if (measured->text_count)
+        cli_line(stdout, "mean KL by text:");
+    cli_line(stdout, "%sverdict", line.text);
+    for (size_t i = 0; i < count; i++)
+        print_row(&candidates[i], measured, (int)name_width);
+}
+
+static void print_findings(const rq_candidate *candidate, const char *device) {
+    const rq_report *report = &candidate->report;
+    const rq_checkpoint *model = candidate->checkpoint;
     if (report->file_count)
         cli_line(stdout, "hashes: %zu files and %zu tensors match the manifest", report->file_count,
                  model->tensor_count);
@@ -119,6 +172,10 @@ static void print_findings(const rq_report *report, const rq_checkpoint *model,
         print_tensors(report);
     }
     print_kernels(report, device);
+    if (report->text_count > 1) {
+        print_table(candidate, 1);
+        cli_line(stdout, "the worst is %s", report->model->path);
+    }
     if (report->model) {
         print_figures(report->model);
         print_causes(report->model, rq_checkpoint_bytes(model));
@@ -127,10 +184,15 @@ static void print_findings(const rq_report *report, const rq_checkpoint *model,
         cli_line(stdout, "not measured: %s", report->verdict.not_measured.names[i]);
 }
 
-void cli_print_summary(const rq_report *report, const rq_checkpoint *model, const char *device,
+void cli_print_summary(const rq_candidate *candidates, size_t count, const char *device,
                        bool quiet) {
-    print_failures(report);
-    if (model && !quiet)
-        print_findings(report, model, device);
-    cli_line(stdout, "verdict: %s", report->verdict.text);
+    for (size_t i = 0; i < count; i++)
+        print_failures(&candidates[i].report, count > 1 ? candidates[i].path : NULL);
+    if (count > 1) {
+        print_table(candidates, count);
+        return;
+    }
+    if (candidates->checkpoint && !quiet)
+        print_findings(candidates, device);
+    cli_line(stdout, "verdict: %s", candidates->report.verdict.text);
 }

@@ -3,6 +3,6 @@
 
 #include "verify/report.h"
 
-/* `model` is NULL where its files were too damaged to open. `device` ran the kernels. */
-void cli_print_summary(const rq_report *report, const rq_checkpoint *model, const char *device,
+/* One model gets all its findings, and several a table. `device` ran the kernels. */
+void cli_print_summary(const rq_candidate *candidates, size_t count, const char *device,
                        bool quiet);

@@ -167,7 +167,8 @@ static struct item item_of(const rq_curve *curve) {
 
 /* Each curve starts from the tensor as the model has it. Exact ones are listed too, with no
  * sensitivity, so that no rule for every layer lowers one. */
-static void add_curve(struct adviser *adviser, const rq_tensor_error *entry, double kl) {
+static void add_curve(struct adviser *adviser, const rq_tensor_error *entry, double kl_share,
+                      double kl) {
     const rq_tensor *original = entry->original;
     const rq_encoding current = entry->tensor->encoding;
     const size_t index = adviser->allocation.count;
@@ -181,9 +182,9 @@ static void add_curve(struct adviser *adviser, const rq_tensor_error *entry, dou
         curve->baseline.encoding = current;
 
     /* Only tensors of the forward pass have a share, so a rule holds no name that a file chose. */
-    const bool matters = entry->kl_share > 0 && isfinite(entry->stats.noise);
+    const bool matters = kl_share > 0 && isfinite(entry->stats.noise);
     curve->min_bytes = matters ? curve->baseline.bytes + 1 : UINT64_MAX;
-    curve->sensitivity = matters ? entry->kl_share * kl : 0;
+    curve->sensitivity = matters ? kl_share * kl : 0;
 }
 
 static int by_projection(const void *left, const void *right) {
@@ -203,7 +204,8 @@ static bool list_items(struct adviser *adviser, rq_report *report, rq_error *err
         /* A rule names the source's tensors, which may have only one of a tied pair. */
         if (rq_role_of(entry->original) != RQ_OTHER &&
             entry->tensor->module == entry->original->module)
-            add_curve(adviser, entry, report->model->kl_mean.value);
+            add_curve(adviser, entry, report->model->effects[entry - report->tensors].kl_share,
+                      report->model->kl_mean.value);
     qsort(adviser->items, allocation->count, sizeof(struct item), by_projection);
 
     if (!rq_estimate_noise(allocation, SAMPLED_ROWS, RQ_SEARCH, error))

@@ -21,138 +21,207 @@ rq_options rq_verify_job_options(rq_verify_job *job) {
         {"lora", "ADAPTER", "merge this PEFT adapter into SRC; several are merged in turn",
          .texts = &job->adapters},
         {"text", "FILE",
-         "compare predictions of this text, or JSONL, in floats unless --device names a back end",
-         .text = &job->text_path},
-        {"max-tokens", "N", "take only the text's first N tokens", .count = &job->max_tokens,
+         "compare predictions of this text, or JSONL; of several, the worst decides",
+         .texts = &job->text_paths},
+        {"max-tokens", "N", "take only each text's first N tokens", .count = &job->max_tokens,
          .min = 2},
-        {"context", "N", "cut the text into windows of N tokens (default 512)",
+        {"context", "N", "cut each text into windows of N tokens (default 512)",
          .count = &job->context, .min = 2},
         {"skip", "N", "do not score the first N positions of each window", .count = &job->skip},
+        {"no-ranking", NULL, "save the time of ranking the tensors, and give no advice",
+         .flag = &job->skip_ranking},
         {"kernels", NULL, "check the device's kernels against reference dequantization",
          .flag = &job->check_kernels},
         {"min-sqnr", "DB", "fail if a tensor's or an expert's signal-to-noise ratio is lower",
          .number = &job->min_sqnr, .min = -INFINITY},
-        {"max-kl", "X", "fail if the mean KL divergence on the text is higher",
+        {"max-kl", "X", "fail if the mean KL divergence on a text is higher",
          .number = &job->max_kl},
         {"report", "X.html", "write the findings as a page", .text = &job->page_path},
     }};
 }
 
 static bool check_usage(const rq_verify_job *job, rq_error *error) {
+    const bool has_text = job->text_paths.count;
     if (!isnan(job->min_sqnr) && !job->source_path)
         return rq_fail_usage(error, "--min-sqnr needs --source");
     if (job->adapters.count && !job->source_path)
         return rq_fail_usage(error, "--lora needs --source");
-    if (!isnan(job->max_kl) && !(job->source_path && job->text_path))
+    if (!isnan(job->max_kl) && !(job->source_path && has_text))
         return rq_fail_usage(error, "--max-kl needs --source and --text");
-    if (job->text_path && !job->source_path)
+    if (has_text && !job->source_path)
         return rq_fail_usage(error, "--text needs --source");
-    if (!job->text_path && (job->max_tokens || job->context || job->skip))
+    if (!has_text && (job->max_tokens || job->context || job->skip))
         return rq_fail_usage(error, "--max-tokens, --context and --skip need --text");
-    if (strcmp(job->device, "cuda") == 0 && !job->text_path && !job->check_kernels)
+    if (!has_text && job->skip_ranking)
+        return rq_fail_usage(error, "--no-ranking needs --text");
+    if (strcmp(job->device, "cuda") == 0 && !has_text && !job->check_kernels)
         return rq_fail_usage(error, "--device cuda needs --text or --kernels");
-    return !job->text_path || rq_exists(job->text_path) ||
-           rq_fail_errno(error, job->text_path, "open");
+    if (job->page_path && job->model_paths.count > 1)
+        return rq_fail_usage(error, "--report describes one model, and %zu were given",
+                             job->model_paths.count);
+    for (size_t i = 0; i < job->text_paths.count; i++)
+        if (!rq_exists(job->text_paths.names[i]))
+            return rq_fail_errno(error, job->text_paths.names[i], "open");
+    return true;
 }
 
-static bool check_soundness(rq_report *report, const rq_checkpoint *model, rq_error *error) {
-    rq_error cause;
-    return rq_check_model(model, &cause) ||
-           rq_report_failure(report, (rq_failure){.check = "config"}, error, "%s", cause.message);
+static bool list_candidates(rq_verify_job *job, rq_error *error) {
+    const rq_names *paths = &job->model_paths;
+    if (!(job->candidates = rq_arena_alloc(&job->arena, paths->count, sizeof(rq_candidate), error)))
+        return false;
+    for (; job->count < paths->count; job->count++)
+        job->candidates[job->count] =
+            (rq_candidate){paths->names[job->count], .report.team = job->team};
+    return true;
+}
+
+static bool names_device(const rq_verify_job *job) {
+    return strcmp(job->device, "auto") != 0;
 }
 
 static bool choose_backend(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
-    const bool in_floats = strcmp(job->device, "auto") == 0;
-    job->backend = job->text_path ? &rq_reference_backend : &rq_cpu_backend;
-    if (!(job->check_kernels || (job->text_path && !in_floats)) || !rq_team_leads(job->report.team))
+    const bool has_text = job->text_paths.count;
+    job->backend = has_text ? &rq_reference_backend : &rq_cpu_backend;
+    if (!(job->check_kernels || (has_text && names_device(job))) || !rq_team_leads(job->team))
         return true;
     return (job->backend = rq_backend_choose(job->device, observer, error));
 }
 
 static bool open_source(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
-    if (!rq_require_intact(job->report.team, job->source_path, observer, error) ||
+    if (!rq_require_intact(job->team, job->source_path, observer, error) ||
         !(job->source = rq_source_open(job->source_path, &job->adapters, error)))
         return false;
     rq_checkpoint_warn(job->source, observer);
-    job->report.has_source = true;
     return true;
 }
 
 /* A team shares out these checks. */
-static bool check_weights(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
-    rq_report *report = &job->report;
-    if (!(job->model = rq_checkpoint_open(job->model_path, error)))
-        return false;
-    rq_checkpoint_warn(job->model, observer);
-    if (job->source_path && !open_source(job, observer, error))
-        return false;
-    /* A conversion has refused any value that is not finite, and its hashes vouch for that. */
-    return (!job->source && report->file_count) ||
-           rq_verify_tensors(report, job->model, job->source, observer, error);
-}
-
-static bool check_predictions(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
-    const bool in_floats = strcmp(job->device, "auto") == 0;
-    const rq_text_check text = {job->text_path, job->max_tokens ? job->max_tokens : SIZE_MAX,
-                                job->skip, job->context,
-                                in_floats ? &rq_reference_backend : job->backend};
-    return rq_verify_model(&job->report, job->model, job->source, &text, observer, error) &&
-           (isnan(job->max_kl) || rq_verify_max_kl(&job->report, job->max_kl, error));
-}
-
-static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
-    rq_report *report = &job->report;
-    if (!choose_backend(job, observer, error) ||
-        !rq_verify_files(report, job->model_path, observer, error))
+static bool check_weights(rq_verify_job *job, rq_candidate *candidate, const rq_observer *observer,
+                          rq_error *error) {
+    rq_report *report = &candidate->report;
+    if (!rq_verify_files(report, candidate->path, observer, error))
         return false;
     if (report->failure_count)
         return true; /* damaged files are not parsed */
-    if (!check_weights(job, observer, error))
+    if (!(candidate->checkpoint = rq_checkpoint_open(candidate->path, error)))
         return false;
-    if (!rq_team_leads(report->team))
-        return true;
+    rq_checkpoint_warn(candidate->checkpoint, observer);
+    if (job->source_path && !job->source && !open_source(job, observer, error))
+        return false;
+    report->has_source = job->source;
+    /* A conversion has refused any value that is not finite, and its hashes vouch for that. */
+    return (!job->source && report->file_count) ||
+           rq_verify_tensors(report, candidate->checkpoint, job->source, observer, error);
+}
 
-    if (!check_soundness(report, job->model, error))
+static bool check_settings(const rq_verify_job *job, rq_candidate *candidate, rq_error *error) {
+    rq_report *report = &candidate->report;
+    rq_error cause;
+    if (!rq_check_model(candidate->checkpoint, &cause) &&
+        !rq_report_failure(report, (rq_failure){.check = "config"}, error, "%s", cause.message))
         return false;
-    if (job->source && !rq_verify_settings(report, job->model, job->source, error))
-        return false;
-    if (job->text_path && !check_predictions(job, observer, error))
+    return !job->source || rq_verify_settings(report, candidate->checkpoint, job->source, error);
+}
+
+static bool check_predictions(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
+    const rq_text_check check = {
+        .paths = job->text_paths,
+        .max_tokens = job->max_tokens ? job->max_tokens : SIZE_MAX,
+        .skip = job->skip,
+        .context = job->context,
+        .backend = names_device(job) ? job->backend : NULL,
+        .ranks = !job->skip_ranking,
+    };
+    return rq_verify_predictions(job->candidates, job->count, job->source, &check, observer, error);
+}
+
+static bool check_limits(const rq_verify_job *job, rq_candidate *candidate,
+                         const rq_observer *observer, rq_error *error) {
+    rq_report *report = &candidate->report;
+    if (!isnan(job->max_kl) && !rq_verify_max_kl(report, job->max_kl, error))
         return false;
     if (!isnan(job->min_sqnr) && !rq_verify_min_sqnr(report, job->min_sqnr, error))
         return false;
     return !job->check_kernels ||
-           rq_verify_kernels(report, job->model, job->backend, observer, error);
+           rq_verify_kernels(report, candidate->checkpoint, job->backend, observer, error);
+}
+
+static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
+    rq_candidate *const end = job->candidates + job->count;
+    for (rq_candidate *candidate = job->candidates; candidate < end; candidate++)
+        if (!check_weights(job, candidate, observer, error))
+            return false;
+    if (!rq_team_leads(job->team))
+        return true;
+
+    for (rq_candidate *candidate = job->candidates; candidate < end; candidate++)
+        if (candidate->checkpoint && !check_settings(job, candidate, error))
+            return false;
+    if (job->text_paths.count && !check_predictions(job, observer, error))
+        return false;
+    for (rq_candidate *candidate = job->candidates; candidate < end; candidate++)
+        if (candidate->checkpoint && !check_limits(job, candidate, observer, error))
+            return false;
+    return true;
 }
 
 bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
-    const bool writes_page = job->page_path && rq_team_leads(job->report.team);
+    const bool writes_page = job->page_path && rq_team_leads(job->team);
     rq_output *page = &job->page;
-    bool ok = check_usage(job, error) &&
-              (!writes_page || rq_output_create(page, job->page_path, rq_is_report_page, error)) &&
-              run_checks(job, observer, error) &&
-              rq_reach_verdict(&job->report, job->model, job->backend->name, error);
-    rq_report_sort(&job->report);
-    ok = ok && (!writes_page || rq_write_page(page, &job->report, job->model, job->source, error));
+    bool ok = check_usage(job, error) && list_candidates(job, error);
+    ok = ok && (!writes_page || rq_output_create(page, job->page_path, rq_is_report_page, error));
+    ok = ok && choose_backend(job, observer, error) && run_checks(job, observer, error);
+    for (size_t i = 0; ok && i < job->count; i++) {
+        rq_candidate *candidate = &job->candidates[i];
+        ok = rq_reach_verdict(&candidate->report, candidate->checkpoint, job->backend->name, error);
+        rq_report_sort(&candidate->report);
+    }
+    ok = ok && (!writes_page || rq_write_page(page, job->candidates, job->source, error));
     return rq_output_end(page, ok, error);
 }
 
+static void add_candidate(const rq_verify_job *job, const rq_candidate *candidate,
+                          rq_json_builder *json, cJSON *item) {
+    rq_report_to_json(json, item, candidate, job->source);
+    rq_json_add_string(json, item, "device", job->backend->name);
+}
+
 void rq_verify_job_to_json(const rq_verify_job *job, rq_json_builder *json) {
-    rq_report_to_json(json, &job->report, job->model, job->source);
-    rq_json_add_string(json, json->root, "device", job->backend->name);
+    if (job->count == 1) {
+        add_candidate(job, job->candidates, json, json->root);
+        return;
+    }
+    bool all_good = true;
+    for (size_t i = 0; i < job->count; i++)
+        all_good &= job->candidates[i].report.verdict.is_good;
+    rq_json_add_bool(json, json->root, "ok", all_good);
+    cJSON *models = rq_json_add_array(json, json->root, "models");
+    for (size_t i = 0; i < job->count; i++)
+        add_candidate(job, &job->candidates[i], json, rq_json_add_object(json, models, NULL));
 }
 
 bool rq_verify_job_judge(const rq_verify_job *job, rq_error *error) {
-    const size_t failures = job->report.failure_count;
-    if (!failures || !rq_team_leads(job->report.team))
+    const rq_candidate *first = NULL;
+    size_t failures = 0;
+    for (size_t i = 0; i < job->count; i++) {
+        failures += job->candidates[i].report.failure_count;
+        if (failures && !first)
+            first = &job->candidates[i];
+    }
+    if (!first || !rq_team_leads(job->team))
         return true;
-    rq_error_set(error, RQ_CHECK_FAILED, "%zu failed check%s: %s%s", failures,
-                 failures > 1 ? "s" : "", job->report.failures[0].message,
-                 failures > 1 ? "; and more" : "");
+    const bool several = job->count > 1;
+    rq_error_set(error, RQ_CHECK_FAILED, "%zu failed check%s: %s%s%s%s", failures,
+                 failures > 1 ? "s" : "", several ? first->path : "", several ? ": " : "",
+                 first->report.failures[0].message, failures > 1 ? "; and more" : "");
     return false;
 }
 
 void rq_verify_job_end(rq_verify_job *job) {
-    rq_checkpoint_close(job->model);
+    for (size_t i = 0; i < job->count; i++) {
+        rq_checkpoint_close(job->candidates[i].checkpoint);
+        rq_arena_free(&job->candidates[i].report.arena);
+    }
     rq_checkpoint_close(job->source);
-    rq_arena_free(&job->report.arena);
+    rq_arena_free(&job->arena);
 }

@@ -8,19 +8,23 @@
 
 /* Starts zeroed. */
 typedef struct rq_verify_job {
-    /* The caller sets these, and the report's team. */
-    const char *model_path, *device;
+    /* The caller sets these. */
+    rq_names model_paths;
+    const char *device;
+    const rq_team *team;
     /* The options set these. */
-    const char *source_path, *text_path, *page_path;
-    rq_names adapters;
+    const char *source_path, *page_path;
+    rq_names adapters, text_paths;
     uint64_t max_tokens, context, skip;
     double min_sqnr, max_kl; /* NaN sets no gate */
-    bool check_kernels;
+    bool check_kernels, skip_ranking;
 
-    rq_report report;
-    rq_output page;
-    rq_checkpoint *model, *source; /* either may be NULL */
+    rq_arena arena;
+    rq_candidate *candidates; /* one for each path */
+    size_t count;
+    rq_checkpoint *source; /* or NULL */
     const rq_backend *backend;
+    rq_output page;
 } rq_verify_job;
 
 /* Also sets the defaults. */

@@ -5,11 +5,11 @@
 #include "formats/names.h"
 #include "formats/tensor_json.h"
 
-static void add_checkpoint(rq_json_builder *json, const char *key,
+static void add_checkpoint(rq_json_builder *json, cJSON *parent, const char *key,
                            const rq_checkpoint *checkpoint) {
     if (!checkpoint)
         return;
-    cJSON *item = rq_json_add_object(json, json->root, key);
+    cJSON *item = rq_json_add_object(json, parent, key);
     rq_json_add_string(json, item, "name", checkpoint->name);
     rq_json_add_string(json, item, "format", checkpoint->format);
     rq_json_add_uint(json, item, "bytes", rq_checkpoint_bytes(checkpoint));
@@ -35,12 +35,15 @@ static void add_tensor(rq_json_builder *json, cJSON *item, const rq_tensor_error
         rq_json_add_uint(json, item, "worst_expert", entry->worst_expert);
         rq_json_add_number(json, item, "worst_expert_sqnr_db", rq_sqnr_db(&entry->worst));
     }
-    if (entry->output.noise != 0)
-        rq_json_add_number(json, item, "output_sqnr_db", rq_sqnr_db(&entry->output));
-    if (entry->stream_error != 0)
-        rq_json_add_number(json, item, "stream_error", sqrt(entry->stream_error));
-    if (entry->kl_share != 0)
-        rq_json_add_number(json, item, "kl_share", entry->kl_share);
+}
+
+static void add_effect(rq_json_builder *json, cJSON *item, const rq_tensor_effect *effect) {
+    if (effect->output.noise != 0)
+        rq_json_add_number(json, item, "output_sqnr_db", rq_sqnr_db(&effect->output));
+    if (effect->stream_error != 0)
+        rq_json_add_number(json, item, "stream_error", sqrt(effect->stream_error));
+    if (effect->kl_share != 0)
+        rq_json_add_number(json, item, "kl_share", effect->kl_share);
 }
 
 static void add_estimate(rq_json_builder *json, cJSON *parent, const char *key,
@@ -81,6 +84,9 @@ static void add_causes(rq_json_builder *json, cJSON *parent, const rq_model_erro
     cJSON *ranking = rq_json_add_array(json, parent, "ranking");
     for (size_t i = 0; i < found->ranked_count; i++)
         rq_json_add_string(json, ranking, NULL, found->ranking[i]->tensor->name);
+}
+
+static void add_advice(rq_json_builder *json, cJSON *parent, const rq_model_error *found) {
     cJSON *advice = rq_json_add_array(json, parent, "advice");
     for (size_t i = 0; i < found->advice_count; i++) {
         cJSON *item = rq_json_add_object(json, advice, NULL);
@@ -90,9 +96,9 @@ static void add_causes(rq_json_builder *json, cJSON *parent, const rq_model_erro
     }
 }
 
-static void add_model(rq_json_builder *json, const rq_model_error *found) {
-    cJSON *item = rq_json_add_object(json, json->root, "model");
+static void add_text(rq_json_builder *json, cJSON *item, const rq_model_error *found) {
     rq_json_add_string(json, item, "device", found->device);
+    rq_json_add_string(json, item, "precision", found->precision);
     rq_json_add_uint(json, item, "tokens", found->tokens);
     rq_json_add_uint(json, item, "text_tokens", found->text_tokens);
     rq_json_add_uint(json, item, "sampled_tokens", found->sampled_tokens);
@@ -108,28 +114,49 @@ static void add_model(rq_json_builder *json, const rq_model_error *found) {
     add_causes(json, item, found);
 }
 
-static void add_phrases(rq_json_builder *json, const char *key, const rq_names *phrases) {
-    cJSON *list = rq_json_add_array(json, json->root, key);
+static void add_predictions(rq_json_builder *json, cJSON *parent, const rq_report *report) {
+    cJSON *worst = rq_json_add_object(json, parent, "model");
+    add_text(json, worst, report->model);
+    add_advice(json, worst, report->model);
+    if (report->text_count == 1)
+        return;
+    rq_json_add_string(json, worst, "text", report->model->path);
+    cJSON *texts = rq_json_add_array(json, parent, "texts");
+    for (size_t i = 0; i < report->text_count; i++) {
+        cJSON *item = rq_json_add_object(json, texts, NULL);
+        rq_json_add_string(json, item, "text", report->texts[i].path);
+        add_text(json, item, &report->texts[i]);
+    }
+}
+
+static void add_phrases(rq_json_builder *json, cJSON *parent, const char *key,
+                        const rq_names *phrases) {
+    cJSON *list = rq_json_add_array(json, parent, key);
     for (size_t i = 0; i < phrases->count; i++)
         rq_json_add_string(json, list, NULL, phrases->names[i]);
 }
 
-void rq_report_to_json(rq_json_builder *json, const rq_report *report, const rq_checkpoint *model,
+void rq_report_to_json(rq_json_builder *json, cJSON *parent, const rq_candidate *candidate,
                        const rq_checkpoint *source) {
-    rq_json_add_bool(json, json->root, "ok", report->verdict.is_good);
-    rq_json_add_string(json, json->root, "verdict", report->verdict.text);
-    add_phrases(json, "measured", &report->verdict.measured);
-    add_phrases(json, "not_measured", &report->verdict.not_measured);
-    rq_json_add_uint(json, json->root, "hashed_files", report->file_count);
-    add_checkpoint(json, "checkpoint", model);
-    add_checkpoint(json, "source", source);
-    cJSON *failures = rq_json_add_array(json, json->root, "failures");
+    const rq_report *report = &candidate->report;
+    rq_json_add_bool(json, parent, "ok", report->verdict.is_good);
+    rq_json_add_string(json, parent, "verdict", report->verdict.text);
+    add_phrases(json, parent, "measured", &report->verdict.measured);
+    add_phrases(json, parent, "not_measured", &report->verdict.not_measured);
+    rq_json_add_uint(json, parent, "hashed_files", report->file_count);
+    add_checkpoint(json, parent, "checkpoint", candidate->checkpoint);
+    add_checkpoint(json, parent, "source", report->has_source ? source : NULL);
+    cJSON *failures = rq_json_add_array(json, parent, "failures");
     for (size_t i = 0; i < report->failure_count; i++)
         add_failure(json, rq_json_add_object(json, failures, NULL), &report->failures[i]);
-    cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
-    for (size_t i = 0; i < report->tensor_count; i++)
-        add_tensor(json, rq_json_add_object(json, tensors, NULL), &report->tensors[i]);
-    cJSON *kernels = report->kernel_count ? rq_json_add_array(json, json->root, "kernels") : NULL;
+    cJSON *tensors = rq_json_add_array(json, parent, "tensors");
+    for (size_t i = 0; i < report->tensor_count; i++) {
+        cJSON *item = rq_json_add_object(json, tensors, NULL);
+        add_tensor(json, item, &report->tensors[i]);
+        if (report->model)
+            add_effect(json, item, &report->model->effects[i]);
+    }
+    cJSON *kernels = report->kernel_count ? rq_json_add_array(json, parent, "kernels") : NULL;
     for (size_t i = 0; i < report->kernel_count; i++) {
         cJSON *item = rq_json_add_object(json, kernels, NULL);
         rq_json_add_string(json, item, "name", report->kernels[i].name.text);
@@ -137,5 +164,5 @@ void rq_report_to_json(rq_json_builder *json, const rq_report *report, const rq_
         rq_json_add_number(json, item, "tolerance", report->kernels[i].tolerance);
     }
     if (report->model)
-        add_model(json, report->model);
+        add_predictions(json, parent, report);
 }

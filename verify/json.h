@@ -3,6 +3,6 @@
 
 #include "verify/report.h"
 
-/* Adds to the root. Either checkpoint may be NULL. */
-void rq_report_to_json(rq_json_builder *json, const rq_report *report, const rq_checkpoint *model,
+/* The source may be NULL. */
+void rq_report_to_json(rq_json_builder *json, cJSON *parent, const rq_candidate *candidate,
                        const rq_checkpoint *source);

@@ -25,102 +25,210 @@ static bool have_same_layers(const rq_model *a, const rq_model *b) {
     return same;
 }
 
-/* The two as their headers describe them. */
-struct models {
-    rq_model *model, *source;
+/* How a model is run. Those with the same setup share one pass of the source. */
+struct setup {
+    size_t context; /* 0 for a model that is not run */
+    const rq_checkpoint *tokenizer_owner;
 };
 
-/* Leaves `models->model` NULL where a failure takes the place of the measurement. */
-static bool open_models(struct models *models, rq_report *report, const rq_checkpoint *model,
-                        const rq_checkpoint *source, size_t context, rq_error *error) {
+/* Leaves the setup zeroed where a failure takes the place of the measurement. */
+static bool choose_setup(struct setup *setup, rq_candidate *candidate, const rq_checkpoint *source,
+                         const rq_text_check *check, rq_error *error) {
     const rq_failure failure = {.check = "architecture"};
+    rq_report *report = &candidate->report;
     rq_error cause;
-    if (!(models->source = rq_model_open(source, context, &cause)) ||
-        !(models->model = rq_model_open(model, context, &cause))) {
+    rq_model *original = rq_model_open(source, check->context, &cause);
+    rq_model *model =
+        original ? rq_model_open(candidate->checkpoint, check->context, &cause) : NULL;
+    bool ok = true;
+    if (model && have_same_layers(model, original)) {
+        const size_t limit = rq_min(original->context, model->context);
+        setup->context = check->context ? check->context : rq_min(DEFAULT_CONTEXT, limit);
+        setup->tokenizer_owner = rq_tokenizer_owner(candidate->checkpoint, source);
+    } else if (model) {
+        ok = rq_report_failure(report, failure, error,
+                               "%s has other layers or sizes than %s, so they were not run",
+                               candidate->checkpoint->path, source->path);
+    } else if (report->failure_count && cause.status != RQ_BAD_USAGE) {
         /* An error would hide the failures that name each tensor at fault. */
-        if (report->failure_count && cause.status != RQ_BAD_USAGE)
-            return rq_report_failure(report, failure, error, "%s", cause.message);
+        ok = rq_report_failure(report, failure, error, "%s", cause.message);
+    } else {
         *error = cause;
-        return false;
+        ok = false;
     }
-    if (!have_same_layers(models->model, models->source)) {
-        rq_model_close(models->model);
-        models->model = NULL;
-        return rq_report_failure(report, failure, error,
-                                 "%s has other layers or sizes than %s, so they were not run",
-                                 model->path, source->path);
+    rq_model_close(model);
+    rq_model_close(original);
+    return ok;
+}
+
+/* One pass of the source, and the models that go with it. */
+struct run {
+    const rq_checkpoint *source;
+    const rq_text_check *check;
+    struct setup setup;
+    rq_candidate **members;
+    size_t member_count;
+
+    rq_arena arena;
+    rq_text_reader reader;
+    rq_corpus *corpora;
+    size_t longest_window;
+    rq_lanes lanes;
+};
+
+static bool read_texts(struct run *run, rq_error *error) {
+    const rq_text_check *check = run->check;
+    run->reader = (rq_text_reader){run->setup.tokenizer_owner, .max_tokens = check->max_tokens,
+                                   .window = run->setup.context};
+    if (!rq_text_reader_open(&run->reader, error))
+        return rq_fail_in(error, "a text needs a tokenizer, in the source or in the model");
+    if (!(run->corpora = rq_arena_alloc(&run->arena, check->paths.count, sizeof(rq_corpus), error)))
+        return false;
+    for (size_t i = 0; i < check->paths.count; i++) {
+        const char *path = check->paths.names[i];
+        if (!rq_read_text(&run->reader, path, &run->corpora[i], &run->arena, error))
+            return false;
+        const size_t window = rq_min(run->setup.context, run->corpora[i].tokens.count);
+        if (check->skip >= window - 1)
+            return rq_fail_usage(error,
+                                 "%s: skipping %zu positions leaves none to score in %zu tokens",
+                                 path, check->skip, window);
+        run->longest_window = rq_max(run->longest_window, window);
     }
     return true;
 }
 
-static bool open_pair(rq_pair *pair, const struct models *models, size_t context,
-                      const rq_backend *backend, rq_error *error) {
-    const rq_backend *reference = &rq_reference_backend;
-    const rq_checkpoint *model = models->model->checkpoint, *source = models->source->checkpoint;
-    if (!(pair->source = rq_streamer_open(source, context, reference, pair->observer, error)) ||
-        !(pair->model = rq_streamer_open(model, context, backend, pair->observer, error)))
-        return false;
-    pair->floats = backend == reference
-                       ? pair->model
-                       : rq_streamer_open(model, context, reference, pair->observer, error);
-    return pair->floats;
+static bool add_lane(struct run *run, const rq_checkpoint *checkpoint, rq_report *report,
+                     const rq_backend *backend, rq_error *error) {
+    const rq_backend *host = &rq_reference_backend;
+    const rq_observer *observer = run->lanes.observer;
+    rq_lane *lane = &run->lanes.all[run->lanes.count++];
+    lane->report = report;
+    lane->measured = rq_streamer_open(checkpoint, run->longest_window, backend, observer, error);
+    if (!lane->measured || !run->check->ranks)
+        return lane->measured;
+    lane->probed = backend == host
+                       ? lane->measured
+                       : rq_streamer_open(checkpoint, run->longest_window, host, observer, error);
+    return lane->probed;
 }
 
-static void close_pair(const rq_pair *pair) {
-    if (pair->floats != pair->model)
-        rq_streamer_close(pair->floats);
-    rq_streamer_close(pair->model);
-    rq_streamer_close(pair->source);
+/* The CPU back end would round the activations of a quantized source, so it runs only the models.
+ */
+static bool open_lanes(struct run *run, rq_error *error) {
+    const rq_backend *host = &rq_reference_backend;
+    const rq_backend *backend = run->check->backend ? run->check->backend : host;
+    run->lanes.all = rq_arena_alloc(&run->arena, 1 + run->member_count, sizeof(rq_lane), error);
+    bool ok = run->lanes.all &&
+              add_lane(run, run->source, NULL, backend == &rq_cpu_backend ? host : backend, error);
+    for (size_t i = 0; ok && i < run->member_count; i++)
+        ok = add_lane(run, run->members[i]->checkpoint, &run->members[i]->report, backend, error);
+    return ok;
 }
 
-static bool measure(rq_pair *pair, const struct models *models, const rq_text_check *check,
-                    rq_text *text, rq_arena *arena, rq_error *error) {
-    rq_report *report = pair->report;
-    const size_t limit = rq_min(models->source->context, models->model->context);
-    const size_t context = check->context ? check->context : rq_min(DEFAULT_CONTEXT, limit);
-    if (!rq_read_text(text, report, models->model->checkpoint, models->source->checkpoint,
-                      check->path, check->max_tokens, context, arena, error))
+static bool begin_findings(const struct run *run, const rq_lane *lane, rq_error *error) {
+    const rq_text_check *check = run->check;
+    const size_t layers = rq_streamer_architecture(lane->measured)->layers;
+    const rq_backend *backend = check->backend ? check->backend : &rq_reference_backend;
+    rq_report *report = lane->report;
+    rq_arena *arena = &report->arena;
+    if (!(report->texts = rq_arena_alloc(arena, check->paths.count, sizeof *report->texts, error)))
         return false;
-    const size_t tokens = text->corpus.tokens.count, longest = rq_min(context, tokens);
-    if (check->skip >= longest - 1)
-        return rq_fail_usage(error, "skipping %zu positions leaves none to score in %zu tokens",
-                             check->skip, longest);
-
-    const size_t layers = models->source->architecture.layers;
-    if (!(report->model = rq_arena_alloc(&report->arena, 1, sizeof *report->model, error)))
-        return false;
-    *report->model = (rq_model_error){
-        .device = check->backend->name,
-        .text_tokens = tokens,
-        .context = context,
-        .skip = check->skip,
-        .layers = rq_arena_alloc(&report->arena, layers, sizeof(rq_layer_error), error),
-        .layer_count = layers,
-    };
-    rq_scored_positions scored;
-    if (!report->model->layers || !open_pair(pair, models, longest, check->backend, error) ||
-        !rq_run_passes(pair, &text->corpus, &scored, arena, error))
-        return false;
-    return rq_score(report, &scored, text, error) && rq_advise(report, error);
+    for (size_t i = 0; i < check->paths.count; i++) {
+        rq_model_error *found = &report->texts[report->text_count++];
+        *found = (rq_model_error){
+            .path = check->paths.names[i],
+            .device = backend->name,
+            .precision = backend == &rq_reference_backend ? "f32" : NULL,
+            .text_tokens = run->corpora[i].tokens.count,
+            .context = run->setup.context,
+            .skip = check->skip,
+            .layers = rq_arena_alloc(arena, layers, sizeof(rq_layer_error), error),
+            .layer_count = layers,
+            .effects = rq_arena_alloc(arena, report->tensor_count, sizeof(rq_tensor_effect), error),
+        };
+        if (!found->layers || !found->effects)
+            return false;
+        for (size_t j = 0; j < report->tensor_count; j++)
+            found->effects[j].tensor = report->tensors[j].tensor;
+    }
+    return true;
 }
 
-bool rq_verify_model(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
-                     const rq_text_check *check, const rq_observer *observer, rq_error *error) {
-    struct models models = {0};
-    rq_pair pair = {report, .observer = observer};
-    rq_text text = {0};
+static bool conclude(const struct run *run, size_t lane, const rq_scored_text *texts,
+                     rq_error *error) {
+    rq_report *report = run->lanes.all[lane].report;
+    report->model = report->texts;
+    for (size_t i = 0; i < report->text_count; i++) {
+        rq_model_error *found = &report->texts[i];
+        if (!rq_score(found, &texts[i], lane, run->reader.tokenizer, &report->arena, error))
+            return false;
+        if (rq_largest_first(found->kl_mean.value, report->model->kl_mean.value) < 0)
+            report->model = found;
+    }
+    if (isnan(report->model->kl_mean.value))
+        return rq_report_failure(report, (rq_failure){.check = "finite"}, error,
+                                 "the logits hold NaN or infinity, in the model or in the source");
+    return !run->check->ranks || rq_advise(report, error);
+}
+
+static bool measure(struct run *run, rq_error *error) {
+    const rq_names *paths = &run->check->paths;
+    rq_scored_text *texts = rq_arena_alloc(&run->arena, paths->count, sizeof *texts, error);
+    bool ok = texts && read_texts(run, error) && open_lanes(run, error);
+    for (size_t i = 0; ok && i < run->member_count; i++)
+        ok = rq_verify_tokens(run->members[i], &run->reader, paths, run->corpora, error) &&
+             begin_findings(run, &run->lanes.all[1 + i], error);
+    for (size_t i = 0; ok && i < paths->count; i++)
+        texts[i] = (rq_scored_text){run->corpora[i], .skip = run->check->skip};
+    ok = ok && rq_run_passes(&run->lanes, texts, paths->count, &run->arena, error);
+    for (size_t lane = 1; ok && lane < run->lanes.count; lane++)
+        ok = conclude(run, lane, texts, error);
+    return ok;
+}
+
+static void end_run(struct run *run) {
+    for (size_t i = 0; i < run->lanes.count; i++) {
+        const rq_lane *lane = &run->lanes.all[i];
+        if (lane->probed != lane->measured)
+            rq_streamer_close(lane->probed);
+        rq_streamer_close(lane->measured);
+    }
+    rq_tokenizer_close(run->reader.tokenizer);
+    rq_arena_free(&run->arena);
+}
+
+/* Moves the models that have the run's setup into it, and clears their setups. */
+static void take_members(struct run *run, rq_candidate *candidates, struct setup *setups,
+                         size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (setups[i].context == run->setup.context &&
+            setups[i].tokenizer_owner == run->setup.tokenizer_owner) {
+            run->members[run->member_count++] = &candidates[i];
+            setups[i] = (struct setup){0};
+        }
+}
+
+bool rq_verify_predictions(rq_candidate *candidates, size_t count, const rq_checkpoint *source,
+                           const rq_text_check *check, const rq_observer *observer,
+                           rq_error *error) {
     rq_arena arena = {0};
-    const bool ok = open_models(&models, report, model, source, check->context, error) &&
-                    (!models.model || measure(&pair, &models, check, &text, &arena, error));
-    close_pair(&pair);
-    rq_model_close(models.model);
-    rq_model_close(models.source);
-    rq_tokenizer_close(text.tokenizer);
+    struct setup *setups = rq_arena_alloc(&arena, count, sizeof *setups, error);
+    rq_candidate **members = rq_arena_alloc(&arena, count, sizeof(rq_candidate *), error);
+    bool ok = setups && members;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = !candidates[i].checkpoint ||
+             choose_setup(&setups[i], &candidates[i], source, check, error);
+    for (size_t i = 0; ok && i < count; i++) {
+        if (!setups[i].context)
+            continue;
+        struct run run = {source, check, setups[i], members, .lanes.observer = observer};
+        take_members(&run, candidates, setups, count);
+        ok = measure(&run, error);
+        end_run(&run);
+    }
     rq_arena_free(&arena);
-    return ok && (!report->model || !isnan(report->model->kl_mean.value) ||
-                  rq_report_failure(report, (rq_failure){.check = "finite"}, error,
-                                    "the logits hold NaN or infinity, in the model or in the "
-                                    "source"));
+    return ok;
 }
 
 bool rq_verify_max_kl(rq_report *report, double limit, rq_error *error) {
@@ -132,8 +240,10 @@ bool rq_verify_max_kl(rq_report *report, double limit, rq_error *error) {
     if (rq_report_has_failed(report, "finite"))
         return rq_report_failure(report, failure, error,
                                  "NaN or infinity passes no limit on the KL");
+    const bool several = report->text_count > 1;
     failure.value = report->model->kl_mean.value;
     return failure.value <= limit ||
-           rq_report_failure(report, failure, error, "the mean KL is %.4g, above the limit of %g",
-                             failure.value, limit);
+           rq_report_failure(
+               report, failure, error, "the mean KL%s%s is %.4g, above the limit of %g",
+               several ? " on " : "", several ? report->model->path : "", failure.value, limit);
 }

@@ -1,20 +1,23 @@
-/* Runs a model and its source on a text, side by side and one layer at a time. */
+/* Runs models and their source on texts, side by side and one layer at a time. */
 #pragma once
 
 #include "runtime/backend.h"
 #include "verify/report.h"
 
 typedef struct rq_text_check {
-    const char *path;
+    rq_names paths;
     size_t max_tokens, skip;
     size_t context;            /* 0 takes 512, or the model's limit if that is lower */
-    const rq_backend *backend; /* runs the model; the source runs on the reference */
+    const rq_backend *backend; /* NULL measures the weights alone, as quickly as that can be done */
+    bool ranks;                /* whether to find where the error arises, and give advice */
 } rq_text_check;
 
-/* Fills in `report->model`, after rq_verify_tensors. Where the two cannot be run side by side, a
- * failure says why and it stays NULL. */
-bool rq_verify_model(rq_report *report, const rq_checkpoint *model, const rq_checkpoint *source,
-                     const rq_text_check *check, const rq_observer *observer, rq_error *error);
+/* Fills in each report's `texts`, after rq_verify_tensors. Where a model cannot be run beside the
+ * source, a failure says why and it has none. One without a checkpoint is passed over. */
+bool rq_verify_predictions(rq_candidate *candidates, size_t count, const rq_checkpoint *source,
+                           const rq_text_check *check, const rq_observer *observer,
+                           rq_error *error);
 
-/* Records a failure unless the mean KL was measured, on finite weights, and is within the limit. */
+/* Records a failure unless each mean KL was measured, on finite weights, and is within the limit.
+ */
 bool rq_verify_max_kl(rq_report *report, double limit, rq_error *error);

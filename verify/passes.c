@@ -4,35 +4,30 @@
 
 #include "verify/probe.h"
 
-/* A longer text goes through in rounds, so that the streams do not grow with it. */
+/* More tokens than this go through in several rounds, so that the streams do not grow with them. */
 enum { ROUND_TOKENS = 16384 };
 
-struct passes {
-    const rq_pair *pair;
-    rq_model_error *found;
-    rq_scored_positions *scored;
-    rq_progress progress;
-
-    /* Of a round. */
+/* Whole windows of one text. Short texts share a round, and so the loading of each layer. */
+struct passage {
+    size_t text, start;
     rq_corpus corpus;
-    size_t start;
-    rq_batch source, model;
-    int32_t *targets;
-    rq_probe *probe; /* in the first round alone */
+
+    /* By lane, during its round. Only a text's first passage is probed. */
+    rq_batch *batches;
+    rq_probe **probes;
 };
 
-static size_t count_rerouted(const struct passes *passes) {
-    const size_t routes = rq_streamer_architecture(passes->pair->source)->mixture.routes;
-    size_t rerouted = 0;
-    for (size_t t = 0; t < passes->corpus.tokens.count; t++) {
-        const rq_route *a = passes->source.routes + t * routes;
-        const rq_route *b = passes->model.routes + t * routes;
-        size_t shared = 0;
-        for (size_t i = 0; i < routes * routes; i++)
-            shared += a[i / routes].expert == b[i % routes].expert;
-        rerouted += shared != routes;
-    }
-    return rerouted;
+struct passes {
+    const rq_lanes *lanes;
+    const rq_architecture *architecture;
+    rq_scored_text *texts;
+    rq_progress progress;
+    struct passage *passages, *passages_end;
+    struct passage *round, *round_end;
+};
+
+static rq_model_error *findings(const struct passes *passes, size_t lane, size_t text) {
+    return &passes->lanes->all[lane].report->texts[text];
 }
 
 static uint64_t bytes_of(const rq_streamer *streamer, rq_slot_range slots) {
@@ -42,58 +37,22 @@ static uint64_t bytes_of(const rq_streamer *streamer, rq_slot_range slots) {
     return bytes;
 }
 
-static bool pass_layer(struct passes *passes, size_t layer, rq_error *error) {
-    const rq_pair *pair = passes->pair;
-    const rq_corpus *corpus = &passes->corpus;
-    const rq_architecture *a = rq_streamer_architecture(pair->source);
-    if (!rq_streamer_load_layer(pair->source, layer, RQ_BOTH_BLOCKS, error) ||
-        !rq_streamer_load_layer(pair->model, layer, RQ_BOTH_BLOCKS, error))
-        return false;
-    if (passes->probe && !rq_probe_layer(passes->probe, error))
-        return false;
-    if (!rq_streamer_run(pair->source, RQ_BOTH_BLOCKS, &passes->source, corpus->window, error) ||
-        !rq_streamer_run(pair->model, RQ_BOTH_BLOCKS, &passes->model, corpus->window, error))
-        return false;
-
-    rq_layer_error *sums = &passes->found->layers[layer];
-    sums->drift += rq_relative_error(passes->source.stream, passes->model.stream,
-                                     corpus->tokens.count, a->hidden);
-    if ((sums->routed = a->kinds[layer].mixture))
-        sums->rerouted += (double)count_rerouted(passes);
-    return rq_progress_add(&passes->progress, bytes_of(pair->source, pair->source->loaded), error);
-}
-
-/* Moves the scored positions to the front of both streams, so that the heads take only those. */
-static bool predict(struct passes *passes, rq_error *error) {
-    const rq_pair *pair = passes->pair;
-    const rq_corpus *corpus = &passes->corpus;
-    const size_t hidden = rq_streamer_architecture(pair->source)->hidden;
-    rq_scored_positions *scored = passes->scored;
-    float *const streams[] = {passes->source.stream, passes->model.stream};
-    size_t count = 0;
-    for (size_t t = 0; t + 1 < corpus->tokens.count; t++) {
-        if (t % corpus->window < passes->found->skip || (t + 1) % corpus->window == 0)
-            continue;
-        for (size_t i = 0; i < RQ_COUNT(streams); i++)
-            memmove(streams[i] + count * hidden, streams[i] + t * hidden, hidden * sizeof(float));
-        scored->indices[scored->count + count] = passes->start + t;
-        passes->targets[count++] = corpus->tokens.ids[t + 1];
-    }
-    const rq_ending endings[] = {
-        {pair->source, streams[0], .predictions = scored->source + scored->count},
-        {pair->model, streams[1], .predictions = scored->model + scored->count},
+static bool begin_stream(struct passes *passes, struct passage *passage, size_t lane,
+                         rq_arena *arena, rq_error *error) {
+    const rq_architecture *a = passes->architecture;
+    const rq_tokens tokens = passage->corpus.tokens;
+    rq_streamer *streamer = passes->lanes->all[lane].measured;
+    rq_batch *batch = &passage->batches[lane];
+    *batch = (rq_batch){
+        .count = tokens.count,
+        .stream = rq_arena_buffer(arena, tokens.count, a->hidden * sizeof(float), error),
     };
-    scored->count += count;
-    if (!rq_compare_heads(endings, RQ_COUNT(endings), passes->targets, count, NULL, error))
+    if (a->mixture.routes)
+        batch->routes =
+            rq_arena_alloc(arena, tokens.count * a->mixture.routes, sizeof(rq_route), error);
+    if (!batch->stream || (a->mixture.routes && !batch->routes))
         return false;
-    return rq_progress_add(&passes->progress, bytes_of(pair->source, pair->source->prediction),
-                           error);
-}
-
-static bool embed(const rq_corpus *corpus, rq_streamer *streamer, rq_batch *batch,
-                  rq_error *error) {
-    batch->count = corpus->tokens.count;
-    if (rq_streamer_embed(streamer, corpus->tokens.ids, batch->count, corpus->window, batch->stream,
+    if (rq_streamer_embed(streamer, tokens.ids, tokens.count, passage->corpus.window, batch->stream,
                           error))
         return true;
     if (error->status == RQ_BAD_USAGE) /* a token past the vocabulary is the tokenizer's fault */
@@ -101,66 +60,218 @@ static bool embed(const rq_corpus *corpus, rq_streamer *streamer, rq_batch *batc
     return rq_fail_in(error, "%s", streamer->model->checkpoint->path);
 }
 
-static bool pass_round(struct passes *passes, rq_error *error) {
-    const rq_pair *pair = passes->pair;
-    if (!embed(&passes->corpus, pair->source, &passes->source, error) ||
-        !embed(&passes->corpus, pair->model, &passes->model, error))
+static bool begin_passage(struct passes *passes, struct passage *passage, rq_arena *arena,
+                          rq_error *error) {
+    const rq_lanes *lanes = passes->lanes;
+    passage->batches = rq_arena_alloc(arena, lanes->count, sizeof(rq_batch), error);
+    passage->probes = rq_arena_alloc(arena, lanes->count, sizeof(rq_probe *), error);
+    if (!passage->batches || !passage->probes)
         return false;
-    if (passes->probe && !rq_probe_embedding(passes->probe, error))
-        return false;
-    for (size_t layer = 0; layer < passes->found->layer_count; layer++)
-        if (!pass_layer(passes, layer, error))
+    for (size_t lane = 0; lane < lanes->count; lane++) {
+        if (!begin_stream(passes, passage, lane, arena, error))
             return false;
-    if (passes->probe && !rq_probe_prediction(passes->probe, passes->model.stream, error))
-        return false;
-    return predict(passes, error);
-}
-
-static bool allocate_batch(rq_batch *batch, const rq_architecture *a, size_t tokens,
-                           rq_arena *arena, rq_error *error) {
-    return (batch->stream = rq_arena_buffer(arena, tokens, a->hidden * sizeof(float), error)) &&
-           (!a->mixture.routes || (batch->routes = rq_arena_alloc(arena, tokens * a->mixture.routes,
-                                                                  sizeof(rq_route), error)));
-}
-
-bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_scored_positions *scored,
-                   rq_arena *arena, rq_error *error) {
-    const rq_architecture *a = rq_streamer_architecture(pair->source);
-    const size_t tokens = corpus->tokens.count;
-    const size_t round = rq_min(rq_round_up(ROUND_TOKENS, corpus->window), tokens);
-    *scored = (rq_scored_positions){
-        .indices = rq_arena_alloc(arena, tokens, sizeof(size_t), error),
-        .source = rq_arena_alloc(arena, tokens, sizeof(rq_prediction), error),
-        .model = rq_arena_alloc(arena, tokens, sizeof(rq_prediction), error),
-    };
-    struct passes passes = {
-        pair,
-        pair->report->model,
-        scored,
-        .corpus = {{corpus->tokens.ids, round}, .window = corpus->window},
-        .targets = rq_arena_alloc(arena, round, sizeof(int32_t), error),
-    };
-    if (!scored->indices || !scored->source || !scored->model || !passes.targets ||
-        !allocate_batch(&passes.source, a, round, arena, error) ||
-        !allocate_batch(&passes.model, a, round, arena, error) ||
-        !(passes.probe = rq_probe_open(pair, &passes.corpus, arena, error)))
-        return false;
-
-    const rq_slot_range after_embedding = {pair->source->embedding.end,
-                                           pair->source->prediction.end};
-    const uint64_t bytes = bytes_of(pair->source, after_embedding);
-    passes.progress =
-        rq_progress_begin(pair->observer, "running", bytes * rq_ceil_div(tokens, round));
-    for (; passes.start < tokens; passes.start += round, passes.probe = NULL) {
-        passes.corpus.tokens =
-            (rq_tokens){corpus->tokens.ids + passes.start, rq_min(round, tokens - passes.start)};
-        if (!pass_round(&passes, error))
+        if (!lane || passage->start || !lanes->all[lane].probed)
+            continue;
+        passage->probes[lane] =
+            rq_probe_begin(lanes->all, &lanes->all[lane], findings(passes, lane, passage->text),
+                           &passage->corpus, arena, error);
+        if (!passage->probes[lane])
             return false;
-    }
-    for (size_t i = 0; i < a->layers; i++) {
-        rq_layer_error *layer = &passes.found->layers[i];
-        layer->drift = sqrt(layer->drift / (double)tokens);
-        layer->rerouted /= (double)tokens;
     }
     return true;
+}
+
+static size_t count_rerouted(const rq_batch *source, const rq_batch *model, size_t routes) {
+    size_t rerouted = 0;
+    for (size_t t = 0; t < source->count; t++) {
+        const rq_route *a = source->routes + t * routes, *b = model->routes + t * routes;
+        size_t shared = 0;
+        for (size_t i = 0; i < routes * routes; i++)
+            shared += a[i / routes].expert == b[i % routes].expert;
+        rerouted += shared != routes;
+    }
+    return rerouted;
+}
+
+static void add_drift(const struct passes *passes, const struct passage *passage, size_t lane,
+                      size_t layer) {
+    const rq_architecture *a = passes->architecture;
+    const rq_batch *source = &passage->batches[0], *model = &passage->batches[lane];
+    rq_layer_error *sums = &findings(passes, lane, passage->text)->layers[layer];
+    sums->drift += rq_relative_error(source->stream, model->stream, source->count, a->hidden);
+    if ((sums->routed = a->kinds[layer].mixture))
+        sums->rerouted += (double)count_rerouted(source, model, a->mixture.routes);
+}
+
+static bool load_layer(const struct passes *passes, const rq_lane *lane, size_t layer,
+                       rq_error *error) {
+    bool is_probed = false;
+    for (const struct passage *passage = passes->round; passage < passes->round_end; passage++)
+        is_probed |= !passage->start && lane->probed;
+    return rq_streamer_load_layer(lane->measured, layer, RQ_BOTH_BLOCKS, error) &&
+           (!is_probed || lane->probed == lane->measured ||
+            rq_streamer_load_layer(lane->probed, layer, RQ_BOTH_BLOCKS, error));
+}
+
+static void unload(const rq_lane *lane) {
+    rq_streamer_unload(lane->measured);
+    if (lane->probed)
+        rq_streamer_unload(lane->probed);
+}
+
+/* The source's layer stays for the probes, and the models' come one after another. */
+static bool pass_layer(struct passes *passes, size_t lane, size_t layer, rq_error *error) {
+    const rq_lane *own = &passes->lanes->all[lane];
+    const rq_streamer *source = passes->lanes->all->measured;
+    if (!load_layer(passes, own, layer, error))
+        return false;
+    for (const struct passage *passage = passes->round; passage < passes->round_end; passage++) {
+        if (passage->probes[lane] && !rq_probe_layer(passage->probes[lane], error))
+            return false;
+        if (!rq_streamer_run(own->measured, RQ_BOTH_BLOCKS, &passage->batches[lane],
+                             passage->corpus.window, error))
+            return false;
+        if (lane)
+            add_drift(passes, passage, lane, layer);
+    }
+    if (lane)
+        unload(own);
+    return rq_progress_add(&passes->progress, bytes_of(source, source->loaded), error);
+}
+
+/* Moves the scored positions to the front of each stream, so that the heads take only those.
+ * Returns how many they are. */
+static size_t gather_scored(const struct passes *passes, const struct passage *passage,
+                            int32_t *targets) {
+    const rq_corpus *corpus = &passage->corpus;
+    const size_t hidden = passes->architecture->hidden;
+    const rq_scored_text *text = &passes->texts[passage->text];
+    size_t count = 0;
+    for (size_t t = 0; t + 1 < corpus->tokens.count; t++) {
+        if (t % corpus->window < text->skip || (t + 1) % corpus->window == 0)
+            continue;
+        for (size_t lane = 0; lane < passes->lanes->count; lane++) {
+            float *stream = passage->batches[lane].stream;
+            memmove(stream + count * hidden, stream + t * hidden, hidden * sizeof(float));
+        }
+        text->indices[text->count + count] = passage->start + t;
+        targets[count++] = corpus->tokens.ids[t + 1];
+    }
+    return count;
+}
+
+static bool end_passage(struct passes *passes, const struct passage *passage, rq_arena *arena,
+                        rq_error *error) {
+    const rq_lanes *lanes = passes->lanes;
+    rq_scored_text *text = &passes->texts[passage->text];
+    rq_ending *endings = rq_arena_alloc(arena, lanes->count, sizeof *endings, error);
+    int32_t *targets = rq_arena_alloc(arena, passage->corpus.tokens.count, sizeof *targets, error);
+    if (!endings || !targets)
+        return false;
+    for (size_t lane = 0; lane < lanes->count; lane++) {
+        float *stream = passage->batches[lane].stream;
+        if (passage->probes[lane] && !rq_probe_prediction(passage->probes[lane], stream, error))
+            return false;
+        endings[lane] = (rq_ending){lanes->all[lane].measured, stream,
+                                    .predictions = text->predictions[lane] + text->count};
+    }
+    const size_t count = gather_scored(passes, passage, targets);
+    text->count += count;
+    return rq_compare_heads(endings, lanes->count, targets, count, NULL, error);
+}
+
+static bool pass_round(struct passes *passes, rq_arena *arena, rq_error *error) {
+    const rq_lanes *lanes = passes->lanes;
+    const rq_streamer *source = lanes->all->measured;
+    for (struct passage *passage = passes->round; passage < passes->round_end; passage++)
+        if (!begin_passage(passes, passage, arena, error))
+            return false;
+    for (size_t layer = 0; layer < passes->architecture->layers; layer++)
+        for (size_t lane = 0; lane < lanes->count; lane++)
+            if (!pass_layer(passes, lane, layer, error))
+                return false;
+    for (const struct passage *passage = passes->round; passage < passes->round_end; passage++)
+        if (!end_passage(passes, passage, arena, error))
+            return false;
+    return rq_progress_add(&passes->progress, lanes->count * bytes_of(source, source->prediction),
+                           error);
+}
+
+static struct passage *end_of_round(const struct passes *passes, struct passage *first) {
+    struct passage *end = first + 1;
+    for (size_t tokens = first->corpus.tokens.count; end < passes->passages_end; end++)
+        if ((tokens += end->corpus.tokens.count) > ROUND_TOKENS)
+            break;
+    return end;
+}
+
+static bool cut_passages(struct passes *passes, size_t text_count, rq_arena *arena,
+                         rq_error *error) {
+    size_t count = 0;
+    for (size_t i = 0; i < text_count; i++) {
+        const rq_corpus *whole = &passes->texts[i].corpus;
+        const size_t step = rq_round_up(ROUND_TOKENS, whole->window);
+        for (size_t start = 0; start < whole->tokens.count; start += step) {
+            const rq_tokens tokens = {whole->tokens.ids + start,
+                                      rq_min(step, whole->tokens.count - start)};
+            if (!(passes->passages =
+                      rq_arena_grow(arena, passes->passages, count, sizeof(struct passage), error)))
+                return false;
+            passes->passages[count++] =
+                (struct passage){i, start, .corpus = {tokens, .window = whole->window}};
+        }
+    }
+    passes->passages_end = passes->passages + count;
+    return true;
+}
+
+static bool allocate_scores(rq_scored_text *text, size_t lanes, rq_arena *arena, rq_error *error) {
+    const size_t tokens = text->corpus.tokens.count;
+    text->indices = rq_arena_alloc(arena, tokens, sizeof(size_t), error);
+    text->predictions = rq_arena_alloc(arena, lanes, sizeof(rq_prediction *), error);
+    bool ok = text->indices && text->predictions;
+    for (size_t lane = 0; ok && lane < lanes; lane++)
+        ok =
+            (text->predictions[lane] = rq_arena_alloc(arena, tokens, sizeof(rq_prediction), error));
+    return ok;
+}
+
+static uint64_t bytes_to_pass(const struct passes *passes) {
+    const rq_streamer *source = passes->lanes->all->measured;
+    const rq_slot_range after_embedding = {source->embedding.end, source->prediction.end};
+    size_t rounds = 0;
+    for (struct passage *at = passes->passages; at < passes->passages_end; rounds++)
+        at = end_of_round(passes, at);
+    return bytes_of(source, after_embedding) * rounds * passes->lanes->count;
+}
+
+static void average_drift(rq_model_error *found) {
+    for (rq_layer_error *layer = found->layers; layer < found->layers + found->layer_count;
+         layer++) {
+        layer->drift = sqrt(layer->drift / (double)found->text_tokens);
+        layer->rerouted /= (double)found->text_tokens;
+    }
+}
+
+bool rq_run_passes(const rq_lanes *lanes, rq_scored_text *texts, size_t text_count, rq_arena *arena,
+                   rq_error *error) {
+    struct passes passes = {lanes, rq_streamer_architecture(lanes->all->measured), .texts = texts};
+    bool ok = cut_passages(&passes, text_count, arena, error);
+    for (size_t i = 0; ok && i < text_count; i++)
+        ok = allocate_scores(&texts[i], lanes->count, arena, error);
+    if (!ok)
+        return false;
+
+    passes.progress = rq_progress_begin(lanes->observer, "running", bytes_to_pass(&passes));
+    for (passes.round = passes.passages; ok && passes.round < passes.passages_end;
+         passes.round = passes.round_end) {
+        rq_arena streams = {0};
+        passes.round_end = end_of_round(&passes, passes.round);
+        ok = pass_round(&passes, &streams, error);
+        rq_arena_free(&streams);
+    }
+    for (size_t lane = 1; lane < lanes->count; lane++)
+        for (size_t i = 0; i < text_count; i++)
+            average_drift(findings(&passes, lane, i));
+    return ok;
 }

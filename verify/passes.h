@@ -1,16 +1,21 @@
-/* Takes a text through both models of a pair, a layer at a time. */
+/* Takes texts through a source and its models, a layer at a time. */
 #pragma once
 
+#include "runtime/corpus.h"
 #include "verify/heads.h"
-#include "verify/pair.h"
+#include "verify/lanes.h"
 
-/* For each scored position. */
-typedef struct rq_scored_positions {
+typedef struct rq_scored_text {
+    rq_corpus corpus;
+    size_t skip; /* at the start of each window */
+
+    /* For each scored position. */
     size_t count;
-    size_t *indices; /* in the text */
-    rq_prediction *source, *model;
-} rq_scored_positions;
+    size_t *indices;             /* in the text */
+    rq_prediction **predictions; /* by lane */
+} rq_scored_text;
 
-/* Also records the layers' drift, and each tensor's effect, in the pair's report. */
-bool rq_run_passes(const rq_pair *pair, const rq_corpus *corpus, rq_scored_positions *scored,
-                   rq_arena *arena, rq_error *error);
+/* Scores each text. It also records the layers' drift, and each tensor's effect, in the reports'
+ * `texts`. What it finds for a model and a text does not depend on the other models and texts. */
+bool rq_run_passes(const rq_lanes *lanes, rq_scored_text *texts, size_t text_count, rq_arena *arena,
+                   rq_error *error);

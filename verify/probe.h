@@ -1,16 +1,16 @@
-/* Where a model's error arises: an ablation of each tensor that differs from the source's. What it
- * finds goes to the tensors' entries in the pair's report. */
+/* Where a model's error on a text arises: an ablation of each tensor that differs from the
+ * source's. It fills in the `effects` and the `ranking` of that text. */
 #pragma once
 
-#include "verify/pair.h"
+#include "runtime/corpus.h"
+#include "verify/lanes.h"
 
 typedef struct rq_probe rq_probe;
 
-rq_probe *rq_probe_open(const rq_pair *pair, const rq_corpus *corpus, rq_arena *arena,
-                        rq_error *error);
-
-/* The steps, in order. The second comes once the source and the model have loaded a layer. */
-bool rq_probe_embedding(rq_probe *probe, rq_error *error);
+/* The steps, in order. The first goes through the embedding, and the second comes each time that
+ * both lanes have loaded a layer. */
+rq_probe *rq_probe_begin(const rq_lane *source, const rq_lane *model, rq_model_error *found,
+                         const rq_corpus *corpus, rq_arena *arena, rq_error *error);
 bool rq_probe_layer(rq_probe *probe, rq_error *error);
 /* Takes the model's last stream of the whole corpus. It gives each tensor its share of the KL, and
  * ranks them. */

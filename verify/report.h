@@ -22,12 +22,15 @@ typedef struct rq_tensor_error {
     rq_stats stats;
     size_t worst_expert;
     rq_stats worst; /* that expert's, in a stack */
+} rq_tensor_error;
 
-    /* With a text: what it does to the source when it alone is swapped in. */
+/* What a tensor does to the source on a text, when it alone is swapped in. */
+typedef struct rq_tensor_effect {
+    const rq_tensor *tensor;
     rq_stats output;     /* of its product */
     double stream_error; /* as rq_relative_error, right after its block */
     double kl_share;     /* an estimate; the shares add up to 1 */
-} rq_tensor_error;
+} rq_tensor_effect;
 
 typedef struct rq_kernel_error {
     rq_label name;
@@ -66,7 +69,8 @@ static inline double rq_kl_bin_start(size_t bin) {
 
 /* How the model's predictions of a text differ from the source's. */
 typedef struct rq_model_error {
-    const char *device;
+    const char *path, *device;
+    const char *precision; /* of the products, where the weights alone are measured; else NULL */
     size_t text_tokens, context, skip, sampled_tokens;
     size_t tokens; /* that are scored */
     rq_estimate kl_mean, kl_median, kl_p99, top1_agreement, perplexity, source_perplexity;
@@ -75,9 +79,10 @@ typedef struct rq_model_error {
     size_t worst_count;
     rq_layer_error *layers;
     size_t layer_count;
-    rq_tensor_error **ranking; /* those with a share, largest first */
+    rq_tensor_effect *effects;  /* for each of the report's tensors; zeros where none is ranked */
+    rq_tensor_effect **ranking; /* those with a share, largest first */
     size_t ranked_count;
-    rq_advice advice[RQ_MAX_ADVICE];
+    rq_advice advice[RQ_MAX_ADVICE]; /* for the worst text alone */
     size_t advice_count;
 } rq_model_error;
 
@@ -98,12 +103,21 @@ typedef struct rq_report {
     size_t tensor_count;
     rq_kernel_error *kernels;
     size_t kernel_count;
-    rq_model_error *model; /* NULL unless a text was measured */
+    rq_model_error *texts; /* in the order given */
+    size_t text_count;
+    rq_model_error *model; /* that of the text with the highest KL; NULL unless one was measured */
     bool has_source;
     bool gates_sqnr, gates_kl; /* the user has said how much of a loss will do */
     size_t other_settings;     /* how many of the failures are differences in settings */
     rq_verdict verdict;
 } rq_report;
+
+/* One of the models that are being verified. */
+typedef struct rq_candidate {
+    const char *path;
+    rq_checkpoint *checkpoint; /* NULL where its files are damaged */
+    rq_report report;
+} rq_candidate;
 
 /* Safe on any number of threads. The failure's strings must outlive the report. */
 RQ_PRINTF(4)

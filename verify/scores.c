@@ -67,47 +67,47 @@ static const char *spell(const rq_tokenizer *tokenizer, const int32_t *ids, size
     return text;
 }
 
-static bool describe(rq_position *position, const rq_scored_positions *scored, size_t i,
-                     const rq_text *text, rq_arena *arena, rq_error *error) {
-    const size_t index = scored->indices[i];
+static bool describe(rq_position *position, const rq_scored_text *text, size_t lane, size_t i,
+                     const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error) {
+    const rq_prediction *source = &text->predictions[0][i], *model = &text->predictions[lane][i];
+    const size_t index = text->indices[i];
     const size_t seen = rq_min(index % text->corpus.window + 1, CONTEXT_TOKENS);
     const int32_t *next = text->corpus.tokens.ids + index + 1;
     *position = (rq_position){
         index,
-        scored->model[i].kl,
-        spell(text->tokenizer, next - seen, seen, arena, error),
-        spell(text->tokenizer, next, 1, arena, error),
-        spell(text->tokenizer, &scored->source[i].top, 1, arena, error),
-        spell(text->tokenizer, &scored->model[i].top, 1, arena, error),
+        model->kl,
+        spell(tokenizer, next - seen, seen, arena, error),
+        spell(tokenizer, next, 1, arena, error),
+        spell(tokenizer, &source->top, 1, arena, error),
+        spell(tokenizer, &model->top, 1, arena, error),
     };
     return position->before && position->next && position->source_choice && position->model_choice;
 }
 
-bool rq_score(rq_report *report, const rq_scored_positions *scored, const rq_text *text,
-              rq_error *error) {
-    rq_model_error *found = report->model;
-    const size_t count = found->tokens = scored->count;
-    const rq_prediction **sorted =
-        rq_arena_alloc(&report->arena, count, sizeof(rq_prediction *), error);
+bool rq_score(rq_model_error *found, const rq_scored_text *text, size_t lane,
+              const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error) {
+    const rq_prediction *source = text->predictions[0], *model = text->predictions[lane];
+    const size_t count = found->tokens = text->count;
+    const rq_prediction **sorted = rq_arena_alloc(arena, count, sizeof(rq_prediction *), error);
     if (!sorted)
         return false;
     for (size_t i = 0; i < count; i++) {
-        sorted[i] = scored->model + i;
+        sorted[i] = model + i;
         size_t bin = 0;
         while (bin + 1 < RQ_KL_BINS && !(sorted[i]->kl < rq_kl_bin_start(bin + 1)))
             bin++;
         found->histogram[bin]++;
     }
     qsort(sorted, count, sizeof(rq_prediction *), by_kl);
-    found->kl_mean = mean(divergence, scored->model, scored->source, count);
+    found->kl_mean = mean(divergence, model, source, count);
     found->kl_median = quantile(sorted, count, 0.5);
     found->kl_p99 = quantile(sorted, count, 0.99);
-    found->top1_agreement = mean(agreement, scored->model, scored->source, count);
-    found->perplexity = perplexity(scored->model, count);
-    found->source_perplexity = perplexity(scored->source, count);
+    found->top1_agreement = mean(agreement, model, source, count);
+    found->perplexity = perplexity(model, count);
+    found->source_perplexity = perplexity(source, count);
     for (size_t i = 0; i < rq_min(count, RQ_WORST_POSITIONS) && sorted[i]->kl != 0; i++)
-        if (!describe(&found->worst[found->worst_count++], scored,
-                      (size_t)(sorted[i] - scored->model), text, &report->arena, error))
+        if (!describe(&found->worst[found->worst_count++], text, lane, (size_t)(sorted[i] - model),
+                      tokenizer, arena, error))
             return false;
     return true;
 }

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "verify/passes.h"
-#include "verify/tokens.h"
 
-/* Fills in the figures, the histogram and the worst positions of `report->model`. Standard errors
- * take the positions as independent. */
-bool rq_score(rq_report *report, const rq_scored_positions *scored, const rq_text *text,
-              rq_error *error);
+/* Fills in the figures, the histogram and the worst positions of one lane. Standard errors take the
+ * positions as independent. */
+bool rq_score(rq_model_error *found, const rq_scored_text *text, size_t lane,
+              const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error);

@@ -8,48 +8,68 @@ static bool has_tokenizer(const rq_checkpoint *model) {
     return rq_names_contain(&model->side_files, TOKENIZER_FILE);
 }
 
-static rq_tokenizer *open_tokenizer(const rq_checkpoint *model, rq_error *error) {
-    const rq_side_source files = rq_checkpoint_sides(model);
-    return rq_tokenizer_open(&files, error);
+const rq_checkpoint *rq_tokenizer_owner(const rq_checkpoint *model, const rq_checkpoint *source) {
+    return has_tokenizer(source) ? source : model;
 }
 
-static const char *spelling(const rq_tokenizer *tokenizer, int32_t id) {
-    return rq_token_bytes(tokenizer, id, &(size_t){0});
+bool rq_text_reader_open(rq_text_reader *reader, rq_error *error) {
+    const rq_side_source files = rq_checkpoint_sides(reader->owner);
+    return (reader->tokenizer = rq_tokenizer_open(&files, error));
 }
 
-static bool compare_texts(rq_report *report, const rq_text *model, const rq_text *source,
-                          rq_error *error) {
-    const rq_tokens ours = model->corpus.tokens, theirs = source->corpus.tokens;
-    for (size_t i = 0; i < rq_max(ours.count, theirs.count); i++) {
-        const int32_t a = i < ours.count ? ours.ids[i] : -1;
-        const int32_t b = i < theirs.count ? theirs.ids[i] : -1;
-        if (a != b)
+static bool read_with(const rq_tokenizer *tokenizer, const rq_text_reader *reader, const char *path,
+                      rq_corpus *corpus, rq_arena *arena, rq_error *error) {
+    const rq_side_source files = rq_checkpoint_sides(reader->owner);
+    const rq_reading reading = {path, &files, tokenizer, reader->max_tokens};
+    return rq_corpus_load(corpus, &reading, reader->window, arena, error);
+}
+
+bool rq_read_text(const rq_text_reader *reader, const char *path, rq_corpus *corpus,
+                  rq_arena *arena, rq_error *error) {
+    return read_with(reader->tokenizer, reader, path, corpus, arena, error);
+}
+
+struct tokenized {
+    const rq_tokenizer *tokenizer;
+    rq_tokens tokens;
+};
+
+static int32_t id_at(struct tokenized text, size_t index) {
+    return index < text.tokens.count ? text.tokens.ids[index] : -1;
+}
+
+static const char *spelling(struct tokenized text, size_t index) {
+    return rq_token_bytes(text.tokenizer, id_at(text, index), &(size_t){0});
+}
+
+static bool compare_tokens(rq_report *report, struct tokenized ours, struct tokenized theirs,
+                           rq_error *error) {
+    for (size_t i = 0; i < rq_max(ours.tokens.count, theirs.tokens.count); i++)
+        if (id_at(ours, i) != id_at(theirs, i))
             return rq_report_failure(
                 report, failure, error,
                 "the tokenizers differ: the text's token %zu is '%s', and '%s' in the source", i,
-                spelling(model->tokenizer, a), spelling(source->tokenizer, b));
-    }
+                spelling(ours, i), spelling(theirs, i));
     return true;
 }
 
-bool rq_read_text(rq_text *text, rq_report *report, const rq_checkpoint *model,
-                  const rq_checkpoint *source, const char *path, size_t max_tokens, size_t window,
-                  rq_arena *arena, rq_error *error) {
-    const rq_checkpoint *owner = has_tokenizer(source) ? source : model;
-    if (!(text->tokenizer = open_tokenizer(owner, error)))
-        return rq_fail_in(error, "a text needs a tokenizer, in the source or in the model");
-    const rq_side_source files = rq_checkpoint_sides(owner);
-    rq_reading reading = {path, &files, text->tokenizer, max_tokens};
-    if (!rq_corpus_load(&text->corpus, &reading, window, arena, error))
-        return false;
-    if (!has_tokenizer(source) || !has_tokenizer(model) ||
+bool rq_verify_tokens(rq_candidate *model, const rq_text_reader *reader, const rq_names *paths,
+                      const rq_corpus *corpora, rq_error *error) {
+    rq_report *report = &model->report;
+    if (reader->owner == model->checkpoint || !has_tokenizer(model->checkpoint) ||
         rq_report_has_failed(report, failure.check))
         return true;
-    rq_text other = {.tokenizer = open_tokenizer(model, error)};
-    reading.tokenizer = other.tokenizer;
-    const bool ok = other.tokenizer &&
-                    rq_corpus_load(&other.corpus, &reading, window, arena, error) &&
-                    compare_texts(report, &other, text, error);
-    rq_tokenizer_close(other.tokenizer);
+    rq_text_reader own = {.owner = model->checkpoint};
+    rq_arena arena = {0};
+    bool ok = rq_text_reader_open(&own, error);
+    for (size_t i = 0; ok && i < paths->count && !rq_report_has_failed(report, failure.check);
+         i++) {
+        rq_corpus corpus;
+        ok = read_with(own.tokenizer, reader, paths->names[i], &corpus, &arena, error) &&
+             compare_tokens(report, (struct tokenized){own.tokenizer, corpus.tokens},
+                            (struct tokenized){reader->tokenizer, corpora[i].tokens}, error);
+    }
+    rq_arena_free(&arena);
+    rq_tokenizer_close(own.tokenizer);
     return ok;
 }

@@ -1,17 +1,24 @@
-/* The text that two models are compared on, and whether they would read it alike. */
+/* The texts that models are compared on, and whether they would read them as their source does. */
 #pragma once
 
 #include "runtime/corpus.h"
 #include "verify/report.h"
 
-/* The caller closes the tokenizer, even after an error. */
-typedef struct rq_text {
-    rq_tokenizer *tokenizer;
-    rq_corpus corpus;
-} rq_text;
+/* Reads texts as one checkpoint does. */
+typedef struct rq_text_reader {
+    const rq_checkpoint *owner;
+    rq_tokenizer *tokenizer; /* the caller closes it */
+    size_t max_tokens, window;
+} rq_text_reader;
 
-/* Takes the source's tokenizer, or the model's where the source has none. Tokenizers that differ
- * on this text are a failure. */
-bool rq_read_text(rq_text *text, rq_report *report, const rq_checkpoint *model,
-                  const rq_checkpoint *source, const char *path, size_t max_tokens, size_t window,
+/* The source, or the model where the source has no tokenizer. */
+const rq_checkpoint *rq_tokenizer_owner(const rq_checkpoint *model, const rq_checkpoint *source);
+
+/* Takes a reader that lacks only its tokenizer. */
+bool rq_text_reader_open(rq_text_reader *reader, rq_error *error);
+bool rq_read_text(const rq_text_reader *reader, const char *path, rq_corpus *corpus,
                   rq_arena *arena, rq_error *error);
+
+/* Records a failure if the model's own tokenizer finds other tokens in one of the texts. */
+bool rq_verify_tokens(rq_candidate *model, const rq_text_reader *reader, const rq_names *paths,
+                      const rq_corpus *corpora, rq_error *error);

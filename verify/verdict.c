@@ -1,7 +1,6 @@
 #include "verify/verdict.h"
 
 #include <float.h>
-#include <string.h>
 
 #define NO_PREDICTIONS "; predictions were not measured"
 
@@ -73,15 +72,22 @@ static bool list_predictions(rq_report *report, rq_error *error) {
     if (!found)
         return rq_report_gap(report, error, "predictions, which %s compares",
                              report->has_source ? "--text" : "--source with --text");
-    const bool in_floats = strcmp(found->device, "reference") == 0;
-    return add_measured(report,
-                        rq_arena_printf(&report->arena, error,
-                                        "predictions at %zu position%s, %s%s", found->tokens,
-                                        found->tokens == 1 ? "" : "s",
-                                        in_floats ? "in float arithmetic" : "on the back end ",
-                                        in_floats ? "" : found->device),
-                        error) &&
-           (!in_floats ||
+    rq_arena *arena = &report->arena;
+    size_t tokens = 0;
+    for (size_t i = 0; i < report->text_count; i++)
+        tokens += report->texts[i].tokens;
+    const char *texts = report->text_count > 1
+                            ? rq_arena_printf(arena, error, " of %zu texts, of which %s decides",
+                                              report->text_count, rq_path_name(found->path))
+                            : "";
+    const char *phrase =
+        texts ? rq_arena_printf(arena, error, "predictions at %zu position%s%s, %s%s", tokens,
+                                tokens == 1 ? "" : "s", texts,
+                                found->precision ? "in float arithmetic" : "on the back end ",
+                                found->precision ? "" : found->device)
+              : NULL;
+    return add_measured(report, phrase, error) &&
+           (!found->precision ||
             rq_report_gap(report, error, "a back end's own rounding, which --device adds"));
 }
 

@@ -40,10 +40,11 @@ class ConvertOptions(TypedDict, total=False):
 class VerifyOptions(TypedDict, total=False):
     source: StrPath
     lora: StrPath | list[StrPath]
-    text: StrPath
+    text: StrPath | list[StrPath]
     max_tokens: int
     context: int
     skip: int
+    no_ranking: bool
     kernels: bool
     min_sqnr: float
     max_kl: float
@@ -103,13 +104,17 @@ def convert(
 
 
 def verify(
-    model: StrPath, *, progress: Progress | None = None, **options: Unpack[VerifyOptions]
+    model: StrPath,
+    *others: StrPath,
+    progress: Progress | None = None,
+    **options: Unpack[VerifyOptions],
 ) -> dict[str, Any]:
-    """Checks a model, and returns what `requant-verify --json` prints or raises CheckFailed."""
+    """Checks models, and returns what `requant-verify --json` prints or raises CheckFailed."""
     if source := options.get("source"):
         options["source"] = locate(source)
     _locate_adapters(options)
-    return _run(library.rq_verify, [locate(model)], options, progress)
+    more = {"model": [locate(other) for other in others]}
+    return _run(library.rq_verify, [locate(model)], {**options, **more}, progress)
 
 
 def export(

@@ -25,6 +25,13 @@ def test_convert_is_the_tool(source, tmp_path):
     assert differing_files(contents(tmp_path / "tool"), contents(tmp_path / "python")) == []
 
 
+def test_verify_takes_several_models_and_texts(source, converted):
+    texts = ["fixtures/demo.txt", __file__]
+    words = ["--source", source, "--text", texts[0], "--text", texts[1], "--max-tokens", 20]
+    expected = tool_json("verify", converted, source, *words)
+    assert requant.verify(converted, source, source=source, text=texts, max_tokens=20) == expected
+
+
 def test_verify_is_the_tool(source, converted):
     expected = tool_json("verify", converted, "--source", source, "--device", "cpu")
     result = requant.verify(converted, source=source, device="cpu", min_sqnr=20.5)

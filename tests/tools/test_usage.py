@@ -26,7 +26,7 @@ COMMANDS = {
     "export": "{} out --to hf",
     "run": "{} --tokens 1,2 -n 2",
 }
-WRONG_EVERYWHERE = ["--bogus", "extra", "--threads 0", "--threads -1", "--threads 2x", "--threads"]
+WRONG_EVERYWHERE = ["--bogus", "--threads 0", "--threads -1", "--threads 2x", "--threads"]
 WRONG = [
     "convert source out --preset int3",
     "convert source out --method magic",
@@ -54,6 +54,9 @@ WRONG = [
     "run source --tokens 1 --top-k -1",
     "run source --tokens 1 --context 0",
     *(f"{name} {COMMANDS[name].format('source')} {x}" for name in FLAGS for x in WRONG_EVERYWHERE),
+    *(f"{name} {COMMANDS[name].format('source')} extra" for name in FLAGS if name != "verify"),
+    "verify source source --report page.html",
+    "verify source --no-ranking",
     *FLAGS,
 ]
 

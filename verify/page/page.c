@@ -15,11 +15,11 @@ bool rq_is_report_page(const char *opening) {
            strstr(opening, "'unsafe-inline'\">\n<title>requant-verify</title>");
 }
 
-bool rq_write_page(const rq_output *output, const rq_report *report, const rq_checkpoint *model,
+bool rq_write_page(const rq_output *output, const rq_candidate *candidate,
                    const rq_checkpoint *source, rq_error *error) {
     rq_arena arena = {0};
     rq_json_builder json = rq_json_begin();
-    rq_report_to_json(&json, report, model, source);
+    rq_report_to_json(&json, json.root, candidate, source);
     const char *data = rq_json_finish(&json, false, &arena, error);
     if (data) {
         const char *start = (const char *)template, *mark = strstr(start, DATA_MARK);

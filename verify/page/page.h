@@ -4,8 +4,8 @@
 #include "base/output.h"
 #include "verify/report.h"
 
-/* Either checkpoint may be NULL. A failed write surfaces in rq_output_end. */
-bool rq_write_page(const rq_output *output, const rq_report *report, const rq_checkpoint *model,
+/* The source may be NULL. A failed write surfaces in rq_output_end. */
+bool rq_write_page(const rq_output *output, const rq_candidate *candidate,
                    const rq_checkpoint *source, rq_error *error);
 
 /* An rq_mark_test, which holds for the pages of every release. */

@@ -134,6 +134,15 @@ function figures() {
       `${model.context} tokens, ${arithmetic}. KL is in nats; ± is one standard error.`));
 }
 
+const texts = () =>
+  section("texts", "Texts", `The rest of this page is of the worst, ${model.text}.`,
+    table([
+      ["Text", (text) => code(text.text)],
+      ["Predictions", (text) => text.tokens.toLocaleString("en"), true],
+      ["Mean KL", (text) => figure(text.kl_mean), true],
+      ["Same top token", (text) => percent(text.top1_agreement), true],
+    ], report.texts));
+
 function advice() {
   const bytes = sum(model.advice.map((rule) => rule.added_bytes));
   const saved = sum(model.advice.map((rule) => rule.kl_saved));
@@ -209,7 +218,7 @@ function heatMap([, key, spell, scale]) {
 }
 
 function whereErrorArises() {
-  const measures = MEASURES.slice(model ? 0 : -1);
+  const measures = MEASURES.slice(model?.sampled_tokens ? 0 : -1);
   const choice = html("select", { "aria-label": "Measure" },
     measures.map(([title]) => html("option", {}, title)));
   const map = html("div", {}, heatMap(measures[0]));
@@ -314,7 +323,7 @@ function tensorTable() {
   titles.forEach((title, index) => (title.onclick = () => sort(index)));
   sort(columns.findLastIndex(([, key]) => key === "kl_share" || key === "sqnr_db"));
   return section("tensors", "Tensors",
-    "Decibels are signal-to-noise ratios, so lower is worse." + (model
+    "Decibels are signal-to-noise ratios, so lower is worse." + (model?.sampled_tokens
       ? ` Outputs, and the change in the residual stream, are measured on ${model.sampled_tokens}` +
         " tokens with that tensor alone swapped into the source."
       : ""),
@@ -324,6 +333,7 @@ function tensorTable() {
 fill(document.querySelector("main"), {}, [
   header(),
   report.failures.length && failures(),
+  report.texts && texts(),
   model && figures(),
   model?.advice.length && advice(),
   projections.size && whereErrorArises(),
