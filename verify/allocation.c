@@ -48,7 +48,19 @@ struct sample {
     size_t rows, cols;
     float *values, *decoded;
     rq_scratch encoded;
+    const float *column_weights;
 };
+
+static rq_stats measure_weighted(const struct sample *sample) {
+    rq_stats stats = {0};
+    for (size_t row = 0; row < sample->rows; row++)
+        for (size_t k = 0, i = row * sample->cols; k < sample->cols; k++, i++) {
+            const double value = sample->values[i], miss = value - sample->decoded[i];
+            stats.signal += sample->column_weights[k] * value * value;
+            stats.noise += sample->column_weights[k] * miss * miss;
+        }
+    return stats;
+}
 
 static bool try_encoding(struct sample *sample, rq_method method, rq_point *point,
                          rq_error *error) {
@@ -60,7 +72,10 @@ static bool try_encoding(struct sample *sample, rq_method method, rq_point *poin
     rq_band_place(&band, sample->encoded.data);
     rq_encode(&band, sample->values, method, isa);
     rq_decode(&band, sample->decoded, isa);
-    rq_measure(&stats, sample->values, sample->decoded, band.rows, band.cols, isa);
+    if (sample->column_weights)
+        stats = measure_weighted(sample);
+    else
+        rq_measure(&stats, sample->values, sample->decoded, band.rows, band.cols, isa);
     const bool exact = stats.noise == 0 || rq_carries(sample->tensor->encoding, point->encoding);
     point->noise = exact ? 0 : fmin(stats.noise / stats.signal, 1);
     return true;
@@ -93,7 +108,10 @@ static bool estimate_curve(void *context, size_t index, rq_error *error) {
     const size_t cols = rq_tensor_cols(curve->tensor);
     const size_t rows = rq_min(work->rows, rq_shape_count(&curve->tensor->shape) / cols);
     rq_arena arena = {0};
-    struct sample sample = {curve->tensor, rows, cols,
+    struct sample sample = {curve->tensor,
+                            rows,
+                            cols,
+                            .column_weights = curve->column_weights,
                             .values = rq_arena_buffer(&arena, rows * cols, sizeof(float), error),
                             .decoded = rq_arena_buffer(&arena, rows * cols, sizeof(float), error)};
     const bool ok = sample.values && sample.decoded && estimate_from(&sample, work, curve, error);

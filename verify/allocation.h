@@ -20,6 +20,7 @@ typedef struct rq_curve {
     uint64_t min_bytes; /* points that are smaller are of no interest, and get no estimate */
     double sensitivity; /* KL for each unit of noise */
     size_t choice;
+    const float *column_weights; /* NULL, or what each column counts for in both sums of a noise */
 } rq_curve;
 
 typedef struct rq_allocation {
