@@ -146,14 +146,17 @@ INLINE void float_group(rq_panel_kind kind, size_t tile, size_t top, const uint8
     for (size_t b = 0; b < blocks; b++, block += block_bytes, x += RQ_BLOCK)
         for (size_t first = 0; first < RQ_BLOCK; first += 4) {
             prefetch(block + first * block_bytes / RQ_BLOCK, 4 * block_bytes / RQ_BLOCK);
-            UNROLLED (k, 4)
-                UNROLLED (v, strip(tile)) {
-                    const vf weights = float_weights(kind, block, first + k, top + v);
-                    UNROLLED (t, tile) {
-                        vf *sum = &sums[tile == 1 ? k % 2 : t][v];
-                        *sum = vf_fma(weights, vf_splat(x[t * stride + first + k]), *sum);
-                    }
+            UNROLLED (k, 4) {
+                vf weights[VECTORS];
+                UNROLLED (v, strip(tile))
+                    weights[v] = float_weights(kind, block, first + k, top + v);
+                UNROLLED (t, tile) {
+                    const vf input = vf_splat(x[t * stride + first + k]);
+                    vf *row = sums[tile == 1 ? k % 2 : t];
+                    UNROLLED (v, strip(tile))
+                        row[v] = vf_fma(weights[v], input, row[v]);
                 }
+            }
         }
 
     if (tile == 1)
