@@ -53,7 +53,6 @@ static void add_dots(struct tile *sums, const struct tile *a, const struct tile 
                                                   dot(a->words[m][k], b->words[k][n]));
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,bugprone-suspicious-include) */
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stored
@@ -66,12 +65,11 @@ static void add_dots(struct tile *sums, const struct tile *a, const struct tile 
 #define _tile_dpbf16ps(sums, a, b) add_dots(&tiles[sums], &tiles[a], &tiles[b])
 #define rq_amx_multiply emulated_multiply
 #include "base/x86/amx.c"
-/* NOLINTEND(bugprone-reserved-identifier,bugprone-suspicious-include) */
 
 /* Of small integers, whose sums are exact in any order. */
 static uint32_t *random_words(size_t count) {
     static rq_random generator;
-    uint16_t *halves = malloc(count * sizeof(uint32_t));
+    uint16_t *halves = malloc(2 * count * sizeof *halves);
     for (size_t i = 0; i < 2 * count; i++)
         halves[i] = rq_float_to_bf16(floorf((float)rq_random_uniform(&generator) * 31) - 15);
     return (uint32_t *)halves;
