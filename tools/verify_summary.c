@@ -61,8 +61,9 @@ static rq_label spelt(rq_estimate estimate, notation how) {
 static void print_figures(const rq_model_error *found) {
     const char *plural = found->tokens == 1 ? "" : "s";
     if (found->precision)
-        cli_line(stdout, "text: %zu position%s, in float arithmetic (the weights alone)",
-                 found->tokens, plural);
+        cli_line(stdout, "text: %zu position%s, in float arithmetic%s (the weights alone)",
+                 found->tokens, plural,
+                 strcmp(found->precision, "bf16") == 0 ? " with bf16 products" : "");
     else
         cli_line(stdout, "text: %zu position%s, on the %s back end", found->tokens, plural,
                  found->device);

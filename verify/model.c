@@ -2,6 +2,7 @@
 
 #include "verify/advice.h"
 #include "verify/passes.h"
+#include "verify/precision.h"
 #include "verify/scores.h"
 #include "verify/tokens.h"
 
@@ -29,6 +30,7 @@ static bool have_same_layers(const rq_model *a, const rq_model *b) {
 struct setup {
     size_t context; /* 0 for a model that is not run */
     const rq_checkpoint *tokenizer_owner;
+    bool allows_bf16;
 };
 
 /* Leaves the setup zeroed where a failure takes the place of the measurement. */
@@ -45,6 +47,8 @@ static bool choose_setup(struct setup *setup, rq_candidate *candidate, const rq_
         const size_t limit = rq_min(original->context, model->context);
         setup->context = check->context ? check->context : rq_min(DEFAULT_CONTEXT, limit);
         setup->tokenizer_owner = rq_tokenizer_owner(candidate->checkpoint, source);
+        setup->allows_bf16 =
+            !check->backend && rq_bf16_backend() && rq_errors_dwarf_bf16(report, model);
     } else if (model) {
         ok = rq_report_failure(report, failure, error,
                                "%s has other layers or sizes than %s, so they were not run",
@@ -73,6 +77,7 @@ struct run {
     rq_text_reader reader;
     rq_corpus *corpora;
     size_t longest_window;
+    const rq_backend *host; /* runs whatever --device does not */
     rq_lanes lanes;
 };
 
@@ -94,29 +99,37 @@ static bool read_texts(struct run *run, rq_error *error) {
                                  "%s: skipping %zu positions leaves none to score in %zu tokens",
                                  path, check->skip, window);
         run->longest_window = rq_max(run->longest_window, window);
+        if (rq_count_scored(&run->corpora[i], check->skip) < RQ_POSITIONS_FOR_BF16)
+            run->host = &rq_reference_backend;
     }
     return true;
 }
 
+static rq_streamer *open_on(const rq_backend *backend, const struct run *run,
+                            const rq_checkpoint *checkpoint, rq_error *error) {
+    return rq_streamer_open(checkpoint, run->longest_window, backend, run->lanes.observer, error);
+}
+
 static bool add_lane(struct run *run, const rq_checkpoint *checkpoint, rq_report *report,
                      const rq_backend *backend, rq_error *error) {
-    const rq_backend *host = &rq_reference_backend;
-    const rq_observer *observer = run->lanes.observer;
     rq_lane *lane = &run->lanes.all[run->lanes.count++];
     lane->report = report;
-    lane->measured = rq_streamer_open(checkpoint, run->longest_window, backend, observer, error);
-    if (!lane->measured || !run->check->ranks)
-        return lane->measured;
-    lane->probed = backend == host
-                       ? lane->measured
-                       : rq_streamer_open(checkpoint, run->longest_window, host, observer, error);
+    if (!(lane->measured = open_on(backend, run, checkpoint, error)))
+        return false;
+    if (backend == rq_bf16_backend() &&
+        !(lane->in_f32 = open_on(&rq_reference_backend, run, checkpoint, error)))
+        return false;
+    if (!run->check->ranks)
+        return true;
+    lane->probed =
+        backend == run->host ? lane->measured : open_on(run->host, run, checkpoint, error);
     return lane->probed;
 }
 
 /* The CPU back end would round the activations of a quantized source, so it runs only the models.
  */
 static bool open_lanes(struct run *run, rq_error *error) {
-    const rq_backend *host = &rq_reference_backend;
+    const rq_backend *host = run->host;
     const rq_backend *backend = run->check->backend ? run->check->backend : host;
     run->lanes.all = rq_arena_alloc(&run->arena, 1 + run->member_count, sizeof(rq_lane), error);
     bool ok = run->lanes.all &&
@@ -130,6 +143,7 @@ static bool begin_findings(const struct run *run, const rq_lane *lane, rq_error 
     const rq_text_check *check = run->check;
     const size_t layers = rq_streamer_architecture(lane->measured)->layers;
     const rq_backend *backend = check->backend ? check->backend : &rq_reference_backend;
+    const char *precision = run->host == &rq_reference_backend ? "f32" : "bf16";
     rq_report *report = lane->report;
     rq_arena *arena = &report->arena;
     if (!(report->texts = rq_arena_alloc(arena, check->paths.count, sizeof *report->texts, error)))
@@ -139,7 +153,7 @@ static bool begin_findings(const struct run *run, const rq_lane *lane, rq_error 
         *found = (rq_model_error){
             .path = check->paths.names[i],
             .device = backend->name,
-            .precision = backend == &rq_reference_backend ? "f32" : NULL,
+            .precision = backend == &rq_reference_backend ? precision : NULL,
             .text_tokens = run->corpora[i].tokens.count,
             .context = run->setup.context,
             .skip = check->skip,
@@ -193,6 +207,7 @@ static void end_run(struct run *run) {
         if (lane->probed != lane->measured)
             rq_streamer_close(lane->probed);
         rq_streamer_close(lane->measured);
+        rq_streamer_close(lane->in_f32);
     }
     rq_tokenizer_close(run->reader.tokenizer);
     rq_arena_free(&run->arena);
@@ -203,7 +218,8 @@ static void take_members(struct run *run, rq_candidate *candidates, struct setup
                          size_t count) {
     for (size_t i = 0; i < count; i++)
         if (setups[i].context == run->setup.context &&
-            setups[i].tokenizer_owner == run->setup.tokenizer_owner) {
+            setups[i].tokenizer_owner == run->setup.tokenizer_owner &&
+            setups[i].allows_bf16 == run->setup.allows_bf16) {
             run->members[run->member_count++] = &candidates[i];
             setups[i] = (struct setup){0};
         }
@@ -223,6 +239,7 @@ bool rq_verify_predictions(rq_candidate *candidates, size_t count, const rq_chec
         if (!setups[i].context)
             continue;
         struct run run = {source, check, setups[i], members, .lanes.observer = observer};
+        run.host = run.setup.allows_bf16 ? rq_bf16_backend() : &rq_reference_backend;
         take_members(&run, candidates, setups, count);
         ok = measure(&run, error);
         end_run(&run);

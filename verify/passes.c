@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "verify/precision.h"
 #include "verify/probe.h"
 
 /* More tokens than this go through in several rounds, so that the streams do not grow with them. */
@@ -139,6 +140,17 @@ static bool pass_layer(struct passes *passes, size_t lane, size_t layer, rq_erro
     return rq_progress_add(&passes->progress, bytes_of(source, source->loaded), error);
 }
 
+static bool is_scored(const rq_corpus *corpus, size_t skip, size_t t) {
+    return t + 1 < corpus->tokens.count && t % corpus->window >= skip && (t + 1) % corpus->window;
+}
+
+size_t rq_count_scored(const rq_corpus *corpus, size_t skip) {
+    size_t count = 0;
+    for (size_t t = 0; t < corpus->tokens.count; t++)
+        count += is_scored(corpus, skip, t);
+    return count;
+}
+
 /* Moves the scored positions to the front of each stream, so that the heads take only those.
  * Returns how many they are. */
 static size_t gather_scored(const struct passes *passes, const struct passage *passage,
@@ -147,8 +159,8 @@ static size_t gather_scored(const struct passes *passes, const struct passage *p
     const size_t hidden = passes->architecture->hidden;
     const rq_scored_text *text = &passes->texts[passage->text];
     size_t count = 0;
-    for (size_t t = 0; t + 1 < corpus->tokens.count; t++) {
-        if (t % corpus->window < text->skip || (t + 1) % corpus->window == 0)
+    for (size_t t = 0; t < corpus->tokens.count; t++) {
+        if (!is_scored(corpus, text->skip, t))
             continue;
         for (size_t lane = 0; lane < passes->lanes->count; lane++) {
             float *stream = passage->batches[lane].stream;
@@ -168,11 +180,17 @@ static bool end_passage(struct passes *passes, const struct passage *passage, rq
     int32_t *targets = rq_arena_alloc(arena, passage->corpus.tokens.count, sizeof *targets, error);
     if (!endings || !targets)
         return false;
+    const rq_batch *source = &passage->batches[0];
+    bool as_measured = true;
+    if (lanes->all->in_f32 &&
+        !rq_head_bears_bf16(lanes->all, source->stream, source->count, &as_measured, error))
+        return false;
     for (size_t lane = 0; lane < lanes->count; lane++) {
+        const rq_lane *own = &lanes->all[lane];
         float *stream = passage->batches[lane].stream;
         if (passage->probes[lane] && !rq_probe_prediction(passage->probes[lane], stream, error))
             return false;
-        endings[lane] = (rq_ending){lanes->all[lane].measured, stream,
+        endings[lane] = (rq_ending){as_measured ? own->measured : own->in_f32, stream,
                                     .predictions = text->predictions[lane] + text->count};
     }
     const size_t count = gather_scored(passes, passage, targets);

@@ -15,6 +15,9 @@ typedef struct rq_scored_text {
     rq_prediction **predictions; /* by lane */
 } rq_scored_text;
 
+/* Every position is scored but the last of a window, and its first `skip`. */
+size_t rq_count_scored(const rq_corpus *corpus, size_t skip);
+
 /* Scores each text. It also records the layers' drift, and each tensor's effect, in the reports'
  * `texts`. What it finds for a model and a text does not depend on the other models and texts. */
 bool rq_run_passes(const rq_lanes *lanes, rq_scored_text *texts, size_t text_count, rq_arena *arena,

@@ -120,7 +120,7 @@ function figures() {
       html("dd", {}, spell(model[key])),
       html("dd", {}, model[`${key}_se`] !== null && `± ${spellError(model[`${key}_se`])}`));
   const arithmetic = model.device === "reference"
-    ? "in float arithmetic, which measures the weights alone"
+    ? `in float arithmetic with ${model.precision} products, which measures the weights alone`
     : `as the ${model.device} back end computes them`;
   return html("section", { id: "figures" },
     html("dl", {},
