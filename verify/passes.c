@@ -13,9 +13,9 @@ struct passage {
     size_t text, start;
     rq_corpus corpus;
 
-    /* By lane, during its round. Only a text's first passage is probed. */
-    rq_batch *batches;
-    rq_probe **probes;
+    /* During its round. */
+    rq_batch *batches; /* by lane */
+    rq_probe *probe;   /* of a text's first passage, unless nothing is ranked */
 };
 
 struct passes {
@@ -64,22 +64,14 @@ static bool begin_stream(struct passes *passes, struct passage *passage, size_t 
 static bool begin_passage(struct passes *passes, struct passage *passage, rq_arena *arena,
                           rq_error *error) {
     const rq_lanes *lanes = passes->lanes;
-    passage->batches = rq_arena_alloc(arena, lanes->count, sizeof(rq_batch), error);
-    passage->probes = rq_arena_alloc(arena, lanes->count, sizeof(rq_probe *), error);
-    if (!passage->batches || !passage->probes)
+    if (!(passage->batches = rq_arena_alloc(arena, lanes->count, sizeof(rq_batch), error)))
         return false;
-    for (size_t lane = 0; lane < lanes->count; lane++) {
+    for (size_t lane = 0; lane < lanes->count; lane++)
         if (!begin_stream(passes, passage, lane, arena, error))
             return false;
-        if (!lane || passage->start || !lanes->all[lane].probed)
-            continue;
-        passage->probes[lane] =
-            rq_probe_begin(lanes->all, &lanes->all[lane], findings(passes, lane, passage->text),
-                           &passage->corpus, arena, error);
-        if (!passage->probes[lane])
-            return false;
-    }
-    return true;
+    if (passage->start || !lanes->all->probed)
+        return true;
+    return (passage->probe = rq_probe_begin(lanes, passage->text, &passage->corpus, arena, error));
 }
 
 static size_t count_rerouted(const rq_batch *source, const rq_batch *model, size_t routes) {
@@ -108,7 +100,7 @@ static bool load_layer(const struct passes *passes, const rq_lane *lane, size_t 
                        rq_error *error) {
     bool is_probed = false;
     for (const struct passage *passage = passes->round; passage < passes->round_end; passage++)
-        is_probed |= !passage->start && lane->probed;
+        is_probed |= passage->probe != NULL;
     return rq_streamer_load_layer(lane->measured, layer, RQ_BOTH_BLOCKS, error) &&
            (!is_probed || lane->probed == lane->measured ||
             rq_streamer_load_layer(lane->probed, layer, RQ_BOTH_BLOCKS, error));
@@ -127,7 +119,7 @@ static bool pass_layer(struct passes *passes, size_t lane, size_t layer, rq_erro
     if (!load_layer(passes, own, layer, error))
         return false;
     for (const struct passage *passage = passes->round; passage < passes->round_end; passage++) {
-        if (passage->probes[lane] && !rq_probe_layer(passage->probes[lane], error))
+        if (passage->probe && !rq_probe_layer(passage->probe, lane, error))
             return false;
         if (!rq_streamer_run(own->measured, RQ_BOTH_BLOCKS, &passage->batches[lane],
                              passage->corpus.window, error))
@@ -188,7 +180,7 @@ static bool end_passage(struct passes *passes, const struct passage *passage, rq
     for (size_t lane = 0; lane < lanes->count; lane++) {
         const rq_lane *own = &lanes->all[lane];
         float *stream = passage->batches[lane].stream;
-        if (passage->probes[lane] && !rq_probe_prediction(passage->probes[lane], stream, error))
+        if (lane && passage->probe && !rq_probe_prediction(passage->probe, lane, stream, error))
             return false;
         endings[lane] = (rq_ending){as_measured ? own->measured : own->in_f32, stream,
                                     .predictions = text->predictions[lane] + text->count};
@@ -286,6 +278,8 @@ bool rq_run_passes(const rq_lanes *lanes, rq_scored_text *texts, size_t text_cou
         rq_arena streams = {0};
         passes.round_end = end_of_round(&passes, passes.round);
         ok = pass_round(&passes, &streams, error);
+        for (const struct passage *passage = passes.round; passage < passes.round_end; passage++)
+            rq_probe_end(passage->probe);
         rq_arena_free(&streams);
     }
     for (size_t lane = 1; lane < lanes->count; lane++)

@@ -200,6 +200,11 @@ def test_verification_on_a_text(family, tmp_path):
     assert ours["model"]["kl_mean"] != theirs["model"]["kl_mean"]
     assert ours["model"]["kl_mean"] == pytest.approx(theirs["model"]["kl_mean"], rel=0.15)
 
+    # Only a source that runs on the GPU as well is exactly itself there.
+    words = [model, tmp_path / "source", *options, "--context", 40, "--no-ranking"]
+    both = tool_json("verify", *words, "--device", "cuda", env=emulated())["models"]
+    assert [report["model"]["kl_mean"] for report in both] == [ours["model"]["kl_mean"], 0]
+
 
 @pytest.mark.parametrize(
     ("family", "sizes"),
