@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "convert/evidence/weighted.h"
 #include "formats/names.h"
 #include "verify/sensitivity.h"
 
@@ -45,9 +46,20 @@ static uint64_t fewest_bytes(const rq_allocation *allocation) {
     return total;
 }
 
+static bool weigh_curves(const rq_allocation *allocation, const rq_imatrix *imatrix,
+                         rq_arena *arena, rq_error *error) {
+    for (rq_curve *curve = allocation->curves; curve < allocation->curves + allocation->count;
+         curve++) {
+        const rq_imatrix_entry *entry = rq_imatrix_find(imatrix, curve->tensor);
+        if (entry && !(curve->column_weights = rq_noise_weights(imatrix, entry, arena, error)))
+            return false;
+    }
+    return true;
+}
+
 bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t bytes, double bits,
-                     const rq_corpus *corpus, const rq_observer *observer, rq_arena *arena,
-                     rq_error *error) {
+                     const rq_corpus *corpus, const rq_imatrix *imatrix,
+                     const rq_observer *observer, rq_arena *arena, rq_error *error) {
     rq_plan plan;
     rq_allocation allocation;
     if (!rq_plan_make(&plan, source, recipe, NULL, arena, error) ||
@@ -63,7 +75,8 @@ bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t by
                              " bytes, or %.2f bits a weight",
                              budget, smallest, ceil(800 * (double)smallest / parameters) / 100);
 
-    if (!rq_estimate_noise(&allocation, SAMPLED_ROWS, recipe->method, error))
+    if (!weigh_curves(&allocation, imatrix, arena, error) ||
+        !rq_estimate_noise(&allocation, SAMPLED_ROWS, recipe->method, error))
         return false;
     rq_guess_sensitivities(&allocation, source);
     if (corpus && !rq_measure_sensitivities(&allocation, source, corpus, observer, error))

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "convert/plan.h"
+#include "formats/gguf/imatrix.h"
 #include "runtime/corpus.h"
 
 /* Adds a rule to the recipe for each matrix that its rules leave open. The size is `bytes` or, if
- * that is zero, `bits` for each weight. `corpus` may be NULL. */
+ * that is zero, `bits` for each weight. `corpus` and `imatrix` may be NULL. */
 bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t bytes, double bits,
-                     const rq_corpus *corpus, const rq_observer *observer, rq_arena *arena,
-                     rq_error *error);
+                     const rq_corpus *corpus, const rq_imatrix *imatrix,
+                     const rq_observer *observer, rq_arena *arena, rq_error *error);

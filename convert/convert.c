@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "convert/describe.h"
+#include "convert/evidence/own_text.h"
 #include "convert/fingerprint.h"
 #include "convert/finished.h"
 #include "convert/weights.h"
@@ -27,7 +28,8 @@ struct job {
     struct orders orders;
     rq_journal journal;
     rq_manifest manifest;
-    bool unsound; /* the source holds a value that is not finite */
+    bool kept_text; /* the journal has what the model wrote */
+    bool unsound;   /* the source holds a value that is not finite */
 };
 
 /* --force converts anew, unless it is itself the rerun: a kill may have come after the move. */
@@ -81,6 +83,9 @@ static bool prepare_directory(struct job *job, rq_error *error) {
         needed += rq_planned_file_bytes(&plan->files[i]);
         largest = rq_max(largest, rq_planned_file_bytes(&plan->files[i]));
     }
+    if (plan->own_text && !rq_own_text_keep(plan->own_text, job->staging.journal, error))
+        return false;
+    job->kept_text = plan->own_text;
     job->conversion->resumed = finished.count;
     rq_names_sort(&finished);
     rq_carried carried;
@@ -129,7 +134,7 @@ static bool run(struct job *job, rq_error *error) {
 /* A source that holds a NaN will fail again. Other members may have finished files of their own. */
 static bool is_worth_resuming(const struct job *job) {
     return job->staging.interrupted || job->team ||
-           (!job->unsound && rq_journal_count(&job->journal));
+           (!job->unsound && (job->kept_text || rq_journal_count(&job->journal)));
 }
 
 bool rq_convert_plan(const rq_plan *plan, rq_conversion *conversion, const rq_observer *observer,

@@ -1,5 +1,7 @@
 #include "convert/describe.h"
 
+#include "convert/evidence/own_text.h"
+#include "formats/gguf/imatrix.h"
 #include "runtime/corpus.h"
 
 /* Lists the file, unless the source turns out to have none. */
@@ -34,6 +36,8 @@ bool rq_describe_plan(rq_manifest *manifest, const rq_plan *plan, const rq_carri
         .calibration_tokens = plan->corpus ? plan->corpus->tokens.count : 0,
         .calibration_window = plan->corpus ? plan->corpus->window : 0,
         .calibration_xxh3 = plan->corpus ? plan->corpus->xxh3 : 0,
+        .own_tokens = plan->own_text ? plan->own_text->tokens.count : 0,
+        .imatrix_xxh3 = plan->imatrix ? plan->imatrix->xxh3 : 0,
         .rules = plan->recipe->rule_texts.names,
         .rule_count = plan->recipe->rule_texts.count,
         .files =

@@ -8,10 +8,7 @@
 #include "formats/gguf/gguf.h"
 #include "formats/output/destination.h"
 #include "formats/tensor_json.h"
-#include "runtime/model.h"
 #include "runtime/soundness.h"
-
-enum { CALIBRATION_WINDOW = 512, CALIBRATION_TOKENS = 64 * CALIBRATION_WINDOW };
 
 rq_options rq_convert_job_options(rq_convert_job *job) {
     return (rq_options){{
@@ -25,11 +22,16 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
         {"lora", "ADAPTER", "merge this PEFT adapter into SRC; several are merged in turn",
          .texts = &job->adapters},
         {"calibrate", "TEXT",
-         "round each layer so that its outputs on this text, or JSONL, stay close",
-         .text = &job->text_path},
-        {"max-tokens", "N", "of that text (default 32768)", .count = &job->max_tokens, .min = 2},
-        {"context", "N", "the length of its windows (default 512), or the context for --vram",
-         .count = &job->context, .min = 2},
+         "round each layer so that its outputs on this text, or JSONL, stay close; repeatable",
+         .texts = &job->texts.paths},
+        {"self-calibrate", NULL, "the same on text that the model writes itself",
+         .flag = &job->texts.model_writes},
+        {"imatrix", "FILE", "weigh scales and budgets by llama.cpp's importance matrix",
+         .text = &job->imatrix_path},
+        {"max-tokens", "N", "of all the texts together (default 32768)",
+         .count = &job->texts.max_tokens, .min = 2},
+        {"context", "N", "the length of their windows (default 512), or the context for --vram",
+         .count = &job->texts.context, .min = 2},
         {"target-size", "SIZE", "choose each tensor's encoding to fit this, such as 4.5GiB",
          .size = &job->target_size},
         {"target-bits", "B", "the same in bits a weight", .number = &job->target_bits, .min = 1,
@@ -44,6 +46,14 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
     }};
 }
 
+static bool calibrates(const rq_convert_job *job) {
+    return job->texts.paths.count || job->texts.model_writes;
+}
+
+static bool has_budget(const rq_convert_job *job) {
+    return job->target_size || job->target_bits;
+}
+
 static bool check_usage(const rq_convert_job *job, const rq_observer *observer, rq_error *error) {
     const char *destination = job->conversion.destination;
     if (rq_names_a_gguf(destination))
@@ -53,13 +63,17 @@ static bool check_usage(const rq_convert_job *job, const rq_observer *observer, 
                              destination, destination);
     if (job->target_size && job->target_bits)
         return rq_fail_usage(error, "give --target-size or --target-bits, not both");
-    if (strcmp(job->device, "cuda") == 0 && !job->text_path)
-        return rq_fail_usage(error, "--device cuda needs --calibrate");
-    if (job->max_tokens && !job->text_path)
-        return rq_fail_usage(error, "--max-tokens needs --calibrate");
-    if (job->context && !job->text_path && !job->dry_run)
-        return rq_fail_usage(error, "--context needs --calibrate, or --dry-run and --vram");
-    if ((job->target_size || job->target_bits) && job->recipe.preset)
+    if (job->imatrix_path && calibrates(job))
+        return rq_fail_usage(error, "give --imatrix or calibrate, not both: a text tells all that "
+                                    "an importance matrix does");
+    if (strcmp(job->device, "cuda") == 0 && !calibrates(job))
+        return rq_fail_usage(error, "--device cuda needs --calibrate or --self-calibrate");
+    if (job->texts.max_tokens && !calibrates(job))
+        return rq_fail_usage(error, "--max-tokens needs --calibrate or --self-calibrate");
+    if (job->texts.context && !calibrates(job) && !job->dry_run)
+        return rq_fail_usage(
+            error, "--context needs --calibrate or --self-calibrate, or --dry-run and --vram");
+    if (has_budget(job) && job->recipe.preset)
         rq_warn(observer, "--preset changes nothing under a budget; --rule does");
     return true;
 }
@@ -79,35 +93,40 @@ static bool check_destination(const rq_convert_job *job, const rq_observer *obse
     return job->dry_run;
 }
 
-static bool read_text(rq_convert_job *job, rq_error *error) {
-    rq_model *model = rq_model_open(job->source, job->context, error);
-    const rq_side_source files = rq_checkpoint_sides(job->source);
-    rq_tokenizer *tokenizer = model ? rq_tokenizer_open(&files, error) : NULL;
-    const rq_reading text = {job->text_path, &files, tokenizer,
-                             job->max_tokens ? job->max_tokens : CALIBRATION_TOKENS};
-    const bool ok =
-        tokenizer &&
-        rq_corpus_load(&job->corpus, &text,
-                       job->context ? job->context : rq_min(model->context, CALIBRATION_WINDOW),
-                       &job->arena, error);
-    rq_tokenizer_close(tokenizer);
-    rq_model_close(model);
-    return ok || rq_fail_in(error, "--calibrate");
+/* A text takes time, so it is gathered only where something will come of it. */
+static bool gather_evidence(rq_convert_job *job, const rq_backend *gpu, const rq_observer *observer,
+                            rq_error *error) {
+    if (job->imatrix_path) {
+        if (job->recipe.method == RQ_RTN)
+            return rq_fail_usage(error, "--imatrix guides the search for scales, which rtn skips");
+        return rq_imatrix_open(&job->imatrix, job->imatrix_path, &job->arena, error) &&
+               rq_imatrix_match(&job->imatrix, job->source, observer, &job->arena, error);
+    }
+    if (!calibrates(job) || !rq_team_leads(job->conversion.team))
+        return true;
+    const rq_text_use use = {job->source, gpu, job->conversion.destination,
+                             .only_checked = job->dry_run && !has_budget(job)};
+    return rq_texts_gather(&job->texts, &use, observer, &job->arena, error);
 }
 
 static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
-    const rq_corpus *corpus = job->text_path ? &job->corpus : NULL;
-    const bool has_budget = job->target_size || job->target_bits;
     /* Only on request, since the GPU's sums round differently and so give other codes. */
     const bool wants_gpu = strcmp(job->device, "cuda") == 0;
     const rq_backend *gpu = wants_gpu ? rq_backend_choose(job->device, observer, error) : NULL;
-    if ((wants_gpu && !gpu) || (corpus && !read_text(job, error)) ||
-        (has_budget && !rq_spend_budget(&job->recipe, job->source, job->target_size,
-                                        job->target_bits, corpus, observer, &job->arena, error)) ||
-        !rq_plan_make(&job->plan, job->source, &job->recipe, observer, &job->arena, error))
+    if ((wants_gpu && !gpu) || !gather_evidence(job, gpu, observer, error))
         return false;
-    job->plan.corpus = corpus;
+    const rq_corpus *corpus = job->texts.corpus.tokens.count ? &job->texts.corpus : NULL;
+    const rq_imatrix *imatrix = job->imatrix_path ? &job->imatrix : NULL;
+    if (has_budget(job) &&
+        !rq_spend_budget(&job->recipe, job->source, job->target_size, job->target_bits, corpus,
+                         imatrix, observer, &job->arena, error))
+        return false;
+    if (!rq_plan_make(&job->plan, job->source, &job->recipe, observer, &job->arena, error))
+        return false;
+    job->plan.corpus = calibrates(job) ? &job->texts.corpus : NULL;
+    job->plan.own_text = job->texts.own.tokens.count ? &job->texts.own : NULL;
     job->plan.gpu = gpu;
+    job->plan.imatrix = imatrix;
     return !job->saved_path || !rq_team_leads(job->conversion.team) ||
            rq_recipe_save(&job->recipe, job->saved_path, error);
 }
@@ -132,12 +151,19 @@ bool rq_convert_job_run(rq_convert_job *job, const rq_observer *observer, rq_err
     return ok;
 }
 
+double rq_convert_job_self_calibration_seconds(const rq_convert_job *job) {
+    const bool guessed = has_budget(job) && !calibrates(job) && !job->imatrix_path;
+    return guessed ? rq_self_calibration_seconds(job->source) : 0;
+}
+
 void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json) {
     const rq_plan *plan = &job->plan;
     const rq_conversion *conversion = &job->conversion;
     rq_json_add_uint(json, json->root, "bytes", rq_plan_bytes(plan));
     rq_json_add_number(json, json->root, "bits_per_weight", rq_plan_bits_per_weight(plan));
     rq_json_add_number(json, json->root, "seconds", job->seconds);
+    if (job->texts.model_writes)
+        rq_json_add_number(json, json->root, "writing_seconds", job->texts.own.seconds);
     rq_json_add_bool(json, json->root, "dry_run", job->dry_run);
     if (!job->dry_run) {
         rq_json_add_uint(json, json->root, "file_bytes", conversion->file_bytes);

@@ -3,8 +3,9 @@
 
 #include "base/options.h"
 #include "convert/convert.h"
+#include "convert/evidence/texts.h"
+#include "formats/gguf/imatrix.h"
 #include "formats/side_files/carried_plan.h"
-#include "runtime/corpus.h"
 
 /* Starts zeroed. */
 typedef struct rq_convert_job {
@@ -14,21 +15,24 @@ typedef struct rq_convert_job {
     rq_recipe recipe;
     rq_conversion conversion;
     rq_names adapters;
-    const char *text_path, *recipe_path, *saved_path;
-    uint64_t max_tokens, context, target_size;
+    rq_texts texts;
+    const char *imatrix_path, *recipe_path, *saved_path;
+    uint64_t target_size;
     double target_bits;
     bool dry_run;
 
     rq_arena arena;
     rq_checkpoint *source;
     rq_carried carried;
-    rq_corpus corpus;
+    rq_imatrix imatrix;
     rq_plan plan;
     double seconds;
 } rq_convert_job;
 
 rq_options rq_convert_job_options(rq_convert_job *job);
 bool rq_convert_job_run(rq_convert_job *job, const rq_observer *observer, rq_error *error);
-/* After a run that succeeded. */
+/* These follow a run that succeeded. The first says about how many seconds --self-calibrate would
+ * take, where a budget was spent on guesses and the model can write. Otherwise it is zero. */
+double rq_convert_job_self_calibration_seconds(const rq_convert_job *job);
 void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json);
 void rq_convert_job_end(rq_convert_job *job);

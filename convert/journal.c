@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "base/parallel.h"
 #include "convert/fingerprint.h"
+#include "formats/gguf/imatrix.h"
 #include "runtime/corpus.h"
 
 /* A record is one of the first, and one of the second for each tensor. Only the release that
@@ -81,6 +82,8 @@ static bool make_keys(rq_journal *journal, const rq_observer *observer, rq_error
     const rq_recipe *recipe = plan->recipe;
     uint64_t common =
         rq_hash_text(rq_hash_text(recipe->compress, rq_version()), recipe->method_name);
+    if (plan->imatrix)
+        common = XXH3_64bits_withSeed(&plan->imatrix->xxh3, sizeof(uint64_t), common);
     if (plan->corpus && !hash_calibration(journal, &common, observer, error))
         return false;
     for (size_t i = 0; i < plan->file_count; i++)

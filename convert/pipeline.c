@@ -39,7 +39,7 @@ static rq_transcoder_input input_of(const struct stream *stream, size_t tensor) 
     const rq_origin *planned = &stream->file->origins[tensor];
     const rq_quantized *encoded = stream->encoded ? &stream->encoded[tensor] : NULL;
     if (!encoded || encoded->result == encoded->source || planned->kept)
-        return (rq_transcoder_input){.tensor = planned->tensor};
+        return (rq_transcoder_input){planned->tensor, .imatrix = stream->pipeline->imatrix};
     return (rq_transcoder_input){encoded->source, .result = encoded->result};
 }
 

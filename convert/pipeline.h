@@ -7,6 +7,7 @@
 
 typedef struct rq_pipeline {
     const rq_recipe *recipe;
+    const struct rq_imatrix *imatrix; /* or NULL */
     rq_progress progress;
     bool unsound; /* it has failed for a value that is not finite */
 } rq_pipeline;

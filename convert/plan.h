@@ -28,6 +28,9 @@ typedef struct rq_plan {
     /* To calibrate, the caller sets the text, and perhaps a GPU for the passes and sums. */
     const struct rq_corpus *corpus;
     const struct rq_backend *gpu;
+    const struct rq_own_text *own_text; /* NULL, or the part of the text that the model wrote */
+    /* Or the caller sets this, to weigh the columns as the scales are fitted. */
+    const struct rq_imatrix *imatrix;
 
     rq_listed_tensor *tensors; /* converting fills in their hashes and statistics */
     rq_origin *origins;

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "convert/evidence/weighted.h"
 #include "convert/fingerprint.h"
 #include "formats/names.h"
 #include "quant/carry.h"
@@ -30,12 +31,32 @@ static size_t measured_rows(size_t cols) {
     return rq_ceil_div(MEASURED_VALUES, cols);
 }
 
-static void encode_strip(const rq_transcoder *transcoder, const rq_band *strip, const rq_band *from,
-                         const float *values) {
+/* Leaves `*importance` NULL where the band's columns all count alike. */
+static bool read_importance(rq_transcoder *transcoder, const rq_transcoder_input *input,
+                            const rq_window *window, rq_encoding encoding, const float **importance,
+                            rq_error *error) {
+    const rq_imatrix_entry *entry = rq_imatrix_find(input->imatrix, input->tensor);
+    if (!entry || !rq_can_weigh(encoding) || rq_encoding_equal(input->tensor->encoding, encoding) ||
+        rq_carries(input->tensor->encoding, encoding))
+        return true;
+    if (!rq_scratch_reserve(&transcoder->importance, window->cols * sizeof(float), error))
+        return false;
+    float *sums = transcoder->importance.data;
+    if (!rq_imatrix_read(input->imatrix, entry, window->matrix, sums, error))
+        return false;
+    *importance = rq_tells_columns_apart(sums, window->cols) ? sums : NULL;
+    return true;
+}
+
+static bool encode_strip(rq_transcoder *transcoder, const rq_band *strip, const rq_band *from,
+                         const float *values, const float *importance, rq_error *error) {
+    if (importance)
+        return rq_encode_weighted(strip, values, importance, &transcoder->lanes, error);
     if (rq_carries(from->encoding, strip->encoding))
         rq_carry(strip, from, values, transcoder->isa);
     else
         rq_encode(strip, values, transcoder->method, transcoder->isa);
+    return true;
 }
 
 static void measure_strip(const rq_transcoder *transcoder, const rq_band *strip,
@@ -64,7 +85,11 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
 
     const bool copied = rq_encoding_equal(encoding, source->encoding);
     const size_t cols = window->cols, row_bytes = cols * sizeof(float);
-    const size_t strip_rows = rq_min(rq_strip_rows(encoding), window->rows);
+    const float *importance = NULL;
+    if (!read_importance(transcoder, input, window, encoding, &importance, error))
+        return false;
+    const size_t strip_rows =
+        rq_min(importance ? RQ_ROW_BLOCK : rq_strip_rows(encoding), window->rows);
     if (!rq_scratch_reserve(&transcoder->values, strip_rows * row_bytes, error))
         return false;
     if (!copied) {
@@ -90,8 +115,9 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
             return false;
         if (copied)
             continue;
-        if (finite && !input->result)
-            encode_strip(transcoder, &to, &from, values);
+        if (finite && !input->result &&
+            !encode_strip(transcoder, &to, &from, values, importance, error))
+            return false;
         if (finite)
             measure_strip(transcoder, &to, values, stats);
         else
@@ -105,4 +131,6 @@ void rq_transcoder_free(rq_transcoder *transcoder) {
     rq_scratch_free(&transcoder->encoded);
     rq_scratch_free(&transcoder->values);
     rq_scratch_free(&transcoder->decoded);
+    rq_scratch_free(&transcoder->importance);
+    rq_scratch_free(&transcoder->lanes);
 }

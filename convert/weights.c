@@ -99,7 +99,8 @@ bool rq_write_weights(rq_journal *journal, const rq_observer *observer, bool *un
                       rq_error *error) {
     const rq_portion portion =
         rq_team_portion(journal->team, journal->plan->file_count, bytes_to_read, journal);
-    struct job job = {.journal = journal, .pipeline.recipe = journal->plan->recipe};
+    struct job job = {.journal = journal,
+                      .pipeline = {journal->plan->recipe, .imatrix = journal->plan->imatrix}};
     bool ok = start_calibrating(&job, portion.weight, observer, error);
     rq_observer of_writing = observer ? *observer : (rq_observer){0};
     if (job.calibrator) /* which reports the progress */

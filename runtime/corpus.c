@@ -1,5 +1,9 @@
 #include "runtime/corpus.h"
 
+#include <string.h>
+
+#include "base/arith.h"
+
 static bool mark_window_starts(rq_corpus *corpus, const rq_tokenizer *tokenizer, rq_arena *arena,
                                rq_error *error) {
     rq_tokens specials;
@@ -19,4 +23,45 @@ bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq
     if (corpus->tokens.count < 2)
         return rq_fail(error, "%s: it has fewer than two tokens", text->path);
     return mark_window_starts(corpus, text->tokenizer, arena, error);
+}
+
+/* The text that is furthest behind in giving its whole windows, or `count` if all have. */
+static size_t next_in_turn(const rq_tokens *texts, const size_t *taken, size_t count,
+                           size_t window) {
+    size_t next = count;
+    double least = 1;
+    for (size_t i = 0; i < count; i++) {
+        if (texts[i].count - taken[i] < window)
+            continue;
+        const double progress = ((double)taken[i] + (double)window / 2) / (double)texts[i].count;
+        if (progress < least) {
+            least = progress;
+            next = i;
+        }
+    }
+    return next;
+}
+
+static void take(rq_tokens *all, const rq_tokens *text, size_t *taken, size_t count) {
+    if (count)
+        memcpy(all->ids + all->count, text->ids + *taken, count * sizeof *all->ids);
+    all->count += count;
+    *taken += count;
+}
+
+bool rq_corpus_mix(rq_corpus *corpus, const rq_tokens *texts, size_t count, size_t window,
+                   const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error) {
+    size_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += texts[i].count;
+    *corpus = (rq_corpus){.window = window};
+    corpus->tokens.ids = rq_arena_alloc(arena, total, sizeof(int32_t), error);
+    size_t *taken = rq_arena_alloc(arena, count, sizeof *taken, error);
+    if (!corpus->tokens.ids || !taken)
+        return false;
+    for (size_t i; (i = next_in_turn(texts, taken, count, window)) < count;)
+        take(&corpus->tokens, &texts[i], &taken[i], window);
+    for (size_t i = 0; i < count; i++)
+        take(&corpus->tokens, &texts[i], &taken[i], texts[i].count - taken[i]);
+    return mark_window_starts(corpus, tokenizer, arena, error);
 }

@@ -12,3 +12,8 @@ typedef struct rq_corpus {
 /* Where the tokenizer adds a BOS, that replaces the first token of each window. */
 bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq_arena *arena,
                     rq_error *error);
+
+/* The same for several texts. Their whole windows take turns, and what is left of each comes last.
+ * The hash is left to the caller. */
+bool rq_corpus_mix(rq_corpus *corpus, const rq_tokens *texts, size_t count, size_t window,
+                   const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error);

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from programs import execute
 
-TOOLS = ["bench", "debug", "perplexity", "quantize", "tokenize"]
+TOOLS = ["bench", "debug", "imatrix", "perplexity", "quantize", "tokenize"]
 PROGRAMS = [f"llama-{name}" for name in TOOLS]
 needs_llama_cpp = pytest.mark.skipif(
     not all(map(shutil.which, PROGRAMS)), reason=f"needs {', '.join(PROGRAMS)} on PATH"

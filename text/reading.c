@@ -1,6 +1,7 @@
 #include "text/reading.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -15,10 +16,14 @@
 enum { FIRST_READ = 1 << 20, MAX_READ = 256 << 20 };
 /* How far past its last wanted token a text is taken at least, and a guess of a token's size. */
 enum { MARGIN = 64 << 10, BYTES_PER_TOKEN = 5 };
+/* Windows are drawn from a file up to the first size in memory, where its line ends are plain, so
+ * that they do not move the windows. A window's last tokens need not be exact. */
+enum { MAX_HELD = 4 << 20, WINDOW_READ = 16 << 10, WINDOW_MARGIN = 256 };
 
-/* The start of a file, made plain. */
+/* The start of what a file holds from `origin` on, made plain. */
 typedef struct prefix {
     rq_file file;
+    uint64_t origin;
     rq_arena arena;
     rq_string text;
     size_t bytes_read;
@@ -30,10 +35,13 @@ typedef struct reader {
     rq_chat chat; /* opened for the first conversation */
     rq_arena scratch;
     rq_tokens tokens;
+    size_t limit, margin;
+    double skipped; /* the share of the next record's text that is passed over */
+    bool is_jsonl;
 } reader;
 
 static bool is_whole(const prefix *start) {
-    return start->bytes_read == start->file.size;
+    return start->origin + start->bytes_read == start->file.size;
 }
 
 /* Reads twice as much. The text that it had stays at the same offsets. */
@@ -42,11 +50,12 @@ static bool read_more(prefix *start, rq_error *error) {
     if (start->bytes_read >= MAX_READ)
         return rq_fail(error, "%s: past the limit of %d MiB that is read of a text", path,
                        MAX_READ >> 20);
-    size_t size = rq_min(rq_max(2 * start->bytes_read, FIRST_READ), start->file.size);
+    const size_t least = start->origin ? WINDOW_READ : FIRST_READ;
+    size_t size = rq_min(rq_max(2 * start->bytes_read, least), start->file.size - start->origin);
     start->bytes_read = size;
     rq_arena_free(&start->arena);
     char *text = rq_arena_alloc(&start->arena, size + 1, 1, error);
-    if (!text || !rq_file_read(&start->file, 0, size, text, error) ||
+    if (!text || !rq_file_read(&start->file, start->origin, size, text, error) ||
         !rq_text_make_plain(text, &size, path, error))
         return false;
     start->text = (rq_string){text, size};
@@ -54,7 +63,7 @@ static bool read_more(prefix *start, rq_error *error) {
 }
 
 static size_t count_wanted(const reader *job) {
-    return job->reading->max_tokens - job->tokens.count;
+    return job->limit - job->tokens.count;
 }
 
 static bool add_tokens(reader *job, rq_tokens tokens, rq_error *error) {
@@ -67,6 +76,17 @@ static rq_string cut(rq_string text, size_t size) {
     for (int i = 0; i < 4 && size && (text.data[--size] & 0xC0) == 0x80;)
         i++;
     return rq_string_slice(text, 0, size);
+}
+
+/* From the first space near `offset`, or else from the first whole character. */
+static rq_string from_word(rq_string text, size_t offset) {
+    enum { LONGEST_WORD = 32 };
+    const char *space = memchr(text.data + offset, ' ', rq_min(text.size - offset, LONGEST_WORD));
+    if (space)
+        offset = (size_t)(space - text.data);
+    while (offset < text.size && (text.data[offset] & 0xC0) == 0x80)
+        offset++;
+    return rq_string_slice(text, offset, text.size);
 }
 
 static bool start_alike(rq_tokens a, rq_tokens b, size_t count) {
@@ -90,18 +110,18 @@ static bool tokenize(const reader *job, passage part, rq_arena *arena, rq_tokens
  * `*is_done` is false where the passage, which is then not whole, ends before that. */
 static bool add_passage(reader *job, passage all, bool *is_done, rq_error *error) {
     const size_t wanted = count_wanted(job);
-    size_t size = rq_min(wanted, MAX_READ) * BYTES_PER_TOKEN + MARGIN;
+    size_t size = rq_min(wanted, MAX_READ) * BYTES_PER_TOKEN + job->margin;
     rq_arena scratch = {0};
     rq_tokens shorter = {0}, longer = {0};
     bool ok = true;
     for (*is_done = false; ok && !*is_done && (all.is_whole || size <= all.text.size);) {
         passage part = all;
-        const bool is_last = all.is_whole && size + MARGIN >= all.text.size;
+        const bool is_last = all.is_whole && size + job->margin >= all.text.size;
         if (!is_last)
             part.text = cut(all.text, size);
         ok = tokenize(job, part, &scratch, &longer, error);
         *is_done = is_last || start_alike(shorter, longer, wanted);
-        size = longer.count > wanted && shorter.count <= wanted ? size + MARGIN : 2 * size;
+        size = longer.count > wanted && shorter.count <= wanted ? size + job->margin : 2 * size;
         shorter = longer;
     }
     ok = ok && (!*is_done || add_tokens(job, longer, error));
@@ -109,11 +129,13 @@ static bool add_passage(reader *job, passage all, bool *is_done, rq_error *error
     return ok;
 }
 
-static bool read_plain(reader *job, rq_error *error) {
+static bool read_plain(reader *job, size_t offset, rq_error *error) {
     prefix *start = &job->prefix;
     for (;;) {
         bool is_done;
-        if (!add_passage(job, (passage){start->text, is_whole(start), false}, &is_done, error))
+        const rq_string text =
+            offset || start->origin ? from_word(start->text, offset) : start->text;
+        if (!add_passage(job, (passage){text, is_whole(start), false}, &is_done, error))
             return rq_fail_in(error, "%s", start->file.path);
         if (is_done)
             return true;
@@ -123,6 +145,8 @@ static bool read_plain(reader *job, rq_error *error) {
 }
 
 static bool add_whole(reader *job, rq_string text, bool is_chat, rq_error *error) {
+    if (job->skipped)
+        text = from_word(text, (size_t)(job->skipped * (double)text.size));
     return add_passage(job, (passage){text, true, is_chat}, &(bool){false}, error);
 }
 
@@ -157,7 +181,12 @@ static bool add_conversation(reader *job, const cJSON *record, rq_error *error) 
 
 static bool add_record(reader *job, rq_string line, size_t number, rq_error *error) {
     char place[sizeof error->message];
-    snprintf(place, sizeof place, "%s: line %zu", job->reading->path, number);
+    const prefix *start = &job->prefix;
+    if (start->origin)
+        snprintf(place, sizeof place, "%s: line %zu from byte %" PRIu64, start->file.path, number,
+                 start->origin);
+    else
+        snprintf(place, sizeof place, "%s: line %zu", start->file.path, number);
     if (!rq_check_utf8(line, "the text", error))
         return rq_fail_in(error, "%s", place);
     cJSON *record = rq_json_parse_verbatim(line.data, line.size, place, error);
@@ -189,12 +218,19 @@ static bool read_line(prefix *start, size_t offset, rq_string *line, rq_error *e
     return true;
 }
 
-static bool read_records(reader *job, rq_error *error) {
-    size_t offset = 0;
-    for (size_t number = 1; count_wanted(job) && offset <= job->prefix.text.size; number++) {
+/* From the record that holds `from`. Where that is far into it, its text is entered as far. */
+static bool read_records(reader *job, size_t from, rq_error *error) {
+    size_t offset = 0, number = 1;
+    for (const char *text = job->prefix.text.data, *end;
+         (end = memchr(text + offset, '\n', from - offset)); number++)
+        offset = (size_t)(end - text) + 1;
+    for (; count_wanted(job) && offset <= job->prefix.text.size; number++) {
         rq_string line;
-        if (!read_line(&job->prefix, offset, &line, error) ||
-            (strspn(line.data, " \t") < line.size && !add_record(job, line, number, error)))
+        if (!read_line(&job->prefix, offset, &line, error))
+            return false;
+        const bool is_far = from > offset && (from - offset) / 2 > job->limit;
+        job->skipped = is_far ? (double)(from - offset) / (double)line.size : 0;
+        if (strspn(line.data, " \t") < line.size && !add_record(job, line, number, error))
             return false;
         offset += line.size + 1;
     }
@@ -237,20 +273,149 @@ static bool holds_records(prefix *start, bool *found, rq_error *error) {
                    path);
 }
 
+/* Adds tokens up to the limit, from an offset in the prefix. */
+static bool read_from(reader *job, size_t offset, rq_error *error) {
+    return (job->is_jsonl ? read_records : read_plain)(job, offset, error);
+}
+
+static bool read_start(reader *job, const rq_reading *reading, size_t limit, rq_error *error) {
+    *job = (reader){reading, .limit = limit, .margin = MARGIN};
+    return rq_file_stat(&job->prefix.file, reading->path, error) &&
+           read_more(&job->prefix, error) && holds_records(&job->prefix, &job->is_jsonl, error) &&
+           read_from(job, 0, error);
+}
+
+static void close_reader(reader *job) {
+    rq_chat_close(&job->chat);
+    rq_arena_free(&job->prefix.arena);
+    rq_arena_free(&job->scratch);
+}
+
+static bool make_room(rq_tokens *tokens, size_t count, rq_arena *arena, rq_error *error) {
+    *tokens = (rq_tokens){rq_arena_alloc(arena, count, sizeof(int32_t), error), count};
+    return tokens->ids;
+}
+
+static bool hand_over(const reader *job, rq_arena *arena, rq_tokens *tokens, uint64_t *xxh3,
+                      rq_error *error) {
+    if (!make_room(tokens, job->tokens.count, arena, error))
+        return false;
+    if (tokens->count)
+        memcpy(tokens->ids, job->tokens.ids, tokens->count * sizeof(int32_t));
+    *xxh3 = XXH3_64bits(job->prefix.text.data, job->prefix.text.size);
+    return true;
+}
+
 bool rq_read_tokens(const rq_reading *reading, rq_arena *arena, rq_tokens *tokens, uint64_t *xxh3,
                     rq_error *error) {
-    reader job = {.reading = reading};
-    bool is_jsonl;
-    bool ok = rq_file_stat(&job.prefix.file, reading->path, error) &&
-              read_more(&job.prefix, error) && holds_records(&job.prefix, &is_jsonl, error) &&
-              (is_jsonl ? read_records : read_plain)(&job, error);
-    *tokens = (rq_tokens){.count = job.tokens.count};
-    ok = ok && (tokens->ids = rq_arena_alloc(arena, tokens->count, sizeof(int32_t), error));
-    if (ok && tokens->count)
-        memcpy(tokens->ids, job.tokens.ids, tokens->count * sizeof(int32_t));
-    *xxh3 = ok ? XXH3_64bits(job.prefix.text.data, job.prefix.text.size) : 0;
-    rq_chat_close(&job.chat);
-    rq_arena_free(&job.prefix.arena);
-    rq_arena_free(&job.scratch);
+    reader job;
+    const bool ok = read_start(&job, reading, reading->max_tokens, error) &&
+                    hand_over(&job, arena, tokens, xxh3, error);
+    close_reader(&job);
+    return ok;
+}
+
+static bool find_line_start(const rq_file *file, uint64_t *offset, rq_error *error) {
+    char before[WINDOW_READ];
+    while (*offset) {
+        size_t size = rq_min(*offset, sizeof before);
+        if (!rq_file_read(file, *offset - size, size, before, error))
+            return false;
+        for (; size; --*offset)
+            if (before[--size] == '\n' || before[size] == '\r')
+                return true;
+    }
+    return true;
+}
+
+/* The same as read_from, for an offset in the file unless that is held. */
+static bool read_at(reader *job, uint64_t offset, rq_error *error) {
+    prefix *start = &job->prefix;
+    if (start->file.size <= MAX_HELD)
+        return read_from(job, offset, error);
+    start->origin = offset;
+    start->bytes_read = 0;
+    if (job->is_jsonl && !find_line_start(&start->file, &start->origin, error))
+        return false;
+    do {
+        if (!read_more(start, error))
+            return false;
+    } while (!is_whole(start) && start->text.size <= offset - start->origin);
+    return read_from(job, rq_min(offset - start->origin, start->text.size), error);
+}
+
+/* A step that visits each of so many places once, and each far from the last few: the golden
+ * section, or the next one that has no factor in common with their number. */
+static size_t scattering_step(size_t places) {
+    for (size_t step = rq_share(places, 382, 1000);; step++) {
+        size_t a = places, b = step;
+        for (size_t rest; b; a = b, b = rest)
+            rest = a % b;
+        if (a == 1)
+            return step;
+    }
+}
+
+/* From a text whose tokens are all known, so that no two windows overlap. */
+static void copy_windows(rq_tokens all, size_t window, rq_tokens drawn) {
+    const size_t places = rq_ceil_div(drawn.count, window), step = scattering_step(places);
+    const size_t rest = drawn.count - (places - 1) * window, last = (places - 1) * step % places;
+    for (size_t i = 0; i < places; i++) {
+        const size_t place = i * step % places;
+        const size_t gaps = rq_share(all.count - drawn.count, place, places - 1);
+        const size_t first = gaps + place * window - (place > last ? window - rest : 0);
+        memcpy(drawn.ids + i * window, all.ids + first,
+               (place == last ? rest : window) * sizeof *all.ids);
+    }
+}
+
+/* One that meets the end of the file goes on at its start. */
+static bool read_windows(reader *job, size_t window, rq_tokens drawn, rq_error *error) {
+    const prefix *start = &job->prefix;
+    const uint64_t size = start->file.size <= MAX_HELD ? start->text.size : start->file.size;
+    const size_t places = rq_ceil_div(drawn.count, window), step = scattering_step(places);
+    job->margin = WINDOW_MARGIN;
+    for (size_t i = 0; i < places; i++) {
+        rq_arena_free(&job->scratch);
+        job->tokens = (rq_tokens){0};
+        job->limit = rq_min(window, drawn.count - i * window);
+        if (!read_at(job, rq_share(size, i * step % places, places), error) ||
+            (count_wanted(job) && !read_at(job, 0, error)))
+            return false;
+        memcpy(drawn.ids + i * window, job->tokens.ids, job->tokens.count * sizeof *drawn.ids);
+    }
+    return true;
+}
+
+static bool draw(reader *job, size_t window, rq_arena *arena, rq_tokens *tokens, uint64_t *xxh3,
+                 rq_error *error) {
+    prefix *start = &job->prefix;
+    const bool is_held = start->file.size <= MAX_HELD;
+    while (is_held && !is_whole(start))
+        if (!read_more(start, error))
+            return false;
+    if (job->tokens.count <= job->reading->max_tokens)
+        return hand_over(job, arena, tokens, xxh3, error);
+
+    if (!make_room(tokens, job->reading->max_tokens, arena, error))
+        return false;
+    if (count_wanted(job))
+        copy_windows(job->tokens, window, *tokens);
+    else if (!read_windows(job, window, *tokens, error))
+        return false;
+    *xxh3 = is_held ? XXH3_64bits(start->text.data, start->text.size)
+                    : XXH3_64bits(tokens->ids, tokens->count * sizeof *tokens->ids);
+    return true;
+}
+
+/* Windows that are placed by bytes could overlap in a file that has few tokens to spare. So the
+ * start is read until there are twice as many as are wanted. */
+bool rq_draw_tokens(const rq_reading *reading, size_t window, rq_arena *arena, rq_tokens *tokens,
+                    uint64_t *xxh3, rq_error *error) {
+    reader job;
+    const bool ok =
+        read_start(&job, reading, 2 * rq_min(reading->max_tokens, SIZE_MAX / 2), error) &&
+        draw(&job, window, arena, tokens, xxh3, error);
+    close_reader(&job);
     return ok;
 }

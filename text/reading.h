@@ -14,3 +14,10 @@ typedef struct rq_reading {
  * of that part, without a byte order mark and with plain newlines. */
 bool rq_read_tokens(const rq_reading *reading, rq_arena *arena, rq_tokens *tokens, uint64_t *xxh3,
                     rq_error *error);
+
+/* `max_tokens`, which is not zero, in windows from evenly spread places, with neighbours from
+ * places far apart. The last may be short. A file that has no more tokens is taken whole and in
+ * order.
+ * `*xxh3` is the hash of the plain text or, where the file is too large to read, of the tokens. */
+bool rq_draw_tokens(const rq_reading *reading, size_t window, rq_arena *arena, rq_tokens *tokens,
+                    uint64_t *xxh3, rq_error *error);

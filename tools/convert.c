@@ -1,4 +1,7 @@
 /* requant-convert: requantizes a checkpoint into a manifest-driven directory. */
+#include <string.h>
+
+#include "convert/evidence/duration.h"
 #include "convert/job.h"
 #include "tools/help.h"
 #include "tools/placement.h"
@@ -7,6 +10,7 @@
 
 static rq_convert_job job;
 static uint64_t vram;
+static char **arguments;
 
 static void summarize(void) {
     const rq_plan *plan = &job.plan;
@@ -36,15 +40,44 @@ static void summarize(void) {
     cli_print_ranking(&ranking);
 }
 
+/* As a shell takes it. */
+static void print_argument(FILE *out, const char *word) {
+    const bool is_bare = *word && !strpbrk(word, " \t\n!\"#$&'()*;<>?[\\]^`{|}~");
+    fputs(is_bare ? " " : " '", out);
+    for (; *word; word++)
+        fprintf(out, *word == '\'' ? "%c\\''" : "%c", *word);
+    fputs(is_bare ? "" : "'", out);
+}
+
+static void advise_calibrating(cli *tool) {
+    const double seconds = tool->quiet ? 0 : rq_convert_job_self_calibration_seconds(&job);
+    char *words = NULL;
+    size_t size;
+    FILE *out = seconds ? open_memstream(&words, &size) : NULL;
+    if (!out)
+        return;
+    for (char **word = arguments; *word; word++)
+        if (strcmp(*word, "--dry-run") != 0 || vram)
+            print_argument(out, *word);
+    if (fclose(out) == 0) {
+        cli_note(tool, "calibration would get more from this size, in about %s:",
+                 rq_duration_label(seconds).text);
+        cli_note(tool, "  requant-convert --self-calibrate%s%s",
+                 job.dry_run || job.conversion.force ? "" : " --force", words);
+    }
+    free(words);
+}
+
 static bool report(cli *tool, rq_error *error) {
     cli_meter_clear(&tool->meter);
     if (tool->wants_json)
         rq_convert_job_to_json(&job, &tool->json);
     else if (job.dry_run || !tool->quiet)
         summarize();
+    advise_calibrating(tool);
     rq_checkpoint outline;
     return !vram || (rq_plan_outline(&job.plan, &outline, &tool->arena, error) &&
-                     cli_show_placement(tool, &outline, vram, job.context, error));
+                     cli_show_placement(tool, &outline, vram, job.texts.context, error));
 }
 
 static bool convert(cli *tool, rq_error *error) {
@@ -80,5 +113,6 @@ int main(int argc, char **argv) {
         .spreads = true,
         .run = convert,
     };
+    arguments = argv + 1;
     return cli_main(&definition, argc, argv);
 }

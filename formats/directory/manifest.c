@@ -215,6 +215,8 @@ static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {
         rq_json_add_string(json, rules, NULL, manifest->rules[i]);
     rq_json_add_string(json, recipe, "method",
                        manifest->calibration_tokens ? "calibrated" : manifest->method);
+    if (manifest->imatrix_xxh3)
+        add_hash(json, rq_json_add_object(json, recipe, "imatrix"), "xxh3", manifest->imatrix_xxh3);
     if (!manifest->calibration_tokens)
         return;
     cJSON *text = rq_json_add_object(json, recipe, "calibration");
@@ -222,6 +224,8 @@ static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {
     add_hash(json, text, "xxh3", manifest->calibration_xxh3);
     rq_json_add_uint(json, text, "tokens", manifest->calibration_tokens);
     rq_json_add_uint(json, text, "context", manifest->calibration_window);
+    if (manifest->own_tokens)
+        rq_json_add_uint(json, text, "own_tokens", manifest->own_tokens);
 }
 
 static void describe_tensor(rq_json_builder *json, const rq_listed_tensor *tensor) {

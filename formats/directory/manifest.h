@@ -34,7 +34,9 @@ typedef struct rq_manifest {
     const char *const *rules;
     size_t rule_count;
     uint64_t calibration_xxh3, calibration_tokens, calibration_window; /* zeros without a text */
-    rq_listed_file *files;                                             /* by name */
+    uint64_t own_tokens;   /* those of the text that the model wrote */
+    uint64_t imatrix_xxh3; /* zero without an importance matrix */
+    rq_listed_file *files; /* by name */
     size_t file_count;
     rq_listed_tensor *tensors; /* when read: by file */
     size_t tensor_count;

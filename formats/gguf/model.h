@@ -26,6 +26,19 @@ const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key
 bool rq_gguf_translate_tensors(rq_checkpoint *checkpoint, const rq_gguf_model *model,
                                rq_error *error);
 
+enum { RQ_GGUF_MAX_PIECES = 3 };
+
+typedef struct rq_gguf_found {
+    const rq_tensor *tensors[RQ_GGUF_MAX_PIECES];
+    size_t count;
+    unsigned changes; /* that llama.cpp makes to them */
+} rq_gguf_found;
+
+/* The logical tensors that a GGUF would hold under this name: several where it fuses them, or none.
+ * The checkpoint may be of any format, and the model needs no header. */
+bool rq_gguf_find_tensors(const rq_gguf_model *model, const char *name, rq_gguf_found *found,
+                          rq_arena *arena, rq_error *error);
+
 /* side_files.c: lists the side files, which are then made when they are read. */
 bool rq_gguf_offer_side_files(rq_checkpoint *checkpoint, const rq_gguf_model *model,
                               rq_error *error);

@@ -95,46 +95,70 @@ static const rq_tensor *relative(const struct translation *work, const char *nam
 }
 
 /* Some files join the rows of projections that share an input. */
-struct fusion {
-    const char *whole, *pieces[3];
-    size_t later_rows; /* of each piece but the first; zero where this is not one */
+enum fusion { GATE_UP, BETA_ALPHA, QKV_GATE, QKV, NOT_FUSED };
+
+static const struct {
+    const char *whole, *pieces[RQ_GGUF_MAX_PIECES];
+} fusions[] = {
+    [GATE_UP] = {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}},
+    [BETA_ALPHA] = {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}},
+    [QKV_GATE] = {"attn_qkv_gate", {"attn_qkv", "attn_gate"}},
+    [QKV] = {"attn_qkv", {"attn_q", "attn_k", "attn_v"}},
+    [NOT_FUSED] = {0},
 };
 
-static struct fusion fusion_of(const struct translation *work, const rq_tensor *tensor,
-                               const char *rest, size_t rows) {
+static enum fusion fusion_of(const char *name) {
+    enum fusion fusion = GATE_UP;
+    while (fusion < NOT_FUSED && !rq_module_suffix(place_of(name).rest, fusions[fusion].whole))
+        fusion++;
+    return fusion;
+}
+
+static size_t count_pieces(enum fusion fusion) {
+    return fusions[fusion].pieces[2] ? 3 : fusion == NOT_FUSED ? 0 : 2;
+}
+
+static const char *piece_name(const char *name, enum fusion fusion, size_t piece, rq_arena *arena,
+                              rq_error *error) {
+    const char *rest = place_of(name).rest;
+    return rq_arena_printf(arena, error, "%.*s%s%s", (int)(rest - name), name,
+                           fusions[fusion].pieces[piece], rest + strlen(fusions[fusion].whole));
+}
+
+/* Of each piece but the first; zero where the tensor stays whole. */
+static size_t count_later_rows(const struct translation *work, const rq_tensor *tensor,
+                               enum fusion fusion, size_t rows) {
+    const char *rest = place_of(tensor->name).rest;
     const rq_gguf_sizes *sizes = &work->model->sizes;
     /* attn_qkv stays whole in a delta net, and where transformers has it so too. */
     const bool splits =
         !rq_names_of(work->model->family->naming, RQ_QUERY_KEY_VALUE) &&
         relative(work, tensor->name, (size_t)(rest - tensor->name), "attn_output.weight");
-    const struct fusion fusions[] = {
-        {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}, rows / 2},
-        {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}, rows / 2},
-        {"attn_qkv_gate", {"attn_qkv", "attn_gate"}, sizes->value_heads * sizes->value_dim},
-        {"attn_qkv", {"attn_q", "attn_k", "attn_v"}, splits * sizes->kv_heads * sizes->head_dim},
+    const size_t later_rows[] = {
+        [GATE_UP] = rows / 2,
+        [BETA_ALPHA] = rows / 2,
+        [QKV_GATE] = sizes->value_heads * sizes->value_dim,
+        [QKV] = splits * sizes->kv_heads * sizes->head_dim,
+        [NOT_FUSED] = 0,
     };
-    for (size_t i = 0; i < RQ_COUNT(fusions); i++)
-        if (rq_module_suffix(rest, fusions[i].whole))
-            return fusions[i];
-    return (struct fusion){0};
+    return later_rows[fusion];
 }
 
 static bool add_pieces(struct translation *work, const rq_tensor *tensor, rq_error *error) {
     rq_arena *arena = &work->checkpoint->arena;
-    const char *rest = place_of(tensor->name).rest;
     const size_t rows = tensor->shape.rank == 1 ? rq_tensor_cols(tensor) : rq_tensor_rows(tensor);
-    const struct fusion fusion = fusion_of(work, tensor, rest, rows);
-    const size_t count = fusion.pieces[2] ? 3 : 2;
-    if (!fusion.later_rows)
+    const enum fusion fusion = fusion_of(tensor->name);
+    const size_t count = count_pieces(fusion);
+    const size_t later_rows = count_later_rows(work, tensor, fusion, rows);
+    if (!count || !later_rows)
         return add_logical(work, *tensor, error);
-    if (fusion.later_rows > (rows - !!rows) / (count - 1))
+    if (later_rows > (rows - !!rows) / (count - 1))
         return rq_fail(error, "%s: %s has too few rows for the heads in the metadata",
                        rq_tensor_path(tensor), tensor->name);
     for (size_t i = 0, first = 0; i < count; i++) {
-        const size_t end = rows - (count - 1 - i) * fusion.later_rows;
+        const size_t end = rows - (count - 1 - i) * later_rows;
         rq_tensor piece = *tensor;
-        piece.name = rq_arena_printf(arena, error, "%.*s%s%s", (int)(rest - tensor->name),
-                                     tensor->name, fusion.pieces[i], rest + strlen(fusion.whole));
+        piece.name = piece_name(tensor->name, fusion, i, arena, error);
         if (!piece.name || !rq_view_slice(&piece, first, end - first, arena, error) ||
             !add_logical(work, piece, error))
             return false;
@@ -169,4 +193,38 @@ bool rq_gguf_translate_tensors(rq_checkpoint *checkpoint, const rq_gguf_model *m
             !translate(&work, work.stored.tensors[i], error))
             return false;
     return rq_checkpoint_sort(checkpoint, error);
+}
+
+static bool find_whole(const rq_gguf_model *model, const char *name, rq_gguf_found *found,
+                       rq_arena *arena, rq_error *error) {
+    const rq_address address =
+        model->family ? address_of(model, place_of(name)) : (rq_address){RQ_NO_MODULE};
+    const char *logical = address.module ? logical_name(model, address, arena, error) : name;
+    if (!logical)
+        return false;
+    const rq_tensor *tensor = rq_checkpoint_find_tied(model->checkpoint, logical);
+    if (!tensor && address.module)
+        tensor = rq_checkpoint_find_at(model->checkpoint, address);
+    if (!tensor)
+        tensor = rq_checkpoint_find_logical(model->checkpoint, name);
+    else if (address.module)
+        found->changes |=
+            rq_names_of(model->family->naming, address.module)->changes & model->changes;
+    if (tensor)
+        found->tensors[found->count++] = tensor;
+    return true;
+}
+
+bool rq_gguf_find_tensors(const rq_gguf_model *model, const char *name, rq_gguf_found *found,
+                          rq_arena *arena, rq_error *error) {
+    *found = (rq_gguf_found){0};
+    if (!find_whole(model, name, found, arena, error))
+        return false;
+    const enum fusion fusion = found->count ? NOT_FUSED : fusion_of(name);
+    for (size_t i = 0; i < count_pieces(fusion); i++) {
+        const char *piece = piece_name(name, fusion, i, arena, error);
+        if (!piece || !find_whole(model, piece, found, arena, error))
+            return false;
+    }
+    return true;
 }

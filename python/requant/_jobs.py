@@ -23,7 +23,9 @@ class ConvertOptions(TypedDict, total=False):
     rule: str | list[str]
     method: Literal["search", "rtn"]
     lora: StrPath | list[StrPath]
-    calibrate: StrPath
+    calibrate: StrPath | list[StrPath]
+    self_calibrate: bool
+    imatrix: StrPath
     max_tokens: int
     context: int
     target_size: Size

@@ -22,8 +22,8 @@ int main(int argc, char **argv) {
     rq_convert_job job = {.source_path = argv[1],
                           .conversion.destination = argv[2],
                           .device = "cpu",
-                          .text_path = argv[3],
-                          .max_tokens = strtoul(argv[4], NULL, 10),
+                          .texts.paths = {(const char **)argv + 3, 1},
+                          .texts.max_tokens = strtoul(argv[4], NULL, 10),
                           .target_bits = strtod(argv[5], NULL)};
     rq_error error;
     char *pattern =

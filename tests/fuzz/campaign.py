@@ -13,6 +13,7 @@ import time
 import zlib
 from pathlib import Path
 
+import imatrices
 import numpy as np
 import quantized
 from checkpoints import convert, gaussian, split_safetensors, update_json, write_tensors
@@ -31,6 +32,7 @@ TARGETS = {
     "config": ["config.json"],
     "tokenizer": ["tokenizer_config.json", "tokenizer.json"],
     "chunks": ["manifest.json", GLOBALS],
+    "imatrix": ["imatrix"],
 }
 
 SPECK = {
@@ -162,6 +164,14 @@ def chunks_models(scratch):
     yield model
 
 
+def imatrix_models(scratch):
+    model = write_speck(scratch / "hybrid", "qwen3_5_moe_text")
+    sums = {"blk.0.ssm_out.weight": np.ones((1, 4)), "blk.1.ffn_up_exps.weight": np.ones((2, 4))}
+    for form in imatrices.FORMS:
+        imatrices.write_imatrix(model / "imatrix", sums, form)
+        yield model
+
+
 def prepare(target, scratch):
     """Returns the command that runs the target, and its seeds."""
     (scratch / "models").mkdir(parents=True)
@@ -170,7 +180,7 @@ def prepare(target, scratch):
         seeds.append(as_input(model, target))
     # The last model supplies the files that are not in the input.
     stage = scratch / "stage"
-    if target in ("manifest", "config"):
+    if target in ("manifest", "config", "imatrix"):
         shutil.copytree(model, stage)
     stage.mkdir(exist_ok=True)
     files = [f"--file={name}" for name in TARGETS[target]]

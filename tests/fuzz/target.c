@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/gguf/imatrix.h"
 #include "runtime/model.h"
 #include "text/chat/chat.h"
 #include "text/tokenizer/check.h"
@@ -117,6 +118,23 @@ static void use_checkpoint(rq_arena *arena, rq_error *error) {
     rq_checkpoint_close(checkpoint);
 }
 
+static void use_imatrix(rq_arena *arena, rq_error *error) {
+    const char *path = rq_path_join(arena, directory, files.names[0], error);
+    rq_checkpoint *checkpoint = rq_checkpoint_open(directory, error);
+    require(path && checkpoint, "the model does not open");
+    rq_imatrix imatrix;
+    if (rq_imatrix_open(&imatrix, path, arena, error) &&
+        rq_imatrix_match(&imatrix, checkpoint, NULL, arena, error))
+        for (size_t i = 0; i < imatrix.count; i++) {
+            const rq_imatrix_entry *entry = &imatrix.entries[i];
+            float *sums = rq_arena_alloc(arena, entry->cols, sizeof *sums, error);
+            require(sums && rq_imatrix_read(&imatrix, entry, entry->values / entry->cols - 1, sums,
+                                            error),
+                    "an entry that was accepted cannot be read");
+        }
+    rq_checkpoint_close(checkpoint);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     rq_arena arena = {0};
     rq_error error;
@@ -128,6 +146,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     if (rq_starts_with(files.names[0], "tokenizer"))
         use_tokenizer(&(rq_side_source){.path = directory}, &arena, &error);
+    else if (rq_starts_with(files.names[0], "imatrix"))
+        use_imatrix(&arena, &error);
     else
         use_checkpoint(&arena, &error);
     rq_arena_free(&arena);
