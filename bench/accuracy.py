@@ -1,206 +1,208 @@
-"""KL against bytes, for our recipes and for llama.cpp and MLX, all calibrated on one text.
+"""The accuracy protocol: KL on four texts, beside llama.cpp's Q4_K_M with an importance matrix.
 
-Whatever is already in the work directory is used again, so a run can be continued."""
+Both sides calibrate on one file, and sizes are of the files that a user ships. Every model and
+figure stays in the work directory, and the tables show all that is there."""
 
 import argparse
 import json
-import math
 import shutil
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
-from huggingface_hub import snapshot_download
+from bench.accuracy_rows import ROWS, Record, Study, is_peer, shipped_bytes
+from bench.harness import BUILD, execute, print_table, tool
 
-from bench import charts
-from bench.harness import BUILD, Run, execute, print_table, tool
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOWS, WINDOW = 64, 512
-PEER_KINDS = ["IQ4_XS", "Q4_K_M", "Q4_0", "Q5_K_M", "Q8_0"]
-RECIPES = {
-    **{preset: ["--preset", preset] for preset in ("int4", "int8", "fp8", "unary")},
-    **{
-        name: ["--preset", "unary", "--rule", f"*_proj*={name}"] for name in ("unary:7", "unary:31")
-    },
-}
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TEXTS = ["prose.txt", "code.txt", "chat.jsonl", "german.txt"]
+CONTEXT, LONG_CONTEXT = 512, 4096
 
 
 @dataclass(frozen=True)
-class Study:
-    source: Path
-    llama_cpp: Path
-    work: Path
-    calibration: Path
-    texts: dict[str, Path]
+class Measure:
+    """One run of requant-verify."""
+
+    texts: list[Path]
     tokens: int
-    runs: dict[str, Run] = field(default_factory=dict)
+    context: int
 
-    @property
-    def calibrate(self) -> list[object]:
-        return ["--calibrate", self.calibration, "--max-tokens", WINDOWS * WINDOW]
+    def key(self, text: Path) -> str:
+        return f"KL on {text.parent.name}/{text.name}, {self.tokens} tokens by {self.context}"
 
-    def ours(self, name: str, *recipe: object) -> Path:
-        out = self.work / name
-        if not out.exists():
-            self.runs[name] = tool("convert", self.source, out, *recipe)
-        return out
-
-    def gguf(self, name: str, kind: str, *options: str) -> Path:
-        floats, importance, out = (self.work / f"{stem}.gguf" for stem in ("F32", "imatrix", name))
-        if not floats.exists():
-            tool("export", self.source, floats, "--to", "gguf", "--dtype", "f32")
-        if not importance.exists():
-            text = ["-f", self.calibration, "-c", WINDOW, "--chunks", WINDOWS, "--no-ppl"]
-            gather = self.llama_cpp / "llama-imatrix"
-            self.runs["imatrix"] = execute(gather, "-m", floats, "-o", importance, *text)
-        if not out.exists():
-            quantize = self.llama_cpp / "llama-quantize"
-            self.runs[name] = execute(
-                quantize, "--imatrix", importance, *options, floats, out, kind
-            )
-        return out
-
-    def mlx(self) -> Path:
-        out = self.work / "mlx"
-        if not out.exists():
-            paths = ["--hf-path", self.source, "--mlx-path", out]
-            execute(sys.executable, "-m", "mlx_lm", "convert", "-q", *paths)
-        return out
-
-    def measure(self, model: Path, text: str) -> Any:
-        saved = self.work / f"{model.name}, {text}, {self.tokens}.json"
-        if not saved.exists():
-            options = ["--text", self.texts[text], "--max-tokens", self.tokens]
-            saved.write_text(tool("verify", model, "--source", self.source, *options).output)
-        return json.loads(saved.read_text())
+    def label(self, text: Path) -> str:
+        return text.stem if self.context == CONTEXT else f"{text.stem} at {self.context:,}"
 
 
-def _bytes(model: Path) -> int:
-    return int(tool("inspect", model).json()["bytes"])
+def _measure_missing(study: Study, rows: list[str], measure: Measure) -> None:
+    keys = [measure.key(text) for text in measure.texts]
+    missing = [row for row in rows if not study.record(row).keys() >= set(keys)]
+    if not missing:
+        return
+    words = [word for text in measure.texts for word in ("--text", text)]
+    cut = ["--max-tokens", measure.tokens, "--context", measure.context, "--no-ranking"]
+    models = map(study.model_path, missing)
+    result = tool("verify", *models, "--source", study.source, *words, *cut).json()
+    for row, report in zip(missing, result.get("models", [result]), strict=True):
+        kls = [found["kl_mean"] for found in report.get("texts", [report["model"]])]
+        record = study.record(row) | dict(zip(keys, kls, strict=True))
+        study.record_path(row).write_text(json.dumps(record, indent=1))
 
 
-def _models(study: Study) -> Iterator[tuple[str, str, Path]]:
-    """Gives the series, the name and the checkpoint."""
-    for kind in PEER_KINDS:
-        peer = study.gguf(kind, kind)
-        yield "llama.cpp", kind, peer
-        if kind in PEER_KINDS[:2]:
-            budget = ["--target-size", _bytes(peer)]
-            name = f"size of {kind}"
-            yield "calibrated", name, study.ours(f"{name}, calibrated", *budget, *study.calibrate)
-            yield "no text", name, study.ours(name, *budget)
-    yield "calibrated", "int4", study.ours("int4, calibrated", *RECIPES["int4"], *study.calibrate)
-    for name, recipe in RECIPES.items():
-        yield "no text", name, study.ours(name, *recipe)
-    yield "MLX", "4-bit", study.mlx()
+def _cell(record: Record, beside: Record, key: str, spell: Callable[[float], str]) -> str:
+    if key not in record:
+        return ""
+    return spell(record[key]) + (f" ({record[key] / beside[key]:.2f})" if key in beside else "")
 
 
-def _kl(result: Any) -> str:
-    return f"{result['model']['kl_mean']:.4f} ± {result['model']['kl_mean_se']:.4f}"
+def _print_kls(records: dict[str, Record], measures: list[Measure]) -> None:
+    columns = {each.label(text): each.key(text) for each in measures for text in each.texts}
+    lines = []
+    for row, record in records.items():
+        beside = records.get(ROWS[row].beside or "", {})
+        cells = [_cell(record, beside, key, "{:.4f}".format) for key in columns.values()]
+        ratios = [record[k] / beside[k] for k in columns.values() if k in record and k in beside]
+        worst = f"{max(ratios):.2f} of {ROWS[row].beside}" if ratios else ""
+        lines.append([row, f"{record['bytes'] / 1e6:.2f}", *cells, worst])
+    first = measures[0]
+    title = f"Mean KL on {first.tokens:,} tokens of each text in {first.texts[0].parent.name}/"
+    print_table(title, ["", "MB", *columns, "worst ratio"], lines)
 
 
-def compare_models(study: Study) -> None:
-    panels: dict[str, dict[str, dict[str, charts.Point]]] = {text: {} for text in study.texts}
-    rows = []
-    for series, name, model in _models(study):
-        size = _bytes(model) / 1e6
-        results = {text: study.measure(model, text) for text in study.texts}
-        rows.append([series, name, f"{size:.2f}", *map(_kl, results.values())])
-        for text, result in results.items():
-            panels[text].setdefault(series, {})[name] = (size, result["model"]["kl_mean"])
-    rows.sort(key=lambda row: float(row[2]))
-    print_table("Mean KL", ["", "", "MB", *study.texts], rows)
-    charts.scatter(study.work / "accuracy.png", panels)
+def _print_costs(study: Study, records: dict[str, Record]) -> None:
+    lines = []
+    for row, whole in records.items():
+        beside = records.get(ROWS[row].beside or "", {})
+        writing = whole.get("writing_seconds", 0)
+        share = 1 - writing / whole["seconds"]
+        record = whole | {key: whole[key] * share for key in ("seconds", "cpu_seconds")}
+        times = [_cell(record, beside, key, "{:.1f}".format) for key in ("seconds", "cpu_seconds")]
+        peak = _cell(record, beside, "peak_bytes", lambda size: f"{size / 1e6:.0f}")
+        lines.append([row, *times, peak, f"{writing:.1f}" if writing else ""])
+    source = sum(path.stat().st_size for path in study.source.glob("*.safetensors"))
+    title = f"Converting {source / 1e6:.0f} MB, with {study.tokens:,} tokens"
+    print_table(title, ["", "seconds", "CPU seconds", "peak MB", "seconds writing, apart"], lines)
 
 
-def compare_wide_matrices(study: Study) -> None:
-    """Only the down projections are wide enough for K-quants. The other tensors stay
-    as they are in ours, and are Q8_0 in the peer's."""
-    rules = ["--rule", "*=keep", "--rule", "*down_proj*=int4:g64"]
-    models = {
-        "Q4_K": study.gguf("down Q4_K", "Q8_0", "--tensor-type", "ffn_down=q4_k"),
-        "int4:g64": study.ours("down int4", *rules, *study.calibrate),
-    }
-    rows = []
-    for name, model in models.items():
-        results = [study.measure(model, text) for text in study.texts]
-        downs = [[t for t in result["tensors"] if "down_proj" in t["name"]] for result in results]
-        noises = [fmean(10 ** (-t["output_sqnr_db"] / 10) for t in down) for down in downs]
-        size = sum(tensor["bytes"] for tensor in downs[0]) / 1e6
-        decibels = [f"{-10 * math.log10(noise):.2f}" for noise in noises]
-        rows.append([name, f"{size:.2f}", *decibels, *map(_kl, results)])
-    header = [f"{figure}, {text}" for figure in ("output dB", "KL") for text in study.texts]
-    print_table("The down projections alone", ["", "MB", *header], rows)
+def _has_chat_template(source: Path) -> bool:
+    config = source / "tokenizer_config.json"
+    in_config = config.exists() and "chat_template" in json.loads(config.read_bytes())
+    return in_config or (source / "chat_template.jinja").exists()
 
 
-def compare_with_llama_perplexity(study: Study) -> None:
+def compare_rows(study: Study, settings: argparse.Namespace) -> None:
+    texts = [study.data / settings.texts / name for name in TEXTS]
+    if not _has_chat_template(study.source):
+        print("The model has no chat template, so the conversations are left out.")
+        texts = [text for text in texts if text.suffix != ".jsonl"]
+    measures = [Measure(texts, settings.text_tokens, CONTEXT)]
+    if settings.long_context:
+        measures.append(Measure(texts[:1], max(settings.text_tokens, LONG_CONTEXT), LONG_CONTEXT))
+
+    for row in settings.rows:
+        if settings.fresh_ours and not is_peer(row):
+            study.record_path(row).unlink(missing_ok=True)
+        study.record(row)
+    made = [row for row in ROWS if study.record_path(row).exists()]
+    wanted = {*settings.rows, *(ROWS[row].beside for row in settings.rows)}
+    for measure in [] if settings.convert_only else measures:
+        _measure_missing(study, [row for row in made if row in wanted], measure)
+    records = {row: study.record(row) for row in made}
+    _print_kls(records, measures)
+    _print_costs(study, records)
+
+
+def measure_depth(study: Study, settings: argparse.Namespace) -> None:
+    """Memory does not depend on the weights' values, so they are random."""
+    lines, peaks = [], []
+    for layers in (settings.layers, 10 * settings.layers):
+        source, out = study.work / "deep-source", study.work / "deep"
+        execute(sys.executable, "-m", "bench.inputs", "model", layers, source)
+        run = tool("convert", source, out, "--target-bits", 5, "--force", *study.calibrate("mixed"))
+        peaks.append(run.peak_bytes)
+        sizes = [f"{size / 1e6:.0f}" for size in (shipped_bytes(source), run.peak_bytes)]
+        lines.append([str(layers), *sizes, f"{peaks[-1] / peaks[0]:.2f}"])
+        shutil.rmtree(source)
+        shutil.rmtree(out)
+    title = f"A budget and calibration on {study.tokens:,} tokens, by depth"
+    print_table(title, ["layers", "source MB", "peak MB", "ratio"], lines)
+
+
+def compare_with_llama_perplexity(study: Study, settings: argparse.Namespace) -> None:
     """It scores the second half of each window, and rounds activations for quantized weights."""
-    model, text, logits = study.gguf("Q4_K_M", "Q4_K_M"), study.texts["prose"], study.work / "base"
+    study.record("peer-mixed")
+    model, text = study.model_path("peer-mixed"), study.data / settings.texts / TEXTS[0]
+    logits, floats = study.work / "logits", study.work / "dequantized.gguf"
     common = [study.llama_cpp / "llama-perplexity", "-f", text, "--kl-divergence-base", logits]
-    common += ["-c", WINDOW, "--chunks", study.tokens // WINDOW]
-    execute(*common, "-m", study.work / "F32.gguf")
-    floats = study.work / "Q4_K_M as F32.gguf"
+    common += ["-c", CONTEXT, "--chunks", settings.text_tokens // CONTEXT]
+    execute(*common, "-m", study.floats("f32"))
     execute(study.llama_cpp / "llama-quantize", "--allow-requantize", model, floats, "F32")
-    rows = []
-    for path in (model, floats):
+    lines = []
+    for name, path in {"the file itself": model, "its values as f32": floats}.items():
         printed = execute(*common, "-m", path, "--kl-divergence").output
         line = next(line for line in printed.splitlines() if line.startswith("Mean    KLD:"))
-        rows.append([f"llama-perplexity, {path.stem}", " ".join(line.split()[2:])])
+        lines.append([f"llama-perplexity, on {name}", line.split()[2]])
     logits.unlink()
-    options = ["--text", text, "--max-tokens", study.tokens, "--skip", WINDOW // 2]
-    ours = tool("verify", model, "--source", study.source, *options).json()
-    rows.append(["requant-verify", _kl(ours)])
-    print_table("Q4_K_M against its source", ["", "mean KL"], rows)
+    floats.unlink()
+    words = ["--text", text, "--max-tokens", settings.text_tokens, "--skip", CONTEXT // 2]
+    ours = tool("verify", model, "--source", study.source, *words, "--no-ranking").json()
+    lines.append(["requant-verify", f"{ours['model']['kl_mean']:.6f}"])
+    print_table("Q4_K_M against its source", ["", "mean KL"], lines)
 
 
-def time_calibration(study: Study) -> None:
-    """It makes again three files that the other parts then use."""
-    shutil.rmtree(study.work / "int4, calibrated", ignore_errors=True)
-    for name in ("imatrix", "Q4_K_M"):
-        (study.work / f"{name}.gguf").unlink(missing_ok=True)
-    study.gguf("Q4_K_M", "Q4_K_M")
-    study.ours("int4, calibrated", *RECIPES["int4"], *study.calibrate)
-    budget = ["--target-bits", 5, "--dry-run", *study.calibrate]
-    study.runs["a budget's measuring"] = tool("convert", study.source, study.work / "-", *budget)
-    peer = study.runs["imatrix"].seconds + study.runs["Q4_K_M"].seconds
-    rows = [
-        [name, f"{run.seconds:.0f}", f"{run.seconds / peer:.2f}", f"{run.peak_bytes / 1e6:.0f}"]
-        for name, run in study.runs.items()
-    ]
-    header = ["", "seconds", "over imatrix + Q4_K_M", "peak MB"]
-    print_table(f"Calibrating on {WINDOWS} windows of {WINDOW} tokens", header, rows)
+PARTS = {"rows": compare_rows, "depth": measure_depth, "agreement": compare_with_llama_perplexity}
+
+
+def _locate(model: str) -> Path:
+    """In another process, so that this one stays small."""
+    if Path(model).is_dir():
+        return Path(model).resolve()
+    program = "import sys, huggingface_hub as hub; "
+    program += "print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    patterns = ["*.json", "*.jinja", "*.safetensors"]
+    return Path(execute(sys.executable, "-c", program, model, *patterns).output.strip())
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("data", type=Path, help="the directory with the calibration texts, test/ and tuning/")
+    add("--llama-cpp", type=Path, required=True, help="its bin directory")
+    add("--model", default=MODEL, help="a directory, or a name on the Hugging Face hub")
+    add("--work", type=Path, default=BUILD / "bench" / "accuracy")
+    add("--parts", nargs="+", choices=PARTS, default=["rows"])
+    add("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="to make and to measure")
+    add("--fresh-ours", action="store_true", help="make those rows again, but for the peer's")
+    add("--convert-only", action="store_true", help="leave the measuring to a later run")
+    add("--tokens", type=int, default=8192, help="to calibrate on, in whole windows")
+    add("--context", type=int, default=512, help="of calibration; the peer needs two windows")
+    add("--peer-source", choices=["bf16", "f16", "f32"], default="bf16", help="its fastest type")
+    add("--texts", choices=["test", "tuning"], default="test")
+    add("--text-tokens", type=int, default=4096, help="of each text to measure on")
+    add("--long-context", action="store_true", help=f"add prose in windows of {LONG_CONTEXT}")
+    add("--layers", type=int, default=4, help="of the shallower model, for the depth part")
+    settings = parser.parse_args()
+    if settings.tokens % settings.context:
+        parser.error("--tokens must be a multiple of --context")
+    return settings
 
 
 def main() -> None:
-    parts = {
-        "time": time_calibration,
-        "models": compare_models,
-        "wide": compare_wide_matrices,
-        "agreement": compare_with_llama_perplexity,
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", type=Path, help="the text to calibrate on")
-    parser.add_argument("prose", type=Path, help="another text, to measure on")
-    parser.add_argument("--code", type=Path, default=Path(argparse.__file__), help="a third")
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="its bin directory")
-    parser.add_argument("--model", default=MODEL, help="on the Hugging Face hub")
-    parser.add_argument("--tokens", type=int, default=2048, help="of each text to measure on")
-    parser.add_argument("--work", type=Path, default=BUILD / "bench" / "accuracy")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    settings = parser.parse_args()
-
-    settings.work.mkdir(parents=True, exist_ok=True)
-    source = Path(snapshot_download(settings.model, allow_patterns=["*.json", "*.safetensors"]))
-    texts = {"prose": settings.prose, "code": settings.code}
+    settings = _parse_arguments()
+    amount = f"{settings.tokens}-by-{settings.context}"
+    work = settings.work / Path(settings.model).resolve().name / amount
+    work.mkdir(parents=True, exist_ok=True)
     study = Study(
-        source, settings.llama_cpp, settings.work, settings.calibration, texts, settings.tokens
+        _locate(settings.model),
+        settings.data,
+        settings.llama_cpp,
+        work,
+        settings.tokens,
+        settings.context,
+        settings.peer_source,
     )
     for part in settings.parts:
-        parts[part](study)
+        PARTS[part](study, settings)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ class Run:
     seconds: float
     peak_bytes: int
     output: str
+    cpu_seconds: float = 0
 
     def json(self) -> Any:
         return json.loads(self.output)
@@ -39,7 +40,7 @@ def execute(*command: object) -> Run:
         seconds = time.perf_counter() - started
     if status:
         sys.exit(f"{' '.join(words)[:300]} failed:\n{log.read_text(errors='replace')[-2000:]}")
-    return Run(seconds, usage.ru_maxrss * 1024, output)
+    return Run(seconds, usage.ru_maxrss * 1024, output, usage.ru_utime + usage.ru_stime)
 
 
 def tool(name: str, *arguments: object) -> Run:

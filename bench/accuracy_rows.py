@@ -1,0 +1,212 @@
+"""The models that bench.accuracy compares. Each is made once, and kept with its figures."""
+
+import json
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.harness import Run, execute, tool
+
+TEXTS = {"mixed": "mixed-calibration.txt", "wiki": "wikitext2-calibration.txt"}
+ONE_LINE = "The quick brown fox jumps over the lazy dog.\n"
+BY_SIZE = ["int3:g64", "int3:g32", "int4:g128", "int4:g64", "int4:g32", "int5:g128", "int5:g64"]
+BY_SIZE += ["int5:g32", "int6:g128", "int6:g64", "int6:g32", "int8:g32"]
+ROOM_FOR_A_RECIPE = 1 << 16  # in the manifest
+
+Record = dict[str, Any]
+Words = list[object]
+
+
+def shipped_bytes(model: Path) -> int:
+    files = model.rglob("*") if model.is_dir() else [model]
+    return sum(path.stat().st_size for path in files if path.is_file())
+
+
+def cost(run: Run) -> Record:
+    return {"seconds": run.seconds, "cpu_seconds": run.cpu_seconds, "peak_bytes": run.peak_bytes}
+
+
+def kept(path: Path, make: Callable[[], Record]) -> Record:
+    """A record is written last, so whatever has one is complete."""
+    if not path.exists():
+        path.write_text(json.dumps(make(), indent=1))
+    record: Record = json.loads(path.read_text())
+    return record
+
+
+@dataclass(frozen=True)
+class Study:
+    source: Path
+    data: Path
+    llama_cpp: Path
+    work: Path  # of this model, and this amount of calibration
+    tokens: int
+    context: int
+    peer_source: str
+
+    def model_path(self, row: str) -> Path:
+        return self.work / (f"{row}.gguf" if is_peer(row) else row)
+
+    def record_path(self, row: str) -> Path:
+        return self.work / f"{row}.json"
+
+    def record(self, row: str) -> Record:
+        """Makes the row's model if it is missing."""
+        return kept(self.record_path(row), lambda: ROWS[row].make(self, row))
+
+    def text(self, name: str, tokens: int | None = None) -> Path:
+        tokens = tokens or self.tokens
+        path, whole = self.work / f"{name}-{tokens}.txt", self.data / TEXTS.get(name, "")
+        if name == "one-line":
+            whole = self.work / "lines.txt"
+            whole.write_text(ONE_LINE * tokens)
+        if not path.exists():
+            execute(
+                sys.executable, "-m", "bench.inputs", "prefix", self.source, whole, tokens, path
+            )
+        return path
+
+    def amount(self, tokens: int | None = None) -> Words:
+        return ["--max-tokens", tokens or self.tokens, "--context", self.context]
+
+    def calibrate(self, name: str, tokens: int | None = None) -> Words:
+        return ["--calibrate", self.text(name, tokens), *self.amount(tokens)]
+
+    def floats(self, dtype: str) -> Path:
+        path = self.work.parent / f"{dtype}.gguf"
+        if not path.exists():
+            tool("export", self.source, path, "--to", "gguf", "--dtype", dtype)
+        return path
+
+    def imatrix(self, text: str) -> tuple[Path, Record]:
+        path = self.work / f"imatrix-{text}.gguf"
+
+        def gather() -> Record:
+            # -f would drop a last newline, and with it a whole window.
+            words = ["--binary-file", self.text(text), "-c", self.context, "--no-ppl", "-o", path]
+            model = self.floats(self.peer_source)
+            run = execute(self.llama_cpp / "llama-imatrix", "-m", model, *words)
+            if _chunk_count(path) * self.context != self.tokens:
+                sys.exit(f"llama-imatrix did not take {self.tokens} tokens of {self.text(text)}")
+            return cost(run)
+
+        return path, kept(path.with_suffix(".json"), gather)
+
+    def overhead(self) -> int:
+        """What a directory holds besides its tensors."""
+
+        def weigh() -> Record:
+            out = self.work / "overhead"
+            run = tool("convert", self.source, out, "--preset", "int4", "--method", "rtn")
+            found = {"bytes": shipped_bytes(out) - run.json()["bytes"]}
+            shutil.rmtree(out)
+            return found
+
+        return int(kept(self.work.parent / "overhead.json", weigh)["bytes"]) + ROOM_FOR_A_RECIPE
+
+
+def _chunk_count(imatrix: Path) -> int:
+    """In a GGUF, four bytes of type lie between a key and its value."""
+    with imatrix.open("rb") as file:
+        _, _, rest = file.read(1 << 16).partition(b"imatrix.chunk_count")
+    return int.from_bytes(rest[4:8], "little")
+
+
+def _convert(study: Study, row: str, words: Words) -> Record:
+    """From nothing, since a conversion that resumes would not show its cost."""
+    out = study.model_path(row)
+    for leftover in [out, *study.work.glob(f".{row}.*"), *study.work.glob(f"{row}.*")]:
+        shutil.rmtree(leftover, ignore_errors=True)
+    run = tool("convert", study.source, out, *words)
+    writing = run.json().get("writing_seconds", 0)
+    return cost(run) | {"bytes": shipped_bytes(out), "writing_seconds": writing}
+
+
+def _spread_evenly(study: Study, size: int) -> Words:
+    """The two encodings around that size, with the larger one scattered over the tensors."""
+    plans = []
+    for encoding in BY_SIZE:
+        words = ["--rule", f"*={encoding}", "--dry-run"]
+        plans.append(tool("convert", study.source, study.work / "unmade", *words).json())
+    low = max(i for i, plan in enumerate(plans[:-1]) if plan["bytes"] <= size)
+    left, rules = size - plans[low]["bytes"], [f"*={BY_SIZE[low]}"]
+    pairs = list(zip(plans[low]["tensors"], plans[low + 1]["tensors"], strict=True))
+    for index in sorted(range(len(pairs)), key=lambda index: index * 0.618034 % 1):
+        small, large = pairs[index]
+        if 0 < (added := large["bytes"] - small["bytes"]) <= left:
+            left -= added
+            rules.append(f"{large['name']}={large['encoding']}")
+    return [word for rule in rules for word in ("--rule", rule)]
+
+
+@dataclass(frozen=True)
+class Row:
+    make: Callable[[Study, str], Record]
+    beside: str | None  # the row that its ratios are to
+
+
+def _peer(text: str) -> Row:
+    def make(study: Study, row: str) -> Record:
+        (imatrix, gathering), out = study.imatrix(text), study.model_path(row)
+        words = ["--imatrix", imatrix, study.floats(study.peer_source), out, "Q4_K_M"]
+        run = execute(study.llama_cpp / "llama-quantize", *words)
+        return {
+            "seconds": gathering["seconds"] + run.seconds,
+            "cpu_seconds": gathering["cpu_seconds"] + run.cpu_seconds,
+            "peak_bytes": max(gathering["peak_bytes"], run.peak_bytes),
+            "bytes": shipped_bytes(out),
+        }
+
+    return Row(make, None)
+
+
+def _at_size_of(
+    peer: str,
+    evidence: Callable[[Study], Words],
+    spend: Callable[[Study, int], Words] = lambda _, size: ["--target-size", size],
+) -> Row:
+    def make(study: Study, row: str) -> Record:
+        limit = study.record(peer)["bytes"]
+        size = limit - study.overhead()
+        while True:
+            record = _convert(study, row, [*spend(study, size), *evidence(study)])
+            if record["bytes"] <= limit:
+                return record
+            size -= record["bytes"] - limit + ROOM_FOR_A_RECIPE
+
+    return Row(make, peer)
+
+
+def _preset(name: str) -> Row:
+    return Row(lambda study, row: _convert(study, row, ["--preset", name]), "peer-mixed")
+
+
+def _int4_from(text: str, tokens: int | None = None) -> Row:
+    def make(study: Study, row: str) -> Record:
+        return _convert(study, row, ["--preset", "int4", *study.calibrate(text, tokens)])
+
+    return Row(make, "int4")
+
+
+def is_peer(row: str) -> bool:
+    return ROWS[row].beside is None
+
+
+ROWS = {
+    "peer-mixed": _peer("mixed"),
+    "peer-wiki": _peer("wiki"),
+    "ours-mixed": _at_size_of("peer-mixed", lambda study: study.calibrate("mixed")),
+    "ours-wiki": _at_size_of("peer-wiki", lambda study: study.calibrate("wiki")),
+    "ours-self": _at_size_of("peer-mixed", lambda study: ["--self-calibrate", *study.amount()]),
+    "ours-imatrix": _at_size_of(
+        "peer-mixed", lambda study: ["--imatrix", study.imatrix("mixed")[0]]
+    ),
+    "ours-no-text": _at_size_of("peer-mixed", lambda _: []),
+    "ours-even": _at_size_of("peer-mixed", lambda study: study.calibrate("mixed"), _spread_evenly),
+    **{name: _preset(name) for name in ("mixed", "int8", "fp8", "unary", "int4")},
+    "int4-512": _int4_from("mixed", 512),
+    "int4-one-line": _int4_from("one-line"),
+}
