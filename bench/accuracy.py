@@ -163,6 +163,16 @@ def _locate(model: str) -> Path:
     return Path(execute(sys.executable, "-c", program, model, *patterns).output.strip())
 
 
+def _without_masks(source: Path, copy: Path) -> Path:
+    """GPT-2 was published with 50 MB of causal masks, which a directory keeps and a GGUF does not."""
+    tensors = tool("inspect", source).json()["tensors"]
+    if not any(len(t["shape"]) == 4 and t["name"].endswith(".bias") for t in tensors):
+        return source
+    if not (copy / "config.json").exists():
+        execute(sys.executable, "-m", "bench.inputs", "unmasked", source, copy)
+    return copy
+
+
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -193,7 +203,7 @@ def main() -> None:
     work = settings.work / Path(settings.model).resolve().name / amount
     work.mkdir(parents=True, exist_ok=True)
     study = Study(
-        _locate(settings.model),
+        _without_masks(_locate(settings.model), work.parent / "source"),
         settings.data,
         settings.llama_cpp,
         work,

@@ -118,8 +118,7 @@ def _chunk_count(imatrix: Path) -> int:
 def _convert(study: Study, row: str, words: Words) -> Record:
     """From nothing, since a conversion that resumes would not show its cost."""
     out = study.model_path(row)
-    for leftover in [out, *study.work.glob(f".{row}.*"), *study.work.glob(f"{row}.*")]:
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(out, ignore_errors=True)
     run = tool("convert", study.source, out, *words)
     writing = run.json().get("writing_seconds", 0)
     return cost(run) | {"bytes": shipped_bytes(out), "writing_seconds": writing}
@@ -131,7 +130,9 @@ def _spread_evenly(study: Study, size: int) -> Words:
     for encoding in BY_SIZE:
         words = ["--rule", f"*={encoding}", "--dry-run"]
         plans.append(tool("convert", study.source, study.work / "unmade", *words).json())
-    low = max(i for i, plan in enumerate(plans[:-1]) if plan["bytes"] <= size)
+    low = sum(plan["bytes"] <= size for plan in plans) - 1
+    if not 0 <= low < len(plans) - 1:
+        sys.exit(f"{size} bytes are not between those of {BY_SIZE[0]} and {BY_SIZE[-1]}")
     left, rules = size - plans[low]["bytes"], [f"*={BY_SIZE[low]}"]
     pairs = list(zip(plans[low]["tensors"], plans[low + 1]["tensors"], strict=True))
     for index in sorted(range(len(pairs)), key=lambda index: index * 0.618034 % 1):

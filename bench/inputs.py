@@ -2,11 +2,16 @@
 
 Usage: python -m bench.inputs prefix MODEL TEXT TOKENS OUT
        python -m bench.inputs model LAYERS OUT
+       python -m bench.inputs unmasked MODEL OUT
 """
 
+import shutil
 import sys
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from fixtures.shaped_models import SHAPES, write_shaped_model
@@ -21,14 +26,15 @@ NARROW = {
 
 
 def write_prefix(model: str, path: str, count: str, out: str) -> None:
-    """A cut can change the tokens next to it, so it tries the nearest places in turn."""
+    """A cut can change the tokens next to it, so it tries the nearest places in turn. Where every
+    cut skips the count, as one among newlines can, a full stop makes it up."""
     tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
     text, tokens = Path(path).read_text(encoding="utf-8"), int(count)
     offsets = tokenizer.encode(text).offsets
     if len(offsets) < tokens:
         sys.exit(f"{path} has only {len(offsets)} tokens")
-    for shift in sorted(range(-16, 17), key=abs):
-        prefix = text[: offsets[tokens - 1][1] + shift]
+    for ending, shift in product(["", "."], sorted(range(-16, 17), key=abs)):
+        prefix = text[: offsets[tokens - 1][1] + shift] + ending
         if len(tokenizer.encode(prefix).ids) == tokens:
             Path(out).write_text(prefix, encoding="utf-8")
             return
@@ -41,8 +47,21 @@ def write_model(layers: str, out: str) -> None:
     write_tokenizer(Path(out), "qwen2")
 
 
+def write_unmasked(model: str, out: str) -> None:
+    """The config comes last, and marks a finished copy."""
+    shutil.copytree(
+        model,
+        out,
+        ignore=shutil.ignore_patterns("*.safetensors", "config.json"),
+        dirs_exist_ok=True,
+    )
+    for path in Path(model).glob("*.safetensors"):
+        tensors = {name: values for name, values in load_file(path).items() if values.ndim < 4}
+        save_file(tensors, Path(out) / path.name, {"format": "pt"})
+    shutil.copy(Path(model) / "config.json", out)
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "prefix":
-        write_prefix(*sys.argv[2:])
-    else:
-        write_model(*sys.argv[2:])
+    jobs: dict[str, Callable[..., None]]
+    jobs = {"prefix": write_prefix, "model": write_model, "unmasked": write_unmasked}
+    jobs[sys.argv[1]](*sys.argv[2:])
