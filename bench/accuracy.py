@@ -164,7 +164,7 @@ def _locate(model: str) -> Path:
 
 
 def _without_masks(source: Path, copy: Path) -> Path:
-    """GPT-2 was published with 50 MB of causal masks, which a directory keeps and a GGUF does not."""
+    """GPT-2 was published with 50 MB of causal masks, which a directory keeps and a GGUF drops."""
     tensors = tool("inspect", source).json()["tensors"]
     if not any(len(t["shape"]) == 4 and t["name"].endswith(".bias") for t in tensors):
         return source
