@@ -1,7 +1,5 @@
 """requant.Model, against requant-run, tokenizers and transformers."""
 
-import ctypes
-import json
 import signal
 import time
 
