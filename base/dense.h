@@ -56,8 +56,9 @@ typedef struct rq_algebra {
 /* On the host, in f32. All but `solve` use all threads, and that one may. */
 extern const rq_algebra rq_openblas;
 
-/* The same, but its products round their factors to bf16 and sum in f32, with the same bits on any
- * number of threads. It is rq_openblas where the processor has no units for bf16. */
+/* The same, but its products, also within the last two, round their factors to bf16 and sum in f32,
+ * with the same bits on any number of threads. It is rq_openblas where the processor has no units
+ * for bf16. */
 const rq_algebra *rq_quick_algebra(void);
 
 /* For matrices in host memory: this one if it reaches them. */

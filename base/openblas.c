@@ -179,6 +179,11 @@ static bool factor_corner(rq_dense corner) {
     return !failed;
 }
 
+/* Most of these two is products, which go to the algebra that is their `device`. */
+static const rq_algebra *products_of(void *device) {
+    return device ? device : &rq_openblas;
+}
+
 static bool cholesky(void *device, rq_dense matrix) {
     while (matrix.rows > CHOLESKY_BLOCK) {
         const size_t size = CHOLESKY_BLOCK, rest = matrix.rows - size;
@@ -188,7 +193,7 @@ static bool cholesky(void *device, rq_dense matrix) {
             return false;
         rq_share_steps(rq_ceil_div(rest, CHOLESKY_BLOCK), false, eliminate_rows, &e);
         matrix = rq_dense_part(matrix, size, size, rest, rest);
-        add_gram(device, matrix, -1, e.below);
+        products_of(device)->add_gram(device, matrix, -1, e.below);
     }
     return factor_corner(matrix);
 }
@@ -203,7 +208,7 @@ static void substitute(rq_dense triangle, rq_dense columns) {
 
 /* For better units it goes by halves, which makes nearly all of the work products. */
 static void solve(void *device, rq_dense triangle, rq_dense columns) {
-    if (triangle.rows <= SOLVE_BLOCK || !better_units()) {
+    if (triangle.rows <= SOLVE_BLOCK || !(device || better_units())) {
         substitute(triangle, columns);
         return;
     }
@@ -212,7 +217,8 @@ static void solve(void *device, rq_dense triangle, rq_dense columns) {
     const rq_dense known = rq_dense_part(columns, first, 0, size, columns.cols);
     const rq_dense unknown = rq_dense_part(columns, second, 0, rest, columns.cols);
     solve(device, rq_dense_part(triangle, first, first, size, size), known);
-    gemm(device, unknown, -1, rq_dense_part(triangle, second, first, rest, size), known, true);
+    products_of(device)->gemm(device, unknown, -1,
+                              rq_dense_part(triangle, second, first, rest, size), known, true);
     solve(device, rq_dense_part(triangle, second, second, rest, rest), unknown);
 }
 
@@ -232,7 +238,8 @@ static void add_gram_bf16(void *device, rq_dense result, float scale, rq_dense f
 }
 
 const rq_algebra *rq_quick_algebra(void) {
-    static const rq_algebra in_bf16 = {
-        .gemm = gemm_bf16, .add_gram = add_gram_bf16, .cholesky = cholesky, .solve = solve};
+    static const rq_algebra in_bf16 = {(void *)&in_bf16, .gemm = gemm_bf16,
+                                       .add_gram = add_gram_bf16, .cholesky = cholesky,
+                                       .solve = solve};
     return rq_bf16_units() ? &in_bf16 : &rq_openblas;
 }

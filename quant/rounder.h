@@ -5,7 +5,7 @@
 #include "base/dense.h"
 #include "quant/band.h"
 
-enum { RQ_ROW_BLOCK = 128 };
+enum { RQ_ROW_BLOCK = 256 };
 
 /* One column of a row block. Rows are independent, so they lie side by side: every loop runs across
  * them, and every product is a GEMM. Lanes past the last row hold zeros. */

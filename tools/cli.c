@@ -63,7 +63,8 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
         rq_json_add_string(&tool->json, tool->json.root, "version", rq_version());
         return tool->wants_json || printf("%s %s\n", definition->name, rq_version());
     }
-    if (operands.count != definition->operand_count)
+    if (operands.count < definition->operand_count ||
+        (operands.count > definition->operand_count && !definition->repeats_operand))
         return rq_fail_usage(error, "expected %s, and got %zu arguments", definition->operands,
                              operands.count);
     for (size_t i = 0; i < operands.count; i++)
@@ -71,6 +72,7 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
             return rq_fail_usage(error, "a path is empty");
     rq_set_threads(threads);
     tool->operands = operands.names;
+    tool->operand_count = operands.count;
     tool->meter.quiet = tool->quiet;
     tool->observer = cli_observer(&tool->meter);
     if (!rq_isa_check_environment(error) || !rq_backend_check_name(tool->device, error) ||

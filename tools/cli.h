@@ -9,6 +9,7 @@
 
 typedef struct cli {
     const char *const *operands;
+    size_t operand_count;
     bool wants_json, quiet;
     const char *device;
     rq_json_builder json; /* printed if --json asks for it, even after a failure */
@@ -21,6 +22,7 @@ typedef struct cli {
 typedef struct cli_tool {
     const char *name, *operands, *summary;
     size_t operand_count;
+    bool repeats_operand; /* so that there may be more */
     const rq_option *options;
     bool takes_device;
     bool spreads; /* over the ranks of mpirun */

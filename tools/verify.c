@@ -1,6 +1,4 @@
 /* requant-verify: is a model intact, how far is it from its source, and do the kernels agree? */
-#include <unistd.h>
-
 #include "tools/cli.h"
 #include "tools/stop.h"
 #include "tools/verify_summary.h"
@@ -8,28 +6,8 @@
 
 static rq_verify_job job;
 
-/* GOING: until a tool can take any number of operands, they are counted beforehand. */
-static size_t model_count;
-
-static size_t count_operands(int argc, char **argv) {
-    rq_verify_job unused = {0};
-    const rq_options own = rq_verify_job_options(&unused);
-    const char *value;
-    bool flag;
-    const rq_option common[] = {
-        {"device", "", .text = &value},          {"threads", "", .text = &value},
-        {"help-as", "", .text = &value},         {"json", .flag = &flag},
-        {"quiet", .letter = 'q', .flag = &flag}, {0}};
-    rq_names operands = {0};
-    cli_parse((const rq_option *[]){own.rows, common, NULL}, argc, argv, &operands, &unused.arena,
-              &(rq_error){0});
-    rq_arena_free(&unused.arena);
-    optind = 1;
-    return rq_max(operands.count, 1);
-}
-
 static bool verify(cli *tool, rq_error *error) {
-    job.model_paths = (rq_names){(const char **)tool->operands, model_count};
+    job.model_paths = (rq_names){(const char **)tool->operands, tool->operand_count};
     job.device = tool->device;
     job.team = cli_team(&tool->ranks);
     cli_discard_on_stop(&job.page);
@@ -53,7 +31,8 @@ int main(int argc, char **argv) {
         .operands = "MODEL...",
         .summary = "Checks each converted model's files against its manifest, and what the options "
                    "add.",
-        .operand_count = model_count = count_operands(argc, argv),
+        .operand_count = 1,
+        .repeats_operand = true,
         .options = options.rows,
         .takes_device = true,
         .spreads = true,

@@ -3,33 +3,36 @@
 #include "model/family.h"
 #include "verify/sensitivity.h"
 
-/* The medians over the layers of SmolLM2-135M-Instruct, relative to its down projections. A module
- * that is not listed counts as one of those, and a fused one as its parts together. */
+/* Relative to a down projection, without calibration. They are the medians over the layers of
+ * SmolLM2-135M, SmolLM2-1.7B and GPT-2, which agree within a third. A module that is not listed
+ * counts as a down projection. */
 static const double priors[RQ_MODULE_COUNT] = {
-    [RQ_QUERY] = 0.4,
-    [RQ_KEY] = 0.3,
-    [RQ_VALUE] = 1.7,
-    [RQ_QUERY_KEY_VALUE] = 2.4,
-    [RQ_ATTENTION_OUTPUT] = 0.3,
-    [RQ_GATE] = 0.7,
-    [RQ_EXPERTS_GATE] = 0.7,
-    [RQ_SHARED_GATE] = 0.7,
+    [RQ_POSITION_TABLE] = 6, [RQ_QUERY] = 0.35,          [RQ_KEY] = 0.3,
+    [RQ_VALUE] = 2,          [RQ_QUERY_KEY_VALUE] = 2.7, [RQ_ATTENTION_OUTPUT] = 0.37,
+    [RQ_GATE] = 0.7,         [RQ_EXPERTS_GATE] = 0.7,    [RQ_SHARED_GATE] = 0.7,
 };
 
-/* That model's tied embedding weighs as three down projections a layer, and its outer layers
- * several times more than the rest. The others are guesses. */
-static const double head_per_layer = 3, table_per_layer = 0.2, outer_layer = 3, lone_expert = 0.125;
+/* Heads do not agree: each of their weights counts 3 to over 100 times as much as one of a down
+ * projection. The outer layers count 1 to 4 times the rest. The last two figures are guesses. */
+static const double head_per_weight = 12, outer_layer = 2;
+static const double table_per_layer = 0.2, lone_expert = 0.125;
 
-static double prior_of(const rq_tensor *tensor, const rq_checkpoint *source, size_t layers) {
+struct scale {
+    size_t layers;
+    uint64_t down_weights; /* those of the largest linear layer */
+};
+
+static double prior_of(const rq_tensor *tensor, const rq_checkpoint *source, struct scale scale) {
     const rq_role role = rq_role_of(tensor);
-    if (role == RQ_EMBEDDING) {
-        const bool predicts = tensor == rq_checkpoint_find_tied(source, RQ_HEAD_NAME);
-        return (predicts ? head_per_layer : table_per_layer) * (double)rq_max(layers, 1);
-    }
+    if (role == RQ_EMBEDDING && tensor == rq_checkpoint_find_tied(source, RQ_HEAD_NAME))
+        return head_per_weight * (double)rq_shape_count(&tensor->shape) /
+               (double)scale.down_weights;
+    if (role == RQ_EMBEDDING && !priors[tensor->module])
+        return table_per_layer * (double)scale.layers;
     const rq_address address = rq_parse_name(rq_naming_of(source->config), tensor->name);
     const long layer = rq_module_is_in_layer(address.module) ? (long)address.layer
                                                              : rq_layer_of(tensor->name, false);
-    const bool is_outer = layer >= 0 && (layer == 0 || (size_t)layer + 1 == layers);
+    const bool is_outer = layer >= 0 && (layer == 0 || (size_t)layer + 1 == scale.layers);
     double prior = priors[address.module] ? priors[address.module] : 1;
     if (role == RQ_EXPERT && tensor->shape.rank == 2)
         prior = lone_expert;
@@ -37,9 +40,13 @@ static double prior_of(const rq_tensor *tensor, const rq_checkpoint *source, siz
 }
 
 void rq_guess_sensitivities(const rq_allocation *allocation, const rq_checkpoint *source) {
-    size_t layers = 0;
-    for (size_t i = 0; i < source->tensor_count; i++)
-        layers = rq_max(layers, (size_t)(rq_layer_of(source->tensors[i].name, true) + 1));
+    struct scale scale = {1, 1};
+    for (const rq_tensor *tensor = source->tensors; tensor < source->tensors + source->tensor_count;
+         tensor++) {
+        scale.layers = rq_max(scale.layers, (size_t)(rq_layer_of(tensor->name, true) + 1));
+        if (rq_role_of(tensor) == RQ_LINEAR)
+            scale.down_weights = rq_max(scale.down_weights, rq_shape_count(&tensor->shape));
+    }
     for (size_t i = 0; i < allocation->count; i++)
-        allocation->curves[i].sensitivity = prior_of(allocation->curves[i].tensor, source, layers);
+        allocation->curves[i].sensitivity = prior_of(allocation->curves[i].tensor, source, scale);
 }

@@ -3,16 +3,21 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/parallel.h"
-#include "quant/stats.h"
 #include "verify/ablation.h"
 #include "verify/heads.h"
+#include "verify/surrogate.h"
 
 /* Following each tensor's error to the end of the model would take too long. So a trial carries
  * the errors of a whole block, and its KL is shared out by what each did to the stream. A model is
  * cut into at most STAGES runs of layers, whose like blocks share a trial. That keeps the time in
- * proportion to the layers, and the trials' streams as large as calibration's own. */
-enum { WINDOWS = 4, STAGES = 32, ENCODED_ROWS = 16 };
+ * proportion to the layers, and costs little, since neighbouring layers are alike. */
+enum { WINDOWS = 4, STAGES = 8 };
+
+/* The starts of other windows than the sample's show the surrogates their inputs. */
+enum { GUIDE_WINDOWS = 12, GUIDE_WINDOW = 32 };
+
+/* Errors are magnified, so that one block's KL stands far above that of rounding to bf16. */
+static const float GAIN = 3;
 
 /* What is known of a curve's tensor. Trials count from 1, in the order in which they start. */
 struct member {
@@ -23,7 +28,10 @@ struct member {
 struct study {
     const rq_allocation *allocation;
     struct member *members;       /* by curve */
-    rq_streamer *source, *probed; /* the second has the members in RQ_PROBE_ENCODING */
+    rq_streamer *source, *probed; /* the second has the members' surrogates */
+    rq_corpus guide;
+    float *guide_stream;
+    rq_surrogate **surrogates; /* by slot */
     rq_ablation ablation;
     rq_ending *endings; /* the source's, and then each trial's */
     size_t trials, started;
@@ -44,65 +52,90 @@ static struct member *member_at(const struct study *study, size_t slot) {
     return curve && !own->first_row ? &study->members[curve - allocation->curves] : NULL;
 }
 
-/* A tensor, and all its matrices as one band. */
-struct probed {
-    rq_tensor tensor;
-    const rq_tensor *source;
-    rq_band band;
-};
+static bool choose_guide(struct study *study, const rq_corpus *text, rq_arena *arena,
+                         rq_error *error) {
+    const size_t available = rq_max(text->tokens.count / text->window, 1);
+    const size_t windows = rq_min(GUIDE_WINDOWS, available);
+    const size_t span = rq_min(GUIDE_WINDOW, study->ablation.sample.window);
+    const size_t count = rq_min(windows * span, text->tokens.count);
+    const size_t hidden = rq_streamer_architecture(study->source)->hidden;
+    int32_t *ids = rq_arena_alloc(arena, count, sizeof *ids, error);
+    study->guide = (rq_corpus){{ids, count}, .window = span};
+    study->guide_stream = rq_arena_buffer(arena, count, hidden * sizeof(float), error);
+    study->surrogates =
+        rq_arena_alloc(arena, study->source->prediction.end, sizeof(rq_surrogate *), error);
+    if (!ids || !study->guide_stream || !study->surrogates)
+        return false;
+    /* Of every four windows, the sample has the first. */
+    for (size_t t = 0; t < count; t++) {
+        const size_t place = t / span + t / span / 3 + 1, of = windows + (windows + 2) / 3;
+        ids[t] = text->tokens.ids[place * available / of * text->window + t % span];
+    }
+    return rq_streamer_embed(study->source, ids, count, span, study->guide_stream, error);
+}
 
-static bool read_probed(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
-    (void)error;
-    const struct probed *probed = state;
-    const size_t first = matrix * rq_tensor_rows(probed->source) + band->first_row;
-    const rq_band rows = rq_band_slice(&probed->band, first, band->rows);
-    rq_band_copy(band, &rows);
+/* A stack's surrogate gets no inputs: each expert has too few for feedback to gain much. */
+static bool begin_surrogates(struct study *study, rq_slot_range range, rq_arena *arena,
+                             rq_error *error) {
+    const rq_slot *slots = study->source->slots;
+    for (size_t slot = range.first; slot < range.end; slot++) {
+        if (!member_at(study, slot))
+            continue;
+        const size_t capacity = slots[slot].matrix ? study->guide.tokens.count : 0;
+        rq_surrogate *surrogate = study->surrogates[slot] =
+            rq_surrogate_begin(slots[slot].tensor, RQ_PROBE_ENCODING, GAIN, capacity, arena, error);
+        if (!surrogate)
+            return false;
+        for (size_t i = slot; i < range.end; i++)
+            if (slots[i].tensor == slots[slot].tensor)
+                study->probed->stand_ins[i] = &surrogate->tensor;
+    }
     return true;
 }
 
-/* Values that are not finite stay zeros. They spoil the source's own KL, so the priors decide. */
-static bool encode_rows(void *context, size_t index, rq_error *error) {
-    const struct probed *probed = context;
-    const rq_band rows = rq_band_slice(&probed->band, index * ENCODED_ROWS, ENCODED_ROWS);
-    rq_scratch values = {0};
-    const bool ok = rq_scratch_reserve(&values, rows.rows * rows.cols * sizeof(float), error) &&
-                    rq_tensor_read(probed->source, rows.first_row, rows.rows, values.data, error);
-    if (ok && isfinite(rq_peak(values.data, rows.rows * rows.cols, rq_isa_best())))
-        rq_encode(&rows, values.data, RQ_SEARCH, rq_isa_best());
-    rq_scratch_free(&values);
-    return ok;
+static bool keep_inputs(void *context, const rq_projection *shown) {
+    const struct study *study = context;
+    const rq_streamer *source = study->source;
+    for (size_t slot = source->loaded.first; slot < source->loaded.end; slot++) {
+        rq_surrogate *surrogate = study->surrogates[slot];
+        if (!surrogate || !source->slots[slot].matrix ||
+            !rq_slot_reads(&source->slots[slot], shown))
+            continue;
+        const size_t cols = rq_tensor_cols(surrogate->source);
+        for (size_t t = 0; t < shown->count; t++)
+            memcpy(surrogate->inputs + surrogate->count++ * cols, shown->inputs + t * shown->stride,
+                   cols * sizeof(float));
+    }
+    return true;
 }
 
-/* Makes a slot's tensor in RQ_PROBE_ENCODING its stand-in, in all the slots that share it. */
-static bool quantize(struct study *study, size_t slot, rq_arena *arena, rq_error *error) {
-    const rq_streamer *streamer = study->probed;
-    const rq_tensor *source = streamer->slots[slot].tensor;
-    const size_t cols = rq_tensor_cols(source);
-    const rq_band band = {RQ_PROBE_ENCODING, 0, rq_shape_count(&source->shape) / cols, cols, {0}};
-    struct probed *probed = rq_arena_alloc(arena, 1, sizeof *probed, error);
-    void *memory = rq_arena_buffer(arena, 1, rq_band_bytes(&band), error);
-    if (!probed || !memory)
-        return false;
-    *probed = (struct probed){{source->name,
-                               source->shape,
-                               band.encoding,
-                               {source->parts[0]},
-                               .read = read_probed,
-                               .state = probed},
-                              source,
-                              band};
-    rq_band_place(&probed->band, memory);
-    for (size_t i = slot; i < streamer->prediction.end; i++)
-        if (streamer->slots[i].tensor == source)
-            streamer->stand_ins[i] = &probed->tensor;
-    return rq_parallel_for(rq_ceil_div(band.rows, ENCODED_ROWS), encode_rows, probed, error) &&
-           rq_effort_add(&study->effort, rq_encoding_work(source), error);
+static rq_batch guide_batch(struct study *study) {
+    return (rq_batch){.count = study->guide.tokens.count,
+                      .stream = study->guide_stream,
+                      .watch = keep_inputs,
+                      .watch_context = study};
+}
+
+static bool end_surrogates(struct study *study, rq_error *error) {
+    for (size_t slot = study->source->loaded.first; slot < study->source->loaded.end; slot++) {
+        rq_surrogate *surrogate = study->surrogates[slot];
+        if (surrogate &&
+            (!rq_surrogate_end_inputs(surrogate, error) ||
+             !rq_effort_add(&study->effort, rq_encoding_work(surrogate->source), error)))
+            return false;
+    }
+    return true;
 }
 
 static double pass_work(const struct study *study, size_t layer, rq_blocks block) {
     const rq_corpus *sample = &study->ablation.sample;
     return (double)sample->tokens.count *
            rq_token_work(rq_streamer_architecture(study->source), layer, block, sample->window);
+}
+
+/* Of the guide's pass, beside the sample's. */
+static double guide_share(const struct study *study) {
+    return (double)study->guide.tokens.count / (double)study->ablation.sample.tokens.count;
 }
 
 static double loading_work(const struct study *study, rq_slot_range slots) {
@@ -130,7 +163,8 @@ static double total_work(const struct study *study) {
                 passes += member != NULL;
                 started = member ? rq_max(started, member->trial) : started;
             }
-            work += loading_work(study, slots) + (double)passes * pass_work(study, layer, block);
+            work += loading_work(study, slots) +
+                    ((double)passes + guide_share(study)) * pass_work(study, layer, block);
         }
     return work;
 }
@@ -150,12 +184,16 @@ static void start_trial(const struct study *study, size_t trial) {
 static bool load_block(struct study *study, size_t layer, rq_blocks block, rq_arena *arena,
                        rq_error *error) {
     const rq_slot_range slots = rq_streamer_slots(study->source, layer, block);
-    for (size_t slot = slots.first; slot < slots.end; slot++)
-        if (member_at(study, slot) && !quantize(study, slot, arena, error))
-            return false;
-    return rq_streamer_load_layer(study->source, layer, block, error) &&
-           rq_streamer_load_layer(study->probed, layer, block, error) &&
-           rq_effort_add(&study->effort, loading_work(study, slots), error);
+    const rq_batch guide = guide_batch(study);
+    if (!begin_surrogates(study, slots, arena, error) ||
+        !rq_streamer_load_layer(study->source, layer, block, error) ||
+        !rq_streamer_run(study->source, block, &guide, study->guide.window, error) ||
+        !end_surrogates(study, error))
+        return false;
+    const double work =
+        loading_work(study, slots) + guide_share(study) * pass_work(study, layer, block);
+    return rq_streamer_load_layer(study->probed, layer, block, error) &&
+           rq_effort_add(&study->effort, work, error);
 }
 
 static bool run_block(struct study *study, size_t layer, rq_blocks block, rq_error *error) {
@@ -197,8 +235,9 @@ static bool run_layers(struct study *study, rq_error *error) {
 }
 
 /* Each table has a trial to itself. So has the head, which may be one of them. */
-static bool start_ends(struct study *study, rq_arena *arena, rq_error *error) {
-    if (!rq_ablation_embed(&study->ablation, error))
+static bool start_tables(struct study *study, rq_arena *arena, rq_error *error) {
+    if (!rq_ablation_embed(&study->ablation, error) ||
+        !begin_surrogates(study, study->source->embedding, arena, error))
         return false;
     for (size_t trial = 1; trial <= study->started; trial++)
         start_trial(study, trial);
@@ -206,18 +245,42 @@ static bool start_ends(struct study *study, rq_arena *arena, rq_error *error) {
         const struct member *member = member_at(study, slot);
         if (!member)
             continue;
-        if (!quantize(study, slot, arena, error) ||
-            !rq_ablate_embedding(&study->ablation, slot, &(double){0}, error))
+        if (!rq_ablate_embedding(&study->ablation, slot, &(double){0}, error))
             return false;
         add_change(study, member->trial);
     }
+    return true;
+}
+
+/* The head is in f32, because GPT-2's logits lose more to bf16 than to a block's errors. */
+static bool reopen_for_heads(struct study *study, rq_error *error) {
+    const rq_checkpoint *checkpoint = study->source->model->checkpoint;
+    rq_streamer **const both[] = {&study->source, &study->probed};
+    for (size_t i = 0; i < RQ_COUNT(both); i++) {
+        rq_streamer_close(*both[i]);
+        *both[i] = rq_streamer_open(checkpoint, study->ablation.sample.window,
+                                    rq_float_backend(checkpoint), NULL, error);
+        if (!*both[i])
+            return false;
+    }
+    for (size_t i = 0; i <= study->trials; i++)
+        study->endings[i].model = study->source;
+    return true;
+}
+
+static bool prepare_head(struct study *study, rq_arena *arena, rq_error *error) {
     const size_t head = rq_streamer_head(study->source);
     const struct member *member = member_at(study, head);
     if (!member)
         return true;
     study->endings[member->trial].lender = study->probed;
     study->endings[member->trial].slot = head;
-    return study->probed->stand_ins[head] || quantize(study, head, arena, error);
+
+    rq_batch guide = guide_batch(study);
+    guide.logits = rq_arena_buffer(arena, guide.count, sizeof(float), error);
+    return guide.logits && begin_surrogates(study, study->source->prediction, arena, error) &&
+           rq_streamer_load_head(study->source, 0, 1, error) &&
+           rq_streamer_predict(study->source, &guide, error) && end_surrogates(study, error);
 }
 
 static void share_out(const struct study *study) {
@@ -229,13 +292,13 @@ static void share_out(const struct study *study) {
             effects += member->trial == trial ? member->effect : 0;
         for (struct member *member = study->members; member < end; member++)
             if (member->trial == trial)
-                member->kl = kl * member->effect / effects;
+                member->kl = kl / (GAIN * GAIN) * member->effect / effects;
     }
 }
 
-/* The outer layers are the least like their neighbours, so each is a stage of its own. */
+/* The first and last layers are the least like their neighbours, so each is a stage of its own. */
 static size_t stage_of(size_t layer, size_t layers) {
-    enum { OUTER = 3 };
+    enum { OUTER = 1 };
     if (layer < OUTER)
         return layer;
     if (layer + OUTER >= layers)
@@ -294,14 +357,16 @@ static bool run_trials(struct study *study, const rq_corpus *text, const rq_obse
         return true;
     if (!rq_ablation_begin(&study->ablation, study->source, study->probed, text, WINDOWS, arena,
                            error) ||
-        !allocate_endings(study, arena, error))
+        !allocate_endings(study, arena, error) || !choose_guide(study, text, arena, error))
         return false;
     uint64_t bytes = 0;
     for (size_t i = 0; i < study->allocation->count; i++)
         bytes += rq_tensor_bytes(study->allocation->curves[i].tensor);
     study->effort = rq_effort_begin(observer, "measuring", bytes, total_work(study));
 
-    if (!start_ends(study, arena, error) || !run_layers(study, error) ||
+    if (!start_tables(study, arena, error) || !run_layers(study, error))
+        return false;
+    if (!reopen_for_heads(study, error) || !prepare_head(study, arena, error) ||
         !rq_compare_heads(study->endings, study->trials + 1, NULL,
                           study->ablation.sample.tokens.count, &study->effort, error))
         return false;
@@ -311,7 +376,7 @@ static bool run_trials(struct study *study, const rq_corpus *text, const rq_obse
 
 static bool measure(struct study *study, const rq_checkpoint *source, const rq_corpus *text,
                     const rq_observer *observer, rq_arena *arena, rq_error *error) {
-    const rq_backend *backend = rq_float_backend(source);
+    const rq_backend *backend = rq_bf16_backend() ? rq_bf16_backend() : rq_float_backend(source);
     const size_t context = rq_min(text->window, RQ_SAMPLE_WINDOW);
     study->source = rq_streamer_open(source, context, backend, NULL, error);
     study->probed = study->source ? rq_streamer_open(source, context, backend, NULL, error) : NULL;

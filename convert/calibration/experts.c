@@ -52,6 +52,7 @@ static bool calibrate_readers(rq_calibrator *self, const struct expert *expert,
                           error) ||
         !sum_inputs(self, expert, readers, &hessian, arena, error))
         return false;
+    hessian.variety = self->variety;
     return rq_calibrate(readers->tensors, readers->count, expert->index, &hessian, error);
 }
 

@@ -5,7 +5,13 @@
 
 #include "base/parallel.h"
 
-enum { STAGED_ROWS = 512 };
+enum { STAGED_ROWS = 512, TILE = 32 };
+
+/* The damping is this many times the energy that chance gives a direction. Less fits the text
+ * better, and other text far worse. */
+static const double DAMPING_BY_CHANCE = 2;
+/* Neighbouring tokens are alike, so even in varied text about so many count as one. */
+static const double TOKENS_ALIKE = 3;
 
 static bool begin_on_device(rq_hessian *hessian, rq_error *error) {
     const rq_algebra *algebra = &hessian->algebra;
@@ -28,6 +34,7 @@ bool rq_hessian_begin(rq_hessian *hessian, size_t size, size_t error_size, bool 
         .size = size,
         .values = sums,
         .damping = 0.01f,
+        .variety = 1,
         .drift = drift,
         .error_size = error_size,
         .through_weights = through_weights,
@@ -39,7 +46,8 @@ bool rq_hessian_begin(rq_hessian *hessian, size_t size, size_t error_size, bool 
         .order = rq_arena_alloc(arena, size, sizeof(uint32_t), error),
         .energies = rq_arena_alloc(arena, size, 2 * sizeof(float), error),
     };
-    if (!sums || !hessian->factor || !hessian->order || !hessian->energies)
+    if (!sums || !hessian->factor || !hessian->order || !hessian->energies ||
+        !rq_spread_begin(&hessian->spread, size, arena, error))
         return false;
     return !algebra.allocate || begin_on_device(hessian, error);
 }
@@ -80,6 +88,7 @@ double rq_summing_work(size_t size, size_t error_size, size_t count) {
 bool rq_hessian_add(rq_hessian *hessian, const float *inputs, const float *errors, size_t count,
                     rq_error *error) {
     hessian->count += count;
+    rq_spread_add(&hessian->spread, inputs, count);
     if (!hessian->staging)
         add_products(hessian, inputs, errors, count);
     else if (!add_on_device(hessian, inputs, errors, count, error))
@@ -130,6 +139,22 @@ static void damp(const rq_hessian *hessian) {
         *energy_of(hessian, i) += hessian->damping * (*energy_of(hessian, i) + hessian->floor) / 2;
 }
 
+static void mirror_rows(void *context, size_t index) {
+    const rq_hessian *hessian = context;
+    const size_t size = hessian->size, first = index * TILE, end = rq_min(first + TILE, size);
+    for (size_t left = first; left < size; left += TILE)
+        for (size_t i = first; i < end; i++)
+            for (size_t j = rq_max(left, i + 1); j < rq_min(left + TILE, size); j++)
+                hessian->values[i * size + j] = hessian->values[j * size + i];
+}
+
+/* Windows that repeat one another agree, and tell no more for it. */
+static double chance_variance(const rq_hessian *hessian) {
+    const double distinct = (double)hessian->count * hessian->variety;
+    return fmax(rq_spread_variance(&hessian->spread, hessian->floor),
+                TOKENS_ALIKE / (distinct + 1));
+}
+
 /* Leaves H on the host, whole and damped. */
 static bool end_sums(rq_hessian *hessian, rq_error *error) {
     const rq_algebra *algebra = &hessian->algebra;
@@ -140,22 +165,19 @@ static bool end_sums(rq_hessian *hessian, rq_error *error) {
         if (!algebra->finish(algebra->device, error))
             return false;
     }
-    for (size_t i = 0; i < size; i++) {
+    for (size_t i = 0; i < size; i++)
         if (!isfinite(*energy_of(hessian, i)))
             return rq_fail(error, "its inputs are not finite; requant-verify looks for the cause "
                                   "in the weights");
-        for (size_t j = 0; j < i; j++)
-            hessian->values[j * size + i] = hessian->values[i * size + j];
-    }
+    rq_parallel_each(rq_ceil_div(size, TILE), mirror_rows, hessian);
 
     /* A few columns can hold nearly all the energy, so the floor follows the median and not the
      * mean. It also gives a column that was never used a weight of its own. */
     put_in_order(hessian, (rq_ordering){.run = 1});
     const float median = *energy_of(hessian, hessian->order[size / 2]);
     const float largest = *energy_of(hessian, hessian->order[size - 1]);
-    hessian->floor = fmaxf(fmaxf(median, 1e-6f * largest), 1e-20f);
-    /* The fewer inputs a column has, the more of what it shares with others is chance. */
-    hessian->damping += 0.25f * (float)size / (float)(hessian->count + 1);
+    hessian->floor = fmaxf(fmaxf(median, 1e-12f * largest), 1e-20f);
+    hessian->damping += (float)(DAMPING_BY_CHANCE * (double)size * chance_variance(hessian));
     damp(hessian);
     return true;
 }

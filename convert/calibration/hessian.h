@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/dense.h"
+#include "convert/calibration/spread.h"
 #include "runtime/effort.h"
 
 /* Which columns must stay together when they are put in order. Each number divides the width. */
@@ -18,6 +19,8 @@ typedef struct rq_hessian {
     size_t size, count; /* of an input; of the inputs so far */
     float *values;      /* H */
     float damping;      /* the least that H gets, as a share of each column's energy */
+    float variety;      /* the share of its inputs that are not repeats; 1 unless the caller says */
+    rq_spread spread;
 
     /* Σ e·x̃ᵀ, which follows H in memory, for errors e of `error_size`, or NULL. They are the errors
      * in the projection's outputs or, `through_weights`, in its inputs. */
@@ -45,7 +48,7 @@ typedef struct rq_hessian {
 bool rq_hessian_begin(rq_hessian *hessian, size_t size, size_t error_size, bool through_weights,
                       rq_algebra algebra, rq_effort *effort, rq_arena *arena, rq_error *error);
 
-/* `inputs` is [count, size] and `errors` is [count, error_size]. */
+/* Adds one window. `inputs` is [count, size] and `errors` is [count, error_size]. */
 bool rq_hessian_add(rq_hessian *hessian, const float *inputs, const float *errors, size_t count,
                     rq_error *error);
 

@@ -7,6 +7,7 @@
 #include "convert/calibration/experts.h"
 #include "convert/calibration/inputs.h"
 #include "formats/view.h"
+#include "runtime/host.h"
 
 static bool copy_band(void *context, const rq_window *window, const rq_band *band,
                       rq_error *error) {
@@ -100,21 +101,18 @@ struct evidence {
     const float *exact, *rounded; /* what is compared; either may lie in `errors` */
 };
 
-/* After a block's last projection comes a norm, which divides a token by its length. So there, its
- * errors count relative to that. */
+/* A norm after a block divides each token by its length, so there errors count relative to that.
+ * Elsewhere a token counts by its size: the huge ones are the sinks that all others attend to. */
 static void compare_token(void *context, size_t token) {
     const struct evidence *e = context;
     const size_t size = e->error_size, width = e->readers->width;
     const float *exact = e->exact + token * size, *rounded = e->rounded + token * size;
     float *inputs = e->inputs + token * width, *errors = e->errors + token * size;
-    double squares = 0;
-#pragma omp simd reduction(+ : squares)
-    for (size_t i = 0; i < size; i++)
-        squares += (double)exact[i] * exact[i];
-    const float weight = e->is_last ? 1 / sqrtf((float)squares + 1e-12f) : 1;
+    const bool is_normed = e->is_last && !e->readers->adds_to_stream;
+    const float weight = is_normed ? 1 / sqrtf(rq_sum_of_squares(exact, size) + 1e-12f) : 1;
     for (size_t i = 0; i < size; i++)
         errors[i] = (exact[i] - rounded[i]) * weight;
-    for (size_t i = 0; i < width; i++)
+    for (size_t i = 0; is_normed && i < width; i++)
         inputs[i] *= weight;
 }
 
@@ -173,6 +171,7 @@ static bool calibrate_readers(rq_calibrator *self, struct evidence e, bool tied,
         e.inputs && e.errors &&
         rq_hessian_begin(&hessian, readers->width, tied ? 0 : e.error_size,
                          !readers->adds_to_stream, self->algebra, &self->effort, &arena, error);
+    hessian.variety = self->variety;
     if (ok && tied)
         hessian.damping *= 10;
     ok = ok && sum_evidence(self, &e, &hessian, error) &&

@@ -1,10 +1,10 @@
 #include "convert/calibration/solve.h"
 
+#include <string.h>
+
 #include "base/parallel.h"
 #include "convert/calibration/solver.h"
 #include "quant/codec.h"
-
-enum { SWEEPS = 2 };
 
 /* The share of the built-up error that the weights try to undo. All of it fits the calibration
  * text best, and other text worse. */
@@ -14,22 +14,39 @@ bool rq_can_calibrate(rq_encoding encoding) {
     return encoding.codec->rounder;
 }
 
-/* Adds AIM · drift · H⁻¹ to the block's rows, with the solver's other arrays as scratch. */
+/* Both go in squares, since rows and lanes each lie a power of two apart. */
+enum { SQUARE = 8 };
+
+static void gather_lanes(rq_lanes *lanes, rq_dense rows) {
+    for (size_t left = 0; left < rows.cols; left += SQUARE)
+        for (size_t top = 0; top < rows.rows; top += SQUARE)
+            for (size_t k = left; k < rq_min(left + SQUARE, rows.cols); k++)
+                for (size_t r = top; r < rq_min(top + SQUARE, rows.rows); r++)
+                    lanes[k][r] = rows.values[r * rows.stride + k];
+}
+
+static void scatter_lanes(rq_dense rows, const rq_lanes *lanes) {
+    for (size_t top = 0; top < rows.rows; top += SQUARE)
+        for (size_t k = 0; k < rows.cols; k++)
+            for (size_t r = top; r < rq_min(top + SQUARE, rows.rows); r++)
+                rows.values[r * rows.stride + k] = lanes[k][r];
+}
+
+/* Adds AIM · drift · H⁻¹ to the target, with the solver's other arrays as scratch. */
 static void undo_drift(const rq_solver *solver) {
     const rq_hessian *hessian = solver->hessian;
     const rq_band *band = &solver->block.band;
     const size_t rows = band->rows, cols = band->cols;
-    float *weights = solver->block.rows;
-    const float *pull = hessian->drift + (hessian->through_weights ? 0 : band->first_row * cols);
-    if (hessian->through_weights) {
-        rq_solver_gemm(solver, rq_dense_of(solver->errors[0], rows, cols),
-                       rq_dense_of(weights, rows, cols), rq_dense_of(pull, cols, cols), false);
-        pull = solver->errors[0];
-    }
-    rq_lanes *moves = solver->terms;
+    rq_lanes *pull = solver->errors, *moves = solver->terms;
+    if (hessian->through_weights)
+        rq_solver_gemm(solver, rq_dense_of_lanes(pull, cols),
+                       rq_transposed(rq_dense_of(hessian->drift, cols, cols)),
+                       rq_dense_of_lanes(solver->target, cols), false);
+    else
+        gather_lanes(pull, rq_dense_of(hessian->drift + band->first_row * cols, rows, cols));
     for (size_t i = 0; i < cols; i++)
-        for (size_t r = 0; r < rows; r++)
-            moves[i][r] = pull[r * cols + hessian->order[i]];
+        memcpy(moves[i], pull[hessian->order[i]], sizeof *moves);
+
     const rq_algebra *algebra = solver->block.algebra;
     const rq_dense lower = rq_dense_of(hessian->factor, cols, cols);
     const rq_dense columns = rq_dense_part(rq_dense_of_lanes(moves, cols), 0, 0, cols, rows);
@@ -37,28 +54,23 @@ static void undo_drift(const rq_solver *solver) {
     algebra->solve(algebra->device, rq_transposed(lower), columns);
 
     const float largest = solver->rounder->largest(band->encoding);
-    for (size_t i = 0; i < cols; i++)
-        for (size_t r = 0; r < rows; r++) {
-            float *weight = &weights[r * cols + hessian->order[i]];
-            const float moved = *weight + AIM * moves[i][r];
-            *weight = fabsf(moved) <= largest ? moved : *weight;
+    for (size_t i = 0; i < cols; i++) {
+        float *restrict weights = solver->target[hessian->order[i]];
+        for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
+            const float moved = weights[r] + AIM * moves[i][r];
+            weights[r] = fabsf(moved) <= largest ? moved : weights[r];
         }
-}
-
-static void take_target(const rq_solver *solver) {
-    const size_t rows = solver->block.band.rows, cols = solver->block.band.cols;
-    for (size_t k = 0; k < cols; k++)
-        for (size_t r = 0; r < rows; r++)
-            solver->target[k][r] = solver->block.rows[r * cols + k];
+    }
+    scatter_lanes(rq_dense_of(solver->block.rows, rows, cols), solver->target);
 }
 
 static void solve_block(const rq_solver *solver) {
+    const rq_band *band = &solver->block.band;
+    gather_lanes(solver->target, rq_dense_of(solver->block.rows, band->rows, band->cols));
     if (solver->hessian->drift)
         undo_drift(solver);
-    take_target(solver);
     rq_round_with_feedback(solver);
-    for (int sweep = 0; sweep < SWEEPS; sweep++)
-        rq_polish(solver);
+    rq_polish(solver);
     solver->rounder->store(&solver->block);
 }
 

@@ -8,6 +8,7 @@ struct rq_calibrator {
     rq_arena arena, layer_arena;
     const rq_plan *plan;
     const rq_corpus *corpus;
+    float variety; /* as in rq_hessian */
     rq_effort effort;
     rq_observer canceller; /* the caller's, without the back ends' warnings */
     rq_device *gpu;        /* NULL, or the algebra's */

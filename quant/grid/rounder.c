@@ -45,66 +45,95 @@ void rq_grid_fit_centred(const rq_row_block *block, size_t first, size_t count,
     }
 }
 
+/* No column outweighs the lightest of its group by more. An f16 grid cannot hit a value more
+ * closely than this asks, and the sums below would lose the other columns' digits. */
+static const float MAX_WEIGHT_RATIO = 4096;
+
 struct group {
     const rq_lanes *values;
-    const float *weights;
     size_t size;
     float top;
+    float weights[RQ_MAX_GROUP]; /* which add up to 1 */
+    rq_lanes low, high, mean;
 };
 
-static void weigh_error(struct group group, struct grids trial, float *restrict sums) {
-    rq_lanes inverse;
+static void survey(struct group *group, const float *weights) {
+    float lightest = INFINITY, total = 0;
+    for (size_t k = 0; k < group->size; k++)
+        lightest = fminf(lightest, weights[k]);
+    for (size_t k = 0; k < group->size; k++)
+        total += group->weights[k] = fminf(weights[k] / lightest, MAX_WEIGHT_RATIO);
     for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-        inverse[r] = rq_inverse(trial.scale[r]);
-        sums[r] = 0;
+        group->low[r] = group->high[r] = group->values[0][r];
+        group->mean[r] = 0;
     }
-    for (size_t k = 0; k < group.size; k++)
+    for (size_t k = 0; k < group->size; k++) {
+        const float weight = group->weights[k] /= total, *x = group->values[k];
         for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-            const float x = group.values[k][r] - trial.lowest[r];
-            const float miss = nearest_code(x * inverse[r], group.top) * trial.scale[r] - x;
-            sums[r] += group.weights[k] * miss * miss;
+            group->low[r] = x[r] < group->low[r] ? x[r] : group->low[r];
+            group->high[r] = x[r] > group->high[r] ? x[r] : group->high[r];
+            group->mean[r] += weight * x[r];
         }
+    }
 }
 
-static void fit_group(struct group group, struct grids best) {
-    /* How far each end moves in, in steps. */
-    static const float moves[] = {0, 0.25f, 0.5f, 0.8f, 1.2f};
-    rq_lanes low, high, least, scale, lowest, errors;
+/* The least-squares grids for the codes that a trial gives. They pass through the mean, at
+ * `centre`, and `merit` is the variance that they explain. */
+struct fitted {
+    rq_lanes scale, centre, merit;
+};
+
+/* The trial's ends lie `below` and `above` steps within the extremes. */
+static void try_grid(const struct group *group, float below, float above, struct fitted *best) {
+    rq_lanes step, inverse, lowest, pivot, q1 = {0}, qq = {0}, qx = {0};
     for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-        low[r] = least[r] = INFINITY;
-        high[r] = -INFINITY;
+        step[r] = (group->high[r] - group->low[r]) / (group->top + below + above);
+        inverse[r] = rq_inverse(step[r]);
+        lowest[r] = group->low[r] + below * step[r];
+        pivot[r] = (group->mean[r] - lowest[r]) * inverse[r]; /* keeps the sums from cancelling */
     }
-    for (size_t k = 0; k < group.size; k++)
+    for (size_t k = 0; k < group->size; k++) {
+        const float weight = group->weights[k], *x = group->values[k];
         for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-            low[r] = group.values[k][r] < low[r] ? group.values[k][r] : low[r];
-            high[r] = group.values[k][r] > high[r] ? group.values[k][r] : high[r];
+            const float q = nearest_code((x[r] - lowest[r]) * inverse[r], group->top) - pivot[r];
+            q1[r] += weight * q;
+            qq[r] += weight * q * q;
+            qx[r] += weight * q * (x[r] - group->mean[r]);
         }
-    for (size_t trial = 0; trial < RQ_COUNT(moves) * RQ_COUNT(moves); trial++) {
-        const float below = moves[trial % RQ_COUNT(moves)], above = moves[trial / RQ_COUNT(moves)];
-        for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-            scale[r] = (high[r] - low[r]) / (group.top + below + above);
-            lowest[r] = low[r] + below * scale[r];
-        }
-        weigh_error(group, (struct grids){scale, lowest}, errors);
-        for (size_t r = 0; r < RQ_ROW_BLOCK; r++)
-            if (errors[r] < least[r]) {
-                least[r] = errors[r];
-                best.scale[r] = scale[r];
-                best.lowest[r] = lowest[r];
-            }
     }
     for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-        best.scale[r] = rq_storable_scale(best.scale[r]);
-        best.lowest[r] = rq_round_to_f16(best.lowest[r]);
+        const float scale = qx[r] / (qq[r] - q1[r] * q1[r]), merit = scale * qx[r];
+        const bool wins = merit > best->merit[r] && scale < 2 * step[r];
+        best->scale[r] = wins ? scale : best->scale[r];
+        best->centre[r] = wins ? pivot[r] + q1[r] : best->centre[r];
+        best->merit[r] = wins ? merit : best->merit[r];
+    }
+}
+
+static void fit_group(const struct group *group, struct grids grids) {
+    static const float moves[] = {-0.3f, 0, 0.25f, 0.55f, 0.9f};
+    struct fitted best;
+    for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
+        best.scale[r] = (group->high[r] - group->low[r]) / group->top;
+        best.centre[r] = (group->mean[r] - group->low[r]) * rq_inverse(best.scale[r]);
+        best.merit[r] = 0;
+    }
+    for (size_t trial = 0; trial < RQ_COUNT(moves) * RQ_COUNT(moves); trial++)
+        try_grid(group, moves[trial % RQ_COUNT(moves)], moves[trial / RQ_COUNT(moves)], &best);
+    for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
+        grids.scale[r] = rq_storable_scale(best.scale[r]);
+        grids.lowest[r] = rq_round_to_f16(group->mean[r] - best.centre[r] * grids.scale[r]);
     }
 }
 
 static void fit_with_offset(const rq_row_block *block, size_t first, size_t count,
                             const rq_lanes *values, const float *weights) {
-    const float top = top_code(block->band.encoding);
-    for (size_t k = 0; k < count; k += block->group)
-        fit_group((struct group){values + k, weights + k, rq_min(block->group, count - k), top},
-                  grids_at(block, first + k));
+    for (size_t k = 0; k < count; k += block->group) {
+        struct group group = {values + k, rq_min(block->group, count - k),
+                              .top = top_code(block->band.encoding)};
+        survey(&group, weights + k);
+        fit_group(&group, grids_at(block, first + k));
+    }
 }
 
 void rq_grid_round(const rq_row_block *block, size_t col, rq_lanes *values) {
@@ -123,8 +152,9 @@ static void refit_with_offset(const rq_row_block *block, const rq_local_loss *lo
     const rq_lanes *codes = block->codes + loss->first;
     rq_lanes pulled[RQ_MAX_GROUP], qq = {0}, q1 = {0}, qs = {0}, s1 = {0}, by, shift;
     float sums[RQ_MAX_GROUP], total = 0;
-    block->algebra->gemm(block->algebra->device, rq_dense_of_lanes(pulled, loss->count), 1,
-                         loss->hessian, rq_dense_of_lanes(codes, loss->count), false);
+    /* In f32, since the differences below cancel where one column outweighs the rest. */
+    rq_gemm(rq_dense_of_lanes(pulled, loss->count), 1, loss->hessian,
+            rq_dense_of_lanes(codes, loss->count), false);
     for (size_t k = 0; k < loss->count; k++) {
         sums[k] = 0;
         for (size_t j = 0; j < loss->count; j++)
