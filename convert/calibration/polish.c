@@ -1,33 +1,48 @@
 /* Descent on the full loss, a few columns at a time, once every column has a code. */
+#include <string.h>
+
 #include "convert/calibration/solver.h"
 
-/* Each column goes to the code nearest to its own best value, and the others take note. After
- * the last turn, only the later ones need to. */
-static void round_again(const rq_solver *solver, const rq_local_loss *loss, bool is_last) {
-    rq_lanes *slopes = loss->slopes;
-    for (size_t k = 0; k < loss->count; k++) {
-        const float *row = loss->hessian.values + k * loss->hessian.stride, gain = 1 / row[k];
-        const float *target = solver->target[loss->first + k];
-        float *errors = loss->errors[k];
-        rq_lanes values, changes;
+enum { CHUNK = 16 }; /* of columns, between which changes go by GEMM */
+
+/* Each column goes to the code nearest to its own best value, and the later ones take note. */
+static void round_chunk(const rq_solver *solver, const rq_local_loss *loss, size_t first,
+                        size_t count) {
+    rq_lanes slopes[CHUNK], changes[CHUNK];
+    memcpy(slopes, loss->slopes + first, count * sizeof *slopes);
+    for (size_t k = 0; k < count; k++) {
+        const size_t col = first + k;
+        const float *row = loss->hessian.values + col * loss->hessian.stride + first,
+                    gain = 1 / row[k];
+        const float *target = solver->target[loss->first + col];
+        float *errors = loss->errors[col];
+        rq_lanes values;
         for (size_t r = 0; r < RQ_ROW_BLOCK; r++)
             values[r] = target[r] + (errors[r] - slopes[k][r] * gain);
-        solver->rounder->round(&solver->block, loss->first + k, &values);
+        solver->rounder->round(&solver->block, loss->first + col, &values);
         for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
             const float error = values[r] - target[r];
-            changes[r] = error - errors[r];
+            changes[k][r] = error - errors[r];
             errors[r] = error;
         }
-        for (size_t j = is_last ? k + 1 : 0; j < loss->count; j++)
+        for (size_t j = k + 1; j < count; j++)
             for (size_t r = 0; r < RQ_ROW_BLOCK; r++)
-                slopes[j][r] += row[j] * changes[r];
+                slopes[j][r] += row[j] * changes[k][r];
     }
+    rq_gemm(rq_dense_of_lanes(loss->slopes, loss->count), 1,
+            rq_dense_part(loss->hessian, 0, first, loss->count, count),
+            rq_dense_of_lanes(changes, count), true);
+}
+
+static void take_turn(const rq_solver *solver, const rq_local_loss *loss) {
+    if (solver->rounder->refit)
+        solver->rounder->refit(&solver->block, loss);
+    for (size_t first = 0; solver->rounder->round_cols == 1 && first < loss->count; first += CHUNK)
+        round_chunk(solver, loss, first, rq_min(CHUNK, loss->count - first));
 }
 
 /* The slopes cost far more than a turn, so scales and codes get two turns with each. */
 void rq_polish(const rq_solver *solver) {
-    const int turns = solver->rounder->refit ? 2 : 1;
-    const rq_rounder *rounder = solver->rounder;
     const size_t cols = solver->hessian->size, step = rq_solver_step(solver);
     const rq_dense hessian = rq_dense_of(solver->hessian->values, cols, cols);
     for (size_t first = 0; first < cols; first += step) {
@@ -38,11 +53,7 @@ void rq_polish(const rq_solver *solver) {
         rq_solver_gemm(solver, rq_dense_of_lanes(loss.slopes, count),
                        rq_dense_part(hessian, first, 0, count, cols),
                        rq_dense_of_lanes(solver->errors, cols), false);
-        for (int turn = 1; turn <= turns; turn++) {
-            if (rounder->refit)
-                rounder->refit(&solver->block, &loss);
-            if (rounder->round_cols == 1)
-                round_again(solver, &loss, turn == turns);
-        }
+        take_turn(solver, &loss);
+        take_turn(solver, &loss);
     }
 }
