@@ -134,9 +134,17 @@ static void put_in_order(rq_hessian *hessian, rq_ordering ordering) {
     qsort_r(hessian->order, hessian->size, sizeof *hessian->order, by_energy, hessian);
 }
 
+/* Windows that repeat one another agree, and tell no more for it. */
+static double least_variance(const rq_hessian *hessian) {
+    return TOKENS_ALIKE / ((double)hessian->count * hessian->variety + 1);
+}
+
+/* Half of the damping follows each column's own energy, and less where that too is chance. */
 static void damp(const rq_hessian *hessian) {
+    const float own = (float)(0.5 / (1 + 20 * least_variance(hessian)));
     for (size_t i = 0; i < hessian->size; i++)
-        *energy_of(hessian, i) += hessian->damping * (*energy_of(hessian, i) + hessian->floor) / 2;
+        *energy_of(hessian, i) +=
+            hessian->damping * (own * *energy_of(hessian, i) + (1 - own) * hessian->floor);
 }
 
 static void mirror_rows(void *context, size_t index) {
@@ -146,13 +154,6 @@ static void mirror_rows(void *context, size_t index) {
         for (size_t i = first; i < end; i++)
             for (size_t j = rq_max(left, i + 1); j < rq_min(left + TILE, size); j++)
                 hessian->values[i * size + j] = hessian->values[j * size + i];
-}
-
-/* Windows that repeat one another agree, and tell no more for it. */
-static double chance_variance(const rq_hessian *hessian) {
-    const double distinct = (double)hessian->count * hessian->variety;
-    return fmax(rq_spread_variance(&hessian->spread, hessian->floor),
-                TOKENS_ALIKE / (distinct + 1));
 }
 
 /* Leaves H on the host, whole and damped. */
@@ -177,7 +178,9 @@ static bool end_sums(rq_hessian *hessian, rq_error *error) {
     const float median = *energy_of(hessian, hessian->order[size / 2]);
     const float largest = *energy_of(hessian, hessian->order[size - 1]);
     hessian->floor = fmaxf(fmaxf(median, 1e-12f * largest), 1e-20f);
-    hessian->damping += (float)(DAMPING_BY_CHANCE * (double)size * chance_variance(hessian));
+    const double chance =
+        fmax(rq_spread_variance(&hessian->spread, hessian->floor), least_variance(hessian));
+    hessian->damping += (float)(DAMPING_BY_CHANCE * (double)size * chance);
     damp(hessian);
     return true;
 }

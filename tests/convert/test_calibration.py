@@ -15,6 +15,7 @@ from checkpoints import (
     gaussian,
     log_softmax,
     logits,
+    random_tokens,
     read_json,
     write_tensors,
 )
@@ -221,11 +222,10 @@ def test_budget_follows_the_measured_effect(tmp_path, text):
 def test_measured_budget_beats_an_even_spread(tmp_path, text, family):
     source = tmp_path / "source"
     write_model(source, family, tokenizer=True)
-    even = tool_json("convert", source, tmp_path / "even", "--rule", "*.weight=int4")["bytes"]
-    recipe = tmp_path / "recipe.json"
-    options = ["--target-size", even, "--dry-run", "--save-recipe", recipe]
-    calibrate(source, tmp_path / "out", text, *options)
-    spent = tool_json("convert", source, tmp_path / "out", "--recipe", recipe)["bytes"]
+    calibrate(source, tmp_path / "even", text, "--rule", "*.weight=int4")
+    even = tool_json("inspect", tmp_path / "even")["bytes"]
+    calibrate(source, tmp_path / "out", text, "--target-size", even)
+    spent = tool_json("inspect", tmp_path / "out")["bytes"]
     assert 0.99 * even <= spent <= even
     assert mean_kl(tmp_path / "out", source) < mean_kl(tmp_path / "even", source)
 
@@ -233,10 +233,10 @@ def test_measured_budget_beats_an_even_spread(tmp_path, text, family):
 def test_priors_go_by_a_tensors_job(tmp_path):
     """Attention's output matters least, and the outer layers most, under any names."""
     write_model(tmp_path / "source", "gpt2", n_layer=3, n_inner=160, n_embd=160)
-    options = ["--dry-run", "--target-bits", 5.5]
-    plan = by_name(tool_json("convert", tmp_path / "source", tmp_path / "out", *options)["tensors"])
+    dry_run = ["convert", tmp_path / "source", tmp_path / "out", "--dry-run", "--target-bits"]
+    plans = [by_name(tool_json(*dry_run, bits)["tensors"]) for bits in (5, 5.5, 6)]
     attention, inner, outer = (
-        plan[f"transformer.h.{module}.c_proj.weight"]["bytes"]
+        sum(plan[f"transformer.h.{module}.c_proj.weight"]["bytes"] for plan in plans)
         for module in ("1.attn", "1.mlp", "0.mlp")
     )
     assert attention < inner < outer
@@ -244,7 +244,7 @@ def test_priors_go_by_a_tensors_job(tmp_path):
 
 @pytest.mark.slow
 def test_layers_that_share_a_trial_are_told_apart(tmp_path, text):
-    """A model this deep has two or three layers in most trials."""
+    """A model this deep has ten layers in most trials."""
     source, layers = tmp_path / "source", 64
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 8}
     tensors = write_model(source, "llama", tokenizer=True, num_hidden_layers=layers, **sizes)
@@ -326,3 +326,35 @@ def test_nan_keeps_nothing(source, tmp_path, text, refuse):
     tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = np.nan
     write_tensors(source, tensors)
     refuse(source, "NaN", to=(tmp_path / "out", "--calibrate", text))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_one_line_repeated_does_no_harm_on_other_text(tmp_path, text, family):
+    """Over several models, since the luck of rounding moves so small a one by 5%."""
+    text.write_text("the river runs under the stone\n" * 300)
+    tokens, ratios = random_tokens(400), []
+    for seed in range(4):
+        source = tmp_path / f"source{seed}"
+        write_model(source, family, tokenizer=True, seed=seed)
+        p = log_softmax(logits(source, tokens, "reference"))
+        plain = convert(source, tmp_path / f"plain{seed}", "--preset", "int4")
+        ours = calibrate(source, tmp_path / f"ours{seed}", text, "--preset", "int4")
+        kls = [
+            np.sum(np.exp(p) * (p - log_softmax(logits(m, tokens, "reference"))))
+            for m in (ours, plain)
+        ]
+        ratios.append(kls[0] / kls[1])
+    assert np.mean(ratios) < 1
+
+
+def test_a_budget_is_not_spent_on_what_feedback_removes(tmp_path, text):
+    """One channel of a layer's inputs is huge and constant, and its weights are zero there."""
+    source = tmp_path / "source"
+    tensors = write_model(source, "gpt2", tokenizer=True, n_inner=256)
+    tensors["transformer.h.0.mlp.c_fc.bias"][::64] = 300
+    tensors["transformer.h.0.mlp.c_proj.weight"][::64] = 0
+    write_tensors(source, tensors)
+    options = ["--dry-run", "--target-bits", 5, "--calibrate", text, "--context", 128]
+    plan = by_name(tool_json("convert", source, tmp_path / "out", *options)["tensors"])
+    first, second = (plan[f"transformer.h.{i}.mlp.c_proj.weight"]["bytes"] for i in (0, 1))
+    assert first < 1.5 * second

@@ -95,7 +95,7 @@ def test_output_error(dense, calibrate, tmp_path, encoding, pin):
     out = convert(dense[0], tmp_path / "out", *rules, "--rule=*embed*=keep", *calibrate)
     results = output_sqnr(dense, out)
     if encoding.startswith("int8"):
-        # Calibration sees the rounding of activations too, which scalar kernels do not have.
+        # Calibration sees the rounding of activations too, which varies with the processor.
         del results["all"]
     pin(results, within=0.1)
 
