@@ -26,6 +26,11 @@ static inline rq_dense rq_dense_part(rq_dense matrix, size_t row, size_t col, si
     return (rq_dense){matrix.values + at, rows, cols, matrix.stride, matrix.transposed};
 }
 
+/* Of a square matrix, as one column. */
+static inline rq_dense rq_diagonal(rq_dense matrix) {
+    return (rq_dense){matrix.values, matrix.rows, 1, matrix.stride + 1, false};
+}
+
 /* One way to do the arithmetic. Every matrix lies in the memory of its `device`, which each
  * function takes first. */
 typedef struct rq_algebra {
@@ -37,9 +42,9 @@ typedef struct rq_algebra {
     /* Adds scale · factor · factorᵀ to the lower triangle of `result`, and may to the rest. */
     void (*add_gram)(void *device, rq_dense result, float scale, rq_dense factor);
 
-    /* A device with memory of its own may lack these two. The first replaces the lower triangle
-     * with L, where L·Lᵀ is the matrix, and is false unless that is positive definite. The second
-     * replaces `columns` with triangle⁻¹ · columns, for such an L or its transpose. */
+    /* The first replaces the lower triangle with L, where L·Lᵀ is the matrix, and is false unless
+     * that is positive definite. The second replaces `columns` with triangle⁻¹ · columns, for such
+     * an L or its transpose. */
     bool (*cholesky)(void *device, rq_dense matrix);
     void (*solve)(void *device, rq_dense triangle, rq_dense columns);
 
@@ -48,9 +53,15 @@ typedef struct rq_algebra {
     float *(*allocate)(void *device, size_t count, rq_error *error);
     void (*release)(void *device);
     /* Either side may be host memory, which must stay as it is until `finish`. */
-    void (*copy)(void *device, float *to, const float *from, size_t count);
+    void (*copy)(void *device, void *to, const void *from, size_t bytes);
     /* Waits for the work so far, and reports its first failure. */
     bool (*finish)(void *device, rq_error *error);
+    /* result[i][j] = from[rows[i]][cols[j]], where a NULL list counts up from 0. */
+    void (*gather)(void *device, rq_dense result, rq_dense from, const uint32_t *rows,
+                   const uint32_t *cols);
+    /* Copies the lower triangle to the upper. */
+    void (*mirror)(void *device, rq_dense matrix);
+    const struct rq_grid_kernels *grids; /* with which it rounds a matrix in that memory */
 } rq_algebra;
 
 /* On the host, in f32. All but `solve` use all threads, and that one may. */

@@ -60,3 +60,33 @@ typedef struct rq_rounder {
     /* Writes the scales and the codes to the band. */
     void (*store)(const rq_row_block *block);
 } rq_rounder;
+
+/* Rows that are being rounded to evenly spaced grids, in a device's memory. Every array is by
+ * column, with the rows side by side, and has the stride of `target`. */
+typedef struct rq_grid_rows {
+    rq_dense target; /* [cols, rows] */
+    float *errors;   /* what the codes stand for, less the target */
+    float *codes;    /* from 0 to `top` */
+    float *scales;   /* each group's scale, and then its lowest value */
+    size_t group;
+    float top;
+} rq_grid_rows;
+
+/* The solver's work on each row alone, for a device. A `corner` is the square of H or of its factor
+ * that belongs to the columns in hand, and arrays without a size have a line for each of them. */
+typedef struct rq_grid_kernels {
+    /* Adds share · moves to the target, wherever that stays within `largest`. */
+    void (*move)(void *device, rq_grid_rows rows, const float *moves, float share, float largest);
+    /* Fits every grid, with an offset. A column's error weighs the square of its pivot. */
+    void (*fit)(void *device, rq_grid_rows rows, const float *pivots);
+    /* Rounds `columns` from the last down, each to cancel its term, which becomes its error.
+     * Without `has_terms`, they start as zeros. */
+    void (*feed)(void *device, rq_grid_rows rows, const uint32_t *columns, rq_dense corner,
+                 float *terms, bool has_terms);
+    /* As a rounder's, for the group from column `first`. `pulled` is corner · codes. */
+    void (*refit)(void *device, rq_grid_rows rows, size_t first, rq_dense corner,
+                  const float *pulled, float *slopes);
+    /* Takes each column from `first` in turn to its best code, and gives its error's change. */
+    void (*descend)(void *device, rq_grid_rows rows, size_t first, rq_dense corner,
+                    const float *slopes, float *changes);
+} rq_grid_kernels;

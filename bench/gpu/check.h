@@ -182,5 +182,7 @@ void check_sequences(session &run);
 void check_watching(session &run);
 void check_mixtures(session &run);
 void check_hosting(session &run);
+void check_calibration(session &run);
+void time_calibration(session &run);
 /* `peak` is the memory's bandwidth in bytes a second. */
 void benchmark(session &run, double peak);

@@ -10,7 +10,7 @@ static const char usage[] =
     "usage: gpu-check [--report X.json] [--sanitizer PATH] [--quick] [--match REGEX] "
     "[PART]...\n\n"
     "The parts are products, sampling, models, families, mixtures, sequences, watching, hosting,\n"
-    "sanitizer and benchmark. The default is all.\n"
+    "calibration, benchmark, calibration-time and sanitizer. The default is all.\n"
     "--quick takes small sizes. --sanitizer names compute-sanitizer.\n"
     "--match keeps the benchmarks whose title it finds, as in '8B int[48]'.\n"
     "Exit codes: 0 passed; 1 a check failed; 2 wrong usage; 3 no GPU, or a device error.\n";
@@ -75,10 +75,10 @@ static void sanitize(session &run, const char *sanitizer, const char *self) {
         const char *result = "skipped: compute-sanitizer is not installed";
         if (sanitizer) {
             const char *const command[] = {
-                "timeout",       "100",        sanitizer,          "--tool", tool,
-                "--kernel-name", "kns=_ZN2rq", "--error-exitcode", "1",      self,
-                "--quick",       "products",   "sampling",         "models", "families",
-                "mixtures",      "sequences",  "watching",         nullptr};
+                "timeout",       "100",        sanitizer,          "--tool",      tool,
+                "--kernel-name", "kns=_ZN2rq", "--error-exitcode", "1",           self,
+                "--quick",       "products",   "sampling",         "models",      "families",
+                "mixtures",      "sequences",  "watching",         "calibration", nullptr};
             pid_t child;
             int status;
             errno = posix_spawnp(&child, command[0], nullptr, nullptr,
@@ -118,6 +118,10 @@ static void run_parts(session &run, const std::vector<std::string> &parts, const
             check_watching(run);
         else if (part == "hosting")
             check_hosting(run);
+        else if (part == "calibration")
+            check_calibration(run);
+        else if (part == "calibration-time")
+            time_calibration(run);
         else if (part == "sanitizer")
             sanitize(run, sanitizer, self);
         else if (part == "benchmark")
@@ -153,8 +157,9 @@ int main(int argc, char **argv) {
             return fputs(usage, stderr), RQ_BAD_USAGE;
     std::vector<std::string> parts(argv + optind, argv + argc);
     if (parts.empty())
-        parts = {"products",  "sampling", "models",  "families",  "mixtures",
-                 "sequences", "watching", "hosting", "benchmark", "sanitizer"};
+        parts = {"products",    "sampling",  "models",           "families",
+                 "mixtures",    "sequences", "watching",         "hosting",
+                 "calibration", "benchmark", "calibration-time", "sanitizer"};
 
     setvbuf(stdout, nullptr, _IOLBF, 0);
     run.json = rq_json_begin();

@@ -176,9 +176,9 @@ static void check_algebra(session &run, rq_device *device) {
     const rq_algebra algebra = run.backend->algebra(device);
     float *buffer = algebra.allocate(algebra.device, count, &run.error);
     run.require(buffer);
-    algebra.copy(algebra.device, buffer, expected.data(), count);
+    algebra.copy(algebra.device, buffer, expected.data(), count * sizeof(float));
     apply_algebra(algebra, buffer, side);
-    algebra.copy(algebra.device, actual.data(), buffer, count);
+    algebra.copy(algebra.device, actual.data(), buffer, count * sizeof(float));
     run.require(algebra.finish(algebra.device, &run.error));
     algebra.release(algebra.device);
 

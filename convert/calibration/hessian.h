@@ -15,6 +15,15 @@ typedef struct rq_ordering {
     size_t run;   /* so many consecutive ones, in their own order */
 } rq_ordering;
 
+/* A Hessian's arrays, in the memory of an algebra that has its own. */
+typedef struct rq_device_hessian {
+    float *values, *drift, *factor;
+    uint32_t *order, *places; /* each is the other's inverse */
+    float *staging;           /* for some inputs and errors, and later for the diagonal */
+    float *workspace;         /* the solver's, of `workspace_size` values */
+    size_t workspace_size;
+} rq_device_hessian;
+
 typedef struct rq_hessian {
     size_t size, count; /* of an input; of the inputs so far */
     float *values;      /* H */
@@ -30,17 +39,19 @@ typedef struct rq_hessian {
 
     rq_effort *effort; /* which counts the work on it, and with it */
     rq_algebra algebra;
-    /* Where the algebra sums until H is factored: the arrays above, or its own buffers. Then it
-     * also has room for some inputs and errors. */
-    float *gram_sum, *drift_sum, *staging;
+    /* With such an algebra H, the drift and L are here, and rq_hessian_fetch fills the host's. */
+    rq_device_hessian on_device;
+    bool is_fetched;
 
     /* Once factored: H is damped and whole, and L·Lᵀ is H with its columns in `order`, which rises
      * by their energy as far as `ordering` allows. */
     float *factor;
     uint32_t *order;
     rq_ordering ordering;
-    float *energies; /* for each column, of its block and of its run */
-    float floor;     /* of the energy that is damped */
+    uint32_t *places; /* of each column in the order */
+    float *diagonal;  /* of H */
+    float *energies;  /* for each column, of its block and of its run */
+    float floor;      /* of the energy that is damped */
 } rq_hessian;
 
 /* An `error_size` of zero leaves the target at the source's weights. An algebra with memory of its
@@ -56,6 +67,9 @@ bool rq_hessian_add(rq_hessian *hessian, const float *inputs, const float *error
  * only if it asks for another ordering. */
 bool rq_hessian_factor(rq_hessian *hessian, rq_ordering ordering, rq_error *error);
 
-/* The work of the two functions above. */
+/* Brings a factored Hessian to the host, unless it is there. */
+bool rq_hessian_fetch(rq_hessian *hessian, rq_error *error);
+
+/* The work of rq_hessian_add and rq_hessian_factor. */
 double rq_summing_work(size_t size, size_t error_size, size_t count);
 double rq_factoring_work(size_t size);

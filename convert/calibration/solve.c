@@ -3,12 +3,9 @@
 #include <string.h>
 
 #include "base/parallel.h"
+#include "convert/calibration/device_solver.h"
 #include "convert/calibration/solver.h"
 #include "quant/codec.h"
-
-/* The share of the built-up error that the weights try to undo. All of it fits the calibration
- * text best, and other text worse. */
-static const float AIM = 0.5f;
 
 bool rq_can_calibrate(rq_encoding encoding) {
     return encoding.codec->rounder;
@@ -32,7 +29,7 @@ static void scatter_lanes(rq_dense rows, const rq_lanes *lanes) {
                 rows.values[r * rows.stride + k] = lanes[k][r];
 }
 
-/* Adds AIM · drift · H⁻¹ to the target, with the solver's other arrays as scratch. */
+/* Adds RQ_AIM · drift · H⁻¹ to the target, with the solver's other arrays as scratch. */
 static void undo_drift(const rq_solver *solver) {
     const rq_hessian *hessian = solver->hessian;
     const rq_band *band = &solver->block.band;
@@ -57,7 +54,7 @@ static void undo_drift(const rq_solver *solver) {
     for (size_t i = 0; i < cols; i++) {
         float *restrict weights = solver->target[hessian->order[i]];
         for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-            const float moved = weights[r] + AIM * moves[i][r];
+            const float moved = weights[r] + RQ_AIM * moves[i][r];
             weights[r] = fabsf(moved) <= largest ? moved : weights[r];
         }
     }
@@ -129,6 +126,9 @@ bool rq_solve(const rq_tensor *matrix, rq_hessian *hessian, const rq_band *band,
     const rq_rounder *rounder = band->encoding.codec->rounder;
     if (!rq_hessian_factor(hessian, (rq_ordering){rounder->fit_cols, rounder->round_cols}, error))
         return rq_fail_in(error, "%s: %s", rq_tensor_path(matrix), matrix->name);
-    return rq_parallel_for(rq_ceil_div(band->rows, RQ_ROW_BLOCK), solve_rows,
+    if (rq_device_can_solve(hessian, band->encoding))
+        return rq_solve_on_device(matrix, hessian, band, error);
+    return rq_hessian_fetch(hessian, error) &&
+           rq_parallel_for(rq_ceil_div(band->rows, RQ_ROW_BLOCK), solve_rows,
                            &(struct problem){matrix, hessian, band}, error);
 }

@@ -4,6 +4,10 @@
 #include "convert/calibration/hessian.h"
 #include "quant/rounder.h"
 
+/* The share of the built-up error that the weights try to undo. All of it fits the calibration
+ * text best, and other text worse. */
+#define RQ_AIM 0.5f
+
 typedef struct rq_solver {
     const rq_hessian *hessian;
     const rq_rounder *rounder;

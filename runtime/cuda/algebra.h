@@ -1,5 +1,5 @@
-/* Dense algebra on the GPU, by cuBLAS in f32. It has no factorization, which is cuSOLVER's, and so
- * no triangle to solve with. */
+/* Dense algebra on the GPU, in f32. It needs only cuBLAS: cuSOLVER, with the libraries that it
+ * loads, would be a large dependency for one factorization. */
 #pragma once
 
 #include "runtime/cuda/gpu.h"

@@ -5,7 +5,7 @@ Tests and times requant on this machine's GPU. The parts are, in their default o
   quick      every check of the kernels, at small sizes
   model      converts, verifies and runs a random model in the shape of SmolLM2-1.7B
   checks     every check of the kernels, at full sizes
-  benchmark  decoding and prefill, in each encoding
+  benchmark  decoding and prefill, in each encoding, and calibration's solver
   sanitizer  the small checks under compute-sanitizer, where that is installed
 --small makes every part small. Reports go to DIR (default: reports), as they are made."
 set -uo pipefail
@@ -35,7 +35,7 @@ fi
 mkdir -p "$reports" && scratch=$(mktemp -d) || exit 3
 trap 'rm -r "$scratch"' EXIT
 
-kernel_checks=(products sampling models families mixtures sequences watching hosting)
+kernel_checks=(products sampling models families mixtures sequences watching hosting calibration)
 
 # Each step's JSON joins model.jsonl as one line.
 step() {
@@ -65,7 +65,7 @@ run_part() {
     quick) "${check[@]}" --quick "${kernel_checks[@]}" ;;
     model) try_model ;;
     checks) "${check[@]}" "${small[@]}" "${kernel_checks[@]}" ;;
-    benchmark) "${check[@]}" "${small[@]}" benchmark ;;
+    benchmark) "${check[@]}" "${small[@]}" benchmark calibration-time ;;
     sanitizer)
         sanitizer=$(command -v compute-sanitizer)
         "${check[@]}" ${sanitizer:+--sanitizer "$sanitizer"} sanitizer

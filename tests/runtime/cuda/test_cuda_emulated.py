@@ -31,7 +31,17 @@ def fails_on_gpu(model, **gpu):
 
 @pytest.mark.parametrize(
     "part",
-    ["products", "sampling", "models", "families", "mixtures", "sequences", "watching", "hosting"],
+    [
+        "products",
+        "sampling",
+        "models",
+        "families",
+        "mixtures",
+        "sequences",
+        "watching",
+        "hosting",
+        "calibration",
+    ],
 )
 def test_kernels_match_the_reference(part, tmp_path):
     options = ["--quick", part, "--report", tmp_path / "report.json"]
@@ -198,6 +208,16 @@ def test_gpu_check_reports_times(tmp_path):
     times = [*entry["decode_kernel_us"].values(), *entry["prefill_kernel_ms"].values()]
     assert len(times) == 14
     assert min(*times, entry["decode_tok_s"], entry["prefill_share_of_cublas"]) > 0
+
+
+def test_gpu_check_times_calibration(tmp_path):
+    driver("gpu-check-emulated", "--quick", "calibration-time", "--report", tmp_path / "times.json")
+    entries = read_json(tmp_path / "times.json")["calibration"]
+    assert [entry["encoding"] for entry in entries] == ["int4:g64", "int8:g128"]
+    for entry in entries:
+        steps = [entry[f"{step}_seconds"] for step in ("summing", "factoring", "rounding")]
+        assert min(steps) > 0
+        assert entry["model_seconds"] == pytest.approx(entry["layers"] * sum(steps), rel=1e-3)
 
 
 def test_gpu_check_fails_without_a_gpu():

@@ -1,5 +1,5 @@
 /* The part of cuBLAS that the back end uses. OpenBLAS, which takes the same arguments, does the
- * product. */
+ * arithmetic. */
 #pragma once
 
 #include <cblas.h>
@@ -9,6 +9,9 @@
 
 enum cublasStatus_t { CUBLAS_STATUS_SUCCESS, CUBLAS_STATUS_INVALID_VALUE };
 enum cublasOperation_t { CUBLAS_OP_N = CblasNoTrans, CUBLAS_OP_T = CblasTrans };
+enum cublasFillMode_t { CUBLAS_FILL_MODE_UPPER = CblasUpper };
+enum cublasSideMode_t { CUBLAS_SIDE_LEFT = CblasLeft, CUBLAS_SIDE_RIGHT = CblasRight };
+enum cublasDiagType_t { CUBLAS_DIAG_NON_UNIT = CblasNonUnit };
 enum cublasMath_t { CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION };
 enum cublasComputeType_t { CUBLAS_COMPUTE_32F };
 enum cublasGemmAlgo_t { CUBLAS_GEMM_DEFAULT };
@@ -40,6 +43,11 @@ struct column_major {
     void *data;
     cudaDataType type;
     size_t rows, cols, pitch;
+
+    float *floats() const {
+        check_device_range(data, ((cols - 1) * pitch + rows) * sizeof(float));
+        return static_cast<float *>(data);
+    }
 
     std::vector<float> read() const {
         std::vector<float> values((cols - 1) * pitch + rows);
@@ -86,6 +94,37 @@ inline cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a
         cblas_sgemm(CblasColMajor, CBLAS_TRANSPOSE(op_a), CBLAS_TRANSPOSE(op_b), m, n, k, gain,
                     a.read().data(), lda, b.read().data(), ldb, kept, sums.data(), ldc);
         c.write(sums);
+    });
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+inline cublasStatus_t cublasSsyrk(cublasHandle_t handle, cublasFillMode_t fill,
+                                  cublasOperation_t op, int n, int k, const float *alpha,
+                                  const float *a_data, int lda, const float *beta, float *c_data,
+                                  int ldc) {
+    const auto a = emulator::operand(a_data, CUDA_R_32F, op, n, k, lda);
+    const auto c = emulator::operand(c_data, CUDA_R_32F, CUBLAS_OP_N, n, n, ldc);
+    if (a.pitch < a.rows || c.pitch < c.rows)
+        return CUBLAS_STATUS_INVALID_VALUE;
+    emulator::enqueue(*handle, [=, gain = *alpha, kept = *beta] {
+        cblas_ssyrk(CblasColMajor, CBLAS_UPLO(fill), CBLAS_TRANSPOSE(op), n, k, gain, a.floats(),
+                    lda, kept, c.floats(), ldc);
+    });
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+inline cublasStatus_t cublasStrsm(cublasHandle_t handle, cublasSideMode_t side,
+                                  cublasFillMode_t fill, cublasOperation_t op,
+                                  cublasDiagType_t diagonal, int m, int n, const float *alpha,
+                                  const float *a_data, int lda, float *b_data, int ldb) {
+    const int size = side == CUBLAS_SIDE_LEFT ? m : n;
+    const auto a = emulator::operand(a_data, CUDA_R_32F, op, size, size, lda);
+    const auto b = emulator::operand(b_data, CUDA_R_32F, CUBLAS_OP_N, m, n, ldb);
+    if (a.pitch < a.rows || b.pitch < b.rows)
+        return CUBLAS_STATUS_INVALID_VALUE;
+    emulator::enqueue(*handle, [=, gain = *alpha] {
+        cblas_strsm(CblasColMajor, CBLAS_SIDE(side), CBLAS_UPLO(fill), CBLAS_TRANSPOSE(op),
+                    CBLAS_DIAG(diagonal), m, n, gain, a.floats(), lda, b.floats(), ldb);
     });
     return CUBLAS_STATUS_SUCCESS;
 }
