@@ -175,7 +175,7 @@ struct readers {
 static void time_layer(session &run, const rq_algebra &algebra, const char *name) {
     constexpr size_t layers = 32;
     const size_t hidden = run.quick ? 64 : 4096, inner = hidden * 7 / 2;
-    const size_t tokens = run.quick ? 32 : 2048, windows = run.quick ? 2 : 32;
+    const size_t tokens = run.quick ? 32 : 2048, windows = run.quick ? 2 : 16;
     const readers layer[] = {{hidden, {hidden, hidden / 4, hidden / 4}, drift::in_inputs},
                              {hidden, {hidden}, drift::in_outputs},
                              {hidden, {inner, inner}, drift::in_inputs},
