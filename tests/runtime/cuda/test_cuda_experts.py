@@ -15,7 +15,7 @@ from checkpoints import (
     run,
     split_safetensors,
 )
-from programs import driver, emulated, tool, tool_json
+from programs import ROOT, driver, emulated, tool, tool_json
 
 from fixtures.drama_models import head_tokens, to_drama
 from fixtures.hybrid_models import write_hybrid
@@ -214,7 +214,9 @@ def test_verification_on_a_text(family, tmp_path):
 def test_calibration_gains_as_much_on_the_gpu(family, sizes, tmp_path):
     source = tmp_path / "source"
     write_model(source, family, tokenizer=True, **sizes | {"vocab_size": 523})
-    cut = ["fixtures/demo.txt", "--max-tokens", 120, "--context", 60]
+    size = 1500 if family == HYBRID else 600  # each expert gets only a share of the tokens
+    (tmp_path / "text.txt").write_text((ROOT / "fixtures" / "demo.txt").read_text()[:size])
+    cut = [tmp_path / "text.txt", "--context", 128]
     text = ["--preset", "int4", "--calibrate", *cut]
 
     def drift(name, *options):
