@@ -209,5 +209,5 @@ ROWS = {
     "ours-even": _at_size_of("peer-mixed", lambda study: study.calibrate("mixed"), _spread_evenly),
     **{name: _preset(name) for name in ("mixed", "int8", "fp8", "unary", "int4")},
     "int4-512": _int4_from("mixed", 512),
-    "int4-one-line": _int4_from("one-line"),
+    "int4-one-line": _int4_from("one-line", 2048),
 }
