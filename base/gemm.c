@@ -2,6 +2,9 @@
  * dimension in slices: it weaves a slice of the right factor, which stays in its second cache, and
  * passes strips of the left one over it. Slices start at the same places in every tile, so the
  * tiling has no bearing on the sums. */
+#include <pthread.h>
+#include <stdlib.h>
+
 #include "base/threads.h"
 #include "base/units.h"
 
@@ -19,6 +22,18 @@ struct tiling {
     rq_gemm_task task;
     size_t height, width;
 };
+
+/* Too large for the stack of a caller's thread. */
+struct buffers {
+    _Alignas(64) uint32_t panels[MOST_COLS * SLICE_WORDS], strip[STRIP_ROWS * PITCH];
+    _Alignas(64) float sums[STRIP_ROWS * RQ_WOVEN_ROWS];
+};
+
+/* A product cannot fail, so threads that get no memory take turns with this. */
+static struct {
+    pthread_mutex_t lock;
+    struct buffers buffers;
+} spare = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 /* The part of the result that one strip and one panel add to. */
 struct patch {
@@ -47,11 +62,12 @@ static void write_patch(const rq_gemm_task *task, struct patch patch, const floa
     }
 }
 
-static void multiply_slice(const struct tiling *t, struct patch tile, size_t first, size_t depth) {
+static void multiply_slice(const struct tiling *t, struct buffers *buffers, struct patch tile,
+                           size_t first, size_t depth) {
     const rq_gemm_task *task = &t->task;
     const size_t words = rq_words_of(t->units, depth);
-    _Alignas(64) uint32_t panels[MOST_COLS * SLICE_WORDS], strip[STRIP_ROWS * PITCH];
-    _Alignas(64) float sums[STRIP_ROWS * RQ_WOVEN_ROWS];
+    uint32_t *panels = buffers->panels, *strip = buffers->strip;
+    float *sums = buffers->sums;
     t->units->weave(panels,
                     rq_transposed(rq_dense_part(task->right, first, tile.col, depth, tile.cols)));
     for (size_t row = 0; row < tile.rows; row += STRIP_ROWS) {
@@ -81,8 +97,14 @@ static void multiply_tile(void *context, size_t index) {
         return;
     const struct patch tile = {row, col, bottom - row, rq_min(t->width, result.cols - col)};
     const size_t inner = t->task.left.cols, slice = SLICE_WORDS * t->units->word_values;
+    struct buffers *own = aligned_alloc(_Alignof(struct buffers), sizeof *own);
+    if (!own)
+        pthread_mutex_lock(&spare.lock);
     for (size_t first = 0; first < rq_max(inner, 1); first += slice) /* an empty sum is zero */
-        multiply_slice(t, tile, first, rq_min(slice, inner - first));
+        multiply_slice(t, own ? own : &spare.buffers, tile, first, rq_min(slice, inner - first));
+    if (!own)
+        pthread_mutex_unlock(&spare.lock);
+    free(own);
 }
 
 static size_t count_tiles(const struct tiling *t) {

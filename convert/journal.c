@@ -69,7 +69,11 @@ static bool hash_calibration(rq_journal *journal, uint64_t *hash, const rq_obser
     if (!rq_side_read(&sides, "config.json", RQ_MAX_JSON_BYTES, &journal->arena, &config, error) ||
         !rq_source_fingerprint(plan, 0, plan->tensor_count, &progress, &values, error))
         return false;
-    const uint64_t facts[] = {values, plan->corpus->window, plan->gpu != NULL,
+    enum { SOLVER_REVISION = 2 }; /* raise it with a change of method, so that two never mix */
+    const uint64_t facts[] = {SOLVER_REVISION,
+                              values,
+                              plan->corpus->window,
+                              plan->gpu != NULL,
                               XXH3_64bits(config.data, config.size),
                               XXH3_64bits(tokens->ids, tokens->count * sizeof *tokens->ids)};
     *hash =

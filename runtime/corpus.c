@@ -1,8 +1,10 @@
 #include "runtime/corpus.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/arith.h"
+#include "base/scratch.h"
 
 static bool mark_window_starts(rq_corpus *corpus, const rq_tokenizer *tokenizer, rq_arena *arena,
                                rq_error *error) {
@@ -64,4 +66,27 @@ bool rq_corpus_mix(rq_corpus *corpus, const rq_tokens *texts, size_t count, size
     for (size_t i = 0; i < count; i++)
         take(&corpus->tokens, &texts[i], &taken[i], texts[i].count - taken[i]);
     return mark_window_starts(corpus, tokenizer, arena, error);
+}
+
+static int by_key(const void *left, const void *right) {
+    const uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+bool rq_corpus_variety(const rq_corpus *corpus, float *variety, rq_error *error) {
+    enum { BITS = 16 }; /* of a key that each token has to itself */
+    const rq_tokens text = corpus->tokens;
+    rq_scratch scratch = {0};
+    if (!rq_scratch_reserve(&scratch, text.count * sizeof(uint64_t), error))
+        return false;
+    uint64_t *keys = scratch.data;
+    for (size_t t = 0; t < text.count; t++)
+        keys[t] = (t ? keys[t - 1] << BITS : 0) ^ (uint64_t)text.ids[t];
+    qsort(keys, text.count, sizeof *keys, by_key);
+    size_t distinct = 1;
+    for (size_t t = 1; t < text.count; t++)
+        distinct += keys[t] != keys[t - 1];
+    *variety = (float)distinct / (float)text.count;
+    rq_scratch_free(&scratch);
+    return true;
 }

@@ -17,3 +17,7 @@ bool rq_corpus_load(rq_corpus *corpus, const rq_reading *text, size_t window, rq
  * The hash is left to the caller. */
 bool rq_corpus_mix(rq_corpus *corpus, const rq_tokens *texts, size_t count, size_t window,
                    const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error);
+
+/* The share of its tokens that are not repeats. One that follows the same three as an earlier one
+ * gives a model much the same inputs. */
+bool rq_corpus_variety(const rq_corpus *corpus, float *variety, rq_error *error);

@@ -392,8 +392,10 @@ static double measured_sensitivity(const struct study *study, size_t curve) {
     return isnormal(value) && value > 0 ? value : 0;
 }
 
-/* What was not measured keeps its prior, brought to the scale of what was. */
-static void replace_priors(const struct study *study) {
+/* What was not measured keeps its prior, brought to the scale of what was. A text that is mostly
+ * repeats says little of others, so it moves the priors only part of the way. */
+static void replace_priors(const struct study *study, float variety) {
+    const double trust = fmin(2 * variety, 1);
     rq_curve *curves = study->allocation->curves;
     double measured = 0, guessed = 0;
     for (size_t i = 0; i < study->allocation->count; i++) {
@@ -402,7 +404,8 @@ static void replace_priors(const struct study *study) {
     }
     for (size_t i = 0; measured && i < study->allocation->count; i++) {
         const double own = measured_sensitivity(study, i);
-        curves[i].sensitivity = own ? own : curves[i].sensitivity * measured / guessed;
+        const double prior = curves[i].sensitivity * measured / guessed;
+        curves[i].sensitivity = own ? pow(own, trust) * pow(prior, 1 - trust) : prior;
     }
 }
 
@@ -411,9 +414,11 @@ bool rq_measure_sensitivities(const rq_allocation *allocation, const rq_checkpoi
     rq_arena arena = {0};
     struct study study = {allocation, .members = rq_arena_alloc(&arena, allocation->count,
                                                                 sizeof(struct member), error)};
-    const bool ok = study.members && measure(&study, source, text, observer, &arena, error);
+    float variety;
+    const bool ok = study.members && rq_corpus_variety(text, &variety, error) &&
+                    measure(&study, source, text, observer, &arena, error);
     if (ok)
-        replace_priors(&study);
+        replace_priors(&study, variety);
     rq_arena_free(&arena);
     return ok;
 }

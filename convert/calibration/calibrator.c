@@ -1,6 +1,5 @@
 #include "convert/calibration/calibrator.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "convert/calibration/forecast.h"
@@ -96,30 +95,6 @@ static bool find_places(rq_calibrator *self, rq_error *error) {
     return true;
 }
 
-static int by_key(const void *left, const void *right) {
-    const uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
-    return (a > b) - (a < b);
-}
-
-/* A token that follows the same three as an earlier one gives much the same inputs. */
-static bool measure_variety(rq_calibrator *self, rq_error *error) {
-    enum { BITS = 16 }; /* of a key that each token has to itself */
-    const rq_tokens text = self->corpus->tokens;
-    rq_scratch scratch = {0};
-    if (!rq_scratch_reserve(&scratch, text.count * sizeof(uint64_t), error))
-        return false;
-    uint64_t *keys = scratch.data;
-    for (size_t t = 0; t < text.count; t++)
-        keys[t] = (t ? keys[t - 1] << BITS : 0) ^ (uint64_t)text.ids[t];
-    qsort(keys, text.count, sizeof *keys, by_key);
-    size_t distinct = 1;
-    for (size_t t = 1; t < text.count; t++)
-        distinct += keys[t] != keys[t - 1];
-    self->variety = (float)distinct / (float)text.count;
-    rq_scratch_free(&scratch);
-    return true;
-}
-
 static bool start_streams(rq_calibrator *self, rq_error *error) {
     const rq_tokens text = self->corpus->tokens;
     const size_t bytes = text.count * rq_calibrated_architecture(self)->hidden * sizeof(float);
@@ -143,8 +118,8 @@ rq_calibrator *rq_calibrator_open(const rq_plan *plan, const rq_observer *observ
     if (observer)
         self->canceller =
             (rq_observer){.cancelled = observer->cancelled, .context = observer->context};
-    if (open_models(self, error) && find_places(self, error) && measure_variety(self, error) &&
-        start_streams(self, error))
+    if (open_models(self, error) && find_places(self, error) &&
+        rq_corpus_variety(self->corpus, &self->variety, error) && start_streams(self, error))
         return self;
     rq_calibrator_close(self);
     return NULL;

@@ -1,5 +1,7 @@
 """--calibrate, --target-size and recipe files."""
 
+import resource
+
 import decoder
 import numpy as np
 import pytest
@@ -358,3 +360,25 @@ def test_a_budget_is_not_spent_on_what_feedback_removes(tmp_path, text):
     plan = by_name(tool_json("convert", source, tmp_path / "out", *options)["tensors"])
     first, second = (plan[f"transformer.h.{i}.mlp.c_proj.weight"]["bytes"] for i in (0, 1))
     assert first < 1.5 * second
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_moe"])
+def test_a_budget_trusts_its_priors_over_one_word_repeated(tmp_path, text, family):
+    write_model(tmp_path / "source", family, tokenizer=True)
+    text.write_text("a" * 2000)
+    dry_run = ["convert", tmp_path / "source", tmp_path / "out", "--dry-run", "--target-bits", 5.5]
+    guessed, measured = (
+        np.array([tensor["bytes"] for tensor in tool_json(*dry_run, *options)["tensors"]])
+        for options in ([], ["--calibrate", text])
+    )
+    assert np.abs(measured - guessed).sum() < 0.03 * guessed.sum()
+
+
+@pytest.mark.slow
+def test_a_small_stack_is_enough(source, tmp_path, text):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_STACK, (400 << 10, 400 << 10))
+
+    options = ["--preset", "int4", "--calibrate", text, "--max-tokens", 128]
+    tool("convert", source, tmp_path / "out", *options, preexec_fn=limit)
+    tool("verify", tmp_path / "out", "--source", source, "--text", text, preexec_fn=limit)
