@@ -42,7 +42,8 @@ static void print_escaped(const char *text, const char *special, const char *quo
 }
 
 static bool may_be_path(const rq_option *option) {
-    return option->text && !option->choices;
+    const bool is_rule = option->value && strchr(option->value, '=');
+    return (option->text || option->texts) && !option->choices && !is_rule;
 }
 
 static void print_text(const cli_help *help) {

@@ -122,7 +122,8 @@ static void fit_group(const struct group *group, struct grids grids) {
         try_grid(group, moves[trial % RQ_COUNT(moves)], moves[trial / RQ_COUNT(moves)], &best);
     for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
         grids.scale[r] = rq_storable_scale(best.scale[r]);
-        grids.lowest[r] = rq_round_to_f16(group->mean[r] - best.centre[r] * grids.scale[r]);
+        const float lowest = group->mean[r] - best.centre[r] * grids.scale[r];
+        grids.lowest[r] = rq_round_to_f16(fabsf(lowest) <= RQ_F16_MAX ? lowest : group->low[r]);
     }
 }
 

@@ -53,7 +53,7 @@ def test_make_lint_fails_on_an_upward_include(tmp_path):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "base").mkdir()
     (tmp_path / "base/a.c").write_text('#include "quant/a.h"\n')
-    command = ["make", "lint", "INSTALL=true", f"VENV={sys.prefix}"]
+    command = ["make", "--no-print-directory", "lint", "INSTALL=true", f"VENV={sys.prefix}"]
     result = execute(command, cwd=tmp_path, env={"MAKEFLAGS": ""}, code=2)
     assert result.stdout.endswith("base/a.c:1: base/ may not include from quant/\n")
 

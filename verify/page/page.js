@@ -134,7 +134,7 @@ function figures() {
       `${model.context} tokens, ${arithmetic}. KL is in nats; ± is one standard error.`));
 }
 
-const texts = () =>
+const textTable = () =>
   section("texts", "Texts", `The rest of this page is of the worst, ${model.text}.`,
     table([
       ["Text", (text) => code(text.text)],
@@ -333,7 +333,7 @@ function tensorTable() {
 fill(document.querySelector("main"), {}, [
   header(),
   report.failures.length && failures(),
-  report.texts && texts(),
+  report.texts && textTable(),
   model && figures(),
   model?.advice.length && advice(),
   projections.size && whereErrorArises(),

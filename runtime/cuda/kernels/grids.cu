@@ -9,6 +9,7 @@ namespace rq {
 
 /* Few, so that a few thousand rows reach most processors. */
 constexpr int grid_threads = 64;
+constexpr float largest_f16 = 65504;
 
 static launch_shape grid_shape(const rq_grid_rows &rows, size_t tasks = 1) {
     return {dim3(unsigned(tasks), unsigned(rq_ceil_div(rows.target.cols, grid_threads))),
@@ -138,7 +139,8 @@ __global__ void fit_kernel(grid_row row, const float *pivots) {
         }
     }
     row.scale(first) = scale = storable_scale(scale);
-    row.lowest(first) = round_to_f16(mean - centre * scale);
+    const float lowest = mean - centre * scale;
+    row.lowest(first) = round_to_f16(fabsf(lowest) <= largest_f16 ? lowest : low);
 }
 
 void fit_grids(gpu &gpu, rq_grid_rows rows, const float *pivots) {
