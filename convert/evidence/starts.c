@@ -75,8 +75,8 @@ static const char *const questions[] = {
     "What caused the fall of the Western Roman Empire?",
     "Translate into French: \"The shop opens at nine and closes at six.\"",
     "I have a job interview tomorrow and I can't sleep. Any advice?",
-    "Summarize in one sentence: The council voted on Monday to close the old bridge, which "
-    "engineers say would cost more to repair than to replace.",
+    ("Summarize in one sentence: The council voted on Monday to close the old bridge, which "
+     "engineers say would cost more to repair than to replace."),
     "Plan three days in Kyoto for someone who likes gardens.",
     "What is the difference between a virus and a bacterium?",
     "Write an email to my landlord about a leaking tap.",
@@ -102,15 +102,15 @@ static const char *const questions[] = {
 
 /* A language's starts are neighbours, since a model carries one text's language into the next. */
 static const char *const languages[] = {
-    "Die Gemeinde liegt am Rande des Schwarzwaldes und wurde im Jahr 1275 erstmals urkundlich "
-    "erwähnt. Nach dem Krieg wurde die",
-    "Wir waren gestern zum ersten Mal dort und sind mit der Beratung sehr zufrieden. Leider war "
-    "das Essen nicht",
-    "Die Regierung will die Steuern für kleine Unternehmen senken, doch die Opposition hält den "
-    "Vorschlag für",
+    ("Die Gemeinde liegt am Rande des Schwarzwaldes und wurde im Jahr 1275 erstmals urkundlich "
+     "erwähnt. Nach dem Krieg wurde die"),
+    ("Wir waren gestern zum ersten Mal dort und sind mit der Beratung sehr zufrieden. Leider war "
+     "das Essen nicht"),
+    ("Die Regierung will die Steuern für kleine Unternehmen senken, doch die Opposition hält den "
+     "Vorschlag für"),
     "Er studierte in Wien Geschichte und Philosophie und arbeitete anschließend als Lehrer, bis er",
-    "Wasser dehnt sich beim Gefrieren aus, weil sich die Moleküle in einem Gitter anordnen. "
-    "Deshalb können",
+    ("Wasser dehnt sich beim Gefrieren aus, weil sich die Moleküle in einem Gitter anordnen. "
+     "Deshalb können"),
     "Als sie am nächsten Morgen aufwachte, war das Haus still, und auf dem Tisch lag ein",
     "这座城市位于长江下游，是全国重要的",
     "研究人员发现，长期睡眠不足会导致",
@@ -136,8 +136,8 @@ static const char *const languages[] = {
     "Le tribunal a estimé que l'entreprise n'avait pas respecté ses obligations, et",
     "Il museo conserva una delle più importanti raccolte di pittura del Rinascimento, tra cui",
     "Ieri sera siamo andati a cena in un piccolo ristorante vicino alla stazione, ma",
-    "Het dorp ligt aan de rivier en telt ongeveer drieduizend inwoners. In de negentiende eeuw "
-    "werd",
+    ("Het dorp ligt aan de rivier en telt ongeveer drieduizend inwoners. In de negentiende eeuw "
+     "werd"),
     "Staden grundades på medeltiden och är i dag känd för sina",
     "Pemerintah mengumumkan bahwa pembangunan jalan baru akan dimulai pada",
     "Thành phố nằm bên bờ sông và là trung tâm",
