@@ -74,7 +74,8 @@ static bool pack_blocks(const rq_item *item, const rq_band *band, size_t row, co
     const rq_gguf_type *type = rq_gguf_type_of(item->type);
     for (size_t k = 0; k < band->cols; k += type->values) {
         const size_t from = item->columns ? item->columns[k] : k;
-        type->pack(codes + from, rq_grid_at(band, row, from, item->levels),
+        const rq_grid grid = rq_grid_at(band, row, from, item->levels);
+        type->pack(&(rq_gguf_fields){grid.scale, -grid.lowest, .codes = codes + from},
                    shares[0] + k / type->values * type->bytes);
     }
     return true;

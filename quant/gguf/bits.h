@@ -40,6 +40,18 @@ static inline void rq_unpack_planes(int8_t *restrict codes, const uint8_t *restr
                 codes[i] = (int8_t)((bytes[i] >> shift & ((1 << bits) - 1)) + bias);
 }
 
+/* The reverse, for the `bits` bits of each code from bit `from` up. */
+static inline void rq_pack_planes(uint8_t *restrict bytes, const uint8_t *restrict codes,
+                                  size_t count, unsigned bits, size_t run, unsigned from) {
+    memset(bytes, 0, count * bits / 8);
+    for (const uint8_t *end = codes + count; codes < end; bytes += run)
+#pragma GCC unroll 8
+        for (unsigned shift = 0; shift < 8; shift += bits, codes += run)
+#pragma GCC unroll 1
+            for (size_t i = 0; i < run; i++)
+                bytes[i] |= (uint8_t)((codes[i] >> from & ((1 << bits) - 1)) << shift);
+}
+
 /* Gives the byte after it. */
 static inline uint8_t *rq_put_f16(uint8_t *bytes, float value) {
     const uint16_t half = rq_float_to_f16(value);

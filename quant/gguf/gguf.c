@@ -46,7 +46,8 @@ const rq_gguf_type *rq_gguf_type_for_codes(unsigned levels, bool centred, size_t
     const rq_gguf_type *best = NULL;
     for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
         const rq_gguf_type *type = (*codec)->gguf;
-        if (!type || !type->pack || type->levels < levels || run % type->values ||
+        if (!type || !type->pack || type->codebook || type->highest_multiple ||
+            type->levels < levels || run % type->values ||
             centred != (type->lattice.anchor == RQ_SIGNED))
             continue;
         if (!best || type->bytes * best->values < best->bytes * type->values)

@@ -13,6 +13,15 @@ typedef struct rq_gguf_block {
     float offsets[RQ_GGUF_MAX_BLOCK / RQ_GGUF_MIN_GROUP]; /* only for a type with RQ_OFFSET */
 } rq_gguf_block;
 
+/* What a block is made from. A weight is (d · multiple) · level − dmin · min, with its group's
+ * multiple and min and its code's level. */
+typedef struct rq_gguf_fields {
+    float d, dmin; /* which f16 holds */
+    int8_t multiples[RQ_GGUF_MAX_BLOCK / RQ_GGUF_MIN_GROUP];
+    int8_t mins[RQ_GGUF_MAX_BLOCK / RQ_GGUF_MIN_GROUP];
+    const uint8_t *codes; /* from 0 */
+} rq_gguf_fields;
+
 typedef struct rq_gguf_type {
     const char *name;
     unsigned values, bytes; /* of a block */
@@ -24,11 +33,20 @@ typedef struct rq_gguf_type {
     const int8_t *codebook; /* the levels of 16 codes; NULL where each code is its own level */
     rq_dtype dtype;         /* of a plain type, which has no `unpack` */
 
-    /* NULL, or makes a block of codes that lie on one grid and are below `levels`. Without an
-     * offset, the middle one stands for zero. */
-    void (*pack)(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes);
+    /* NULL, or makes a block of codes that are below `levels`. Without an offset or a codebook, the
+     * middle one stands for zero. */
+    void (*pack)(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes);
     unsigned levels;
+    /* The range of a group's multiple; a min runs from 0 to the same top. Both are 0 where a block
+     * is one group, whose multiple and min are 1. */
+    int lowest_multiple, highest_multiple;
 } rq_gguf_type;
+
+static inline int rq_gguf_level(const rq_gguf_type *type, int code) {
+    if (type->codebook)
+        return type->codebook[code];
+    return type->lattice.anchor == RQ_OFFSET ? code : code - (int)type->levels / 2;
+}
 
 /* NULL for an id that is retired or unknown. */
 const rq_gguf_type *rq_gguf_type_of(unsigned id);
@@ -39,7 +57,8 @@ rq_encoding rq_gguf_encoding(unsigned id);
 /* The reverse, for an encoding that has an id. */
 unsigned rq_gguf_id_of(rq_encoding encoding);
 
-/* The smallest type that packs codes of this many levels in blocks that divide `run`, or NULL. */
+/* The smallest type that packs one even grid of this many levels in blocks that divide `run`, or
+ * NULL. */
 const rq_gguf_type *rq_gguf_type_for_codes(unsigned levels, bool centred, size_t run);
 
 static inline uint8_t *rq_gguf_block_at(const rq_band *band, size_t row, size_t col) {
@@ -54,6 +73,10 @@ void rq_gguf_decode(const rq_band *band, rq_span span, float *values);
 extern const rq_kernels rq_gguf_reference;
 RQ_DECLARE_SIMD(extern const rq_kernels, rq_gguf);
 #define RQ_GGUF_DECODERS RQ_VARIANTS(&rq_gguf_reference, &rq_gguf)
+
+/* For a type that has `pack`. */
+extern const rq_kernels rq_gguf_encoder;
+#define RQ_GGUF_ENCODERS RQ_VARIANTS(&rq_gguf_encoder, &rq_gguf)
 
 rq_lattice rq_gguf_lattice(rq_encoding encoding);
 rq_grid rq_gguf_grid(const rq_band *band, size_t row, size_t col);

@@ -21,10 +21,18 @@ static void unpack_q2_k(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     rq_unpack_planes(block->codes, bytes + 16, 256, 2, 32, 0);
 }
 
+static void pack_q2_k(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    for (size_t group = 0; group < 16; group++)
+        bytes[group] = (uint8_t)(fields->multiples[group] | fields->mins[group] << 4);
+    rq_pack_planes(bytes + 16, fields->codes, 256, 2, 32, 0);
+    rq_put_f16(rq_put_f16(bytes + 80, fields->d), fields->dmin);
+}
+
 const rq_codec rq_q2_k = {
     RQ_GGUF_TYPE("Q2_K", 256, 84, .id = 10, .file_type = 10, .unpack = unpack_q2_k,
-                 .lattice = {16, 0, RQ_OFFSET}),
-    .kernels = RQ_GGUF_DECODERS,
+                 .lattice = {16, 0, RQ_OFFSET}, .pack = pack_q2_k, .levels = 4,
+                 .highest_multiple = 15),
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* 256 third bits, 256 bit pairs, the nibbles and then the top bits of 16 scales, d */
@@ -39,10 +47,22 @@ static void unpack_q3_k(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     add_high_bits(block->codes, bytes, 1, 2);
 }
 
+static void pack_q3_k(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    uint8_t raised[16];
+    for (size_t group = 0; group < 16; group++)
+        raised[group] = (uint8_t)(fields->multiples[group] + 32);
+    rq_pack_planes(bytes, fields->codes, 256, 1, 32, 2);
+    rq_pack_planes(bytes + 32, fields->codes, 256, 2, 32, 0);
+    rq_pack_planes(bytes + 96, raised, 16, 4, 8, 0);
+    rq_pack_planes(bytes + 104, raised, 16, 2, 4, 4);
+    rq_put_f16(bytes + 108, fields->d);
+}
+
 const rq_codec rq_q3_k = {
     RQ_GGUF_TYPE("Q3_K", 256, 110, .id = 11, .file_type = 12, .unpack = unpack_q3_k,
-                 .lattice = {16, 0, RQ_SIGNED}),
-    .kernels = RQ_GGUF_DECODERS,
+                 .lattice = {16, 0, RQ_SIGNED}, .pack = pack_q3_k, .levels = 8,
+                 .lowest_multiple = -32, .highest_multiple = 31),
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* d, dmin, then 8 scales and 8 offsets of 6 bits. The first four of each have a byte, whose spare
@@ -58,16 +78,32 @@ static inline void unpack_six_bit_grids(const uint8_t *bytes, rq_gguf_block *res
     }
 }
 
+static inline void pack_six_bit_grids(const rq_gguf_fields *fields, uint8_t *restrict bytes) {
+    const int8_t *multiples = fields->multiples, *mins = fields->mins;
+    rq_put_f16(rq_put_f16(bytes, fields->d), fields->dmin);
+    for (size_t i = 0; i < 4; i++) {
+        bytes[4 + i] = (uint8_t)(multiples[i] | multiples[4 + i] >> 4 << 6);
+        bytes[8 + i] = (uint8_t)(mins[i] | mins[4 + i] >> 4 << 6);
+        bytes[12 + i] = (uint8_t)((multiples[4 + i] & 15) | mins[4 + i] << 4);
+    }
+}
+
 /* the grids, 256 nibbles */
 static void unpack_q4_k(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
     unpack_six_bit_grids(bytes, block);
     rq_unpack_planes(block->codes, bytes + 16, 256, 4, 32, 0);
 }
 
+static void pack_q4_k(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    pack_six_bit_grids(fields, bytes);
+    rq_pack_planes(bytes + 16, fields->codes, 256, 4, 32, 0);
+}
+
 const rq_codec rq_q4_k = {
     RQ_GGUF_TYPE("Q4_K", 256, 144, .id = 12, .file_type = 15, .unpack = unpack_q4_k,
-                 .lattice = {32, 0, RQ_OFFSET}),
-    .kernels = RQ_GGUF_DECODERS,
+                 .lattice = {32, 0, RQ_OFFSET}, .pack = pack_q4_k, .levels = 16,
+                 .highest_multiple = 63),
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* the grids, 256 fifth bits, 256 nibbles */
@@ -77,10 +113,17 @@ static void unpack_q5_k(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     add_high_bits(block->codes, bytes + 16, 1, 4);
 }
 
+static void pack_q5_k(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    pack_six_bit_grids(fields, bytes);
+    rq_pack_planes(bytes + 16, fields->codes, 256, 1, 32, 4);
+    rq_pack_planes(bytes + 48, fields->codes, 256, 4, 32, 0);
+}
+
 const rq_codec rq_q5_k = {
     RQ_GGUF_TYPE("Q5_K", 256, 176, .id = 13, .file_type = 17, .unpack = unpack_q5_k,
-                 .lattice = {32, 0, RQ_OFFSET}),
-    .kernels = RQ_GGUF_DECODERS,
+                 .lattice = {32, 0, RQ_OFFSET}, .pack = pack_q5_k, .levels = 32,
+                 .highest_multiple = 63),
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* 256 nibbles, 256 top bit pairs, 16 signed scales, d */
@@ -92,10 +135,18 @@ static void unpack_q6_k(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     add_high_bits(block->codes, bytes + 128, 2, 4);
 }
 
+static void pack_q6_k(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    rq_pack_planes(bytes, fields->codes, 256, 4, 64, 0);
+    rq_pack_planes(bytes + 128, fields->codes, 256, 2, 32, 4);
+    memcpy(bytes + 192, fields->multiples, 16);
+    rq_put_f16(bytes + 208, fields->d);
+}
+
 const rq_codec rq_q6_k = {
     RQ_GGUF_TYPE("Q6_K", 256, 210, .id = 14, .file_type = 18, .unpack = unpack_q6_k,
-                 .lattice = {16, 0, RQ_SIGNED}),
-    .kernels = RQ_GGUF_DECODERS,
+                 .lattice = {16, 0, RQ_SIGNED}, .pack = pack_q6_k, .levels = 64,
+                 .lowest_multiple = -128, .highest_multiple = 127),
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* d as f32, 256 codes, sums that only products use */

@@ -14,10 +14,15 @@ static void unpack_iq4_nl(const uint8_t *restrict bytes, rq_gguf_block *restrict
     rq_unpack_planes(block->codes, bytes + 2, 32, 4, 16, 0);
 }
 
+static void pack_iq4_nl(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    rq_put_nibbles(rq_put_f16(bytes, fields->d), fields->codes);
+}
+
 const rq_codec rq_iq4_nl = {
     RQ_GGUF_TYPE("IQ4_NL", 32, 18, .id = 20, .file_type = 25, .unpack = unpack_iq4_nl,
-                 .lattice = {32, 8, RQ_SIGNED}, .codebook = rq_iq4_levels),
-    .kernels = RQ_GGUF_DECODERS,
+                 .lattice = {32, 8, RQ_SIGNED}, .codebook = rq_iq4_levels, .pack = pack_iq4_nl,
+                 .levels = 16),
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* d, the top bits and then the nibbles of 8 scales, 256 nibbles */
@@ -29,10 +34,21 @@ static void unpack_iq4_xs(const uint8_t *restrict bytes, rq_gguf_block *restrict
     rq_unpack_planes(block->codes, bytes + 8, 256, 4, 16, 0);
 }
 
+static void pack_iq4_xs(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    uint8_t raised[8];
+    for (size_t group = 0; group < 8; group++)
+        raised[group] = (uint8_t)(fields->multiples[group] + 32);
+    rq_put_f16(bytes, fields->d);
+    rq_pack_planes(bytes + 2, raised, 8, 2, 1, 4);
+    rq_pack_planes(bytes + 4, raised, 8, 4, 1, 0);
+    rq_pack_planes(bytes + 8, fields->codes, 256, 4, 16, 0);
+}
+
 const rq_codec rq_iq4_xs = {
     RQ_GGUF_TYPE("IQ4_XS", 256, 136, .id = 23, .file_type = 30, .unpack = unpack_iq4_xs,
-                 .lattice = {32, 0, RQ_SIGNED}, .codebook = rq_iq4_levels),
-    .kernels = RQ_GGUF_DECODERS,
+                 .lattice = {32, 0, RQ_SIGNED}, .codebook = rq_iq4_levels, .pack = pack_iq4_xs,
+                 .levels = 16, .lowest_multiple = -32, .highest_multiple = 31),
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* an exponent, 32 nibbles */

@@ -21,8 +21,9 @@ static void unpack_q2_0(const uint8_t *restrict bytes, rq_gguf_block *restrict b
         block->codes[i] = (int8_t)(rq_field(bytes + 2, 2, i) - 1);
 }
 
-static void pack_q2_0(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes) {
-    bytes = rq_put_f16(bytes, grid.scale);
+static void pack_q2_0(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    const uint8_t *codes = fields->codes;
+    bytes = rq_put_f16(bytes, fields->d);
     for (size_t i = 0; i < 16; i++, codes += 4)
         bytes[i] = (uint8_t)(codes[0] | codes[1] << 2 | codes[2] << 4 | codes[3] << 6);
 }
@@ -39,14 +40,14 @@ static void unpack_q4_0(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     rq_unpack_planes(block->codes, bytes + 2, 32, 4, 16, -8);
 }
 
-static void pack_q4_0(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes) {
-    rq_put_nibbles(rq_put_f16(bytes, grid.scale), codes);
+static void pack_q4_0(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    rq_put_nibbles(rq_put_f16(bytes, fields->d), fields->codes);
 }
 
 const rq_codec rq_q4_0 = {
     RQ_GGUF_TYPE("Q4_0", 32, 18, .id = 2, .file_type = 2, .unpack = unpack_q4_0,
                  .lattice = {32, 4, RQ_SIGNED}, .pack = pack_q4_0, .levels = 16),
-    .kernels = RQ_GGUF_DECODERS,
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* d, m, 32 nibbles */
@@ -56,14 +57,14 @@ static void unpack_q4_1(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     rq_unpack_planes(block->codes, bytes + 4, 32, 4, 16, 0);
 }
 
-static void pack_q4_1(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes) {
-    rq_put_nibbles(rq_put_f16(rq_put_f16(bytes, grid.scale), grid.lowest), codes);
+static void pack_q4_1(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    rq_put_nibbles(rq_put_f16(rq_put_f16(bytes, fields->d), -fields->dmin), fields->codes);
 }
 
 const rq_codec rq_q4_1 = {
     RQ_GGUF_TYPE("Q4_1", 32, 20, .id = 3, .file_type = 3, .unpack = unpack_q4_1,
                  .lattice = {32, 4, RQ_OFFSET}, .pack = pack_q4_1, .levels = 16),
-    .kernels = RQ_GGUF_DECODERS,
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* 32 fifth bits, 32 nibbles */
@@ -94,14 +95,14 @@ static void put_five_bits(uint8_t *restrict bytes, const uint8_t *restrict codes
     rq_put_nibbles(bytes + 4, codes);
 }
 
-static void pack_q5_0(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes) {
-    put_five_bits(rq_put_f16(bytes, grid.scale), codes);
+static void pack_q5_0(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    put_five_bits(rq_put_f16(bytes, fields->d), fields->codes);
 }
 
 const rq_codec rq_q5_0 = {
     RQ_GGUF_TYPE("Q5_0", 32, 22, .id = 6, .file_type = 8, .unpack = unpack_q5_0,
                  .lattice = {32, 5, RQ_SIGNED}, .pack = pack_q5_0, .levels = 32),
-    .kernels = RQ_GGUF_DECODERS,
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 static void unpack_q5_1(const uint8_t *restrict bytes, rq_gguf_block *restrict block) {
@@ -110,14 +111,14 @@ static void unpack_q5_1(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     unpack_five_bits(block->codes, bytes + 4, 0);
 }
 
-static void pack_q5_1(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes) {
-    put_five_bits(rq_put_f16(rq_put_f16(bytes, grid.scale), grid.lowest), codes);
+static void pack_q5_1(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    put_five_bits(rq_put_f16(rq_put_f16(bytes, fields->d), -fields->dmin), fields->codes);
 }
 
 const rq_codec rq_q5_1 = {
     RQ_GGUF_TYPE("Q5_1", 32, 24, .id = 7, .file_type = 9, .unpack = unpack_q5_1,
                  .lattice = {32, 5, RQ_OFFSET}, .pack = pack_q5_1, .levels = 32),
-    .kernels = RQ_GGUF_DECODERS,
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* d, 32 codes */
@@ -126,16 +127,16 @@ static void unpack_q8_0(const uint8_t *restrict bytes, rq_gguf_block *restrict b
     memcpy(block->codes, bytes + 2, 32);
 }
 
-static void pack_q8_0(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes) {
-    bytes = rq_put_f16(bytes, grid.scale);
+static void pack_q8_0(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    bytes = rq_put_f16(bytes, fields->d);
     for (size_t i = 0; i < 32; i++)
-        bytes[i] = codes[i] ^ 0x80;
+        bytes[i] = fields->codes[i] ^ 0x80;
 }
 
 const rq_codec rq_q8_0 = {
     RQ_GGUF_TYPE("Q8_0", 32, 34, .id = 8, .file_type = 7, .unpack = unpack_q8_0,
                  .lattice = {32, 8, RQ_SIGNED}, .pack = pack_q8_0, .levels = 256),
-    .kernels = RQ_GGUF_DECODERS,
+    .kernels = RQ_GGUF_ENCODERS,
 };
 
 /* d, a sum that only products use, 32 codes */
@@ -175,11 +176,12 @@ static void put_trits(uint8_t *restrict bytes, const uint8_t *restrict codes, si
     }
 }
 
-static void pack_tq1_0(const uint8_t *restrict codes, rq_grid grid, uint8_t *restrict bytes) {
+static void pack_tq1_0(const rq_gguf_fields *restrict fields, uint8_t *restrict bytes) {
+    const uint8_t *codes = fields->codes;
     put_trits(bytes, codes, 32, 5);
     put_trits(bytes + 32, codes + 160, 16, 5);
     put_trits(bytes + 48, codes + 240, 4, 4);
-    rq_put_f16(bytes + 52, grid.scale);
+    rq_put_f16(bytes + 52, fields->d);
 }
 
 const rq_codec rq_tq1_0 = {
