@@ -76,7 +76,9 @@ RQ_DECLARE_SIMD(extern const rq_kernels, rq_gguf);
 
 /* For a type that has `pack`. */
 extern const rq_kernels rq_gguf_encoder;
-#define RQ_GGUF_ENCODERS RQ_VARIANTS(&rq_gguf_encoder, &rq_gguf)
+
+/* The traits that the writable types share. */
+#define RQ_GGUF_WRITABLE .kernels = RQ_VARIANTS(&rq_gguf_encoder, &rq_gguf)
 
 rq_lattice rq_gguf_lattice(rq_encoding encoding);
 rq_grid rq_gguf_grid(const rq_band *band, size_t row, size_t col);
