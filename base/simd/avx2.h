@@ -98,6 +98,11 @@ static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
                      _mm_shuffle_epi8(_mm_loadu_si128((const void *)table), indices));
 }
 
+static inline vi vi_look_up_bytes(vi codes, const int8_t table[16]) {
+    return (vi)_mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
+}
+
 static inline vi vi_dot_u4(vi sums, vi codes, vi inputs) {
     return (vi)_mm256_add_epi16((__m256i)sums,
                                 _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));

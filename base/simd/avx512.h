@@ -83,6 +83,12 @@ static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
                      _mm_shuffle_epi8(_mm_loadu_si128((const void *)table), indices));
 }
 
+/* The same for each byte of a vector. */
+static inline vi vi_look_up_bytes(vi codes, const int8_t table[16]) {
+    return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)),
+                                   (__m512i)codes);
+}
+
 /* In each of these, a lane of `sums` gains four products of bytes: of codes with signed inputs.
  *
  *   vi_dot_u4   codes below 16, at most 8 times from zero; vi_finish_u4 then gives the sums

@@ -95,6 +95,10 @@ static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
     vst1q_s8(codes, vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)vld1q_s8(codes)));
 }
 
+static inline vi vi_look_up_bytes(vi codes, const int8_t table[16]) {
+    return (vi)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)codes);
+}
+
 enum { DOT_I8_BIAS = 0 };
 static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
     const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)inputs;

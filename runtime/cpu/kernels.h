@@ -8,9 +8,10 @@
 /* A block of inputs, rounded for the integer kernels. */
 typedef struct rq_rounded {
     int8_t codes[RQ_BLOCK];
-    float scale;  /* NaN if any input is not finite */
-    float sum;    /* of the rounded inputs, for the weights' offsets */
-    int32_t bias; /* what undoes the bias that an instruction set gives int8 codes */
+    float scale;        /* NaN if any input is not finite */
+    float sum;          /* of the rounded inputs, for the weights' offsets */
+    float half_sums[2]; /* the same for runs of 16 */
+    int32_t bias;       /* what undoes the bias that an instruction set gives int8 codes */
 } rq_rounded;
 
 /* An input far above the others would leave its block's scale too coarse for its neighbours. So it

@@ -1,19 +1,32 @@
 #include "runtime/cpu/panels.h"
 
 #include "quant/float/fp8.h"
-#include "quant/grid/int8.h"
-#include "quant/grid/offset.h"
-#include "quant/grid/unary.h"
+#include "quant/gguf/bits.h"
 
-enum { QUAD = 4 };
+static bool find_gguf_kind(const rq_gguf_type *type, rq_panel_kind *kind) {
+    static const char *const names[RQ_PANEL_KINDS] = {
+        [RQ_PANEL_INT4] = "Q4_1",     [RQ_PANEL_INT5] = "Q5_1", [RQ_PANEL_INT8] = "Q8_0",
+        [RQ_PANEL_Q4_0] = "Q4_0",     [RQ_PANEL_Q5_0] = "Q5_0", [RQ_PANEL_IQ4_NL] = "IQ4_NL",
+        [RQ_PANEL_IQ4_XS] = "IQ4_XS", [RQ_PANEL_Q2_K] = "Q2_K", [RQ_PANEL_Q3_K] = "Q3_K",
+        [RQ_PANEL_Q4_K] = "Q4_K",     [RQ_PANEL_Q5_K] = "Q5_K", [RQ_PANEL_Q6_K] = "Q6_K",
+    };
+    for (*kind = 0; *kind < RQ_PANEL_KINDS; ++*kind)
+        if (names[*kind] && strcmp(names[*kind], type->name) == 0)
+            return true;
+    return false;
+}
 
 /* False where an encoding has no kind of its own. */
 static bool find_kind(rq_encoding encoding, rq_panel_kind *kind) {
     static const rq_encoding encodings[RQ_PANEL_KINDS] = {
-        {&rq_int3, 0},        {&rq_int4, 0},       {&rq_int5, 0},  {&rq_int6, 0},
-        {&rq_int8, 0},        {&rq_fp8, 0},        {&rq_unary, 0}, {&rq_plain, RQ_F16},
-        {&rq_plain, RQ_BF16}, {&rq_plain, RQ_F32},
+        [RQ_PANEL_INT3] = {&rq_int3, 0},        [RQ_PANEL_INT4] = {&rq_int4, 0},
+        [RQ_PANEL_INT5] = {&rq_int5, 0},        [RQ_PANEL_INT6] = {&rq_int6, 0},
+        [RQ_PANEL_INT8] = {&rq_int8, 0},        [RQ_PANEL_FP8] = {&rq_fp8, 0},
+        [RQ_PANEL_UNARY] = {&rq_unary, 0},      [RQ_PANEL_F16] = {&rq_plain, RQ_F16},
+        [RQ_PANEL_BF16] = {&rq_plain, RQ_BF16}, [RQ_PANEL_F32] = {&rq_plain, RQ_F32},
     };
+    if (encoding.codec->gguf)
+        return find_gguf_kind(encoding.codec->gguf, kind);
     if (encoding.codec->decodes_as)
         encoding.codec = encoding.codec->decodes_as;
     if (encoding.codec != &rq_plain)
@@ -35,6 +48,8 @@ rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols) {
     panels.blocks = panels.group_blocks = rq_ceil_div(cols, RQ_BLOCK);
     if (encoding.codec->option_kind == RQ_GROUP_OPTION)
         panels.group_blocks = encoding.option / RQ_BLOCK;
+    else if (encoding.codec->gguf)
+        panels.group_blocks = encoding.codec->block / RQ_BLOCK;
     else if (panels.kind == RQ_PANEL_FP8)
         panels.group_blocks = RQ_FP8_BLOCK / RQ_BLOCK;
     panels.panel_bytes = rq_ceil_div(panels.blocks, panels.group_blocks) *
@@ -43,143 +58,64 @@ rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols) {
     return panels;
 }
 
-struct place {
-    size_t group;
-    void *header;
-    uint8_t *block;
-};
-
-static struct place place_of(const rq_panels *panels, size_t row, size_t block) {
+rq_panel_place rq_panels_place(const rq_panels *panels, size_t row, size_t block) {
     const size_t header_bytes = rq_panel_layouts[panels->kind].header_bytes;
     const size_t block_bytes = rq_panel_layouts[panels->kind].block_bytes;
-    const size_t group = block / panels->group_blocks;
+    const size_t group = block / panels->group_blocks, index = block % panels->group_blocks;
     uint8_t *header = panels->data + row / RQ_PANEL * panels->panel_bytes +
                       group * (header_bytes + panels->group_blocks * block_bytes);
-    return (struct place){group, header,
-                          header + header_bytes + block % panels->group_blocks * block_bytes};
-}
-
-/* Deals a row's `size` bytes out to its lane, `unit` bytes at a time. */
-static inline void weave(uint8_t *block, size_t lane, const uint8_t *from, size_t size,
-                         size_t unit) {
-    for (size_t i = 0; i < size; i += unit)
-        memcpy(block + i * RQ_PANEL + lane * unit, from + i, unit);
-}
-
-static inline size_t woven_at(size_t lane, size_t k) {
-    return k / QUAD * QUAD * RQ_PANEL + lane * QUAD + k % QUAD;
-}
-
-static inline void weave_plane(uint8_t *plane, size_t lane, const uint32_t *quads, unsigned skipped,
-                               unsigned bits) {
-    const uint32_t mask = 0x01010101 * ((1U << bits) - 1);
-    for (size_t i = 0; i < bits; i++) {
-        uint32_t word = 0;
-        for (size_t quad = i; quad < RQ_BLOCK / QUAD; quad += bits)
-            word |= (quads[quad] >> skipped & mask) << (quad - i);
-        memcpy(plane + woven_at(lane, i * QUAD), &word, QUAD);
-    }
-}
-
-static inline void weave_planes(rq_panel_kind kind, uint8_t *block, size_t lane,
-                                const uint8_t *stream) {
-    const unsigned *planes = rq_panel_layouts[kind].planes;
-    uint32_t quads[RQ_BLOCK / QUAD];
-    rq_spread_block((uint8_t *)quads, stream, planes[0] + planes[1]);
-    weave_plane(block, lane, quads, 0, planes[0]);
-    weave_plane(block + planes[0] * QUAD * RQ_PANEL, lane, quads, planes[0], planes[1]);
+    return (rq_panel_place){group, index, header, header + header_bytes + index * block_bytes};
 }
 
 static unsigned plane_bits(const uint8_t *plane, size_t lane, size_t k, size_t bits) {
     if (!bits)
         return 0;
-    return plane[woven_at(lane, k % (QUAD * bits))] >> k / (QUAD * bits) * bits &
+    return plane[rq_woven_at(lane, k % (RQ_QUAD * bits))] >> k / (RQ_QUAD * bits) * bits &
            ((1U << bits) - 1);
 }
 
-/* The kernels read a NaN code as a number, so it spoils its group's scale instead. */
-static void pack_fp8(struct place at, size_t lane, const uint8_t *codes, float scale) {
-    weave(at.block, lane, codes, RQ_BLOCK, 1);
-    bool any_nan = isnan(*(float *)at.header);
-    for (size_t k = 0; k < RQ_BLOCK; k++)
-        any_nan |= (codes[k] & 0x7F) == 0x7F;
-    *(float *)at.header = any_nan ? NAN : scale;
+static int level_at(rq_panel_kind kind, const uint8_t *block, size_t lane, size_t k) {
+    const unsigned *planes = rq_panel_layouts[kind].planes;
+    if (!planes[0])
+        return (int8_t)block[rq_woven_at(lane, k)];
+    const unsigned code = plane_bits(block, lane, k, planes[0]) |
+                          plane_bits(block + planes[0] * RQ_QUAD * RQ_PANEL, lane, k, planes[1])
+                              << planes[0];
+    return rq_panel_layouts[kind].levels == RQ_LEVELS_IQ4 ? rq_iq4_levels[code]
+                                                          : (int)code - rq_panel_middle_code(kind);
 }
 
-static void weave_signs(uint8_t *block, size_t lane, const uint8_t *signs) {
-    uint32_t row, *columns = (uint32_t *)(block + RQ_BLOCK_VALUES);
-    memcpy(&row, signs, sizeof row);
-    for (size_t k = 0; k < RQ_BLOCK; k++)
-        columns[k] |= (row >> k & 1) << lane;
+/* A run's scale (0) or offset (1). */
+static float grid_at(rq_panel_kind kind, const void *header, size_t lane, size_t run,
+                     size_t which) {
+    const unsigned *planes = rq_panel_layouts[kind].multiple_planes;
+    const float unit = rq_f16_to_float(((const uint16_t *)header)[which * RQ_PANEL + lane]);
+    if (!planes[0])
+        return unit;
+    int multiple = rq_panel_lowest_multiple(kind);
+    for (size_t plane = 0; plane < 2 && planes[plane]; plane++) {
+        const rq_panel_field field = rq_panel_multiple(kind, plane, run, which);
+        const int byte = ((const uint8_t *)header)[field.at + lane];
+        multiple += (byte >> field.shift & ((1 << field.bits) - 1)) << plane * planes[0];
+    }
+    return unit * (float)multiple;
 }
 
-static void pack_block(rq_panel_kind kind, struct place at, const rq_band *band, size_t row,
-                       size_t block, const uint8_t *codes) {
-    const size_t lane = row % RQ_PANEL;
-    uint16_t *halves = at.header;
-    switch (kind) {
-    case RQ_PANEL_INT8:
-        weave(at.block, lane, codes, RQ_BLOCK, QUAD);
-        halves[lane] = rq_int8_scales(band, row)[at.group];
-        break;
-    case RQ_PANEL_INT3 ... RQ_PANEL_INT6:
-        /* The usual kind gets a loop of its own, with constant widths. */
-        if (kind == RQ_PANEL_INT4)
-            weave_planes(RQ_PANEL_INT4, at.block, lane, codes);
-        else
-            weave_planes(kind, at.block, lane, codes);
-        halves[lane] = rq_offset_grids(band, row)[2 * at.group];
-        halves[RQ_PANEL + lane] = rq_offset_grids(band, row)[2 * at.group + 1];
-        break;
-    case RQ_PANEL_FP8:
-        pack_fp8(at, lane, codes, rq_fp8_scales(band, row)[at.group]);
-        break;
-    case RQ_PANEL_UNARY:
-        weave(at.block, lane, codes, RQ_BLOCK, 1);
-        weave_signs(at.block, lane, rq_unary_signs(band, row) + block * (RQ_BLOCK / 8));
-        ((float *)at.header)[lane] = *rq_unary_scale(band, row);
-        break;
-    case RQ_PANEL_BF16:
-        weave(at.block, lane, codes, RQ_BLOCK * sizeof(uint16_t), QUAD);
-        break;
-    case RQ_PANEL_F32:
-        weave(at.block, lane, codes, RQ_BLOCK * sizeof(float), sizeof(float));
-        break;
-    default:
-        weave(at.block, lane, codes, RQ_BLOCK * sizeof(uint16_t), sizeof(uint16_t));
+static void unpack_integers(rq_panel_kind kind, rq_panel_place at, size_t lane, float *values) {
+    const size_t runs = rq_panel_layouts[kind].runs, size = RQ_BLOCK / runs;
+    for (size_t r = 0, run = at.index * runs; r < runs; r++, run++) {
+        const float scale = grid_at(kind, at.header, lane, run, 0);
+        /* Adding −0 changes nothing, not even the sign of a zero. */
+        const float offset =
+            rq_panel_has_offset(kind) ? grid_at(kind, at.header, lane, run, 1) : -0.0f;
+        for (size_t k = r * size; k < (r + 1) * size; k++)
+            values[k] = (float)level_at(kind, at.block, lane, k) * scale + offset;
     }
 }
 
-void rq_panels_pack(const rq_panels *panels, const rq_band *band) {
-    const size_t row_bytes = rq_part_of(band->encoding, 0, band->cols).row_bytes;
-    const size_t step = rq_part_of(band->encoding, 0, RQ_BLOCK).row_bytes;
-    for (size_t first = 0; first < band->rows; first += RQ_PANEL)
-        for (size_t block = 0; block < panels->blocks; block++) {
-            const struct place at = place_of(panels, band->first_row + first, block);
-            const size_t left = row_bytes - block * step;
-            uint8_t padded[RQ_BLOCK * sizeof(float)] = {0};
-            for (size_t row = first; row < rq_min(first + RQ_PANEL, band->rows); row++) {
-                const uint8_t *codes = (uint8_t *)band->parts[0] + row * row_bytes + block * step;
-                pack_block(panels->kind, at, band, row, block,
-                           left < step ? memcpy(padded, codes, left) : codes);
-            }
-        }
-}
-
-static float value_at(rq_panel_kind kind, struct place at, size_t lane, size_t k) {
-    const uint16_t *halves = at.header;
+static float float_at(rq_panel_kind kind, rq_panel_place at, size_t lane, size_t k) {
     const size_t i = k * RQ_PANEL + lane;
     switch (kind) {
-    case RQ_PANEL_INT8:
-        return (float)(int8_t)at.block[woven_at(lane, k)] * rq_f16_to_float(halves[lane]);
-    case RQ_PANEL_INT3 ... RQ_PANEL_INT6: {
-        const unsigned *planes = rq_panel_layouts[kind].planes;
-        const unsigned code = plane_bits(at.block, lane, k, planes[0]) |
-                              plane_bits(at.block + planes[0] * QUAD * RQ_PANEL, lane, k, planes[1])
-                                  << planes[0];
-        return (float)code * rq_f16_to_float(halves[lane]) +
-               rq_f16_to_float(halves[RQ_PANEL + lane]);
-    }
     case RQ_PANEL_FP8:
         return rq_fp8_to_float(at.block[i]) * *(const float *)at.header;
     case RQ_PANEL_UNARY: {
@@ -189,7 +125,7 @@ static float value_at(rq_panel_kind kind, struct place at, size_t lane, size_t k
     case RQ_PANEL_F16:
         return rq_f16_to_float(((const uint16_t *)at.block)[i]);
     case RQ_PANEL_BF16:
-        return rq_bf16_to_float(*(const uint16_t *)(at.block + woven_at(lane, 2 * k)));
+        return rq_bf16_to_float(*(const uint16_t *)(at.block + rq_woven_at(lane, 2 * k)));
     default:
         return ((const float *)at.block)[i];
     }
@@ -197,9 +133,12 @@ static float value_at(rq_panel_kind kind, struct place at, size_t lane, size_t k
 
 void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]) {
-    const struct place at = place_of(panels, row, block);
-    for (size_t k = 0; k < RQ_BLOCK; k++)
-        values[k] = value_at(panels->kind, at, row % RQ_PANEL, k);
+    const rq_panel_place at = rq_panels_place(panels, row, block);
+    if (rq_panel_is_integer(panels->kind))
+        unpack_integers(panels->kind, at, row % RQ_PANEL, values);
+    else
+        for (size_t k = 0; k < RQ_BLOCK; k++)
+            values[k] = float_at(panels->kind, at, row % RQ_PANEL, k);
 }
 
 void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values) {

@@ -3,37 +3,32 @@
 #include "runtime/cpu/simd/products.h"
 
 #include "base/arith.h"
-#include "quant/codec.h"
-
-/* With a sanitizer's checks, the unrolled loops take minutes to compile. */
-#ifdef __SANITIZE_ADDRESS__
-#define INLINE static __attribute__((noinline))
-#define UNROLLED(i, count) for (size_t i = 0; i < (count); i++)
-#else
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (size_t i = 0; i < (count); i++)
-#endif
+#include "runtime/cpu/simd/unpacking.h"
 
 enum {
     VECTORS = RQ_PANEL / LANES,
     STRIP = 2, /* the vectors of a panel that a batch takes at once */
     INTEGER_TILE = REGISTERS / 2 / STRIP,
     FLOAT_TILE = REGISTERS * 3 / 4 / STRIP,
-    STEP_BYTES = 4 * RQ_PANEL, /* four bytes of each row */
     PREFETCH_BYTES = 4096,
-    RUN = 4 * RQ_MAX_GROUP / RQ_BLOCK, /* the blocks unpacked at once, to stay in the first cache */
+    STRETCH = 16, /* the blocks unpacked at once, to stay in the first cache */
 };
 
-typedef uint32_t vu __attribute__((vector_size(sizeof(vi))));
+_Static_assert(STRETCH *RQ_BLOCK % RQ_SUPER_BLOCK == 0, "a stretch is whole groups");
 
 /* A lone input takes the whole panel at once, so that memory is read in order. */
 INLINE size_t strip(size_t tile) {
     return tile == 1 ? VECTORS : STRIP;
 }
 
-/* A batch unpacks its planes once, and then all its tiles read a byte for each code. */
+/* A batch unpacks its planes once, and then all its tiles read blocks that have a byte for each
+ * code, and then a grid for each run and vector. They need no header. */
 INLINE bool is_unpacked(rq_panel_kind kind, size_t tile) {
     return tile > 1 && rq_panel_layouts[kind].planes[0];
+}
+
+INLINE size_t unpacked_bytes(size_t runs) {
+    return RQ_BLOCK_VALUES + runs * VECTORS * sizeof(struct grid);
 }
 
 /* The hardware's own prefetching stops at each page. The second cache can await more lines at once
@@ -49,61 +44,46 @@ INLINE vi four_codes(const rq_rounded *x, size_t step) {
     return vi_splat(word);
 }
 
-/* One step's codes from a plane, moved up by `skipped` bits. */
-INLINE vi plane_codes(const uint8_t *plane, size_t step, int bits, int skipped) {
-    const vi word = vi_load(plane + step % (size_t)bits * STEP_BYTES);
-    const int shift = (int)step / bits * bits - skipped;
-    const vu moved = shift < 0 ? (vu)word << -shift : (vu)word >> shift;
-    return (vi)moved & 0x01010101 * (((1 << bits) - 1) << skipped);
-}
-
-INLINE vi step_codes(rq_panel_kind kind, const uint8_t *block, size_t step) {
-    const int low = (int)rq_panel_layouts[kind].planes[0],
-              high = (int)rq_panel_layouts[kind].planes[1];
-    if (!low)
-        return vi_load(block + step * STEP_BYTES);
-    vi codes = plane_codes(block, step, low, 0);
-    if (high)
-        codes |= plane_codes(block + (size_t)low * STEP_BYTES, step, high, low);
-    return codes;
-}
-
 INLINE vi add_products(rq_panel_kind kind, vi sums, vi codes, vi inputs) {
-    if (kind <= RQ_PANEL_INT4)
+    if (is_narrow(kind))
         return vi_dot_u4(sums, codes, inputs);
-    return kind == RQ_PANEL_INT8 ? vi_dot_i8(sums, codes, inputs) : vi_dot_u6(sums, codes, inputs);
+    return is_signed(kind) ? vi_dot_i8(sums, codes, inputs) : vi_dot_u6(sums, codes, inputs);
 }
 
-/* Here and below, `top` is the strip's first vector. */
-INLINE void integer_block(rq_panel_kind kind, size_t tile, size_t top, const uint8_t *header,
-                          const uint8_t *block, const rq_rounded *x, size_t stride,
-                          vf totals[][VECTORS]) {
-    const bool has_offset = kind != RQ_PANEL_INT8;
+/* Run `r` of a group's block `b`. Here and below, `top` is the strip's first vector. */
+INLINE void integer_run(rq_panel_kind kind, size_t tile, size_t top, const uint8_t *header,
+                        const uint8_t *block, size_t b, size_t r, const rq_rounded *x,
+                        size_t stride, vf totals[][VECTORS]) {
+    const size_t runs = rq_panel_layouts[kind].runs, steps = RQ_BLOCK / RQ_QUAD / runs;
+    const bool unpacked = is_unpacked(kind, tile);
     vi sums[INTEGER_TILE][VECTORS];
     UNROLLED (t, tile)
         UNROLLED (v, strip(tile))
-            sums[t][v] = vi_splat(!has_offset && DOT_I8_BIAS != 0 ? x[t * stride].bias : 0);
+            sums[t][v] = vi_splat(is_signed(kind) && DOT_I8_BIAS != 0 ? x[t * stride].bias : 0);
 
-    UNROLLED (step, RQ_BLOCK / 4) {
+    UNROLLED (step, steps) {
         vi codes[VECTORS];
         UNROLLED (v, strip(tile))
-            codes[v] = step_codes(is_unpacked(kind, tile) ? RQ_PANEL_INT8 : kind,
-                                  block + (top + v) * sizeof(vi), step);
+            codes[v] = step_codes(unpacked ? RQ_PANEL_INT8 : kind, block + (top + v) * sizeof(vi),
+                                  r * steps + step);
         UNROLLED (t, tile) {
-            const vi inputs = four_codes(&x[t * stride], step);
+            const vi inputs = four_codes(&x[t * stride], r * steps + step);
             UNROLLED (v, strip(tile))
                 sums[t][v] = add_products(kind, sums[t][v], codes[v], inputs);
         }
     }
 
     UNROLLED (v, strip(tile)) {
-        const vf scale = vf_load_f16(header + (top + v) * sizeof(vh));
-        const vf offset =
-            has_offset ? vf_load_f16(header + (VECTORS + top + v) * sizeof(vh)) : scale;
+        const struct grid grid =
+            unpacked ? ((const struct grid *)(block + RQ_BLOCK_VALUES))[r * VECTORS + top + v]
+                     : run_grid(kind, header, b * runs + r, top + v);
         UNROLLED (t, tile) {
-            const vi sum = kind <= RQ_PANEL_INT4 ? vi_finish_u4(sums[t][v]) : sums[t][v];
-            vf total = vf_fma(vf_from_int(sum), scale * x[t * stride].scale, totals[t][v]);
-            totals[t][v] = has_offset ? vf_fma(offset, vf_splat(x[t * stride].sum), total) : total;
+            const rq_rounded *input = &x[t * stride];
+            const vi sum = is_narrow(kind) ? vi_finish_u4(sums[t][v]) : sums[t][v];
+            const vf total = vf_fma(vf_from_int(sum), grid.scale * input->scale, totals[t][v]);
+            const float inputs_sum = runs == 1 ? input->sum : input->half_sums[r];
+            totals[t][v] =
+                is_signed(kind) ? total : vf_fma(grid.offset, vf_splat(inputs_sum), total);
         }
     }
 }
@@ -171,7 +151,9 @@ INLINE void multiply_strip(rq_panel_kind kind, size_t tile, size_t top, const rq
                            size_t panel, const rq_inputs *inputs, size_t first, float *outputs,
                            size_t stride) {
     const bool unpacked = is_unpacked(kind, tile);
-    const size_t block_bytes = unpacked ? RQ_BLOCK_VALUES : rq_panel_layouts[kind].block_bytes;
+    const size_t runs = rq_panel_layouts[kind].runs;
+    const size_t header_bytes = unpacked ? 0 : rq_panel_layouts[kind].header_bytes;
+    const size_t block_bytes = unpacked ? unpacked_bytes(runs) : rq_panel_layouts[kind].block_bytes;
     outputs += first * stride + top * LANES;
     vf totals[FLOAT_TILE][VECTORS];
     UNROLLED (t, tile)
@@ -182,13 +164,14 @@ INLINE void multiply_strip(rq_panel_kind kind, size_t tile, size_t top, const rq
     for (size_t done = 0; done < panels->blocks; done += panels->group_blocks) {
         const size_t blocks = rq_min(panels->group_blocks, panels->blocks - done);
         const size_t at = first * inputs->stride + done;
-        const uint8_t *block = header + rq_panel_layouts[kind].header_bytes;
-        prefetch(header, unpacked ? 0 : rq_panel_layouts[kind].header_bytes);
+        const uint8_t *block = header + header_bytes;
+        prefetch(header, header_bytes);
         if (rq_panel_is_integer(kind))
             for (size_t b = 0; b < blocks; b++) {
                 prefetch(block + b * block_bytes, unpacked ? 0 : block_bytes);
-                integer_block(kind, tile, top, header, block + b * block_bytes,
-                              inputs->rounded + at + b, inputs->stride, totals);
+                UNROLLED (r, runs)
+                    integer_run(kind, tile, top, header, block + b * block_bytes, b, r,
+                                inputs->rounded + at + b, inputs->stride, totals);
             }
         else
             float_group(kind, tile, top, header, blocks, inputs->values + at * RQ_BLOCK,
@@ -220,39 +203,63 @@ INLINE void multiply_batch(rq_panel_kind kind, const rq_panels *panels, size_t p
         multiply_tile(kind, 2, panels, panel, inputs, done, outputs, stride);
 }
 
-/* Fills `run` from the groups at `from`, and returns their end. */
-INLINE const uint8_t *unpack(rq_panel_kind kind, const rq_panels *run, const uint8_t *from) {
+/* Fills `stretch` from the groups at `header`, and returns their end. */
+INLINE const uint8_t *unpack(rq_panel_kind kind, const rq_panels *stretch, const uint8_t *header,
+                             size_t group_blocks) {
     const size_t header_bytes = rq_panel_layouts[kind].header_bytes,
-                 block_bytes = rq_panel_layouts[kind].block_bytes;
-    uint8_t *to = run->data;
-    for (size_t b = 0; b < run->blocks; b++, from += block_bytes, to += RQ_BLOCK_VALUES) {
-        if (b % run->group_blocks == 0) {
-            prefetch(from, header_bytes);
-            memcpy(to, from, header_bytes);
-            from += header_bytes, to += header_bytes;
+                 block_bytes = rq_panel_layouts[kind].block_bytes,
+                 runs = rq_panel_layouts[kind].runs;
+    uint8_t *to = stretch->data;
+    for (size_t done = 0; done < stretch->blocks; done += group_blocks) {
+        const uint8_t *from = header + header_bytes;
+        prefetch(header, header_bytes);
+        for (size_t b = 0; b < rq_min(group_blocks, stretch->blocks - done); b++) {
+            struct grid *grids = (struct grid *)(to + RQ_BLOCK_VALUES);
+            prefetch(from, block_bytes);
+            for (size_t v = 0; v < VECTORS; v++) {
+                UNROLLED (step, RQ_BLOCK / RQ_QUAD)
+                    vf_store((float *)(to + step * STEP_BYTES + v * sizeof(vi)),
+                             (vf)step_codes(kind, from + v * sizeof(vi), step));
+                UNROLLED (r, runs)
+                    grids[r * VECTORS + v] = run_grid(kind, header, b * runs + r, v);
+            }
+            from += block_bytes, to += unpacked_bytes(runs);
         }
-        prefetch(from, block_bytes);
-        UNROLLED (step, RQ_BLOCK / 4)
-            UNROLLED (v, VECTORS)
-                vf_store((float *)(to + step * STEP_BYTES + v * sizeof(vi)),
-                         (vf)step_codes(kind, from + v * sizeof(vi), step));
+        header = from;
     }
-    return from;
+    return header;
+}
+
+/* Unpacked, kinds differ only in their codes' range and their runs, so five stand for them all. */
+__attribute__((noinline)) static void
+multiply_stretch(const rq_panels *stretch, const rq_inputs *inputs, float *outputs, size_t stride) {
+    const rq_panel_kind kind = stretch->kind;
+    const bool in_halves = rq_panel_layouts[kind].runs == 2;
+    if (is_signed(kind))
+        multiply_batch(RQ_PANEL_IQ4_NL, stretch, 0, inputs, outputs, stride);
+    else if (is_narrow(kind) && in_halves)
+        multiply_batch(RQ_PANEL_Q2_K, stretch, 0, inputs, outputs, stride);
+    else if (is_narrow(kind))
+        multiply_batch(RQ_PANEL_INT4, stretch, 0, inputs, outputs, stride);
+    else if (in_halves)
+        multiply_batch(RQ_PANEL_Q6_K, stretch, 0, inputs, outputs, stride);
+    else
+        multiply_batch(RQ_PANEL_INT6, stretch, 0, inputs, outputs, stride);
 }
 
 INLINE void multiply_unpacked(rq_panel_kind kind, const rq_panels *panels, size_t panel,
                               const rq_inputs *inputs, float *outputs, size_t stride) {
     for (size_t t = 0; t < inputs->count; t++)
         memset(outputs + t * stride, 0, RQ_PANEL * sizeof(float));
-    _Alignas(64) uint8_t bytes[RUN * (RQ_BLOCK_VALUES + 2 * RQ_PANEL * sizeof(uint16_t))];
-    rq_panels run = {.group_blocks = panels->group_blocks, .data = bytes};
+    _Alignas(64) uint8_t bytes[STRETCH * (RQ_BLOCK_VALUES + 2 * sizeof(struct grid[VECTORS]))];
+    rq_panels stretch = {kind, .group_blocks = STRETCH, .data = bytes};
     rq_inputs part = *inputs;
     const uint8_t *from = panels->data + panel * panels->panel_bytes;
-    for (size_t done = 0; done < panels->blocks; done += RUN) {
-        run.blocks = rq_min(RUN, panels->blocks - done);
+    for (size_t done = 0; done < panels->blocks; done += STRETCH) {
+        stretch.blocks = rq_min(STRETCH, panels->blocks - done);
         part.rounded = inputs->rounded + done;
-        from = unpack(kind, &run, from);
-        multiply_batch(kind, &run, 0, &part, outputs, stride);
+        from = unpack(kind, &stretch, from, panels->group_blocks);
+        multiply_stretch(&stretch, &part, outputs, stride);
     }
 }
 
@@ -266,13 +273,14 @@ INLINE void add_column(rq_panel_kind kind, const rq_panels *panels, const uint8_
         panel + group * (header_bytes + panels->group_blocks * rq_panel_layouts[kind].block_bytes);
     const uint8_t *block =
         panel + (group + 1) * header_bytes + index * rq_panel_layouts[kind].block_bytes;
+    const size_t run = (outlier.column - group * panels->group_blocks * RQ_BLOCK) /
+                       (RQ_BLOCK / rq_panel_layouts[kind].runs);
     const int to_top = 24 - 8 * (int)(outlier.column % 4);
     UNROLLED (v, VECTORS) {
         const vu four = (vu)step_codes(kind, block + v * sizeof(vi), outlier.column % RQ_BLOCK / 4);
         const vf codes = vf_from_int((vi)(four << to_top) >> 24);
-        const vf offset =
-            kind == RQ_PANEL_INT8 ? vf_splat(0) : vf_load_f16(header + (VECTORS + v) * sizeof(vh));
-        const vf weights = vf_fma(codes, vf_load_f16(header + v * sizeof(vh)), offset);
+        const struct grid grid = run_grid(kind, header, run, v);
+        const vf weights = vf_fma(codes, grid.scale, grid.offset);
         vf_store(outputs + v * LANES,
                  vf_fma(weights, vf_splat(outlier.value), vf_load(outputs + v * LANES)));
     }
@@ -310,11 +318,21 @@ PRODUCT(int4, RQ_PANEL_INT4)
 PRODUCT(int5, RQ_PANEL_INT5)
 PRODUCT(int6, RQ_PANEL_INT6)
 PRODUCT(int8, RQ_PANEL_INT8)
+PRODUCT(q4_0, RQ_PANEL_Q4_0)
+PRODUCT(q5_0, RQ_PANEL_Q5_0)
+PRODUCT(iq4_nl, RQ_PANEL_IQ4_NL)
+PRODUCT(iq4_xs, RQ_PANEL_IQ4_XS)
+PRODUCT(q2_k, RQ_PANEL_Q2_K)
+PRODUCT(q3_k, RQ_PANEL_Q3_K)
+PRODUCT(q4_k, RQ_PANEL_Q4_K)
+PRODUCT(q5_k, RQ_PANEL_Q5_K)
+PRODUCT(q6_k, RQ_PANEL_Q6_K)
 PRODUCT(fp8, RQ_PANEL_FP8)
 PRODUCT(unary, RQ_PANEL_UNARY)
 PRODUCT(f16, RQ_PANEL_F16)
 PRODUCT(bf16, RQ_PANEL_BF16)
 PRODUCT(f32, RQ_PANEL_F32)
 
-rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {int3, int4,  int5, int6, int8,
-                                                          fp8,  unary, f16,  bf16, f32};
+rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {
+    int3, int4, int5, int6, int8, q4_0,  q5_0, iq4_nl, iq4_xs, q2_k,
+    q3_k, q4_k, q5_k, q6_k, fp8,  unary, f16,  bf16,   f32};

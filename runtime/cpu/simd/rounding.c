@@ -56,15 +56,17 @@ static inline float peak_of(const float *block) {
 
 static inline void round_block(rq_rounded *rounded, const float *block, float peak) {
     const float inverse = peak > 1e-36f ? 127 / peak : 0;
-    vf sums = vf_splat(0);
+    vf sums[2] = {0};
     for (size_t k = 0; k < RQ_BLOCK; k += LANES) {
         const vf codes = vf_round(vf_load(block + k) * inverse);
         vi_store_low_bytes(rounded->codes + k, vi_round(codes));
-        sums += codes;
+        sums[k / (RQ_BLOCK / 2)] += codes;
     }
-    const float sum = vf_sum(sums);
+    const float first = vf_sum(sums[0]), second = vf_sum(sums[1]), sum = first + second;
     rounded->scale = isnan(sum) ? NAN : peak / 127;
     rounded->sum = sum * rounded->scale;
+    rounded->half_sums[0] = first * rounded->scale;
+    rounded->half_sums[1] = second * rounded->scale;
     rounded->bias = isnan(sum) ? 0 : -DOT_I8_BIAS * (int32_t)sum;
 }
 

@@ -1,0 +1,83 @@
+/* Reading the codes and the scales of integer panels, for one vector of rows. The kind is a
+ * constant wherever these functions are inlined. */
+#pragma once
+
+#include "base/simd/vector.h"
+#include "quant/gguf/bits.h"
+#include "runtime/cpu/panels.h"
+
+/* With a sanitizer's checks, the unrolled loops take minutes to compile. */
+#ifdef __SANITIZE_ADDRESS__
+#define INLINE static __attribute__((noinline))
+#define UNROLLED(i, count) for (size_t i = 0; i < (count); i++)
+#else
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (size_t i = 0; i < (count); i++)
+#endif
+
+enum { STEP_BYTES = RQ_QUAD * RQ_PANEL }; /* a step is four columns of each row */
+
+typedef uint32_t vu __attribute__((vector_size(sizeof(vi))));
+
+/* Whether step_codes gives signed bytes, which have no offset. */
+INLINE bool is_signed(rq_panel_kind kind) {
+    return rq_panel_layouts[kind].levels == RQ_LEVELS_SIGNED ||
+           rq_panel_layouts[kind].levels == RQ_LEVELS_IQ4;
+}
+
+/* Whether it gives codes below 16. */
+INLINE bool is_narrow(rq_panel_kind kind) {
+    return !is_signed(kind) &&
+           rq_panel_layouts[kind].planes[0] + rq_panel_layouts[kind].planes[1] <= 4;
+}
+
+/* One step's codes from a plane, moved up by `skipped` bits. */
+INLINE vi plane_codes(const uint8_t *plane, size_t step, int bits, int skipped) {
+    const vi word = vi_load(plane + step % (size_t)bits * STEP_BYTES);
+    const int shift = (int)step / bits * bits - skipped;
+    const vu moved = shift < 0 ? (vu)word << -shift : (vu)word >> shift;
+    return (vi)moved & 0x01010101 * (((1 << bits) - 1) << skipped);
+}
+
+INLINE vi step_codes(rq_panel_kind kind, const uint8_t *block, size_t step) {
+    const int low = (int)rq_panel_layouts[kind].planes[0],
+              high = (int)rq_panel_layouts[kind].planes[1];
+    if (!low)
+        return vi_load(block + step * STEP_BYTES);
+    vi codes = plane_codes(block, step, low, 0);
+    if (high)
+        codes |= plane_codes(block + (size_t)low * STEP_BYTES, step, high, low);
+    return is_signed(kind) ? vi_look_up_bytes(codes, rq_iq4_levels) : codes;
+}
+
+INLINE vi field_of(const uint8_t *header, rq_panel_field field, size_t v) {
+    const vi bytes = vi_load_u8(header + field.at + v * LANES);
+    return field.bits == 8 ? bytes : bytes >> (int)field.shift & ((1 << field.bits) - 1);
+}
+
+/* A run's scale (0) or offset (1), as the header has it. */
+INLINE vf header_value(rq_panel_kind kind, const uint8_t *header, size_t run, size_t which,
+                       size_t v) {
+    const unsigned *planes = rq_panel_layouts[kind].multiple_planes;
+    const vf unit = vf_load_f16(header + (which * RQ_PANEL + v * LANES) * sizeof(uint16_t));
+    if (!planes[0])
+        return unit;
+    vi multiples = field_of(header, rq_panel_multiple(kind, 0, run, which), v);
+    if (planes[1])
+        multiples |= field_of(header, rq_panel_multiple(kind, 1, run, which), v) << (int)planes[0];
+    return unit * vf_from_int(multiples + rq_panel_lowest_multiple(kind));
+}
+
+/* A weight is what step_codes gives, times the scale, plus the offset. */
+struct grid {
+    vf scale, offset;
+};
+
+INLINE struct grid run_grid(rq_panel_kind kind, const uint8_t *header, size_t run, size_t v) {
+    const vf scale = header_value(kind, header, run, 0, v);
+    if (is_signed(kind))
+        return (struct grid){scale, vf_splat(0)};
+    if (rq_panel_has_offset(kind))
+        return (struct grid){scale, header_value(kind, header, run, 1, v)};
+    return (struct grid){scale, scale * (float)-rq_panel_middle_code(kind)};
+}
