@@ -1,5 +1,9 @@
 #include "runtime/gpu_layout.h"
 
+#include <string.h>
+
+#include "quant/gguf/gguf.h"
+
 enum { OCTET = 8, CHUNK = 32, ROW_ALIGNMENT = 32 };
 
 bool rq_gpu_accepts(const rq_architecture *a, size_t context, rq_error *error) {
@@ -93,6 +97,39 @@ rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
     return buffers;
 }
 
+static rq_gpu_blocks blocks_of(const rq_gguf_type *type) {
+    static const struct {
+        const char *type;
+        rq_gpu_blocks blocks;
+    } served[] = {
+        {"Q2_K", {"Q2_K", .in_lanes = true, .factors_at = 80}},
+        {"Q3_K", {"Q3_K", .in_lanes = true, .factors_at = 108}},
+        {"Q4_K", {"Q4_K", .in_lanes = true}},
+        {"Q4_0", {"Q4_K", .in_lanes = true}},
+        {"Q5_K", {"Q5_K", .in_lanes = true}},
+        {"Q5_0", {"Q5_K", .in_lanes = true}},
+        {"Q6_K", {"Q6_K", .in_lanes = true, .factors_at = 208}},
+        {"IQ4_XS", {"IQ4_XS", .in_lanes = false}},
+        {"IQ4_NL", {"IQ4_XS", .in_lanes = false}},
+        {"Q4_1", {"int4", .in_lanes = false}},
+        {"Q5_1", {"int5", .in_lanes = false}},
+        {"Q8_0", {"int8", .in_lanes = false}},
+    };
+    for (size_t i = 0; type && i < RQ_COUNT(served); i++) {
+        if (strcmp(served[i].type, type->name) != 0)
+            continue;
+        const bool has_min = type->lattice.anchor == RQ_OFFSET;
+        rq_gpu_blocks blocks = served[i].blocks;
+        blocks.bits = (unsigned)__builtin_ctz(type->levels);
+        blocks.head_words = !blocks.in_lanes ? blocks.bits : blocks.bits < 4 ? 2 : 4;
+        blocks.factor_bytes = has_min ? 4 : 2;
+        if (type->highest_multiple)
+            blocks.group_bytes = has_min && type->highest_multiple > 15 ? 2 : 1;
+        return blocks;
+    }
+    return (rq_gpu_blocks){0};
+}
+
 /* Each of these is a struct in runtime/cuda/kernels/encodings.cuh. */
 static bool has_kernels(rq_encoding encoding) {
     static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6,
@@ -100,6 +137,8 @@ static bool has_kernels(rq_encoding encoding) {
     for (size_t i = 0; i < RQ_COUNT(codecs); i++)
         if (encoding.codec == codecs[i])
             return true;
+    if (encoding.codec->gguf)
+        return blocks_of(encoding.codec->gguf).kernel;
     return encoding.codec == &rq_plain &&
            (encoding.option == RQ_F32 || encoding.option == RQ_F16 || encoding.option == RQ_BF16);
 }
@@ -108,12 +147,31 @@ rq_encoding rq_gpu_encoding_for(rq_encoding encoding) {
     return has_kernels(encoding) ? encoding : rq_plain_encoding(RQ_F32);
 }
 
+/* With no bytes, where the matrix lacks it. */
+static rq_part part_of(const rq_gpu_matrix *matrix, int part, size_t cols) {
+    const rq_gpu_blocks *blocks = &matrix->blocks;
+    if (!blocks->kernel)
+        return part < rq_part_count(matrix->encoding) ? rq_part_of(matrix->encoding, part, cols)
+                                                      : (rq_part){0};
+    const rq_gguf_type *type = matrix->encoding.codec->gguf;
+    const size_t row_bytes[RQ_GPU_MAX_PARTS] = {
+        cols / CHUNK * blocks->head_words * sizeof(uint32_t),
+        cols / type->values * blocks->factor_bytes +
+            cols / type->lattice.group * blocks->group_bytes,
+        cols / CHUNK * (blocks->bits - blocks->head_words) * sizeof(uint32_t)};
+    return (rq_part){.row_bytes = row_bytes[part], .rows_shared = 1};
+}
+
 rq_gpu_matrix rq_gpu_matrix_for(rq_encoding encoding, size_t rows, size_t cols) {
     rq_gpu_matrix matrix = {.encoding = rq_gpu_encoding_for(encoding)};
-    for (int p = 0; p < rq_part_count(matrix.encoding) && p < RQ_GPU_MAX_PARTS; p++) {
-        const rq_part part = rq_part_of(matrix.encoding, p, rq_round_up(cols, CHUNK));
-        matrix.parts[p].rows = rq_ceil_div(rows, part.rows_shared);
-        matrix.parts[p].pitch = rq_round_up(part.row_bytes, ROW_ALIGNMENT);
+    matrix.blocks = blocks_of(matrix.encoding.codec->gguf);
+    for (int p = 0; p < RQ_GPU_MAX_PARTS; p++) {
+        const rq_part part = part_of(&matrix, p, cols);
+        if (!part.row_bytes)
+            break;
+        const size_t padded = part_of(&matrix, p, rq_round_up(cols, CHUNK)).row_bytes;
+        matrix.parts[p] = (rq_gpu_part){rq_ceil_div(rows, part.rows_shared), part.rows_shared,
+                                        part.row_bytes, rq_round_up(padded, ROW_ALIGNMENT)};
         matrix.bytes += matrix.parts[p].rows * matrix.parts[p].pitch;
     }
     return matrix;

@@ -42,16 +42,35 @@ typedef struct rq_gpu_buffers {
 
 rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *architecture, size_t context);
 
-/* The GPU keeps an encoding that has kernels as it is, and any other as f32. */
+/* The GPU keeps an encoding that has kernels packed, and any other as f32. */
 rq_storage rq_gpu_encoding_for;
 
-/* A matrix keeps the parts that it is stored in, with each row padded by zeros. Each part is one
- * allocation, in which a stack's experts follow one another. */
+/* GGUF's blocks are not aligned, so they are parted into planes. A chunk of 32 codes takes `bits`
+ * words, as a stream of bits or in lanes: there byte b of every word, in turn, makes a stream of
+ * the codes b, b + 4, b + 8 and so on, so that a shift and a mask give four neighbours.
+ *
+ *   part 0   the first `head_words` of each chunk
+ *   part 1   each block's d and any dmin, and then any multiples, each followed by any min
+ *   part 2   the other words of each chunk */
+typedef struct rq_gpu_blocks {
+    const char *kernel; /* its name in runtime/cuda/kernels/encodings.cuh; NULL if it has none */
+    bool in_lanes;
+    unsigned factors_at; /* where a stored block has its d, which any dmin follows */
+    unsigned bits, head_words;
+    unsigned factor_bytes, group_bytes; /* in part 1: of d and dmin, and of a multiple and a min */
+} rq_gpu_blocks;
+
+typedef struct rq_gpu_part {
+    size_t rows, rows_shared; /* stored rows, and the rows of weights that each serves */
+    size_t row_bytes, pitch;  /* without and with its padding */
+} rq_gpu_part;
+
+/* Any other matrix keeps the parts that it is stored in. Each row is padded by zeros. Each part is
+ * one allocation, in which a stack's experts follow one another. */
 typedef struct rq_gpu_matrix {
     rq_encoding encoding; /* by rq_gpu_encoding_for */
-    struct {
-        size_t rows, pitch; /* both 0 for a part that it lacks */
-    } parts[RQ_GPU_MAX_PARTS];
+    rq_gpu_blocks blocks;
+    rq_gpu_part parts[RQ_GPU_MAX_PARTS]; /* zeros for a part that it lacks */
     uint64_t bytes;
 } rq_gpu_matrix;
 

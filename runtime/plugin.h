@@ -15,10 +15,9 @@
  * its own would not do, since codecs are told apart by their addresses. */
 /* clang-format off */
 #define RQ_LENT_TO_PLUGIN(X)                                                                   \
-    X(band_part_bytes) X(decode) X(decode_tensor) X(encoding_label) X(gpu_accepts)             \
-    X(gpu_buffers_for) X(gpu_encoding_for) X(gpu_matrix_for) X(gpu_vector_bytes) X(isa_best)   \
-    X(part_of) X(plain) X(rope_turns) X(shape_count) X(shape_label) X(size_label)              \
-    X(stream_tensor) X(warn)
+    X(decode) X(decode_tensor) X(encoding_label) X(gpu_accepts) X(gpu_buffers_for)             \
+    X(gpu_encoding_for) X(gpu_matrix_for) X(gpu_vector_bytes) X(isa_best) X(plain)             \
+    X(rope_turns) X(shape_count) X(shape_label) X(size_label) X(stream_tensor) X(warn)
 /* clang-format on */
 
 #define RQ_LENT_MEMBER(name) __typeof__(rq_##name) *name;
@@ -34,7 +33,7 @@ extern const rq_library rq_this_library;
     (sizeof(rq_backend) + sizeof(rq_tensor) + sizeof(rq_architecture) + sizeof(rq_batch) +     \
      sizeof(rq_attention) + sizeof(rq_feed_forward) + sizeof(rq_observer) + sizeof(rq_delta) + \
      sizeof(rq_mixture) + sizeof(rq_placement) + sizeof(rq_algebra) + sizeof(rq_library) +     \
-     sizeof(rq_grid_kernels) + sizeof(rq_grid_rows))
+     sizeof(rq_gpu_matrix) + sizeof(rq_grid_kernels) + sizeof(rq_grid_rows))
 
 /* The first two members never change. */
 typedef struct rq_plugin {

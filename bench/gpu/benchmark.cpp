@@ -242,10 +242,18 @@ void benchmark(session &run, double peak) {
             .hybrid(16, 32, 128, 128, 4, 4),
     };
     /* The embedding and the head are as the presets leave them. */
-    const model_recipe recipes[] = {
-        {{"int8"}, "int8", true}, {{"int4"}, "int8", true}, {{"fp8"}, "bf16", true},
-        {{"unary"}, "f16", true}, {{"f16"}, "f16", true},   {{"bf16"}, "bf16", true},
-        {{"int3"}, "int8", true}, {{"int5"}, "int8", true}, {{"int6"}, "int8", true}};
+    const model_recipe recipes[] = {{{"int8"}, "int8", true},
+                                    {{"int4"}, "int8", true},
+                                    {{"fp8"}, "bf16", true},
+                                    {{"unary"}, "f16", true},
+                                    {{"f16"}, "f16", true},
+                                    {{"bf16"}, "bf16", true},
+                                    {{"int3"}, "int8", true},
+                                    {{"int5"}, "int8", true},
+                                    {{"int6"}, "int8", true},
+                                    {{"gguf:Q4_K"}, "gguf:Q6_K", true},
+                                    {{"gguf:Q6_K"}, "gguf:Q6_K", true},
+                                    {{"gguf:IQ4_XS"}, "gguf:Q6_K", true}};
     const model_recipe mixed = {{"int8"}, "int8", true, "int4"};
     cJSON *entries = rq_json_add_array(&run.json, run.json.root, "benchmarks");
     if (run.quick) {

@@ -35,7 +35,7 @@ struct session {
     void save();
 };
 
-/* An fp8 matrix of random codes with this many rows has a NaN in some of them. */
+/* An fp8 or GGUF matrix of random codes with this many rows has a NaN in some of them. */
 constexpr size_t nan_rows = 11;
 
 /* A checkpoint of generated tensors, in a temporary file. */
@@ -96,6 +96,10 @@ struct model_shape {
         return shape;
     }
 };
+
+inline const std::vector<const char *> gguf_types = {
+    "gguf:Q2_K", "gguf:Q3_K", "gguf:Q4_K",   "gguf:Q5_K", "gguf:Q6_K", "gguf:IQ4_XS",
+    "gguf:Q4_0", "gguf:Q5_0", "gguf:IQ4_NL", "gguf:Q4_1", "gguf:Q5_1", "gguf:Q8_0"};
 
 struct model_recipe {
     std::vector<const char *> linear; /* encodings that the linear weights take in turn */

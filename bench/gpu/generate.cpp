@@ -2,7 +2,7 @@
 #include "bench/gpu/check.h"
 
 extern "C" {
-#include "quant/codec.h"
+#include "quant/gguf/gguf.h"
 }
 
 rq_encoding encoding_named(session &run, const char *name) {
@@ -65,12 +65,16 @@ rq_tensor generated_checkpoint::store_normal(const rq_shape &shape, rq_encoding 
     return store(shape, band);
 }
 
-/* Floats are of either sign and finite. One in sixteen is small enough for a subnormal f16. */
+/* Of either sign, and finite. One in sixteen is small enough for a subnormal f16. */
+static float float_of(uint64_t bits) {
+    return float(int32_t(bits)) * (bits >> 60 ? 0x1p-34f : 0x1p-46f);
+}
+
 static void fill_part(void *data, size_t bytes, rq_dtype dtype, rq_random &random) {
     const size_t size = rq_dtype_is_float(dtype) ? rq_dtype_bits(dtype) / 8 : 1;
     for (size_t i = 0; i < bytes / size; i++) {
         const uint64_t bits = rq_random_bits(&random);
-        const float value = float(int32_t(bits)) * (bits >> 60 ? 0x1p-34f : 0x1p-46f);
+        const float value = float_of(bits);
         if (dtype == RQ_F64)
             static_cast<double *>(data)[i] = value * 1.1;
         else if (dtype == RQ_F32)
@@ -84,13 +88,38 @@ static void fill_part(void *data, size_t bytes, rq_dtype dtype, rq_random &rando
     }
 }
 
+/* Every field takes its whole range. */
+static void fill_blocks(const rq_band &band, rq_random &random) {
+    const rq_gguf_type &type = *band.encoding.codec->gguf;
+    const auto between = [&](int low, int high) {
+        return low + int(rq_random_bits(&random) % unsigned(high - low + 1));
+    };
+    for (size_t at = 0; at < band.rows * band.cols; at += type.values) {
+        uint8_t codes[RQ_GGUF_MAX_BLOCK];
+        rq_gguf_fields fields = {};
+        fields.d = at == 0 && band.rows == nan_rows ? NAN : float_of(rq_random_bits(&random));
+        fields.dmin = float_of(rq_random_bits(&random));
+        fields.codes = codes;
+        for (size_t group = 0; group < type.values / type.lattice.group; group++) {
+            fields.multiples[group] = int8_t(between(type.lowest_multiple, type.highest_multiple));
+            fields.mins[group] = int8_t(between(0, type.highest_multiple));
+        }
+        for (size_t i = 0; i < type.values; i++)
+            codes[i] = uint8_t(between(0, int(type.levels) - 1));
+        type.pack(&fields, rq_gguf_block_at(&band, at / band.cols, at % band.cols));
+    }
+}
+
 rq_tensor generated_checkpoint::store_any_codes(size_t rows, size_t cols, rq_encoding encoding) {
     rq_band band = {encoding, 0, rows, cols, {}};
     std::vector<uint4> memory(rq_band_bytes(&band) / sizeof(uint4));
     rq_band_place(&band, memory.data());
-    for (int part = 0; part < rq_part_count(encoding); part++)
-        fill_part(band.parts[part], rq_band_part_bytes(&band, part),
-                  rq_part_of(encoding, part, cols).dtype, random);
+    if (encoding.codec->gguf)
+        fill_blocks(band, random);
+    else
+        for (int part = 0; part < rq_part_count(encoding); part++)
+            fill_part(band.parts[part], rq_band_part_bytes(&band, part),
+                      rq_part_of(encoding, part, cols).dtype, random);
     if (encoding.codec == &rq_fp8 && rows == nan_rows)
         for (size_t row = 0; row < 8; row++)
             static_cast<uint8_t *>(band.parts[0])[row * cols + row % cols] = row < 4 ? 0x7F : 0xFF;

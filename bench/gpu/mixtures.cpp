@@ -109,6 +109,15 @@ void check_mixtures(session &run) {
         "int8",
         false};
     const model_recipe mixed = {{"int8"}, "int8", false, "int4"};
+    /* The six stacks of two layers take each of the kernels that GGUF's types have. */
+    const model_shape blocked = {"GGUF experts", "qwen3_moe", 2, 256, 0, 1, 1, 32, 31};
+    const model_recipe types = {{"gguf:Q4_K", "gguf:Q4_K", "gguf:Q6_K", "gguf:Q5_0", "gguf:Q2_K",
+                                 "gguf:Q3_K", "gguf:Q4_K", "gguf:Q4_K", "gguf:Q4_K", "gguf:Q6_K",
+                                 "gguf:Q8_0", "gguf:Q5_K", "gguf:IQ4_XS", "gguf:Q6_K"},
+                                "gguf:Q3_K",
+                                false};
+    check_model(run, blocked.routed(2, 2, 256), types, 2, 40);
+    check_placements(run, blocked.routed(4, 1, 256), types, 12);
     if (run.quick) {
         check_model(run, ragged[0], mixed, 3, 280);
         for (const model_shape &shape : {ragged[1], ragged[2], ragged[3], ragged[4], ragged[5]})
@@ -122,6 +131,10 @@ void check_mixtures(session &run) {
     for (const char *encoding : assorted.linear) {
         check_model(run, ragged[0], {{encoding}, "int8", false}, 40, 300);
         check_placements(run, ragged[5], {{encoding}, encoding, false}, 300);
+    }
+    for (const char *type : gguf_types) {
+        check_model(run, blocked.routed(2, 2, 512), {{"int8"}, type, false, type}, 40, 300);
+        check_placements(run, blocked.routed(11, 3, 512), {{"int8"}, type, false, type}, 300);
     }
     /* Real widths, with fewer experts, since the reference decodes each one for every batch. */
     const model_shape real[] = {

@@ -148,6 +148,15 @@ void check_models(session &run) {
         check_model(run, {name, "llama", 1, 40, 9, 2, 1, 8, 31},
                     {{"bf16", "fp8"}, "bf16", false, nullptr, gain}, 9, 18);
     check_huge_scores(run, {"huge scores", "llama", 1, 40, 9, 2, 1, 8, 31});
+    /* In the first layer, two types share the launch of queries and values, and two that of gate
+     * and up. In the second, each matrix has its own. */
+    const model_shape blocked = {"GGUF llama", "llama", 2, 256, 256, 2, 1, 128, 31, true, false};
+    const model_recipe types = {{"gguf:Q4_K", "gguf:Q6_K", "gguf:Q4_0", "gguf:Q2_K", "gguf:IQ4_NL",
+                                 "gguf:IQ4_XS", "gguf:Q3_K", "gguf:Q5_0", "gguf:Q4_1", "gguf:Q8_0",
+                                 "gguf:Q5_1", "gguf:Q5_K", "gguf:Q3_K", "gguf:Q6_K"},
+                                "gguf:Q6_K",
+                                false};
+    check_model(run, blocked, types, run.quick ? 3 : 300, run.quick ? 12 : 300);
     if (run.quick) {
         check_model(run, ragged[0], assorted, 35, 145);
         check_model(run, ragged[1], {{"int8", "int3", "int5", "int6"}, "fp8", false}, 35, 145);
@@ -166,7 +175,7 @@ void check_models(session &run) {
             check_model(run, shape, {{encoding}, encoding, false}, 300, 300);
     }
     /* Kernels overlap the most, and fill the GPU, at a real model's widths. */
-    for (const char *encoding : {"int8", "int4", "fp8"})
+    for (const char *encoding : {"int8", "int4", "fp8", "gguf:Q4_K", "gguf:Q6_K", "gguf:IQ4_XS"})
         check_model(run, {"8B layers", "llama", 2, 4096, 14336, 32, 8, 128, 250, false, false},
                     {{encoding}, "int8", true}, 200, 200);
 }

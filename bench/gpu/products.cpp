@@ -136,10 +136,12 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
     else if (name == "int4:g64")
         shapes.push_back({67, 16421}); /* two slices of a small GPU's scratch */
 
+    const rq_encoding encoding = encoding_named(run, name.c_str());
+    const size_t block = rq_max(encoding.codec->block, 1);
     generated_checkpoint generated(run);
     for (const auto &[rows, cols] : shapes)
         generated.add(std::to_string(rows) + " by " + std::to_string(cols),
-                      generated.store_any_codes(rows, cols, encoding_named(run, name.c_str())));
+                      generated.store_any_codes(rows, rq_round_up(cols, block), encoding));
     const rq_checkpoint *checkpoint = generated.finish("{}");
     errors worst = {};
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
@@ -194,6 +196,8 @@ void check_products(session &run) {
     for (const char *name : {"int8:g32", "int8:g64", "int8:g128", "int4:g32", "int4:g64",
                              "int4:g128", "int3:g32", "int3:g128", "int5:g64", "int6:g32",
                              "int6:g64", "fp8", "unary:255", "f16", "bf16", "f32", "f64"})
+        check_encoding(run, device.get(), name);
+    for (const char *name : gguf_types)
         check_encoding(run, device.get(), name);
     check_algebra(run, device.get());
 }

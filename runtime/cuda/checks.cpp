@@ -6,8 +6,7 @@ namespace rq {
 bool dequantize_for_host(rq_device *device, const rq_matrix *weights, size_t first_row, size_t rows,
                          float *values, rq_error *error) {
     gpu &gpu = device->gpu;
-    const size_t pitch = dequantized_pitch(weights->cols),
-                 row_bytes = weights->cols * sizeof(float);
+    const size_t pitch = padded(weights->cols), row_bytes = weights->cols * sizeof(float);
     const size_t step = rq_min(rows, device->gemm.scratch_values / pitch);
     gpu_arena memory = {};
     float *slice;
@@ -15,7 +14,7 @@ bool dequantize_for_host(rq_device *device, const rq_matrix *weights, size_t fir
         return false;
     for (size_t done = 0; done < rows; done += step) {
         const size_t count = rq_min(step, rows - done);
-        dequantize(gpu, *weights, int(first_row + done), int(count), slice);
+        decode_rows(gpu, "dequantize", *weights, int(first_row + done), int(count), slice);
         gpu.copy_rows(values + done * weights->cols, row_bytes, slice, pitch * sizeof(float),
                       row_bytes, count);
     }

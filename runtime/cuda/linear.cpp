@@ -1,5 +1,7 @@
 #include "runtime/cuda/linear.h"
 
+#include <algorithm>
+
 namespace rq {
 
 /* GELU's (1 + tanh(y)) / 2 is sigmoid(2y). */
@@ -25,17 +27,26 @@ void project_token(rq_device &device, const char *name, const float *input, rq_n
         job.input = device.work.normed;
         job.norm = nullptr;
     }
-    for (const auto &[linear, output] : projections) {
-        if (!linear.weight)
+    const auto launch_products = [&] {
+        matvec(device.gpu, name, job);
+        job.count = 0;
+    };
+    for (const projection *first = projections.begin(); first != projections.end(); first++) {
+        const auto is_like_first = [&](const projection &other) {
+            return other.linear.weight &&
+                   other.linear.weight->encoding == first->linear.weight->encoding;
+        };
+        if (!first->linear.weight || std::any_of(projections.begin(), first, is_like_first))
             continue;
-        if (job.count == RQ_COUNT(job.products) ||
-            (job.count && linear.weight->encoding != job.products[0].weights.encoding)) {
-            matvec(device.gpu, name, job);
-            job.count = 0;
+        for (const projection *each = first; each != projections.end(); each++) {
+            if (!is_like_first(*each))
+                continue;
+            if (job.count == RQ_COUNT(job.products))
+                launch_products();
+            job.products[job.count++] = {*each->linear.weight, each->linear.bias, each->output};
         }
-        job.products[job.count++] = {*linear.weight, linear.bias, output};
+        launch_products();
     }
-    matvec(device.gpu, name, job);
 }
 
 bool begin_block(rq_device &device, rq_norm norm, std::initializer_list<projection> readers) {

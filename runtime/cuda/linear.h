@@ -26,7 +26,7 @@ struct projection {
     float *output;
 };
 
-/* Neighbours in one encoding share a launch. The norm may be empty. */
+/* Those that one kernel serves share a launch. The norm may be empty. */
 void project_token(rq_device &device, const char *name, const float *input, rq_norm norm,
                    matvec_job::ending end, std::initializer_list<projection> projections,
                    fan_out experts = {});

@@ -75,9 +75,12 @@ static void find_bounds(rq_device &device, const rq_attention &attention,
     const auto product = [](rq_linear linear) {
         return matvec_job::product{*linear.weight, linear.bias};
     };
+    const size_t scratch_bytes = device.gemm.scratch_values * sizeof(bf16),
+                 row_bytes = padded(attention.key.weight->cols) * sizeof(float);
     bound_heads(device.gpu, job, attention.norm,
                 {product(attention.query), product(attention.key), product(attention.value)},
-                device.architecture->ropes[attention.rope].gain);
+                device.architecture->ropes[attention.rope].gain,
+                reinterpret_cast<float *>(device.gemm.scratch), int(scratch_bytes / row_bytes));
     if (device.gpu.wants("bounds"))
         device.bounded[attention.layer] = attention.key.weight;
 }

@@ -2,9 +2,7 @@
 
 #include <new>
 
-extern "C" {
-#include "quant/codec.h"
-}
+#include "runtime/cuda/planes.h"
 
 namespace rq {
 
@@ -82,18 +80,21 @@ static bool allocate_parts(matrix &weights, const rq_gpu_matrix &layout, size_t 
                            gpu_arena &memory, const char *name, rq_error *error) {
     const rq_encoding encoding = layout.encoding;
     weights.encoding =
-        find_encoding(encoding.codec == library->plain ? library->encoding_label(encoding).text
-                                                       : encoding.codec->name);
+        find_encoding(layout.blocks.kernel               ? layout.blocks.kernel
+                      : encoding.codec == library->plain ? library->encoding_label(encoding).text
+                                                         : encoding.codec->name);
     if (weights.encoding < 0)
         return rq_fail(error, "%s: the CUDA back end lacks its kernel for %s", name,
                        library->encoding_label(encoding).text);
     if (encoding.codec->option_kind == rq_codec::RQ_GROUP_OPTION)
         weights.group_shift = __builtin_ctz(encoding.option);
+    else if (layout.blocks.kernel)
+        weights.group_shift = __builtin_ctz(encoding.codec->block);
     for (int p = 0; p < matrix::max_parts && layout.parts[p].rows; p++) {
         matrix::part &part = weights.parts[p];
         part.rows = int(layout.parts[p].rows);
         part.pitch = int(layout.parts[p].pitch);
-        part.row_shift = __builtin_ctzl(library->part_of(encoding, p, weights.cols).rows_shared);
+        part.row_shift = __builtin_ctzl(layout.parts[p].rows_shared);
         if (!memory.allocate(&part.data, count * part.rows * part.pitch, name, error))
             return false;
     }
@@ -102,30 +103,43 @@ static bool allocate_parts(matrix &weights, const rq_gpu_matrix &layout, size_t 
 
 struct matrix_upload {
     const rq_matrix &weights;
+    const rq_gpu_matrix &layout;
     channel &way;
-    bool decodes;
-    rq_scratch decoded;
+    rq_scratch changed; /* a band that is decoded, or parted into planes */
 };
+
+/* Points the band's parts at what the GPU keeps of it. */
+static bool prepare_band(matrix_upload &upload, rq_band &band, rq_error *error) {
+    const rq_gpu_matrix &layout = upload.layout;
+    const rq_band stored = band;
+    if (!layout.blocks.kernel && rq_encoding_equal(layout.encoding, stored.encoding))
+        return true;
+    if (!rq_scratch_reserve(&upload.changed, band.rows * (layout.bytes / layout.parts[0].rows),
+                            error))
+        return false;
+    auto *place = static_cast<uint8_t *>(upload.changed.data);
+    for (int p = 0; p < matrix::max_parts; place += band.rows * layout.parts[p++].row_bytes)
+        band.parts[p] = place;
+    if (layout.blocks.kernel)
+        part_into_planes(stored, layout.blocks, band.parts);
+    else
+        library->decode(&stored, static_cast<float *>(band.parts[0]), library->isa_best());
+    return true;
+}
 
 static bool send_band(void *context, const rq_window *window, const rq_band *stored,
                       rq_error *error) {
     auto &upload = *static_cast<matrix_upload *>(context);
     rq_band band = *stored;
-    if (upload.decodes) {
-        if (!rq_scratch_reserve(&upload.decoded, band.rows * band.cols * sizeof(float), error))
-            return false;
-        library->decode(stored, static_cast<float *>(upload.decoded.data), library->isa_best());
-        band.encoding = {library->plain, RQ_F32};
-        band.parts[0] = upload.decoded.data;
-    }
+    if (!prepare_band(upload, band, error))
+        return false;
     for (int p = 0; p < matrix::max_parts && upload.weights.parts[p].data; p++) {
         const matrix::part &part = upload.weights.parts[p];
-        const size_t row_bytes = library->part_of(band.encoding, p, band.cols).row_bytes;
-        const size_t rows = library->band_part_bytes(&band, p) / row_bytes;
+        const size_t row_bytes = upload.layout.parts[p].row_bytes;
+        const size_t first = band.first_row >> part.row_shift;
+        const size_t rows = ((band.first_row + band.rows - 1) >> part.row_shift) + 1 - first;
         const auto *from = static_cast<const uint8_t *>(band.parts[p]);
-        uint8_t *to =
-            part.data +
-            (window->matrix * part.rows + (band.first_row >> part.row_shift)) * part.pitch;
+        uint8_t *to = part.data + (window->matrix * part.rows + first) * part.pitch;
         if (upload.weights.on_host)
             pad_rows(to, part.pitch, from, row_bytes, rows);
         else if (!upload.way.send(to, part.pitch, from, row_bytes, rows, error))
@@ -165,16 +179,15 @@ const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
     weights->on_host = on_host;
 
     const rq_gpu_matrix layout = library->gpu_matrix_for(tensor.encoding, rows, cols);
-    const bool decodes = !rq_encoding_equal(layout.encoding, tensor.encoding);
-    if (decodes)
+    if (!rq_encoding_equal(layout.encoding, tensor.encoding))
         warn_of_decoding(*this, observer, tensor.encoding);
     const bool ok = allocate_parts(*weights, layout, count, on_host ? host_memory : memory,
                                    tensor.name, error) &&
                     with_channel(*this, error, [&](channel &way) {
-                        matrix_upload upload = {*weights, way, decodes, {}};
+                        matrix_upload upload = {*weights, layout, way, {}};
                         const bool sent =
                             library->stream_tensor(&tensor, send_band, &upload, error);
-                        rq_scratch_free(&upload.decoded);
+                        rq_scratch_free(&upload.changed);
                         return sent;
                     });
     return ok ? weights : nullptr;

@@ -152,7 +152,7 @@ int main(int argc, char **argv) {
     if (argc != 2 + quick)
         return fputs("usage: random-model DIR [--quick]\n", stderr), RQ_BAD_USAGE;
     struct model model =
-        quick ? (struct model){1, 64, 128, 2, BYTES, .directory = argv[1]}
+        quick ? (struct model){1, 256, 256, 4, BYTES, .directory = argv[1]}
               : (struct model){MAX_LAYERS, 2048, 8192, 32, 49152, .directory = argv[1]};
     rq_error error;
     const bool ok =

@@ -44,9 +44,9 @@ step() {
 }
 
 # Weights must be as near as their bits allow, and the GPU's predictions near the source's.
-try_preset() {
-    local preset=$1 min_sqnr=$2 max_kl=$3 source=$scratch/source model=$scratch/$1
-    step convert "$source" "$model" --preset "$preset" &&
+try_recipe() {
+    local min_sqnr=$2 max_kl=$3 recipe=("${@:4}") source=$scratch/source model=$scratch/$1
+    step convert "$source" "$model" "${recipe[@]}" &&
         step verify "$model" --source "$source" --text "$kit/demo.txt" --max-tokens "$tokens" \
             --kernels --device cuda --min-sqnr "$min_sqnr" --max-kl "$max_kl" &&
         step run "$model" --device cuda --raw -p 'The river' -n "$tokens"
@@ -56,7 +56,11 @@ try_model() {
     local tokens=256
     ((${#small[@]})) && tokens=8
     : >"$reports/model.jsonl"
-    random-model "$scratch/source" "${small[@]}" && try_preset int8 40 0.002 && try_preset int4 20 0.2
+    random-model "$scratch/source" "${small[@]}" &&
+        try_recipe int8 40 0.002 --preset int8 &&
+        try_recipe int4 20 0.2 --preset int4 &&
+        try_recipe blocks 20 0.2 --rule '*embed_tokens.weight=gguf:Q6_K' \
+            --rule '*.self_attn.*=gguf:Q4_K' --rule '*.mlp.*=gguf:IQ4_XS'
 }
 
 run_part() {

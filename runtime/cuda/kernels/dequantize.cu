@@ -6,18 +6,18 @@
 namespace rq {
 
 /* A chunk in shared memory. An odd number of 16-byte units keeps neighbours in different banks. */
-template <class Chunk, class T> struct decoded_chunk {
-    static constexpr int units = Chunk::size * sizeof(T) / sizeof(uint4);
+template <class Chunk> struct decoded_chunk {
+    static constexpr int units = Chunk::size * sizeof(bf16) / sizeof(uint4);
     uint4 at[units | 1];
 };
 
-/* A thread decodes a chunk, which is up to 128 bytes of output. The block then writes its chunks
+/* A thread decodes a chunk, which is up to 64 bytes of output. The block then writes its chunks
  * from shared memory, so that a warp's stores are contiguous. */
-template <class Chunk, class T>
+template <class Chunk>
 __global__ __launch_bounds__(flat_threads) void dequantize_kernel(matrix weights, int first_row,
                                                                   int row_chunks, int chunks,
                                                                   uint4 *out) {
-    using decoded = decoded_chunk<Chunk, T>;
+    using decoded = decoded_chunk<Chunk>;
     auto *tile = shared_memory<decoded>();
     const int index = flat_index(), in_row = index % row_chunks;
     Chunk chunk = {};
@@ -25,7 +25,7 @@ __global__ __launch_bounds__(flat_threads) void dequantize_kernel(matrix weights
         chunk.load(row_of(weights, first_row + index / row_chunks), in_row);
 #pragma unroll
     for (int first = 0; first < Chunk::size; first += octet)
-        write_octet(reinterpret_cast<T *>(tile[threadIdx.x].at) + first,
+        write_octet(reinterpret_cast<bf16 *>(tile[threadIdx.x].at) + first,
                     decode_octet(chunk, first));
     __syncthreads();
 
@@ -39,56 +39,67 @@ __global__ __launch_bounds__(flat_threads) void dequantize_kernel(matrix weights
     }
 }
 
-template <class T>
-void dequantize(gpu &gpu, const matrix &weights, int first_row, int rows, T *out) {
+void dequantize(gpu &gpu, const matrix &weights, int first_row, int rows, bf16 *out) {
     with_encoding(weights, [&](auto chunk) {
         using Chunk = decltype(chunk);
         const int row_chunks = dequantized_pitch(weights.cols) / Chunk::size;
-        launch(
-            gpu, "dequantize", dequantize_kernel<Chunk, T>,
-            flat_shape(size_t(rows) * row_chunks, flat_threads * sizeof(decoded_chunk<Chunk, T>)),
-            weights, first_row, row_chunks, rows * row_chunks, reinterpret_cast<uint4 *>(out));
+        launch(gpu, "dequantize", dequantize_kernel<Chunk>,
+               flat_shape(size_t(rows) * row_chunks, flat_threads * sizeof(decoded_chunk<Chunk>)),
+               weights, first_row, row_chunks, rows * row_chunks, reinterpret_cast<uint4 *>(out));
     });
 }
 
-template void dequantize(gpu &, const matrix &, int, int, float *);
-template void dequantize(gpu &, const matrix &, int, int, bf16 *);
+/* Which rows of a table to decode. */
+struct row_list {
+    int first, count;
+    const token_site *sites; /* NULL for consecutive rows from `first` */
+    bool of_positions;       /* these are added to what is there */
 
-/* A table of positions is added to the stream, and one of tokens starts it. */
+    RQ_DEVICE int at(int index) const {
+        return !sites ? first + index : of_positions ? sites[index].position : sites[index].token;
+    }
+};
+
 template <class Chunk>
-__global__ void embed_kernel(matrix table, bool of_positions, float scale, const token_site *sites,
-                             int count, float *stream) {
+__global__ void look_up_kernel(matrix table, row_list rows, float scale, float *out) {
     const int row_chunks = ceil_div(table.cols, Chunk::size);
-    const int token = flat_index() / row_chunks, in_row = flat_index() % row_chunks;
-    if (token >= count)
+    const int row = flat_index() / row_chunks, in_row = flat_index() % row_chunks;
+    if (row >= rows.count)
         return;
     Chunk chunk;
-    chunk.load(row_of(table, of_positions ? sites[token].position : sites[token].token), in_row);
+    chunk.load(row_of(table, rows.at(row)), in_row);
 #pragma unroll
     for (int first = 0; first < Chunk::size; first += octet)
         if (const int col = in_row * Chunk::size + first; col < table.cols) {
-            float *at = stream + token * padded(table.cols) + col;
+            float *at = out + row * padded(table.cols) + col;
             floats x = decode_octet(chunk, first);
             x.multiply(scale);
-            if (of_positions)
+            if (rows.of_positions)
                 x.add(read_octet(at), 1);
             write_octet(at, x);
         }
 }
 
+static void look_up(gpu &gpu, const char *name, const matrix &table, row_list rows, float scale,
+                    float *out) {
+    with_encoding(table, [&](auto chunk) {
+        using Chunk = decltype(chunk);
+        launch(gpu, name, look_up_kernel<Chunk>,
+               flat_shape(size_t(rows.count) * ceil_div(table.cols, Chunk::size)), table, rows,
+               scale, out);
+    });
+}
+
+void decode_rows(gpu &gpu, const char *name, const matrix &weights, int first_row, int rows,
+                 float *out) {
+    look_up(gpu, name, weights, {first_row, rows}, 1, out);
+}
+
 void embed(gpu &gpu, const matrix &tokens, float scale, const matrix *positions,
            const token_site *sites, int count, float *stream) {
-    const auto look_up = [&](const matrix &table, bool of_positions, float gain) {
-        with_encoding(table, [&](auto chunk) {
-            using Chunk = decltype(chunk);
-            launch(gpu, "embed", embed_kernel<Chunk>,
-                   flat_shape(size_t(count) * ceil_div(table.cols, Chunk::size)), table,
-                   of_positions, gain, sites, count, stream);
-        });
-    };
-    look_up(tokens, false, scale);
+    look_up(gpu, "embed", tokens, {0, count, sites, false}, scale, stream);
     if (positions)
-        look_up(*positions, true, 1);
+        look_up(gpu, "embed", *positions, {0, count, sites, true}, 1, stream);
 }
 
 int find_encoding(const char *name) {

@@ -1,11 +1,13 @@
 /* An encoding is one struct: a chunk of `size` consecutive weights of a row, in registers.
  *
  *   load(row, index)   fetches a chunk, and does nothing that would wait for the loads
- *   code(i), scale()   weight i is their product, plus offset() where `has_offset`
+ *   code(i), scale(g)  weight i is their product, plus offset(g) where `has_offset`.
+ *                      It lies in group g of the chunk's `groups`.
  *   quad(j)            where `is_integer`: four codes as signed bytes, for integer products.
  *                      Byte b of quads 2n and 2n + 1 together is weight 8n + order(b).
+ *                      Where `has_zero`, the bytes are the codes plus zero().
  *
- * Every `i` and `j` is a constant once loops are unrolled, so a chunk stays in registers. */
+ * Every `i`, `j` and `g` is a constant once loops are unrolled, so a chunk stays in registers. */
 #pragma once
 
 #include "runtime/cuda/kernels/common.cuh"
@@ -15,15 +17,10 @@ namespace rq {
 struct matrix_row {
     const uint8_t *parts[matrix::max_parts];
     int group_shift;
-    float scale; /* the third part, if there is one: it takes fewer registers than its address */
+    float scale; /* unary's third part, which takes fewer registers than its address */
 
     template <class T> RQ_DEVICE T item(int part, unsigned index) const {
         return load_constant(reinterpret_cast<const T *>(parts[part]) + index);
-    }
-
-    RQ_DEVICE void load_codes(unsigned index, uint32_t *words) const {
-        const uint4 codes = load_streaming(reinterpret_cast<const uint4 *>(parts[0]) + index);
-        words[0] = codes.x, words[1] = codes.y, words[2] = codes.z, words[3] = codes.w;
     }
 };
 
@@ -40,12 +37,40 @@ RQ_DEVICE matrix_row row_of(const matrix &weights, int row, int expert = 0) {
     return view;
 }
 
+/* Item `index` of a plane whose items are `count` words. */
+template <int count>
+RQ_DEVICE void load_words(const uint8_t *plane, unsigned index, uint32_t *words) {
+    using Item =
+        std::conditional_t<count == 4, uint4, std::conditional_t<count == 2, uint2, uint32_t>>;
+    const Item item = load_streaming(reinterpret_cast<const Item *>(plane) + index);
+    memcpy(words, &item, sizeof item);
+}
+
+/* In each byte, `count` bits move from one place to another, and the rest are cleared. */
+RQ_DEVICE uint32_t move_fields(uint32_t word, int count, int from, int to) {
+    return (to > from ? word << (to - from) : word >> (from - to)) &
+           ((1u << count) - 1) * 0x01010101 << to;
+}
+
+/* Four levels as 128 less their magnitudes, which leaves each byte's top bit clear. */
+RQ_DEVICE uint32_t complements(int a, int b, int c, int d) {
+    return 0x80808080 - uint32_t(abs(a) | abs(b) << 8 | abs(c) << 16 | abs(d) << 24);
+}
+
+/* 2^23 plus byte i. Under that exponent a byte counts in ones, which beats a conversion's
+ * throughput. */
+RQ_DEVICE float raised_byte(uint32_t word, int i) {
+    return __uint_as_float(pick_bytes(word, 0x4B000000, 0x7440 + i));
+}
+
 struct chunk_defaults {
-    static constexpr bool is_integer = false, has_offset = false;
+    static constexpr bool is_integer = false, has_offset = false, has_zero = false;
+    static constexpr int groups = 1;
+    static constexpr int tail_bytes = 0; /* of `words`: these lie in the third part */
     static RQ_DEVICE int order(int byte) {
         return byte;
     }
-    RQ_DEVICE float scale() const {
+    RQ_DEVICE float scale(int) const {
         return 1;
     }
 };
@@ -57,7 +82,7 @@ struct int8_chunk : chunk_defaults {
     uint32_t words[4], scale_bits;
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
-        row.load_codes(index, words);
+        load_words<4>(row.parts[0], index, words);
         scale_bits = row.item<uint16_t>(1, index * size >> row.group_shift);
     }
     RQ_DEVICE float code(int i) const {
@@ -66,7 +91,7 @@ struct int8_chunk : chunk_defaults {
     RQ_DEVICE uint32_t quad(int j) const {
         return words[j];
     }
-    RQ_DEVICE float scale() const {
+    RQ_DEVICE float scale(int) const {
         return unpack<f16>(scale_bits, 0);
     }
 };
@@ -78,7 +103,7 @@ struct int4_chunk : chunk_defaults {
     uint32_t words[4], grid;
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
-        row.load_codes(index, words);
+        load_words<4>(row.parts[0], index, words);
         grid = row.item<uint32_t>(1, index * size >> row.group_shift);
     }
     RQ_DEVICE float code(int i) const {
@@ -90,10 +115,10 @@ struct int4_chunk : chunk_defaults {
     static RQ_DEVICE int order(int byte) {
         return byte % 4 * 2 + byte / 4;
     }
-    RQ_DEVICE float scale() const {
+    RQ_DEVICE float scale(int) const {
         return unpack<f16>(grid, 0);
     }
-    RQ_DEVICE float offset() const {
+    RQ_DEVICE float offset(int) const {
         return unpack<f16>(grid, 1);
     }
 };
@@ -127,11 +152,102 @@ template <int bits> struct stream_chunk : chunk_defaults {
                        pairs = (four & two) | (four << (16 - 2 * bits) & two << 16);
         return (pairs & one * 0x00010001) | (pairs << (8 - bits) & one * 0x01000100);
     }
-    RQ_DEVICE float scale() const {
+    RQ_DEVICE float scale(int) const {
         return unpack<f16>(grid, 0);
     }
-    RQ_DEVICE float offset() const {
+    RQ_DEVICE float offset(int) const {
         return unpack<f16>(grid, 1);
+    }
+};
+
+/* A K-quant, as rq_gpu_blocks lays it out. Those with one group to a chunk also serve a type whose
+ * whole block is one chunk, as a multiple of 1 with no min: Q4_0, Q5_0 and IQ4_NL.
+ *
+ * Signed codes are taken to the top of their bytes, and their scale is that much smaller. */
+template <int bits, int group, bool is_signed> struct block_chunk : chunk_defaults {
+    static constexpr const char *name = bits == 2   ? "Q2_K"
+                                        : bits == 3 ? "Q3_K"
+                                        : bits == 4 ? "Q4_K"
+                                        : bits == 5 ? "Q5_K"
+                                                    : "Q6_K";
+    static constexpr int size = 32, groups = size / group, block_chunks = 8;
+    static constexpr bool is_integer = true, has_offset = !is_signed;
+    static constexpr bool has_zero = has_offset && groups == 1;
+    static constexpr int head_words = bits < 4 ? 2 : 4, tail_bytes = 4 * (bits - head_words);
+    static constexpr int lift = is_signed ? 8 - bits : 0;
+    uint32_t words[bits];
+    uint32_t factors;   /* d and dmin */
+    uint32_t multiples; /* with the mins, and above them the zero as a bf16 */
+
+    RQ_DEVICE void load(const matrix_row &row, unsigned index) {
+        load_words<head_words>(row.parts[0], index, words);
+        if constexpr (tail_bytes > 0)
+            load_words<bits - head_words>(row.parts[2], index, words + head_words);
+        load_scales(row, index);
+    }
+    RQ_DEVICE void load_scales(const matrix_row &row, unsigned index) {
+        using Factors = std::conditional_t<has_offset, uint32_t, uint16_t>;
+        using Multiples = std::conditional_t<has_offset || groups == 2, uint16_t, uint8_t>;
+        constexpr unsigned ratio = sizeof(Factors) / sizeof(Multiples);
+        constexpr uint32_t middle_code = (127 + bits - 1) << 23; /* as a float */
+        if (groups == 1 && 1 << row.group_shift == size) {
+            factors = row.item<uint16_t>(1, index);
+            multiples = middle_code | 1;
+        } else {
+            const unsigned block = index / block_chunks;
+            factors = row.item<Factors>(1, block * (1 + block_chunks / ratio));
+            multiples = row.item<Multiples>(1, index + (block + 1) * ratio);
+        }
+    }
+    RQ_DEVICE uint32_t quad(int j) const {
+        const int word = j * bits / 8, first = j * bits % 8, count = min(bits, 8 - first);
+        const uint32_t low = move_fields(words[word], count, first, lift);
+        return count == bits ? low
+                             : low | move_fields(words[min(word + 1, bits - 1)], bits - count, 0,
+                                                 lift + count);
+    }
+    RQ_DEVICE float code(int i) const {
+        if constexpr (is_signed)
+            return int8_t(quad(i / 4) >> i % 4 * 8);
+        else
+            return raised_byte(quad(i / 4), i % 4) - (0x1p23f + zero());
+    }
+    RQ_DEVICE float zero() const {
+        return has_zero ? unpack<bf16>(multiples, 1) : 0;
+    }
+    /* Q2_K's multiple and min share a byte. */
+    RQ_DEVICE float multiple(int g) const {
+        return has_offset && groups == 2 ? float(multiples >> 8 * g & 15)
+                                         : float(int8_t(multiples >> 8 * g));
+    }
+    RQ_DEVICE float scale(int g) const {
+        return unpack<f16>(factors, 0) * (1.0f / (1 << lift)) * multiple(g);
+    }
+    RQ_DEVICE float offset(int g) const {
+        const float min =
+            groups == 2 ? float(multiples >> (8 * g + 4) & 15) : float(int8_t(multiples >> 8));
+        return -(unpack<f16>(factors, 1) * min);
+    }
+};
+
+/* Its nibbles are a stream, so that four in a row pick from a table of eight levels at once. A
+ * nibble of the other table picks a sign, which is zero. */
+struct iq4_chunk : block_chunk<4, 32, true> {
+    static constexpr const char *name = "IQ4_XS";
+
+    RQ_DEVICE uint32_t quad(int j) const {
+        const uint32_t nibbles = words[j / 2] >> j % 2 * 16;
+        const uint32_t negative =
+            pick_bytes(complements(-127, -104, -83, -65), complements(-49, -35, -22, -10), nibbles);
+        const uint32_t positive =
+            pick_bytes(complements(1, 13, 25, 38), complements(53, 69, 89, 113), nibbles ^ 0x8888);
+        return 0x80808080 + negative - positive;
+    }
+    RQ_DEVICE float code(int i) const {
+        return int8_t(quad(i / 4) >> i % 4 * 8);
+    }
+    RQ_DEVICE float scale(int) const {
+        return unpack<f16>(factors, 0) * multiple(0);
     }
 };
 
@@ -142,13 +258,13 @@ struct fp8_chunk : chunk_defaults {
     float block_scale;
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
-        row.load_codes(index, words);
+        load_words<4>(row.parts[0], index, words);
         block_scale = row.item<float>(1, index / (block / size));
     }
     RQ_DEVICE float code(int i) const {
         return unpack_e4m3(words[i / 4], i % 4);
     }
-    RQ_DEVICE float scale() const {
+    RQ_DEVICE float scale(int) const {
         return block_scale;
     }
 };
@@ -160,16 +276,15 @@ struct unary_chunk : chunk_defaults {
     float row_scale;
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
-        row.load_codes(index, words);
+        load_words<4>(row.parts[0], index, words);
         signs = row.item<uint16_t>(1, index);
         row_scale = row.scale;
     }
-    /* A byte under the exponent of 2^23 counts in ones, which beats a conversion's throughput. */
     RQ_DEVICE float code(int i) const {
-        const float raised = __uint_as_float(pick_bytes(words[i / 4], 0x4B000000, 0x7440 + i % 4));
-        return __uint_as_float(__float_as_uint(raised - 0x1p23f) | (signs << (31 - i) & 1u << 31));
+        const float magnitude = raised_byte(words[i / 4], i % 4) - 0x1p23f;
+        return __uint_as_float(__float_as_uint(magnitude) | (signs << (31 - i) & 1u << 31));
     }
-    RQ_DEVICE float scale() const {
+    RQ_DEVICE float scale(int) const {
         return row_scale;
     }
 };
@@ -180,7 +295,7 @@ template <class T> struct half_chunk : chunk_defaults {
     uint32_t words[4];
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
-        row.load_codes(index, words);
+        load_words<4>(row.parts[0], index, words);
     }
     RQ_DEVICE float code(int i) const {
         return unpack<T>(words[i / 2], i % 2);
@@ -193,8 +308,8 @@ struct f32_chunk : chunk_defaults {
     uint32_t words[8];
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
-        row.load_codes(2 * index, words);
-        row.load_codes(2 * index + 1, words + 4);
+        load_words<4>(row.parts[0], 2 * index, words);
+        load_words<4>(row.parts[0], 2 * index + 1, words + 4);
     }
     RQ_DEVICE float code(int i) const {
         return __uint_as_float(words[i]);
@@ -206,7 +321,9 @@ template <class Visitor> void each_encoding(Visitor visit) {
     int position = 0;
     const auto each = [&](auto... chunks) { (visit(chunks, position++), ...); };
     each(int8_chunk{}, int4_chunk{}, stream_chunk<3>{}, stream_chunk<5>{}, stream_chunk<6>{},
-         fp8_chunk{}, unary_chunk{}, half_chunk<f16>{}, half_chunk<bf16>{}, f32_chunk{});
+         fp8_chunk{}, unary_chunk{}, half_chunk<f16>{}, half_chunk<bf16>{}, f32_chunk{},
+         block_chunk<2, 16, false>{}, block_chunk<3, 16, true>{}, block_chunk<4, 32, false>{},
+         block_chunk<5, 32, false>{}, block_chunk<6, 16, true>{}, iq4_chunk{});
 }
 
 template <class Visitor> void with_encoding(const matrix &weights, Visitor visit) {
@@ -217,14 +334,15 @@ template <class Visitor> void with_encoding(const matrix &weights, Visitor visit
 }
 
 /* Weights [first, first + 8) of a chunk, in the reference's bits. A code of an encoding with an
- * offset times an f16 scale is exact, so it does not matter whether the sum is fused. */
+ * offset times its scale is exact, so it does not matter whether the sum is fused. */
 template <class Chunk> RQ_DEVICE floats decode_octet(const Chunk &chunk, int first) {
+    const int group = first * Chunk::groups / Chunk::size;
     floats values;
 #pragma unroll
     for (int i = 0; i < octet; i++) {
-        values.at[i] = chunk.code(first + i) * chunk.scale();
+        values.at[i] = chunk.code(first + i) * chunk.scale(group);
         if constexpr (Chunk::has_offset)
-            values.at[i] += chunk.offset();
+            values.at[i] += chunk.offset(group);
     }
     return values;
 }

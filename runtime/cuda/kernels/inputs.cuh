@@ -28,17 +28,17 @@ template <class Chunk> struct alignas(16) float_inputs {
                 dots[1] += rows[1].code(first + i) * x.at[i];
             }
         }
-        sums[0] += dots[0] * rows[0].scale();
-        sums[1] += dots[1] * rows[1].scale();
+        sums[0] += dots[0] * rows[0].scale(0);
+        sums[1] += dots[1] * rows[1].scale(0);
     }
 };
 
 /* Inputs as 16-bit integers with a scale for each chunk. One instruction then multiplies two
  * weights as they are stored, where floats would take three for each weight. */
 template <class Chunk> struct alignas(16) integer_inputs {
-    static constexpr int octets = Chunk::size / octet;
+    static constexpr int octets = Chunk::size / octet, group_octets = octets / Chunk::groups;
     uint4 values[octets];
-    float step, sum;
+    float step, totals[Chunk::groups];
 
     RQ_DEVICE void stage(int first, const floats &x) {
         /* Compared as bits, a NaN is the peak, and so reaches the product through `step`. */
@@ -51,7 +51,7 @@ template <class Chunk> struct alignas(16) integer_inputs {
         }
         const float peak = __uint_as_float(max_lanes<octets>(peak_bits));
         if constexpr (Chunk::has_offset)
-            total = sum_lanes<octets>(total);
+            total = sum_lanes<group_octets>(total);
 
         /* Adding 1.5 · 2^23 rounds to a whole number, and leaves it in the low bits. */
         const float inverse = __fdividef(32767, peak);
@@ -61,29 +61,35 @@ template <class Chunk> struct alignas(16) integer_inputs {
                               0x5410);
         };
         values[first / octet] = {pair(0), pair(2), pair(4), pair(6)};
-        if (first == 0) {
+        if (first == 0)
             step = peak * (1.0f / 32767);
-            sum = total;
-        }
+        if (first % (group_octets * octet) == 0)
+            totals[first / (group_octets * octet)] = total;
     }
 
     RQ_DEVICE void accumulate(const Chunk (&rows)[2], float (&sums)[2]) const {
-        int dots[2] = {};
+        int dots[2][Chunk::groups] = {};
 #pragma unroll
         for (int n = 0; n < octets; n++) {
             const uint4 x = values[n];
 #pragma unroll
             for (int r = 0; r < 2; r++) {
-                dots[r] = dot_quad(rows[r].quad(2 * n), x.x, x.y, dots[r]);
-                dots[r] = dot_quad(rows[r].quad(2 * n + 1), x.z, x.w, dots[r]);
+                int &dot = dots[r][n / group_octets];
+                dot = dot_quad(rows[r].quad(2 * n), x.x, x.y, dot);
+                dot = dot_quad(rows[r].quad(2 * n + 1), x.z, x.w, dot);
             }
         }
 #pragma unroll
-        for (int r = 0; r < 2; r++) {
-            sums[r] += float(dots[r]) * step * rows[r].scale();
-            if constexpr (Chunk::has_offset)
-                sums[r] += sum * rows[r].offset();
-        }
+        for (int r = 0; r < 2; r++)
+#pragma unroll
+            for (int g = 0; g < Chunk::groups; g++) {
+                float dot = float(dots[r][g]) * step;
+                if constexpr (Chunk::has_zero)
+                    dot -= totals[g] * rows[r].zero();
+                sums[r] += dot * rows[r].scale(g);
+                if constexpr (Chunk::has_offset)
+                    sums[r] += totals[g] * rows[r].offset(g);
+            }
     }
 };
 

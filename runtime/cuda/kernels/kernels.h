@@ -74,7 +74,7 @@ struct matrix {
     } parts[max_parts];
     int rows, cols;
     int encoding;
-    int group_shift; /* log2 of the group, where the encoding has one */
+    int group_shift; /* log2 of the group or of GGUF's block, where the encoding has one */
 
     size_t bytes() const {
         size_t total = 0;
@@ -89,9 +89,10 @@ constexpr int dequantized_pitch(int cols) {
     return ceil_div(cols, 32) * 32;
 }
 
-/* T is float or bf16. */
-template <class T>
-void dequantize(gpu &gpu, const matrix &weights, int first_row, int rows, T *out);
+void dequantize(gpu &gpu, const matrix &weights, int first_row, int rows, bf16 *out);
+/* The same to padded rows of f32, which is exact and not tuned. */
+void decode_rows(gpu &gpu, const char *name, const matrix &weights, int first_row, int rows,
+                 float *out);
 /* `positions` is added to the scaled rows of `tokens`, unless it is NULL. */
 void embed(gpu &gpu, const matrix &tokens, float scale, const matrix *positions,
            const token_site *sites, int count, float *stream);
@@ -169,9 +170,11 @@ struct attention_job {
     bool prefetches;
 };
 
-/* Fills in the job's bounds. `rope_gain` is what rope multiplies by, besides turning. */
+/* Fills in the job's bounds. `rope_gain` is what rope multiplies by, besides turning. The scratch
+ * has room for `scratch_rows` padded rows of a projection. */
 void bound_heads(gpu &gpu, const attention_job &job, rq_norm norm,
-                 const matvec_job::product (&projections)[3], float rope_gain);
+                 const matvec_job::product (&projections)[3], float rope_gain, float *scratch,
+                 int scratch_rows);
 
 /* Where the blocks that share a head's positions meet. */
 struct split_scratch {

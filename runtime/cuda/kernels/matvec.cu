@@ -24,9 +24,12 @@ constexpr int segment_bytes = 2048;
 template <class Chunk>
 constexpr int depth_of = Chunk::is_integer && sizeof Chunk::words > 16 ? 1 : 2;
 
+/* Of a chunk, in the first part. */
+template <class Chunk> constexpr int head_bytes = int(sizeof Chunk::words) - Chunk::tail_bytes;
+
 /* In whole rounds of a warp's loads. */
 template <class Chunk>
-constexpr int segment_chunks = segment_bytes / sizeof Chunk::words / (2 * warp_size) *
+constexpr int segment_chunks = segment_bytes / head_bytes<Chunk> / (2 * warp_size) *
                                (2 * warp_size);
 
 /* A warp stages this many columns at a time. */
@@ -61,13 +64,16 @@ RQ_DEVICE void prefetch_segment(const matvec_job &job, matvec_slice slice, int p
     const stacked_row at = locate_in_pair(job, slice.rows, pair, lane_index());
     const matrix &weights = at.product->weights;
     const matrix_row row = row_of(weights, at.row, slice.expert);
-    const int offset = (slice.first_chunk + first) * int(sizeof Chunk::words);
-    prefetch(row.parts[0] + offset, min(weights.parts[0].pitch - offset,
-                                        segment_chunks<Chunk> * int(sizeof Chunk::words)));
 #pragma unroll
-    for (int p = 1; p < matrix::max_parts; p++)
-        if (first == 0 && weights.parts[p].data)
-            prefetch(row.parts[p], min(weights.parts[p].pitch, segment_bytes));
+    for (int p = 0; p < matrix::max_parts; p++) {
+        const int code_bytes = p == 0 ? head_bytes<Chunk> : p == 2 ? Chunk::tail_bytes : 0;
+        const int offset = (slice.first_chunk + first) * code_bytes, pitch = weights.parts[p].pitch;
+        if (code_bytes)
+            prefetch(row.parts[p] + offset,
+                     min(pitch - offset, segment_chunks<Chunk> * code_bytes));
+        else if (first == 0 && weights.parts[p].data)
+            prefetch(row.parts[p], min(pitch, segment_bytes));
+    }
 }
 
 RQ_DEVICE int next_pair(int pair) {
@@ -113,6 +119,8 @@ RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
         rows[side] = row_of(at.product->weights, at.row, slice.expert);
         pin(rows[side].parts[0]);
         pin(rows[side].parts[1]);
+        if constexpr (Chunk::tail_bytes > 0)
+            pin(rows[side].parts[2]);
     }
 
     float sums[2] = {};

@@ -73,7 +73,7 @@ template <class T> RQ_DEVICE void pin([[maybe_unused]] T *&address) {
 }
 
 /* For data that is read once a token: it is the first to leave the caches. */
-RQ_DEVICE uint4 load_streaming(const uint4 *data) {
+template <class T> RQ_DEVICE T load_streaming(const T *data) {
 #ifdef __CUDACC__
     return __ldcs(data);
 #else
@@ -99,17 +99,20 @@ template <class T> RQ_DEVICE T load_fresh(const T *data) {
 #endif
 }
 
-/* Byte i of the result is the byte of (low, high) that nibble i of `selector` numbers, 0 to 7. */
+/* Byte i of the result is the byte of (low, high) that nibble i of `selector` numbers, 0 to 7. With
+ * 8 added to that number, it is eight copies of that byte's sign. */
 RQ_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t picked = 0;
 #ifdef __CUDACC__
-    return __byte_perm(low, high, selector);
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
 #else
     const uint64_t bytes = uint64_t{high} << 32 | low;
-    uint32_t picked = 0;
-    for (int i = 0; i < 4; i++)
-        picked |= uint32_t(bytes >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
-    return picked;
+    for (int i = 0; i < 4; i++, selector >>= 4) {
+        const auto byte = int8_t(bytes >> (selector & 7) * 8);
+        picked |= uint32_t{uint8_t(selector & 8 ? byte >> 7 : byte)} << 8 * i;
+    }
 #endif
+    return picked;
 }
 
 /* Adds the products of four signed bytes with four signed 16-bit numbers. */

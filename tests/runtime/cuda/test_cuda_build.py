@@ -87,5 +87,5 @@ def test_every_chip_is_compiled_for():
 def test_no_kernel_spills():
     usage = execute([CUOBJDUMP, "--dump-resource-usage", PLUGIN]).stdout
     stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
-    assert sum("matvec_kernel" in name for name, _ in stacks) >= 10 * len(CHIPS)
+    assert sum("matvec_kernel" in name for name, _ in stacks) >= 16 * len(CHIPS)
     assert [name for name, size in stacks if int(size)] == []

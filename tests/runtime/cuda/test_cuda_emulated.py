@@ -95,6 +95,33 @@ def test_gpt2_and_gemma_give_the_reference_logits(family, preset, tmp_path):
     assert f"a peak of {planned} bytes" in result.stderr
 
 
+GGUF_TYPES = [
+    *(f"Q{bits}_K" for bits in range(2, 7)),
+    *("IQ4_NL", "IQ4_XS", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
+]
+
+
+def test_gguf_types_run_packed_as_planned(tmp_path):
+    """GPT-2 brings a fused matrix, a table of positions and a tied head."""
+    source = tmp_path / "source"
+    write_model(source, "gpt2", n_embd=256, n_inner=256, n_head=2, n_layer=3, vocab_size=37)
+    modules = ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"]
+    names = [f"{layer}.{module}" for layer in range(3) for module in modules]
+    types = dict(zip(names, GGUF_TYPES, strict=True)) | {"wte": "Q6_K", "wpe": "Q5_K"}
+    rules = [f"--rule=*{name}.weight=gguf:{kind}" for name, kind in types.items()]
+    model = convert(source, tmp_path / "model", *rules)
+    for tokens, tolerance in ([5, 3], 1e-5), ([5, 3, 8, 30, 2], 2e-3):
+        actual = logits(model, tokens, "cuda", env=emulated())
+        assert_close(actual, logits(model, tokens, "reference"), tolerance)
+
+    report = tool_json("inspect", model, "--vram", "1GB")
+    result = tool("run", model, "--tokens", 1, "-n", 1, "--device", "cuda", env=emulated(peak=1))
+    assert f"a peak of {report['placement']['device_bytes']} bytes" in result.stderr
+    assert "no kernel" not in result.stderr
+    # Rows of one block take the most padding. Any one matrix in f32 would add a quarter.
+    assert report["placement"]["dense_bytes"] < 1.15 * report["bytes"]
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_prefill_gives_the_reference_logits(converted, capability):
     env = emulated(capability=capability)

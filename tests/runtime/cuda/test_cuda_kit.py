@@ -40,11 +40,12 @@ def test_every_part_passes_and_leaves_its_report(kit, tmp_path):
     reports = tmp_path / "reports"
     assert "the plug-in" in [check["name"] for check in read_json(reports / "quick.json")["checks"]]
     assert read_json(reports / "benchmark.json")["benchmarks"][0]["decode_tok_s"] > 0
-    converted, verified, ran, *_ = map(json.loads, (reports / "model.jsonl").open())
+    converted, verified, ran, *_, blocks, _ = map(json.loads, (reports / "model.jsonl").open())
     assert 8 < converted["bits_per_weight"] < 9
     assert (verified["model"]["device"], ran["device"]) == ("cuda-emulated",) * 2
     assert 0 < verified["model"]["kl_mean"] < 0.002
     assert len(ran["tokens"]) == 8
+    assert "matvec gguf:Q4_K" in [kernel["name"] for kernel in blocks["kernels"]]
 
 
 def test_a_part_that_fails_fails_the_kit(kit, tmp_path):
