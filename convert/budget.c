@@ -4,46 +4,105 @@
 #include <math.h>
 
 #include "convert/evidence/weighted.h"
-#include "formats/names.h"
 #include "verify/sensitivity.h"
 
-enum { SAMPLED_ROWS = 64 };
+/* The rows of each tensor that are tried in each candidate. GGUF's encoders search far longer than
+ * ours, so there only a conversion that is slow anyway can afford many. */
+enum { SAMPLED_ROWS = 64, FEW_SAMPLED_ROWS = 8 };
 
-static bool is_open(const rq_recipe *recipe, const rq_tensor *tensor) {
-    return !rq_recipe_rule_for(recipe, tensor) && rq_role_of(tensor) < RQ_DELICATE &&
-           rq_tensor_cols(tensor) <= RQ_MAX_COLS;
+struct spender {
+    rq_recipe *recipe;
+    const rq_corpus *corpus;
+    const rq_imatrix *imatrix;
+    const rq_observer *observer;
+    rq_arena *arena;
+
+    size_t own_rules; /* the user's, which the pins follow */
+    bool renames;     /* the preset, after the size that it comes to */
+    rq_mix_survey survey;
+
+    rq_plan plan; /* whose open tensors take the encodings of each trial */
+    rq_allocation allocation;
+    rq_listed_tensor **planned; /* by the source's tensors */
+    rq_encoding *types;         /* likewise */
+};
+
+static size_t index_of(const struct spender *spender, const rq_tensor *tensor) {
+    return (size_t)(tensor - spender->plan.source->tensors);
 }
 
-static int by_tensor(const void *left, const void *right) {
-    const rq_tensor *a = ((const rq_curve *)left)->tensor, *b = ((const rq_curve *)right)->tensor;
-    return (a > b) - (a < b);
-}
-
-/* Adds a curve for each matrix whose encoding is open, and returns the bytes of all the rest. */
-static uint64_t list_open(rq_allocation *allocation, const rq_plan *plan) {
-    uint64_t fixed = rq_plan_bytes(plan);
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        const rq_tensor *tensor = plan->origins[i].tensor;
-        if (!is_open(plan->recipe, tensor))
+static bool list_open(struct spender *spender, rq_format format, rq_error *error) {
+    const rq_plan *plan = &spender->plan;
+    const size_t count = plan->source->tensor_count;
+    rq_curve **curves = rq_arena_alloc(spender->arena, count, sizeof(rq_curve *), error);
+    spender->planned = rq_arena_alloc(spender->arena, count, sizeof(rq_listed_tensor *), error);
+    spender->types = rq_arena_alloc(spender->arena, count, sizeof(rq_encoding), error);
+    if (!curves || !spender->planned || !spender->types ||
+        !rq_allocation_begin(&spender->allocation, format, RQ_FOR_BUDGETS, count, spender->arena,
+                             error))
+        return false;
+    spender->allocation.calibrates = spender->corpus;
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        spender->planned[plan->origins[i].index] = &plan->tensors[i];
+    for (size_t i = 0; i < count; i++) {
+        const rq_choice *choice = &plan->choices[i];
+        if (!choice->is_stored || !choice->is_open)
             continue;
-        rq_curve *curve = rq_allocation_add(allocation, tensor, rq_kept_encoding(tensor));
-        curve->baseline.encoding = RQ_PROBE_ENCODING;
-        fixed -= rq_encoded_bytes(plan->tensors[i].encoding, &tensor->shape);
+        curves[i] = rq_allocation_add(&spender->allocation, &plan->source->tensors[i],
+                                      choice->width, choice->kept);
+        curves[i]->baseline.encoding = RQ_PROBE_ENCODING;
+        if (choice->first_piece != curves[i]->tensor)
+            curves[i]->follows = curves[index_of(spender, choice->first_piece)];
     }
-    qsort(allocation->curves, allocation->count, sizeof(rq_curve), by_tensor);
-    return fixed;
+    return true;
 }
 
-static uint64_t fewest_bytes(const rq_allocation *allocation) {
-    uint64_t total = 0;
-    for (size_t i = 0; i < allocation->count; i++) {
-        uint64_t fewest = UINT64_MAX;
-        const rq_point *points = allocation->curves[i].points;
-        for (const rq_point *point = points; point < points + allocation->points; point++)
-            fewest = isinf(point->noise) ? fewest : rq_min(fewest, point->bytes);
-        total += fewest;
+static bool measure(const struct spender *spender, bool bare, uint64_t *bytes, rq_error *error) {
+    const rq_target *target = &spender->recipe->target;
+    *bytes = rq_plan_bytes(&spender->plan);
+    return !target->measure || target->measure(target->context, &spender->plan, bare, bytes, error);
+}
+
+/* Rules count as llama-quantize's --tensor-type does: they change the size. */
+static bool measure_mix(struct spender *spender, uint64_t *bytes, rq_error *error) {
+    for (size_t i = 0; i < spender->allocation.count; i++) {
+        const rq_tensor *tensor = spender->allocation.curves[i].tensor;
+        spender->planned[index_of(spender, tensor)]->encoding =
+            rq_mix_type(spender->recipe->mix, &spender->survey, tensor);
     }
-    return total;
+    return measure(spender, true, bytes, error);
+}
+
+static void rename_preset(struct spender *spender) {
+    for (size_t i = 0; i < spender->plan.source->tensor_count; i++)
+        if (spender->planned[i])
+            spender->types[i] = spender->planned[i]->encoding;
+    spender->recipe->mix = rq_nearest_mix(&spender->survey, spender->types);
+    spender->recipe->preset = spender->recipe->mix->name;
+}
+
+/* Pins the curves' choices in place of the last trial's, since a file's record holds them too. */
+static bool try_choices(struct spender *spender, uint64_t *bytes, rq_error *error) {
+    const rq_allocation *allocation = &spender->allocation;
+    spender->recipe->rule_texts.count = spender->own_rules;
+    for (size_t i = 0; i < allocation->count; i++) {
+        const rq_curve *curve = &allocation->curves[i];
+        const rq_encoding encoding = curve->points[curve->choice].encoding;
+        const bool keeps = curve->choice == allocation->candidates.count;
+        spender->planned[index_of(spender, curve->tensor)]->encoding = encoding;
+        if (!rq_recipe_pin(spender->recipe, curve->tensor,
+                           keeps ? "keep" : rq_encoding_label(encoding).text, spender->arena,
+                           error))
+            return false;
+    }
+    if (spender->renames)
+        rename_preset(spender);
+    return measure(spender, false, bytes, error);
+}
+
+static bool try_smallest(struct spender *spender, uint64_t *bytes, rq_error *error) {
+    rq_choose_smallest(&spender->allocation);
+    return try_choices(spender, bytes, error);
 }
 
 static bool weigh_curves(const rq_allocation *allocation, const rq_imatrix *imatrix,
@@ -57,46 +116,101 @@ static bool weigh_curves(const rq_allocation *allocation, const rq_imatrix *imat
     return true;
 }
 
+static bool study_curves(struct spender *spender, rq_error *error) {
+    const rq_corpus *corpus = spender->corpus;
+    const rq_allocation *allocation = &spender->allocation;
+    const rq_checkpoint *source = spender->plan.source;
+    const size_t rows =
+        allocation->format == RQ_GGUF_FORMAT && !corpus ? FEW_SAMPLED_ROWS : SAMPLED_ROWS;
+    if (!weigh_curves(allocation, spender->imatrix, spender->arena, error) ||
+        !rq_estimate_noise(allocation, rows, spender->recipe->method, error))
+        return false;
+    rq_guess_sensitivities(allocation, source);
+    if (corpus && !rq_measure_sensitivities(allocation, source, corpus, spender->observer, error))
+        return false;
+    rq_join_followers(allocation);
+    return true;
+}
+
+/* A file's header and padding depend a little on the choices, so a trial that is over is repeated
+ * with that much less. `*bytes` starts as the size with the smallest choices, which fits. */
+static bool fill(struct spender *spender, uint64_t budget, uint64_t *bytes, rq_error *error) {
+    const rq_allocation *allocation = &spender->allocation;
+    const uint64_t fewest = rq_choose_smallest(allocation);
+    uint64_t spare = budget - *bytes;
+    for (;;) {
+        if (!rq_allocate(allocation, fewest + spare, error) || !try_choices(spender, bytes, error))
+            return false;
+        if (*bytes <= budget)
+            return true;
+        const uint64_t spent = rq_chosen_bytes(allocation) - fewest, excess = *bytes - budget;
+        if (excess > spent)
+            break;
+        spare = spent - excess;
+    }
+    return try_smallest(spender, bytes, error);
+}
+
+static bool refuse(const struct spender *spender, uint64_t budget, uint64_t smallest,
+                   rq_error *error) {
+    const double bits = 8 * (double)smallest / (double)rq_plan_parameters(&spender->plan);
+    return rq_fail_usage(error,
+                         "a budget of %" PRIu64 " bytes cannot be met: the smallest is %" PRIu64
+                         " bytes, or %.2f bits a weight",
+                         budget, smallest, ceil(100 * bits) / 100);
+}
+
+static bool spend_size(struct spender *spender, uint64_t budget, rq_error *error) {
+    uint64_t size;
+    if (!try_smallest(spender, &size, error))
+        return false;
+    if (size > budget)
+        return refuse(spender, budget, size, error);
+    if (!study_curves(spender, error) || !fill(spender, budget, &size, error))
+        return false;
+    if (budget - size > budget / 100)
+        rq_warn(spender->observer,
+                "%s of the budget is left: no step that fits would lower the error",
+                rq_size_label(budget - size).text);
+    return true;
+}
+
+static bool spend_preset(struct spender *spender, rq_error *error) {
+    uint64_t budget, size, bare_size;
+    if (!spender->allocation.count) /* as with a saved recipe */
+        return try_choices(spender, &size, error);
+    if (!measure_mix(spender, &budget, error) || !try_smallest(spender, &size, error) ||
+        !measure(spender, true, &bare_size, error))
+        return false;
+    if (bare_size > budget) {
+        refuse(spender, budget, size, error);
+        return rq_fail_in(error, "--preset %s", spender->recipe->preset);
+    }
+    /* Where the matrices have too little to give up, the record alone goes over. */
+    return study_curves(spender, error) && fill(spender, rq_max(budget, size), &size, error);
+}
+
 bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t bytes, double bits,
                      const rq_corpus *corpus, const rq_imatrix *imatrix,
                      const rq_observer *observer, rq_arena *arena, rq_error *error) {
-    rq_plan plan;
-    rq_allocation allocation;
-    if (!rq_plan_make(&plan, source, recipe, NULL, arena, error) ||
-        !rq_allocation_begin(&allocation, RQ_FOR_BUDGETS, plan.tensor_count, arena, error))
+    const bool has_size = bytes || bits;
+    if (!has_size && !rq_recipe_has_budget(recipe))
+        return true;
+    const rq_format format = has_size ? recipe->target.format : RQ_GGUF_FORMAT;
+    struct spender spender = {recipe,   corpus, imatrix,
+                              observer, arena,  .own_rules = recipe->rule_texts.count};
+    if (!rq_plan_make(&spender.plan, source, recipe, NULL, arena, error) ||
+        !list_open(&spender, format, error))
         return false;
-    const double parameters = (double)rq_plan_parameters(&plan);
-    const uint64_t budget = bytes ? bytes : (uint64_t)(bits * parameters / 8);
-    const uint64_t fixed = list_open(&allocation, &plan);
-    const uint64_t smallest = fixed + fewest_bytes(&allocation);
-    if (budget < smallest)
-        return rq_fail_usage(error,
-                             "a budget of %" PRIu64 " bytes cannot be met: the smallest is %" PRIu64
-                             " bytes, or %.2f bits a weight",
-                             budget, smallest, ceil(800 * (double)smallest / parameters) / 100);
-
-    if (!weigh_curves(&allocation, imatrix, arena, error) ||
-        !rq_estimate_noise(&allocation, SAMPLED_ROWS, recipe->method, error))
-        return false;
-    rq_guess_sensitivities(&allocation, source);
-    if (corpus && !rq_measure_sensitivities(&allocation, source, corpus, observer, error))
-        return false;
-    if (!rq_allocate(&allocation, budget - fixed, error))
-        return false;
-
-    uint64_t left = budget - fixed;
-    for (size_t i = 0; i < allocation.count; i++) {
-        const rq_curve *curve = &allocation.curves[i];
-        const rq_label label = curve->choice < allocation.candidates.count
-                                   ? rq_encoding_label(curve->points[curve->choice].encoding)
-                                   : (rq_label){"keep"};
-        if (!rq_recipe_pin(recipe, curve->tensor, label.text, arena, error))
+    if (format == RQ_GGUF_FORMAT) {
+        spender.renames = has_size || (recipe->has_default_preset && !spender.allocation.count);
+        if (!rq_mix_survey_make(&spender.survey, source, recipe->target.held, arena, error))
             return false;
-        left -= curve->points[curve->choice].bytes;
     }
-    if (left > budget / 100)
-        rq_warn(observer, "%s of the budget is left: no step that fits would lower the error",
-                rq_size_label(left).text);
+    if (bits)
+        bytes = (uint64_t)(bits * (double)rq_plan_parameters(&spender.plan) / 8);
+    if (!(has_size ? spend_size(&spender, bytes, error) : spend_preset(&spender, error)))
+        return false;
     recipe->bounded = true;
     return rq_recipe_parse(recipe, arena, error);
 }

@@ -3,7 +3,6 @@
 #include <limits.h>
 
 #include "formats/names.h"
-#include "formats/tied.h"
 #include "quant/carry.h"
 
 static const uint64_t max_file_bytes = 4ULL << 30;
@@ -20,24 +19,18 @@ static int by_layer(const void *left, const void *right) {
     return (a->source > b->source) - (a->source < b->source);
 }
 
-static size_t list_items(struct item *items, const rq_checkpoint *source, const rq_tensor *repeat) {
+static size_t list_items(struct item *items, const rq_checkpoint *source,
+                         const rq_choice *choices) {
     bool usual_names = false;
     for (size_t i = 0; i < source->tensor_count; i++)
         usual_names |= rq_layer_of(source->tensors[i].name, false) >= 0;
     size_t count = 0;
     for (size_t i = 0; i < source->tensor_count; i++)
-        if (&source->tensors[i] != repeat)
+        if (choices[i].is_stored)
             items[count++] = (struct item){&source->tensors[i],
                                            rq_layer_of(source->tensors[i].name, !usual_names)};
     qsort(items, count, sizeof *items, by_layer);
     return count;
-}
-
-static bool has_fp8(const rq_checkpoint *source) {
-    for (size_t i = 0; i < source->tensor_count; i++)
-        if (rq_starts_with(rq_tensor_label(&source->tensors[i]).text, "fp8"))
-            return true;
-    return false;
 }
 
 /* Codes can be kept only the way round that they lie. The directory's reader turns them again. */
@@ -47,41 +40,51 @@ static bool stays_unturned(const rq_tensor *tensor, rq_encoding target) {
            (!target.codec || (target.codec == &rq_fp8 && unturned->encoding.codec == &rq_fp8));
 }
 
-static void choose_encodings(rq_plan *plan, const struct item *items, const rq_observer *observer) {
-    const bool fp8_source = has_fp8(plan->source);
+static void list_tensors(rq_plan *plan, const struct item *items) {
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const rq_tensor *tensor = items[i].source;
-        rq_encoding encoding = rq_recipe_choose(plan->recipe, tensor, fp8_source);
-        if (encoding.codec && encoding.codec != &rq_plain && rq_tensor_cols(tensor) > RQ_MAX_COLS) {
-            rq_warn(observer, "%s is kept: its rows are past the limit of %d values", tensor->name,
-                    RQ_MAX_COLS);
-            encoding.codec = NULL;
-        }
-        if (stays_unturned(tensor, encoding))
+        const size_t index = (size_t)(tensor - plan->source->tensors);
+        const rq_encoding encoding = plan->choices[index].encoding;
+        rq_encoding kept = plan->choices[index].kept;
+        if (!plan->recipe->target.held && stays_unturned(tensor, encoding)) {
             tensor = tensor->unturned;
-        plan->origins[i] = (rq_origin){tensor, .kept = !encoding.codec};
+            kept = rq_kept_encoding(tensor);
+        }
+        plan->origins[i] = (rq_origin){tensor, .kept = !encoding.codec, .index = index};
         plan->tensors[i] = (rq_listed_tensor){
             .name = tensor->name,
             .shape = tensor->shape,
-            .encoding = encoding.codec ? encoding : rq_kept_encoding(tensor),
+            .encoding = encoding.codec ? encoding : kept,
             .stored = tensor->stored,
         };
     }
+}
+
+static rq_encoding kept_encoding_of(const rq_plan *plan, const rq_origin *origin) {
+    return plan->recipe->target.held ? plan->choices[origin->index].kept
+                                     : rq_kept_encoding(origin->tensor);
+}
+
+static bool is_rounded_again(const rq_plan *plan, const rq_origin *origin, rq_encoding encoding) {
+    const rq_tensor *source = origin->tensor;
+    return rq_tensor_is_quantized(source) && !rq_encoding_equal(encoding, source->encoding) &&
+           !rq_encoding_equal(encoding, kept_encoding_of(plan, origin)) &&
+           !rq_encoding_equal(encoding, rq_plain_encoding(RQ_F32)) &&
+           !rq_carries(source->encoding, encoding);
 }
 
 static void warn_of_waste(const rq_plan *plan, const rq_observer *observer) {
     const rq_tensor *first_grown = NULL, *first_rounded = NULL;
     size_t grown = 0, rounded = 0;
     for (size_t i = 0; i < plan->tensor_count; i++) {
-        const rq_tensor *source = plan->origins[i].tensor;
+        const rq_origin *origin = &plan->origins[i];
+        const rq_shape *shape = &origin->tensor->shape;
         const rq_encoding encoding = plan->tensors[i].encoding;
-        const uint64_t kept_bytes = rq_encoded_bytes(rq_kept_encoding(source), &source->shape);
-        if (rq_encoded_bytes(encoding, &source->shape) > kept_bytes && !grown++)
-            first_grown = source;
-        if (rq_tensor_is_quantized(source) && !rq_encoding_equal(encoding, source->encoding) &&
-            !rq_encoding_equal(encoding, rq_plain_encoding(RQ_F32)) &&
-            !rq_carries(source->encoding, encoding) && !rounded++)
-            first_rounded = source;
+        const uint64_t kept_bytes = rq_encoded_bytes(kept_encoding_of(plan, origin), shape);
+        if (rq_encoded_bytes(encoding, shape) > kept_bytes && !grown++)
+            first_grown = origin->tensor;
+        if (is_rounded_again(plan, origin, encoding) && !rounded++)
+            first_rounded = origin->tensor;
     }
     if (grown)
         rq_warn(observer, "%zu of the tensors will grow, such as %s; --rule '%s=keep' keeps it",
@@ -89,11 +92,13 @@ static void warn_of_waste(const rq_plan *plan, const rq_observer *observer) {
     if (!rounded)
         return;
     const rq_encoding fitting = rq_fitting_encoding(first_rounded->encoding);
+    const bool is_gguf = plan->recipe->target.format == RQ_GGUF_FORMAT;
     rq_warn(observer,
             "%zu of the tensors are already quantized and will be rounded again, such as %s (%s); "
-            "the encoding %s would change no value",
+            "%sthe encoding %s would change no value",
             rounded, first_rounded->name, rq_tensor_label(first_rounded).text,
-            fitting.codec == &rq_plain ? "keep" : rq_encoding_label(fitting).text);
+            is_gguf ? "the two errors add up, so start from the original if you have it; " : "",
+            is_gguf || fitting.codec == &rq_plain ? "keep" : rq_encoding_label(fitting).text);
 }
 
 static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first, rq_arena *arena,
@@ -140,14 +145,11 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
     struct item *items = rq_arena_alloc(arena, source->tensor_count, sizeof *items, error);
     plan->tensors = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->tensors, error);
     plan->origins = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->origins, error);
-    rq_second_head head;
-    if (!items || !plan->tensors || !plan->origins || !rq_find_second_head(source, &head, error))
+    if (!items || !plan->tensors || !plan->origins ||
+        !(plan->choices = rq_choose(recipe, source, observer, arena, error)))
         return false;
-    const rq_tensor *repeat = head.repeats ? head.tensor : NULL; /* which is not stored again */
-    if (!rq_recipe_check_rules(recipe, source, repeat, observer, error))
-        return false;
-    plan->tensor_count = list_items(items, source, repeat);
-    choose_encodings(plan, items, observer);
+    plan->tensor_count = list_items(items, source, plan->choices);
+    list_tensors(plan, items);
     warn_of_waste(plan, observer);
     return assign_files(plan, items, arena, error);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/observer.h"
-#include "convert/recipe.h"
+#include "convert/choice.h"
 #include "formats/checkpoint.h"
 #include "formats/directory/manifest.h"
 
@@ -11,6 +11,7 @@ typedef struct rq_origin {
     const rq_tensor *tensor;
     bool kept;            /* no value may change */
     uint64_t fingerprint; /* converting fills it in */
+    size_t index; /* among the source's tensors, of which `tensor` may be one as it is stored */
 } rq_origin;
 
 /* A file, and the run of the plan's tensors that it holds. */
@@ -25,6 +26,7 @@ typedef struct rq_planned_file {
 typedef struct rq_plan {
     const rq_checkpoint *source;
     const rq_recipe *recipe;
+    const rq_choice *choices; /* by the source's tensors */
     /* To calibrate, the caller sets the text, and perhaps a GPU for the passes and sums. */
     const struct rq_corpus *corpus;
     const struct rq_backend *gpu;

@@ -30,7 +30,7 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
     cJSON *json = rq_json_load(path, error);
     if (!json)
         return false;
-    rq_recipe saved = {0};
+    rq_recipe saved = {.target = recipe->target};
     bool ok = read_recipe(&saved, json, arena, error);
     cJSON_Delete(json);
     if (!ok) {
@@ -40,7 +40,7 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
     for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
         ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
     recipe->rule_texts = saved.rule_texts;
-    recipe->preset = recipe->preset ? recipe->preset : saved.preset;
+    recipe->preset = recipe->preset || saved.has_default_preset ? recipe->preset : saved.preset;
     recipe->method_name = recipe->method_name ? recipe->method_name : saved.method_name;
     return ok;
 }

@@ -172,7 +172,8 @@ static void add_curve(struct adviser *adviser, const rq_tensor_error *entry, dou
     const rq_tensor *original = entry->original;
     const rq_encoding current = entry->tensor->encoding;
     const size_t index = adviser->allocation.count;
-    rq_curve *curve = rq_allocation_add(&adviser->allocation, original, (rq_encoding){0});
+    rq_curve *curve = rq_allocation_add(&adviser->allocation, original, rq_tensor_cols(original),
+                                        (rq_encoding){0});
     adviser->items[index] = item_of(curve);
 
     curve->baseline = (rq_point){.bytes = rq_tensor_bytes(entry->tensor),
@@ -197,8 +198,8 @@ static bool list_items(struct adviser *adviser, rq_report *report, rq_error *err
     rq_allocation *allocation = &adviser->allocation;
     const size_t count = report->tensor_count;
     adviser->items = rq_arena_alloc(&report->arena, count, sizeof(struct item), error);
-    if (!adviser->items ||
-        !rq_allocation_begin(allocation, RQ_FOR_ADVICE, count, &report->arena, error))
+    if (!adviser->items || !rq_allocation_begin(allocation, RQ_DIRECTORY_FORMAT, RQ_FOR_ADVICE,
+                                                count, &report->arena, error))
         return false;
     for (const rq_tensor_error *entry = report->tensors; entry < report->tensors + count; entry++)
         /* A rule names the source's tensors, which may have only one of a tied pair. */

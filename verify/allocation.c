@@ -5,10 +5,11 @@
 #include "base/parallel.h"
 #include "quant/carry.h"
 #include "quant/stats.h"
+#include "verify/preferences.h"
 
-bool rq_allocation_begin(rq_allocation *allocation, rq_purpose purpose, size_t capacity,
-                         rq_arena *arena, rq_error *error) {
-    const rq_candidates candidates = rq_candidates_for(purpose);
+bool rq_allocation_begin(rq_allocation *allocation, rq_format format, rq_purpose purpose,
+                         size_t capacity, rq_arena *arena, rq_error *error) {
+    const rq_candidates candidates = rq_candidates_in(format, purpose);
     const size_t each = candidates.count + 1;
     rq_curve *curves = rq_arena_alloc(arena, capacity, sizeof *curves, error);
     rq_point *points = rq_arena_alloc(arena, capacity, each * sizeof *points, error);
@@ -16,19 +17,31 @@ bool rq_allocation_begin(rq_allocation *allocation, rq_purpose purpose, size_t c
         return false;
     for (size_t i = 0; i < capacity; i++)
         curves[i].points = points + i * each;
-    *allocation = (rq_allocation){candidates, curves, 0, each};
+    *allocation = (rq_allocation){format, candidates, curves, .points = each};
     return true;
 }
 
-rq_curve *rq_allocation_add(rq_allocation *allocation, const rq_tensor *tensor, rq_encoding kept) {
+/* One that is no smaller than the tensor as it is kept could only widen it for nothing. */
+static bool is_worth_trying(const rq_allocation *allocation, const rq_curve *curve,
+                            rq_encoding candidate, rq_encoding kept) {
+    const rq_shape *shape = &curve->tensor->shape;
+    return rq_encoding_takes_width(candidate, curve->width) &&
+           isfinite(rq_handicap(candidate, curve->width, allocation->calibrates)) &&
+           (allocation->format == RQ_DIRECTORY_FORMAT || !kept.codec ||
+            rq_encoded_bytes(candidate, shape) < rq_encoded_bytes(kept, shape));
+}
+
+rq_curve *rq_allocation_add(rq_allocation *allocation, const rq_tensor *tensor, size_t width,
+                            rq_encoding kept) {
     rq_curve *curve = &allocation->curves[allocation->count++];
     curve->tensor = tensor;
+    curve->width = width;
     for (size_t i = 0; i < allocation->points; i++) {
         rq_point *point = &curve->points[i];
-        point->encoding =
-            i < allocation->candidates.count ? allocation->candidates.encodings[i] : kept;
-        if (point->encoding.codec &&
-            rq_encoding_takes_width(point->encoding, rq_tensor_cols(tensor)))
+        const bool is_candidate = i < allocation->candidates.count;
+        point->encoding = is_candidate ? allocation->candidates.encodings[i] : kept;
+        if (is_candidate ? is_worth_trying(allocation, curve, point->encoding, kept)
+                         : kept.codec != NULL)
             point->bytes = rq_encoded_bytes(point->encoding, &tensor->shape);
         else
             point->noise = INFINITY;
@@ -92,9 +105,11 @@ static bool estimate_from(struct sample *sample, const struct estimating *work, 
         return true;
     for (size_t i = 0; i < work->allocation->candidates.count; i++) {
         rq_point *point = &curve->points[i];
-        if (!isinf(point->noise) && point->bytes >= curve->min_bytes &&
-            !try_encoding(sample, work->method, point, error))
+        if (isinf(point->noise) || point->bytes < curve->min_bytes)
+            continue;
+        if (!try_encoding(sample, work->method, point, error))
             return false;
+        point->noise *= rq_handicap(point->encoding, curve->width, work->allocation->calibrates);
     }
     return !curve->baseline.encoding.codec ||
            try_encoding(sample, work->method, &curve->baseline, error);
@@ -124,6 +139,49 @@ bool rq_estimate_noise(const rq_allocation *allocation, size_t rows, rq_method m
                        rq_error *error) {
     return rq_parallel_for(allocation->count, estimate_curve,
                            &(struct estimating){allocation, rows, method}, error);
+}
+
+void rq_join_followers(const rq_allocation *allocation) {
+    for (rq_curve *curve = allocation->curves; curve < allocation->curves + allocation->count;
+         curve++) {
+        rq_curve *leader = curve->follows;
+        if (!leader)
+            continue;
+        const double share = curve->sensitivity / (curve->sensitivity + leader->sensitivity);
+        for (size_t i = 0; i < allocation->points; i++) {
+            rq_point *own = &curve->points[i], *joint = &leader->points[i];
+            joint->bytes += own->bytes;
+            joint->noise = share * own->noise + (1 - share) * joint->noise;
+            *own = (rq_point){.encoding = own->encoding};
+        }
+        leader->sensitivity += curve->sensitivity;
+    }
+}
+
+static void follow(const rq_allocation *allocation) {
+    for (size_t i = 0; i < allocation->count; i++)
+        if (allocation->curves[i].follows)
+            allocation->curves[i].choice = allocation->curves[i].follows->choice;
+}
+
+uint64_t rq_chosen_bytes(const rq_allocation *allocation) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < allocation->count; i++)
+        total += allocation->curves[i].points[allocation->curves[i].choice].bytes;
+    return total;
+}
+
+uint64_t rq_choose_smallest(const rq_allocation *allocation) {
+    for (rq_curve *curve = allocation->curves; curve < allocation->curves + allocation->count;
+         curve++) {
+        curve->choice = allocation->candidates.count;
+        for (size_t i = 0; i < allocation->candidates.count; i++)
+            if (isfinite(curve->points[i].noise) &&
+                curve->points[i].bytes < curve->points[curve->choice].bytes)
+                curve->choice = i;
+    }
+    follow(allocation);
+    return rq_chosen_bytes(allocation);
 }
 
 /* Each curve takes the point with the least KL plus `price` for each byte. */
@@ -244,6 +302,7 @@ bool rq_allocate(const rq_allocation *allocation, uint64_t budget, rq_error *err
     do
         upgrade(allocation, tournament, &left);
     while (left > slack && exchange_one(allocation, &left, slack));
+    follow(allocation);
     rq_arena_free(&arena);
     return true;
 }

@@ -32,6 +32,7 @@ static const rq_compressed_family float_outputs = {.floats = "*.out_proj.weight"
 
 /* clang-format off */
 const rq_traits_row rq_traits_table[] = {
+    {RQ_PATTERNS("falcon"), {.has_lean_mix = true}},
     /* Families of which only mlx-lm's code needs telling. */
     {TYPES("cohere", "ernie4_5", "gemma", "glm4", "helium", "hunyuan_v1_dense", "internlm3",
            "iquestcoder", "nemotron", "phi", "phi3", "qwen2_moe", "stablelm", "starcoder2"),

@@ -15,6 +15,7 @@ static void complete(rq_traits *traits, const rq_traits *other) {
     TAKE(foreign_names);
     TAKE(tokenizer_class);
     TAKE(ignores_tokenizer_class);
+    TAKE(has_lean_mix);
     TAKE(peft_turns_stacks);
     TAKE(mlx_shifts_norms);
     TAKE(compressed);

@@ -61,6 +61,8 @@ typedef struct rq_traits {
     const char *tokenizer_class;  /* NULL, or the one for a tokenizer_config.json that names none */
     bool ignores_tokenizer_class; /* transformers takes its tokenizer.json as it is */
 
+    bool has_lean_mix; /* llama-quantize spends less on its layers, and more on its head */
+
     bool peft_turns_stacks; /* a LoRA's A and B change places on its stacks of experts */
     bool mlx_shifts_norms;  /* mlx-lm adds 1 to them as it moves the convolutions' axes */
     rq_mlx_family mlx;

@@ -1,0 +1,241 @@
+#include "convert/choice.h"
+
+#include "formats/names.h"
+#include "formats/tied.h"
+#include "quant/carry.h"
+
+/* The most that a rule does, over all the tensors. */
+enum reach { NO_TENSOR, NO_MATRIX, ONLY_THE_REPEAT, APPLIES };
+
+/* The tensors that did not get the encoding that was asked for, for one reason. */
+struct tally {
+    size_t count;
+    const rq_tensor *first;
+    rq_encoding wanted, given;
+};
+
+struct chooser {
+    const rq_recipe *recipe;
+    const rq_checkpoint *source;
+    const rq_tensor *repeat; /* NULL, or a head that repeats the embedding */
+    bool fp8_source;
+    rq_mix_survey survey; /* only for a mix */
+
+    rq_choice *choices;
+    size_t *last_rules;  /* by tensor, counting from 1; a fused tensor's is at its first piece */
+    enum reach *reaches; /* by rule */
+    size_t at;           /* the tensor that rules are being matched with */
+    struct tally narrowed, unwidened;
+};
+
+rq_encoding rq_kept_encoding(const rq_tensor *tensor) {
+    return tensor->encoding.codec == &rq_affine ? rq_fitting_encoding(tensor->encoding)
+                                                : tensor->encoding;
+}
+
+static bool has_fp8(const rq_checkpoint *source) {
+    for (size_t i = 0; i < source->tensor_count; i++)
+        if (rq_starts_with(rq_tensor_label(&source->tensors[i]).text, "fp8"))
+            return true;
+    return false;
+}
+
+static rq_choice begin_choice(const struct chooser *chooser, size_t index) {
+    const rq_tensor *tensor = &chooser->source->tensors[index];
+    const size_t cols = rq_tensor_cols(tensor);
+    if (!chooser->recipe->target.held)
+        return (rq_choice){.is_stored = tensor != chooser->repeat,
+                           .is_open = rq_role_of(tensor) < RQ_DELICATE && cols <= RQ_MAX_COLS,
+                           .kept = rq_kept_encoding(tensor),
+                           .width = cols,
+                           .first_piece = tensor};
+    const rq_held *held = &chooser->recipe->target.held[index];
+    return (rq_choice){.is_stored = held->name,
+                       .is_open = !held->is_fixed && cols <= RQ_MAX_COLS,
+                       .kept = held->kept,
+                       .width = held->run ? held->run : cols,
+                       .first_piece = rq_first_piece(&chooser->survey, tensor)};
+}
+
+static bool can_take(const struct chooser *chooser, size_t index, rq_encoding encoding) {
+    const rq_held *held = chooser->recipe->target.held;
+    const rq_tensor *tensor = &chooser->source->tensors[index];
+    if (held)
+        return held[index].name && (!held[index].is_fixed || !encoding.codec);
+    if (encoding.codec == &rq_plain)
+        return rq_encoding_is_real(tensor->encoding);
+    return !encoding.codec || rq_role_of(tensor) != RQ_OTHER;
+}
+
+static size_t *last_rule_of(const struct chooser *chooser, size_t index) {
+    return &chooser->last_rules[chooser->choices[index].first_piece - chooser->source->tensors];
+}
+
+static void note_match(void *context, size_t rule) {
+    const struct chooser *chooser = context;
+    const size_t at = chooser->at;
+    const bool is_repeat =
+        &chooser->source->tensors[at] == chooser->repeat && !chooser->choices[at].is_stored;
+    const enum reach reach = is_repeat ? ONLY_THE_REPEAT
+                             : can_take(chooser, at, chooser->recipe->encodings[rule]) ? APPLIES
+                                                                                       : NO_MATRIX;
+    if (reach > chooser->reaches[rule])
+        chooser->reaches[rule] = reach;
+    if (reach == APPLIES)
+        *last_rule_of(chooser, at) = rq_max(*last_rule_of(chooser, at), rule + 1);
+}
+
+static bool report_reach(enum reach reach, const char *text, rq_format format,
+                         const rq_observer *observer, rq_error *error) {
+    if (reach == NO_TENSOR)
+        return rq_fail_usage(error,
+                             "--rule '%s' matches no tensor. A glob must match a whole name, "
+                             "as in '*.mlp.*'; requant-inspect lists the names",
+                             text);
+    if (reach == ONLY_THE_REPEAT)
+        rq_warn(observer, "--rule '%s' changes nothing: the head is tied, and stored as %s", text,
+                RQ_EMBEDDING_NAME);
+    if (reach == NO_MATRIX)
+        rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix %s", text,
+                format == RQ_GGUF_FORMAT ? "that a GGUF quantizes" : "of weights");
+    return true;
+}
+
+/* A rule may name a tensor as the source does, or as the target will. */
+static bool match_rules(struct chooser *chooser, const rq_observer *observer, rq_error *error) {
+    const rq_recipe *recipe = chooser->recipe;
+    const rq_held *held = recipe->target.held;
+    for (chooser->at = 0; chooser->at < chooser->source->tensor_count; chooser->at++) {
+        rq_globs_match(&recipe->globs, chooser->source->tensors[chooser->at].name, note_match,
+                       chooser);
+        if (held && held[chooser->at].name)
+            rq_globs_match(&recipe->globs, held[chooser->at].name, note_match, chooser);
+    }
+    for (size_t i = 0; i < recipe->rule_texts.count; i++)
+        if (!report_reach(chooser->reaches[i], recipe->rule_texts.names[i], recipe->target.format,
+                          observer, error))
+            return false;
+    return true;
+}
+
+static void add_to(struct tally *tally, const rq_tensor *tensor, rq_encoding wanted,
+                   rq_encoding given) {
+    if (!tally->count++)
+        *tally = (struct tally){1, tensor, wanted, given};
+}
+
+static bool is_smaller(rq_encoding a, rq_encoding b, const rq_tensor *tensor) {
+    return rq_encoded_bytes(a, &tensor->shape) < rq_encoded_bytes(b, &tensor->shape);
+}
+
+static rq_encoding by_rule(struct chooser *chooser, size_t index, rq_encoding ruled) {
+    const rq_tensor *tensor = &chooser->source->tensors[index];
+    const rq_choice *choice = &chooser->choices[index];
+    if (!ruled.codec || rq_encoding_takes_width(ruled, choice->width))
+        return ruled;
+    const rq_encoding fitting = rq_substitute(ruled, RQ_GGUF_FORMAT, choice->width);
+    const bool keeps = fitting.codec == &rq_plain && !is_smaller(fitting, choice->kept, tensor);
+    add_to(&chooser->narrowed, tensor, ruled, keeps ? choice->kept : fitting);
+    return keeps ? (rq_encoding){0} : fitting;
+}
+
+/* A mix that stands for a size has had its budget spent, in rules, on all that it could choose. */
+static rq_encoding by_mix(struct chooser *chooser, size_t index) {
+    const rq_mix *mix = chooser->recipe->mix;
+    const rq_tensor *tensor = &chooser->source->tensors[index];
+    const rq_choice *choice = &chooser->choices[index];
+    rq_encoding type = rq_mix_type(mix, &chooser->survey, tensor);
+    if (!type.codec || !mix->is_plain)
+        return (rq_encoding){0};
+    type = rq_encoding_takes_width(type, choice->width)
+               ? type
+               : rq_substitute(type, RQ_GGUF_FORMAT, choice->width);
+    if (mix->base.codec != &rq_plain && is_smaller(choice->kept, type, tensor)) {
+        add_to(&chooser->unwidened, tensor, type, choice->kept);
+        return (rq_encoding){0};
+    }
+    if (!rq_encoding_takes_width(mix->base, choice->width))
+        add_to(&chooser->narrowed, tensor, mix->base, type);
+    return type;
+}
+
+static rq_encoding by_role(const struct chooser *chooser, const rq_tensor *tensor) {
+    const rq_recipe *recipe = chooser->recipe;
+    /* Whoever made an FP8 checkpoint left some tensors alone for a reason. */
+    if (chooser->fp8_source && recipe->linear.codec == &rq_fp8 && !rq_tensor_is_quantized(tensor))
+        return (rq_encoding){0};
+    switch (rq_role_of(tensor)) {
+    case RQ_LINEAR:
+        return recipe->linear;
+    case RQ_EXPERT:
+        return recipe->expert;
+    case RQ_EMBEDDING:
+        return recipe->embedding;
+    default:
+        return (rq_encoding){0};
+    }
+}
+
+static void choose_one(struct chooser *chooser, size_t index, const rq_observer *observer) {
+    const rq_recipe *recipe = chooser->recipe;
+    const rq_tensor *tensor = &chooser->source->tensors[index];
+    const size_t rule = *last_rule_of(chooser, index);
+    rq_choice *choice = &chooser->choices[index];
+    choice->is_open &= !rule;
+    choice->encoding = rule          ? by_rule(chooser, index, recipe->encodings[rule - 1])
+                       : recipe->mix ? by_mix(chooser, index)
+                                     : by_role(chooser, tensor);
+    const rq_codec *codec = choice->encoding.codec;
+    if (codec && codec != &rq_plain && rq_tensor_cols(tensor) > RQ_MAX_COLS) {
+        rq_warn(observer, "%s is kept: its rows are past the limit of %d values", tensor->name,
+                RQ_MAX_COLS);
+        choice->encoding = (rq_encoding){0};
+    }
+}
+
+static void report_tallies(const struct chooser *chooser, const rq_observer *observer) {
+    const struct tally *narrowed = &chooser->narrowed, *unwidened = &chooser->unwidened;
+    if (narrowed->count)
+        rq_warn(observer,
+                "%zu of the matrices are not whole blocks of their type and take another, such as "
+                "%s, which is %zu wide: %s in place of %s",
+                narrowed->count, narrowed->first->name, rq_tensor_cols(narrowed->first),
+                rq_encoding_label(narrowed->given).text, rq_encoding_label(narrowed->wanted).text);
+    if (unwidened->count)
+        rq_warn(observer,
+                "%zu of the tensors are kept, since they are smaller already, such as %s (%s); "
+                "--rule '*=%s' widens them",
+                unwidened->count, unwidened->first->name, rq_encoding_label(unwidened->given).text,
+                rq_encoding_label(chooser->recipe->mix->base).text);
+}
+
+rq_choice *rq_choose(const rq_recipe *recipe, const rq_checkpoint *source,
+                     const rq_observer *observer, rq_arena *arena, rq_error *error) {
+    const size_t count = source->tensor_count;
+    struct chooser chooser = {
+        recipe,
+        source,
+        .fp8_source = has_fp8(source),
+        .choices = rq_arena_alloc(arena, count, sizeof(rq_choice), error),
+        .last_rules = rq_arena_alloc(arena, count, sizeof(size_t), error),
+        .reaches = rq_arena_alloc(arena, recipe->rule_texts.count, sizeof(enum reach), error),
+    };
+    rq_second_head head;
+    if (!chooser.choices || !chooser.last_rules || !chooser.reaches ||
+        !rq_find_second_head(source, &head, error))
+        return NULL;
+    chooser.repeat = head.repeats ? head.tensor : NULL;
+    if (recipe->mix &&
+        !rq_mix_survey_make(&chooser.survey, source, recipe->target.held, arena, error))
+        return NULL;
+
+    for (size_t i = 0; i < count; i++)
+        chooser.choices[i] = begin_choice(&chooser, i);
+    if (!match_rules(&chooser, observer, error))
+        return NULL;
+    for (size_t i = 0; i < count; i++)
+        if (chooser.choices[i].is_stored)
+            choose_one(&chooser, i, observer);
+    report_tallies(&chooser, observer);
+    return chooser.choices;
+}

@@ -1,0 +1,26 @@
+/* What the destination's format asks of a plan. Its writer fills this in. */
+#pragma once
+
+#include "quant/traits.h"
+
+/* How the destination holds one of the source's tensors. */
+typedef struct rq_held {
+    const char *name; /* NULL if it is left out. The pieces of a fused tensor share one. */
+    rq_encoding kept; /* what `keep` stores */
+    bool is_fixed;    /* it may take no other encoding */
+    size_t run;       /* 0, or a divisor of its width that no block may straddle */
+} rq_held;
+
+struct rq_plan;
+
+/* Zeros stand for a directory, which holds every tensor and whose size is that of its tensors. */
+typedef struct rq_target {
+    rq_format format;
+    const rq_held *held; /* by the source's tensors */
+
+    /* The bytes of all the finished files. A `bare` file is one that llama-quantize would write: it
+     * has no record and no shards, and its plan may have types that we cannot write. */
+    bool (*measure)(void *context, const struct rq_plan *plan, bool bare, uint64_t *bytes,
+                    rq_error *error);
+    void *context;
+} rq_target;
