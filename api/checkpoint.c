@@ -7,10 +7,17 @@ static void keep_warning(void *warnings, const char *message) {
 }
 
 char *rq_checkpoint_describe(const rq_checkpoint *checkpoint, rq_error *error) {
+    rq_arena arena = {0};
+    rq_gguf_record record;
+    if (!rq_gguf_record_of(&record, checkpoint, &arena, error)) {
+        rq_arena_free(&arena);
+        return NULL;
+    }
     rq_json_builder json = rq_json_begin();
     rq_warnings warnings = rq_no_warnings();
     rq_checkpoint_warn(checkpoint, &(rq_observer){.warning = keep_warning, .context = &warnings});
-    rq_checkpoint_to_json(&json, checkpoint);
+    rq_checkpoint_to_json(&json, checkpoint, &record);
+    rq_arena_free(&arena);
     rq_warnings_to_json(&warnings, &json);
     rq_warnings_free(&warnings);
     return rq_hand_over_json(&json, error);

@@ -12,6 +12,10 @@
 
 enum { MAX_LINKS = 40 };
 
+bool rq_any_opening(const char *opening) {
+    return opening;
+}
+
 bool rq_has_mark(const char *path, rq_mark_test *is_ours) {
     char opening[RQ_OPENING_BYTES + 1] = {0};
     rq_file file;

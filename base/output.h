@@ -14,6 +14,8 @@ enum { RQ_OPENING_BYTES = 512 };
 
 /* Whether we wrote a file that starts so. Zeros fill the opening up, and one follows it. */
 typedef bool rq_mark_test(const char *opening);
+/* Passes any file, for a caller that has decided for itself. */
+rq_mark_test rq_any_opening;
 
 /* Starts zeroed. */
 typedef struct rq_output {

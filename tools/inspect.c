@@ -24,21 +24,42 @@ static const rq_option options[] = {
     {0},
 };
 
-static void list_as_text(const rq_checkpoint *checkpoint) {
+static rq_label error_label(const rq_stats *recorded) {
+    rq_label label = {""};
+    if (recorded && recorded->noise != 0)
+        snprintf(label.text, sizeof label.text, " %6.2f dB", rq_sqnr_db(recorded));
+    return label;
+}
+
+static void list_as_text(const rq_checkpoint *checkpoint, const rq_gguf_record *record) {
     size_t width = 0;
     for (size_t i = 0; i < checkpoint->tensor_count; i++)
         width = rq_max(width, rq_min(strlen(checkpoint->tensors[i].name), 72));
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         const rq_tensor *tensor = &checkpoint->tensors[i];
-        cli_line(stdout, "%-*s  %-18s %-10s %9s", (int)width, tensor->name,
+        cli_line(stdout, "%-*s  %-18s %-10s %9s%s", (int)width, tensor->name,
                  rq_shape_label(&tensor->shape).text, rq_tensor_label(tensor).text,
-                 rq_size_label(rq_tensor_bytes(tensor)).text);
+                 rq_size_label(rq_tensor_bytes(tensor)).text,
+                 error_label(rq_gguf_recorded_error(record, tensor)).text);
     }
+    if (record->version)
+        cli_line(stdout, "written by: %s", rq_gguf_record_label(record).text);
     const char *architecture = rq_config_architecture(checkpoint->config);
     cli_line(stdout, "%s: %s, %s, %zu tensors, %" PRIu64 " parameters, %s", checkpoint->name,
              checkpoint->format, architecture ? architecture : "unknown architecture",
              checkpoint->tensor_count, rq_checkpoint_parameters(checkpoint),
              rq_size_label(rq_checkpoint_bytes(checkpoint)).text);
+}
+
+static bool list(cli *tool, rq_checkpoint *checkpoint, rq_error *error) {
+    rq_gguf_record record;
+    if (!rq_gguf_record_of(&record, checkpoint, &checkpoint->arena, error))
+        return false;
+    if (tool->wants_json)
+        rq_checkpoint_to_json(&tool->json, checkpoint, &record);
+    else
+        list_as_text(checkpoint, &record);
+    return true;
 }
 
 static bool inspect(cli *tool, rq_error *error) {
@@ -53,13 +74,8 @@ static bool inspect(cli *tool, rq_error *error) {
     if (!checkpoint)
         return false;
     rq_checkpoint_warn(checkpoint, &tool->observer);
-    bool ok = true;
-    if (excerpt.tensor)
-        ok = cli_show_excerpt(tool, checkpoint, &excerpt, error);
-    else if (tool->wants_json)
-        rq_checkpoint_to_json(&tool->json, checkpoint);
-    else
-        list_as_text(checkpoint);
+    bool ok = excerpt.tensor ? cli_show_excerpt(tool, checkpoint, &excerpt, error)
+                             : list(tool, checkpoint, error);
     ok = ok && (!vram || cli_show_placement(tool, checkpoint, vram, context, error));
     rq_checkpoint_close(checkpoint);
     return ok;

@@ -29,7 +29,7 @@ int main(int argc, char **argv) {
     const cli_tool definition = {
         .name = "requant-verify",
         .operands = "MODEL...",
-        .summary = "Checks each converted model's files against its manifest, and what the options "
+        .summary = "Checks each converted model's files against their hashes, and what the options "
                    "add.",
         .operand_count = 1,
         .repeats_operand = true,

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "formats/gguf/digests.h"
 #include "tools/ranking.h"
 #include "tools/terminal.h"
 
@@ -156,14 +157,30 @@ static void print_table(const rq_candidate *candidates, size_t count) {
         print_row(&candidates[i], measured, (int)name_width);
 }
 
+static void print_hashes(const rq_report *report, const rq_checkpoint *model) {
+    const rq_gguf_record *record = &report->record;
+    if (record->version)
+        cli_line(stdout, "written by: %s", rq_gguf_record_label(record).text);
+    if (report->changes)
+        cli_line(stdout, "hashes: changed since requant wrote it: %s", report->changes);
+    else if (!report->file_count)
+        cli_line(stdout, "hashes: this %s has none", record->shards.count ? "file" : "format");
+    else if (record->shards.count)
+        cli_line(stdout, "hashes: the metadata and %zu tensors match the record",
+                 rq_gguf_count_tensors(&record->shards));
+    else
+        cli_line(stdout, "hashes: %zu files and %zu tensors match the manifest", report->file_count,
+                 model->tensor_count);
+    const rq_tensor *worst = report->has_source ? NULL : rq_gguf_worst_recorded(record, model);
+    if (worst)
+        cli_line(stdout, "recorded errors: the worst is %.2f dB, in %s",
+                 rq_sqnr_db(rq_gguf_recorded_error(record, worst)), worst->name);
+}
+
 static void print_findings(const rq_candidate *candidate, const char *device) {
     const rq_report *report = &candidate->report;
     const rq_checkpoint *model = candidate->checkpoint;
-    if (report->file_count)
-        cli_line(stdout, "hashes: %zu files and %zu tensors match the manifest", report->file_count,
-                 model->tensor_count);
-    else
-        cli_line(stdout, "hashes: this format has none");
+    print_hashes(report, model);
     if (report->has_source) {
         if (report->other_settings)
             cli_line(stdout, "settings: not the source's");

@@ -9,8 +9,11 @@
 #include "formats/directory/chunks.h"
 #include "formats/directory/directory.h"
 #include "formats/directory/manifest.h"
+#include "formats/gguf/gguf.h"
 #include "formats/hf/hub_cache.h"
 #include "formats/hf/safetensors.h"
+#include "verify/gguf_changes.h"
+#include "verify/gguf_integrity.h"
 
 struct job {
     rq_report *report;
@@ -184,8 +187,11 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
     if (!(path = rq_locate_source(path, &report->arena, error)) ||
         !rq_directory_locate(path, &report->arena, &job.directory, error))
         return false;
-    if (!job.directory)
-        return true;
+    if (!job.directory) {
+        bool is_gguf;
+        return rq_gguf_recognize(path, &is_gguf, error) &&
+               (!is_gguf || rq_verify_gguf(report, path, observer, error));
+    }
     const char *manifest = rq_path_join(&report->arena, job.directory, RQ_MANIFEST_NAME, error);
     if (!manifest || !rq_manifest_read(&job.manifest, &report->arena, manifest, error))
         return false;
@@ -200,13 +206,26 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
     return check_files(&job, observer, error);
 }
 
+const rq_failure *rq_first_damage(const rq_report *report) {
+    for (size_t i = 0; i < report->failure_count; i++)
+        if (strcmp(report->failures[i].check, RQ_EDIT_OR_DAMAGE) != 0)
+            return &report->failures[i];
+    return NULL;
+}
+
 bool rq_require_intact(const rq_team *team, const char *path, const rq_observer *observer,
                        rq_error *error) {
     rq_report report = {.team = team};
     bool ok = rq_verify_files(&report, path, observer, error);
     rq_report_sort(&report);
-    if (ok && report.failure_count)
-        ok = rq_fail(error, "%s", report.failures[0].message);
+    const rq_failure *damage = ok ? rq_first_damage(&report) : NULL;
+    if (damage)
+        ok = rq_fail(error, "%s%s", damage->message,
+                     report.changes ? "; if that was meant, take out the hashes with "
+                                      "gguf-new-metadata --remove-metadata " RQ_GGUF_DIGESTS_KEY
+                                    : "");
+    for (size_t i = 0; ok && i < report.failure_count; i++)
+        rq_warn(observer, "%s", report.failures[i].message);
     rq_arena_free(&report.arena);
     return ok;
 }

@@ -8,6 +8,7 @@
 #include "verify/json.h"
 #include "verify/kernels.h"
 #include "verify/model.h"
+#include "verify/model_card.h"
 #include "verify/page/page.h"
 #include "verify/settings/settings.h"
 #include "verify/tensors.h"
@@ -37,6 +38,9 @@ rq_options rq_verify_job_options(rq_verify_job *job) {
         {"max-kl", "X", "fail if the mean KL divergence on a text is higher",
          .number = &job->max_kl},
         {"report", "X.html", "write the findings as a page", .text = &job->page_path},
+        {"model-card", "X.md", "write a GGUF's card for the Hub, with the KL on each text",
+         .text = &job->card_path},
+        {"force", NULL, "let the model card replace a file", .flag = &job->force},
     }};
 }
 
@@ -48,6 +52,10 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
         return rq_fail_usage(error, "--lora needs --source");
     if (!isnan(job->max_kl) && !(job->source_path && has_text))
         return rq_fail_usage(error, "--max-kl needs --source and --text");
+    if (job->card_path && !(job->source_path && has_text))
+        return rq_fail_usage(error, "--model-card needs --source and --text, to measure the KL");
+    if (job->force && !job->card_path)
+        return rq_fail_usage(error, "--force needs --model-card");
     if (has_text && !job->source_path)
         return rq_fail_usage(error, "--text needs --source");
     if (!has_text && (job->max_tokens || job->context || job->skip))
@@ -56,9 +64,9 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
         return rq_fail_usage(error, "--no-ranking needs --text");
     if (strcmp(job->device, "cuda") == 0 && !has_text && !job->check_kernels)
         return rq_fail_usage(error, "--device cuda needs --text or --kernels");
-    if (job->page_path && job->model_paths.count > 1)
-        return rq_fail_usage(error, "--report describes one model, and %zu were given",
-                             job->model_paths.count);
+    if ((job->page_path || job->card_path) && job->model_paths.count > 1)
+        return rq_fail_usage(error, "--%s describes one model, and %zu were given",
+                             job->page_path ? "report" : "model-card", job->model_paths.count);
     for (size_t i = 0; i < job->text_paths.count; i++)
         if (!rq_exists(job->text_paths.names[i]))
             return rq_fail_errno(error, job->text_paths.names[i], "open");
@@ -101,9 +109,11 @@ static bool check_weights(rq_verify_job *job, rq_candidate *candidate, const rq_
     rq_report *report = &candidate->report;
     if (!rq_verify_files(report, candidate->path, observer, error))
         return false;
-    if (report->failure_count)
+    if (rq_first_damage(report))
         return true; /* damaged files are not parsed */
     if (!(candidate->checkpoint = rq_checkpoint_open(candidate->path, error)))
+        return false;
+    if (job->card_path && !rq_model_card_check_model(candidate, error))
         return false;
     rq_checkpoint_warn(candidate->checkpoint, observer);
     if (job->source_path && !job->source && !open_source(job, observer, error))
@@ -131,6 +141,7 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
         .context = job->context,
         .backend = names_device(job) ? job->backend : NULL,
         .ranks = !job->skip_ranking,
+        .needs_unseen = job->card_path,
     };
     return rq_verify_predictions(job->candidates, job->count, job->source, &check, observer, error);
 }
@@ -165,10 +176,19 @@ static bool run_checks(rq_verify_job *job, const rq_observer *observer, rq_error
     return true;
 }
 
+static bool write_card(const rq_verify_job *job, const rq_observer *observer, rq_error *error) {
+    if (!job->candidates->report.failure_count)
+        return rq_write_model_card(job->card_path, job->force, job->candidates, job->source, error);
+    rq_warn(observer, "%s is not written, since a check failed", job->card_path);
+    return true;
+}
+
 bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
     const bool writes_page = job->page_path && rq_team_leads(job->team);
+    const bool writes_card = job->card_path && rq_team_leads(job->team);
     rq_output *page = &job->page;
     bool ok = check_usage(job, error) && list_candidates(job, error);
+    ok = ok && (!writes_card || rq_model_card_check_path(job->card_path, job->force, error));
     ok = ok && (!writes_page || rq_output_create(page, job->page_path, rq_is_report_page, error));
     ok = ok && choose_backend(job, observer, error) && run_checks(job, observer, error);
     for (size_t i = 0; ok && i < job->count; i++) {
@@ -177,6 +197,7 @@ bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error
         rq_report_sort(&candidate->report);
     }
     ok = ok && (!writes_page || rq_write_page(page, job->candidates, job->source, error));
+    ok = ok && (!writes_card || write_card(job, observer, error));
     return rq_output_end(page, ok, error);
 }
 

@@ -13,11 +13,11 @@ typedef struct rq_verify_job {
     const char *device;
     const rq_team *team;
     /* The options set these. */
-    const char *source_path, *page_path;
+    const char *source_path, *page_path, *card_path;
     rq_names adapters, text_paths;
     uint64_t max_tokens, context, skip;
     double min_sqnr, max_kl; /* NaN sets no gate */
-    bool check_kernels, skip_ranking;
+    bool check_kernels, skip_ranking, force;
 
     rq_arena arena;
     rq_candidate *candidates; /* one for each path */

@@ -144,6 +144,11 @@ void rq_report_to_json(rq_json_builder *json, cJSON *parent, const rq_candidate 
     add_phrases(json, parent, "measured", &report->verdict.measured);
     add_phrases(json, parent, "not_measured", &report->verdict.not_measured);
     rq_json_add_uint(json, parent, "hashed_files", report->file_count);
+    rq_gguf_record_to_json(json, parent, &report->record);
+    if (report->record.version)
+        rq_json_add_string(json, parent, "written_by", rq_gguf_record_label(&report->record).text);
+    if (report->changes)
+        rq_json_add_string(json, parent, "changes", report->changes);
     add_checkpoint(json, parent, "checkpoint", candidate->checkpoint);
     add_checkpoint(json, parent, "source", report->has_source ? source : NULL);
     cJSON *failures = rq_json_add_array(json, parent, "failures");

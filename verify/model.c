@@ -186,12 +186,33 @@ static bool conclude(const struct run *run, size_t lane, const rq_scored_text *t
     return !run->check->ranks || rq_advise(report, error);
 }
 
+/* A GGUF's record knows its calibration text by some of its passages. */
+static bool check_unseen(const struct run *run, rq_candidate *model, rq_error *error) {
+    const rq_names *paths = &run->check->paths;
+    for (size_t i = 0; model->report.record.recipe.calibration_tokens && i < paths->count; i++) {
+        const rq_tokens *tokens = &run->corpora[i].tokens;
+        if (!rq_find_passages(&model->report.record.recipe.passages, tokens->ids, tokens->count))
+            continue;
+        if (run->check->needs_unseen)
+            return rq_fail_usage(error,
+                                 "%s: %s was calibrated on passages of this text, which flatters "
+                                 "its KL; give the model card another",
+                                 paths->names[i], model->path);
+        if (!rq_report_gap(&model->report, error,
+                           "unseen text in %s, since the model was calibrated on passages of it",
+                           rq_path_name(paths->names[i])))
+            return false;
+    }
+    return true;
+}
+
 static bool measure(struct run *run, rq_error *error) {
     const rq_names *paths = &run->check->paths;
     rq_scored_text *texts = rq_arena_alloc(&run->arena, paths->count, sizeof *texts, error);
     bool ok = texts && read_texts(run, error) && open_lanes(run, error);
     for (size_t i = 0; ok && i < run->member_count; i++)
-        ok = rq_verify_tokens(run->members[i], &run->reader, paths, run->corpora, error) &&
+        ok = check_unseen(run, run->members[i], error) &&
+             rq_verify_tokens(run->members[i], &run->reader, paths, run->corpora, error) &&
              begin_findings(run, &run->lanes.all[1 + i], error);
     for (size_t i = 0; ok && i < paths->count; i++)
         texts[i] = (rq_scored_text){run->corpora[i], .skip = run->check->skip};

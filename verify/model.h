@@ -10,6 +10,7 @@ typedef struct rq_text_check {
     size_t context;            /* 0 takes 512, or the model's limit if that is lower */
     const rq_backend *backend; /* NULL measures the weights alone, as quickly as that can be done */
     bool ranks;                /* whether to find where the error arises, and give advice */
+    bool needs_unseen;         /* a text that a model was calibrated on is then an error */
 } rq_text_check;
 
 /* Fills in each report's `texts`, after rq_verify_tensors. Where a model cannot be run beside the

@@ -7,6 +7,7 @@
 #include "base/team.h"
 #include "base/text.h"
 #include "formats/checkpoint.h"
+#include "formats/gguf/record.h"
 #include "quant/stats.h"
 
 typedef struct rq_failure {
@@ -95,8 +96,10 @@ typedef struct rq_verdict {
 /* Starts zeroed. Release it with rq_arena_free. */
 typedef struct rq_report {
     rq_arena arena;
-    const rq_team *team; /* shares out the files and the tensors; each member gets all findings */
-    size_t file_count;   /* whose hashes were checked */
+    const rq_team *team;   /* shares out the files and the tensors; each member gets all findings */
+    size_t file_count;     /* whose hashes were checked */
+    rq_gguf_record record; /* a GGUF's */
+    const char *changes;   /* NULL, or how a GGUF differs from its record, if not by plain damage */
     rq_failure *failures;
     size_t failure_count;
     rq_tensor_error *tensors; /* in the model's order */

@@ -55,6 +55,10 @@ static bool judge(rq_report *report, rq_error *error) {
         judge_predictions(report);
     } else if (report->has_source) {
         return judge_weights(report, error);
+    } else if (report->changes) {
+        verdict->is_good = true;
+        verdict->text =
+            "changed since requant wrote it; weights are readable and finite" NO_PREDICTIONS;
     } else {
         verdict->is_good = true;
         verdict->text = report->file_count ? "files are intact" NO_PREDICTIONS

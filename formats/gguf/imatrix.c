@@ -22,6 +22,17 @@ static bool add_entry(rq_imatrix *imatrix, rq_imatrix_entry entry, rq_arena *are
     return imatrix->entries;
 }
 
+static bool describe_texts(rq_imatrix *imatrix, const rq_gguf_header *header, rq_arena *arena,
+                           rq_error *error) {
+    imatrix->chunks = rq_gguf_size(rq_gguf_find(header, "imatrix.chunk_count"), 0);
+    const rq_gguf_value *texts = rq_gguf_find(header, "imatrix.datasets");
+    if (!texts || !texts->count || texts->kind != RQ_GGUF_STRING)
+        return true;
+    const char **paths = rq_gguf_load_strings(header, texts, arena, error);
+    imatrix->dataset = paths ? paths[0] : NULL;
+    return paths;
+}
+
 /* Its other tensors, such as the counts, scale a whole row or describe it. */
 static bool list_gguf(rq_imatrix *imatrix, rq_arena *arena, rq_error *error) {
     const char *path = imatrix->file.path;
@@ -45,7 +56,7 @@ static bool list_gguf(rq_imatrix *imatrix, rq_arena *arena, rq_error *error) {
         if (!add_entry(imatrix, entry, arena, error))
             return false;
     }
-    return true;
+    return describe_texts(imatrix, header, arena, error);
 }
 
 static bool fail_unknown(const rq_file *file, rq_error *error) {
@@ -90,10 +101,16 @@ static bool list_legacy(rq_imatrix *imatrix, rq_arena *arena, rq_error *error) {
     for (size_t i = 0; i < count; i++)
         if (!list_legacy_entry(imatrix, &at, arena, error))
             return false;
-    if (at < file->size &&
-        !(take(file, &at, ending, sizeof ending, error) && take(file, &at, NULL, ending[1], error)))
+    if (at == file->size)
+        return true;
+    if (!take(file, &at, ending, sizeof ending, error) || !take(file, &at, NULL, ending[1], error))
         return false;
-    return at == file->size || fail_unknown(file, error);
+    if (at != file->size)
+        return fail_unknown(file, error);
+    imatrix->chunks = ending[0];
+    char *dataset = rq_arena_alloc(arena, ending[1] + 1UL, 1, error);
+    imatrix->dataset = dataset;
+    return dataset && rq_file_read(file, at - ending[1], ending[1], dataset, error);
 }
 
 static bool check_sums(const rq_file *file, const rq_imatrix_entry *entry, rq_error *error) {

@@ -16,6 +16,8 @@ typedef struct rq_imatrix {
     uint64_t xxh3; /* of the file */
     rq_imatrix_entry *entries;
     size_t count;
+    const char *dataset; /* NULL, or the path of the first text that it was measured on */
+    size_t chunks;       /* of those texts; zero if it does not say */
 
     /* Once it is matched. */
     const rq_checkpoint *source;

@@ -105,6 +105,7 @@ function header() {
   return html("header", {},
     html("p", {}, subject),
     html("h1", { class: report.ok ? "" : "failed" }, report.verdict),
+    scope("Written by", [report.written_by, report.changes].filter(Boolean)),
     scope("Measured", report.measured),
     scope("Not measured", report.not_measured));
 }
