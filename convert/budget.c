@@ -90,7 +90,7 @@ static bool try_choices(struct spender *spender, uint64_t *bytes, rq_error *erro
         const rq_encoding encoding = curve->points[curve->choice].encoding;
         const bool keeps = curve->choice == allocation->candidates.count;
         spender->planned[index_of(spender, curve->tensor)]->encoding = encoding;
-        if (!rq_recipe_pin(spender->recipe, curve->tensor,
+        if (!rq_recipe_pin(spender->recipe, curve->tensor->name,
                            keeps ? "keep" : rq_encoding_label(encoding).text, spender->arena,
                            error))
             return false;

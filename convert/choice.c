@@ -61,7 +61,8 @@ static bool can_take(const struct chooser *chooser, size_t index, rq_encoding en
     const rq_held *held = chooser->recipe->target.held;
     const rq_tensor *tensor = &chooser->source->tensors[index];
     if (held)
-        return held[index].name && (!held[index].is_fixed || !encoding.codec);
+        return held[index].name && (!held[index].is_fixed || !encoding.codec ||
+                                    rq_encoding_equal(encoding, held[index].kept));
     if (encoding.codec == &rq_plain)
         return rq_encoding_is_real(tensor->encoding);
     return !encoding.codec || rq_role_of(tensor) != RQ_OTHER;
@@ -131,6 +132,8 @@ static bool is_smaller(rq_encoding a, rq_encoding b, const rq_tensor *tensor) {
 static rq_encoding by_rule(struct chooser *chooser, size_t index, rq_encoding ruled) {
     const rq_tensor *tensor = &chooser->source->tensors[index];
     const rq_choice *choice = &chooser->choices[index];
+    if (chooser->recipe->target.held && rq_encoding_equal(ruled, choice->kept))
+        return (rq_encoding){0};
     if (!ruled.codec || rq_encoding_takes_width(ruled, choice->width))
         return ruled;
     const rq_encoding fitting = rq_substitute(ruled, RQ_GGUF_FORMAT, choice->width);

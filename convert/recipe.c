@@ -106,13 +106,13 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
            parse_preset(recipe, error);
 }
 
-bool rq_recipe_pin(rq_recipe *recipe, const rq_tensor *tensor, const char *encoding,
-                   rq_arena *arena, rq_error *error) {
-    char *text = rq_arena_alloc(arena, 2 * strlen(tensor->name) + strlen(encoding) + 2, 1, error);
+bool rq_recipe_pin(rq_recipe *recipe, const char *name, const char *encoding, rq_arena *arena,
+                   rq_error *error) {
+    char *text = rq_arena_alloc(arena, 2 * strlen(name) + strlen(encoding) + 2, 1, error);
     if (!text)
         return false;
     char *end = text;
-    for (const char *letter = tensor->name; *letter; *end++ = *letter++)
+    for (const char *letter = name; *letter; *end++ = *letter++)
         if (strchr(wildcards, *letter))
             *end++ = '\\';
     *end = '=';

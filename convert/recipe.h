@@ -24,9 +24,10 @@ typedef struct rq_recipe {
 /* Fills in the rest from the user's words. */
 bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error);
 
-/* Adds the text of a rule for this tensor alone. The recipe must then be parsed again. */
-bool rq_recipe_pin(rq_recipe *recipe, const rq_tensor *tensor, const char *encoding,
-                   rq_arena *arena, rq_error *error);
+/* Adds the text of a rule for the tensor of this name alone. The recipe must then be parsed again.
+ */
+bool rq_recipe_pin(rq_recipe *recipe, const char *name, const char *encoding, rq_arena *arena,
+                   rq_error *error);
 
 /* Whether the preset stands for a size, which rq_spend_budget then spends. */
 static inline bool rq_recipe_has_budget(const rq_recipe *recipe) {

@@ -2,6 +2,8 @@
 
 #include "base/json.h"
 #include "base/tree.h"
+#include "formats/gguf/gguf.h"
+#include "formats/gguf/shards.h"
 #include "formats/output/destination.h"
 
 static bool take_text(const char **text, const cJSON *item, rq_arena *arena, rq_error *error) {
@@ -26,17 +28,43 @@ static bool read_recipe(rq_recipe *saved, const cJSON *json, rq_arena *arena, rq
     return rq_recipe_parse(saved, arena, error);
 }
 
-bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_error *error) {
+static bool load_json(rq_recipe *saved, const char *path, rq_arena *arena, rq_error *error) {
     cJSON *json = rq_json_load(path, error);
     if (!json)
         return false;
-    rq_recipe saved = {.target = recipe->target};
-    bool ok = read_recipe(&saved, json, arena, error);
+    const bool ok = read_recipe(saved, json, arena, error);
     cJSON_Delete(json);
-    if (!ok) {
+    if (!ok)
         error->status = RQ_BAD_INPUT;
-        return rq_fail_in(error, "%s", path);
-    }
+    return ok || rq_fail_in(error, "%s", path);
+}
+
+static bool pin_type(rq_recipe *saved, const rq_tensor *tensor, rq_arena *arena, rq_error *error) {
+    rq_encoding type = tensor->encoding;
+    if (tensor->shape.rank < 2 || !rq_encoding_is_real(type))
+        return true;
+    if (!rq_encoding_is_writable(type))
+        type = rq_substitute(type, RQ_GGUF_FORMAT, rq_tensor_cols(tensor));
+    return rq_recipe_pin(saved, tensor->name, rq_encoding_label(type).text, arena, error);
+}
+
+static bool load_gguf(rq_recipe *saved, const char *path, rq_arena *arena, rq_error *error) {
+    if (saved->target.format != RQ_GGUF_FORMAT)
+        return rq_fail_usage(error, "--recipe %s: a GGUF is a recipe only for another GGUF", path);
+    rq_arena headers = {0};
+    rq_gguf_shards shards;
+    bool ok = rq_gguf_open_shards(&shards, path, &headers, error);
+    for (size_t i = 0; ok && i < shards.count; i++)
+        for (size_t j = 0; ok && j < shards.headers[i]->tensor_count; j++)
+            ok = pin_type(saved, &shards.headers[i]->tensors[j], arena, error);
+    rq_arena_free(&headers);
+    return ok;
+}
+
+bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_error *error) {
+    rq_recipe saved = {.target = recipe->target};
+    const bool is_gguf = rq_names_a_gguf(path);
+    bool ok = (is_gguf ? load_gguf : load_json)(&saved, path, arena, error);
     for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
         ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
     recipe->rule_texts = saved.rule_texts;

@@ -1,4 +1,5 @@
-/* A recipe as a JSON file: {"preset": ..., "rules": [...], "method": ...}. */
+/* A recipe as a JSON file: {"preset": ..., "rules": [...], "method": ...}. A GGUF serves as
+ * one too: it has a rule for each matrix, which is its type or the nearest that can be written. */
 #pragma once
 
 #include "convert/recipe.h"

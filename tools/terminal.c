@@ -40,6 +40,14 @@ void cli_line(FILE *stream, const char *format, ...) {
     fputc('\n', stream);
 }
 
+void cli_put_argument(FILE *out, const char *word) {
+    const bool is_bare = *word && !strpbrk(word, " \t\n!\"#$&'()*;<>?[\\]^`{|}~");
+    fputs(is_bare ? " " : " '", out);
+    for (; *word; word++)
+        fprintf(out, *word == '\'' ? "%c\\''" : "%c", *word);
+    fputs(is_bare ? "" : "'", out);
+}
+
 size_t cli_text(const char *text, size_t size, bool last) {
     const size_t done = write_escaped(stdout, text, size, true, last);
     fflush(stdout);

@@ -11,6 +11,9 @@
 /* One line, with its newline added. */
 RQ_PRINTF(2) void cli_line(FILE *stream, const char *format, ...);
 
+/* A space, and then the word as a shell takes it. It is not yet safe for a terminal. */
+void cli_put_argument(FILE *out, const char *word);
+
 /* Running text, whose tabs and newlines stay. Unless it is the `last`, the start of a character
  * at its end is held back. Returns how many bytes were taken. */
 size_t cli_text(const char *text, size_t size, bool last);

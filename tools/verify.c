@@ -18,7 +18,7 @@ static bool verify(cli *tool, rq_error *error) {
     else if (tool->wants_json)
         rq_verify_job_to_json(&job, &tool->json);
     else
-        cli_print_summary(job.candidates, job.count, job.backend->name, tool->quiet);
+        cli_print_summary(&job, tool->quiet);
     ok = ok && rq_verify_job_judge(&job, error);
     rq_verify_job_end(&job);
     return ok;

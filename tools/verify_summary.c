@@ -1,10 +1,12 @@
 #include "tools/verify_summary.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "formats/gguf/digests.h"
 #include "tools/ranking.h"
 #include "tools/terminal.h"
+#include "verify/advice.h"
 
 enum { FAILURES_SHOWN = 20, CELL_WIDTH = 10 };
 
@@ -83,7 +85,7 @@ static void print_figures(const rq_model_error *found) {
                  100 * rerouted / routed);
 }
 
-static void print_causes(const rq_model_error *found, uint64_t model_bytes) {
+static void print_causes(const rq_model_error *found) {
     if (found->ranked_count)
         cli_line(stdout, "largest estimated shares of the KL:");
     for (size_t i = 0; i < rq_min(found->ranked_count, CLI_RANKED); i++) {
@@ -91,17 +93,48 @@ static void print_causes(const rq_model_error *found, uint64_t model_bytes) {
         cli_line(stdout, "  %5.1f%%  %-10s %s", 100 * entry->kl_share,
                  rq_tensor_label(entry->tensor).text, entry->tensor->name);
     }
+}
+
+/* The GGUF itself is the recipe, since another tool may have made it. */
+static void print_conversion(const rq_verify_job *job, const rq_checkpoint *model) {
+    char *words = NULL, *destination = NULL;
+    size_t size;
+    FILE *out = open_memstream(&words, &size);
+    if (!out)
+        return;
+    if (asprintf(&destination, "%s/%s-advised.gguf", model->directory, model->name) >= 0) {
+        cli_put_argument(out, job->source_path);
+        cli_put_argument(out, destination);
+        free(destination);
+    }
+    for (size_t i = 0; i < job->adapters.count; i++) {
+        cli_put_argument(out, "--lora");
+        cli_put_argument(out, job->adapters.names[i]);
+    }
+    cli_put_argument(out, "--recipe");
+    cli_put_argument(out, model->path);
+    if (fclose(out) == 0)
+        cli_line(stdout, "  requant-convert%s \\", words);
+    free(words);
+}
+
+static void print_advice(const rq_verify_job *job, const rq_checkpoint *model,
+                         const rq_model_error *found) {
     if (!found->advice_count)
         return;
+    const bool is_gguf = rq_advised_format(model) == RQ_GGUF_FORMAT;
     rq_advice sum = {0};
     for (size_t i = 0; i < found->advice_count; i++) {
         sum.added_bytes += found->advice[i].added_bytes;
         sum.kl_saved += found->advice[i].kl_saved;
     }
-    cli_line(stdout, "advice: for %s more (%.1f%%), an estimated %.0f%% less KL:",
+    cli_line(stdout, "advice: for %s more (%.1f%%), an estimated %.0f%% less KL%s:",
              rq_size_label(sum.added_bytes).text,
-             100 * (double)sum.added_bytes / (double)model_bytes,
-             100 * sum.kl_saved / found->kl_mean.value);
+             100 * (double)sum.added_bytes / (double)rq_checkpoint_bytes(model),
+             100 * sum.kl_saved / found->kl_mean.value,
+             is_gguf ? ", with the same calibration" : "");
+    if (is_gguf)
+        print_conversion(job, model);
     for (size_t i = 0; i < found->advice_count; i++)
         cli_line(stdout, "  --rule '%s'%s", found->advice[i].rule,
                  i + 1 < found->advice_count ? " \\" : "");
@@ -177,7 +210,7 @@ static void print_hashes(const rq_report *report, const rq_checkpoint *model) {
                  rq_sqnr_db(rq_gguf_recorded_error(record, worst)), worst->name);
 }
 
-static void print_findings(const rq_candidate *candidate, const char *device) {
+static void print_findings(const rq_verify_job *job, const rq_candidate *candidate) {
     const rq_report *report = &candidate->report;
     const rq_checkpoint *model = candidate->checkpoint;
     print_hashes(report, model);
@@ -189,21 +222,23 @@ static void print_findings(const rq_candidate *candidate, const char *device) {
                              "stop tokens, sampling or other files");
         print_tensors(report);
     }
-    print_kernels(report, device);
+    print_kernels(report, job->backend->name);
     if (report->text_count > 1) {
         print_table(candidate, 1);
         cli_line(stdout, "the worst is %s", report->model->path);
     }
     if (report->model) {
         print_figures(report->model);
-        print_causes(report->model, rq_checkpoint_bytes(model));
+        print_causes(report->model);
+        print_advice(job, model, report->model);
     }
     for (size_t i = 0; i < report->verdict.not_measured.count; i++)
         cli_line(stdout, "not measured: %s", report->verdict.not_measured.names[i]);
 }
 
-void cli_print_summary(const rq_candidate *candidates, size_t count, const char *device,
-                       bool quiet) {
+void cli_print_summary(const rq_verify_job *job, bool quiet) {
+    const rq_candidate *candidates = job->candidates;
+    const size_t count = job->count;
     for (size_t i = 0; i < count; i++)
         print_failures(&candidates[i].report, count > 1 ? candidates[i].path : NULL);
     if (count > 1) {
@@ -211,6 +246,6 @@ void cli_print_summary(const rq_candidate *candidates, size_t count, const char 
         return;
     }
     if (candidates->checkpoint && !quiet)
-        print_findings(candidates, device);
+        print_findings(job, candidates);
     cli_line(stdout, "verdict: %s", candidates->report.verdict.text);
 }

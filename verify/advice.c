@@ -194,12 +194,13 @@ static int by_projection(const void *left, const void *right) {
     return order ? order : (a->layer > b->layer) - (a->layer < b->layer);
 }
 
-static bool list_items(struct adviser *adviser, rq_report *report, rq_error *error) {
+static bool list_items(struct adviser *adviser, rq_report *report, rq_format format,
+                       rq_error *error) {
     rq_allocation *allocation = &adviser->allocation;
     const size_t count = report->tensor_count;
     adviser->items = rq_arena_alloc(&report->arena, count, sizeof(struct item), error);
-    if (!adviser->items || !rq_allocation_begin(allocation, RQ_DIRECTORY_FORMAT, RQ_FOR_ADVICE,
-                                                count, &report->arena, error))
+    if (!adviser->items ||
+        !rq_allocation_begin(allocation, format, RQ_FOR_ADVICE, count, &report->arena, error))
         return false;
     for (const rq_tensor_error *entry = report->tensors; entry < report->tensors + count; entry++)
         /* A rule names the source's tensors, which may have only one of a tied pair. */
@@ -224,12 +225,16 @@ static int by_value(const void *left, const void *right) {
                             b->kl_saved / (double)b->added_bytes);
 }
 
-bool rq_advise(rq_report *report, rq_error *error) {
+rq_format rq_advised_format(const rq_checkpoint *model) {
+    return strcmp(model->format, "gguf") == 0 ? RQ_GGUF_FORMAT : RQ_DIRECTORY_FORMAT;
+}
+
+bool rq_advise(rq_report *report, const rq_checkpoint *model, rq_error *error) {
     rq_model_error *found = report->model;
     struct adviser adviser = {0};
     if (!(found->kl_mean.value > 0))
         return true;
-    if (!list_items(&adviser, report, error))
+    if (!list_items(&adviser, report, rq_advised_format(model), error))
         return false;
     uint64_t bytes = 0;
     for (size_t i = 0; i < report->tensor_count; i++)

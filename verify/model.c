@@ -183,7 +183,7 @@ static bool conclude(const struct run *run, size_t lane, const rq_scored_text *t
     if (isnan(report->model->kl_mean.value))
         return rq_report_failure(report, (rq_failure){.check = "finite"}, error,
                                  "the logits hold NaN or infinity, in the model or in the source");
-    return !run->check->ranks || rq_advise(report, error);
+    return !run->check->ranks || rq_advise(report, run->members[lane - 1]->checkpoint, error);
 }
 
 /* A GGUF's record knows its calibration text by some of its passages. */

@@ -147,8 +147,9 @@ const textTable = () =>
 function advice() {
   const bytes = sum(model.advice.map((rule) => rule.added_bytes));
   const saved = sum(model.advice.map((rule) => rule.kl_saved));
+  const isGguf = checkpoint.format === "gguf";
   return section("advice", "What to change",
-    `Added to the conversion, these rules take ${size(bytes)} ` +
+    `${isGguf ? "With the same calibration" : "Added to the conversion"}, these rules take ${size(bytes)} ` +
       `(${digits(2)((100 * bytes) / checkpoint.bytes)}%) more, and remove an estimated ` +
       `${Math.round((100 * saved) / model.kl_mean)}% of the KL. The best buy is first.`,
     table([
@@ -156,8 +157,8 @@ function advice() {
       ["Adds", (rule) => size(rule.added_bytes), true],
       ["KL removed", (rule) => percent(rule.kl_saved / model.kl_mean), true],
     ], model.advice),
-    html("pre", {}, model.advice.map(({ rule }, i) =>
-      [i && " ", html("span", {}, `--rule '${rule}'`)])));
+    html("pre", {}, isGguf && "requant-convert SOURCE better.gguf --recipe MODEL.gguf ",
+      model.advice.map(({ rule }, i) => [i && " ", html("span", {}, `--rule '${rule}'`)])));
 }
 
 // Each measure has a title, a key, a format, and a scale on which higher is worse.
