@@ -46,8 +46,14 @@ INLINE vi four_codes(const rq_rounded *x, size_t step) {
 
 INLINE vi add_products(rq_panel_kind kind, vi sums, vi codes, vi inputs) {
     if (is_narrow(kind))
-        return vi_dot_u4(sums, codes, inputs);
-    return is_signed(kind) ? vi_dot_i8(sums, codes, inputs) : vi_dot_u6(sums, codes, inputs);
+        sums = vi_dot_u4(sums, codes, inputs);
+    else
+        sums = is_signed(kind) ? vi_dot_i8(sums, codes, inputs) : vi_dot_u6(sums, codes, inputs);
+#if defined(__x86_64__) && !defined(__AVX512VNNI__)
+    /* Otherwise GCC puts off the additions, and keeps a block's products on the stack. */
+    __asm__("" : "+v"(sums));
+#endif
+    return sums;
 }
 
 /* Run `r` of a group's block `b`. Here and below, `top` is the strip's first vector. */
@@ -216,13 +222,13 @@ INLINE const uint8_t *unpack(rq_panel_kind kind, const rq_panels *stretch, const
         for (size_t b = 0; b < rq_min(group_blocks, stretch->blocks - done); b++) {
             struct grid *grids = (struct grid *)(to + RQ_BLOCK_VALUES);
             prefetch(from, block_bytes);
-            for (size_t v = 0; v < VECTORS; v++) {
-                UNROLLED (step, RQ_BLOCK / RQ_QUAD)
+            UNROLLED (step, RQ_BLOCK / RQ_QUAD)
+                UNROLLED (v, VECTORS)
                     vf_store((float *)(to + step * STEP_BYTES + v * sizeof(vi)),
                              (vf)step_codes(kind, from + v * sizeof(vi), step));
-                UNROLLED (r, runs)
+            UNROLLED (r, runs)
+                UNROLLED (v, VECTORS)
                     grids[r * VECTORS + v] = run_grid(kind, header, b * runs + r, v);
-            }
             from += block_bytes, to += unpacked_bytes(runs);
         }
         header = from;
