@@ -1,13 +1,19 @@
-"""Decoding beside the rate at which memory can be read, and prefill."""
+"""Decoding beside the rate at which memory can be read, and prefill.
 
+As a command, it runs the same GGUF files here and in llama.cpp, and compares speed and memory.
+"""
+
+import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from bench.harness import BUILD, Panels, execute, median_ratio, print_table, tool
 
+PREFILL = 512  # as in `requant-run --bench`
+THREADS = len(os.sched_getaffinity(0))
 DEPTH = 4096
 
 
@@ -19,28 +25,31 @@ class Rates:
     decode: float
     deep_decode: float  # after DEPTH tokens; NaN where it was not measured
     bytes_per_token: int
+    peak_bytes: int  # loading included, with PREFILL tokens in the cache
 
 
-def ours(model: Path, deep: bool) -> Rates:
-    result = tool("run", model, "--bench", "--device", "cpu").json()
+def ours(model: Path, deep: bool, threads: int = THREADS) -> Rates:
+    command = [model, "--device", "cpu", "--threads", threads]
+    run = tool("run", *command, "--bench")
     deep_decode = float("nan")
     if deep:
         tokens = ",".join(str(token) for token in range(DEPTH))
-        later = tool("run", model, "--tokens", tokens, "-n", 65, "--device", "cpu").json()
-        deep_decode = later["decode_tok_s"]
-    return Rates(
-        result["prefill_tok_s"], result["decode_tok_s"], deep_decode, result["bytes_per_token"]
-    )
+        deep_decode = tool("run", *command, "--tokens", tokens, "-n", 65).json()["decode_tok_s"]
+    result = run.json()
+    rates = result["prefill_tok_s"], result["decode_tok_s"], deep_decode
+    return Rates(*rates, result["bytes_per_token"], run.peak_bytes)
 
 
-def llama_bench(llama_cpp: Path, gguf: Path, deep: bool) -> Rates:
+def llama_bench(llama_cpp: Path, gguf: Path, deep: bool, threads: int = THREADS) -> Rates:
     """The model's head is tied, so a token reads all of it."""
-    command = [llama_cpp / "llama-bench", "-m", gguf, "-t", os.cpu_count(), "-r", 1, "-o", "json"]
-    prefill, decode = execute(*command, "-p", 512, "-n", 128).json()
+    command = [llama_cpp / "llama-bench", "-m", gguf, "-t", threads, "-r", 1, "-o", "json"]
+    run = execute(*command, "-p", PREFILL, "-n", 128)
     deep_decode = float("nan")
     if deep:
         deep_decode = execute(*command, "-p", 0, "-n", 64, "-d", DEPTH).json()[0]["avg_ts"]
-    return Rates(prefill["avg_ts"], decode["avg_ts"], deep_decode, decode["model_size"])
+    prefill, decode = run.json()
+    rates = prefill["avg_ts"], decode["avg_ts"], deep_decode
+    return Rates(*rates, decode["model_size"], run.peak_bytes)
 
 
 def compare(title: str, jobs: dict[str, Callable[[], Rates]], rounds: int) -> Panels:
@@ -74,3 +83,60 @@ def compare(title: str, jobs: dict[str, Callable[[], Rates]], rounds: int) -> Pa
             name: median(run.prefill for run in runs) for name, runs in rates.items()
         },
     }
+
+
+def _cache_bytes(gguf: Path) -> int:
+    """Keys and values are f16 on every device, so the plan for a GPU gives their size."""
+    placement = tool("inspect", gguf, "--vram", "1TB", "--context", PREFILL).json()["placement"]
+    return int(placement["cache_bytes"] + placement["state_bytes"])
+
+
+def _decoding_over(runs: Sequence[Rates], others: Sequence[Rates]) -> str:
+    return f"{median_ratio([run.decode for run in runs], [run.decode for run in others]):.2f}"
+
+
+def compare_files(ggufs: Sequence[Path], llama_cpp: Path, rounds: int, threads: int) -> None:
+    """Each round runs every file in both engines, so that a drift in speed falls on all alike."""
+    runs: dict[Path, dict[str, list[Rates]]]
+    runs = {gguf: {"requant": [], "llama.cpp": []} for gguf in ggufs}
+    for gguf in rounds * list(runs):
+        runs[gguf]["requant"].append(ours(gguf, False, threads))
+        runs[gguf]["llama.cpp"].append(llama_bench(llama_cpp, gguf, False, threads))
+
+    rows = []
+    for gguf, engines in runs.items():
+        size, cache = gguf.stat().st_size, _cache_bytes(gguf)
+        for engine, rates in engines.items():
+            peak = max(run.peak_bytes for run in rates)
+            rows.append(
+                [
+                    gguf.name,
+                    f"{size / 1e6:.0f}",
+                    engine,
+                    f"{median(run.prefill for run in rates):.0f}",
+                    f"{median(run.decode for run in rates):.1f}",
+                    _decoding_over(rates, engines["llama.cpp"]),
+                    _decoding_over(rates, runs[ggufs[0]][engine]),
+                    f"{peak / 1e6:.0f}",
+                    f"{(peak - cache) / size:.2f}",
+                ]
+            )
+    header = ["file", "MB", "engine", "prefill", "decode", "over llama.cpp", "over the first file"]
+    header += ["peak MB", "less the cache, over the file"]
+    print_table(f"GGUF files with --threads {threads}, in tokens a second", header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ggufs", nargs="+", type=Path, metavar="GGUF")
+    parser.add_argument(
+        "--llama-cpp", type=Path, required=True, help="the bin directory of a native build"
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=THREADS)
+    settings = parser.parse_args()
+    compare_files(settings.ggufs, settings.llama_cpp, settings.rounds, settings.threads)
+
+
+if __name__ == "__main__":
+    main()

@@ -53,14 +53,14 @@ static struct bench open_bench(const char *name) {
     rq_error error;
     assert_true(rq_encoding_equal(rq_panel_storage(encoding), encoding));
     bench.weights = rq_arena_buffer(&bench.arena, ROWS, sizeof *bench.weights, &error);
-    rq_band band = new_band(encoding, ROWS, COLS, 0);
+    rq_band band = {.encoding = encoding, .rows = ROWS, .cols = COLS};
+    rq_band_place(&band, rq_arena_buffer(&bench.arena, 1, rq_band_bytes(&band), &error));
     for (size_t row = 0; row < ROWS; row++)
         for (size_t col = 0; col < COLS; col += encoding.codec->block)
             draw_block(&bench, &band, row, col);
     bench.panels.data =
         rq_arena_buffer(&bench.arena, bench.panels.count, bench.panels.panel_bytes, &error);
     rq_panels_pack(&bench.panels, &band);
-    free_band(&band);
     assert_true(rq_cpu_allocate_inputs(&bench.inputs, COUNT, COLS, &bench.arena, &error));
     draw_inputs(&bench);
     return bench;
@@ -86,7 +86,7 @@ static void assert_products_with(const struct bench *bench, const rq_cpu_kernels
     static const size_t counts[] = {1, COUNT};
     for (size_t i = 0; i < RQ_COUNT(counts); i++) {
         const rq_inputs inputs = rq_inputs_from(bench->inputs, 0, counts[i]);
-        float outputs[COUNT][2 * RQ_PANEL];
+        float outputs[COUNT][2 * RQ_PANEL] = {0};
         for (size_t panel = 0; panel < bench->panels.count; panel++)
             kernels->products[bench->panels.kind](&bench->panels, panel, &inputs,
                                                   &outputs[0][panel * RQ_PANEL], 2 * RQ_PANEL);
