@@ -99,7 +99,7 @@ static void assert_products_with(const struct bench *bench, const rq_cpu_kernels
 /* With a dot product of bytes where the processor has one, and without. */
 static void assert_products(const struct bench *bench) {
     static const rq_cpu_kernels *const without[RQ_ISA_COUNT] = RQ_VARIANTS(NULL, &rq_cpu_kernels);
-    for (rq_isa isa = RQ_ISA_SCALAR; isa <= rq_isa_best(); isa++) {
+    for (rq_isa isa = RQ_ISA_SCALAR; isa < RQ_ISA_COUNT && isa <= rq_isa_best(); isa++) {
         assert_products_with(bench, rq_cpu_kernels_for(isa));
         if (rq_isa_has_byte_dot(isa))
             assert_products_with(bench, without[isa]);
