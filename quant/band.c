@@ -86,6 +86,12 @@ void rq_fit(const rq_band *band, const float *values, rq_method method, rq_isa i
 }
 
 void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+    const rq_kernels *reference = band->encoding.codec->kernels[RQ_ISA_SCALAR];
+    const rq_kernels *own = simd_kernels(band, isa), *fast = own->encode ? own : reference;
+    if (fast->encode) {
+        fast->encode(band, values, method);
+        return;
+    }
     rq_fit(band, values, method, isa);
     rq_round(band, values, isa);
 }

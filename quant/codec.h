@@ -29,12 +29,15 @@ typedef struct rq_span {
 
 enum { RQ_SIMD_STEP = 32 };
 
-/* Encoding is two steps: `fit` chooses a band's scales, and `round` finds the codes for them. A
- * codec that has no `round` can only be read. A span's `values` point at the start of its row. */
+/* Encoding is two steps: `fit` chooses a band's scales, and `round` finds the codes for the scales
+ * that `fit` or `set_grid` left there. A codec that stores its scales and codes together has
+ * `encode`, which does both, in place of `fit`. One that has no `round` can only be read. A span's
+ * `values` point at the start of its row. */
 typedef struct rq_kernels {
     void (*decode)(const rq_band *band, rq_span span, float *values);
     void (*fit)(const rq_band *band, const float *values, rq_method method);
     void (*round)(const rq_band *band, rq_span span, const float *values);
+    void (*encode)(const rq_band *band, const float *values, rq_method method);
 } rq_kernels;
 
 enum { RQ_MIN_GROUP = 32, RQ_MAX_GROUP = 128, RQ_MAX_MAGNITUDE = 255 };
@@ -66,7 +69,7 @@ struct rq_codec {
     const struct rq_rounder *rounder; /* NULL unless it can be calibrated */
 
     /* For values on evenly spaced grids; each may be NULL. Codes are carried from a codec that has
-     * the first two, and to one that has all. */
+     * the first two, and to one that has the first three. */
     rq_lattice (*lattice)(rq_encoding encoding);
     rq_grid (*grid)(const rq_band *band, size_t row, size_t col);
     void (*set_grid)(const rq_band *band, size_t row, size_t col, rq_grid grid);
@@ -74,7 +77,7 @@ struct rq_codec {
     void (*read_codes)(const rq_band *band, size_t row, uint8_t *codes);
 };
 
-/* Chooses a band's scales, and leaves its codes in any state. */
+/* For a codec without `encode`: chooses a band's scales, and leaves its codes in any state. */
 void rq_fit(const rq_band *band, const float *values, rq_method method, rq_isa isa);
 /* Finds the codes for scales that are already in the band. */
 void rq_round(const rq_band *band, const float *values, rq_isa isa);

@@ -92,6 +92,12 @@ static inline void vi_store_nibbles(void *to, vi x) {
     memcpy(to, &word, sizeof word);
 }
 
+static inline vf vf_look_up(const float table[16], vi index) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(vf_load(table), (__m256i)index),
+                            _mm256_permutevar8x32_ps(vf_load(table + 8), (__m256i)index),
+                            (vf)_mm256_slli_epi32((__m256i)index, 28));
+}
+
 static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
     const __m128i indices = _mm_loadu_si128((const void *)codes);
     _mm_storeu_si128((void *)codes,

@@ -76,6 +76,11 @@ static inline void vi_store_nibbles(void *to, vi x) {
     _mm_storel_epi64(to, _mm512_cvtepi64_epi8((__m512i)x | _mm512_srli_epi64((__m512i)x, 28)));
 }
 
+/* For indices from 0 to 15. */
+static inline vf vf_look_up(const float table[16], vi index) {
+    return _mm512_permutexvar_ps((__m512i)index, vf_load(table));
+}
+
 /* Replaces each code, which is below 16, with its entry. */
 static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
     const __m128i indices = _mm_loadu_si128((const void *)codes);

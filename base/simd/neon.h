@@ -91,6 +91,11 @@ static inline void vi_store_nibbles(void *to, vi x) {
     memcpy(to, &word, LANES / 2);
 }
 
+static inline vf vf_look_up(const float table[16], vi index) {
+    const uint8x16x4_t bytes = vld1q_u8_x4((const uint8_t *)table);
+    return (vf)vqtbl4q_u8(bytes, (uint8x16_t)(index * 0x04040404 + 0x03020100));
+}
+
 static inline void look_up_16_bytes(int8_t *codes, const int8_t table[16]) {
     vst1q_s8(codes, vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)vld1q_s8(codes)));
 }

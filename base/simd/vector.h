@@ -6,7 +6,9 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
+#if defined(RQ_ONE_LANE)
+#include "base/simd/scalar.h"
+#elif defined(__AVX512F__)
 #include "base/simd/avx512.h"
 #elif defined(__AVX2__)
 #include "base/simd/avx2.h"

@@ -46,7 +46,7 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
         codes[k] = float_to_fp8(values[k] * rq_inverse(scales[k / RQ_FP8_BLOCK]));
 }
 
-static const rq_kernels reference = {decode, fit, round_span};
+static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
 
 const rq_codec rq_fp8 = {
     .name = "fp8",

@@ -87,4 +87,10 @@ rq_grid rq_gguf_grid(const rq_band *band, size_t row, size_t col) {
     return (rq_grid){scale, -(float)(1 << (type->lattice.bits - 1)) * scale};
 }
 
+void rq_gguf_set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) {
+    static const uint8_t codes[RQ_GGUF_MAX_BLOCK];
+    const rq_gguf_fields fields = {.d = grid.scale, .dmin = -grid.lowest, .codes = codes};
+    band->encoding.codec->gguf->pack(&fields, rq_gguf_block_at(band, row, col));
+}
+
 const rq_kernels rq_gguf_reference = {.decode = rq_gguf_decode};

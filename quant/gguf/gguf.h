@@ -68,20 +68,18 @@ static inline uint8_t *rq_gguf_block_at(const rq_band *band, size_t row, size_t 
 
 void rq_gguf_decode(const rq_band *band, rq_span span, float *values);
 
-/* These only decode. A type that has an encoder puts a reference of its own in place of the first.
- */
-extern const rq_kernels rq_gguf_reference;
+/* The first reference only decodes, which makes a type read-only. The second needs `pack`. */
+extern const rq_kernels rq_gguf_reference, rq_gguf_encoder;
 RQ_DECLARE_SIMD(extern const rq_kernels, rq_gguf);
 #define RQ_GGUF_DECODERS RQ_VARIANTS(&rq_gguf_reference, &rq_gguf)
-
-/* For a type that has `pack`. */
-extern const rq_kernels rq_gguf_encoder;
 
 /* The traits that the writable types share. */
 #define RQ_GGUF_WRITABLE .kernels = RQ_VARIANTS(&rq_gguf_encoder, &rq_gguf)
 
 rq_lattice rq_gguf_lattice(rq_encoding encoding);
 rq_grid rq_gguf_grid(const rq_band *band, size_t row, size_t col);
+/* For a type whose block is one evenly spaced grid. */
+void rq_gguf_set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid);
 
 /* The traits that follow from a type's name, the values and bytes of its block, and the other
  * members of its rq_gguf_type. */

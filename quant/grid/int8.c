@@ -75,7 +75,7 @@ static void read_codes(const rq_band *band, size_t row, uint8_t *codes) {
     memcpy(codes, rq_int8_codes(band, row), band->cols);
 }
 
-static const rq_kernels reference = {decode, fit, round_span};
+static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
 
 const rq_codec rq_int8 = {
     .name = "int8",

@@ -144,7 +144,7 @@ static void read_codes(const rq_band *band, size_t row, uint8_t *codes) {
         rq_spread_block(codes + k, stream + k / 8 * bits, bits);
 }
 
-static const rq_kernels reference = {decode, fit, round_span};
+static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
 
 /* After the bits comes what advice is offered. */
 #define OFFSET_CODEC(bits, ...)                                                                \

@@ -82,7 +82,7 @@ static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
     return rq_int4.grid(band, row, col);
 }
 
-static const rq_kernels reference = {decode, fit, round_span};
+static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
 
 const rq_codec rq_int4_symmetric = {
     .name = "int4",

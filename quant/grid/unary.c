@@ -117,7 +117,7 @@ static void store_calibrated(const rq_row_block *block) {
     }
 }
 
-static const rq_kernels reference = {decode, fit, round_span};
+static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
 static const rq_rounder rounder = RQ_CENTRED_GRID_ROUNDER(store_calibrated);
 
 const rq_codec rq_unary = {

@@ -180,6 +180,30 @@ static void a_scale_past_f16_decodes_to_no_number(void **state) {
     }
 }
 
+/* On the way up, each of the sums that a search takes overflows in turn. */
+static void check_large_values(rq_encoding encoding, void *context) {
+    (void)context;
+    if (!encoding.codec->gguf)
+        return;
+    enum { COLS = 256 };
+    for (int exponent = 10; exponent < 128; exponent += 3)
+        for (int sign = -1; sign <= 1; sign += 2) {
+            const float peak = ldexpf((float)sign, exponent);
+            const float values[COLS] = {1, peak, peak / 2, [40] = 2};
+            float *decoded = round_trip(encoding, values, 1, COLS, RQ_SEARCH);
+            if (isfinite(rq_peak(decoded, COLS, RQ_ISA_SCALAR)))
+                assert_true(exponent < 30 && fabsf(decoded[1] / peak - 1) < 0.15f);
+            else
+                assert_true(exponent > 15);
+            free(decoded);
+        }
+}
+
+static void blocks_never_clip_a_value_past_f16(void **state) {
+    (void)state;
+    for_each_encoding(check_large_values, NULL);
+}
+
 static void statistics_have_the_same_bits(void **state) {
     (void)state;
     skip_without_simd();
@@ -264,6 +288,7 @@ int main(void) {
         cmocka_unit_test(decoders_give_the_same_bits),
         cmocka_unit_test(search_is_never_worse_than_rtn_nor_rtn_than_zeros),
         cmocka_unit_test(a_scale_past_f16_decodes_to_no_number),
+        cmocka_unit_test(blocks_never_clip_a_value_past_f16),
         cmocka_unit_test(statistics_have_the_same_bits),
         cmocka_unit_test(a_nan_anywhere_reaches_the_statistics),
         cmocka_unit_test(names_are_exact),

@@ -132,9 +132,9 @@ def test_quantized_tensors_of_every_rank(tmp_path):
     assert tool_json("verify", out, "--source", path)["ok"]
 
 
-def test_blocks_are_no_target(source, tmp_path):
-    result = tool("convert", source, tmp_path / "out", "--rule", "*=gguf:Q4_0", code=2)
-    assert "cannot be converted to gguf:Q4_0" in result.stderr
+def test_a_type_that_is_only_read_is_no_target(source, tmp_path):
+    result = tool("convert", source, tmp_path / "out", "--rule", "*=gguf:TQ1_0", code=2)
+    assert "cannot be converted to gguf:TQ1_0" in result.stderr
 
 
 def test_manifest_with_part_of_a_block(tmp_path):

@@ -1,6 +1,4 @@
-#include "quant/gguf/gguf.h"
-
-#include "base/simd/vector.h"
+#include "quant/gguf/encoder.h"
 
 static void decode(const rq_band *band, rq_span span, float *values) {
     const rq_gguf_type type = *band->encoding.codec->gguf;
@@ -25,4 +23,4 @@ static void decode(const rq_band *band, rq_span span, float *values) {
     }
 }
 
-const rq_kernels RQ_SIMD(rq_gguf) = {.decode = decode};
+const rq_kernels RQ_SIMD(rq_gguf) = {.decode = decode, .round = round_span, .encode = encode};

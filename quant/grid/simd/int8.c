@@ -66,4 +66,4 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
-const rq_kernels RQ_SIMD(rq_int8) = {decode, fit, round_span};
+const rq_kernels RQ_SIMD(rq_int8) = {.decode = decode, .fit = fit, .round = round_span};

@@ -165,4 +165,4 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
-const rq_kernels RQ_SIMD(rq_offset) = {decode, fit, round_span};
+const rq_kernels RQ_SIMD(rq_offset) = {.decode = decode, .fit = fit, .round = round_span};

@@ -70,4 +70,4 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     RQ_SIMD(rq_offset).round(band, span, values);
 }
 
-const rq_kernels RQ_SIMD(rq_symmetric) = {decode, fit, round_span};
+const rq_kernels RQ_SIMD(rq_symmetric) = {.decode = decode, .fit = fit, .round = round_span};

@@ -52,4 +52,4 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
-const rq_kernels RQ_SIMD(rq_unary) = {decode, fit, round_span};
+const rq_kernels RQ_SIMD(rq_unary) = {.decode = decode, .fit = fit, .round = round_span};
