@@ -18,11 +18,11 @@ def _synced(*command: object) -> Run:
     return execute("sh", "-c", '"$@" && for out; do :; done && sync "$out"', "sh", *command)
 
 
-def _convert(source: Path, preset: str, out: Path) -> Run:
+def convert(source: Path, preset: str, out: Path) -> Run:
     return tool("convert", source, out, "--preset", preset)
 
 
-def _quantize(llama_cpp: Path, gguf: Path, kind: str, out: Path) -> Run:
+def quantize(llama_cpp: Path, gguf: Path, kind: str, out: Path) -> Run:
     quantized = execute(llama_cpp / "llama-quantize", gguf, out, kind, os.cpu_count())
     synced = execute("sync", out)
     return Run(quantized.seconds + synced.seconds, quantized.peak_bytes, "")
@@ -30,7 +30,7 @@ def _quantize(llama_cpp: Path, gguf: Path, kind: str, out: Path) -> Run:
 
 def jobs_for(source: Path, presets: list[str]) -> dict[str, Job]:
     copy: Job = partial(_synced, "cp", "--reflink=never", source / "model.safetensors")
-    return {COPY: copy} | {preset: partial(_convert, source, preset) for preset in presets}
+    return {COPY: copy} | {preset: partial(convert, source, preset) for preset in presets}
 
 
 def export_jobs(source: Path, int4: Path) -> dict[str, Job]:
@@ -44,13 +44,13 @@ def export_jobs(source: Path, int4: Path) -> dict[str, Job]:
 def peer_jobs(llama_cpp: Path, ggufs: dict[str, Path]) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for kind in ("Q8_0", "Q4_K_M"):
-        jobs[f"int4, from {kind}"] = partial(_convert, ggufs[kind], "int4")
+        jobs[f"int4, from {kind}"] = partial(convert, ggufs[kind], "int4")
     for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
-        jobs[f"llama-quantize {kind}"] = partial(_quantize, llama_cpp, ggufs["BF16"], kind)
+        jobs[f"llama-quantize {kind}"] = partial(quantize, llama_cpp, ggufs["BF16"], kind)
     return jobs
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
@@ -62,9 +62,9 @@ def compare(title: str, jobs: dict[str, Job], work: Path, rounds: int) -> Panels
     runs: dict[str, list[Run]] = {name: [] for name in jobs}
     out = work / "output"
     for name in [COPY, *rounds * list(jobs)]:
-        _remove(out)
+        remove(out)
         runs[name].append(jobs[name](out))
-    _remove(out)
+    remove(out)
     runs[COPY].pop(0)
 
     seconds = {name: [run.seconds for run in done] for name, done in runs.items()}
