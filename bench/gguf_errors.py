@@ -18,7 +18,7 @@ ROWS = 32  # of each matrix
 
 
 def _sample(model: Path) -> dict[str, NDArray[np.float32]]:
-    samples = {}
+    samples: dict[str, NDArray[np.float32]] = {}
     for tensor in gguf.GGUFReader(model).tensors:
         if len(tensor.shape) == 2 and tensor.shape[0] % 256 == 0:
             rows = np.ascontiguousarray(tensor.data[:: max(1, len(tensor.data) // ROWS)])

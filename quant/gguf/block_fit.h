@@ -118,18 +118,21 @@ static inline vf error_of(const struct blocks *blocks, const struct choice *choi
  * of the best. */
 static inline vf settle_group(const struct blocks *blocks, struct choice *choice, size_t g,
                               struct grid wanted) {
+    /* Short of a half, since ties round to even, and would pass over an odd number that is exact.
+     */
+    static const float sides[2] = {-0.499f, 0.499f};
     const struct levels *levels = &blocks->levels;
     const vf ratio = wanted.scale * vf_inverse(choice->scales.unit);
     const vf per_min = vf_inverse(choice->mins.unit);
     vf *multiples = choice->scales.multiples, *mins = choice->mins.multiples;
     struct errors least = {vf_splat(INFINITY), vf_splat(INFINITY)};
     for (int i = 0; i < 2; i++) {
-        const vf multiple = nearest_multiple(&choice->scales, ratio + (i ? 0.5f : -0.5f));
+        const vf multiple = nearest_multiple(&choice->scales, ratio + sides[i]);
         /* The middle of the grid stays where it was, unless it grows to many times the size. */
         const vf growth = vf_min(choice->scales.unit * multiple - wanted.scale, wanted.scale);
         const vf min_ratio = (wanted.min + growth * (levels->highest / 2)) * per_min;
         for (int j = 0; j < (levels->has_min ? 2 : 1); j++) {
-            const vf min = nearest_multiple(&choice->mins, min_ratio + (j ? 0.5f : -0.5f));
+            const vf min = nearest_multiple(&choice->mins, min_ratio + sides[j]);
             const struct errors errors =
                 errors_of(levels, &blocks->groups[g], grid_of(choice, multiple, min));
             multiples[g] = vf_if_less(errors.weighted, least.weighted, multiple, multiples[g]);
