@@ -133,8 +133,10 @@ void check_mixtures(session &run) {
         check_placements(run, ragged[5], {{encoding}, encoding, false}, 300);
     }
     for (const char *type : gguf_types) {
-        check_model(run, blocked.routed(2, 2, 512), {{"int8"}, type, false, type}, 40, 300);
-        check_placements(run, blocked.routed(11, 3, 512), {{"int8"}, type, false, type}, 300);
+        model_shape shape = blocked;
+        shape.name = type;
+        check_model(run, shape.routed(2, 2, 512), {{"int8"}, type, false, type}, 40, 300);
+        check_placements(run, shape.routed(11, 3, 512), {{"int8"}, type, false, type}, 300);
     }
     /* Real widths, with fewer experts, since the reference decodes each one for every batch. */
     const model_shape real[] = {

@@ -231,7 +231,8 @@ template <int bits, int group, bool is_signed> struct block_chunk : chunk_defaul
 };
 
 /* Its nibbles are a stream, so that four in a row pick from a table of eight levels at once. A
- * nibble of the other table picks a sign, which is zero. */
+ * nibble of the other table picks a sign, which is zero. Then 128 plus one pick less the other is
+ * the level's byte, and no byte borrows from the next. */
 struct iq4_chunk : block_chunk<4, 32, true> {
     static constexpr const char *name = "IQ4_XS";
 
