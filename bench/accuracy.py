@@ -1,4 +1,4 @@
-"""The accuracy protocol: KL on four texts, beside llama.cpp's Q4_K_M with an importance matrix.
+"""The accuracy protocol: KL on four texts, beside llama.cpp's files with an importance matrix.
 
 Both sides calibrate on one file, and sizes are of the files that a user ships. Every model and
 figure stays in the work directory, and the tables show all that is there."""
@@ -16,6 +16,7 @@ from bench.harness import BUILD, execute, print_table, tool
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TEXTS = ["prose.txt", "code.txt", "chat.jsonl", "german.txt"]
+HEADLINE = ["Q4_K_M", "IQ4_XS", "Q3_K_M"]
 CONTEXT, LONG_CONTEXT = 512, 4096
 
 
@@ -130,24 +131,23 @@ def measure_depth(study: Study, settings: argparse.Namespace) -> None:
 
 def compare_with_llama_perplexity(study: Study, settings: argparse.Namespace) -> None:
     """It scores the second half of each window, and rounds activations for quantized weights."""
-    study.record("peer-mixed")
-    model, text = study.model_path("peer-mixed"), study.data / settings.texts / TEXTS[0]
-    logits, floats = study.work / "logits", study.work / "dequantized.gguf"
+    pairs = [(ROWS[row].beside, row) for row in settings.rows if ROWS[row].is_gguf]
+    rows = list(dict.fromkeys(row for pair in pairs for row in pair if row))
+    logits, text = study.work / "logits", study.data / settings.texts / TEXTS[0]
     common = [study.llama_cpp / "llama-perplexity", "-f", text, "--kl-divergence-base", logits]
     common += ["-c", CONTEXT, "--chunks", settings.text_tokens // CONTEXT]
-    execute(*common, "-m", study.floats("f32"))
-    execute(study.llama_cpp / "llama-quantize", "--allow-requantize", model, floats, "F32")
-    lines = []
-    for name, path in {"the file itself": model, "its values as f32": floats}.items():
-        printed = execute(*common, "-m", path, "--kl-divergence").output
-        line = next(line for line in printed.splitlines() if line.startswith("Mean    KLD:"))
-        lines.append([f"llama-perplexity, on {name}", line.split()[2]])
-    logits.unlink()
-    floats.unlink()
     words = ["--text", text, "--max-tokens", settings.text_tokens, "--skip", CONTEXT // 2]
-    ours = tool("verify", model, "--source", study.source, *words, "--no-ranking").json()
-    lines.append(["requant-verify", f"{ours['model']['kl_mean']:.6f}"])
-    print_table("Q4_K_M against its source", ["", "mean KL"], lines)
+    execute(*common, "-m", study.floats(study.peer_source))
+    lines = []
+    for row in rows:
+        study.record(row)
+        model = study.model_path(row)
+        printed = execute(*common, "-m", model, "--kl-divergence").output
+        line = next(line for line in printed.splitlines() if line.startswith("Mean    KLD:"))
+        ours = tool("verify", model, "--source", study.source, *words, "--no-ranking").json()
+        lines.append([row, line.split()[2], f"{ours['model']['kl_mean']:.6f}"])
+    logits.unlink()
+    print_table(f"Mean KL on {text.name}", ["", "llama-perplexity", "requant-verify"], lines)
 
 
 PARTS = {"rows": compare_rows, "depth": measure_depth, "agreement": compare_with_llama_perplexity}
@@ -181,10 +181,10 @@ def _parse_arguments() -> argparse.Namespace:
     add("--model", default=MODEL, help="a directory, or a name on the Hugging Face hub")
     add("--work", type=Path, default=BUILD / "bench" / "accuracy")
     add("--parts", nargs="+", choices=PARTS, default=["rows"])
-    add("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="to make and to measure")
+    add("--rows", nargs="+", choices=ROWS, default=HEADLINE, help="to make and to measure")
     add("--fresh-ours", action="store_true", help="make those rows again, but for the peer's")
     add("--convert-only", action="store_true", help="leave the measuring to a later run")
-    add("--tokens", type=int, default=8192, help="to calibrate on, in whole windows")
+    add("--tokens", type=int, default=32768, help="to calibrate on, in whole windows")
     add("--context", type=int, default=512, help="of calibration; the peer needs two windows")
     add("--peer-source", choices=["bf16", "f16", "f32"], default="bf16", help="its fastest type")
     add("--texts", choices=["test", "tuning"], default="test")

@@ -11,6 +11,7 @@ from typing import Any
 from bench.harness import Run, execute, tool
 
 TEXTS = {"mixed": "mixed-calibration.txt", "wiki": "wikitext2-calibration.txt"}
+PRESETS = ["Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_XS", "Q2_K"]
 ONE_LINE = "The quick brown fox jumps over the lazy dog.\n"
 BY_SIZE = ["int3:g64", "int3:g32", "int4:g128", "int4:g64", "int4:g32", "int5:g128", "int5:g64"]
 BY_SIZE += ["int5:g32", "int6:g128", "int6:g64", "int6:g32", "int8:g32"]
@@ -48,7 +49,7 @@ class Study:
     peer_source: str
 
     def model_path(self, row: str) -> Path:
-        return self.work / (f"{row}.gguf" if is_peer(row) else row)
+        return self.work / (f"{row}.gguf" if ROWS[row].is_gguf else row)
 
     def record_path(self, row: str) -> Path:
         return self.work / f"{row}.json"
@@ -118,7 +119,9 @@ def _chunk_count(imatrix: Path) -> int:
 def _convert(study: Study, row: str, words: Words) -> Record:
     """From nothing, since a conversion that resumes would not show its cost."""
     out = study.model_path(row)
-    shutil.rmtree(out, ignore_errors=True)
+    if out.is_dir():
+        shutil.rmtree(out)
+    out.unlink(missing_ok=True)
     run = tool("convert", study.source, out, *words)
     writing = run.json().get("writing_seconds", 0)
     return cost(run) | {"bytes": shipped_bytes(out), "writing_seconds": writing}
@@ -147,21 +150,60 @@ def _spread_evenly(study: Study, size: int) -> Words:
 class Row:
     make: Callable[[Study, str], Record]
     beside: str | None  # the row that its ratios are to
+    is_gguf: bool = False
 
 
-def _peer(text: str) -> Row:
+def _peer(preset: str, text: str | None) -> Row:
     def make(study: Study, row: str) -> Record:
-        (imatrix, gathering), out = study.imatrix(text), study.model_path(row)
-        words = ["--imatrix", imatrix, study.floats(study.peer_source), out, "Q4_K_M"]
-        run = execute(study.llama_cpp / "llama-quantize", *words)
+        out = study.model_path(row)
+        words: Words = [study.floats(study.peer_source), out, preset]
+        steps = []
+        if text:
+            imatrix, gathering = study.imatrix(text)
+            words, steps = ["--imatrix", imatrix, *words], [gathering]
+        steps.append(cost(execute(study.llama_cpp / "llama-quantize", *words)))
         return {
-            "seconds": gathering["seconds"] + run.seconds,
-            "cpu_seconds": gathering["cpu_seconds"] + run.cpu_seconds,
-            "peak_bytes": max(gathering["peak_bytes"], run.peak_bytes),
+            "seconds": sum(step["seconds"] for step in steps),
+            "cpu_seconds": sum(step["cpu_seconds"] for step in steps),
+            "peak_bytes": max(step["peak_bytes"] for step in steps),
             "bytes": shipped_bytes(out),
         }
 
-    return Row(make, None)
+    return Row(make, None, is_gguf=True)
+
+
+def _gguf(preset: str, peer: str, evidence: Callable[[Study], Words]) -> Row:
+    def make(study: Study, row: str) -> Record:
+        record = _convert(study, row, ["--preset", preset, *evidence(study)])
+        if record["bytes"] > study.record(peer)["bytes"]:
+            sys.exit(f"{study.model_path(row)} is larger than {study.model_path(peer)}")
+        return record
+
+    return Row(make, peer, is_gguf=True)
+
+
+def _mixed_text(study: Study) -> Words:
+    return study.calibrate("mixed")
+
+
+def _own_text(study: Study) -> Words:
+    return ["--self-calibrate", *study.amount()]
+
+
+def _peers_matrix(study: Study) -> Words:
+    return ["--imatrix", study.imatrix("mixed")[0]]
+
+
+def _rows_for(preset: str) -> dict[str, Row]:
+    peer = f"peer-{preset}"
+    return {
+        peer: _peer(preset, "mixed"),
+        preset: _gguf(preset, peer, _mixed_text),
+        f"{preset}-self": _gguf(preset, peer, _own_text),
+        f"{preset}-imatrix": _gguf(preset, peer, _peers_matrix),
+        f"{peer}-no-text": _peer(preset, None),
+        f"{preset}-no-text": _gguf(preset, f"{peer}-no-text", lambda _: []),
+    }
 
 
 def _at_size_of(
@@ -182,7 +224,7 @@ def _at_size_of(
 
 
 def _preset(name: str) -> Row:
-    return Row(lambda study, row: _convert(study, row, ["--preset", name]), "peer-mixed")
+    return Row(lambda study, row: _convert(study, row, ["--preset", name]), "peer-Q4_K_M")
 
 
 def _int4_from(text: str, tokens: int | None = None) -> Row:
@@ -197,16 +239,16 @@ def is_peer(row: str) -> bool:
 
 
 ROWS = {
-    "peer-mixed": _peer("mixed"),
-    "peer-wiki": _peer("wiki"),
-    "ours-mixed": _at_size_of("peer-mixed", lambda study: study.calibrate("mixed")),
+    **{name: row for preset in PRESETS for name, row in _rows_for(preset).items()},
+    "peer-wiki": _peer("Q4_K_M", "wiki"),
+    "Q4_K_M-wiki": _gguf("Q4_K_M", "peer-wiki", lambda study: study.calibrate("wiki")),
+    # Our own directory, at the size of Q4_K_M.
+    "ours-mixed": _at_size_of("peer-Q4_K_M", _mixed_text),
     "ours-wiki": _at_size_of("peer-wiki", lambda study: study.calibrate("wiki")),
-    "ours-self": _at_size_of("peer-mixed", lambda study: ["--self-calibrate", *study.amount()]),
-    "ours-imatrix": _at_size_of(
-        "peer-mixed", lambda study: ["--imatrix", study.imatrix("mixed")[0]]
-    ),
-    "ours-no-text": _at_size_of("peer-mixed", lambda _: []),
-    "ours-even": _at_size_of("peer-mixed", lambda study: study.calibrate("mixed"), _spread_evenly),
+    "ours-self": _at_size_of("peer-Q4_K_M", _own_text),
+    "ours-imatrix": _at_size_of("peer-Q4_K_M", _peers_matrix),
+    "ours-no-text": _at_size_of("peer-Q4_K_M", lambda _: []),
+    "ours-even": _at_size_of("peer-Q4_K_M", _mixed_text, _spread_evenly),
     **{name: _preset(name) for name in ("mixed", "int8", "fp8", "unary", "int4")},
     "int4-512": _int4_from("mixed", 512),
     "int4-one-line": _int4_from("one-line", 2048),

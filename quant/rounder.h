@@ -20,6 +20,7 @@ typedef struct rq_row_block {
     rq_band band;              /* which receives them */
     size_t group;              /* the lattice's, or else the whole row */
     const rq_algebra *algebra; /* on the host */
+    rq_isa isa;
 
     /* The rounder's own. */
     float *rows;      /* [rows, cols], which start as the values that are wanted */

@@ -13,6 +13,7 @@ typedef uint16_t vh __attribute__((vector_size(2)));
 /* clang-format off */
 static inline vf vf_splat(float x) { return (vf){x}; }
 static inline vf vf_load(const float *from) { return (vf){*from}; }
+static inline void vf_store(float *to, vf x) { *to = x[0]; }
 static inline vf vf_fma(vf a, vf b, vf c) { return (vf){fmaf(a[0], b[0], c[0])}; }
 static inline vf vf_if_less(vf a, vf b, vf then, vf otherwise) { return a[0] < b[0] ? then : otherwise; }
 static inline vf vf_min(vf a, vf b) { return vf_if_less(a, b, a, b); }

@@ -84,6 +84,7 @@ static rq_row_block block_at(const struct slice *slice, size_t index) {
     return (rq_row_block){rq_band_slice(&slice->band, first, RQ_ROW_BLOCK),
                           slice->rows.group,
                           &rq_openblas,
+                          rq_isa_best(),
                           slice->values + first * cols,
                           codes,
                           codes + cols};

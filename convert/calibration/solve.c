@@ -74,9 +74,10 @@ static void solve_block(const rq_solver *solver) {
 static bool begin_solver(rq_solver *solver, const rq_hessian *hessian, rq_band band,
                          rq_arena *arena, rq_error *error) {
     const size_t cols = band.cols, group = rq_lattice_of(band.encoding).group;
-    *solver = (rq_solver){
-        hessian, band.encoding.codec->rounder,
-        .block = {band, group ? group : cols, .algebra = rq_host_algebra(&hessian->algebra)}};
+    *solver =
+        (rq_solver){hessian, band.encoding.codec->rounder,
+                    .block = {band, group ? group : cols,
+                              .algebra = rq_host_algebra(&hessian->algebra), .isa = rq_isa_best()}};
     const size_t spare = 2 * rq_solver_step(solver);
     const size_t scales =
         rq_ceil_div(cols, solver->block.group) * solver->rounder->scales_per_group;

@@ -57,8 +57,10 @@ static bool begin_panel(struct panel *panel, rq_band band, rq_scratch *scratch, 
             scratch, lanes * sizeof(rq_lanes) + floats * sizeof(float) + rq_band_bytes(&band),
             error))
         return false;
-    *panel = (struct panel){
-        rounder, {band, group, .algebra = &rq_openblas}, step, .target = scratch->data};
+    *panel = (struct panel){rounder,
+                            {band, group, .algebra = &rq_openblas, .isa = rq_isa_best()},
+                            step,
+                            .target = scratch->data};
     panel->block.codes = panel->target + cols;
     panel->errors = panel->block.codes + cols;
     panel->slopes = panel->errors + step;
@@ -158,10 +160,12 @@ static void fit_by_trial(const struct panel *panel) {
 
 static void encode_panel(const struct panel *panel) {
     const rq_rounder *rounder = panel->rounder;
+    /* One that fits a block at a time has searched its grids under these very weights. */
+    const int refits = rounder->refit && !rounder->fit_cols ? REFITS : 0;
     (rounder->refit ? fit : fit_by_trial)(panel);
     for (size_t first = 0; first < panel->block.band.cols; first += panel->step) {
         rq_local_loss loss = round_step(panel, first);
-        for (int i = 0; rounder->refit && i < REFITS; i++) {
+        for (int i = 0; i < refits; i++) {
             rounder->refit(&panel->block, &loss);
             loss = round_step(panel, first);
         }

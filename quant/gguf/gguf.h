@@ -3,6 +3,7 @@
 #pragma once
 
 #include "quant/codec.h"
+#include "quant/gguf/rounder/rounder.h"
 
 enum { RQ_GGUF_TYPE_COUNT = 43, RQ_GGUF_MAX_BLOCK = 256, RQ_GGUF_MIN_GROUP = 16 };
 
@@ -74,7 +75,8 @@ RQ_DECLARE_SIMD(extern const rq_kernels, rq_gguf);
 #define RQ_GGUF_DECODERS RQ_VARIANTS(&rq_gguf_reference, &rq_gguf)
 
 /* The traits that the writable types share. */
-#define RQ_GGUF_WRITABLE .kernels = RQ_VARIANTS(&rq_gguf_encoder, &rq_gguf)
+#define RQ_GGUF_WRITABLE(block_values) \
+    .kernels = RQ_VARIANTS(&rq_gguf_encoder, &rq_gguf), .rounder = &rq_gguf_rounder_##block_values
 
 rq_lattice rq_gguf_lattice(rq_encoding encoding);
 rq_grid rq_gguf_grid(const rq_band *band, size_t row, size_t col);

@@ -32,7 +32,7 @@ const rq_codec rq_q2_k = {
     RQ_GGUF_TYPE("Q2_K", 256, 84, .id = 10, .file_type = 10, .unpack = unpack_q2_k,
                  .lattice = {16, 0, RQ_OFFSET}, .pack = pack_q2_k, .levels = 4,
                  .highest_multiple = 15),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(256),
 };
 
 /* 256 third bits, 256 bit pairs, the nibbles and then the top bits of 16 scales, d */
@@ -62,7 +62,7 @@ const rq_codec rq_q3_k = {
     RQ_GGUF_TYPE("Q3_K", 256, 110, .id = 11, .file_type = 12, .unpack = unpack_q3_k,
                  .lattice = {16, 0, RQ_SIGNED}, .pack = pack_q3_k, .levels = 8,
                  .lowest_multiple = -32, .highest_multiple = 31),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(256),
 };
 
 /* d, dmin, then 8 scales and 8 offsets of 6 bits. The first four of each have a byte, whose spare
@@ -103,7 +103,7 @@ const rq_codec rq_q4_k = {
     RQ_GGUF_TYPE("Q4_K", 256, 144, .id = 12, .file_type = 15, .unpack = unpack_q4_k,
                  .lattice = {32, 0, RQ_OFFSET}, .pack = pack_q4_k, .levels = 16,
                  .highest_multiple = 63),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(256),
 };
 
 /* the grids, 256 fifth bits, 256 nibbles */
@@ -123,7 +123,7 @@ const rq_codec rq_q5_k = {
     RQ_GGUF_TYPE("Q5_K", 256, 176, .id = 13, .file_type = 17, .unpack = unpack_q5_k,
                  .lattice = {32, 0, RQ_OFFSET}, .pack = pack_q5_k, .levels = 32,
                  .highest_multiple = 63),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(256),
 };
 
 /* 256 nibbles, 256 top bit pairs, 16 signed scales, d */
@@ -146,7 +146,7 @@ const rq_codec rq_q6_k = {
     RQ_GGUF_TYPE("Q6_K", 256, 210, .id = 14, .file_type = 18, .unpack = unpack_q6_k,
                  .lattice = {16, 0, RQ_SIGNED}, .pack = pack_q6_k, .levels = 64,
                  .lowest_multiple = -128, .highest_multiple = 127),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(256),
 };
 
 /* d as f32, 256 codes, sums that only products use */

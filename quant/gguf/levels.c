@@ -22,7 +22,7 @@ const rq_codec rq_iq4_nl = {
     RQ_GGUF_TYPE("IQ4_NL", 32, 18, .id = 20, .file_type = 25, .unpack = unpack_iq4_nl,
                  .lattice = {32, 8, RQ_SIGNED}, .codebook = rq_iq4_levels, .pack = pack_iq4_nl,
                  .levels = 16),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(32),
 };
 
 /* d, the top bits and then the nibbles of 8 scales, 256 nibbles */
@@ -48,7 +48,7 @@ const rq_codec rq_iq4_xs = {
     RQ_GGUF_TYPE("IQ4_XS", 256, 136, .id = 23, .file_type = 30, .unpack = unpack_iq4_xs,
                  .lattice = {32, 0, RQ_SIGNED}, .codebook = rq_iq4_levels, .pack = pack_iq4_xs,
                  .levels = 16, .lowest_multiple = -32, .highest_multiple = 31),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(256),
 };
 
 /* an exponent, 32 nibbles */

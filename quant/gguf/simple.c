@@ -47,7 +47,7 @@ static void pack_q4_0(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q4_0 = {
     RQ_GGUF_TYPE("Q4_0", 32, 18, .id = 2, .file_type = 2, .unpack = unpack_q4_0,
                  .lattice = {32, 4, RQ_SIGNED}, .pack = pack_q4_0, .levels = 16),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(32),
     .set_grid = rq_gguf_set_grid,
 };
 
@@ -65,7 +65,7 @@ static void pack_q4_1(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q4_1 = {
     RQ_GGUF_TYPE("Q4_1", 32, 20, .id = 3, .file_type = 3, .unpack = unpack_q4_1,
                  .lattice = {32, 4, RQ_OFFSET}, .pack = pack_q4_1, .levels = 16),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(32),
     .set_grid = rq_gguf_set_grid,
 };
 
@@ -104,7 +104,7 @@ static void pack_q5_0(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q5_0 = {
     RQ_GGUF_TYPE("Q5_0", 32, 22, .id = 6, .file_type = 8, .unpack = unpack_q5_0,
                  .lattice = {32, 5, RQ_SIGNED}, .pack = pack_q5_0, .levels = 32),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(32),
     .set_grid = rq_gguf_set_grid,
 };
 
@@ -121,7 +121,7 @@ static void pack_q5_1(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q5_1 = {
     RQ_GGUF_TYPE("Q5_1", 32, 24, .id = 7, .file_type = 9, .unpack = unpack_q5_1,
                  .lattice = {32, 5, RQ_OFFSET}, .pack = pack_q5_1, .levels = 32),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(32),
     .set_grid = rq_gguf_set_grid,
 };
 
@@ -140,7 +140,7 @@ static void pack_q8_0(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q8_0 = {
     RQ_GGUF_TYPE("Q8_0", 32, 34, .id = 8, .file_type = 7, .unpack = unpack_q8_0,
                  .lattice = {32, 8, RQ_SIGNED}, .pack = pack_q8_0, .levels = 256),
-    RQ_GGUF_WRITABLE,
+    RQ_GGUF_WRITABLE(32),
     .set_grid = rq_gguf_set_grid,
 };
 
