@@ -50,7 +50,8 @@ static bool list_open(struct spender *spender, rq_format format, rq_error *error
             continue;
         curves[i] = rq_allocation_add(&spender->allocation, &plan->source->tensors[i],
                                       choice->width, choice->kept);
-        curves[i]->baseline.encoding = RQ_PROBE_ENCODING;
+        if (spender->corpus)
+            curves[i]->baseline.encoding = RQ_PROBE_ENCODING;
         if (choice->first_piece != curves[i]->tensor)
             curves[i]->follows = curves[index_of(spender, choice->first_piece)];
     }
@@ -175,6 +176,22 @@ static bool spend_size(struct spender *spender, uint64_t budget, rq_error *error
     return true;
 }
 
+/* Heads differ so much that only a text tells which can bear fewer bits: GPT-2's KL is several
+ * times higher with Q5_K than with Q6_K. So the head keeps what the mix would give it, or the most
+ * below that which its width allows, if `spare` bytes pay for that. */
+static void hold_head(rq_curve *head, const struct spender *spender, uint64_t spare) {
+    const rq_encoding wish = rq_mix_wish(spender->recipe->mix, &spender->survey, head->tensor);
+    rq_point *const end = head->points + spender->allocation.points;
+    uint64_t floor = 0;
+    for (const rq_point *point = head->points; point < end; point++)
+        if (isfinite(point->noise) && rq_encoding_bits(point->encoding) <= rq_encoding_bits(wish) &&
+            point->bytes <= head->points[head->choice].bytes + spare)
+            floor = rq_max(floor, point->bytes);
+    for (rq_point *point = head->points; point < end; point++)
+        if (point->bytes < floor)
+            point->noise = INFINITY;
+}
+
 static bool spend_preset(struct spender *spender, rq_error *error) {
     uint64_t budget, size, bare_size;
     if (!spender->allocation.count) /* as with a saved recipe */
@@ -185,6 +202,14 @@ static bool spend_preset(struct spender *spender, rq_error *error) {
     if (bare_size > budget) {
         refuse(spender, budget, size, error);
         return rq_fail_in(error, "--preset %s", spender->recipe->preset);
+    }
+    for (size_t i = 0; !spender->corpus && i < spender->allocation.count; i++) {
+        rq_curve *curve = &spender->allocation.curves[i];
+        if (size >= budget || !rq_is_head(&spender->survey, curve->tensor))
+            continue;
+        hold_head(curve, spender, budget - size);
+        if (!try_smallest(spender, &size, error))
+            return false;
     }
     /* Where the matrices have too little to give up, the record alone goes over. */
     return study_curves(spender, error) && fill(spender, rq_max(budget, size), &size, error);

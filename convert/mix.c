@@ -63,15 +63,14 @@ enum condition {
     EIGHT_EXPERTS = 1 << 2, /* exactly */
     LEAN = 1 << 3,          /* see rq_traits */
     USUAL = 1 << 4,         /* not lean */
-    /* Of the tensor, and its place among those of its kind. */
-    ODD_WIDTH = 1 << 5,
-    FIRST_TWO = 1 << 6,
-    FIRST_FOUR = 1 << 7,
-    FIRST_SIXTEENTH = 1 << 8,
-    FIRST_EIGHTH = 1 << 9,
-    FIRST_EIGHTH_BY_COUNT = 1 << 10, /* even in a mixture, where a place is otherwise a layer */
-    MIDDLE = 1 << 11,                /* in neither outer eighth */
-    FAVOURED = 1 << 12,              /* in an outer eighth, or every third between them */
+    /* Of the tensor's place among those of its kind. */
+    FIRST_TWO = 1 << 5,
+    FIRST_FOUR = 1 << 6,
+    FIRST_SIXTEENTH = 1 << 7,
+    FIRST_EIGHTH = 1 << 8,
+    FIRST_EIGHTH_BY_COUNT = 1 << 9, /* even in a mixture, where a place is otherwise a layer */
+    MIDDLE = 1 << 10,                /* in neither outer eighth */
+    FAVOURED = 1 << 11,              /* in an outer eighth, or every third between them */
 };
 
 /* The last row that applies wins, and one that lists no presets is for all the quantized ones.
@@ -85,7 +84,6 @@ static const struct exception {
     {HEAD,   ALWAYS,                  &rq_q6_k,    {0}},
     {HEAD,   ALWAYS,                  &rq_q5_k,    {IQ2_M, IQ3_XXS}},
     {HEAD,   ALWAYS,                  &rq_q8_0,    {Q8_0}},
-    {HEAD,   ODD_WIDTH,               &rq_q8_0,    {0}},
     {HEAD,   LEAN,                    &rq_q8_0,    {0}},
     {TABLE,  ALWAYS,                  &rq_iq3_s,   {IQ2_M, IQ3_XXS}},
 
@@ -142,8 +140,6 @@ static const rq_codec *const fallbacks[][2] = {
     {&rq_q5_k, &rq_q5_1}, {&rq_q6_k, &rq_q8_0},
 };
 /* clang-format on */
-
-enum { SUPERBLOCK = 256 };
 
 const rq_mix *rq_mix_named(const char *name) {
     for (size_t i = 0; i < RQ_COUNT(aliases); i++)
@@ -250,7 +246,6 @@ static void find_conditions(const struct entry *entries, size_t count, const cJS
             totals.experts > 1 && entry->layer >= 0 ? (size_t)entry->layer : before;
         facts->conditions =
             of_model | (before < totals.layers / 8 ? FIRST_EIGHTH_BY_COUNT : 0) |
-            (rq_tensor_cols(entry->tensor) % SUPERBLOCK ? ODD_WIDTH : 0) |
             (facts->kind == VALUE ? conditions_of_place(before, totals.of_kind[VALUE])
                                   : conditions_of_place(place, totals.layers));
     }
@@ -290,6 +285,10 @@ const rq_tensor *rq_first_piece(const rq_mix_survey *survey, const rq_tensor *te
     return facts_of(survey, tensor)->first_piece;
 }
 
+bool rq_is_head(const rq_mix_survey *survey, const rq_tensor *tensor) {
+    return facts_of(survey, tensor)->kind == HEAD;
+}
+
 rq_encoding rq_mix_wish(const rq_mix *mix, const rq_mix_survey *survey, const rq_tensor *tensor) {
     const struct rq_mix_facts *facts = facts_of(survey, tensor);
     rq_encoding type = facts->is_quantized ? mix->base : (rq_encoding){0};
@@ -311,6 +310,8 @@ rq_encoding rq_mix_type(const rq_mix *mix, const rq_mix_survey *survey, const rq
     for (size_t i = 0; i < RQ_COUNT(fallbacks); i++)
         if (fallbacks[i][0] == wish.codec)
             type.codec = fallbacks[i][1];
+    if (rq_is_head(survey, tensor))
+        type.codec = &rq_q8_0;
     return rq_encoding_takes_width(type, cols) ? type : rq_plain_encoding(RQ_F16);
 }
 

@@ -32,6 +32,9 @@ bool rq_mix_survey_make(rq_mix_survey *survey, const rq_checkpoint *source, cons
 /* The first of the tensors that the GGUF stores as one, which is usually the tensor itself. */
 const rq_tensor *rq_first_piece(const rq_mix_survey *survey, const rq_tensor *tensor);
 
+/* Or a table of tokens that serves as that. */
+bool rq_is_head(const rq_mix_survey *survey, const rq_tensor *tensor);
+
 /* The codec is NULL where llama-quantize leaves the tensor alone. The first is what the mix asks
  * for, and the second what the tensor's width lets it have. Where an importance matrix would change
  * the type, it is the smaller of the two. */
