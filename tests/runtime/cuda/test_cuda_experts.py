@@ -207,17 +207,22 @@ def test_verification_on_a_text(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes"),
-    [(HYBRID, SMALL), ("gemma2", SMALL), ("gpt2", {"n_embd": 70, "n_inner": 45})],
+    ("family", "sizes", "recipe"),
+    [
+        (HYBRID, SMALL, ["--preset", "int4"]),
+        ("gemma2", SMALL, ["--preset", "int4"]),
+        ("gpt2", {"n_embd": 70, "n_inner": 45}, ["--preset", "int4"]),
+        ("gpt2", {"n_embd": 256, "n_inner": 256, "n_head": 2, "n_layer": 1}, ["--rule", "*.c_*.weight=gguf:Q4_K"]),
+    ],
 )
 @pytest.mark.slow
-def test_calibration_gains_as_much_on_the_gpu(family, sizes, tmp_path):
+def test_calibration_gains_as_much_on_the_gpu(family, sizes, recipe, tmp_path):
     source = tmp_path / "source"
     write_model(source, family, tokenizer=True, **sizes | {"vocab_size": 523})
     size = 1500 if family == HYBRID else 600  # each expert gets only a share of the tokens
     (tmp_path / "text.txt").write_text((ROOT / "fixtures" / "demo.txt").read_text()[:size])
     cut = [tmp_path / "text.txt", "--context", 128]
-    text = ["--preset", "int4", "--calibrate", *cut]
+    text = [*recipe, "--calibrate", *cut]
 
     def drift(name, *options):
         """After the first layer, since later ones also count tokens that change their experts."""
@@ -227,7 +232,7 @@ def test_calibration_gains_as_much_on_the_gpu(family, sizes, tmp_path):
 
     ours, theirs = (drift(device, *text, "--device", device) for device in ("cuda", "cpu"))
     assert ours != theirs and ours == pytest.approx(theirs, rel=0.1)
-    assert ours < 0.8 * drift("plain", *text[:2])
+    assert ours < 0.8 * drift("plain", *recipe)
 
     arguments = [source, tmp_path / "d", "--device", "cuda"]
     assert "needs --calibrate" in tool("convert", *arguments, code=2).stderr
