@@ -212,7 +212,11 @@ def test_verification_on_a_text(family, tmp_path):
         (HYBRID, SMALL, ["--preset", "int4"]),
         ("gemma2", SMALL, ["--preset", "int4"]),
         ("gpt2", {"n_embd": 70, "n_inner": 45}, ["--preset", "int4"]),
-        ("gpt2", {"n_embd": 256, "n_inner": 256, "n_head": 2, "n_layer": 1}, ["--rule", "*.c_*.weight=gguf:Q4_K"]),
+        (
+            "gpt2",
+            {"n_embd": 256, "n_inner": 256, "n_head": 2, "n_layer": 1},
+            ["--rule", "*.c_*.weight=gguf:Q4_K"],
+        ),
     ],
 )
 @pytest.mark.slow
