@@ -23,7 +23,7 @@ typedef struct rq_option {
 
 /* Returned by value, so that a function can aim a table at its caller's variables. */
 typedef struct rq_options {
-    rq_option rows[24];
+    rq_option rows[32];
 } rq_options;
 
 void rq_options_add(rq_options *options, rq_option option);

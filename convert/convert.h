@@ -1,18 +1,20 @@
-/* Carries out a plan: writes the converted directory and moves it into place. */
+/* Carries out a plan: writes the converted model and moves it into place. */
 #pragma once
 
 #include "base/team.h"
-#include "convert/plan.h"
+#include "convert/layout.h"
 
 typedef struct rq_conversion {
     const char *destination;
     bool force;
     const rq_team *team;
+    const rq_layout *layout; /* NULL for our own directory */
+    rq_export_plan files;    /* that layout, applied to the plan */
 
     /* The results, which only a team's leader gets. */
     bool was_finished;   /* the destination held this model already */
-    size_t resumed;      /* files that an earlier run had finished */
-    uint64_t file_bytes; /* of all that the manifest lists */
+    size_t resumed;      /* of the plan's files, those that an earlier run had finished */
+    uint64_t file_bytes; /* of all that the manifest lists, or the layout */
 } rq_conversion;
 
 /* Goes on from where an earlier run stopped. On failure the destination is as it was, unless only

@@ -20,34 +20,37 @@ uint64_t rq_plan_fingerprint(const rq_plan *plan, size_t first, size_t count) {
 }
 
 struct reading {
-    const rq_origin *origins;
-    const rq_listed_tensor *tensors;
+    const rq_plan *plan;
+    const rq_feed *feeds;
+    size_t first;
     rq_progress *progress;
     _Atomic uint64_t sum;
 };
 
 static bool read_tensor(void *context, size_t index, rq_error *error) {
     struct reading *reading = context;
-    const rq_tensor *tensor = reading->origins[index].tensor;
-    const rq_tiling tiling =
-        rq_tiling_of(&tensor->shape, tensor->encoding, reading->tensors[index].encoding);
+    const rq_listed_tensor *listed = &reading->plan->tensors[reading->first + index];
+    const rq_tensor *source = reading->plan->origins[reading->first + index].tensor;
+    const rq_feed feed = reading->feeds ? reading->feeds[reading->first + index]
+                                        : (rq_feed){{.tensor = source}, listed->encoding};
+    const rq_tiling tiling = rq_feed_tiling(&feed);
     rq_scratch scratch = {0};
     uint64_t sum = 0;
     bool ok = true;
     for (size_t i = 0; ok && i < tiling.count; i++) {
         const rq_window window = rq_tiling_window(&tiling, i);
         rq_band band;
-        ok = rq_read_band(tensor, &window, &scratch, &band, error);
+        ok = rq_read_band(feed.input.tensor, &window, &scratch, &band, error);
         sum += ok ? rq_band_fingerprint(&band, &window) : 0;
     }
     rq_scratch_free(&scratch);
-    reading->sum += rq_hash_text(sum, tensor->name);
-    return ok && rq_progress_add(reading->progress, rq_tensor_bytes(tensor), error);
+    reading->sum += rq_hash_text(sum, listed->name);
+    return ok && rq_progress_add(reading->progress, rq_tensor_bytes(source), error);
 }
 
-bool rq_source_fingerprint(const rq_plan *plan, size_t first, size_t count, rq_progress *progress,
-                           uint64_t *fingerprint, rq_error *error) {
-    struct reading reading = {plan->origins + first, plan->tensors + first, progress, 0};
+bool rq_source_fingerprint(const rq_plan *plan, const rq_feed *feeds, size_t first, size_t count,
+                           rq_progress *progress, uint64_t *fingerprint, rq_error *error) {
+    struct reading reading = {plan, feeds, first, progress, 0};
     const bool ok = rq_parallel_for(count, read_tensor, &reading, error);
     *fingerprint = reading.sum;
     return ok;

@@ -3,19 +3,26 @@
 #include <string.h>
 
 #include "convert/budget.h"
+#include "convert/export/modelfile.h"
 #include "convert/recipe_file.h"
 #include "formats/adapter/source.h"
+#include "formats/gguf/contents.h"
 #include "formats/gguf/gguf.h"
 #include "formats/output/destination.h"
+#include "formats/output/gguf_destination.h"
 #include "formats/tensor_json.h"
 #include "runtime/soundness.h"
 
 rq_options rq_convert_job_options(rq_convert_job *job) {
     return (rq_options){{
-        {"preset", "P", "mixed (the default), int8, int4, fp8 or unary",
-         .text = &job->recipe.preset, .choices = "mixed int8 int4 fp8 unary"},
+        {"to", "TARGET", "gguf (the default for X.gguf), in place of a directory", .text = &job->to,
+         .choices = "gguf"},
+        {"preset", "P",
+         "mixed (the default), int8, int4, fp8, unary, or llama.cpp's, such as Q4_K_M (a GGUF's "
+         "default)",
+         .text = &job->recipe.preset, .choices = "mixed int8 int4 fp8 unary " RQ_MIX_NAMES},
         {"rule", "GLOB=ENCODING",
-         "as in '*.mlp.*=int4:g32' or 'lm_head*=keep'; the last match wins",
+         "as in '*.mlp.*=int4:g32', 'blk.0.*=Q6_K' or 'lm_head*=keep'; the last match wins",
          .texts = &job->recipe.rule_texts},
         {"method", "M", "search (the default) fits each scale; rtn takes it from the extremes",
          .text = &job->recipe.method_name, .choices = "search rtn"},
@@ -32,15 +39,20 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
          .count = &job->texts.max_tokens, .min = 2},
         {"context", "N", "the length of their windows (default 512), or the context for --vram",
          .count = &job->texts.context, .min = 2},
-        {"target-size", "SIZE", "choose each tensor's encoding to fit this, such as 4.5GiB",
+        {"target-size", "SIZE",
+         "choose each tensor's encoding to fit this, such as 4.5GiB; it bounds a GGUF's whole file",
          .size = &job->target_size},
         {"target-bits", "B", "the same in bits a weight", .number = &job->target_bits, .min = 1,
          .max = 64},
-        {"recipe", "X.json", "start from a saved recipe", .text = &job->recipe_path},
+        {"recipe", "X.json", "start from a saved recipe, or from the types of a GGUF",
+         .text = &job->recipe_path},
         {"save-recipe", "X.json", "save the recipe, with what a budget chose",
          .text = &job->saved_path},
         {"compress", NULL, "deflate the files, for storage and transfer",
          .flag = &job->recipe.compress},
+        {"shard-size", "SIZE", "split a GGUF into files of this size", .size = &job->shard_size},
+        {"modelfile", NULL, "also write NAME.Modelfile, for ollama create",
+         .flag = &job->modelfile},
         {"dry-run", NULL, "print the plan, and write nothing", .flag = &job->dry_run},
         {"force", NULL, "replace a converted model at DST", .flag = &job->conversion.force},
     }};
@@ -50,17 +62,31 @@ static bool calibrates(const rq_convert_job *job) {
     return job->texts.paths.count || job->texts.model_writes;
 }
 
-static bool has_budget(const rq_convert_job *job) {
+static bool has_size(const rq_convert_job *job) {
     return job->target_size || job->target_bits;
 }
 
+static bool has_budget(const rq_convert_job *job) {
+    return has_size(job) || rq_recipe_has_budget(&job->recipe);
+}
+
+static bool writes_gguf(const rq_convert_job *job) {
+    return job->recipe.target.format == RQ_GGUF_FORMAT;
+}
+
+static bool choose_format(rq_convert_job *job, rq_error *error) {
+    if (job->to && strcmp(job->to, "gguf") != 0)
+        return rq_fail_usage(error, "--to must be gguf; for another engine, convert to a directory "
+                                    "and run requant-export on that");
+    if (job->to || rq_names_a_gguf(job->conversion.destination))
+        job->recipe.target.format = RQ_GGUF_FORMAT;
+    else if (job->shard_size || job->modelfile)
+        return rq_fail_usage(error, "%s needs --to gguf, or a DST that ends in .gguf",
+                             job->modelfile ? "--modelfile" : "--shard-size");
+    return true;
+}
+
 static bool check_usage(const rq_convert_job *job, const rq_observer *observer, rq_error *error) {
-    const char *destination = job->conversion.destination;
-    if (rq_names_a_gguf(destination))
-        return rq_fail_usage(error,
-                             "%s: conversion writes a directory, which then exports as a GGUF: run "
-                             "`requant-convert SRC DIR`, then `requant-export DIR %s`",
-                             destination, destination);
     if (job->target_size && job->target_bits)
         return rq_fail_usage(error, "give --target-size or --target-bits, not both");
     if (job->imatrix_path && calibrates(job))
@@ -73,20 +99,36 @@ static bool check_usage(const rq_convert_job *job, const rq_observer *observer, 
     if (job->texts.context && !calibrates(job) && !job->dry_run)
         return rq_fail_usage(
             error, "--context needs --calibrate or --self-calibrate, or --dry-run and --vram");
-    if (has_budget(job) && job->recipe.preset)
+    if (has_size(job) && job->recipe.preset)
         rq_warn(observer, "--preset changes nothing under a budget; --rule does");
     return true;
+}
+
+static rq_gguf_destination gguf_destination(const rq_convert_job *job, size_t shards) {
+    return (rq_gguf_destination){job->conversion.destination, job->source, shards,
+                                 job->conversion.force};
+}
+
+static bool check_gguf(const rq_convert_job *job, rq_error *error) {
+    rq_gguf_destination destination = gguf_destination(job, !job->shard_size);
+    destination.force |= !job->dry_run;
+    return rq_gguf_destination_check(&destination, error) &&
+           (!job->modelfile || rq_modelfile_check(destination.path, job->conversion.force, error));
+}
+
+static bool check_directory(const rq_convert_job *job, rq_error *error) {
+    const char *destination = job->conversion.destination;
+    const bool force = job->conversion.force;
+    const bool may_be_finished =
+        !job->dry_run && !force && rq_destination_has_manifest(destination);
+    return rq_destination_check_apart(destination, job->source, error) &&
+           (may_be_finished || rq_destination_check(destination, force, error));
 }
 
 /* Before a budget's measurements, which take a while. A model may be this plan's own. */
 static bool check_destination(const rq_convert_job *job, const rq_observer *observer,
                               rq_error *error) {
-    const char *destination = job->conversion.destination;
-    const bool force = job->conversion.force;
-    const bool may_be_finished =
-        !job->dry_run && !force && rq_destination_has_manifest(destination);
-    if (rq_destination_check_apart(destination, job->source, error) &&
-        (may_be_finished || rq_destination_check(destination, force, error)))
+    if (writes_gguf(job) ? check_gguf(job, error) : check_directory(job, error))
         return true;
     if (job->dry_run)
         rq_warn(observer, "%s", error->message);
@@ -109,6 +151,47 @@ static bool gather_evidence(rq_convert_job *job, const rq_backend *gpu, const rq
     return rq_texts_gather(&job->texts, &use, observer, &job->arena, error);
 }
 
+static bool open_layout(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
+    job->layout = (rq_layout){{job->source, job->carried, .shard_bytes = job->shard_size,
+                               .observer = observer, .arena = &job->arena},
+                              .is_calibrated = calibrates(job)};
+    job->conversion.layout = &job->layout;
+    return rq_layout_open(&job->layout, &job->recipe.target, error);
+}
+
+/* Before a budget adds its rules. */
+static void describe_recipe(rq_convert_job *job) {
+    const rq_corpus *corpus = &job->texts.corpus;
+    job->layout.imatrix = job->imatrix_path ? &job->imatrix : NULL;
+    job->layout.recipe = (rq_gguf_recipe){
+        .tool = "requant-convert",
+        .source = job->source->name,
+        .rules = job->recipe.rule_texts,
+        .target_bytes = job->target_size,
+        .adapters = job->source->adapters.count,
+        .calibration_xxh3 = corpus->xxh3,
+        .calibration_tokens = corpus->tokens.count,
+        .calibration_window = corpus->window,
+        .own_tokens = job->texts.own.tokens.count,
+        .passages = rq_sample_passages(corpus->tokens.ids, corpus->tokens.count),
+        .imatrix_xxh3 = job->imatrix.xxh3,
+    };
+}
+
+static bool lay_out_files(rq_convert_job *job, rq_error *error) {
+    rq_conversion *conversion = &job->conversion;
+    if (!rq_layout_apply(&job->layout, &job->plan, &conversion->files, &job->arena, error))
+        return false;
+    conversion->file_bytes = rq_export_bytes(&conversion->files);
+    const rq_gguf_destination destination = gguf_destination(job, conversion->files.file_count);
+    for (size_t i = 0; i < destination.shards; i++) {
+        const char *path = rq_gguf_destination_path(&destination, i, &job->arena, error);
+        if (!path || !rq_names_add(&job->paths, &job->arena, path, error))
+            return false;
+    }
+    return true;
+}
+
 static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
     /* Only on request, since the GPU's sums round differently and so give other codes. */
     const bool wants_gpu = strcmp(job->device, "cuda") == 0;
@@ -117,8 +200,9 @@ static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error
         return false;
     const rq_corpus *corpus = job->texts.corpus.tokens.count ? &job->texts.corpus : NULL;
     const rq_imatrix *imatrix = job->imatrix_path ? &job->imatrix : NULL;
-    if (has_budget(job) &&
-        !rq_spend_budget(&job->recipe, job->source, job->target_size, job->target_bits, corpus,
+    if (writes_gguf(job))
+        describe_recipe(job);
+    if (!rq_spend_budget(&job->recipe, job->source, job->target_size, job->target_bits, corpus,
                          imatrix, observer, &job->arena, error))
         return false;
     if (!rq_plan_make(&job->plan, job->source, &job->recipe, observer, &job->arena, error))
@@ -127,6 +211,8 @@ static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error
     job->plan.own_text = job->texts.own.tokens.count ? &job->texts.own : NULL;
     job->plan.gpu = gpu;
     job->plan.imatrix = imatrix;
+    if (writes_gguf(job) && !lay_out_files(job, error))
+        return false;
     return !job->saved_path || !rq_team_leads(job->conversion.team) ||
            rq_recipe_save(&job->recipe, job->saved_path, error);
 }
@@ -135,18 +221,41 @@ static bool open_source(rq_convert_job *job, const rq_observer *observer, rq_err
     if (!(job->source = rq_source_open(job->source_path, &job->adapters, error)))
         return false;
     rq_checkpoint_warn(job->source, observer);
+    /* What a GGUF's own keys and tensors mean is llama.cpp's business. */
+    if (writes_gguf(job) && rq_is_plain_gguf(job->source))
+        return true;
     return rq_check_model(job->source, error) &&
            rq_carried_plan(&job->carried, job->source, observer, &job->arena, error);
 }
 
+static bool read_options(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
+    if (!choose_format(job, error) || !check_usage(job, observer, error))
+        return false;
+    if (job->recipe_path && !rq_recipe_load(&job->recipe, job->recipe_path, &job->arena, error))
+        return false;
+    if (writes_gguf(job) && job->recipe.compress)
+        return rq_fail_usage(error, "a GGUF cannot be compressed; leave out --compress");
+    return rq_recipe_parse(&job->recipe, &job->arena, error);
+}
+
+static bool run(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
+    if (!read_options(job, observer, error) || !open_source(job, observer, error) ||
+        !check_destination(job, observer, error))
+        return false;
+    if ((writes_gguf(job) && !open_layout(job, observer, error)) ||
+        !make_plan(job, observer, error))
+        return false;
+    if (job->dry_run)
+        return true;
+    if (!rq_convert_plan(&job->plan, &job->conversion, observer, error))
+        return false;
+    return !job->modelfile || !rq_team_leads(job->conversion.team) ||
+           rq_modelfile_write(job->paths.names[0], job->conversion.force, observer, error);
+}
+
 bool rq_convert_job_run(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
     const double started = rq_now();
-    const bool ok =
-        check_usage(job, observer, error) &&
-        (!job->recipe_path || rq_recipe_load(&job->recipe, job->recipe_path, &job->arena, error)) &&
-        rq_recipe_parse(&job->recipe, &job->arena, error) && open_source(job, observer, error) &&
-        check_destination(job, observer, error) && make_plan(job, observer, error) &&
-        (job->dry_run || rq_convert_plan(&job->plan, &job->conversion, observer, error));
+    const bool ok = run(job, observer, error);
     job->seconds = rq_now() - started;
     return ok;
 }
@@ -154,6 +263,16 @@ bool rq_convert_job_run(rq_convert_job *job, const rq_observer *observer, rq_err
 double rq_convert_job_self_calibration_seconds(const rq_convert_job *job) {
     const bool guessed = has_budget(job) && !calibrates(job) && !job->imatrix_path;
     return guessed ? rq_self_calibration_seconds(job->source) : 0;
+}
+
+static void layout_to_json(const rq_convert_job *job, rq_json_builder *json) {
+    cJSON *files = rq_json_add_array(json, json->root, "files");
+    for (size_t i = 0; i < job->paths.count; i++)
+        rq_json_add_string(json, files, NULL, job->paths.names[i]);
+    cJSON *left_out = rq_json_add_array(json, json->root, "left_out");
+    for (size_t i = 0; i < job->source->tensor_count; i++)
+        if (!job->layout.kept.outcomes[i].form)
+            rq_json_add_string(json, left_out, NULL, job->source->tensors[i].name);
 }
 
 void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json) {
@@ -165,11 +284,14 @@ void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json) {
     if (job->texts.model_writes)
         rq_json_add_number(json, json->root, "writing_seconds", job->texts.own.seconds);
     rq_json_add_bool(json, json->root, "dry_run", job->dry_run);
-    if (!job->dry_run) {
+    if (!job->dry_run || conversion->layout)
         rq_json_add_uint(json, json->root, "file_bytes", conversion->file_bytes);
+    if (!job->dry_run) {
         rq_json_add_uint(json, json->root, "resumed_files", conversion->resumed);
         rq_json_add_bool(json, json->root, "was_finished", conversion->was_finished);
     }
+    if (conversion->layout)
+        layout_to_json(job, json);
     rq_carried_to_json(&job->carried, json);
     cJSON *tensors = rq_json_add_array(json, json->root, "tensors");
     for (size_t i = 0; i < plan->tensor_count; i++) {

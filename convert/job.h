@@ -16,16 +16,18 @@ typedef struct rq_convert_job {
     rq_conversion conversion;
     rq_names adapters;
     rq_texts texts;
-    const char *imatrix_path, *recipe_path, *saved_path;
-    uint64_t target_size;
+    const char *to, *imatrix_path, *recipe_path, *saved_path;
+    uint64_t target_size, shard_size;
     double target_bits;
-    bool dry_run;
+    bool dry_run, modelfile;
 
     rq_arena arena;
     rq_checkpoint *source;
     rq_carried carried;
     rq_imatrix imatrix;
+    rq_layout layout; /* of another engine's files */
     rq_plan plan;
+    rq_names paths; /* of those files */
     double seconds;
 } rq_convert_job;
 

@@ -7,6 +7,7 @@
 
 #include "base/hash.h"
 #include "base/parallel.h"
+#include "convert/artifact/artifact.h"
 #include "convert/fingerprint.h"
 #include "formats/gguf/imatrix.h"
 #include "runtime/corpus.h"
@@ -67,7 +68,8 @@ static bool hash_calibration(rq_journal *journal, uint64_t *hash, const rq_obser
     rq_side_file config;
     uint64_t values;
     if (!rq_side_read(&sides, "config.json", RQ_MAX_JSON_BYTES, &journal->arena, &config, error) ||
-        !rq_source_fingerprint(plan, 0, plan->tensor_count, &progress, &values, error))
+        !rq_source_fingerprint(plan, journal->artifact->feeds, 0, plan->tensor_count, &progress,
+                               &values, error))
         return false;
     enum { SOLVER_REVISION = 2 }; /* raise it with a change of method, so that two never mix */
     const uint64_t facts[] = {SOLVER_REVISION,
@@ -84,8 +86,8 @@ static bool hash_calibration(rq_journal *journal, uint64_t *hash, const rq_obser
 static bool make_keys(rq_journal *journal, const rq_observer *observer, rq_error *error) {
     const rq_plan *plan = journal->plan;
     const rq_recipe *recipe = plan->recipe;
-    uint64_t common =
-        rq_hash_text(rq_hash_text(recipe->compress, rq_version()), recipe->method_name);
+    uint64_t common = rq_hash_text(
+        rq_hash_text(journal->artifact->key + recipe->compress, rq_version()), recipe->method_name);
     if (plan->imatrix)
         common = XXH3_64bits_withSeed(&plan->imatrix->xxh3, sizeof(uint64_t), common);
     if (plan->corpus && !hash_calibration(journal, &common, observer, error))
@@ -169,23 +171,16 @@ static bool check_source(const rq_journal *journal, size_t file, bool *valid, rq
     const struct rq_file_record *record = &journal->files[file];
     uint64_t fingerprint = record->fingerprint;
     const bool ok = record->stamp == journal->stamp || journal->plan->corpus ||
-                    rq_source_fingerprint(journal->plan, first_tensor(journal, file),
-                                          journal->plan->files[file].count, &(rq_progress){0},
-                                          &fingerprint, error);
+                    rq_source_fingerprint(
+                        journal->plan, journal->artifact->feeds, first_tensor(journal, file),
+                        journal->plan->files[file].count, &(rq_progress){0}, &fingerprint, error);
     *valid = fingerprint == record->fingerprint;
     return ok;
 }
 
-/* The run that wrote it may have died before it synced it. */
-static bool check_output(const struct rq_file_record *record, const char *path, bool *valid,
-                         rq_error *error) {
-    rq_file file;
-    uint64_t hash;
-    if (!rq_file_stat(&file, path, error) ||
-        !rq_hash_extent(&file, 0, file.size, &hash, NULL, error))
-        return false;
-    *valid = file.size == record->bytes && hash == record->xxh3;
-    return !*valid || rq_sync(path, error);
+static bool check_artifact(const rq_journal *journal, size_t file, bool *valid, rq_error *error) {
+    const rq_listed_file listed = rq_journal_listing(journal, file);
+    return journal->artifact->kind->holds(journal->artifact, file, &listed, valid, error);
 }
 
 static uint64_t planned_bytes(const void *plan, size_t file) {
@@ -196,14 +191,12 @@ static bool recover_file(void *context, size_t index, rq_error *error) {
     struct recovery *recovery = context;
     rq_journal *journal = recovery->journal;
     const size_t file = recovery->first + index;
-    const char *name = journal->plan->files[file].name;
     rq_arena arena = {0};
     const char *record = record_path(journal, file, &arena, error);
-    const char *output = rq_path_join(&arena, journal->directory, name, error);
-    bool ok = record && output, valid = ok && rq_exists(record) && rq_exists(output);
+    bool ok = record, valid = ok && rq_exists(record);
     ok = ok && (!valid || read_record(journal, file, record, &valid, error));
     ok = ok && (!valid || check_source(journal, file, &valid, error));
-    ok = ok && (!valid || check_output(&journal->files[file], output, &valid, error));
+    ok = ok && (!valid || check_artifact(journal, file, &valid, error));
     if (!ok || !valid)
         forget(journal, file);
     rq_arena_free(&arena);
@@ -222,10 +215,12 @@ static void keep_leading_layers(rq_journal *journal) {
         forget(journal, i);
 }
 
-bool rq_journal_open(rq_journal *journal, const rq_plan *plan, const char *folder,
-                     const char *directory, const rq_team *team, const rq_observer *observer,
+bool rq_journal_open(rq_journal *journal, const rq_artifact *artifact, const char *folder,
                      rq_error *error) {
-    *journal = (rq_journal){.plan = plan, .team = team, .folder = folder, .directory = directory};
+    const rq_plan *plan = artifact->plan;
+    const rq_team *team = artifact->team;
+    const rq_observer *observer = artifact->observer;
+    *journal = (rq_journal){.artifact = artifact, .plan = plan, .team = team, .folder = folder};
     rq_arena *arena = &journal->arena;
     journal->keys = rq_arena_alloc(arena, plan->file_count, sizeof *journal->keys, error);
     journal->files = rq_arena_alloc(arena, plan->file_count, sizeof *journal->files, error);

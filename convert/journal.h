@@ -1,5 +1,6 @@
-/* Which of a plan's files are finished, and what the manifest will say of them. It passes that on
- * to a later run, through a folder with one record a file, and to the other members of a team.
+/* Which of a plan's files are finished, and what the manifest or the record will say of them. It
+ * passes that on to a later run, through a folder with one record a file, and to the other members
+ * of a team.
  *
  * A record counts only if its file still has the hash that it gives. So records are never synced:
  * whatever a power cut spoils is converted again. */
@@ -10,19 +11,19 @@
 
 typedef struct rq_journal {
     rq_arena arena;
+    const struct rq_artifact *artifact;
     const rq_plan *plan;
     const rq_team *team;
-    const char *folder, *directory; /* of the records, and of their files */
+    const char *folder; /* of the records */
     uint64_t stamp;
     uint64_t *keys; /* by file: a hash of all that decides it, but the source's values */
     struct rq_file_record *files; /* zeros unless it is finished */
     struct rq_tensor_record *tensors;
 } rq_journal;
 
-/* Reads the records that match the plan, the source and the files in `directory`, and gives their
+/* Reads the records that match the plan, the source and what the artifact holds, and gives their
  * results to the plan. Call rq_journal_close either way. */
-bool rq_journal_open(rq_journal *journal, const rq_plan *plan, const char *folder,
-                     const char *directory, const rq_team *team, const rq_observer *observer,
+bool rq_journal_open(rq_journal *journal, const struct rq_artifact *artifact, const char *folder,
                      rq_error *error);
 void rq_journal_close(rq_journal *journal);
 

@@ -3,18 +3,23 @@
 
 #include "convert/calibration/quantized.h"
 #include "convert/plan.h"
-#include "formats/directory/writer.h"
+#include "convert/transcode.h"
 
 typedef struct rq_pipeline {
     const rq_recipe *recipe;
-    const struct rq_imatrix *imatrix; /* or NULL */
     rq_progress progress;
     bool unsound; /* it has failed for a value that is not finite */
 } rq_pipeline;
 
-/* `encoded` is NULL, or has an entry for each tensor: those with a result are only measured.
- * Fills in the tensors' hashes and statistics. A tensor whose values its encoding cannot hold is
- * kept instead, with a warning, unless there is a budget. Returns the writer of the complete file,
- * not yet synced. */
-rq_writer *rq_convert_file(rq_pipeline *pipeline, const rq_planned_file *file,
-                           const rq_quantized *encoded, const char *path, rq_error *error);
+/* Each band is put on the thread that made it. Unless `in_turn` is NULL, that then gets the bands
+ * one at a time, in order. `tensor` counts within the file. */
+typedef struct rq_sink {
+    bool (*put)(void *context, size_t tensor, const rq_window *window, const rq_band *band,
+                rq_error *error);
+    bool (*in_turn)(void *context, size_t tensor, const rq_band *band, rq_error *error);
+    void *context;
+} rq_sink;
+
+/* `feeds` has one for each of the file's tensors. Fills in their statistics and fingerprints. */
+bool rq_convert_bands(rq_pipeline *pipeline, const rq_planned_file *file, const rq_feed *feeds,
+                      rq_sink sink, rq_error *error);

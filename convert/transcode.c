@@ -35,7 +35,7 @@ static size_t measured_rows(size_t cols) {
 static bool read_importance(rq_transcoder *transcoder, const rq_transcoder_input *input,
                             const rq_window *window, rq_encoding encoding, const float **importance,
                             rq_error *error) {
-    const rq_imatrix_entry *entry = rq_imatrix_find(input->imatrix, input->tensor);
+    const rq_imatrix_entry *entry = input->importance;
     if (!entry || !rq_can_weigh(encoding) || rq_encoding_equal(input->tensor->encoding, encoding) ||
         rq_carries(input->tensor->encoding, encoding))
         return true;

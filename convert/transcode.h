@@ -7,8 +7,20 @@
 typedef struct rq_transcoder_input {
     const rq_tensor *tensor;
     const rq_tensor *result; /* NULL, or the tensor already encoded, which is then only measured */
-    const rq_imatrix *imatrix; /* or NULL */
+    const rq_imatrix *imatrix;
+    const rq_imatrix_entry *importance; /* NULL, or that matrix's sums for the tensor */
 } rq_transcoder_input;
+
+/* A tensor, and what it is to become. Without one there is nothing to read. */
+typedef struct rq_feed {
+    rq_transcoder_input input;
+    rq_encoding encoding;
+} rq_feed;
+
+static inline rq_tiling rq_feed_tiling(const rq_feed *feed) {
+    const rq_tensor *tensor = feed->input.tensor;
+    return tensor ? rq_tiling_of(&tensor->shape, tensor->encoding, feed->encoding) : (rq_tiling){0};
+}
 
 /* A thread's buffers. It starts zeroed but for the first two fields. */
 typedef struct rq_transcoder {

@@ -287,11 +287,11 @@ bool rq_view_transposed(rq_tensor *tensor, rq_transposer **transposer, rq_arena 
 
 static bool read_joined(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
     const struct view *view = state;
-    const size_t half = rq_tensor_rows(&view->source);
-    const size_t above = rq_min(band->rows, half - rq_min(half, band->first_row));
+    const size_t seam = rq_tensor_rows(&view->source);
+    const size_t above = rq_min(band->rows, seam - rq_min(seam, band->first_row));
     const rq_band top = rq_band_slice(band, 0, above);
     rq_band bottom = rq_band_slice(band, above, band->rows - above);
-    bottom.first_row -= half;
+    bottom.first_row -= seam;
     return (!top.rows || rq_fill_band(&view->source, matrix, &top, error)) &&
            (!bottom.rows || rq_fill_band(view->below, matrix, &bottom, error));
 }
@@ -309,7 +309,7 @@ bool rq_view_joined(rq_tensor *tensor, const rq_tensor *below, rq_arena *arena, 
         return false;
     if (!wrap(tensor, (struct view){.below = second}, read_joined, arena, error))
         return false;
-    tensor->shape.dims[tensor->shape.rank - 2] *= 2;
+    tensor->shape.dims[tensor->shape.rank - 2] += rq_tensor_rows(below);
     tensor->stored_bytes += rq_tensor_bytes(below);
     return true;
 }

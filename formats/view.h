@@ -42,7 +42,7 @@ bool rq_can_transpose(const rq_tensor *tensor);
 bool rq_view_transposed(rq_tensor *tensor, rq_transposer **transposer, rq_arena *arena,
                         rq_error *error);
 
-/* Puts the rows of `below`, which has the same shape, after those of each matrix. */
+/* Puts the rows of `below`, which is alike but for their number, after those of each matrix. */
 bool rq_view_joined(rq_tensor *tensor, const rq_tensor *below, rq_arena *arena, rq_error *error);
 
 /* Stacks matrices of one shape, which must outlive the view. `*tensor` gives only the name. */

@@ -1,4 +1,4 @@
-/* requant-convert: requantizes a checkpoint into a manifest-driven directory. */
+/* requant-convert: requantizes a checkpoint into a manifest-driven directory, or a GGUF. */
 #include <string.h>
 
 #include "convert/evidence/duration.h"
@@ -29,12 +29,14 @@ static void summarize(void) {
         snprintf(outcome, sizeof outcome, "%sin %.2f s",
                  conversion->was_finished ? "already finished: checked " : "", job.seconds);
     cli_line(stdout, "%s: %s from %s, %.2f bits a weight, %s", conversion->destination,
-             rq_size_label(rq_plan_bytes(plan)).text,
+             rq_size_label(conversion->layout ? conversion->file_bytes : rq_plan_bytes(plan)).text,
              rq_size_label(rq_checkpoint_bytes(plan->source)).text, rq_plan_bits_per_weight(plan),
              outcome);
+    if (job.paths.count > 1)
+        cli_line(stdout, "split: %zu files, from %s", job.paths.count, job.paths.names[0]);
     if (conversion->resumed)
-        cli_line(stdout, "resumed: %zu of %zu files were finished", conversion->resumed,
-                 plan->file_count);
+        cli_line(stdout, "resumed: %zu of %zu %s were finished", conversion->resumed,
+                 plan->file_count, conversion->layout ? "parts" : "files");
     if (job.recipe.compress && !job.dry_run)
         cli_line(stdout, "compressed: %s in all", rq_size_label(conversion->file_bytes).text);
     cli_print_ranking(&ranking);
@@ -105,8 +107,8 @@ int main(int argc, char **argv) {
     const cli_tool definition = {
         .name = "requant-convert",
         .operands = "SRC DST",
-        .summary =
-            cli_summary_with_encodings("Requantizes the checkpoint SRC into the directory DST."),
+        .summary = cli_summary_with_encodings(
+            "Requantizes the checkpoint SRC into DST: a directory, or a GGUF."),
         .operand_count = 2,
         .options = options.rows,
         .takes_device = true,

@@ -20,8 +20,8 @@ typedef struct rq_export_request {
     const char *destination;
     const char *target;   /* "gguf"; NULL lets a destination that ends in .gguf choose */
     const char *dtype;    /* of the floats; NULL lets the target choose */
-    uint64_t shard_bytes; /* of tensors in one safetensors file, unless one alone has more */
-    bool force;
+    uint64_t shard_bytes; /* of tensors in one file, unless one alone has more; 0 for the usual */
+    bool force, modelfile;
 } rq_export_request;
 
 /* Fills in a target that the destination implies, and refuses an unknown target or dtype. */

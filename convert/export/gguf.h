@@ -1,9 +1,11 @@
 /* What the parts of the GGUF export share. */
 #pragma once
 
-#include "convert/export/plan.h"
+#include "convert/export/files.h"
 #include "formats/gguf/builder.h"
 #include "formats/gguf/conventions.h"
+#include "formats/gguf/imatrix.h"
+#include "formats/gguf/record.h"
 #include "runtime/model.h"
 #include "text/chat/templates.h"
 #include "text/tokenizer/tokenizer.h"
@@ -18,8 +20,32 @@ typedef struct rq_gguf_export {
     rq_gguf_builder header;
 } rq_gguf_export;
 
-/* Whether a file is as this export wrote it. */
-bool rq_gguf_is_export(const char *path);
+/* A hash of the headers that a conversion planned, by which a rerun knows its own file. */
+#define RQ_GGUF_PLAN_KEY "requant.export.plan"
+
+/* All that goes into the headers but the tensors. */
+typedef struct rq_gguf_metadata {
+    rq_gguf_keys keys; /* the model's */
+    size_t alignment;
+
+    unsigned file_type;
+    const rq_imatrix *imatrix; /* or NULL */
+    rq_gguf_recipe recipe;     /* without a tool there is no record */
+    uint64_t plan_xxh3;        /* or zero */
+} rq_gguf_metadata;
+
+/* Each gives the plan its metadata and items, and no files yet. The first (gguf.c) makes them for a
+ * model that we run. The second (gguf_copy.c) takes a GGUF source's own, whatever they mean. */
+rq_layout_step rq_gguf_list, rq_gguf_list_copy;
+
+/* gguf_shards.c: places the items in files, and makes their headers. It may be done again. */
+rq_layout_step rq_gguf_place;
+
+/* Completes the record of finished files. `xxh3` is NULL, or has each item's hash. */
+bool rq_gguf_seal_files(const rq_export_files *files, const uint64_t *xxh3, rq_error *error);
+
+/* gguf_floats.c: whether llama.cpp can run this tensor in blocks. `architecture` may be NULL. */
+bool rq_gguf_may_quantize(const char *architecture, const rq_tensor *tensor);
 
 /* gguf_settings.c: refuses a model that llama.cpp would run as another. It may add a tensor. */
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
@@ -35,3 +61,11 @@ bool rq_gguf_add_behaviour(rq_gguf_export *job, rq_error *error);
 
 /* gguf_tensors.c */
 bool rq_gguf_lay_out_tensors(rq_gguf_export *job, rq_error *error);
+
+/* Stores an item as an encoding that GGUF has, whatever it had before. */
+bool rq_gguf_store_as(const rq_export_plan *plan, rq_item *item, rq_encoding encoding,
+                      rq_error *error);
+
+/* Adds a source to an arrangement, with the rows or columns that these changes move. */
+bool rq_gguf_arrange(rq_arrangement *arrangement, const rq_tensor *source, unsigned changes,
+                     const rq_gguf_sizes *sizes, rq_arena *arena, rq_error *error);

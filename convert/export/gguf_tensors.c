@@ -17,41 +17,52 @@ static const char *gguf_name(const rq_module_names *names, rq_address address, r
                            address.suffix);
 }
 
-/* Where each of GGUF's rows or columns comes from. */
-static const uint32_t *origins_of(const rq_gguf_export *job, unsigned move, size_t count,
-                                  rq_error *error) {
-    const rq_architecture *a = &job->model->architecture;
-    const rq_gguf_sizes sizes = {a->heads,           a->kv_heads,          a->head_dim,
-                                 a->delta.key_heads, a->delta.value_heads, a->delta.value_dim};
-    uint32_t *origins = rq_arena_alloc(job->plan->arena, 2 * count, sizeof *origins, error);
+bool rq_gguf_arrange(rq_arrangement *arrangement, const rq_tensor *source, unsigned changes,
+                     const rq_gguf_sizes *sizes, rq_arena *arena, rq_error *error) {
+    const unsigned move = changes & RQ_GGUF_MOVES;
+    const size_t index = arrangement->count++;
+    arrangement->sources[index] = source;
+    if (!move || (move & RQ_GGUF_TILED && sizes->key_heads == sizes->value_heads))
+        return true;
+    const size_t count =
+        move == RQ_GGUF_VALUE_COLUMNS ? rq_tensor_cols(source) : source->shape.dims[0];
+    uint32_t *origins = rq_arena_alloc(arena, 2 * count, sizeof *origins, error);
     if (!origins)
-        return NULL;
+        return false;
     uint32_t *places = origins + count;
-    rq_gguf_order(move, &sizes, count, places); /* the model has checked the shapes */
+    if (!rq_gguf_order(move, sizes, count, places))
+        return rq_fail(error, "%s: %s is %s, which does not fit the model's heads",
+                       rq_tensor_path(source), source->name, rq_shape_label(&source->shape).text);
     for (size_t i = 0; i < count; i++)
         origins[places[i]] = (uint32_t)i;
-    return origins;
+    if (move == RQ_GGUF_VALUE_COLUMNS) {
+        arrangement->columns = origins;
+        arrangement->run = sizes->value_dim;
+    } else {
+        arrangement->rows[index] = origins;
+    }
+    return true;
 }
 
 static bool rearrange(const rq_gguf_export *job, rq_item *item, unsigned changes, rq_error *error) {
-    const rq_delta_sizes *delta = &job->model->architecture.delta;
+    const rq_architecture *a = &job->model->architecture;
+    const rq_gguf_sizes sizes = {a->heads,           a->kv_heads,          a->head_dim,
+                                 a->delta.key_heads, a->delta.value_heads, a->delta.value_dim};
     rq_arena *arena = job->plan->arena;
+    rq_arrangement *moved = &item->arrangement;
     rq_tensor *tensor = &item->tensor;
     const uint64_t *dims = tensor->shape.dims;
     if (changes & RQ_GGUF_SQUEEZED &&
         !rq_view_reshaped(tensor, &(rq_shape){2, {dims[0], dims[2]}}, arena, error))
         return false;
-    const unsigned move = changes & RQ_GGUF_MOVES;
-    if (!move || (move & RQ_GGUF_TILED && delta->key_heads == delta->value_heads))
-        return true;
-    const size_t count = dims[move == RQ_GGUF_VALUE_COLUMNS];
-    const uint32_t *origins = origins_of(job, move, count, error);
-    if (!origins || move != RQ_GGUF_VALUE_COLUMNS)
-        return origins && rq_view_rows(tensor, origins, count, arena, error);
+    if (!rq_gguf_arrange(moved, item->outcome->source, changes, &sizes, arena, error))
+        return false;
+    if (!moved->columns)
+        return !moved->rows[0] || rq_view_rows(tensor, moved->rows[0], dims[0], arena, error);
     /* Our groups may span heads, but the blocks that are packed from them do not. */
-    if (rq_part_count(tensor->encoding) > 1 && delta->value_dim % BLOCK == 0)
-        return (item->columns = origins);
-    return rq_view_columns(tensor, origins, delta->value_dim, arena, error);
+    if (rq_part_count(tensor->encoding) > 1 && moved->run % BLOCK == 0)
+        return (item->columns = moved->columns);
+    return rq_view_columns(tensor, moved->columns, moved->run, arena, error);
 }
 
 /* Folding a 1 or an exponential into a vector loses digits, which count as the export's error. */
@@ -81,18 +92,44 @@ static bool pack_blocks(const rq_item *item, const rq_band *band, size_t row, co
     return true;
 }
 
-static bool store_codes(const rq_gguf_export *job, rq_item *item, rq_error *error) {
+/* A GGUF lists a tensor's own shape, and not its blocks'. */
+static void set_type(rq_item *item, unsigned type) {
+    const rq_shape *shape = &item->tensor.shape;
+    item->type = type;
+    item->has_gguf_columns = true;
+    item->piece_count = 1;
+    item->pieces[0].entry = (rq_entry){item->tensor.name, RQ_U8, *shape,
+                                       .bytes = rq_encoded_bytes(rq_gguf_encoding(type), shape)};
+}
+
+bool rq_gguf_store_as(const rq_export_plan *plan, rq_item *item, rq_encoding encoding,
+                      rq_error *error) {
+    if (item->columns && !rq_view_floats(&item->tensor, NULL, item->columns, plan->arena, error))
+        return false;
+    item->columns = NULL;
+    item->pack = NULL;
+    item->encoding = encoding;
+    set_type(item, rq_gguf_id_of(encoding));
+    return true;
+}
+
+/* False where GGUF has no type for them. */
+static bool store_codes(const rq_gguf_export *job, rq_item *item) {
     const rq_encoding source = item->tensor.encoding;
     const size_t cols = rq_tensor_cols(&item->tensor);
+    if (!rq_takes_codes(&item->tensor))
+        return false;
     const rq_carrier carrier = rq_carrier_for(source, cols, BLOCK, 5);
-    const size_t run = item->columns ? job->model->architecture.delta.value_dim : cols;
+    if (job->plan->is_exact && !rq_encoding_equal(source, carrier.encoding) &&
+        !rq_carries(source, carrier.encoding))
+        return false;
+    const size_t run = item->columns ? item->arrangement.run : cols;
     const rq_gguf_type *type = rq_gguf_type_for_codes(carrier.levels, carrier.centred, run);
     item->encoding = carrier.encoding;
     item->pack = pack_blocks;
     item->levels = type->levels;
-    item->type = type->id;
-    return rq_add_piece(job->plan, item, item->tensor.name, "", RQ_U8,
-                        rq_part_shape(rq_gguf_encoding(item->type), 0, &item->tensor.shape), error);
+    set_type(item, type->id);
+    return true;
 }
 
 static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *error) {
@@ -105,15 +142,11 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
     } else if (tensor->encoding.codec->gguf) {
         encoding = tensor->encoding;
     } else if (rq_tensor_is_quantized(source)) {
-        if (rq_takes_codes(tensor))
-            return store_codes(job, item, error);
+        if (store_codes(job, item))
+            return true;
         item->is_fallback = true;
-        if (item->columns &&
-            !rq_view_floats(&item->tensor, NULL, item->columns, job->plan->arena, error))
-            return false;
     }
-    item->type = rq_gguf_id_of(encoding);
-    return rq_store_as(job->plan, item, encoding, error);
+    return rq_gguf_store_as(job->plan, item, encoding, error);
 }
 
 static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error *error) {
@@ -132,6 +165,7 @@ static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error 
     if (!item.tensor.name || !rearrange(job, &item, changes, error) ||
         !fold(job, &item, changes, error) || !choose_type(job, &item, error))
         return false;
+    item.may_quantize = rq_gguf_may_quantize(job->family->architecture, &item.tensor);
     return rq_export_add_item(job->plan, &item, rq_encoding_label(rq_gguf_encoding(item.type)).text,
                               error);
 }
@@ -143,7 +177,8 @@ bool rq_gguf_lay_out_tensors(rq_gguf_export *job, rq_error *error) {
     bool ok = rq_refuse_classifier(job->plan, error) && rq_skip_implied(job->plan, error);
     if (ok && divisors) {
         rq_item item = rq_item_of(job->plan, divisors);
-        ok = choose_type(job, &item, error) && rq_export_add_item(job->plan, &item, NULL, error);
+        ok = rearrange(job, &item, 0, error) && choose_type(job, &item, error) &&
+             rq_export_add_item(job->plan, &item, NULL, error);
     }
     for (const rq_slot *slot = weights->slots; ok && slot < weights->slots + weights->slot_count;
          slot++)

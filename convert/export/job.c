@@ -4,15 +4,16 @@
 #include "runtime/soundness.h"
 
 rq_options rq_export_job_options(rq_export_job *job) {
-    job->request.shard_bytes = 4ULL << 30;
     return (rq_options){{
         {"to", "TARGET",
          "hf, gguf (the default for X.gguf), mlx, compressed-tensors, packed or tiles",
          .text = &job->request.target, .choices = "hf gguf mlx compressed-tensors packed tiles"},
         {"dtype", "TYPE", "f32, f16 or bf16, for the tensors that are written as floats",
          .text = &job->request.dtype, .choices = "f32 f16 bf16"},
-        {"shard-size", "SIZE", "of each safetensors file (default 4GiB)",
+        {"shard-size", "SIZE", "of each file (default 4GiB; a GGUF is one file)",
          .size = &job->request.shard_bytes},
+        {"modelfile", NULL, "also write NAME.Modelfile, for ollama create",
+         .flag = &job->request.modelfile},
         {"force", NULL, "replace an earlier export at OUT", .flag = &job->request.force},
     }};
 }

@@ -17,7 +17,6 @@ typedef struct rq_export_job {
     double seconds;
 } rq_export_job;
 
-/* Also sets the defaults. */
 rq_options rq_export_job_options(rq_export_job *job);
 bool rq_export_job_run(rq_export_job *job, const rq_observer *observer, rq_error *error);
 /* After a run that succeeded. */

@@ -6,6 +6,34 @@
 #include "formats/tied.h"
 #include "model/family.h"
 
+/* No export's config asks for these scales, and a target passes over tensors that have a form. */
+static void set_form_of_scales(const rq_export_plan *plan, const char *form) {
+    for (size_t i = 0; i < plan->source->tensor_count; i++)
+        if (rq_is_activation_scale(plan->source, &plan->source->tensors[i]))
+            plan->outcomes[i].form = form;
+}
+
+bool rq_export_lay_out(rq_export_plan *plan, rq_layout_step *target, rq_error *error) {
+    const rq_checkpoint *source = plan->source;
+    rq_arena *arena = plan->arena;
+    plan->outcomes = rq_arena_alloc(arena, source->tensor_count, sizeof(rq_outcome), error);
+    if (!plan->outcomes)
+        return false;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        plan->outcomes[i].source = &source->tensors[i];
+    set_form_of_scales(plan, "left out");
+    const bool ok = target(plan, error);
+    set_form_of_scales(plan, NULL);
+    return ok;
+}
+
+uint64_t rq_export_bytes(const rq_export_plan *plan) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < plan->file_count; i++)
+        bytes += plan->files[i].bytes;
+    return bytes;
+}
+
 rq_item rq_item_of(const rq_export_plan *plan, const rq_tensor *tensor) {
     return (rq_item){*tensor, .outcome = &plan->outcomes[tensor - plan->source->tensors]};
 }

@@ -4,6 +4,7 @@
  * codes over and measures what changed. A packer then only rearranges its bits. */
 #pragma once
 
+#include "convert/export/arrangement.h"
 #include "convert/export/export.h"
 #include "formats/hf/safetensors.h"
 #include "formats/side_files/carried_plan.h"
@@ -47,13 +48,20 @@ struct rq_item {
     unsigned group;          /* of the pieces, whose scales may repeat those of the encoding */
     unsigned type;           /* GGUF's */
     const uint32_t *columns; /* NULL, or where each comes from; they move in whole GGUF blocks */
+
+    /* For a conversion, which may give it another encoding. */
+    rq_arrangement arrangement;
+    bool may_quantize;
+    bool has_gguf_columns; /* in the order of an importance matrix's */
+    bool is_rescaled;      /* its sources' values are its own times another tensor */
 };
 
 typedef struct rq_export_plan {
     const rq_checkpoint *source;
-    rq_carried carried; /* read side files through its `source`, if their text is to be written */
-    rq_encoding floats; /* from --dtype; its codec is NULL without that */
-    uint64_t shard_bytes;
+    rq_carried carried;   /* read side files through its `source`, if their text is to be written */
+    rq_encoding floats;   /* from --dtype; its codec is NULL without that */
+    uint64_t shard_bytes; /* zero leaves it to the target */
+    bool is_exact;        /* codes that do not carry become floats, and are not rounded again */
     const rq_observer *observer;
     rq_arena *arena;
 
@@ -62,11 +70,18 @@ typedef struct rq_export_plan {
     size_t item_count;
     rq_export_file *files;
     size_t file_count;
+    struct rq_gguf_metadata *gguf; /* NULL for other targets */
 } rq_export_plan;
 
-typedef bool rq_target(rq_export_plan *plan, rq_error *error);
-rq_target rq_lay_out_gguf, rq_lay_out_hf, rq_lay_out_mlx, rq_lay_out_compressed, rq_lay_out_packed,
-    rq_lay_out_tiles;
+typedef bool rq_layout_step(rq_export_plan *plan, rq_error *error);
+rq_layout_step rq_lay_out_gguf, rq_lay_out_hf, rq_lay_out_mlx, rq_lay_out_compressed,
+    rq_lay_out_packed, rq_lay_out_tiles;
+
+/* Has a target lay out a plan that has its source, settings, observer and arena. */
+bool rq_export_lay_out(rq_export_plan *plan, rq_layout_step *target, rq_error *error);
+
+/* Of all its files. */
+uint64_t rq_export_bytes(const rq_export_plan *plan);
 
 /* For one of the source's own tensors. */
 rq_item rq_item_of(const rq_export_plan *plan, const rq_tensor *tensor);

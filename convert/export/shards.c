@@ -12,8 +12,9 @@ static uint64_t item_bytes(const rq_item *item) {
 /* Just past the shard's last item. */
 static rq_item *shard_end(const rq_export_plan *plan, rq_item *item) {
     const rq_item *last = plan->items + plan->item_count;
+    const uint64_t limit = plan->shard_bytes ? plan->shard_bytes : 4ULL << 30;
     uint64_t bytes = item_bytes(item++);
-    while (item < last && (bytes += item_bytes(item)) <= plan->shard_bytes)
+    while (item < last && (bytes += item_bytes(item)) <= limit)
         item++;
     return item;
 }

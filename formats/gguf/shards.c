@@ -42,9 +42,30 @@ struct split {
     size_t count;
 };
 
+bool rq_names_a_shard(const char *name) {
+    return fnmatch("*-" NUMBER "-of-" NUMBER ".gguf", name, 0) == 0;
+}
+
+static int stem_length(const char *path) {
+    return (int)(strlen(path) - (rq_names_a_gguf(path) ? strlen(".gguf") : 0));
+}
+
+bool rq_names_a_shard_of(const char *name, const char *whole) {
+    const size_t stem = (size_t)stem_length(whole);
+    return rq_names_a_shard(name) && strlen(name) == stem + TAIL && strncmp(name, whole, stem) == 0;
+}
+
+const char *rq_gguf_shard_path(const char *path, size_t index, size_t count, rq_arena *arena,
+                               rq_error *error) {
+    if (count == 1)
+        return path;
+    return rq_arena_printf(arena, error, "%.*s-%05zu-of-%05zu.gguf", stem_length(path), path,
+                           index + 1, count);
+}
+
 static struct split split_of(const char *name) {
     const int length = (int)strlen(name);
-    if (fnmatch("*-" NUMBER "-of-" NUMBER ".gguf", name, 0) != 0)
+    if (!rq_names_a_shard(name))
         return (struct split){is_gguf_name(name) ? length - (int)strlen(".gguf") : length, 1};
     const size_t count = strtoul(name + length - strlen("00003.gguf"), NULL, 10);
     return (struct split){length - TAIL, rq_max(count, 1)};

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/access.h"
+#include "base/arith.h"
 #include "base/tree.h"
 #include "formats/directory/manifest.h"
 #include "formats/output/destination.h"
@@ -374,32 +375,37 @@ bool rq_staging_commit(rq_staging *staging, const rq_observer *observer, rq_erro
     return move_folder_in(staging, observer, error) && rq_sync(staging->parent, error);
 }
 
-static bool settle_file(const rq_staging *staging, const char *path, rq_error *error) {
-    return !rq_exists(staging->destination) || (rq_check_unprotected(staging->destination, error) &&
-                                                inherit(path, staging->destination, true, error));
+bool rq_staging_settle_file(const char *path, const char *replaced, rq_error *error) {
+    return !replaced || inherit(path, replaced, true, error);
 }
 
 /* An empty file shows, before any work is done, whether the real one could take the old's place. */
-static bool try_settling(rq_staging *staging, rq_error *error) {
+static bool try_settling(rq_staging *staging, const char *replaced, rq_error *error) {
     const char *path = rq_path_join(&staging->arena, staging->path, "trial", error);
-    return path && rq_write_new(path, "", 0, error) && settle_file(staging, path, error) &&
+    return path && rq_write_new(path, "", 0, error) &&
+           rq_staging_settle_file(path, replaced, error) &&
            rq_remove_entry(&staging->arena, staging->path, "trial", error);
 }
 
-bool rq_staging_begin_file(rq_staging *staging, const char *destination, uint64_t bytes_needed,
-                           rq_error *error) {
+bool rq_staging_begin_files(rq_staging *staging, const char *destination, rq_error *error) {
     *staging = rq_staging_none();
     return choose_paths(staging, destination, error) && rq_make_parents(staging->path, error) &&
-           claim_folder(staging, error) &&
-           empty_folder(&staging->arena, staging->path, NULL, error) &&
-           (!rq_exists(staging->destination) || try_settling(staging, error)) &&
-           check_space(staging, bytes_needed, error);
+           claim_folder(staging, error);
 }
 
-bool rq_staging_commit_file(rq_staging *staging, const char *name, rq_error *error) {
-    const char *path = rq_path_join(&staging->arena, staging->path, name, error);
-    return path && settle_file(staging, path, error) && move(path, staging->destination, error) &&
-           rq_sync(staging->parent, error);
+/* An unfinished file has holes, so it is its blocks that count. */
+bool rq_staging_prepare_files(rq_staging *staging, const rq_names *kept, const char *replaced,
+                              uint64_t bytes, rq_error *error) {
+    for (size_t i = 0; kept && i < kept->count; i++) {
+        struct stat status;
+        if (fstatat(staging->lock, kept->names[i], &status, 0) == 0)
+            bytes -= rq_min(bytes, (uint64_t)status.st_blocks * 512);
+    }
+    if (replaced)
+        rq_make_private(staging->lock, replaced);
+    return empty_folder(&staging->arena, staging->path, kept, error) &&
+           (!replaced || try_settling(staging, replaced, error)) &&
+           check_space(staging, bytes, error);
 }
 
 /* The journal goes last: while it is there, a rerun knows that it is one. */

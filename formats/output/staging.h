@@ -49,11 +49,14 @@ bool rq_staging_join(rq_staging *staging, const char *journal, rq_error *error);
 /* What moves in takes the mode, owner and group of what it replaces. */
 bool rq_staging_commit(rq_staging *staging, const rq_observer *observer, rq_error *error);
 
-/* The same for a destination that is one file, built in the hidden folder as `name`. The caller
- * decides whether what is there is ours. */
-bool rq_staging_begin_file(rq_staging *staging, const char *destination, uint64_t bytes_needed,
-                           rq_error *error);
-bool rq_staging_commit_file(rq_staging *staging, const char *name, rq_error *error);
+/* For a destination that is files and no folder, where the caller decides what is ours and moves
+ * them. The first is for an export, in place of locating and claiming. In the others, `replaced` is
+ * NULL or the file whose access the new ones will take. What is in `kept` counts towards `bytes`.
+ */
+bool rq_staging_begin_files(rq_staging *staging, const char *destination, rq_error *error);
+bool rq_staging_prepare_files(rq_staging *staging, const rq_names *kept, const char *replaced,
+                              uint64_t bytes, rq_error *error);
+bool rq_staging_settle_file(const char *path, const char *replaced, rq_error *error);
 
 /* Removes the folders that were claimed, with an unfinished model or the one that was replaced. */
 bool rq_staging_clear(rq_staging *staging, rq_error *error);

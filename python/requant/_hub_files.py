@@ -12,6 +12,7 @@ Read = Callable[[str], bytes]
 
 SIDE_FILES = [
     *("*.json", "*.txt", "*.jinja", "*.metadata", "tokenizer.*", "vocab.*", "chat_template.*"),
+    "README.md",  # a GGUF takes the licence from it
     *("*.model", "*.spm", "*.tiktoken", "*.tokenizer", "*.codes"),
     *("*LICEN[CS]E*", "[Ll]icen[cs]e*", "*NOTICE*", "[Nn]otice*", "*USE_POLICY*", "*COPYING*"),
     *("codec.safetensors", "attention_mask.safetensors", "adapter.*.safetensors", "adapter.*.bin"),

@@ -19,7 +19,10 @@ Size = int | str  # bytes, or as in "4.5GiB"
 
 
 class ConvertOptions(TypedDict, total=False):
-    preset: Literal["mixed", "int8", "int4", "fp8", "unary"]
+    to: Literal["gguf"]
+    shard_size: Size
+    modelfile: bool
+    preset: str  # "mixed", "int8", "int4", "fp8", "unary", or llama.cpp's, such as "Q4_K_M"
     rule: str | list[str]
     method: Literal["search", "rtn"]
     lora: StrPath | list[StrPath]
@@ -51,6 +54,8 @@ class VerifyOptions(TypedDict, total=False):
     min_sqnr: float
     max_kl: float
     report: StrPath
+    model_card: StrPath
+    force: bool
     device: Device
     threads: int
 
@@ -59,6 +64,7 @@ class ExportOptions(TypedDict, total=False):
     to: Literal["hf", "gguf", "mlx", "compressed-tensors", "packed", "tiles"]
     dtype: Literal["f32", "f16", "bf16"]
     shard_size: Size
+    modelfile: bool
     force: bool
     threads: int
 
@@ -96,7 +102,7 @@ def convert(
     progress: Progress | None = None,
     **options: Unpack[ConvertOptions],
 ) -> dict[str, Any]:
-    """Requantizes a checkpoint into a directory, and returns what `requant-convert --json` prints.
+    """Requantizes a checkpoint into a directory or a GGUF, as `requant-convert --json` does.
 
     After an exception the destination is as it was, and the same call goes on from the files that
     were finished.

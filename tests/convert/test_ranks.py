@@ -9,6 +9,7 @@ import pytest
 from checkpoints import UP, contents, convert, writings
 from programs import BUILD, execute, faulty_convert, tool, tool_json, tool_path
 
+from fixtures.portable_models import write_portable
 from fixtures.tiny_models import write_model
 from tests.convert.test_resume import CALIBRATE
 from tests.verify.test_damage import flip
@@ -113,3 +114,12 @@ def test_tools_need_no_mpi(source, tmp_path):
     tool("inspect", tmp_path / "out", "--tensor", UP)
     refusal = execute([alone, source, tmp_path / "more"], code=3, env={"OMPI_COMM_WORLD_SIZE": "2"})
     assert "no MPI" in refusal.stderr
+
+
+@pytest.mark.parametrize("split", [[], ["--shard-size", "100KB"]])
+def test_ranks_write_one_gguf(tmp_path, split):
+    source = write_portable(tmp_path / "source", "llama", num_hidden_layers=5)
+    alone = tool_json("convert", source, tmp_path / "alone" / "out.gguf", *split)
+    together = on_ranks(3, "convert", source, tmp_path / "together" / "out.gguf", *split)
+    assert together["tensors"] == alone["tensors"]
+    assert contents(tmp_path / "together") == contents(tmp_path / "alone")

@@ -50,12 +50,6 @@ def test_a_ggufs_name_chooses_the_target(converted, tmp_path, name):
     assert fields(tmp_path / name)["general.architecture"] == "llama"
 
 
-def test_conversion_to_a_ggufs_name_gives_the_two_commands(source, tmp_path):
-    message = tool("convert", source, tmp_path / "out.gguf", code=2).stderr
-    assert "requant-convert SRC DIR" in message and "requant-export DIR" in message
-    assert list(tmp_path.iterdir()) == [source]
-
-
 def test_quiet_prints_nothing_but_warnings(converted, tmp_path):
     loud = tool("export", converted, tmp_path / "loud", "--to", "hf")
     quiet = tool("export", converted, tmp_path / "quiet", "--to", "hf", "--quiet")

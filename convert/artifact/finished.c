@@ -1,8 +1,8 @@
-#include "convert/finished.h"
+#include "convert/artifact/finished.h"
 
 #include <string.h>
 
-#include "convert/describe.h"
+#include "convert/artifact/describe.h"
 #include "convert/fingerprint.h"
 #include "verify/integrity.h"
 
@@ -70,7 +70,8 @@ static bool check(const rq_plan *plan, const char *destination, const rq_observe
     rq_progress progress =
         rq_progress_begin(observer, "comparing", rq_checkpoint_bytes(plan->source));
     uint64_t fingerprint;
-    if (!rq_source_fingerprint(&adopted, 0, plan->tensor_count, &progress, &fingerprint, error))
+    if (!rq_source_fingerprint(&adopted, NULL, 0, plan->tensor_count, &progress, &fingerprint,
+                               error))
         return false;
     rq_fail(why, "the source's weights have changed since it was converted");
     if (fingerprint == manifest.fingerprint) {

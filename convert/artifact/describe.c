@@ -1,4 +1,4 @@
-#include "convert/describe.h"
+#include "convert/artifact/describe.h"
 
 #include "convert/evidence/own_text.h"
 #include "formats/gguf/imatrix.h"
