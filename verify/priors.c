@@ -1,4 +1,6 @@
 /* Sensitivities without a text. */
+#include <string.h>
+
 #include "formats/names.h"
 #include "model/family.h"
 #include "verify/sensitivity.h"
@@ -22,14 +24,37 @@ struct scale {
     uint64_t down_weights; /* those of the largest linear layer */
 };
 
+/* A GGUF of an architecture that we do not know keeps its own names. */
+static rq_address address_of(const rq_tensor *tensor, const rq_checkpoint *source) {
+    const rq_naming *naming = rq_naming_of(source->config);
+    const long layer = rq_starts_with(tensor->name, "blk.") ? rq_layer_of(tensor->name, true) : -1;
+    if (layer < 0)
+        return rq_parse_name(naming, tensor->name);
+    const char *rest = strchr(tensor->name + strlen("blk."), '.') + 1;
+    rq_address address = {RQ_DOWN, (size_t)layer, ""};
+    for (rq_module module = RQ_ATTENTION_NORM; rq_module_is_in_layer(module); module++) {
+        const rq_module_names *names = rq_names_of(naming, module);
+        if (names ? rq_module_suffix(rest, names->gguf) != NULL
+                  : module == RQ_QUERY_KEY_VALUE && rq_module_suffix(rest, "attn_qkv"))
+            address.module = module;
+    }
+    return address;
+}
+
+static bool is_head(const rq_tensor *tensor, const rq_checkpoint *source) {
+    const rq_tensor *head = rq_checkpoint_find_tied(source, RQ_HEAD_NAME);
+    head = head ? head : rq_checkpoint_find_logical(source, "output.weight");
+    return tensor == (head ? head : rq_checkpoint_find_logical(source, "token_embd.weight"));
+}
+
 static double prior_of(const rq_tensor *tensor, const rq_checkpoint *source, struct scale scale) {
     const rq_role role = rq_role_of(tensor);
-    if (role == RQ_EMBEDDING && tensor == rq_checkpoint_find_tied(source, RQ_HEAD_NAME))
+    if (role == RQ_EMBEDDING && is_head(tensor, source))
         return head_per_weight * (double)rq_shape_count(&tensor->shape) /
                (double)scale.down_weights;
     if (role == RQ_EMBEDDING && !priors[tensor->module])
         return table_per_layer * (double)scale.layers;
-    const rq_address address = rq_parse_name(rq_naming_of(source->config), tensor->name);
+    const rq_address address = address_of(tensor, source);
     const long layer = rq_module_is_in_layer(address.module) ? (long)address.layer
                                                              : rq_layer_of(tensor->name, false);
     const bool is_outer = layer >= 0 && (layer == 0 || (size_t)layer + 1 == scale.layers);

@@ -13,11 +13,6 @@ struct group {
     vf weights[MAX_GROUP];
 };
 
-static inline struct grid grid_if_less(vf a, vf b, struct grid then, struct grid otherwise) {
-    return (struct grid){vf_if_less(a, b, then.scale, otherwise.scale),
-                         vf_if_less(a, b, then.min, otherwise.min)};
-}
-
 /* A K-quant's min cannot be negative, so its grid reaches down to zero at least. */
 static inline float least_min(const rq_gguf_type *type) {
     return type->highest_multiple ? 0 : -INFINITY;

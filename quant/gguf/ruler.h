@@ -9,6 +9,11 @@ struct grid {
     vf scale, min;
 };
 
+static inline struct grid grid_if_less(vf a, vf b, struct grid then, struct grid otherwise) {
+    return (struct grid){vf_if_less(a, b, then.scale, otherwise.scale),
+                         vf_if_less(a, b, then.min, otherwise.min)};
+}
+
 /* What the inner loops need of a type's row. */
 struct levels {
     float lowest, highest;

@@ -76,7 +76,16 @@ def mean_kl(model, source):
     [
         *[
             ("llama", kind)
-            for kind in ("int3:g32", "int4", "int4:sym", "int6:g128", "int8", "unary:7")
+            for kind in (
+                "int3:g32",
+                "int4",
+                "int4:sym",
+                "int6:g128",
+                "int8",
+                "unary:7",
+                "gguf:IQ4_NL",
+                "gguf:Q5_1",
+            )
         ],
         *[(family, "int4") for family in ("qwen2", "qwen3_moe", "qwen3_5_moe_text", *UNLIKE_LLAMA)],
     ],

@@ -33,11 +33,6 @@ static inline struct group group_of(const rq_gguf_type *type, const struct level
     return group;
 }
 
-static inline struct grid grid_if_less(vf a, vf b, struct grid then, struct grid otherwise) {
-    return (struct grid){vf_if_less(a, b, then.scale, otherwise.scale),
-                         vf_if_less(a, b, then.min, otherwise.min)};
-}
-
 static inline void try_grid(const struct group *group, struct grid grid, struct trial *best) {
     const struct levels *levels = group->levels;
     const struct ruler ruler = ruler_of(grid);
