@@ -42,7 +42,7 @@ endef
 # A worker takes whole files, so that their fixtures are made once.
 define run_tests
 ctest --test-dir $1 --parallel $(JOBS) --output-on-failure --no-tests=error
-PATH="$$PATH:$(abspath $(VENV))/llama.cpp/bin" REQUANT_BUILD=$1 $(NO_SPINNING) \
+PATH="$$PATH:$(abspath $(VENV))/llama.cpp/bin:$(abspath $(VENV))/ollama/bin" REQUANT_BUILD=$1 $(NO_SPINNING) \
 	$(VENV)/bin/pytest -q --numprocesses $(JOBS) --maxprocesses 4 \
 	--dist loadfile --no-loadscope-reorder $2 $(PYTEST_FLAGS)
 endef
@@ -97,7 +97,7 @@ stress:
 	@$(INSTALL) test $(MAKE) test-builds
 	REQUANT_STRESS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -s tests/convert/test_kills.py \
 		tests/convert/test_scale.py tests/project/test_manual.py tests/model/test_architectures.py \
-		tests/convert/export/test_export_families.py $(PYTEST_FLAGS)
+		tests/convert/export/test_export_families.py tests/verify/test_gguf_record.py $(PYTEST_FLAGS)
 	REQUANT_STRESS=1 REQUANT_BUILD=$(SANITIZED_BUILD) $(VENV)/bin/pytest -s tests/convert/test_faults.py \
 		tests/formats/test_adapters.py::test_each_allocation_fails_in_turn $(PYTEST_FLAGS)
 

@@ -37,7 +37,7 @@ EXCEPTIONS = {
     "formats/gguf/tokenizer.c": r"gpt2|llama",
     "convert/export/gguf_tokenizer.c": r"gpt2|llama",
     # A word that llama.cpp looks for in the name that a user gave a model of any family.
-    "convert/export/gguf.c": r"phi3",
+    "convert/export/gguf_naming.c": r"phi3",
 }
 
 # Comments and characters are matched only so that a quote in them starts no string.

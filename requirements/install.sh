@@ -46,11 +46,18 @@ fi
 
 [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
 
-# The GGUF tests check against llama.cpp's programs, and skip without them.
-if [[ $group == test && ! -d $venv/llama.cpp ]] && command -v micromamba >/dev/null; then
-    echo "conda-forge packages to install into $venv/llama.cpp: llama.cpp"
-    micromamba create --yes --quiet --prefix "$(realpath "$venv")/llama.cpp" \
-        --channel conda-forge 'llama.cpp=9222=cpu*' &
+install_from_conda_forge() {
+    for package; do
+        prefix=$(realpath "$venv")/${package%%=*}
+        [[ -d $prefix ]] && continue
+        echo "conda-forge packages to install into $venv/${package%%=*}: ${package%%=*}"
+        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$package"
+    done
+}
+
+# The GGUF tests check against llama.cpp's programs and Ollama, and skip without them.
+if [[ $group == test ]] && command -v micromamba >/dev/null; then
+    install_from_conda_forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*' &
 fi
 
 # uv unpacks torch in a quarter of pip's time. It reads none of pip's settings, so it is given the

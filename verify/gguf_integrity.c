@@ -108,13 +108,13 @@ static bool holds_mark(const char *path) {
 /* That fails a check if the model is one of ours. Any other is left to its reader to refuse. */
 static bool judge_unreadable(rq_report *report, const char *path, const rq_error *cause,
                              rq_error *error) {
-    static const char *const shard[] = {"*-[0-9][0-9][0-9][0-9][0-9]-of-?????.gguf", NULL};
     report->record = (rq_gguf_record){0};
     char *first = rq_arena_strdup(&report->arena, path, error);
     if (!first)
         return false;
-    if (rq_matches_any(first, shard))
-        memcpy(first + strlen(first) - strlen("00001-of-00002.gguf"), "00001", 5);
+    if (rq_names_a_shard(rq_path_name(first)))
+        sprintf(first + strlen(first) - strlen("00001-of-00002.gguf"), "00001%s",
+                path + strlen(path) - strlen("-of-00002.gguf"));
     return !holds_mark(first) || rq_report_failure(report, (rq_failure){.check = "unreadable"},
                                                    error, "%s", cause->message);
 }

@@ -29,11 +29,9 @@ struct modelfile {
 };
 
 static const char *path_beside(const char *gguf_path, rq_arena *arena, rq_error *error) {
-    const char *const shard[] = {"*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].gguf",
-                                 NULL};
-    const char *ending = rq_matches_any(gguf_path, shard) ? "-00001-of-00002.gguf"
-                         : rq_names_a_gguf(gguf_path)     ? ".gguf"
-                                                          : "";
+    const char *ending = rq_names_a_shard(rq_path_name(gguf_path)) ? "-00001-of-00002.gguf"
+                         : rq_names_a_gguf(gguf_path)              ? ".gguf"
+                                                                   : "";
     return rq_arena_printf(arena, error, "%.*s.Modelfile",
                            (int)(strlen(gguf_path) - strlen(ending)), gguf_path);
 }

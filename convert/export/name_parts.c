@@ -64,8 +64,12 @@ static enum role role_of(char *text, bool is_first, uint64_t parameters) {
     return matches(text, "@(chat|instruct|vision|lora)") ? FINETUNE : UNKNOWN;
 }
 
+static bool may_be_in_basename(const struct word *word) {
+    return word->role == VERSION || (word->role == UNKNOWN && isalpha((unsigned char)*word->text));
+}
+
 /* The base name is the words before the first with another role. It takes in a version, unless that
- * comes last in it. */
+ * ends the whole name. */
 static void settle_roles(struct word *words, size_t count) {
     bool has_size = false;
     for (size_t i = 0; i < count; i++)
@@ -75,12 +79,11 @@ static void settle_roles(struct word *words, size_t count) {
             words[i].role = has_size ? UNKNOWN : SIZE;
 
     size_t base = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (words[i].role == UNKNOWN && isalpha((unsigned char)*words[i].text))
-            base = i + 1;
-        else if (words[i].role != VERSION)
-            break;
-    }
+    while (base < count && may_be_in_basename(&words[base]))
+        base++;
+    const bool is_all = base == count;
+    while (is_all && base && words[base - 1].role == VERSION)
+        base--;
     for (size_t i = 0; i < count; i++)
         words[i].role = i < base ? BASENAME : words[i].role == UNKNOWN ? FINETUNE : words[i].role;
 }

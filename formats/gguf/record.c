@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "formats/gguf/contents.h"
 #include "formats/gguf/digests.h"
 
 #define VERSION_KEY "requant.version"
@@ -63,8 +64,9 @@ static const char *text_of(const rq_gguf_recipe *recipe, const struct field *fie
 }
 
 bool rq_gguf_is_record_key(const char *key) {
-    static const char *const patterns[] = {
-        VERSION_KEY, RECIPE "*", "requant.errors.*", RQ_GGUF_DIGESTS_KEY, "requant.export.*", NULL};
+    static const char *const patterns[] = {VERSION_KEY,        "requant.recipe.*",
+                                           "requant.errors.*", RQ_GGUF_DIGESTS_KEY,
+                                           "requant.export.*", NULL};
     return rq_matches_any(key, patterns);
 }
 
@@ -248,7 +250,10 @@ bool rq_gguf_read_record(rq_gguf_record *record, const char *path, rq_arena *are
 bool rq_gguf_record_of(rq_gguf_record *record, const rq_checkpoint *checkpoint, rq_arena *arena,
                        rq_error *error) {
     *record = (rq_gguf_record){0};
-    return strcmp(checkpoint->format, "gguf") != 0 || checkpoint->adapters.count ||
+    if (!rq_is_plain_gguf(checkpoint))
+        return true;
+    const rq_gguf_model *model = checkpoint->generated.state;
+    return !rq_gguf_find(model->header, VERSION_KEY) ||
            rq_gguf_read_record(record, checkpoint->path, arena, error);
 }
 
