@@ -17,8 +17,7 @@ struct spender {
     const rq_observer *observer;
     rq_arena *arena;
 
-    size_t own_rules; /* the user's, which the pins follow */
-    bool renames;     /* the preset, after the size that it comes to */
+    bool renames; /* the preset, after the size that it comes to */
     rq_mix_survey survey;
 
     rq_plan plan; /* whose open tensors take the encodings of each trial */
@@ -82,19 +81,11 @@ static void rename_preset(struct spender *spender) {
     spender->recipe->preset = spender->recipe->mix->name;
 }
 
-/* Pins the curves' choices in place of the last trial's, since a file's record holds them too. */
 static bool try_choices(struct spender *spender, uint64_t *bytes, rq_error *error) {
-    const rq_allocation *allocation = &spender->allocation;
-    spender->recipe->rule_texts.count = spender->own_rules;
-    for (size_t i = 0; i < allocation->count; i++) {
-        const rq_curve *curve = &allocation->curves[i];
-        const rq_encoding encoding = curve->points[curve->choice].encoding;
-        const bool keeps = curve->choice == allocation->candidates.count;
-        spender->planned[index_of(spender, curve->tensor)]->encoding = encoding;
-        if (!rq_recipe_pin(spender->recipe, curve->tensor->name,
-                           keeps ? "keep" : rq_encoding_label(encoding).text, spender->arena,
-                           error))
-            return false;
+    for (size_t i = 0; i < spender->allocation.count; i++) {
+        const rq_curve *curve = &spender->allocation.curves[i];
+        spender->planned[index_of(spender, curve->tensor)]->encoding =
+            curve->points[curve->choice].encoding;
     }
     if (spender->renames)
         rename_preset(spender);
@@ -215,6 +206,22 @@ static bool spend_preset(struct spender *spender, rq_error *error) {
     return study_curves(spender, error) && fill(spender, rq_max(budget, size), &size, error);
 }
 
+static bool pin_choices(const struct spender *spender, rq_error *error) {
+    const rq_allocation *allocation = &spender->allocation;
+    rq_recipe *recipe = spender->recipe;
+    rq_names *rules = recipe->target.held ? &recipe->chosen : &recipe->rule_texts;
+    for (size_t i = 0; i < allocation->count; i++) {
+        const rq_curve *curve = &allocation->curves[i];
+        const rq_label label = curve->choice < allocation->candidates.count
+                                   ? rq_encoding_label(curve->points[curve->choice].encoding)
+                                   : (rq_label){"keep"};
+        if (!rq_recipe_pin(rules, curve->tensor->name, label.text, spender->arena, error))
+            return false;
+    }
+    recipe->bounded = true;
+    return rq_recipe_parse(recipe, spender->arena, error);
+}
+
 bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t bytes, double bits,
                      const rq_corpus *corpus, const rq_imatrix *imatrix,
                      const rq_observer *observer, rq_arena *arena, rq_error *error) {
@@ -222,8 +229,7 @@ bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t by
     if (!has_size && !rq_recipe_has_budget(recipe))
         return true;
     const rq_format format = has_size ? recipe->target.format : RQ_GGUF_FORMAT;
-    struct spender spender = {recipe,   corpus, imatrix,
-                              observer, arena,  .own_rules = recipe->rule_texts.count};
+    struct spender spender = {recipe, corpus, imatrix, observer, .arena = arena};
     if (!rq_plan_make(&spender.plan, source, recipe, NULL, arena, error) ||
         !list_open(&spender, format, error))
         return false;
@@ -234,8 +240,7 @@ bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t by
     }
     if (bits)
         bytes = (uint64_t)(bits * (double)rq_plan_parameters(&spender.plan) / 8);
-    if (!(has_size ? spend_size(&spender, bytes, error) : spend_preset(&spender, error)))
-        return false;
-    recipe->bounded = true;
-    return rq_recipe_parse(recipe, arena, error);
+    const bool spent =
+        has_size ? spend_size(&spender, bytes, error) : spend_preset(&spender, error);
+    return spent && pin_choices(&spender, error);
 }

@@ -112,8 +112,8 @@ static bool match_rules(struct chooser *chooser, const rq_observer *observer, rq
         if (held && held[chooser->at].name)
             rq_globs_match(&recipe->globs, held[chooser->at].name, note_match, chooser);
     }
-    for (size_t i = 0; i < recipe->rule_texts.count; i++)
-        if (!report_reach(chooser->reaches[i], recipe->rule_texts.names[i], recipe->target.format,
+    for (size_t i = 0; i < recipe->rules.count; i++)
+        if (!report_reach(chooser->reaches[i], recipe->rules.names[i], recipe->target.format,
                           observer, error))
             return false;
     return true;
@@ -221,7 +221,7 @@ rq_choice *rq_choose(const rq_recipe *recipe, const rq_checkpoint *source,
         .fp8_source = has_fp8(source),
         .choices = rq_arena_alloc(arena, count, sizeof(rq_choice), error),
         .last_rules = rq_arena_alloc(arena, count, sizeof(size_t), error),
-        .reaches = rq_arena_alloc(arena, recipe->rule_texts.count, sizeof(enum reach), error),
+        .reaches = rq_arena_alloc(arena, recipe->rules.count, sizeof(enum reach), error),
     };
     rq_second_head head;
     if (!chooser.choices || !chooser.last_rules || !chooser.reaches ||

@@ -84,6 +84,16 @@ static bool parse_rule(const char **glob, rq_encoding *encoding, const char *tex
                          gguf_substitute(*encoding).text);
 }
 
+static bool join_rules(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
+    const rq_names *first = &recipe->chosen, *second = &recipe->rule_texts;
+    const size_t count = first->count + second->count;
+    const char **texts = rq_arena_alloc(arena, count, sizeof *texts, error);
+    for (size_t i = 0; texts && i < count; i++)
+        texts[i] = i < first->count ? first->names[i] : second->names[i - first->count];
+    recipe->rules = (rq_names){texts, count};
+    return texts;
+}
+
 bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
     const rq_format format = recipe->target.format;
     recipe->has_default_preset |= !recipe->preset;
@@ -94,7 +104,9 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
         return rq_fail_usage(error, "unknown method '%s' (known: search, rtn)",
                              recipe->method_name);
     recipe->method_name = recipe->method == RQ_RTN ? "rtn" : "search";
-    const rq_names *texts = &recipe->rule_texts;
+    if (!join_rules(recipe, arena, error))
+        return false;
+    const rq_names *texts = &recipe->rules;
     const char **globs = rq_arena_alloc(arena, texts->count, sizeof *globs, error);
     recipe->encodings = rq_arena_alloc(arena, texts->count, sizeof(rq_encoding), error);
     if (!globs || !recipe->encodings)
@@ -106,7 +118,7 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error) {
            parse_preset(recipe, error);
 }
 
-bool rq_recipe_pin(rq_recipe *recipe, const char *name, const char *encoding, rq_arena *arena,
+bool rq_recipe_pin(rq_names *rules, const char *name, const char *encoding, rq_arena *arena,
                    rq_error *error) {
     char *text = rq_arena_alloc(arena, 2 * strlen(name) + strlen(encoding) + 2, 1, error);
     if (!text)
@@ -117,5 +129,5 @@ bool rq_recipe_pin(rq_recipe *recipe, const char *name, const char *encoding, rq
             *end++ = '\\';
     *end = '=';
     memcpy(end + 1, encoding, strlen(encoding) + 1);
-    return rq_names_add(&recipe->rule_texts, arena, text, error);
+    return rq_names_add(rules, arena, text, error);
 }

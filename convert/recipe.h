@@ -9,6 +9,9 @@ typedef struct rq_recipe {
     /* As the user spelt them. NULL takes the default. */
     const char *preset, *method_name;
     rq_names rule_texts;
+    /* A budget's rules for a GGUF, which go before the others. They are apart because the file's
+     * record leaves them out, where a directory's manifest lists them. */
+    rq_names chosen;
     bool compress;
     rq_target target; /* its format is set before parsing, and the rest before planning */
 
@@ -16,6 +19,7 @@ typedef struct rq_recipe {
     bool has_default_preset;
     const rq_mix *mix; /* NULL unless the preset is llama.cpp's, as a GGUF's always is */
     rq_encoding linear, expert, embedding; /* of any other */
+    rq_names rules;                        /* all of them */
     rq_globs globs;                        /* of the rules */
     rq_encoding *encodings;                /* of the rules; the codec is NULL for `keep` */
     bool bounded;                          /* by a budget, so no tensor may grow past its plan */
@@ -26,7 +30,7 @@ bool rq_recipe_parse(rq_recipe *recipe, rq_arena *arena, rq_error *error);
 
 /* Adds the text of a rule for the tensor of this name alone. The recipe must then be parsed again.
  */
-bool rq_recipe_pin(rq_recipe *recipe, const char *name, const char *encoding, rq_arena *arena,
+bool rq_recipe_pin(rq_names *rules, const char *name, const char *encoding, rq_arena *arena,
                    rq_error *error);
 
 /* Whether the preset stands for a size, which rq_spend_budget then spends. */

@@ -12,6 +12,14 @@ static bool take_text(const char **text, const cJSON *item, rq_arena *arena, rq_
     return (*text = rq_arena_strdup(arena, item->valuestring, error));
 }
 
+static bool take_rules(rq_names *rules, const cJSON *list, rq_arena *arena, rq_error *error) {
+    const char *text;
+    for (const cJSON *rule = list ? list->child : NULL; rule; rule = rule->next)
+        if (!take_text(&text, rule, arena, error) || !rq_names_add(rules, arena, text, error))
+            return false;
+    return true;
+}
+
 static bool read_recipe(rq_recipe *saved, const cJSON *json, rq_arena *arena, rq_error *error) {
     const cJSON *preset = rq_json_get(json, "preset"), *method = rq_json_get(json, "method");
     const cJSON *rules = rq_json_get(json, "rules");
@@ -20,12 +28,9 @@ static bool read_recipe(rq_recipe *saved, const cJSON *json, rq_arena *arena, rq
     if ((preset && !take_text(&saved->preset, preset, arena, error)) ||
         (method && !take_text(&saved->method_name, method, arena, error)))
         return false;
-    const char *text;
-    for (const cJSON *rule = rules->child; rule; rule = rule->next)
-        if (!take_text(&text, rule, arena, error) ||
-            !rq_names_add(&saved->rule_texts, arena, text, error))
-            return false;
-    return rq_recipe_parse(saved, arena, error);
+    return take_rules(&saved->rule_texts, rules, arena, error) &&
+           take_rules(&saved->chosen, rq_json_get(json, "chosen"), arena, error) &&
+           rq_recipe_parse(saved, arena, error);
 }
 
 static bool load_json(rq_recipe *saved, const char *path, rq_arena *arena, rq_error *error) {
@@ -45,7 +50,8 @@ static bool pin_type(rq_recipe *saved, const rq_tensor *tensor, rq_arena *arena,
         return true;
     if (!rq_encoding_is_writable(type))
         type = rq_substitute(type, RQ_GGUF_FORMAT, rq_tensor_cols(tensor));
-    return rq_recipe_pin(saved, tensor->name, rq_encoding_label(type).text, arena, error);
+    return rq_recipe_pin(&saved->rule_texts, tensor->name, rq_encoding_label(type).text, arena,
+                         error);
 }
 
 static bool load_gguf(rq_recipe *saved, const char *path, rq_arena *arena, rq_error *error) {
@@ -68,9 +74,17 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
     for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
         ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
     recipe->rule_texts = saved.rule_texts;
+    if (!recipe->preset || rq_mix_named(recipe->preset) == saved.mix)
+        recipe->chosen = saved.chosen;
     recipe->preset = recipe->preset || saved.has_default_preset ? recipe->preset : saved.preset;
     recipe->method_name = recipe->method_name ? recipe->method_name : saved.method_name;
     return ok;
+}
+
+static void add_rules(rq_json_builder *json, const char *key, const rq_names *rules) {
+    cJSON *list = rq_json_add_array(json, json->root, key);
+    for (size_t i = 0; i < rules->count; i++)
+        rq_json_add_string(json, list, NULL, rules->names[i]);
 }
 
 bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error) {
@@ -78,9 +92,9 @@ bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error) 
     rq_json_add_string(&json, json.root, "format", RQ_RECIPE_FORMAT);
     rq_json_add_string(&json, json.root, "preset", recipe->preset);
     rq_json_add_string(&json, json.root, "method", recipe->method_name);
-    cJSON *rules = rq_json_add_array(&json, json.root, "rules");
-    for (size_t i = 0; i < recipe->rule_texts.count; i++)
-        rq_json_add_string(&json, rules, NULL, recipe->rule_texts.names[i]);
+    add_rules(&json, "rules", &recipe->rule_texts);
+    if (recipe->chosen.count)
+        add_rules(&json, "chosen", &recipe->chosen);
     rq_arena arena = {0};
     rq_output output = {0};
     const char *text = rq_json_finish(&json, true, &arena, error);

@@ -12,9 +12,9 @@ from programs import driver, execute
 
 from fixtures.tiny_gguf import BLOCKS, hole, write_gguf
 
-SIZES = "Q2_K_S Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M IQ4_XS".split()
-SIZES += "IQ2_M IQ3_XXS IQ3_XS IQ3_S IQ3_M".split()
-PLAIN = "Q6_K Q8_0 IQ4_NL Q4_0 Q4_1 Q5_0 Q5_1 F16 BF16".split()
+SIZES = ["Q2_K_S", "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M"]
+SIZES += ["IQ2_M", "IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M", "IQ4_XS"]
+PLAIN = ["Q6_K", "Q8_0", "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "F16", "BF16"]
 SMALLER_WITH_A_MATRIX = {"IQ3_XXS", "IQ4_XS", "IQ4_NL"}
 
 # None of these is a family that we run, so their tensors keep GGUF's names.
