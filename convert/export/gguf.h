@@ -44,9 +44,6 @@ rq_layout_step rq_gguf_place;
 /* Completes the record of finished files. `xxh3` is NULL, or has each item's hash. */
 bool rq_gguf_seal_files(const rq_export_files *files, const uint64_t *xxh3, rq_error *error);
 
-/* gguf_floats.c: whether llama.cpp can run this tensor in blocks. `architecture` may be NULL. */
-bool rq_gguf_may_quantize(const char *architecture, const rq_tensor *tensor);
-
 /* gguf_settings.c: refuses a model that llama.cpp would run as another. It may add a tensor. */
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
 
@@ -69,3 +66,6 @@ bool rq_gguf_store_as(const rq_export_plan *plan, rq_item *item, rq_encoding enc
 /* Adds a source to an arrangement, with the rows or columns that these changes move. */
 bool rq_gguf_arrange(rq_arrangement *arrangement, const rq_tensor *source, unsigned changes,
                      const rq_gguf_sizes *sizes, rq_arena *arena, rq_error *error);
+
+/* Whether llama.cpp can run this tensor in blocks. `architecture` may be NULL. */
+bool rq_gguf_may_quantize(const char *architecture, const rq_tensor *tensor);

@@ -5,6 +5,7 @@
 #include "convert/export/gguf.h"
 #include "formats/names.h"
 #include "formats/view.h"
+#include "model/families/gguf_floats.h"
 #include "quant/gguf/gguf.h"
 
 enum { BLOCK = 32 };
@@ -15,6 +16,13 @@ static const char *gguf_name(const rq_module_names *names, rq_address address, r
         return rq_arena_printf(arena, error, "%s%s", names->gguf, address.suffix);
     return rq_arena_printf(arena, error, "blk.%zu.%s%s", address.layer, names->gguf,
                            address.suffix);
+}
+
+bool rq_gguf_may_quantize(const char *architecture, const rq_tensor *tensor) {
+    const size_t cols = rq_tensor_cols(tensor);
+    const bool is_matrix = tensor->shape.rank <= 3 && rq_shape_count(&tensor->shape) > cols &&
+                           cols <= RQ_MAX_COLS && rq_encoding_is_real(tensor->encoding);
+    return is_matrix && !rq_gguf_keeps_floats(architecture, tensor->name);
 }
 
 bool rq_gguf_arrange(rq_arrangement *arrangement, const rq_tensor *source, unsigned changes,

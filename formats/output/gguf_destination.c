@@ -14,14 +14,16 @@ rq_label rq_gguf_staged_name(size_t shard) {
     return name;
 }
 
+static bool is_link(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0 && S_ISLNK(status.st_mode);
+}
+
 /* A link stays, and what it leads to is replaced. */
 static const char *whole_path(const rq_gguf_destination *destination, rq_arena *arena,
                               rq_error *error) {
     const char *path = destination->path;
-    struct stat status;
-    return lstat(path, &status) == 0 && S_ISLNK(status.st_mode)
-               ? rq_path_resolve(arena, path, error)
-               : path;
+    return is_link(path) ? rq_path_resolve(arena, path, error) : path;
 }
 
 const char *rq_gguf_destination_path(const rq_gguf_destination *destination, size_t shard,
@@ -145,6 +147,8 @@ bool rq_gguf_destination_check(const rq_gguf_destination *destination, rq_error 
     rq_arena arena = {0};
     const bool ok = list_replaced(destination, &(rq_names){0}, &arena, error);
     rq_arena_free(&arena);
+    if (!ok && is_link(destination->path) && !rq_starts_with(error->message, destination->path))
+        rq_error_prefix(error, "%s", destination->path);
     return ok;
 }
 

@@ -148,6 +148,13 @@ def test_force_spares_what_is_not_ours(small, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize(("marked", "code"), [(16 * 256 * 4, 0), (1, 3)])
+def test_force_knows_the_first_releases_exports(small, tmp_path, marked, code):
+    mark = {"requant.export.data_bytes": marked}
+    old = write_gguf(tmp_path / "old.gguf", {"output.weight": gaussian(16, 256)}, mark)
+    tool("convert", small, old, *Q4_K, "--force", code=code)
+
+
 def test_too_little_room_is_found_first(tmp_path):
     require("unshare", "--map-root-user", "--mount", "true")
     source, disk = write_wide(tmp_path / "source", "llama"), tmp_path / "disk"

@@ -5,15 +5,16 @@ import re
 import gguf
 import numpy as np
 import pytest
-from checkpoints import UP, by_name, convert, gaussian, library_values, logits, sqnr_db
+from checkpoints import UP, by_name, convert, gaussian, library_values, logits, sqnr_db, update_json
 from imatrices import write_imatrix
 from llama_tools import fields, llama_cpp_logits, needs_llama_cpp
 from programs import ROOT, execute, tool, tool_json
 from safetensors.numpy import load_file, save_file
 
 from fixtures.portable_models import write_wide
-from fixtures.tiny_gguf import translate
+from fixtures.tiny_gguf import translate, write_from_hf
 from fixtures.tiny_models import FAMILIES
+from tests.formats.test_adapters import factors, merged, write_adapter
 
 Q4_K = ["--rule", "*=gguf:Q4_K"]
 CALIBRATE = ["--calibrate", ROOT / "fixtures" / "demo.txt", "--max-tokens", 64, "--context", 32]
@@ -55,9 +56,13 @@ def test_each_tensor_is_rounded_once_in_ggufs_order(tmp_path, family):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["smollm3", "mistral", "gemma3", "gpt2", "qwen3_5_text"])
 def test_llama_cpp_runs_the_shards(tmp_path, family):
-    source = write_wide(tmp_path / "source", family)
+    if family == "smollm3":
+        source = write_wide(tmp_path / "source", "llama", num_hidden_layers=4, rope_scaling=None)
+        update_json(source / "config.json", model_type=family, architectures=["SmolLM3ForCausalLM"])
+    else:
+        source = write_wide(tmp_path / "source", family)
     report = tool_json("convert", source, tmp_path / "out.gguf", "--shard-size", "300KB")
     first, *others = sorted(tmp_path.glob("*.gguf"))
     assert others and report["files"] == [str(path) for path in (first, *others)]
@@ -132,8 +137,27 @@ def test_keeping_a_directory_changes_no_value(tmp_path, family, encoding, kind):
     assert all(np.array_equal(after[n], before[n]) for n in before if "_proj.weight" in n)
 
 
-def test_a_dry_run_gives_the_size(llama, tmp_path):
-    options = [tmp_path / "model", "--to", "gguf", "--target-bits", 5]
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_an_adapter_is_merged_before_rounding(llama, tmp_path, is_gguf):
+    adapter = write_adapter(tmp_path / "a", factors({"model.layers.0.self_attn.q_proj": (256, 256)}))
+    base = write_from_hf(llama, tmp_path / "base.gguf", "llama-bpe") if is_gguf else llama
+    at_once = stored(convert(base, tmp_path / "once.gguf", "--lora", adapter, *Q4_K))
+    in_turn = stored(convert(merged(base, tmp_path / "m", adapter), tmp_path / "turn.gguf", *Q4_K))
+    plain = stored(convert(base, tmp_path / "plain.gguf", *Q4_K))
+    for name, tensor in at_once.items():
+        assert np.array_equal(tensor.data, in_turn[name].data), name
+        assert np.array_equal(tensor.data, plain[name].data) != (name == "blk.0.attn_q.weight")
+
+
+def test_a_modelfile_names_the_file(llama, tmp_path):
+    for name in ("convert", "export"):
+        tool(name, llama, tmp_path / f"{name}.gguf", "--modelfile")
+        assert f"{name}.gguf" in (tmp_path / f"{name}.Modelfile").read_text()
+
+
+@pytest.mark.parametrize("choice", [["--target-bits", 5], ["--preset", "Q8_0", "--self-calibrate", *CALIBRATE[2:]]])
+def test_a_dry_run_gives_the_size(llama, tmp_path, choice):
+    options = [tmp_path / "model", "--to", "gguf", *choice]
     planned = tool_json("convert", llama, *options, "--dry-run")
     assert not list(tmp_path.iterdir())
     tool("convert", llama, *options)

@@ -51,8 +51,8 @@ def test_the_command_fetches_all_that_a_conversion_carries(source, tmp_path):
     assert "org/absent: no such file" in absent.stderr
     out = convert("org/source", tmp_path / "out", env=settings)
     assert differing_files(expected, contents(out)) == []
-    unwanted = {"README.md", "pytorch_model.bin", "2_Dense/pytorch_model.bin", "onnx/config.json"}
-    assert not fetched(tmp_path) & unwanted
+    unwanted = {"pytorch_model.bin", "2_Dense/pytorch_model.bin", "onnx/config.json"}
+    assert not fetched(tmp_path) & unwanted and "README.md" in fetched(tmp_path)
 
 
 @pytest.mark.parametrize("beside", [False, True])

@@ -1,6 +1,6 @@
-/* The matrices that llama-quantize leaves as they are. llama.cpp adds or convolves many of them,
- * and has no such operation for blocks. The rest are small, and steer much. */
-#include "convert/export/gguf.h"
+#include "model/families/gguf_floats.h"
+
+#include "base/arith.h"
 
 /* clang-format off */
 static const char *const everywhere[] = {
@@ -38,16 +38,11 @@ static const struct {
 };
 /* clang-format on */
 
-bool rq_gguf_may_quantize(const char *architecture, const rq_tensor *tensor) {
-    const char *name = tensor->name;
-    const size_t cols = rq_tensor_cols(tensor);
-    const bool is_matrix = tensor->shape.rank <= 3 && rq_shape_count(&tensor->shape) > cols &&
-                           cols <= RQ_MAX_COLS && rq_encoding_is_real(tensor->encoding);
-    if (!is_matrix || !rq_ends_with(name, "weight") || rq_matches_any(name, everywhere))
-        return false;
+bool rq_gguf_keeps_floats(const char *architecture, const char *name) {
+    if (!rq_ends_with(name, "weight") || rq_matches_any(name, everywhere))
+        return true;
     for (size_t i = 0; architecture && i < RQ_COUNT(in_some); i++)
-        if (rq_matches_any(architecture, in_some[i].architectures) &&
-            rq_matches_any(name, in_some[i].names))
-            return false;
-    return true;
+        if (rq_matches_any(architecture, in_some[i].architectures) && rq_matches_any(name, in_some[i].names))
+            return true;
+    return false;
 }
