@@ -176,6 +176,11 @@ static void describe_recipe(rq_convert_job *job) {
         .passages = rq_sample_passages(corpus->tokens.ids, corpus->tokens.count),
         .imatrix_xxh3 = job->imatrix.xxh3,
     };
+    /* A dry run may spare the model its writing, and still counts the keys that would tell of it.
+     */
+    rq_gguf_recipe *recipe = &job->layout.recipe;
+    if (job->texts.model_writes && !recipe->own_tokens)
+        recipe->own_tokens = recipe->calibration_tokens = recipe->calibration_xxh3 = 1;
 }
 
 static bool lay_out_files(rq_convert_job *job, rq_error *error) {

@@ -42,7 +42,8 @@ bool rq_gguf_keeps_floats(const char *architecture, const char *name) {
     if (!rq_ends_with(name, "weight") || rq_matches_any(name, everywhere))
         return true;
     for (size_t i = 0; architecture && i < RQ_COUNT(in_some); i++)
-        if (rq_matches_any(architecture, in_some[i].architectures) && rq_matches_any(name, in_some[i].names))
+        if (rq_matches_any(architecture, in_some[i].architectures) &&
+            rq_matches_any(name, in_some[i].names))
             return true;
     return false;
 }

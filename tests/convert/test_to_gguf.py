@@ -139,7 +139,9 @@ def test_keeping_a_directory_changes_no_value(tmp_path, family, encoding, kind):
 
 @pytest.mark.parametrize("is_gguf", [False, True])
 def test_an_adapter_is_merged_before_rounding(llama, tmp_path, is_gguf):
-    adapter = write_adapter(tmp_path / "a", factors({"model.layers.0.self_attn.q_proj": (256, 256)}))
+    adapter = write_adapter(
+        tmp_path / "a", factors({"model.layers.0.self_attn.q_proj": (256, 256)})
+    )
     base = write_from_hf(llama, tmp_path / "base.gguf", "llama-bpe") if is_gguf else llama
     at_once = stored(convert(base, tmp_path / "once.gguf", "--lora", adapter, *Q4_K))
     in_turn = stored(convert(merged(base, tmp_path / "m", adapter), tmp_path / "turn.gguf", *Q4_K))
@@ -155,7 +157,9 @@ def test_a_modelfile_names_the_file(llama, tmp_path):
         assert f"{name}.gguf" in (tmp_path / f"{name}.Modelfile").read_text()
 
 
-@pytest.mark.parametrize("choice", [["--target-bits", 5], ["--preset", "Q8_0", "--self-calibrate", *CALIBRATE[2:]]])
+@pytest.mark.parametrize(
+    "choice", [["--target-bits", 5], ["--preset", "Q8_0", "--self-calibrate", *CALIBRATE[2:]]]
+)
 def test_a_dry_run_gives_the_size(llama, tmp_path, choice):
     options = [tmp_path / "model", "--to", "gguf", *choice]
     planned = tool_json("convert", llama, *options, "--dry-run")

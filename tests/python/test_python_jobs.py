@@ -26,9 +26,13 @@ def test_convert_is_the_tool(source, tmp_path):
 
 
 def test_convert_to_a_gguf_is_the_tool(source, tmp_path):
-    tool("convert", source, tmp_path / "tool" / "a.gguf", "--preset", "Q8_0", "--shard-size", "99KB")
+    tool(
+        "convert", source, tmp_path / "tool" / "a.gguf", "--preset", "Q8_0", "--shard-size", "99KB"
+    )
     with pytest.warns(requant.RequantWarning, match="no tokenizer|whole blocks"):
-        requant.convert(source, tmp_path / "python" / "a", to="gguf", preset="Q8_0", shard_size=99000)
+        requant.convert(
+            source, tmp_path / "python" / "a", to="gguf", preset="Q8_0", shard_size=99000
+        )
     assert contents(tmp_path / "python") == contents(tmp_path / "tool")
 
 
