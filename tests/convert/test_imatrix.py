@@ -1,16 +1,29 @@
 """--imatrix: llama.cpp's importance matrix, for scales and for budgets."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import decoder
+import gguf
 import numpy as np
 import pytest
 import xxhash
-from checkpoints import UP, contents, convert, export, gaussian, read_json, write_tensors
+from checkpoints import (
+    UP,
+    contents,
+    convert,
+    export,
+    gaussian,
+    library_values,
+    read_json,
+    write_tensors,
+)
 from imatrices import FORMS, read_imatrix, write_imatrix
 from llama_tools import needs_llama_cpp
 from programs import ROOT, execute, faulty_convert, tool, tool_json
 
+from fixtures.ggml import WRITTEN, ggml_blocks, load_ggml
 from fixtures.hybrid_models import read_model
 from fixtures.portable_models import write_portable
 from fixtures.tiny_gguf import translate, write_gguf
@@ -44,6 +57,18 @@ def test_the_weighted_error_falls(tmp_path, encoding):
     models = both_ways(tmp_path, weights, sums, encoding)
     plain, weighted = (weighted_error(model, NAME, weights, sums) for model in models)
     assert weighted < (1 if encoding == "unary:7" else 0.93) * plain
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", WRITTEN)
+def test_the_weighted_error_is_below_that_of_llama_quantize(tmp_path, kind):
+    weights, sums = gaussian(37, 512), uneven(1, 512, seed=1)
+    _, ours = both_ways(tmp_path, weights, sums, f"gguf:{kind}")
+    library = load_ggml(Path(shutil.which("llama-quantize")).resolve().parent)
+    blocks = ggml_blocks(library, kind, weights, sums.astype(np.float32))
+    theirs = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+    errors = [(values - weights) ** 2 for values in (library_values(ours)[NAME], theirs)]
+    assert np.sum(errors[0] * sums) < np.sum(errors[1] * sums)
 
 
 @pytest.mark.parametrize("encoding", ["int4", "int4:sym"])
