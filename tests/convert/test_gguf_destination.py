@@ -43,7 +43,7 @@ def test_each_call_fails_in_turn(small, tmp_path, kind, split, killed):
     old = contents(convert(small, tmp_path / "old" / "out.gguf", *Q8_0, *split).parent)
     new = contents(convert(small, tmp_path / "new" / "out.gguf", *Q4_K, *split).parent)
     parent = tmp_path / "parent"
-    arguments = [small, parent / "out.gguf", *Q4_K, *split, "--force", "--threads", 1]
+    arguments = [small, parent / "out.gguf", *Q4_K, *split, "--force", "--quiet", "--threads", 1]
     shutil.copytree(tmp_path / "old", parent)
     calls = range(1, count_calls(kind, *arguments) + 1)
     if not STRESS and kind != "rename":
