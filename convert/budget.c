@@ -152,35 +152,54 @@ static bool refuse(const struct spender *spender, uint64_t budget, uint64_t smal
                          budget, smallest, ceil(100 * bits) / 100);
 }
 
+static bool can_rise(const rq_curve *curve, size_t points, rq_encoding ceiling) {
+    for (const rq_point *point = curve->points; point < curve->points + points; point++)
+        if (isfinite(point->noise) && point->bytes > curve->points[curve->choice].bytes &&
+            rq_encoding_bits(point->encoding) <= rq_encoding_bits(ceiling))
+            return true;
+    return false;
+}
+
+/* Heads differ so much that only a text tells which can bear fewer bits: GPT-2's KL is several
+ * times higher with Q5_K than with Q6_K. So without one, the head's types below the mix's are
+ * struck out, as far as the budget pays. `*bytes` stays the size with the smallest choices. */
+static bool hold_head(struct spender *spender, uint64_t budget, uint64_t *bytes, rq_error *error) {
+    const rq_allocation *allocation = &spender->allocation;
+    if (spender->corpus || allocation->format != RQ_GGUF_FORMAT)
+        return true;
+    for (rq_curve *head = allocation->curves; head < allocation->curves + allocation->count;
+         head++) {
+        if (head->follows || !rq_is_head(&spender->survey, head->tensor))
+            continue;
+        const rq_encoding wish = rq_mix_wish(spender->recipe->mix, &spender->survey, head->tensor);
+        while (wish.codec && can_rise(head, allocation->points, wish)) {
+            rq_point *const lowest = &head->points[head->choice], struck = *lowest;
+            lowest->noise = INFINITY;
+            if (!try_smallest(spender, bytes, error))
+                return false;
+            if (*bytes > budget) {
+                *lowest = struck;
+                return try_smallest(spender, bytes, error);
+            }
+        }
+    }
+    return true;
+}
+
 static bool spend_size(struct spender *spender, uint64_t budget, rq_error *error) {
     uint64_t size;
     if (!try_smallest(spender, &size, error))
         return false;
     if (size > budget)
         return refuse(spender, budget, size, error);
-    if (!study_curves(spender, error) || !fill(spender, budget, &size, error))
+    if (!hold_head(spender, budget, &size, error) || !study_curves(spender, error) ||
+        !fill(spender, budget, &size, error))
         return false;
     if (budget - size > budget / 100)
         rq_warn(spender->observer,
                 "%s of the budget is left: no step that fits would lower the error",
                 rq_size_label(budget - size).text);
     return true;
-}
-
-/* Heads differ so much that only a text tells which can bear fewer bits: GPT-2's KL is several
- * times higher with Q5_K than with Q6_K. So the head keeps what the mix would give it, or the most
- * below that which its width allows, if `spare` bytes pay for that. */
-static void hold_head(rq_curve *head, const struct spender *spender, uint64_t spare) {
-    const rq_encoding wish = rq_mix_wish(spender->recipe->mix, &spender->survey, head->tensor);
-    rq_point *const end = head->points + spender->allocation.points;
-    uint64_t floor = 0;
-    for (const rq_point *point = head->points; point < end; point++)
-        if (isfinite(point->noise) && rq_encoding_bits(point->encoding) <= rq_encoding_bits(wish) &&
-            point->bytes <= head->points[head->choice].bytes + spare)
-            floor = rq_max(floor, point->bytes);
-    for (rq_point *point = head->points; point < end; point++)
-        if (point->bytes < floor)
-            point->noise = INFINITY;
 }
 
 static bool spend_preset(struct spender *spender, rq_error *error) {
@@ -194,14 +213,8 @@ static bool spend_preset(struct spender *spender, rq_error *error) {
         refuse(spender, budget, size, error);
         return rq_fail_in(error, "--preset %s", spender->recipe->preset);
     }
-    for (size_t i = 0; !spender->corpus && i < spender->allocation.count; i++) {
-        rq_curve *curve = &spender->allocation.curves[i];
-        if (size >= budget || !rq_is_head(&spender->survey, curve->tensor))
-            continue;
-        hold_head(curve, spender, budget - size);
-        if (!try_smallest(spender, &size, error))
-            return false;
-    }
+    if (!hold_head(spender, budget, &size, error))
+        return false;
     /* Where the matrices have too little to give up, the record alone goes over. */
     return study_curves(spender, error) && fill(spender, rq_max(budget, size), &size, error);
 }

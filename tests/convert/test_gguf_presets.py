@@ -195,13 +195,18 @@ def test_the_pieces_of_a_fused_tensor_share_a_type(wide, tmp_path):
     assert types_of(out)["blk.0.attn_qkv.weight"] == "Q8_0"
 
 
-def test_without_a_text_a_preset_keeps_the_heads_type(tmp_path):
+def test_without_a_text_the_head_keeps_its_type_where_the_size_allows(tmp_path):
     shapes = {"token_embd": 2048} | {f"blk.{i}.attn_v": 256 for i in range(8)}
     tensors = {f"{name}.weight": gaussian(rows, 256) for name, rows in shapes.items()}
     source = write_gguf(tmp_path / "source.gguf", tensors)
     named = convert(source, tmp_path / "named.gguf", "--preset", "Q3_K_S")
     sized = convert(source, tmp_path / "sized.gguf", "--target-size", named.stat().st_size)
-    assert types_of(named)["token_embd.weight"] == "Q6_K" != types_of(sized)["token_embd.weight"]
+    assert types_of(named)["token_embd.weight"] == types_of(sized)["token_embd.weight"] == "Q6_K"
+
+    smallest = smallest_size(source, tmp_path / "tight.gguf")
+    for budget in np.linspace(smallest, named.stat().st_size, 12).astype(int):
+        tight = convert(source, tmp_path / "tight.gguf", "--target-size", budget, "--force")
+        assert tight.stat().st_size <= budget
 
 
 def test_a_preset_serves_a_directory_too(wide, tmp_path):
