@@ -55,7 +55,6 @@ rq_storage rq_gpu_encoding_for;
 typedef struct rq_gpu_blocks {
     const char *kernel; /* its name in runtime/cuda/kernels/encodings.cuh; NULL if it has none */
     bool in_lanes;
-    unsigned factors_at; /* where a stored block has its d, which any dmin follows */
     unsigned bits, head_words;
     unsigned factor_bytes, group_bytes; /* in part 1: of d and dmin, and of a multiple and a min */
 } rq_gpu_blocks;

@@ -41,6 +41,7 @@ typedef struct rq_gguf_type {
     /* The range of a group's multiple; a min runs from 0 to the same top. Both are 0 where a block
      * is one group, whose multiple and min are 1. */
     int lowest_multiple, highest_multiple;
+    unsigned d_at; /* where a block has its d, which any dmin follows */
 } rq_gguf_type;
 
 static inline int rq_gguf_level(const rq_gguf_type *type, int code) {
@@ -48,6 +49,10 @@ static inline int rq_gguf_level(const rq_gguf_type *type, int code) {
         return type->codebook[code];
     return type->lattice.anchor == RQ_OFFSET ? code : code - (int)type->levels / 2;
 }
+
+/* For a type that has `pack`: unpacks a block as though its d and dmin were 1, so that its scales
+ * are its multiples, and its offsets are minus its mins. */
+void rq_gguf_unpack_multiples(const rq_gguf_type *type, const uint8_t *bytes, rq_gguf_block *block);
 
 /* NULL for an id that is retired or unknown. */
 const rq_gguf_type *rq_gguf_type_of(unsigned id);

@@ -31,7 +31,7 @@ static void pack_q2_k(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q2_k = {
     RQ_GGUF_TYPE("Q2_K", 256, 84, .id = 10, .file_type = 10, .unpack = unpack_q2_k,
                  .lattice = {16, 0, RQ_OFFSET}, .pack = pack_q2_k, .levels = 4,
-                 .highest_multiple = 15),
+                 .highest_multiple = 15, .d_at = 80),
     RQ_GGUF_WRITABLE(256),
 };
 
@@ -61,7 +61,7 @@ static void pack_q3_k(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q3_k = {
     RQ_GGUF_TYPE("Q3_K", 256, 110, .id = 11, .file_type = 12, .unpack = unpack_q3_k,
                  .lattice = {16, 0, RQ_SIGNED}, .pack = pack_q3_k, .levels = 8,
-                 .lowest_multiple = -32, .highest_multiple = 31),
+                 .lowest_multiple = -32, .highest_multiple = 31, .d_at = 108),
     RQ_GGUF_WRITABLE(256),
 };
 
@@ -145,7 +145,7 @@ static void pack_q6_k(const rq_gguf_fields *restrict fields, uint8_t *restrict b
 const rq_codec rq_q6_k = {
     RQ_GGUF_TYPE("Q6_K", 256, 210, .id = 14, .file_type = 18, .unpack = unpack_q6_k,
                  .lattice = {16, 0, RQ_SIGNED}, .pack = pack_q6_k, .levels = 64,
-                 .lowest_multiple = -128, .highest_multiple = 127),
+                 .lowest_multiple = -128, .highest_multiple = 127, .d_at = 208),
     RQ_GGUF_WRITABLE(256),
 };
 

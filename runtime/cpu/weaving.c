@@ -121,40 +121,25 @@ INLINE void put_multiple(rq_panel_kind kind, uint8_t *header, size_t lane, size_
     }
 }
 
-/* With a d of 1 and a dmin of −1, a block's scales and offsets unpack as their multiples. */
-INLINE void unpack_multiples(rq_panel_kind kind, const rq_gguf_type *type, const uint8_t *bytes,
-                             size_t d_at, rq_gguf_block *block) {
-    static const uint16_t units[2] = {0x3C00, 0xBC00};
-    uint8_t copy[RQ_SUPER_BLOCK];
-    memcpy(copy, bytes, type->bytes);
-    memcpy(copy + d_at, units, (rq_panel_has_offset(kind) ? 2 : 1) * sizeof *units);
-    type->unpack(copy, block);
-}
-
 /* One of GGUF's blocks is one row of a group. */
 INLINE void pack_gguf_block(rq_panel_kind kind, rq_panel_place at, size_t lane,
                             const rq_gguf_type *type, const uint8_t *bytes) {
     const bool has_multiples = rq_panel_layouts[kind].multiple_planes[0];
     const size_t blocks = has_multiples ? RQ_SUPER_BLOCK / RQ_BLOCK : 1;
-    /* These three types end with their f16 scales, and the others start with them. */
-    const size_t halves_bytes = (rq_panel_has_offset(kind) ? 2 : 1) * sizeof(uint16_t);
-    const size_t d_at = kind == RQ_PANEL_Q2_K || kind == RQ_PANEL_Q3_K || kind == RQ_PANEL_Q6_K
-                            ? type->bytes - halves_bytes
-                            : 0;
     uint16_t *halves = at.header;
-    halves[lane] = (uint16_t)rq_u16_at(bytes + d_at);
+    halves[lane] = (uint16_t)rq_u16_at(bytes + type->d_at);
     if (rq_panel_has_offset(kind)) /* a K-quant subtracts its dmin */
         halves[RQ_PANEL + lane] =
-            (uint16_t)(rq_u16_at(bytes + d_at + 2) ^ (has_multiples ? 0x8000 : 0));
+            (uint16_t)(rq_u16_at(bytes + type->d_at + 2) ^ (has_multiples ? 0x8000 : 0));
 
     rq_gguf_block block;
     if (has_multiples) {
-        unpack_multiples(kind, type, bytes, d_at, &block);
+        rq_gguf_unpack_multiples(type, bytes, &block);
 #pragma GCC unroll 16
         for (size_t run = 0; run < blocks * rq_panel_layouts[kind].runs; run++) {
             put_multiple(kind, at.header, lane, run, 0, block.scales[run]);
             if (rq_panel_has_offset(kind))
-                put_multiple(kind, at.header, lane, run, 1, block.offsets[run]);
+                put_multiple(kind, at.header, lane, run, 1, -block.offsets[run]);
         }
     } else {
         type->unpack(bytes, &block);

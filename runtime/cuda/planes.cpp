@@ -11,16 +11,6 @@ static void append(uint8_t *&to, const void *from, size_t bytes) {
     to += bytes;
 }
 
-/* With d and dmin at 1, a block's scales are its multiples, and its offsets are minus its mins. */
-static void unpack_integers(const rq_gguf_type &type, const rq_gpu_blocks &layout,
-                            const uint8_t *stored, rq_gguf_block *block) {
-    constexpr uint16_t f16_ones[] = {0x3C00, 0x3C00};
-    uint8_t bytes[RQ_GGUF_MAX_BLOCK];
-    memcpy(bytes, stored, type.bytes);
-    memcpy(bytes + layout.factors_at, f16_ones, layout.factor_bytes);
-    type.unpack(bytes, block);
-}
-
 static void append_multiples(uint8_t *&to, const rq_gguf_type &type, const rq_gpu_blocks &layout,
                              const rq_gguf_block &block) {
     for (size_t group = 0; layout.group_bytes && group < type.values / type.lattice.group;
@@ -70,8 +60,8 @@ void part_into_planes(const rq_band &band, const rq_gpu_blocks &layout, void *co
     const auto *stored = static_cast<const uint8_t *>(band.parts[0]);
     for (size_t left = band.rows * band.cols; left; left -= type.values, stored += type.bytes) {
         rq_gguf_block block;
-        unpack_integers(type, layout, stored, &block);
-        append(scales, stored + layout.factors_at, layout.factor_bytes);
+        rq_gguf_unpack_multiples(&type, stored, &block);
+        append(scales, stored + type.d_at, layout.factor_bytes);
         append_multiples(scales, type, layout, block);
         for (unsigned first = 0; first < type.values; first += chunk_codes) {
             uint32_t words[max_code_bits];
