@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "convert/evidence/author.h"
 #include "convert/evidence/duration.h"
+#include "convert/evidence/framing.h"
 
 enum { DEFAULT_WINDOW = 512, DEFAULT_TOKENS = 64 * DEFAULT_WINDOW };
 
@@ -93,6 +94,11 @@ static bool gather(struct gathering *work, const rq_text_use *use, const rq_obse
         return false;
     if (!draw_files(work, error))
         return rq_fail_in(error, "--calibrate");
+    /* The model's own text has conversations. */
+    if (!texts->model_writes &&
+        !rq_frame_as_chat(work->tokens, count, work->window, work->reading.files,
+                          work->reading.tokenizer, error))
+        return false;
 
     if (texts->model_writes && !use->only_checked) {
         if (!rq_own_text_get(&texts->own, work->shares[last], work->window, use, observer, arena,

@@ -77,8 +77,8 @@ static void put_system(const struct writer *writer, const char *condition, const
     put_text(writer, form->after_system);
 }
 
-void rq_write_go_template(FILE *out, const rq_chat_form *form, bool is_dated) {
-    const struct writer *writer = &(struct writer){out, is_dated};
+void rq_write_go_template(FILE *out, const rq_chat_form *form) {
+    const struct writer *writer = &(struct writer){out, form->is_dated};
     fputs("{{- $first := true }}", out);
     put_line(writer, "range $i, $_ := .Messages", NULL);
     put_line(writer, "$last := eq (len (slice $.Messages $i)) 1", NULL);

@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
-#include "convert/export/chat_form.h"
+#include "text/chat/form.h"
 
-/* Writes it in ASCII, with never two quotes in a row. With `is_dated`, today's date in the form
+/* Writes it in ASCII, with never two quotes in a row. Today's date in a dated form
  * becomes that of each prompt. */
-void rq_write_go_template(FILE *out, const rq_chat_form *form, bool is_dated);
+void rq_write_go_template(FILE *out, const rq_chat_form *form);

@@ -141,7 +141,7 @@ static bool put_template(const struct modelfile *job, const rq_chat *chat, rq_ch
     }
     drop_bos(job, form);
     fputs("# The model's own chat template, for plain messages.\nTEMPLATE \"\"\"", job->out);
-    rq_write_go_template(job->out, form, strstr(template->source, "strftime_now"));
+    rq_write_go_template(job->out, form);
     fputs("\"\"\"\n", job->out);
     return true;
 }

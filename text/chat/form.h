@@ -14,6 +14,8 @@ typedef struct rq_chat_form {
     const char *before_system, *after_system;
     /* NULL, or the prompt goes with the last user's message, and this takes the place of `next`. */
     const char *before_late_system;
+
+    bool is_dated; /* the texts may hold today's date */
 } rq_chat_form;
 
 /* Leaves `opening` NULL, and says why, where no form gives the template's own prompts. */

@@ -1,4 +1,4 @@
-#include "convert/export/chat_form.h"
+#include "text/chat/form.h"
 
 #include <errno.h>
 #include <string.h>
@@ -110,8 +110,11 @@ bool rq_find_chat_form(rq_chat_form *form, const rq_chat *chat, rq_error *why_no
                        rq_error *error) {
     *form = (rq_chat_form){0};
     errno = 0;
-    if (find_form(&(struct probe){chat, arena, why_not}, form))
+    if (find_form(&(struct probe){chat, arena, why_not}, form)) {
+        const rq_named_template *template = rq_chat_templates_find(&chat->templates, "default");
+        form->is_dated = strstr(template->source, "strftime_now");
         return true;
+    }
     *form = (rq_chat_form){0};
     return errno != ENOMEM || rq_fail_memory(error);
 }
