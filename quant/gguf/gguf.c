@@ -1,7 +1,5 @@
 #include "quant/gguf/gguf.h"
 
-#include "quant/gguf/bits.h"
-
 /* clang-format off */
 static const rq_gguf_type plain_types[] = {
     {"F32",  1, 4, .id = 0,  .dtype = RQ_F32},
@@ -96,13 +94,3 @@ void rq_gguf_set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid)
 }
 
 const rq_kernels rq_gguf_reference = {.decode = rq_gguf_decode};
-
-void rq_gguf_unpack_multiples(const rq_gguf_type *type, const uint8_t *bytes,
-                              rq_gguf_block *block) {
-    uint8_t copy[RQ_GGUF_MAX_BLOCK];
-    memcpy(copy, bytes, type->bytes);
-    uint8_t *dmin = rq_put_f16(copy + type->d_at, 1);
-    if (type->lattice.anchor == RQ_OFFSET)
-        rq_put_f16(dmin, 1);
-    type->unpack(copy, block);
-}

@@ -52,7 +52,15 @@ static inline int rq_gguf_level(const rq_gguf_type *type, int code) {
 
 /* For a type that has `pack`: unpacks a block as though its d and dmin were 1, so that its scales
  * are its multiples, and its offsets are minus its mins. */
-void rq_gguf_unpack_multiples(const rq_gguf_type *type, const uint8_t *bytes, rq_gguf_block *block);
+static inline void rq_gguf_unpack_multiples(const rq_gguf_type *type, const uint8_t *bytes,
+                                            rq_gguf_block *block) {
+    static const uint16_t f16_ones[] = {0x3C00, 0x3C00};
+    uint8_t copy[RQ_GGUF_MAX_BLOCK];
+    memcpy(copy, bytes, type->bytes);
+    memcpy(copy + type->d_at, f16_ones,
+           (type->lattice.anchor == RQ_OFFSET ? 2 : 1) * sizeof *f16_ones);
+    type->unpack(copy, block);
+}
 
 /* NULL for an id that is retired or unknown. */
 const rq_gguf_type *rq_gguf_type_of(unsigned id);
