@@ -44,12 +44,17 @@ static bool find_frame(struct frame *frame, const rq_side_source *files, rq_aren
     return ok && (!form.opening || tokenize_form(frame, &form, arena, error));
 }
 
+static bool holds(rq_tokens text, rq_tokens piece) {
+    for (size_t at = 0; piece.count && at + piece.count <= text.count; at++)
+        if (memcmp(text.ids + at, piece.ids, piece.count * sizeof *piece.ids) == 0)
+            return true;
+    return false;
+}
+
 static bool has_conversation(const struct frame *frame, const rq_tokens *texts, size_t count) {
-    const rq_tokens reply = frame->before[1];
-    for (const rq_tokens *text = texts; text < texts + count; text++)
-        for (size_t at = 0; at + reply.count <= text->count; at++)
-            if (memcmp(text->ids + at, reply.ids, reply.count * sizeof *reply.ids) == 0)
-                return true;
+    for (size_t i = 0; i < count; i++)
+        if (holds(texts[i], frame->before[0]) || holds(texts[i], frame->before[1]))
+            return true;
     return false;
 }
 
@@ -82,7 +87,7 @@ bool rq_frame_as_chat(const rq_tokens *texts, size_t count, size_t window,
     rq_arena arena = {0};
     struct frame frame = {tokenizer, window, .size = 0};
     const bool ok = find_frame(&frame, files, &arena, error);
-    const bool is_wanted = ok && frame.before[1].count && frame.size <= window / 2 &&
+    const bool is_wanted = ok && frame.size && frame.size <= window / 2 &&
                            !has_conversation(&frame, texts, count);
     for (const rq_tokens *text = texts; is_wanted && text < texts + count; text++)
         for (size_t i = 1; i < text->count / window; i += WINDOWS_APART)

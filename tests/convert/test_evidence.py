@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import signal
 
 import numpy as np
@@ -10,8 +11,10 @@ import pytest
 from checkpoints import UP, contents, convert, read_json, write_tensors
 from programs import driver, emulated, faulty_convert, tool, tool_json
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from fixtures.tiny_models import write_model
+from fixtures.tiny_tokenizers import CHATML, write_tokenizer
 
 WINDOW = 64
 SELF = ["--preset", "int4", "--self-calibrate", "--max-tokens", 200, "--context", 48]
@@ -22,6 +25,19 @@ def model(tmp_path_factory):
     """Its tokenizer adds no BOS, so each window is just what was drawn."""
     directory = tmp_path_factory.mktemp("model")
     write_model(directory, "qwen2", tokenizer=True)
+    return directory
+
+
+@pytest.fixture(scope="module")
+def base(model, tmp_path_factory):
+    """Without a chat template, so that no window is set in one."""
+    return with_template(model, tmp_path_factory.mktemp("base"), None)
+
+
+def with_template(model, directory, template):
+    shutil.copytree(model, directory, dirs_exist_ok=True)
+    settings = read_json(model / "tokenizer_config.json") | {"chat_template": template}
+    (directory / "tokenizer_config.json").write_text(json.dumps(settings))
     return directory
 
 
@@ -64,8 +80,9 @@ def numbered(path, count, form="plain", mark="é"):
         ("chat", 5000),
     ],
 )
-def test_windows_come_from_all_over_a_file(model, tokenizer, tmp_path, form, words):
-    ids = draw(model, 8 * 256 - 100, numbered(tmp_path / "text", words, form), window=256)
+def test_windows_come_from_all_over_a_file(model, base, tokenizer, tmp_path, form, words):
+    source = model if form == "chat" else base
+    ids = draw(source, 8 * 256 - 100, numbered(tmp_path / "text", words, form), window=256)
     assert len(ids) == 8 * 256 - 100
     runs = [[int(n) for n in re.findall(r"é(\d{6})", w)] for w in windows(tokenizer, ids, 256)]
     assert all(run == list(range(run[0], run[-1] + 1)) for run in runs)
@@ -75,19 +92,62 @@ def test_windows_come_from_all_over_a_file(model, tokenizer, tmp_path, form, wor
     assert np.abs(np.diff(places)).min() > 0.25
 
 
-def test_a_file_that_fits_is_taken_as_it_is(model, tokenizer, tmp_path):
+def test_a_file_that_fits_is_taken_as_it_is(base, tokenizer, tmp_path):
     text = numbered(tmp_path / "text", 100)
     expected = tokenizer.encode(text.read_text()).ids
-    assert draw(model, len(expected), text) == draw(model, 10**6, text) == expected
+    assert draw(base, len(expected), text) == draw(base, 10**6, text) == expected
 
 
-def test_files_share_the_tokens_and_take_turns(model, tokenizer, tmp_path):
+def test_files_share_the_tokens_and_take_turns(base, tokenizer, tmp_path):
     sizes = {"x": 9000, "q": 3, "z": 400}
     texts = [numbered(tmp_path / mark, size, mark=mark) for mark, size in sizes.items()]
     short = tokenizer.encode(texts[1].read_text()).ids
-    ids = draw(model, 6 * WINDOW + len(short), *texts)
+    ids = draw(base, 6 * WINDOW + len(short), *texts)
     assert ids[6 * WINDOW :] == short
     assert [set(w) & set(sizes) for w in windows(tokenizer, ids)[:6]] == [{"x"}, {"z"}] * 3
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "gemma"])
+def test_every_third_window_of_a_plain_text_is_a_conversation(model, tmp_path, family):
+    chat = shutil.copytree(model, tmp_path / "chat")
+    write_tokenizer(chat, family)
+    reference, size = AutoTokenizer.from_pretrained(chat), 512
+    text = numbered(tmp_path / "text", 900)
+    text.write_text(text.read_text().replace(" ", "."))  # templates trim spaces
+    drawn = [
+        windows(reference.backend_tokenizer, draw(source, 6 * size, text, window=size), size)
+        for source in (with_template(chat, tmp_path / "base", None), chat)
+    ]
+    for index, (plain, framed) in enumerate(zip(*drawn, strict=True)):
+        if index % 3 != 1:
+            assert framed == plain
+            continue
+        said = re.findall(r"[é\d.\ufffd]{20,}", framed)
+        assert len(said) == 4 and all(each.endswith(".") for each in said[:3])
+        assert "".join(said)[2:-1] in plain  # whose first token may be a BOS
+        roles = 2 * ["user", "assistant"]
+        messages = [{"role": a, "content": b} for a, b in zip(roles, said, strict=True)]
+        assert reference.apply_chat_template(messages, tokenize=False).startswith(framed)
+
+
+def test_texts_with_a_conversation_stay_as_they_are(model, tokenizer, tmp_path):
+    texts = [numbered(tmp_path / "text", 900), numbered(tmp_path / "chat.jsonl", 900, "chat")]
+    drawn = windows(tokenizer, draw(model, 8 * 256, *texts, window=256), 256)
+    assert ["<|im_start|>" in window for window in drawn] == 4 * [False, True]
+
+
+@pytest.mark.parametrize("opening", ["{{ strftime_now('%Y') }} years. ", 100 * "Many years. "])
+def test_a_dated_or_long_system_prompt_is_left_out(model, tokenizer, tmp_path, opening):
+    source = with_template(model, tmp_path / "source", opening + CHATML)
+    ids = draw(source, 512, numbered(tmp_path / "text", 900), window=256)
+    assert "<|im_start|>assistant" in tokenizer.decode(ids, False)
+    assert "years" not in tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("template", ["{% broken", "{{ raise_exception('no') }}", 7])
+def test_an_unusable_template_leaves_the_text_plain(model, base, tmp_path, template):
+    source, text = with_template(model, tmp_path / "source", template), tmp_path / "text"
+    assert draw(source, 512, numbered(text, 900), window=256) == draw(base, 512, text, window=256)
 
 
 def test_the_manifest_covers_each_text_to_its_end(model, tmp_path):
