@@ -111,8 +111,8 @@ def test_files_share_the_tokens_and_take_turns(base, tokenizer, tmp_path):
 def test_every_third_window_of_a_plain_text_is_a_conversation(model, tmp_path, family):
     chat = shutil.copytree(model, tmp_path / "chat")
     write_tokenizer(chat, family)
-    reference, size = AutoTokenizer.from_pretrained(chat), 512
-    text = numbered(tmp_path / "text", 900)
+    reference, size = AutoTokenizer.from_pretrained(chat), 1024
+    text = numbered(tmp_path / "text", 1800)
     text.write_text(text.read_text().replace(" ", "."))  # templates trim spaces
     drawn = [
         windows(reference.backend_tokenizer, draw(source, 6 * size, text, window=size), size)
