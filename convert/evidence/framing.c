@@ -71,6 +71,8 @@ static size_t message_length(const struct frame *frame, const int32_t *ids, size
 
 static void frame_window(const struct frame *frame, int32_t *ids) {
     size_t at = 0, left = frame->window - frame->size;
+    if (ids[0] == rq_tokenizer_bos(frame->tokenizer)) /* it has no place within a message */
+        memmove(ids, ids + 1, left * sizeof *ids);
     for (size_t i = 0; i < MESSAGES; i++) {
         const rq_tokens piece = frame->before[i];
         memmove(ids + at + piece.count, ids + at, left * sizeof *ids);

@@ -124,7 +124,7 @@ def test_every_third_window_of_a_plain_text_is_a_conversation(model, tmp_path, f
             continue
         said = re.findall(r"[é\d.\ufffd]{20,}", framed)
         assert len(said) == 4 and all(each.endswith(".") for each in said[:3])
-        assert "".join(said)[2:-1] in plain  # whose first token may be a BOS
+        assert "".join(said)[2:-1] in plain  # a window may split a character
         roles = 2 * ["user", "assistant"]
         messages = [{"role": a, "content": b} for a, b in zip(roles, said, strict=True)]
         assert reference.apply_chat_template(messages, tokenize=False).startswith(framed)
