@@ -4,6 +4,7 @@
 #include "api/call.h"
 #include "base/threads.h"
 #include "runtime/engine.h"
+#include "verify/integrity.h"
 
 struct rq_runner {
     rq_call call; /* the device keeps the address of its observer */
@@ -16,6 +17,7 @@ struct rq_runner {
 static bool load(rq_runner *runner, const rq_checkpoint *checkpoint, const rq_load_choices *choices,
                  const char *device, rq_error *error) {
     if (!rq_engine_open(&runner->engine, checkpoint, choices, error) ||
+        !rq_require_intact_ggufs(&runner->engine, &runner->call.observer, error) ||
         !rq_engine_load(&runner->engine, device, &runner->call.observer, error))
         return false;
     runner->sequence = rq_sequence_open(runner->engine.model, error);

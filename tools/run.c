@@ -7,6 +7,7 @@
 #include "tools/chat.h"
 #include "tools/placement.h"
 #include "tools/stop.h"
+#include "verify/integrity.h"
 
 enum { DEFAULT_LENGTH = 256, MAX_PIPED_BYTES = 16 << 20 };
 enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
@@ -275,7 +276,8 @@ static bool run_session(struct session *session, rq_error *error) {
         return false;
     if (!prepare_request(session, error))
         return false;
-    if (!rq_engine_load(engine, tool->device, &tool->observer, error) ||
+    if (!(loading.no_verify || rq_require_intact_ggufs(engine, &tool->observer, error)) ||
+        !rq_engine_load(engine, tool->device, &tool->observer, error) ||
         !(session->sequence = rq_sequence_open(engine->model, error)))
         return false;
 

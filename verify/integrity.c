@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/arith.h"
 #include "base/hash.h"
 #include "base/parallel.h"
 #include "formats/directory/chunks.h"
@@ -228,4 +229,14 @@ bool rq_require_intact(const rq_team *team, const char *path, const rq_observer 
         rq_warn(observer, "%s", report.failures[i].message);
     rq_arena_free(&report.arena);
     return ok;
+}
+
+bool rq_require_intact_ggufs(const rq_engine *engine, const rq_observer *observer,
+                             rq_error *error) {
+    const rq_checkpoint *const loaded[] = {engine->model->checkpoint, engine->experts};
+    for (size_t i = 0; i < RQ_COUNT(loaded); i++)
+        if (loaded[i] && strcmp(loaded[i]->format, "gguf") == 0 &&
+            !rq_require_intact(NULL, loaded[i]->path, observer, error))
+            return false;
+    return true;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/observer.h"
+#include "runtime/engine.h"
 #include "verify/report.h"
 
 /* Hashes every file and every tensor's parts in one pass. It needs nothing but the manifest to be
@@ -16,3 +17,7 @@ const rq_failure *rq_first_damage(const rq_report *report);
  * edit is a warning. */
 bool rq_require_intact(const rq_team *team, const char *path, const rq_observer *observer,
                        rq_error *error);
+
+/* Before an engine loads. A directory's tensors are checked as they are read, but a GGUF's hashes
+ * are of the tensors as it stores them, so they take a pass of their own. */
+bool rq_require_intact_ggufs(const rq_engine *engine, const rq_observer *observer, rq_error *error);

@@ -135,6 +135,14 @@ def test_a_flipped_byte_in_a_tensor_or_its_padding_names_it(model):
         flip(model, tensor.data_offset + at)
 
 
+def test_a_damaged_file_does_not_run(model):
+    words = ["run", model, "--tokens", "1,2", "-n", 1]
+    tool(*words)
+    flip(model, stored(model, STORED_UP).data_offset + 5)
+    assert STORED_UP in tool(*words, code=3).stderr
+    tool(*words, "--no-verify")
+
+
 def test_damage_to_the_header_does_not_pass_as_an_edit(model):
     reader = gguf.GGUFReader(model)
     keys, up = reader.fields, stored(model, STORED_UP).field
