@@ -88,7 +88,7 @@ static size_t add_marks(const rq_controls *controls, rq_string text, bool is_ans
     return size;
 }
 
-const char *rq_escape_controls(const rq_controls *controls, rq_origin origin, const char *text,
+const char *rq_escape_controls(const rq_controls *controls, rq_text_origin origin, const char *text,
                                rq_arena *arena, rq_error *error) {
     if (!controls->tokenizer)
         return text;

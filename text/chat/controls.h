@@ -8,7 +8,7 @@
 #include "text/tokenizer/unicode.h"
 
 /* Who wrote a byte of a prompt. Each may write fewer tokens than the one before. */
-typedef enum rq_origin { RQ_FROM_TEMPLATE, RQ_FROM_ANSWER, RQ_FROM_OTHER } rq_origin;
+typedef enum rq_text_origin { RQ_FROM_TEMPLATE, RQ_FROM_ANSWER, RQ_FROM_OTHER } rq_text_origin;
 
 typedef struct rq_controls {
     const rq_tokenizer *tokenizer; /* NULL takes every text as it is */
@@ -21,7 +21,7 @@ bool rq_controls_find(rq_controls *controls, const rq_tokenizer *tokenizer,
 
 /* Puts a mark into each control token of some UTF-8, for rq_tokenize_prompt. Text that has none
  * comes back as it is. An assistant keeps the tokens that it writes itself, such as <think>. */
-const char *rq_escape_controls(const rq_controls *controls, rq_origin origin, const char *text,
+const char *rq_escape_controls(const rq_controls *controls, rq_text_origin origin, const char *text,
                                rq_arena *arena, rq_error *error);
 
 /* A template can make a control token of text that had none, as by taking a word out of it. This

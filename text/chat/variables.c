@@ -18,7 +18,7 @@ static const char *checked(copier *self, const char *text) {
 }
 
 /* Zeros are in a form that is not UTF-8, so the text between them is marked piece by piece. */
-static const char *escaped(copier *self, rq_origin origin, const char *text) {
+static const char *escaped(copier *self, rq_text_origin origin, const char *text) {
     rq_error ignored;
     /* At worst, every byte is a character that gets a mark, and NFC makes three of it. */
     const size_t room = 3 * (1 + strlen(RQ_TEXT_MARK)) * strlen(text) + 1;
@@ -45,7 +45,7 @@ static cJSON *add(copier *self, cJSON *parent, const char *key, cJSON *item) {
     return NULL;
 }
 
-static cJSON *copy(copier *self, rq_origin origin, const cJSON *item) {
+static cJSON *copy(copier *self, rq_text_origin origin, const cJSON *item) {
     cJSON *result = cJSON_IsString(item)
                         ? cJSON_CreateString(escaped(self, origin, item->valuestring))
                         : cJSON_Duplicate(item, false);
@@ -70,7 +70,7 @@ static void allow_as_name(const cJSON *item) {
 static void add_message(copier *self, cJSON *messages, const cJSON *message) {
     static const char *const names[] = {"reasoning_content", "thinking", "reasoning"};
     const bool is_answer = strcmp(rq_json_string(message, "role"), "assistant") == 0;
-    const rq_origin origin = is_answer ? RQ_FROM_ANSWER : RQ_FROM_OTHER;
+    const rq_text_origin origin = is_answer ? RQ_FROM_ANSWER : RQ_FROM_OTHER;
     const cJSON *reasoning = NULL;
     for (size_t i = 0; i < RQ_COUNT(names) && !reasoning; i++)
         reasoning = rq_json_get(message, names[i]);
