@@ -68,9 +68,39 @@ static bool apply(const rq_layout *layout, const rq_plan *plan, bool bare, rq_ex
     return rq_gguf_place(files, error);
 }
 
+static bool mostly_keeps_blocks(const rq_plan *plan) {
+    uint64_t kept = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (plan->origins[i].kept && plan->tensors[i].encoding.codec != &rq_plain)
+            kept += rq_shape_count(&plan->tensors[i].shape);
+    return kept > rq_plan_parameters(plan) / 2;
+}
+
+/* No preset widens a small type, so its name could promise far more than the file holds. */
+static bool label_by_types(const rq_plan *plan, rq_export_plan *files, rq_error *error) {
+    const rq_recipe *recipe = plan->recipe;
+    rq_mix_survey survey;
+    rq_encoding *types =
+        rq_arena_alloc(files->arena, plan->source->tensor_count, sizeof *types, error);
+    if (!types ||
+        !rq_mix_survey_make(&survey, plan->source, recipe->target.held, files->arena, error))
+        return false;
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        types[plan->origins[i].index] = plan->tensors[i].encoding;
+    const rq_mix *nearest = rq_nearest_mix(&survey, types);
+    if (nearest == recipe->mix)
+        return true;
+    rq_warn(files->observer,
+            "most weights keep the source's types, so the file is labelled %s, and not %s",
+            nearest->name, recipe->mix->name);
+    files->gguf->file_type = nearest->file_type;
+    return rq_gguf_place(files, error);
+}
+
 bool rq_layout_apply(const rq_layout *layout, const rq_plan *plan, rq_export_plan *files,
                      rq_arena *arena, rq_error *error) {
-    return apply(layout, plan, false, files, arena, error);
+    return apply(layout, plan, false, files, arena, error) &&
+           (!mostly_keeps_blocks(plan) || label_by_types(plan, files, error));
 }
 
 static bool measure(void *layout, const rq_plan *plan, bool bare, uint64_t *bytes,

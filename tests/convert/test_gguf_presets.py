@@ -173,6 +173,9 @@ def test_a_small_type_is_not_widened(wide, tmp_path, size):
     result = tool("convert", small, tmp_path / "out.gguf", *size)
     assert set(types_of(tmp_path / "out.gguf").values()) == {"Q3_K"}
     assert "rounded again" not in result.stderr
+    label = fields(tmp_path / "out.gguf")["general.file_type"]
+    assert label == fields(small)["general.file_type"]
+    assert ("the file is labelled" in result.stderr) == ("--preset" in size)
 
 
 def test_rounding_twice_gets_a_warning(wide, tmp_path):
