@@ -86,8 +86,12 @@ static void note_match(void *context, size_t rule) {
         *last_rule_of(chooser, at) = rq_max(*last_rule_of(chooser, at), rule + 1);
 }
 
-static bool report_reach(enum reach reach, const char *text, rq_format format,
+static bool report_reach(const rq_recipe *recipe, size_t rule, enum reach reach,
                          const rq_observer *observer, rq_error *error) {
+    const char *text = recipe->rules.names[rule];
+    if (reach == NO_TENSOR && recipe->path && rule < recipe->chosen.count + recipe->loaded_rules)
+        return rq_fail_usage(error, "--recipe %s: it is for another model: '%s' matches no tensor",
+                             recipe->path, text);
     if (reach == NO_TENSOR)
         return rq_fail_usage(error,
                              "--rule '%s' matches no tensor. A glob must match a whole name, "
@@ -98,7 +102,7 @@ static bool report_reach(enum reach reach, const char *text, rq_format format,
                 RQ_EMBEDDING_NAME);
     if (reach == NO_MATRIX)
         rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix %s", text,
-                format == RQ_GGUF_FORMAT ? "that a GGUF quantizes" : "of weights");
+                recipe->target.format == RQ_GGUF_FORMAT ? "that a GGUF quantizes" : "of weights");
     return true;
 }
 
@@ -113,8 +117,7 @@ static bool match_rules(struct chooser *chooser, const rq_observer *observer, rq
             rq_globs_match(&recipe->globs, held[chooser->at].name, note_match, chooser);
     }
     for (size_t i = 0; i < recipe->rules.count; i++)
-        if (!report_reach(chooser->reaches[i], recipe->rules.names[i], recipe->target.format,
-                          observer, error))
+        if (!report_reach(recipe, i, chooser->reaches[i], observer, error))
             return false;
     return true;
 }

@@ -12,6 +12,8 @@ typedef struct rq_recipe {
     /* A budget's rules for a GGUF, which go before the others. They are apart because the file's
      * record leaves them out, where a directory's manifest lists them. */
     rq_names chosen;
+    const char *path;    /* NULL, or the file that `chosen` and the first rules came from */
+    size_t loaded_rules; /* of `rule_texts` */
     bool compress;
     rq_target target; /* its format is set before parsing, and the rest before planning */
 

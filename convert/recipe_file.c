@@ -71,6 +71,8 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
     rq_recipe saved = {.target = recipe->target};
     const bool is_gguf = rq_names_a_gguf(path);
     bool ok = (is_gguf ? load_gguf : load_json)(&saved, path, arena, error);
+    recipe->path = path;
+    recipe->loaded_rules = saved.rule_texts.count;
     for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
         ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
     recipe->rule_texts = saved.rule_texts;

@@ -113,6 +113,17 @@ def test_the_saved_recipe_gives_the_same_file(source, tmp_path, size):
     assert other.stat().st_size < 0.95 * first.stat().st_size
 
 
+def test_another_models_recipe_is_named(wide, tmp_path):
+    other = write_gguf(tmp_path / "other.gguf", {"blk.9.ffn_up.weight": gaussian(8, 256)})
+    saved, out = tmp_path / "other.json", tmp_path / "out.gguf"
+    convert(other, tmp_path / "small.gguf", "--save-recipe", saved)
+    for recipe in (other, saved):
+        refusal = tool("convert", wide, out, "--recipe", recipe, code=2).stderr
+        assert f"--recipe {recipe}: it is for another model: 'blk.9.ffn_up.weight=" in refusal
+    refusal = tool("convert", other, out, "--recipe", saved, "--rule", "x=keep", code=2).stderr
+    assert "--rule 'x=keep' matches no tensor" in refusal
+
+
 @pytest.mark.parametrize("preset", ["Q3_K_S", "Q5_K_M"])
 def test_a_budget_is_named_after_the_nearest_preset(wide, tmp_path, preset):
     size = convert(wide, tmp_path / "named.gguf", "--preset", preset).stat().st_size
