@@ -69,7 +69,7 @@ static bool load_gguf(rq_recipe *saved, const char *path, rq_arena *arena, rq_er
 
 bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_error *error) {
     rq_recipe saved = {.target = recipe->target};
-    const bool is_gguf = rq_names_a_gguf(path);
+    const bool is_gguf = rq_names_a_gguf(path) || rq_gguf_has_magic(path);
     bool ok = (is_gguf ? load_gguf : load_json)(&saved, path, arena, error);
     recipe->path = path;
     recipe->loaded_rules = saved.rule_texts.count;

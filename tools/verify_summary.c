@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/gguf/digests.h"
+#include "formats/gguf/gguf.h"
 #include "tools/ranking.h"
 #include "tools/terminal.h"
 #include "verify/advice.h"
@@ -96,13 +97,17 @@ static void print_causes(const rq_model_error *found) {
 }
 
 /* The GGUF itself is the recipe, since another tool may have made it. */
-static void print_conversion(const rq_verify_job *job, const rq_checkpoint *model) {
+static void print_conversion(const rq_verify_job *job, const rq_candidate *candidate) {
+    const rq_gguf_record *record = &candidate->report.record;
+    const rq_checkpoint *model = candidate->checkpoint;
+    /* A directory that stands for its one GGUF, or a store of blobs, is no place for another. */
+    const char *home = rq_names_a_gguf(candidate->path) ? model->directory : ".";
     char *words = NULL, *destination = NULL;
     size_t size;
     FILE *out = open_memstream(&words, &size);
     if (!out)
         return;
-    if (asprintf(&destination, "%s/%s-advised.gguf", model->directory, model->name) >= 0) {
+    if (asprintf(&destination, "%s/%s-advised.gguf", home, model->name) >= 0) {
         cli_put_argument(out, job->source_path);
         cli_put_argument(out, destination);
         free(destination);
@@ -112,14 +117,17 @@ static void print_conversion(const rq_verify_job *job, const rq_checkpoint *mode
         cli_put_argument(out, job->adapters.names[i]);
     }
     cli_put_argument(out, "--recipe");
-    cli_put_argument(out, model->path);
+    cli_put_argument(out, record->shards.headers[0]->file.path);
+    if (record->is_current)
+        fputs(rq_gguf_rounding_options(&record->recipe).text, out);
     if (fclose(out) == 0)
         cli_line(stdout, "  requant-convert%s \\", words);
     free(words);
 }
 
-static void print_advice(const rq_verify_job *job, const rq_checkpoint *model,
-                         const rq_model_error *found) {
+static void print_advice(const rq_verify_job *job, const rq_candidate *candidate) {
+    const rq_checkpoint *model = candidate->checkpoint;
+    const rq_model_error *found = candidate->report.model;
     if (!found->advice_count)
         return;
     const bool is_gguf = rq_advised_format(model) == RQ_GGUF_FORMAT;
@@ -133,8 +141,8 @@ static void print_advice(const rq_verify_job *job, const rq_checkpoint *model,
              100 * (double)sum.added_bytes / (double)rq_checkpoint_bytes(model),
              100 * sum.kl_saved / found->kl_mean.value,
              is_gguf ? ", with the same calibration" : "");
-    if (is_gguf)
-        print_conversion(job, model);
+    if (candidate->report.record.shards.count)
+        print_conversion(job, candidate);
     for (size_t i = 0; i < found->advice_count; i++)
         cli_line(stdout, "  --rule '%s'%s", found->advice[i].rule,
                  i + 1 < found->advice_count ? " \\" : "");
@@ -230,7 +238,7 @@ static void print_findings(const rq_verify_job *job, const rq_candidate *candida
     if (report->model) {
         print_figures(report->model);
         print_causes(report->model);
-        print_advice(job, model, report->model);
+        print_advice(job, candidate);
     }
     for (size_t i = 0; i < report->verdict.not_measured.count; i++)
         cli_line(stdout, "not measured: %s", report->verdict.not_measured.names[i]);

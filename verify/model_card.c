@@ -230,17 +230,7 @@ static void put_command(const struct card *card) {
         put_argument(out, "--preset", recipe->preset);
     for (size_t i = 0; i < recipe->rules.count; i++)
         put_argument(out, "--rule", recipe->rules.names[i]);
-    if (recipe->method && strcmp(recipe->method, "search") != 0)
-        put_argument(out, "--method", recipe->method);
-    if (recipe->calibration_tokens > recipe->own_tokens)
-        fputs(" --calibrate TEXT", out);
-    if (recipe->own_tokens)
-        fputs(" --self-calibrate", out);
-    if (recipe->calibration_tokens)
-        fprintf(out, " --max-tokens %" PRIu64 " --context %" PRIu64, recipe->calibration_tokens,
-                recipe->calibration_window);
-    if (recipe->imatrix_xxh3)
-        fputs(" --imatrix FILE", out);
+    fputs(rq_gguf_rounding_options(recipe).text, out);
     fputs("\n\nThe file holds the hashes of its metadata and its tensors, which this checks:\n\n"
           "    requant-verify",
           out);

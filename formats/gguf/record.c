@@ -308,12 +308,28 @@ static void field_to_json(rq_json_builder *json, cJSON *parent, const rq_gguf_re
         rq_json_add_uint(json, parent, name, number_of(recipe, field));
 }
 
+rq_label rq_gguf_rounding_options(const rq_gguf_recipe *recipe) {
+    rq_label options;
+    char sizes[80] = "";
+    if (recipe->calibration_tokens)
+        snprintf(sizes, sizeof sizes, " --max-tokens %" PRIu64 " --context %" PRIu64,
+                 recipe->calibration_tokens, recipe->calibration_window);
+    snprintf(options.text, sizeof options.text, "%s%s%s%s%s",
+             recipe->method && strcmp(recipe->method, "rtn") == 0 ? " --method rtn" : "",
+             recipe->calibration_tokens > recipe->own_tokens ? " --calibrate TEXT" : "",
+             recipe->own_tokens ? " --self-calibrate" : "", sizes,
+             recipe->imatrix_xxh3 ? " --imatrix FILE" : "");
+    return options;
+}
+
 void rq_gguf_record_to_json(rq_json_builder *json, cJSON *parent, const rq_gguf_record *record) {
     if (!record->version)
         return;
     cJSON *item = rq_json_add_object(json, parent, "record");
     rq_json_add_string(json, item, "version", record->version);
     rq_json_add_bool(json, item, "current", record->is_current);
+    const rq_label options = rq_gguf_rounding_options(&record->recipe);
+    rq_json_add_string(json, item, "rounding", options.text + (*options.text == ' '));
     cJSON *recipe = rq_json_add_object(json, item, "recipe");
     for (size_t i = 0; i < RQ_COUNT(fields); i++)
         field_to_json(json, recipe, &record->recipe, &fields[i]);

@@ -64,5 +64,9 @@ const rq_tensor *rq_gguf_worst_recorded(const rq_gguf_record *record, const rq_c
 /* Adds `record`, unless there is none. */
 void rq_gguf_record_to_json(rq_json_builder *json, cJSON *parent, const rq_gguf_record *record);
 
+/* The options that round as the recipe did, each after a space. The record has no paths, so words
+ * in capitals stand for the user's files. */
+rq_label rq_gguf_rounding_options(const rq_gguf_recipe *recipe);
+
 /* "requant-convert 0.2.0, preset Q4_K_M, calibrated on 8192 tokens" */
 rq_label rq_gguf_record_label(const rq_gguf_record *record);

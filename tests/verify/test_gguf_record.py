@@ -1,5 +1,6 @@
 """A GGUF's record: any damage is caught, and what other programs do is told from it."""
 
+import shlex
 import shutil
 import struct
 import sys
@@ -10,7 +11,7 @@ import pytest
 import xxhash
 from checkpoints import UP, by_name
 from llama_tools import fields, needs_llama_cpp
-from programs import STRESS, execute, tool, tool_json
+from programs import ROOT, STRESS, execute, tool, tool_json
 
 from fixtures.portable_models import write_portable
 
@@ -256,3 +257,21 @@ def test_a_file_made_from_ours_has_a_record_of_its_own(made, tmp_path):
         [],
     )
     assert all(np.isfinite(fields(tmp_path / "again.gguf")["requant.errors.relative"]))
+
+
+@pytest.mark.parametrize("name", ["store/model.gguf", "store/sha256-blob"])
+def test_the_advised_command_keeps_the_calibration(made, tmp_path, name):
+    options = ["--preset", "Q4_0", "--self-calibrate", "--max-tokens", 128, "--context", 64]
+    tool("convert", made / "source", tmp_path / "model.gguf", *options)
+    (tmp_path / "store").mkdir()
+    path = (tmp_path / "model.gguf").rename(tmp_path / name)
+    operand = path.parent if path.suffix else path
+    measure = ["--source", made / "source", "--text", ROOT / "fixtures/demo.txt"]
+    summary = tool("verify", operand, *measure, "--max-tokens", 48).stdout.replace("\\\n", "")
+    [command] = [shlex.split(line) for line in summary.splitlines() if "--recipe" in line]
+    tool("convert", *command[1:], cwd=tmp_path)
+
+    before, after = (tool_json("inspect", file)["record"] for file in (path, tmp_path / command[2]))
+    assert before["recipe"]["calibration"] == after["recipe"]["calibration"]
+    assert before["rounding"] == "--self-calibrate --max-tokens 128 --context 64"
+    assert list(path.parent.iterdir()) == [path]

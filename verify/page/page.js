@@ -148,6 +148,7 @@ function advice() {
   const bytes = sum(model.advice.map((rule) => rule.added_bytes));
   const saved = sum(model.advice.map((rule) => rule.kl_saved));
   const isGguf = checkpoint.format === "gguf";
+  const rounding = report.record?.current && report.record.rounding;
   return section("advice", "What to change",
     `${isGguf ? "With the same calibration" : "Added to the conversion"}, these rules take ${size(bytes)} ` +
       `(${digits(2)((100 * bytes) / checkpoint.bytes)}%) more, and remove an estimated ` +
@@ -158,6 +159,7 @@ function advice() {
       ["KL removed", (rule) => percent(rule.kl_saved / model.kl_mean), true],
     ], model.advice),
     html("pre", {}, isGguf && "requant-convert SOURCE better.gguf --recipe MODEL.gguf ",
+      rounding && `${rounding} `,
       model.advice.map(({ rule }, i) => [i && " ", html("span", {}, `--rule '${rule}'`)])));
 }
 
