@@ -247,6 +247,7 @@ bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t by
         !list_open(&spender, format, error))
         return false;
     if (format == RQ_GGUF_FORMAT) {
+        recipe->is_fitted |= has_size;
         spender.renames = has_size || (recipe->has_default_preset && !spender.allocation.count);
         if (!rq_mix_survey_make(&spender.survey, source, recipe->target.held, arena, error))
             return false;

@@ -61,6 +61,7 @@ static bool apply(const rq_layout *layout, const rq_plan *plan, bool bare, rq_ex
         metadata->imatrix = layout->imatrix;
         metadata->recipe = layout->recipe;
         metadata->recipe.preset = plan->recipe->preset;
+        metadata->recipe.fitted = plan->recipe->is_fitted && !layout->recipe.target_bytes;
         metadata->recipe.method = plan->recipe->method_name;
         /* These two only keep their room, until they are known. */
         metadata->recipe.fingerprint = metadata->plan_xxh3 = 1;

@@ -14,6 +14,7 @@ typedef struct rq_recipe {
     rq_names chosen;
     const char *path;    /* NULL, or the file that `chosen` and the first rules came from */
     size_t loaded_rules; /* of `rule_texts` */
+    bool is_fitted;      /* they filled a size, so the preset only names the nearest to them */
     bool compress;
     rq_target target; /* its format is set before parsing, and the rest before planning */
 

@@ -28,6 +28,7 @@ static bool read_recipe(rq_recipe *saved, const cJSON *json, rq_arena *arena, rq
     if ((preset && !take_text(&saved->preset, preset, arena, error)) ||
         (method && !take_text(&saved->method_name, method, arena, error)))
         return false;
+    saved->is_fitted = cJSON_IsTrue(rq_json_get(json, "fitted"));
     return take_rules(&saved->rule_texts, rules, arena, error) &&
            take_rules(&saved->chosen, rq_json_get(json, "chosen"), arena, error) &&
            rq_recipe_parse(saved, arena, error);
@@ -76,8 +77,10 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
     for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
         ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
     recipe->rule_texts = saved.rule_texts;
-    if (!recipe->preset || rq_mix_named(recipe->preset) == saved.mix)
+    if (!recipe->preset || rq_mix_named(recipe->preset) == saved.mix) {
         recipe->chosen = saved.chosen;
+        recipe->is_fitted = saved.is_fitted;
+    }
     recipe->preset = recipe->preset || saved.has_default_preset ? recipe->preset : saved.preset;
     recipe->method_name = recipe->method_name ? recipe->method_name : saved.method_name;
     return ok;
@@ -97,6 +100,8 @@ bool rq_recipe_save(const rq_recipe *recipe, const char *path, rq_error *error) 
     add_rules(&json, "rules", &recipe->rule_texts);
     if (recipe->chosen.count)
         add_rules(&json, "chosen", &recipe->chosen);
+    if (recipe->is_fitted)
+        rq_json_add_bool(&json, json.root, "fitted", true);
     rq_arena arena = {0};
     rq_output output = {0};
     const char *text = rq_json_finish(&json, true, &arena, error);

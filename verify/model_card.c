@@ -215,20 +215,23 @@ static void put_accuracy(const struct card *card) {
 static void put_command(const struct card *card) {
     const rq_gguf_recipe *recipe = &card->record->recipe;
     FILE *out = card->out;
-    fputs("\n## How it was made\n\n    ", out);
+    fputs("\n## How to make it\n\n    ", out);
     fputs(is_export(recipe) ? "requant-export" : "requant-convert", out);
     put_argument(out, "", source_name(card));
-    if (card->record->shards.count > 1)
-        fputs(" MODEL.gguf --shard-size SIZE", out);
-    else
-        put_argument(out, "", card->name);
+    const bool is_split = card->record->shards.count > 1;
+    put_argument(out, "", is_split || recipe->fitted ? "MODEL.gguf" : card->name);
+    if (is_split)
+        fputs(" --shard-size SIZE", out);
+    put_argument(out, "--dtype", recipe->dtype);
     for (size_t i = 0; i < rq_min(recipe->adapters, 16); i++)
         fputs(" --lora ADAPTER", out);
     if (recipe->target_bytes)
         fprintf(out, " --target-size %" PRIu64, recipe->target_bytes);
+    else if (recipe->fitted) /* only the file itself still has the types, its rules' among them */
+        put_argument(out, "--recipe", card->name);
     else
         put_argument(out, "--preset", recipe->preset);
-    for (size_t i = 0; i < recipe->rules.count; i++)
+    for (size_t i = 0; !recipe->fitted && i < recipe->rules.count; i++)
         put_argument(out, "--rule", recipe->rules.names[i]);
     fputs(rq_gguf_rounding_options(recipe).text, out);
     fputs("\n\nThe file holds the hashes of its metadata and its tensors, which this checks:\n\n"

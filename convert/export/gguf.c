@@ -55,5 +55,8 @@ bool rq_lay_out_gguf(rq_export_plan *plan, rq_error *error) {
         return false;
     plan->gguf->file_type = file_type(plan);
     plan->gguf->recipe = (rq_gguf_recipe){.tool = "requant-export", .source = plan->source->name};
+    if (plan->floats.codec && !(plan->gguf->recipe.dtype = rq_arena_strdup(
+                                    plan->arena, rq_encoding_label(plan->floats).text, error)))
+        return false;
     return rq_gguf_place(plan, error);
 }

@@ -30,6 +30,8 @@ static const struct field {
     {"adapters", COUNT, offsetof(rq_gguf_recipe, adapters)},
     {"preset", TEXT, offsetof(rq_gguf_recipe, preset)},
     {"target_size", COUNT, offsetof(rq_gguf_recipe, target_bytes)},
+    {"fitted", COUNT, offsetof(rq_gguf_recipe, fitted)},
+    {"dtype", TEXT, offsetof(rq_gguf_recipe, dtype)},
     {"method", TEXT, offsetof(rq_gguf_recipe, method)},
     {"calibration.xxh3", HASH, offsetof(rq_gguf_recipe, calibration_xxh3)},
     {"calibration.tokens", COUNT, offsetof(rq_gguf_recipe, calibration_tokens)},
@@ -348,7 +350,8 @@ rq_label rq_gguf_record_label(const rq_gguf_record *record) {
     if (recipe->target_bytes)
         fprintf(text, ", within %s", rq_size_label(recipe->target_bytes).text);
     else if (recipe->preset)
-        fprintf(text, ", preset %s", recipe->preset);
+        fprintf(text, ", %s %s", recipe->fitted ? "fitted to a size near" : "preset",
+                recipe->preset);
     if (recipe->rules.count)
         fprintf(text, ", %zu rule%s", recipe->rules.count, recipe->rules.count > 1 ? "s" : "");
     if (recipe->calibration_tokens)

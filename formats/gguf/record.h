@@ -13,9 +13,11 @@ typedef struct rq_gguf_recipe {
     const char *tool;            /* "requant-convert" */
     const char *source;          /* the checkpoint's name */
     const char *preset, *method; /* as the options spell them */
+    const char *dtype;           /* an export's, likewise */
     rq_names rules;              /* the user's, and not those that a budget adds */
     uint64_t target_bytes;
-    uint64_t adapters;    /* how many were merged */
+    uint64_t fitted;   /* 1 where the types filled some other size, and the preset is the nearest */
+    uint64_t adapters; /* how many were merged */
     uint64_t fingerprint; /* of the source's weights */
     uint64_t calibration_xxh3, calibration_tokens, calibration_window;
     uint64_t own_tokens;  /* those of the text that the model wrote */

@@ -53,6 +53,27 @@ def test_the_card_has_the_facts_and_its_command_makes_the_file(made, tmp_path):
     assert (tmp_path / model.name).read_bytes() == model.read_bytes()
 
 
+@pytest.mark.parametrize("how", ["bits", "saved", "dtype"])
+def test_the_command_gives_the_same_tensors(made, tmp_path, how):
+    source, model, recipe = made[1], tmp_path / "model.gguf", tmp_path / "recipe.json"
+    if how == "dtype":
+        tool("export", source, model, "--dtype", "f32")
+    elif how == "bits":
+        tool("convert", source, model, "--target-bits", 7, "--rule", "*.v_proj*=gguf:Q4_0")
+    else:
+        tool("convert", source, model, "--target-size", "420KB", "--save-recipe", recipe)
+        tool("convert", source, model, "--recipe", recipe, "--force")
+    write_card(model, source, tmp_path / "card.md")
+    lines = (tmp_path / "card.md").read_text().splitlines()
+    name, _, _, *options = shlex.split(next(line for line in lines if line.startswith("    req")))
+    tool(name.removeprefix("requant-"), source, "again.gguf", *options, cwd=tmp_path)
+    first, second = (
+        [(tensor.name, tensor.data.tobytes()) for tensor in gguf.GGUFReader(path).tensors]
+        for path in (model, tmp_path / "again.gguf")
+    )
+    assert first == second
+
+
 def test_a_missing_licence_is_said(source, tmp_path):
     tool("export", source, tmp_path / "model.gguf")
     write_card(tmp_path / "model.gguf", source, tmp_path / "card.md")
