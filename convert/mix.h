@@ -13,8 +13,7 @@ typedef struct rq_mix {
 
 #define RQ_MIX_NAMES                                                                           \
     "Q2_K_S Q2_K Q3_K_S Q3_K_M Q3_K_L IQ4_XS Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K Q8_0 Q4_0 Q4_1 " \
-    "Q5_0 "                                                                                    \
-    "Q5_1 IQ4_NL IQ2_M IQ3_XXS IQ3_XS IQ3_S IQ3_M F16 BF16 F32"
+    "Q5_0 Q5_1 IQ4_NL IQ2_M IQ3_XXS IQ3_XS IQ3_S IQ3_M F16 BF16 F32"
 
 /* In any letter case. NULL if there is none. */
 const rq_mix *rq_mix_named(const char *name);

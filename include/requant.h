@@ -96,7 +96,8 @@ typedef bool rq_callback(void *context, rq_event event, const char *text, uint64
  *     {"preset=int4", "rule=lm_head*=keep", "force", "threads=4", NULL}
  *
  * Those that only print are left out: json, quiet, help, version and vram. rq_verify takes
- * each model after the first as "model=PATH".
+ * each model after the first as "model=PATH". rq_convert writes a directory, or a GGUF if
+ * `destination` ends in .gguf or the options have "to=gguf".
  *
  * `*json` gets what the tool's --json prints, on success and with RQ_CHECK_FAILED, and is otherwise
  * NULL. Release it with rq_free. `options`, `callback` and `json` may each be NULL.

@@ -10,7 +10,7 @@ rq_options rq_export_job_options(rq_export_job *job) {
          .text = &job->request.target, .choices = "hf gguf mlx compressed-tensors packed tiles"},
         {"dtype", "TYPE", "f32, f16 or bf16, for the tensors that are written as floats",
          .text = &job->request.dtype, .choices = "f32 f16 bf16"},
-        {"shard-size", "SIZE", "of each file (default 4GiB; a GGUF is one file)",
+        {"shard-size", "SIZE", "of each file (default 4GiB, or no limit for a GGUF)",
          .size = &job->request.shard_bytes},
         {"modelfile", NULL, "also write NAME.Modelfile, for ollama create",
          .flag = &job->request.modelfile},
