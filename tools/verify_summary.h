@@ -3,5 +3,5 @@
 
 #include "verify/job.h"
 
-/* One model gets all its findings, and several a table. `device` ran the kernels. */
+/* One model gets all its findings, and several a table. */
 void cli_print_summary(const rq_verify_job *job, bool quiet);

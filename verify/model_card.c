@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/output.h"
 #include "formats/gguf/digests.h"
@@ -18,21 +19,23 @@ struct card {
     rq_identity identity;
 };
 
-static bool is_control(char c) {
-    return (unsigned char)c < ' ' || c == 0x7F;
+/* YAML refuses the others, or ends a line at them. */
+static bool is_printable(int32_t character) {
+    const utf8proc_category_t kind = utf8proc_category(character);
+    return kind != UTF8PROC_CATEGORY_CC && kind != UTF8PROC_CATEGORY_ZL &&
+           kind != UTF8PROC_CATEGORY_ZP && (character | 1) != 0xFFFF;
 }
 
 /* Names come from users and from files, and must stay text wherever they go. */
 static void put_escaped(FILE *out, const char *text, const char *special, const char *escape) {
     while (*text) {
-        const char *end = text + rq_utf8_valid_prefix(text, strlen(text));
-        for (; text < end; text++)
-            fprintf(out, "%s%c", strchr(special, *text) ? escape : "",
-                    is_control(*text) ? '?' : *text);
-        if (*text) {
+        int32_t character;
+        const ssize_t bytes = utf8proc_iterate((const uint8_t *)text, -1, &character);
+        if (bytes > 0 && is_printable(character))
+            fprintf(out, "%s%.*s", strchr(special, *text) ? escape : "", (int)bytes, text);
+        else
             fputc('?', out);
-            text++;
-        }
+        text += bytes > 0 ? bytes : 1;
     }
 }
 

@@ -74,6 +74,15 @@ def test_the_command_gives_the_same_tensors(made, tmp_path, how):
     assert first == second
 
 
+def test_a_licence_with_controls_leaves_the_front_matter_readable(tmp_path):
+    source = write_portable(tmp_path / "source", "qwen2")
+    (source / "README.md").write_bytes('---\nlicense: "é\x90b\u2028--- c\ufffe"\n---\n'.encode())
+    tool("export", source, tmp_path / "model.gguf")
+    write_card(tmp_path / "model.gguf", source, tmp_path / "card.md")
+    card = (tmp_path / "card.md").read_text(encoding="utf-8")
+    assert yaml.safe_load(card.split("---\n")[1])["license"] == "é?b?--- c?"
+
+
 def test_a_missing_licence_is_said(source, tmp_path):
     tool("export", source, tmp_path / "model.gguf")
     write_card(tmp_path / "model.gguf", source, tmp_path / "card.md")
