@@ -9,6 +9,7 @@ import pytest
 from checkpoints import UP, convert, gaussian, read_json, write_tensors
 from programs import execute, tool, tool_json
 
+from fixtures.portable_models import write_portable
 from fixtures.tiny_models import write_json, write_model
 
 CHROMIUM = shutil.which("chromium")
@@ -114,6 +115,18 @@ def test_map_has_layers_of_another_name(tmp_path, page):
     tool("verify", convert(source, tmp_path / "out"), "--source", source, "--report", page)
     shown = {title.split(",")[0] for title, _ in read_page(page)["cells"]}
     assert shown == {name for name in tensors if ".h." in name and tensors[name].ndim == 2}
+
+
+@pytest.mark.slow
+@needs_browser
+def test_page_of_a_gguf_has_its_record_and_a_whole_command(tmp_path, text, page):
+    source, model = write_portable(tmp_path / "source", "qwen2"), tmp_path / "model.gguf"
+    calibration = ["--self-calibrate", "--max-tokens", "128", "--context", "64"]
+    tool("convert", source, model, "--preset", "Q4_0", *calibration)
+    words = ["--source", source, "--text", text, "--max-tokens", 48, "--report", page]
+    report, seen = tool_json("verify", model, *words), read_page(page)
+    assert report["written_by"] in seen["scope"][0]
+    assert f"--recipe MODEL.gguf {' '.join(calibration)} --rule '" in seen["rules"][0]
 
 
 @pytest.mark.slow
