@@ -40,7 +40,6 @@ static bool list_open(struct spender *spender, rq_format format, rq_error *error
         !rq_allocation_begin(&spender->allocation, format, RQ_FOR_BUDGETS, count, spender->arena,
                              error))
         return false;
-    spender->allocation.calibrates = spender->corpus;
     for (size_t i = 0; i < plan->tensor_count; i++)
         spender->planned[plan->origins[i].index] = &plan->tensors[i];
     for (size_t i = 0; i < count; i++) {

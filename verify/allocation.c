@@ -4,8 +4,8 @@
 
 #include "base/parallel.h"
 #include "quant/carry.h"
+#include "quant/gguf/gguf.h"
 #include "quant/stats.h"
-#include "verify/preferences.h"
 
 bool rq_allocation_begin(rq_allocation *allocation, rq_format format, rq_purpose purpose,
                          size_t capacity, rq_arena *arena, rq_error *error) {
@@ -21,12 +21,20 @@ bool rq_allocation_begin(rq_allocation *allocation, rq_format format, rq_purpose
     return true;
 }
 
+/* GGUF's small blocks below 8 bits are only for widths that 256 does not divide: elsewhere a
+ * K-quant of their size or less is as good. */
+static bool is_outclassed(rq_encoding candidate, size_t width) {
+    const rq_gguf_type *type = candidate.codec->gguf;
+    return type && type->values < RQ_GGUF_MAX_BLOCK && rq_encoding_bits(candidate) < 8 &&
+           width % RQ_GGUF_MAX_BLOCK == 0;
+}
+
 /* One that is no smaller than the tensor as it is kept could only widen it for nothing. */
 static bool is_worth_trying(const rq_allocation *allocation, const rq_curve *curve,
                             rq_encoding candidate, rq_encoding kept) {
     const rq_shape *shape = &curve->tensor->shape;
     return rq_encoding_takes_width(candidate, curve->width) &&
-           isfinite(rq_handicap(candidate, curve->width, allocation->calibrates)) &&
+           !is_outclassed(candidate, curve->width) &&
            (allocation->format == RQ_DIRECTORY_FORMAT || !kept.codec ||
             rq_encoded_bytes(candidate, shape) < rq_encoded_bytes(kept, shape));
 }
@@ -109,7 +117,6 @@ static bool estimate_from(struct sample *sample, const struct estimating *work, 
             continue;
         if (!try_encoding(sample, work->method, point, error))
             return false;
-        point->noise *= rq_handicap(point->encoding, curve->width, work->allocation->calibrates);
     }
     return !curve->baseline.encoding.codec ||
            try_encoding(sample, work->method, &curve->baseline, error);

@@ -30,7 +30,6 @@ typedef struct rq_allocation {
     rq_candidates candidates;
     rq_curve *curves;
     size_t count, points; /* of curves, and of each one's points */
-    bool calibrates;      /* the choices will be; the caller sets it */
 } rq_allocation;
 
 /* With room for `capacity` curves. */
