@@ -14,14 +14,14 @@ enum {
 };
 
 struct part {
+    uint64_t id; /* from 1; its address would not do, since a cache may outlive its tensors */
     uint64_t offset, bytes; /* of its streams in the file */
     uint64_t ends_offset;
     uint64_t inflated_bytes;
 };
 
 struct chunk {
-    const struct part *part;
-    uint64_t index;
+    uint64_t part_id, index;
 };
 
 struct slot {
@@ -34,7 +34,7 @@ struct slot {
 
 struct rq_chunk_cache {
     pthread_mutex_t lock;
-    uint64_t uses;
+    uint64_t uses, parts;
     struct slot *slots;
     size_t count;
 };
@@ -62,8 +62,15 @@ rq_chunk_cache *rq_chunk_cache_make(rq_arena *arena, rq_error *error) {
     return cache;
 }
 
+static uint64_t new_part_id(rq_chunk_cache *cache) {
+    pthread_mutex_lock(&cache->lock);
+    const uint64_t id = ++cache->parts;
+    pthread_mutex_unlock(&cache->lock);
+    return id;
+}
+
 static bool same_chunk(struct chunk a, struct chunk b) {
-    return a.part == b.part && a.index == b.index;
+    return a.part_id == b.part_id && a.index == b.index;
 }
 
 /* The slot that the chunk is in or on its way to, or else the one that has been idle longest. */
@@ -86,9 +93,8 @@ static bool fail_damaged(const struct compressed *tensor, struct chunk chunk, co
                    tensor->file->path, tensor->name, chunk.index, cause);
 }
 
-static bool inflate_chunk(const struct compressed *tensor, struct chunk chunk, uint8_t *data,
-                          rq_error *error) {
-    const struct part *part = chunk.part;
+static bool inflate_chunk(const struct compressed *tensor, const struct part *part,
+                          struct chunk chunk, uint8_t *data, rq_error *error) {
     uint64_t bounds[2] = {0}; /* the first chunk's start is not stored */
     const size_t stored = chunk.index ? 2 : 1;
     if (!rq_file_read(tensor->file, part->ends_offset + (chunk.index + 1 - stored) * sizeof *bounds,
@@ -116,12 +122,12 @@ static bool read_inflated(const struct compressed *tensor, const struct part *pa
                           size_t size, uint8_t *data, rq_error *error) {
     bool ok = true;
     for (size_t done = 0, piece; ok && done < size; done += piece) {
-        const struct chunk chunk = {part, (offset + done) / RQ_CHUNK_BYTES};
+        const struct chunk chunk = {part->id, (offset + done) / RQ_CHUNK_BYTES};
         const size_t skipped = (offset + done) % RQ_CHUNK_BYTES;
         piece = rq_min(size - done, RQ_CHUNK_BYTES - skipped);
         struct slot *slot = choose_slot(tensor->cache, chunk);
         pthread_mutex_lock(&slot->lock);
-        ok = same_chunk(slot->held, chunk) || inflate_chunk(tensor, chunk, slot->data, error);
+        ok = same_chunk(slot->held, chunk) || inflate_chunk(tensor, part, chunk, slot->data, error);
         slot->held = ok ? chunk : (struct chunk){0};
         if (ok)
             memcpy(data + done, slot->data + skipped, piece);
@@ -142,7 +148,8 @@ static bool read_band(const void *state, size_t matrix, const rq_band *band, rq_
 }
 
 static bool locate_part(struct part *part, const rq_tensor *tensor, int index,
-                        const rq_safetensors *header, const rq_file *file, rq_error *error) {
+                        const rq_safetensors *header, const rq_file *file, rq_chunk_cache *cache,
+                        rq_error *error) {
     const char *suffix = rq_part_of(tensor->encoding, index, 0).suffix;
     char ends_suffix[32];
     snprintf(ends_suffix, sizeof ends_suffix, "%s" RQ_ENDS_SUFFIX, suffix);
@@ -157,7 +164,7 @@ static bool locate_part(struct part *part, const rq_tensor *tensor, int index,
     if (bytes / MAX_RATIO > streams->bytes)
         return rq_fail(error, "%s: %s%s would inflate past the limit of %d times its size",
                        file->path, tensor->name, suffix, MAX_RATIO);
-    *part = (struct part){streams->offset, streams->bytes, ends->offset, bytes};
+    *part = (struct part){new_part_id(cache), streams->offset, streams->bytes, ends->offset, bytes};
     return true;
 }
 
@@ -168,7 +175,7 @@ bool rq_chunks_attach(rq_tensor *tensor, const rq_safetensors *header, const rq_
         return false;
     *state = (struct compressed){tensor->name, rq_tensor_rows(tensor), file, .cache = cache};
     for (int part = 0; part < rq_part_count(tensor->encoding); part++)
-        if (!locate_part(&state->parts[part], tensor, part, header, file, error))
+        if (!locate_part(&state->parts[part], tensor, part, header, file, cache, error))
             return false;
     tensor->parts[0].file = file;
     tensor->read = read_band;

@@ -128,3 +128,12 @@ def test_unary_on_the_real_model(real_model, tmp_path):
     print(f"{bits:.3f} bits a packed weight")
     assert len(packed) == 210
     assert bits <= 5
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_one_file_is_not_checked_against_the_chunks_of_another(tmp_path, threads):
+    """Files of one layout put their tensors' states at the same addresses in turn."""
+    norms = {f"model.layers.{i}.input_layernorm.weight": np.full(8, i, "f4") for i in range(60)}
+    source = write_tensors(tmp_path / "source", norms)
+    model = convert(source, tmp_path / "model", "--compress")
+    assert tool_json("verify", model, "--threads", threads)["failures"] == []
