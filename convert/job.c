@@ -18,8 +18,8 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
         {"to", "TARGET", "gguf (the default for X.gguf), in place of a directory", .text = &job->to,
          .choices = "gguf"},
         {"preset", "P",
-         "mixed (the default), int8, int4, fp8, unary, or llama.cpp's, such as Q4_K_M (a GGUF's "
-         "default)",
+         "mixed (the default), int8, int4, fp8, unary, or llama.cpp's: " RQ_MIX_NAMES
+         "; a GGUF's default is Q4_K_M",
          .text = &job->recipe.preset, .choices = "mixed int8 int4 fp8 unary " RQ_MIX_NAMES},
         {"rule", "GLOB=ENCODING",
          "as in '*.mlp.*=int4:g32', 'blk.0.*=Q6_K' or 'lm_head*=keep'; the last match wins",
