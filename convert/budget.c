@@ -46,8 +46,11 @@ static bool list_open(struct spender *spender, rq_format format, rq_error *error
         const rq_choice *choice = &plan->choices[i];
         if (!choice->is_stored || !choice->is_open)
             continue;
-        curves[i] = rq_allocation_add(&spender->allocation, &plan->source->tensors[i],
-                                      choice->width, choice->kept);
+        const rq_tensor *tensor = &plan->source->tensors[i];
+        const bool weighs_inputs =
+            spender->corpus && format == RQ_GGUF_FORMAT && rq_is_head(&spender->survey, tensor);
+        curves[i] = rq_allocation_add(&spender->allocation, tensor, choice->width, choice->kept,
+                                      weighs_inputs);
         if (spender->corpus)
             curves[i]->baseline.encoding = RQ_PROBE_ENCODING;
         if (choice->first_piece != curves[i]->tensor)
@@ -243,13 +246,13 @@ bool rq_spend_budget(rq_recipe *recipe, const rq_checkpoint *source, uint64_t by
     const rq_format format = has_size ? recipe->target.format : RQ_GGUF_FORMAT;
     struct spender spender = {recipe, corpus, imatrix, observer, .arena = arena};
     if (!rq_plan_make(&spender.plan, source, recipe, NULL, arena, error) ||
+        (format == RQ_GGUF_FORMAT &&
+         !rq_mix_survey_make(&spender.survey, source, recipe->target.held, arena, error)) ||
         !list_open(&spender, format, error))
         return false;
     if (format == RQ_GGUF_FORMAT) {
         recipe->is_fitted |= has_size;
         spender.renames = has_size || (recipe->has_default_preset && !spender.allocation.count);
-        if (!rq_mix_survey_make(&spender.survey, source, recipe->target.held, arena, error))
-            return false;
     }
     if (bits)
         bytes = (uint64_t)(bits * (double)rq_plan_parameters(&spender.plan) / 8);

@@ -173,7 +173,7 @@ static void add_curve(struct adviser *adviser, const rq_tensor_error *entry, dou
     const rq_encoding current = entry->tensor->encoding;
     const size_t index = adviser->allocation.count;
     rq_curve *curve = rq_allocation_add(&adviser->allocation, original, rq_tensor_cols(original),
-                                        (rq_encoding){0});
+                                        (rq_encoding){0}, false);
     adviser->items[index] = item_of(curve);
 
     curve->baseline = (rq_point){.bytes = rq_tensor_bytes(entry->tensor),

@@ -21,8 +21,8 @@ bool rq_allocation_begin(rq_allocation *allocation, rq_format format, rq_purpose
     return true;
 }
 
-/* GGUF's small blocks below 8 bits are only for widths that 256 does not divide: elsewhere a
- * K-quant of their size or less is as good. */
+/* GGUF's small blocks below 8 bits hold weights no better than a K-quant of their size or less,
+ * where the width takes one. */
 static bool is_outclassed(rq_encoding candidate, size_t width) {
     const rq_gguf_type *type = candidate.codec->gguf;
     return type && type->values < RQ_GGUF_MAX_BLOCK && rq_encoding_bits(candidate) < 8 &&
@@ -34,16 +34,17 @@ static bool is_worth_trying(const rq_allocation *allocation, const rq_curve *cur
                             rq_encoding candidate, rq_encoding kept) {
     const rq_shape *shape = &curve->tensor->shape;
     return rq_encoding_takes_width(candidate, curve->width) &&
-           !is_outclassed(candidate, curve->width) &&
+           (curve->weighs_inputs || !is_outclassed(candidate, curve->width)) &&
            (allocation->format == RQ_DIRECTORY_FORMAT || !kept.codec ||
             rq_encoded_bytes(candidate, shape) < rq_encoded_bytes(kept, shape));
 }
 
 rq_curve *rq_allocation_add(rq_allocation *allocation, const rq_tensor *tensor, size_t width,
-                            rq_encoding kept) {
+                            rq_encoding kept, bool weighs_inputs) {
     rq_curve *curve = &allocation->curves[allocation->count++];
     curve->tensor = tensor;
     curve->width = width;
+    curve->weighs_inputs = weighs_inputs;
     for (size_t i = 0; i < allocation->points; i++) {
         rq_point *point = &curve->points[i];
         const bool is_candidate = i < allocation->candidates.count;

@@ -21,6 +21,7 @@ typedef struct rq_curve {
     double sensitivity; /* KL for each unit of noise */
     size_t choice;
     size_t width;                /* which a block must divide */
+    bool weighs_inputs;          /* how an engine rounds them, as verify/input_rounding.h says */
     struct rq_curve *follows;    /* NULL, or an earlier curve whose choice it must share */
     const float *column_weights; /* NULL, or what each column counts for in both sums of a noise */
 } rq_curve;
@@ -37,7 +38,7 @@ bool rq_allocation_begin(rq_allocation *allocation, rq_format format, rq_purpose
                          size_t capacity, rq_arena *arena, rq_error *error);
 /* Gives the points their bytes. `kept` loses nothing of the tensor, or has no codec. */
 rq_curve *rq_allocation_add(rq_allocation *allocation, const rq_tensor *tensor, size_t width,
-                            rq_encoding kept);
+                            rq_encoding kept, bool weighs_inputs);
 
 /* Gives the points their noise, by encoding up to `rows` rows of each tensor. One whose values are
  * not finite gets none. */

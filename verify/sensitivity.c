@@ -5,6 +5,7 @@
 
 #include "verify/ablation.h"
 #include "verify/heads.h"
+#include "verify/input_rounding.h"
 #include "verify/surrogate.h"
 
 /* Following each tensor's error to the end of the model would take too long. So a trial carries
@@ -278,9 +279,23 @@ static bool prepare_head(struct study *study, rq_arena *arena, rq_error *error) 
 
     rq_batch guide = guide_batch(study);
     guide.logits = rq_arena_buffer(arena, guide.count, sizeof(float), error);
-    return guide.logits && begin_surrogates(study, study->source->prediction, arena, error) &&
-           rq_streamer_load_head(study->source, 0, 1, error) &&
-           rq_streamer_predict(study->source, &guide, error) && end_surrogates(study, error);
+    if (!guide.logits || !begin_surrogates(study, study->source->prediction, arena, error) ||
+        !rq_streamer_load_head(study->source, 0, 1, error) ||
+        !rq_streamer_predict(study->source, &guide, error))
+        return false;
+
+    rq_curve *curve = &study->allocation->curves[member - study->members];
+    const rq_surrogate *surrogate = study->surrogates[head];
+    if (!curve->weighs_inputs || !surrogate->count)
+        return end_surrogates(study, error);
+    const size_t count = surrogate->count, cols = rq_tensor_cols(curve->tensor);
+    float *inputs = rq_arena_buffer(arena, count, cols * sizeof *inputs, error);
+    if (!inputs)
+        return false;
+    memcpy(inputs, surrogate->inputs, count * cols * sizeof *inputs);
+    return end_surrogates(study, error) &&
+           rq_add_input_noise(curve, study->allocation->points, surrogate,
+                              rq_dense_of(inputs, count, cols), error);
 }
 
 static void share_out(const struct study *study) {

@@ -3,15 +3,16 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/dense.h"
 #include "quant/stats.h"
 
-static void remove_directions(const rq_surrogate *self, rq_dense errors, float *scratch) {
+void rq_surrogate_project(const rq_surrogate *self, rq_dense rows, float *scratch) {
+    if (!self->count)
+        return;
     const rq_algebra *algebra = rq_quick_algebra();
-    const rq_dense directions = rq_dense_of(self->inputs, self->count, errors.cols);
-    const rq_dense parts = rq_dense_of(scratch, errors.rows, self->count);
-    algebra->gemm(algebra->device, parts, 1, errors, rq_transposed(directions), false);
-    algebra->gemm(algebra->device, errors, -1, parts, directions, true);
+    const rq_dense directions = rq_dense_of(self->inputs, self->count, rows.cols);
+    const rq_dense parts = rq_dense_of(scratch, rows.rows, self->count);
+    algebra->gemm(algebra->device, parts, 1, rows, rq_transposed(directions), false);
+    algebra->gemm(algebra->device, rows, -1, parts, directions, true);
 }
 
 /* Values that are not finite stay so. They spoil the source's own KL, and the priors decide. */
@@ -33,8 +34,7 @@ static bool read_rows(const void *state, size_t matrix, const rq_band *band, rq_
         rq_decode(&codes, errors, isa);
         for (size_t i = 0; i < count; i++)
             errors[i] -= values[i];
-        if (self->count)
-            remove_directions(self, rq_dense_of(errors, band->rows, band->cols), errors + count);
+        rq_surrogate_project(self, rq_dense_of(errors, band->rows, band->cols), errors + count);
         for (size_t i = 0; i < count; i++)
             values[i] += self->gain * errors[i];
     }

@@ -6,6 +6,7 @@
  * decide what a tensor seems to be worth. */
 #pragma once
 
+#include "base/dense.h"
 #include "formats/tensor.h"
 
 typedef struct rq_surrogate {
@@ -25,3 +26,6 @@ rq_surrogate *rq_surrogate_begin(const rq_tensor *source, rq_encoding encoding, 
 
 /* Comes between the last input and the first read. */
 bool rq_surrogate_end_inputs(rq_surrogate *surrogate, rq_error *error);
+
+/* Takes the directions out of each row. `scratch` holds `count` floats for each. */
+void rq_surrogate_project(const rq_surrogate *surrogate, rq_dense rows, float *scratch);

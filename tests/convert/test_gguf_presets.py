@@ -10,6 +10,7 @@ import pytest
 from checkpoints import convert, gaussian
 from llama_tools import fields, needs_llama_cpp
 from programs import execute, tool, tool_json
+from safetensors.numpy import load_file, save_file
 
 from fixtures.tiny_gguf import tokenizer_metadata, translate, write_from_hf, write_gguf
 from fixtures.tiny_models import write_model
@@ -221,6 +222,19 @@ def test_without_a_text_the_head_keeps_its_type_where_the_size_allows(tmp_path):
     for budget in np.linspace(smallest, named.stat().st_size, 12).astype(int):
         tight = convert(source, tmp_path / "tight.gguf", "--target-size", budget, "--force")
         assert tight.stat().st_size <= budget
+
+
+@pytest.mark.parametrize(("gain", "block"), [(1, 256), (300, 32)])
+def test_a_head_whose_inputs_have_an_outlier_takes_small_blocks(tmp_path, gain, block):
+    """llama.cpp rounds a block's inputs with one scale, so an outlier spoils all that share it."""
+    source = make_source(tmp_path, 256)
+    tensors = load_file(source / "model.safetensors")
+    tensors["model.norm.weight"][0] *= gain
+    tensors["lm_head.weight"][:, 0] = 0
+    save_file(tensors, source / "model.safetensors")
+    model = convert(source, tmp_path / "model.gguf", "--preset", "Q4_K_S", "--calibrate", TEXT)
+    head = gguf.GGMLQuantizationType[types_of(model)["output.weight"]]
+    assert gguf.GGML_QUANT_SIZES[head][0] == block
 
 
 def test_a_preset_serves_a_directory_too(wide, tmp_path):
