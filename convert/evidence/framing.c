@@ -89,8 +89,8 @@ bool rq_frame_as_chat(const rq_tokens *texts, size_t count, size_t window,
     rq_arena arena = {0};
     struct frame frame = {tokenizer, window, .size = 0};
     const bool ok = find_frame(&frame, files, &arena, error);
-    const bool is_wanted = ok && frame.size && frame.size <= window / 2 &&
-                           !has_conversation(&frame, texts, count);
+    const bool is_wanted =
+        ok && frame.size && frame.size <= window / 2 && !has_conversation(&frame, texts, count);
     for (const rq_tokens *text = texts; is_wanted && text < texts + count; text++)
         for (size_t i = 1; i < text->count / window; i += WINDOWS_APART)
             frame_window(&frame, text->ids + i * window);
