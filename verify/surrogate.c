@@ -5,12 +5,12 @@
 
 #include "quant/stats.h"
 
-void rq_surrogate_project(const rq_surrogate *self, rq_dense rows, float *scratch) {
-    if (!self->count)
+void rq_surrogate_project(const rq_surrogate *surrogate, rq_dense rows, float *scratch) {
+    if (!surrogate->count)
         return;
     const rq_algebra *algebra = rq_quick_algebra();
-    const rq_dense directions = rq_dense_of(self->inputs, self->count, rows.cols);
-    const rq_dense parts = rq_dense_of(scratch, rows.rows, self->count);
+    const rq_dense directions = rq_dense_of(surrogate->inputs, surrogate->count, rows.cols);
+    const rq_dense parts = rq_dense_of(scratch, rows.rows, surrogate->count);
     algebra->gemm(algebra->device, parts, 1, rows, rq_transposed(directions), false);
     algebra->gemm(algebra->device, rows, -1, parts, directions, true);
 }
