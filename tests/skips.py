@@ -28,6 +28,11 @@ ALLOWED = [
         "CI may run as a plain user.",
     ),
     (
+        "test_precision.py::*",
+        "this processor has no units for bf16",
+        "The path exists only on such a processor, and the test checks that this is not one.",
+    ),
+    (
         "test_cuda_emulated.py::test_the_emulator_catches*",
         "only the sanitized build sees this",
         "The sanitized pass runs it.",
