@@ -172,9 +172,12 @@ def _peer(preset: str, text: str | None) -> Row:
     return Row(make, None, is_gguf=True)
 
 
-def _gguf(preset: str, peer: str, evidence: Callable[[Study], Words]) -> Row:
+def _gguf(preset: str | None, peer: str, evidence: Callable[[Study], Words]) -> Row:
+    """Without a preset, the budget is the peer's size."""
+
     def make(study: Study, row: str) -> Record:
-        record = _convert(study, row, ["--preset", preset, *evidence(study)])
+        size = ["--preset", preset] if preset else ["--target-size", study.record(peer)["bytes"]]
+        record = _convert(study, row, [*size, *evidence(study)])
         if record["bytes"] > study.record(peer)["bytes"]:
             sys.exit(f"{study.model_path(row)} is larger than {study.model_path(peer)}")
         return record
@@ -240,6 +243,7 @@ def is_peer(row: str) -> bool:
 
 ROWS = {
     **{name: row for preset in PRESETS for name, row in _rows_for(preset).items()},
+    "Q4_K_M-size": _gguf(None, "peer-Q4_K_M", _mixed_text),
     "peer-wiki": _peer("Q4_K_M", "wiki"),
     "Q4_K_M-wiki": _gguf("Q4_K_M", "peer-wiki", lambda study: study.calibrate("wiki")),
     # Our own directory, at the size of Q4_K_M.

@@ -204,10 +204,20 @@ static bool spend_size(struct spender *spender, uint64_t budget, rq_error *error
     return true;
 }
 
+/* A preset stands for a speed as well as a size. */
+static void strike_slow_types(const struct spender *spender) {
+    const rq_allocation *allocation = &spender->allocation;
+    for (size_t type = 0; type < allocation->candidates.count; type++)
+        if (rq_mix_is_slowed_by(spender->recipe->mix, allocation->candidates.encodings[type]))
+            for (size_t i = 0; i < allocation->count; i++)
+                allocation->curves[i].points[type].noise = INFINITY;
+}
+
 static bool spend_preset(struct spender *spender, rq_error *error) {
     uint64_t budget, size, bare_size;
     if (!spender->allocation.count) /* as with a saved recipe */
         return try_choices(spender, &size, error);
+    strike_slow_types(spender);
     if (!measure_mix(spender, &budget, error) || !try_smallest(spender, &size, error) ||
         !measure(spender, true, &bare_size, error))
         return false;

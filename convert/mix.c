@@ -151,6 +151,11 @@ const rq_mix *rq_mix_named(const char *name) {
     return NULL;
 }
 
+/* llama.cpp repacks Q4_K for a CPU and not IQ4_XS, which takes a third longer there. */
+bool rq_mix_is_slowed_by(const rq_mix *mix, rq_encoding type) {
+    return mix->base.codec == &rq_q4_k && type.codec == &rq_iq4_xs;
+}
+
 struct rq_mix_facts {
     const rq_tensor *first_piece;
     bool is_quantized;

@@ -18,6 +18,9 @@ typedef struct rq_mix {
 /* In any letter case. NULL if there is none. */
 const rq_mix *rq_mix_named(const char *name);
 
+/* Whether the type would leave llama.cpp decoding slower than it does its own file of the mix. */
+bool rq_mix_is_slowed_by(const rq_mix *mix, rq_encoding type);
+
 /* All that a mix asks about a model's tensors. */
 typedef struct rq_mix_survey {
     const rq_checkpoint *source;

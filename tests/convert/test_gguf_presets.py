@@ -85,6 +85,14 @@ def test_the_default_is_q4_k_m_and_advises_calibrating(wide, tmp_path):
     assert set(types_of(named).values()) <= WRITABLE - STAND_INS
 
 
+@pytest.mark.parametrize("preset", ["Q4_K_S", "Q4_K_M"])
+def test_a_preset_of_q4_k_leaves_out_the_slower_type(wide, tmp_path, preset):
+    named = convert(wide, tmp_path / "named.gguf", "--preset", preset)
+    sized = convert(wide, tmp_path / "sized.gguf", "--target-size", named.stat().st_size)
+    assert "IQ4_XS" in types_of(sized).values()
+    assert "IQ4_XS" not in types_of(named).values()
+
+
 def smallest_size(source, out):
     refusal = tool("convert", source, out, "--target-size", 1000, code=2).stderr
     return int(re.search(r"the smallest is (\d+) bytes", refusal)[1])
