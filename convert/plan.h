@@ -11,6 +11,7 @@ typedef struct rq_origin {
     const rq_tensor *tensor;
     bool kept;            /* no value may change */
     uint64_t fingerprint; /* converting fills it in */
+    float peak;           /* likewise: see peaks.h */
     size_t index; /* among the source's tensors, of which `tensor` may be one as it is stored */
 } rq_origin;
 

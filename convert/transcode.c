@@ -49,13 +49,14 @@ static bool read_importance(rq_transcoder *transcoder, const rq_transcoder_input
 }
 
 static bool encode_strip(rq_transcoder *transcoder, const rq_band *strip, const rq_band *from,
-                         const float *values, const float *importance, rq_error *error) {
+                         const float *values, const float *importance, float peak,
+                         rq_error *error) {
     if (importance)
-        return rq_encode_weighted(strip, values, importance, &transcoder->lanes, error);
+        return rq_encode_weighted(strip, values, importance, peak, &transcoder->lanes, error);
     if (rq_carries(from->encoding, strip->encoding))
         rq_carry(strip, from, values, transcoder->isa);
     else
-        rq_encode(strip, values, transcoder->method, transcoder->isa);
+        rq_encode_under(strip, values, peak, transcoder->method, transcoder->isa);
     return true;
 }
 
@@ -116,7 +117,7 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
         if (copied)
             continue;
         if (finite && !input->result &&
-            !encode_strip(transcoder, &to, &from, values, importance, error))
+            !encode_strip(transcoder, &to, &from, values, importance, input->peak, error))
             return false;
         if (finite)
             measure_strip(transcoder, &to, values, stats);

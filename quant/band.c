@@ -1,6 +1,7 @@
 #include "quant/band.h"
 
 #include "quant/codec.h"
+#include "quant/stats.h"
 
 enum { PART_ALIGNMENT = 64 };
 
@@ -85,7 +86,15 @@ void rq_fit(const rq_band *band, const float *values, rq_method method, rq_isa i
         fast->fit(band, values, method);
 }
 
-void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+bool rq_needs_peak(rq_encoding encoding) {
+    return encoding.codec->set_peak;
+}
+
+void rq_encode_under(const rq_band *band, const float *values, float peak, rq_method method,
+                     rq_isa isa) {
+    if (rq_needs_peak(band->encoding))
+        band->encoding.codec->set_peak(
+            band, peak > 0 ? peak : rq_peak(values, band->rows * band->cols, isa));
     const rq_kernels *reference = band->encoding.codec->kernels[RQ_ISA_SCALAR];
     const rq_kernels *own = simd_kernels(band, isa), *fast = own->encode ? own : reference;
     if (fast->encode) {
@@ -94,4 +103,8 @@ void rq_encode(const rq_band *band, const float *values, rq_method method, rq_is
     }
     rq_fit(band, values, method, isa);
     rq_round(band, values, isa);
+}
+
+void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa) {
+    rq_encode_under(band, values, 0, method, isa);
 }

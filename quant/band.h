@@ -44,3 +44,9 @@ size_t rq_encode_step(rq_encoding encoding);
  * values that are not. */
 void rq_decode(const rq_band *band, float *values, rq_isa isa);
 void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa);
+
+/* Some encodings have a scale that whole matrices share, which rq_encode takes from the band alone.
+ * Here it comes from `peak`, the largest magnitude in those matrices, unless that is zero. */
+bool rq_needs_peak(rq_encoding encoding);
+void rq_encode_under(const rq_band *band, const float *values, float peak, rq_method method,
+                     rq_isa isa);

@@ -17,6 +17,8 @@ bool rq_carries(rq_encoding from, rq_encoding to) {
         return false;
     if (target.anchor == RQ_OFFSET)
         return source.bits <= target.bits;
+    if (target.anchor == RQ_ZERO_POINT)
+        return source.anchor != RQ_OFFSET && source.bits <= target.bits;
     /* Taking the zero point off the codes widens them by a bit. */
     return source.anchor != RQ_OFFSET &&
            source.bits + (source.anchor == RQ_ZERO_POINT) <= target.bits;
@@ -36,10 +38,12 @@ rq_encoding rq_fitting_encoding(rq_encoding from) {
 
 void rq_carry(const rq_band *to, const rq_band *from, const float *values, rq_isa isa) {
     const size_t group = rq_lattice_of(to->encoding).group;
+    const unsigned spared = rq_spared_digits(to);
     for (size_t row = 0; row < to->rows; row++)
         for (size_t col = 0; col < to->cols; col += group) {
             rq_grid grid = from->encoding.codec->grid(from, row, col);
-            grid.scale = copysignf(rq_storable_scale(fabsf(grid.scale)), grid.scale);
+            grid.scale = copysignf(rq_storable_scale(fabsf(grid.scale), spared), grid.scale);
+            grid.lowest = rq_storable_offset(grid.lowest, spared);
             to->encoding.codec->set_grid(to, row, col, grid);
         }
     rq_round(to, values, isa);

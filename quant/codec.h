@@ -64,9 +64,17 @@ struct rq_codec {
     const rq_codec *decodes_as;      /* NULL, or the codec whose parts and decoder it shares */
     const struct rq_gguf_type *gguf; /* NULL unless GGUF stores these very bytes */
 
+    /* An engine holds a bf16 model's scales in bf16, so some rows have a twin whose scales and
+     * offsets both types hold. Those use so many fewer of f16's binary digits. */
+    const rq_codec *for_bf16;
+    unsigned spared_digits;
+
     /* The first is the reference, which also serves for whatever the others lack. */
     const rq_kernels *kernels[RQ_ISA_COUNT];
     const struct rq_rounder *rounder; /* NULL unless it can be calibrated */
+    /* NULL, or gives a band the scale that whole matrices share, from their largest magnitude. It
+     * comes before `fit`. */
+    void (*set_peak)(const rq_band *band, float peak);
 
     /* For values on evenly spaced grids; each may be NULL. Codes are carried from a codec that has
      * the first two, and to one that has the first three. */
@@ -103,12 +111,28 @@ static inline float rq_inverse(float scale) {
     return 0 < fabsf(scale) ? 1 / scale : 0;
 }
 
+enum { RQ_BF16_SPARES = 3, RQ_F16_SHIFT = 13 }; /* the second: f32's digits less f16's */
+
+/* Rounds off the last digits of a value that f16 holds. */
+static inline float rq_shortened(float half, unsigned spared) {
+    const uint32_t unit = 1U << (RQ_F16_SHIFT + spared);
+    return rq_bits_float((rq_float_bits(half) + unit / 2) & -unit);
+}
+
+static inline float rq_storable_offset(float offset, unsigned spared) {
+    return rq_shortened(rq_round_to_f16(offset), spared);
+}
+
 /* The f16 for a scale that is not negative. A subnormal has too few digits to round down: that
  * would clip the largest values, or lose the group. */
-static inline float rq_storable_scale(float scale) {
-    if (scale < RQ_F16_MIN_NORMAL)
-        return ceilf(scale * 0x1p24f) * RQ_F16_MIN_SUBNORMAL;
-    return rq_round_to_f16(scale);
+static inline float rq_storable_scale(float scale, unsigned spared) {
+    const bool is_subnormal = scale < RQ_F16_MIN_NORMAL;
+    return rq_storable_offset(is_subnormal ? ceilf(scale * 0x1p24f) * RQ_F16_MIN_SUBNORMAL : scale,
+                              spared);
+}
+
+static inline unsigned rq_spared_digits(const rq_band *band) {
+    return band->encoding.codec->spared_digits;
 }
 
 static inline size_t rq_group_count(const rq_band *band) {

@@ -48,8 +48,9 @@ static bool find_option(const rq_codec *codec, const char *name, unsigned *optio
         *option = dtype;
         return found;
     }
-    const char *digits = strpbrk(name + strcspn(name, ":"), "0123456789");
-    if (!digits || codec->option_kind == RQ_NO_OPTION) {
+    const char *digits = name + strcspn(name, ":");
+    digits += strspn(digits, ":gG");
+    if (!isdigit((unsigned char)*digits) || codec->option_kind == RQ_NO_OPTION) {
         *option = codec->default_option;
         return true;
     }

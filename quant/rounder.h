@@ -45,6 +45,7 @@ typedef struct rq_rounder {
      * number above, and both divide every width that the codec takes. */
     size_t round_cols;
     size_t scales_per_group;
+    bool ignores_weights; /* `fit` goes by the block's `rows` alone */
 
     /* The largest magnitude that its scales reach. */
     float (*largest)(rq_encoding encoding);
@@ -71,6 +72,7 @@ typedef struct rq_grid_rows {
     float *scales;   /* each group's scale, and then its lowest value */
     size_t group;
     float top;
+    unsigned spared_digits; /* as in the codec */
 } rq_grid_rows;
 
 /* The solver's work on each row alone, for a device. A `corner` is the square of H or of its factor

@@ -9,7 +9,11 @@
  */
 /* clang-format off */
 #define CODECS(X)                                                                      \
-    X(int3) X(int4) X(int5) X(int6) X(int8) X(int4_symmetric) X(fp8) X(unary) X(plain) \
+    X(int2) X(int3) X(int4) X(int5) X(int6) X(int8) X(int8_offset)                     \
+    X(int4_symmetric) X(int4_asymmetric)                                               \
+    X(int2_bf16) X(int3_bf16) X(int4_bf16) X(int5_bf16) X(int6_bf16) X(int8_bf16)      \
+    X(int8_offset_bf16) X(int4_symmetric_bf16)                                         \
+    X(fp8) X(fp8_channel) X(nvfp4) X(mxfp4) X(unary) X(plain)                          \
     X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q8_1) X(q1_0) X(q2_0) X(tq1_0) X(tq2_0)  \
     X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(q8_k)                                    \
     X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s)                \
@@ -91,9 +95,9 @@ static void append_codec(rq_encoding_names *names, const rq_codec *codec) {
                                                                      : "";
     for (unsigned dtype = 0; dtype < (is_dtype ? RQ_DTYPE_COUNT : 1); dtype++) {
         const rq_encoding encoding = {codec, dtype};
-        if (rq_encoding_is_writable(encoding))
-            append(names, "%s%s%s, ", is_dtype ? rq_encoding_label(encoding).text : codec->name,
-                   option, codec->variant ? codec->variant : "");
+        if (rq_encoding_is_writable(encoding) && codec->spared_digits != RQ_BF16_SPARES)
+            append(names, "%s%s%s%s, ", is_dtype ? rq_encoding_label(encoding).text : codec->name,
+                   option, codec->variant ? codec->variant : "", codec->for_bf16 ? "[:bf16]" : "");
     }
 }
 

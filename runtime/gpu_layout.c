@@ -129,7 +129,7 @@ static bool has_kernels(rq_encoding encoding) {
     static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6,
                                              &rq_int8, &rq_fp8,  &rq_unary};
     for (size_t i = 0; i < RQ_COUNT(codecs); i++)
-        if (encoding.codec == codecs[i])
+        if (encoding.codec == codecs[i] || encoding.codec->decodes_as == codecs[i])
             return true;
     if (encoding.codec->gguf)
         return blocks_of(encoding.codec->gguf).kernel;

@@ -150,9 +150,9 @@ static rq_feed feed_of(const rq_plan *plan, const rq_planned_file *file, size_t 
     const rq_encoding encoding = file->tensors[tensor].encoding;
     if (encoded && encoded->result != encoded->source && !origin->kept)
         return (rq_feed){{encoded->source, .result = encoded->result}, encoding};
-    return (rq_feed){
-        {origin->tensor, NULL, plan->imatrix, rq_imatrix_find(plan->imatrix, origin->tensor)},
-        encoding};
+    return (rq_feed){{origin->tensor, NULL, plan->imatrix,
+                      rq_imatrix_find(plan->imatrix, origin->tensor), origin->peak},
+                     encoding};
 }
 
 static bool put(void *writer, size_t tensor, const rq_window *window, const rq_band *band,

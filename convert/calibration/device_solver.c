@@ -31,6 +31,7 @@ struct slice {
 
     /* On the host. */
     float *values;    /* [rows, cols] */
+    float *weights;   /* by column */
     rq_lanes *blocks; /* each row block's codes, and then its scales */
 };
 
@@ -40,7 +41,7 @@ static bool has_offsets(const rq_rounder *rounder) {
 
 bool rq_device_can_solve(const rq_hessian *hessian, rq_encoding encoding) {
     const rq_rounder *rounder = encoding.codec->rounder;
-    return hessian->algebra.grids && (has_offsets(rounder) || rounder->fit == rq_grid_fit_centred);
+    return hessian->algebra.grids && rounder->round == rq_grid_round;
 }
 
 /* A line has a value for each row. */
@@ -137,28 +138,31 @@ static void undo_drift(const struct slice *slice) {
                          slice->rounder->largest(slice->band.encoding));
 }
 
-static void fit_with_offsets(const struct slice *slice) {
+static void gather_pivots(const struct slice *slice) {
     const rq_device_hessian *hessian = &slice->hessian->on_device;
     const size_t cols = slice->band.cols;
     gather(slice, rq_dense_of(slice->pivots, cols, 1),
            rq_diagonal(rq_dense_of(hessian->factor, cols, cols)), hessian->places);
-    slice->algebra->grids->fit(slice->algebra->device, slice->rows, slice->pivots);
 }
 
 static void fit_block(void *context, size_t index) {
-    const rq_row_block block = block_at(context, index);
-    rq_grid_fit_centred(&block, 0, block.band.cols, NULL, NULL);
+    const struct slice *slice = context;
+    const rq_row_block block = block_at(slice, index);
+    slice->rounder->fit(&block, 0, block.band.cols, NULL, slice->weights);
 }
 
-/* Centred grids get their scales from the codec's own search, which runs on the host. */
-static bool fit_centred(struct slice *slice, rq_error *error) {
+/* A grid that has zero among its points is fitted on the host, from the rows. */
+static bool fit_on_host(struct slice *slice, rq_error *error) {
     if (slice->hessian->drift) {
         const rq_dense staged = rq_dense_of(slice->terms, slice->band.rows, slice->band.cols);
         gather(slice, staged, rq_transposed(slice->rows.target), NULL);
         copy(slice, slice->values, staged.values, staged.rows * staged.cols);
     }
+    copy(slice, slice->weights, slice->pivots, slice->band.cols);
     if (!slice->algebra->finish(slice->algebra->device, error))
         return false;
+    for (size_t k = 0; k < slice->band.cols; k++)
+        slice->weights[k] *= slice->weights[k];
     rq_parallel_each(block_count(slice), fit_block, slice);
     for (size_t i = 0; i < block_count(slice); i++) {
         const rq_dense share = share_of(lines(slice, slice->rows.scales, 0, slice->scale_lines), i);
@@ -243,9 +247,10 @@ static bool solve_slice(struct slice *slice, rq_error *error) {
     send_target(slice);
     if (slice->hessian->drift)
         undo_drift(slice);
+    gather_pivots(slice);
     if (has_offsets(slice->rounder))
-        fit_with_offsets(slice);
-    else if (!fit_centred(slice, error))
+        slice->algebra->grids->fit(slice->algebra->device, slice->rows, slice->pivots);
+    else if (!fit_on_host(slice, error))
         return false;
     round_with_feedback(slice, 0, slice->band.cols);
     polish(slice);
@@ -273,7 +278,8 @@ static bool allocate(struct slice *slice, rq_hessian *hessian, size_t height, rq
     const size_t line_count = 4 * cols + scale_lines + 2 * slice->step;
     slice->values = rq_arena_buffer(arena, height, cols * sizeof(float), error);
     slice->blocks = rq_arena_buffer(arena, height, block_lines(slice) * sizeof(float), error);
-    if (!slice->values || !slice->blocks)
+    slice->weights = rq_arena_buffer(arena, cols, sizeof(float), error);
+    if (!slice->values || !slice->blocks || !slice->weights)
         return false;
     float *workspace = reserve(hessian, line_count * height + cols, error);
     if (!workspace)
@@ -301,7 +307,9 @@ bool rq_solve_on_device(const rq_tensor *matrix, rq_hessian *hessian, const rq_b
         *band,
         .step = rq_min(group, RQ_MAX_GROUP),
         .scale_lines = 2 * rq_ceil_div(band->cols, group),
-        .rows = {.group = group, .top = (float)(rq_levels_of(band->encoding) - 1)},
+        .rows = {.group = group,
+                 .top = (float)(rq_levels_of(band->encoding) - 1),
+                 .spared_digits = rq_spared_digits(band)},
     };
     const size_t height = rq_round_up(rq_min(band->rows, SLICE_VALUES / band->cols), RQ_ROW_BLOCK);
     rq_arena arena = {0};

@@ -142,7 +142,7 @@ static void keep_better(const struct panel *panel, size_t group, float stretch) 
         }
 }
 
-/* A rounder that cannot refit takes its scales from the rows alone. So it is shown them stretched a
+/* A rounder that takes its scales from the rows alone is shown them stretched a
  * little each way, and each group keeps the scale that suits its true values best. */
 static void fit_by_trial(const struct panel *panel) {
     static const float steps[] = {0,     -1.5f, -1,
@@ -162,7 +162,7 @@ static void encode_panel(const struct panel *panel) {
     const rq_rounder *rounder = panel->rounder;
     /* One that fits a block at a time has searched its grids under these very weights. */
     const int refits = rounder->refit && !rounder->fit_cols ? REFITS : 0;
-    (rounder->refit ? fit : fit_by_trial)(panel);
+    (rounder->ignores_weights ? fit_by_trial : fit)(panel);
     for (size_t first = 0; first < panel->block.band.cols; first += panel->step) {
         rq_local_loss loss = round_step(panel, first);
         for (int i = 0; i < refits; i++) {
@@ -176,7 +176,8 @@ static void encode_panel(const struct panel *panel) {
 static void copy_columns(const rq_band *to, size_t first_col, const rq_band *from) {
     for (int part = 0; part < rq_part_count(to->encoding); part++) {
         const size_t stride = rq_part_of(to->encoding, part, to->cols).row_bytes;
-        const size_t start = first_col ? rq_part_of(to->encoding, part, first_col).row_bytes : 0;
+        const size_t start = rq_part_of(to->encoding, part, first_col).row_bytes -
+                             rq_part_of(to->encoding, part, 0).row_bytes;
         const size_t size = rq_part_of(to->encoding, part, from->cols).row_bytes;
         for (size_t r = 0; r < to->rows; r++)
             memcpy((char *)to->parts[part] + r * stride + start,
@@ -185,13 +186,13 @@ static void copy_columns(const rq_band *to, size_t first_col, const rq_band *fro
 }
 
 bool rq_encode_weighted(const rq_band *band, const float *values, const float *importance,
-                        rq_scratch *scratch, rq_error *error) {
+                        float peak, rq_scratch *scratch, rq_error *error) {
     const rq_encoding encoding = band->encoding;
     const rq_isa isa = rq_isa_best();
     /* The codec's own encoder shows whether such values fit at all. */
-    if (rq_peak(values, band->rows * band->cols, isa) >
-        encoding.codec->rounder->largest(encoding)) {
-        rq_encode(band, values, RQ_SEARCH, isa);
+    const float own_peak = rq_peak(values, band->rows * band->cols, isa);
+    if (own_peak > encoding.codec->rounder->largest(encoding)) {
+        rq_encode_under(band, values, peak, RQ_SEARCH, isa);
         return true;
     }
     const size_t width = rq_lattice_of(encoding).group ? PANEL_COLS : band->cols;
@@ -200,6 +201,8 @@ bool rq_encode_weighted(const rq_band *band, const float *values, const float *i
         const rq_band piece = {encoding, 0, band->rows, rq_min(width, band->cols - first), {0}};
         if (!begin_panel(&panel, piece, scratch, error))
             return false;
+        if (rq_needs_peak(encoding))
+            encoding.codec->set_peak(&panel.block.band, fmaxf(peak, own_peak));
         load(&panel, values + first, band->cols, importance + first);
         encode_panel(&panel);
         copy_columns(band, first, &panel.block.band);

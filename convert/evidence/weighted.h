@@ -8,9 +8,9 @@
 bool rq_can_weigh(rq_encoding encoding);
 bool rq_tells_columns_apart(const float *importance, size_t cols);
 
-/* Like rq_encode, for at most RQ_ROW_BLOCK rows. */
+/* Like rq_encode_under, for at most RQ_ROW_BLOCK rows. */
 bool rq_encode_weighted(const rq_band *band, const float *values, const float *importance,
-                        rq_scratch *scratch, rq_error *error);
+                        float peak, rq_scratch *scratch, rq_error *error);
 
 /* What each column's noise counts for, over all of a tensor's experts. */
 const float *rq_noise_weights(const rq_imatrix *imatrix, const rq_imatrix_entry *entry,

@@ -8,10 +8,6 @@ static float times(float scale, float global) {
     return scale * global;
 }
 
-static float over(float scale, float global) {
-    return scale / global;
-}
-
 /* `bytes` is the shape of the codes as matrices. The scales' type tells the two formats apart. */
 static bool add(rq_parts *parts, rq_packing *packing, rq_shape bytes, const char *global) {
     if (!rq_parts_shape(parts, packing, &bytes))
@@ -48,6 +44,6 @@ bool rq_take_fp4(rq_parts *parts) {
     if (!(modelopt || rq_parts_named(parts, ".weight_packed")) ||
         !(packing.scales = rq_parts_find(parts, ".weight_scale")))
         return true;
-    packing.rescale = modelopt ? times : over;
+    packing.rescale = modelopt ? times : rq_scale_over_global;
     return add(parts, &packing, bytes, modelopt ? ".weight_scale_2" : ".weight_global_scale");
 }

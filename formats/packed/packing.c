@@ -1,6 +1,6 @@
 #include "formats/packed/packing.h"
 
-#include "quant/float/fp8.h"
+#include "quant/fp4/fp4.h"
 #include "quant/gguf/bits.h"
 #include "quant/grid/affine.h"
 #include "quant/grid/offset.h"
@@ -24,13 +24,33 @@ static bool has_integer_codes(const rq_packing *packing) {
            packing->code_type == RQ_F4;
 }
 
+float rq_scale_over_global(float scale, float global) {
+    return scale / global;
+}
+
+/* NULL unless the parts are those of one of our own. */
+static const rq_codec *fp4_codec(const rq_packing *packing) {
+    const bool exponents = packing->scale_type == RQ_F8_E8M0;
+    const rq_codec *codec = exponents ? &rq_mxfp4 : &rq_nvfp4;
+    const bool divides = !packing->global || packing->rescale == rq_scale_over_global;
+    return packing->code_type == RQ_F4 && packing->group == codec->block && divides &&
+                   rq_packing_cols(packing) % codec->block == 0
+               ? codec
+               : NULL;
+}
+
 rq_encoding rq_packing_encoding(const rq_packing *packing) {
     const bool whole_rows = packing->group >= rq_packing_cols(packing);
+    if (fp4_codec(packing))
+        return (rq_encoding){fp4_codec(packing), 0};
     if (packing->code_type == RQ_F8_E4M3 && !packing->zeros && !packing->column_groups &&
         (whole_rows || packing->group % RQ_FP8_BLOCK == 0) &&
         (packing->block_rows >= rq_packing_rows(packing) ||
          packing->block_rows % RQ_FP8_BLOCK == 0))
         return (rq_encoding){&rq_fp8, 0};
+    if (packing->code_type == RQ_F8_E4M3 && !packing->zeros && !packing->column_groups &&
+        whole_rows && packing->block_rows == 1)
+        return (rq_encoding){&rq_fp8_channel, 0};
     if (!has_integer_codes(packing) || packing->column_groups)
         return rq_plain_encoding(RQ_F32);
     const bool zero_points = packing->zeros && !packing->centred;
@@ -85,14 +105,18 @@ static float *read_blocks(struct job *job, const rq_tensor *part, rq_dtype dtype
     return to_floats(job, data, dtype, count);
 }
 
+static const float *read_global(struct job *job) {
+    static const float one = 1;
+    const rq_tensor *part = job->packing->global;
+    return part ? to_floats(job, read_rows(job, part, 1, 1, 0, 1), rq_dtype_of(part), 1) : &one;
+}
+
 static const float *read_scales(struct job *job) {
     const rq_packing *packing = job->packing;
     float *scales = read_blocks(job, packing->scales, packing->scale_type);
     if (!scales || !packing->rescale)
         return scales;
-    const rq_tensor *part = packing->global;
-    const float *global =
-        part ? to_floats(job, read_rows(job, part, 1, 1, 0, 1), rq_dtype_of(part), 1) : &(float){1};
+    const float *global = read_global(job);
     for (size_t i = 0, count = block_count(job); global && i < count; i++)
         scales[i] = packing->rescale(scales[i], *global);
     return global ? scales : NULL;
@@ -210,6 +234,30 @@ static bool fill_fp8(struct job *job, const rq_band *band) {
     return scales && read_codes(job, band->parts[0]);
 }
 
+static bool fill_fp8_rows(struct job *job, const rq_band *band) {
+    const float *scales = read_scales(job);
+    return scales && memcpy(band->parts[1], scales, job->rows * sizeof *scales) &&
+           read_codes(job, band->parts[0]);
+}
+
+static bool fill_fp4(struct job *job, const rq_band *band) {
+    const rq_packing *packing = job->packing;
+    const rq_tensor *parts[] = {packing->codes, packing->scales};
+    for (int i = 0; i < 2; i++) {
+        const size_t bytes = rq_band_part_bytes(band, i);
+        const size_t width = 8 * bytes / job->rows / rq_dtype_bits(rq_dtype_of(parts[i]));
+        const void *rows =
+            read_rows(job, parts[i], rq_packing_rows(packing), width, job->first_row, job->rows);
+        if (!rows)
+            return false;
+        memcpy(band->parts[i], rows, bytes);
+    }
+    const float *global = read_global(job);
+    for (size_t row = 0; global && rq_fp4_has_global(band) && row < job->rows; row++)
+        *rq_fp4_global(band, row) = *global;
+    return global;
+}
+
 const int32_t *rq_packing_column_groups(const rq_packing *packing, rq_arena *arena,
                                         rq_error *error) {
     const rq_tensor *part = packing->column_groups;
@@ -272,6 +320,10 @@ bool rq_packing_read(const void *state, size_t matrix, const rq_band *band, rq_e
         ok = read_codes(&job, band->parts[0]) && read_grids(&job, band->parts[1]);
     else if (band->encoding.codec == &rq_fp8)
         ok = fill_fp8(&job, band);
+    else if (band->encoding.codec == &rq_fp8_channel)
+        ok = fill_fp8_rows(&job, band);
+    else if (band->encoding.codec != &rq_plain)
+        ok = fill_fp4(&job, band);
     else
         ok = fill_floats(&job, band->parts[0]);
     rq_arena_free(&job.arena);

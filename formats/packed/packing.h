@@ -56,7 +56,10 @@ static inline size_t rq_words_for(size_t count, unsigned bits) {
     return rq_ceil_div(count * bits, 32);
 }
 
-/* The encoding of its bands: affine or fp8 where they can express it, else f32. */
+/* compressed-tensors' `rescale`, which is also that of our own nvfp4. */
+float rq_scale_over_global(float scale, float global);
+
+/* The encoding of its bands: affine or one of our floats where they can express it, else f32. */
 rq_encoding rq_packing_encoding(const rq_packing *packing);
 
 /* An rq_reader whose state is an rq_packing. */

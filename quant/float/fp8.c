@@ -30,20 +30,11 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
     rq_fp8_fit(band, values, RQ_ISA_SCALAR);
 }
 
-static uint8_t float_to_fp8(float value) {
-    const uint32_t sign = rq_float_bits(value) >> 24 & 0x80;
-    const float magnitude = fminf(fabsf(value), RQ_FP8_MAX);
-    if (magnitude < RQ_FP8_MIN_NORMAL)
-        return (uint8_t)(sign | (uint32_t)rintf(magnitude * 0x1p9f));
-    const uint32_t bits = rq_float_bits(magnitude) - ((127 - 7) << 23);
-    return (uint8_t)(sign | (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20);
-}
-
 static void round_span(const rq_band *band, rq_span span, const float *values) {
     uint8_t *codes = rq_fp8_codes(band, span.row);
     const float *scales = rq_fp8_scales(band, span.row);
     for (size_t k = span.begin; k < span.end; k++)
-        codes[k] = float_to_fp8(values[k] * rq_inverse(scales[k / RQ_FP8_BLOCK]));
+        codes[k] = rq_float_to_fp8(values[k] * rq_inverse(scales[k / RQ_FP8_BLOCK]));
 }
 
 static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};

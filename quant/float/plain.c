@@ -15,7 +15,7 @@ static float byte_value(uint8_t byte, rq_dtype dtype) {
     switch (dtype) {
     case RQ_F8_E4M3:     return rq_fp8_to_float(byte);
     case RQ_F8_E5M2:     return rq_f16_to_float((uint16_t)(byte << 8));
-    case RQ_F8_E8M0:     return byte == 0xFF ? NAN : byte ? rq_bits_float(byte << 23) : 0x1p-127f;
+    case RQ_F8_E8M0:     return rq_e8m0_to_float((uint8_t)byte);
     case RQ_F8_E4M3FNUZ: return fnuz_to_float(byte, 3);
     case RQ_F8_E5M2FNUZ: return fnuz_to_float(byte, 2);
     default:             return byte;

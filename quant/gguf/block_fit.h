@@ -43,7 +43,7 @@ static inline vf set_unit(struct tier *tier, vf unit, const vf *wanted, size_t c
 }
 
 static inline vf storable_unit(vf unit) {
-    const vf magnitude = vf_storable_scale(vf_abs(unit));
+    const vf magnitude = vf_storable_scale(vf_abs(unit), 0);
     return vf_if_less(unit, vf_splat(0), -magnitude, magnitude);
 }
 

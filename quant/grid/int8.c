@@ -19,11 +19,11 @@ static float squared_error(const float *x, size_t size, float scale) {
     return sum;
 }
 
-static float fit_group(const float *x, size_t size, rq_method method) {
+static float fit_group(const float *x, size_t size, unsigned spared, rq_method method) {
     float low, high;
     rq_extremes(x, size, &low, &high);
     const float peak = fabsf(-low < high ? high : low);
-    float best = rq_storable_scale(peak / 127);
+    float best = rq_storable_scale(peak / 127, spared);
     if (method == RQ_RTN)
         return best;
 
@@ -31,7 +31,7 @@ static float fit_group(const float *x, size_t size, rq_method method) {
     const float sign = -low < high ? -1 : 1;
     float least = squared_error(x, size, best);
     for (size_t i = 0; i < RQ_COUNT(rq_int8_trials); i++) {
-        const float scale = sign * rq_storable_scale(peak / rq_int8_trials[i]);
+        const float scale = sign * rq_storable_scale(peak / rq_int8_trials[i], spared);
         const float error = squared_error(x, size, scale);
         if (error < least) {
             least = error;
@@ -45,8 +45,8 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
     const size_t group = band->encoding.option, cols = band->cols;
     for (size_t row = 0; row < band->rows; row++)
         for (size_t k = 0; k < cols; k += group)
-            rq_int8_scales(band, row)[k / group] = rq_float_to_f16(
-                fit_group(values + row * cols + k, rq_min(group, cols - k), method));
+            rq_int8_scales(band, row)[k / group] = rq_float_to_f16(fit_group(
+                values + row * cols + k, rq_min(group, cols - k), rq_spared_digits(band), method));
 }
 
 static void round_span(const rq_band *band, rq_span span, const float *values) {
@@ -77,18 +77,19 @@ static void read_codes(const rq_band *band, size_t row, uint8_t *codes) {
 
 static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
 
+#define INT8_TRAITS                                                                    \
+    .name = "int8", .option_kind = RQ_GROUP_OPTION, .default_option = 128,             \
+    .parts = {{".q8", RQ_I8, RQ_PER_WEIGHT, 8}, {".s", RQ_F16, RQ_PER_GROUP, 1}},      \
+    .kernels = RQ_VARIANTS(&reference, &rq_int8), .rounder = &rq_centred_grid_rounder, \
+    .lattice = lattice, .grid = grid_at, .set_grid = set_grid, .read_codes = read_codes
+
+const rq_codec rq_int8_bf16 = {INT8_TRAITS, .variant = ":bf16", .decodes_as = &rq_int8,
+                               .spared_digits = RQ_BF16_SPARES};
+
 const rq_codec rq_int8 = {
-    .name = "int8",
-    .option_kind = RQ_GROUP_OPTION,
-    .default_option = 128,
+    INT8_TRAITS,
     .offers = {[RQ_FOR_BUDGETS] = RQ_EVERY_GROUP,
                [RQ_FOR_ADVICE] = {1, {128}},
                [RQ_FOR_CARRYING] = RQ_EVERY_GROUP},
-    .parts = {{".q8", RQ_I8, RQ_PER_WEIGHT, 8}, {".s", RQ_F16, RQ_PER_GROUP, 1}},
-    .kernels = RQ_VARIANTS(&reference, &rq_int8),
-    .rounder = &rq_centred_grid_rounder,
-    .lattice = lattice,
-    .grid = grid_at,
-    .set_grid = set_grid,
-    .read_codes = read_codes,
+    .for_bf16 = &rq_int8_bf16,
 };

@@ -11,7 +11,7 @@ static struct grid stored_grid(const rq_band *band, size_t row, size_t col) {
     return (struct grid){rq_f16_to_float(pair[0]), rq_f16_to_float(pair[1])};
 }
 
-static void decode(const rq_band *band, rq_span span, float *values) {
+void rq_offset_decode(const rq_band *band, rq_span span, float *values) {
     const uint8_t *codes = rq_offset_codes(band, span.row);
     const unsigned bits = rq_offset_bits(band);
     for (size_t k = span.begin; k < span.end; k++) {
@@ -32,6 +32,7 @@ struct group {
     float x[RQ_MAX_GROUP];
     size_t size;
     float low, sum, top;
+    unsigned spared;
 };
 
 /* The least-squares grid for the codes that `start` gives. `merit` grows with the share of the
@@ -51,8 +52,8 @@ static struct grid refit(const struct group *group, struct grid start, float *me
 }
 
 static struct grid storable(const struct group *group, struct grid fitted) {
-    return (struct grid){rq_storable_scale(fabsf(fitted.scale)),
-                         rq_round_to_f16(group->low + fitted.offset)};
+    return (struct grid){rq_storable_scale(fabsf(fitted.scale), group->spared),
+                         rq_storable_offset(group->low + fitted.offset, group->spared)};
 }
 
 static float squared_error(const struct group *group, struct grid stored) {
@@ -66,8 +67,9 @@ static float squared_error(const struct group *group, struct grid stored) {
     return sum;
 }
 
-static struct grid fit_group(const float *x, size_t size, float top, rq_method method) {
-    struct group group = {.size = size, .top = top};
+static struct grid fit_group(const rq_band *band, const float *x, size_t size, rq_method method) {
+    const float top = rq_offset_top(band);
+    struct group group = {.size = size, .top = top, .spared = rq_spared_digits(band)};
     float high;
     rq_extremes(x, size, &group.low, &high);
     const float range = high - group.low;
@@ -101,15 +103,15 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
     for (size_t row = 0; row < band->rows; row++) {
         uint16_t *pair = rq_offset_grids(band, row);
         for (size_t k = 0; k < cols; k += size, pair += 2) {
-            const struct grid grid = fit_group(values + row * cols + k, rq_min(size, cols - k),
-                                               rq_offset_top(band), method);
+            const struct grid grid =
+                fit_group(band, values + row * cols + k, rq_min(size, cols - k), method);
             pair[0] = rq_float_to_f16(grid.scale);
             pair[1] = rq_float_to_f16(grid.offset);
         }
     }
 }
 
-static void round_span(const rq_band *band, rq_span span, const float *values) {
+void rq_offset_round(const rq_band *band, rq_span span, const float *values) {
     uint8_t *codes = rq_offset_codes(band, span.row);
     const unsigned bits = rq_offset_bits(band);
     for (size_t k = span.begin; k < span.end; k++) {
@@ -122,12 +124,12 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
-static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
+rq_grid rq_offset_grid(const rq_band *band, size_t row, size_t col) {
     const struct grid grid = stored_grid(band, row, col);
     return (rq_grid){grid.scale, grid.offset};
 }
 
-static void set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) {
+void rq_offset_set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) {
     uint16_t *pair = rq_offset_grids(band, row) + col / band->encoding.option * 2;
     pair[0] = rq_float_to_f16(grid.scale);
     pair[1] = rq_float_to_f16(grid.lowest);
@@ -144,27 +146,35 @@ static void read_codes(const rq_band *band, size_t row, uint8_t *codes) {
         rq_spread_block(codes + k, stream + k / 8 * bits, bits);
 }
 
-static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
+static const rq_kernels reference = {
+    .decode = rq_offset_decode, .fit = fit, .round = rq_offset_round};
 
-/* After the bits comes what advice is offered. */
-#define OFFSET_CODEC(bits, ...)                                                                \
-    const rq_codec rq_int##bits = {                                                            \
-        .name = "int" #bits,                                                                   \
-        .option_kind = RQ_GROUP_OPTION,                                                        \
-        .default_option = 64,                                                                  \
-        .offers = {[RQ_FOR_BUDGETS] = RQ_EVERY_GROUP,                                          \
-                   [RQ_FOR_ADVICE] = __VA_ARGS__,                                              \
-                   [RQ_FOR_CARRYING] = RQ_EVERY_GROUP},                                        \
-        .parts = {{".q" #bits, RQ_U8, RQ_PER_WEIGHT, bits}, {".sm", RQ_F16, RQ_PER_GROUP, 2}}, \
-        .kernels = RQ_VARIANTS(&reference, &rq_offset),                                        \
-        .rounder = &rq_offset_grid_rounder,                                                    \
-        .lattice = lattice,                                                                    \
-        .grid = grid_at,                                                                       \
-        .set_grid = set_grid,                                                                  \
-        .read_codes = read_codes,                                                              \
+#define OFFSET_TRAITS(bits)                                                                \
+    .name = "int" #bits, .option_kind = RQ_GROUP_OPTION, .default_option = 64,             \
+    .parts = {{".q" #bits, RQ_U8, RQ_PER_WEIGHT, bits}, {".sm", RQ_F16, RQ_PER_GROUP, 2}}, \
+    .kernels = RQ_VARIANTS(&reference, &rq_offset), .rounder = &rq_offset_grid_rounder,    \
+    .lattice = lattice, .grid = rq_offset_grid, .set_grid = rq_offset_set_grid,            \
+    .read_codes = read_codes
+
+/* A row and its twin. The last argument is the first one's offers. */
+#define OFFSET_CODECS(id, bits, suffix, ...)                                                \
+    extern const rq_codec id;                                                               \
+    const rq_codec id##_bf16 = {OFFSET_TRAITS(bits), .variant = suffix ":bf16",             \
+                                .decodes_as = &(id), .spared_digits = RQ_BF16_SPARES};      \
+    const rq_codec id = {OFFSET_TRAITS(bits), .variant = "" suffix, .for_bf16 = &id##_bf16, \
+                         .offers = __VA_ARGS__}
+
+#define OFFERS(...)                                                       \
+    {                                                                     \
+        [RQ_FOR_BUDGETS] = RQ_EVERY_GROUP, [RQ_FOR_ADVICE] = __VA_ARGS__, \
+        [RQ_FOR_CARRYING] = RQ_EVERY_GROUP                                \
     }
 
-OFFSET_CODEC(3, {0});
-OFFSET_CODEC(4, {2, {64, 32}});
-OFFSET_CODEC(5, {1, {64}});
-OFFSET_CODEC(6, {1, {64}});
+OFFSET_CODECS(rq_int3, 3, "", OFFERS({0}));
+OFFSET_CODECS(rq_int4, 4, "", OFFERS({2, {64, 32}}));
+OFFSET_CODECS(rq_int5, 5, "", OFFERS({1, {64}}));
+OFFSET_CODECS(rq_int6, 6, "", OFFERS({1, {64}}));
+
+/* These are MLX's. No back end has a kernel for them. */
+OFFSET_CODECS(rq_int2, 2, "", {{0}});
+OFFSET_CODECS(rq_int8_offset, 8, ":offset", {[RQ_FOR_CARRYING] = RQ_EVERY_GROUP});

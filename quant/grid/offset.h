@@ -1,5 +1,5 @@
-/* int3, int4, int5 and int6: a weight is q · s + m, with an unsigned code q, and an f16 scale s and
- * offset m for each group of a row. A row's codes are a little-endian stream of bits. */
+/* int2 to int6, and int8:offset: a weight is q · s + m, with an unsigned code q, and an f16 scale s
+ * and offset m for each group of a row. A row's codes are a little-endian stream of bits. */
 #pragma once
 
 #include "quant/codec.h"
@@ -48,7 +48,8 @@ static inline uint64_t rq_gather_codes(uint64_t word, unsigned bits) {
 static inline void rq_spread_block(uint8_t codes[32], const uint8_t *stream, unsigned bits) {
     for (size_t i = 0; i < 4; i++) {
         /* The later words are read from further back, so as to stay within the block. */
-        const size_t back = i < 2 ? 0 : 8 - bits;
+        const size_t back =
+            i * bits + 8 <= 4 * (size_t)bits ? 0 : (i * bits + 8) - 4 * (size_t)bits;
         uint64_t word;
         memcpy(&word, stream + i * bits - back, sizeof word);
         word = rq_spread_codes(word >> 8 * back, bits);
@@ -57,3 +58,13 @@ static inline void rq_spread_block(uint8_t codes[32], const uint8_t *stream, uns
 }
 
 RQ_DECLARE_SIMD(extern const rq_kernels, rq_offset);
+
+/* For the codecs that only choose their grids otherwise. */
+typedef void rq_span_decoder(const rq_band *band, rq_span span, float *values);
+typedef void rq_span_rounder(const rq_band *band, rq_span span, const float *values);
+rq_span_decoder rq_offset_decode;
+rq_span_rounder rq_offset_round;
+RQ_DECLARE_SIMD(rq_span_decoder, rq_offset_decode);
+RQ_DECLARE_SIMD(rq_span_rounder, rq_offset_round);
+rq_grid rq_offset_grid(const rq_band *band, size_t row, size_t col);
+void rq_offset_set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid);

@@ -110,7 +110,7 @@ static void try_grid(const struct group *group, float below, float above, struct
     }
 }
 
-static void fit_group(const struct group *group, struct grids grids) {
+static void fit_group(const struct group *group, unsigned spared, struct grids grids) {
     static const float moves[] = {-0.3f, 0, 0.25f, 0.55f, 0.9f};
     struct fitted best;
     for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
@@ -121,9 +121,10 @@ static void fit_group(const struct group *group, struct grids grids) {
     for (size_t trial = 0; trial < RQ_COUNT(moves) * RQ_COUNT(moves); trial++)
         try_grid(group, moves[trial % RQ_COUNT(moves)], moves[trial / RQ_COUNT(moves)], &best);
     for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
-        grids.scale[r] = rq_storable_scale(best.scale[r]);
+        grids.scale[r] = rq_storable_scale(best.scale[r], spared);
         const float lowest = group->mean[r] - best.centre[r] * grids.scale[r];
-        grids.lowest[r] = rq_round_to_f16(fabsf(lowest) <= RQ_F16_MAX ? lowest : group->low[r]);
+        grids.lowest[r] =
+            rq_storable_offset(fabsf(lowest) <= RQ_F16_MAX ? lowest : group->low[r], spared);
     }
 }
 
@@ -133,7 +134,7 @@ static void fit_with_offset(const rq_row_block *block, size_t first, size_t coun
         struct group group = {values + k, rq_min(block->group, count - k),
                               .top = top_code(block->band.encoding)};
         survey(&group, weights + k);
-        fit_group(&group, grids_at(block, first + k));
+        fit_group(&group, rq_spared_digits(&block->band), grids_at(block, first + k));
     }
 }
 
@@ -148,7 +149,7 @@ void rq_grid_round(const rq_row_block *block, size_t col, rq_lanes *values) {
 }
 
 /* The loss is quadratic in a grid's scale and offset. A move is kept only if it still pays once
- * both are rounded to f16. */
+ * both are rounded as they are stored. */
 static void refit_with_offset(const rq_row_block *block, const rq_local_loss *loss) {
     const rq_lanes *codes = block->codes + loss->first;
     rq_lanes pulled[RQ_MAX_GROUP], qq = {0}, q1 = {0}, qs = {0}, s1 = {0}, by, shift;
@@ -169,17 +170,19 @@ static void refit_with_offset(const rq_row_block *block, const rq_local_loss *lo
         }
     }
     const struct grids grids = grids_at(block, loss->first);
+    const unsigned spared = rq_spared_digits(&block->band);
     float *scale = grids.scale, *lowest = grids.lowest;
     for (size_t r = 0; r < RQ_ROW_BLOCK; r++) {
         const float mean = q1[r] / total;
         const float fitted = scale[r] - (qs[r] - mean * s1[r]) / (qq[r] - mean * q1[r]);
-        const float a = rq_round_to_f16(fitted) - scale[r];
-        const float b = rq_round_to_f16(lowest[r] - s1[r] / total - mean * a) - lowest[r];
+        const float a = rq_storable_offset(fitted, spared) - scale[r];
+        const float b =
+            rq_storable_offset(lowest[r] - s1[r] / total - mean * a, spared) - lowest[r];
         const bool pays =
             fabsf(a) < scale[r] / 2 &&
             a * (a * qq[r] + 2 * (b * q1[r] + qs[r])) + b * (b * total + 2 * s1[r]) < 0;
-        scale[r] = rq_round_to_f16(scale[r] + (by[r] = pays ? a : 0));
-        lowest[r] = rq_round_to_f16(lowest[r] + (shift[r] = pays ? b : 0));
+        scale[r] = rq_storable_offset(scale[r] + (by[r] = pays ? a : 0), spared);
+        lowest[r] = rq_storable_offset(lowest[r] + (shift[r] = pays ? b : 0), spared);
     }
     for (size_t k = 0; k < loss->count; k++) {
         float *restrict errors = loss->errors[k], *restrict slopes = loss->slopes[k];
@@ -203,7 +206,7 @@ void rq_grid_store(const rq_row_block *block) {
     rq_round(&block->band, block->rows, rq_isa_best());
 }
 
-static void store_with_offset(const rq_row_block *block) {
+void rq_grid_store_with_grids(const rq_row_block *block) {
     const rq_band *band = &block->band;
     for (size_t col = 0; col < band->cols; col += block->group) {
         const struct grids grids = grids_at(block, col);
@@ -223,5 +226,5 @@ const rq_rounder rq_offset_grid_rounder = {
     .fit = fit_with_offset,
     .round = rq_grid_round,
     .refit = refit_with_offset,
-    .store = store_with_offset,
+    .store = rq_grid_store_with_grids,
 };

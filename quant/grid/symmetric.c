@@ -1,6 +1,6 @@
 #include "quant/grid/symmetric.h"
 
-#include "quant/grid/rounder.h"
+#include "quant/grid/zero_point.h"
 
 static float code_of(float x, float inverse) {
     return rq_nearest_code(x * inverse, -RQ_SYMMETRIC_ZERO, RQ_SYMMETRIC_ZERO - 1);
@@ -31,13 +31,14 @@ static float squared_error(const float *x, size_t size, float scale) {
     return sum;
 }
 
-static float fit_group(const float *x, size_t size, rq_method method) {
+static float fit_group(const float *x, size_t size, unsigned spared, rq_method method) {
     float low, high;
     rq_extremes(x, size, &low, &high);
     /* Only the negative side has a code of 8, so a positive extreme takes a negative scale. */
     const float sign = -low < high ? -1 : 1;
     const float peak = fabsf(-low < high ? high : low), other = -low < high ? -low : high;
-    const float plain = sign * rq_storable_scale(peak / 8 < other / 7 ? other / 7 : peak / 8);
+    const float plain =
+        sign * rq_storable_scale(peak / 8 < other / 7 ? other / 7 : peak / 8, spared);
     if (method == RQ_RTN)
         return plain;
 
@@ -49,51 +50,36 @@ static float fit_group(const float *x, size_t size, rq_method method) {
             best = fitted;
         }
     }
-    const float found = sign * rq_storable_scale(fabsf(refit(x, size, best, &merit)));
+    const float found = sign * rq_storable_scale(fabsf(refit(x, size, best, &merit)), spared);
     return squared_error(x, size, found) < squared_error(x, size, plain) ? found : plain;
 }
 
 static void set_grid(const rq_band *band, size_t row, size_t col, rq_grid grid) {
-    rq_int4.set_grid(band, row, col, (rq_grid){grid.scale, -RQ_SYMMETRIC_ZERO * grid.scale});
+    rq_offset_set_grid(band, row, col, (rq_grid){grid.scale, -RQ_SYMMETRIC_ZERO * grid.scale});
 }
 
 static void fit(const rq_band *band, const float *values, rq_method method) {
     const size_t group = band->encoding.option, cols = band->cols;
     for (size_t row = 0; row < band->rows; row++)
         for (size_t k = 0; k < cols; k += group) {
-            const float scale = fit_group(values + row * cols + k, rq_min(group, cols - k), method);
+            const float scale = fit_group(values + row * cols + k, rq_min(group, cols - k),
+                                          rq_spared_digits(band), method);
             set_grid(band, row, k, (rq_grid){.scale = scale});
         }
-}
-
-static void decode(const rq_band *band, rq_span span, float *values) {
-    rq_int4.kernels[RQ_ISA_SCALAR]->decode(band, span, values);
-}
-
-static void round_span(const rq_band *band, rq_span span, const float *values) {
-    rq_int4.kernels[RQ_ISA_SCALAR]->round(band, span, values);
 }
 
 static rq_lattice lattice(rq_encoding encoding) {
     return (rq_lattice){encoding.option, 4, RQ_SIGNED};
 }
 
-static rq_grid grid_at(const rq_band *band, size_t row, size_t col) {
-    return rq_int4.grid(band, row, col);
-}
+static const rq_kernels reference = {
+    .decode = rq_offset_decode, .fit = fit, .round = rq_offset_round};
 
-static const rq_kernels reference = {.decode = decode, .fit = fit, .round = round_span};
+#define SYMMETRIC_TRAITS                                                                 \
+    RQ_LIKE_INT4, .kernels = RQ_VARIANTS(&reference, &rq_symmetric), .lattice = lattice, \
+                  .set_grid = set_grid
 
-const rq_codec rq_int4_symmetric = {
-    .name = "int4",
-    .variant = ":sym",
-    .option_kind = RQ_GROUP_OPTION,
-    .default_option = 128,
-    .parts = {{".q4", RQ_U8, RQ_PER_WEIGHT, 4}, {".sm", RQ_F16, RQ_PER_GROUP, 2}},
-    .decodes_as = &rq_int4,
-    .kernels = RQ_VARIANTS(&reference, &rq_symmetric),
-    .rounder = &rq_centred_grid_rounder,
-    .lattice = lattice,
-    .grid = grid_at,
-    .set_grid = set_grid,
-};
+const rq_codec rq_int4_symmetric_bf16 = {SYMMETRIC_TRAITS, .variant = ":sym:bf16",
+                                         .spared_digits = RQ_BF16_SPARES};
+const rq_codec rq_int4_symmetric = {SYMMETRIC_TRAITS, .variant = ":sym",
+                                    .for_bf16 = &rq_int4_symmetric_bf16};

@@ -41,7 +41,7 @@ static float squared_error(const struct search *search, float scale) {
 }
 
 static bool improves(struct search *search, float factor) {
-    const float scale = rq_storable_scale(search->best * factor);
+    const float scale = rq_storable_scale(search->best * factor, 0);
     const float error = squared_error(search, scale);
     if (!(error < search->least_error))
         return false;
@@ -70,7 +70,7 @@ void rq_unary_fit(const rq_band *band, const float *values, rq_method method, rq
     for (size_t row = 0; row < band->rows; row++) {
         const float *x = values + row * band->cols;
         const float peak = rq_peak(x, band->cols, isa);
-        float scale = rq_storable_scale(peak / largest);
+        float scale = rq_storable_scale(peak / largest, 0);
         if (method == RQ_SEARCH)
             scale = clipped_scale((struct search){x, band->cols, largest, isa, .best = scale});
         *rq_unary_scale(band, row) = scale;

@@ -2,14 +2,16 @@
 
 #include "base/simd/vector.h"
 
+static vf load_fp8(const uint8_t *codes) {
+    const vf code = vf_load_fp8_over_256(codes) * 256.0f;
+    return vf_if_less(vf_splat(RQ_FP8_MAX), vf_abs(code), vf_splat(NAN), code);
+}
+
 static void decode(const rq_band *band, rq_span span, float *values) {
     const uint8_t *codes = rq_fp8_codes(band, span.row);
     const float *scales = rq_fp8_scales(band, span.row);
-    for (size_t k = 0; k < span.end; k += LANES) {
-        const vf code = vf_load_fp8_over_256(codes + k) * 256.0f;
-        const vf checked = vf_if_less(vf_splat(RQ_FP8_MAX), vf_abs(code), vf_splat(NAN), code);
-        vf_store(values + k, checked * scales[k / RQ_FP8_BLOCK]);
-    }
+    for (size_t k = 0; k < span.end; k += LANES)
+        vf_store(values + k, load_fp8(codes + k) * scales[k / RQ_FP8_BLOCK]);
 }
 
 static void fit(const rq_band *band, const float *values, rq_method method) {
@@ -37,3 +39,25 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
 }
 
 const rq_kernels RQ_SIMD(rq_fp8) = {.decode = decode, .fit = fit, .round = round_span};
+
+static void decode_row(const rq_band *band, rq_span span, float *values) {
+    const uint8_t *codes = rq_fp8_codes(band, span.row);
+    const float scale = *rq_fp8_row_scale(band, span.row);
+    for (size_t k = 0; k < span.end; k += LANES)
+        vf_store(values + k, load_fp8(codes + k) * scale);
+}
+
+static void fit_rows(const rq_band *band, const float *values, rq_method method) {
+    (void)method;
+    rq_fp8_fit_rows(band, values, RQ_SIMD_ISA);
+}
+
+static void round_row(const rq_band *band, rq_span span, const float *values) {
+    uint8_t *codes = rq_fp8_codes(band, span.row);
+    const float inverse = rq_inverse(*rq_fp8_row_scale(band, span.row));
+    for (size_t k = 0; k < span.end; k += LANES)
+        vi_store_low_bytes(codes + k, float_to_fp8(vf_load(values + k) * inverse));
+}
+
+const rq_kernels RQ_SIMD(rq_fp8_channel) = {
+    .decode = decode_row, .fit = fit_rows, .round = round_row};

@@ -14,27 +14,6 @@ struct refitting {
     vf codes[RQ_GGUF_MAX_BLOCK], errors[RQ_GGUF_MAX_BLOCK], slopes[RQ_GGUF_MAX_BLOCK];
 };
 
-/* sums += matrix · x, for a multiple of eight rows. */
-static inline void add_product(vf *restrict sums, rq_dense matrix, const vf *restrict x) {
-    enum { ROWS = 8 };
-    for (size_t i = 0; i < matrix.rows; i += ROWS) {
-        const float *rows = matrix.values + i * matrix.stride;
-        vf held[ROWS];
-        memcpy(held, sums + i, sizeof held);
-        for (size_t k = 0; k < matrix.cols; k++)
-            for (size_t j = 0; j < ROWS; j++)
-                held[j] = vf_fma(vf_splat(rows[j * matrix.stride + k]), x[k], held[j]);
-        memcpy(sums + i, held, sizeof held);
-    }
-}
-
-static inline vf dot(const vf *a, const vf *b, size_t count) {
-    vf sum = vf_splat(0);
-    for (size_t k = 0; k < count; k++)
-        sum = vf_fma(a[k], b[k], sum);
-    return sum;
-}
-
 /* Searches the group's grids for the values that each column would take if it alone could move. */
 static inline void regrid(struct refitting *self, size_t first) {
     const size_t size = self->type->lattice.group;

@@ -4,6 +4,7 @@
 
 #include "quant/gguf/rounder/rounder.h"
 #include "quant/gguf/ruler.h"
+#include "quant/lanes.h"
 
 enum { MAX_GROUP = 32 };
 
@@ -137,13 +138,4 @@ static inline vf level_for(const struct levels *levels, struct grid grid, vf x) 
 
 static inline vf value_of(struct grid grid, vf level) {
     return level * grid.scale - grid.min;
-}
-
-/* To at most 1, so that no loss overflows. */
-static inline void normalize(float *to, const float *weights, size_t stride, size_t count) {
-    float heaviest = 0;
-    for (size_t k = 0; k < count; k++)
-        heaviest = fmaxf(heaviest, weights[k * stride]);
-    for (size_t k = 0; k < count; k++)
-        to[k] = weights[k * stride] / heaviest;
 }

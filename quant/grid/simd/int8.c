@@ -14,17 +14,17 @@ static void decode(const rq_band *band, rq_span span, float *values) {
     }
 }
 
-static vf fit_tile(const struct tile *tile, rq_method method) {
+static vf fit_tile(const struct tile *tile, unsigned spared, rq_method method) {
     vf low, high;
     tile_extremes(tile, &low, &high);
     const vf peak = vf_abs(vf_if_less(-low, high, high, low));
-    vf scales[TRIALS] = {vf_storable_scale(peak / 127.0f)};
+    vf scales[TRIALS] = {vf_storable_scale(peak / 127.0f, spared)};
     if (method == RQ_RTN)
         return scales[0];
 
     const vf sign = vf_if_less(-low, high, vf_splat(-1), vf_splat(1));
     for (size_t i = 1; i < TRIALS; i++)
-        scales[i] = sign * vf_storable_scale(peak / rq_int8_trials[i - 1]);
+        scales[i] = sign * vf_storable_scale(peak / rq_int8_trials[i - 1], spared);
 
     /* All trials share one pass, so that no sum waits for its own last step. */
     vf inverses[TRIALS], errors[TRIALS] = {0};
@@ -51,7 +51,8 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
     for (size_t row = 0; row < band->rows; row += LANES)
         for (size_t group = 0; group < groups; group++) {
             load_tile(&tile, band, values, row, group);
-            scatter_f16(&tile, rq_int8_scales(band, row) + group, groups, fit_tile(&tile, method));
+            scatter_f16(&tile, rq_int8_scales(band, row) + group, groups,
+                        fit_tile(&tile, rq_spared_digits(band), method));
         }
 }
 

@@ -52,7 +52,7 @@ static void store_codes(uint8_t *stream, const vi codes[VECTORS], unsigned bits)
     }
 }
 
-static void decode(const rq_band *band, rq_span span, float *values) {
+void RQ_SIMD(rq_offset_decode)(const rq_band *band, rq_span span, float *values) {
     const uint8_t *stream = rq_offset_codes(band, span.row);
     const uint16_t *pair = rq_offset_grids(band, span.row);
     const unsigned bits = rq_offset_bits(band);
@@ -87,9 +87,9 @@ static struct grid refit(const struct tile *tile, vf sum_x, struct grid start, f
     return (struct grid){scale, (sum_x - scale * sum_q) / n};
 }
 
-static struct grid storable(vf low, struct grid fitted) {
-    return (struct grid){vf_storable_scale(vf_abs(fitted.scale)),
-                         vf_round_to_f16(low + fitted.offset)};
+static struct grid storable(vf low, struct grid fitted, unsigned spared) {
+    return (struct grid){vf_storable_scale(vf_abs(fitted.scale), spared),
+                         vf_storable_offset(low + fitted.offset, spared)};
 }
 
 static vf squared_error(const struct tile *tile, vf low, struct grid stored, float top) {
@@ -109,12 +109,12 @@ static struct grid grid_if_less(vf a, vf b, struct grid then, struct grid otherw
                          vf_if_less(a, b, then.offset, otherwise.offset)};
 }
 
-static struct grid fit_tile(struct tile *tile, float top, rq_method method) {
+static struct grid fit_tile(struct tile *tile, float top, unsigned spared, rq_method method) {
     vf low, high;
     tile_extremes(tile, &low, &high);
     const vf range = high - low;
     struct grid best = {range / top, vf_splat(0)};
-    const struct grid plain = storable(low, best);
+    const struct grid plain = storable(low, best, spared);
     if (method == RQ_RTN)
         return plain;
 
@@ -130,7 +130,7 @@ static struct grid fit_tile(struct tile *tile, float top, rq_method method) {
         best = grid_if_less(best_merit, merit, fitted, best);
         best_merit = vf_max(merit, best_merit);
     }
-    const struct grid found = storable(low, refit(tile, sum, best, top, &merit));
+    const struct grid found = storable(low, refit(tile, sum, best, top, &merit), spared);
     return grid_if_less(squared_error(tile, low, found, top), squared_error(tile, low, plain, top),
                         found, plain);
 }
@@ -141,14 +141,15 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
     for (size_t row = 0; row < band->rows; row += LANES)
         for (size_t group = 0; group < groups; group++) {
             load_tile(&tile, band, values, row, group);
-            const struct grid grid = fit_tile(&tile, rq_offset_top(band), method);
+            const struct grid grid =
+                fit_tile(&tile, rq_offset_top(band), rq_spared_digits(band), method);
             uint16_t *pair = rq_offset_grids(band, row) + 2 * group;
             scatter_f16(&tile, pair, 2 * groups, grid.scale);
             scatter_f16(&tile, pair + 1, 2 * groups, grid.offset);
         }
 }
 
-static void round_span(const rq_band *band, rq_span span, const float *values) {
+void RQ_SIMD(rq_offset_round)(const rq_band *band, rq_span span, const float *values) {
     uint8_t *stream = rq_offset_codes(band, span.row);
     const uint16_t *pair = rq_offset_grids(band, span.row);
     const unsigned bits = rq_offset_bits(band);
@@ -165,4 +166,5 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     }
 }
 
-const rq_kernels RQ_SIMD(rq_offset) = {.decode = decode, .fit = fit, .round = round_span};
+const rq_kernels RQ_SIMD(rq_offset) = {
+    .decode = RQ_SIMD(rq_offset_decode), .fit = fit, .round = RQ_SIMD(rq_offset_round)};

@@ -10,9 +10,16 @@ static inline vf vf_inverse(vf scale) {
     return vf_if_less(zero, vf_abs(scale), 1.0f / scale, zero);
 }
 
-static inline vf vf_storable_scale(vf scale) {
-    return vf_if_less(scale, vf_splat(RQ_F16_MIN_NORMAL),
-                      vf_ceil(scale * 0x1p24f) * RQ_F16_MIN_SUBNORMAL, vf_round_to_f16(scale));
+static inline vf vf_storable_offset(vf offset, unsigned spared) {
+    typedef uint32_t words __attribute__((vector_size(sizeof(vf))));
+    const uint32_t unit = 1U << (RQ_F16_SHIFT + spared);
+    return (vf)(((words)vf_round_to_f16(offset) + unit / 2) & -unit);
+}
+
+static inline vf vf_storable_scale(vf scale, unsigned spared) {
+    return vf_storable_offset(vf_if_less(scale, vf_splat(RQ_F16_MIN_NORMAL),
+                                         vf_ceil(scale * 0x1p24f) * RQ_F16_MIN_SUBNORMAL, scale),
+                              spared);
 }
 
 static inline vf vf_nearest_code(vf x, float low, float high) {

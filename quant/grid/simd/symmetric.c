@@ -29,13 +29,14 @@ static vf squared_error(const struct tile *tile, vf scale) {
     return sum;
 }
 
-static vf fit_tile(const struct tile *tile, rq_method method) {
+static vf fit_tile(const struct tile *tile, unsigned spared, rq_method method) {
     vf low, high;
     tile_extremes(tile, &low, &high);
     const vf sign = vf_if_less(-low, high, vf_splat(-1), vf_splat(1));
     const vf peak = vf_abs(vf_if_less(-low, high, high, low));
     const vf other = vf_if_less(-low, high, -low, high);
-    const vf plain = sign * vf_storable_scale(vf_if_less(peak / 8, other / 7, other / 7, peak / 8));
+    const vf plain =
+        sign * vf_storable_scale(vf_if_less(peak / 8, other / 7, other / 7, peak / 8), spared);
     if (method == RQ_RTN)
         return plain;
 
@@ -45,7 +46,7 @@ static vf fit_tile(const struct tile *tile, rq_method method) {
         best = vf_if_less(best_merit, merit, fitted, best);
         best_merit = vf_max(merit, best_merit);
     }
-    const vf found = sign * vf_storable_scale(vf_abs(refit(tile, best, &merit)));
+    const vf found = sign * vf_storable_scale(vf_abs(refit(tile, best, &merit)), spared);
     return vf_if_less(squared_error(tile, found), squared_error(tile, plain), found, plain);
 }
 
@@ -55,19 +56,12 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
     for (size_t row = 0; row < band->rows; row += LANES)
         for (size_t group = 0; group < groups; group++) {
             load_tile(&tile, band, values, row, group);
-            const vf scale = fit_tile(&tile, method);
+            const vf scale = fit_tile(&tile, rq_spared_digits(band), method);
             uint16_t *pair = rq_offset_grids(band, row) + 2 * group;
             scatter_f16(&tile, pair, 2 * groups, scale);
             scatter_f16(&tile, pair + 1, 2 * groups, (float)-RQ_SYMMETRIC_ZERO * scale);
         }
 }
 
-static void decode(const rq_band *band, rq_span span, float *values) {
-    RQ_SIMD(rq_offset).decode(band, span, values);
-}
-
-static void round_span(const rq_band *band, rq_span span, const float *values) {
-    RQ_SIMD(rq_offset).round(band, span, values);
-}
-
-const rq_kernels RQ_SIMD(rq_symmetric) = {.decode = decode, .fit = fit, .round = round_span};
+const rq_kernels RQ_SIMD(rq_symmetric) = {
+    .decode = RQ_SIMD(rq_offset_decode), .fit = fit, .round = RQ_SIMD(rq_offset_round)};

@@ -20,12 +20,14 @@ RQ_DEVICE float nearest_code(float place, float top) {
     return rintf(fminf(fmaxf(place, 0), top));
 }
 
-RQ_DEVICE float round_to_f16(float value) {
-    return unpack<f16>(pack<f16>(value, 0), 0);
+RQ_DEVICE float storable_offset(float value, unsigned spared) {
+    const unsigned unit = 1U << (13 + spared);
+    return __uint_as_float((__float_as_uint(unpack<f16>(pack<f16>(value, 0), 0)) + unit / 2) &
+                           -unit);
 }
 
-RQ_DEVICE float storable_scale(float scale) {
-    return scale < 0x1p-14f ? ceilf(scale * 0x1p24f) * 0x1p-24f : round_to_f16(scale);
+RQ_DEVICE float storable_scale(float scale, unsigned spared) {
+    return storable_offset(scale < 0x1p-14f ? ceilf(scale * 0x1p24f) * 0x1p-24f : scale, spared);
 }
 
 RQ_DEVICE float inverse_or_zero(float scale) {
@@ -138,9 +140,10 @@ __global__ void fit_kernel(grid_row row, const float *pivots) {
             merit = fitted * qx;
         }
     }
-    row.scale(first) = scale = storable_scale(scale);
+    row.scale(first) = scale = storable_scale(scale, row.all.spared_digits);
     const float lowest = mean - centre * scale;
-    row.lowest(first) = round_to_f16(fabsf(lowest) <= largest_f16 ? lowest : low);
+    row.lowest(first) =
+        storable_offset(fabsf(lowest) <= largest_f16 ? lowest : low, row.all.spared_digits);
 }
 
 void fit_grids(gpu &gpu, rq_grid_rows rows, const float *pivots) {
@@ -193,9 +196,10 @@ __global__ void refit_kernel(grid_row row, size_t first, rq_dense corner, const 
         s1 += row.at(slopes, k);
     }
     const float scale = row.scale(first), lowest = row.lowest(first), mean = q1 / total;
-    const float new_scale = round_to_f16(scale - (qs - mean * s1) / (qq - mean * q1));
+    const unsigned spared = row.all.spared_digits;
+    const float new_scale = storable_offset(scale - (qs - mean * s1) / (qq - mean * q1), spared);
     const float a = new_scale - scale;
-    const float new_lowest = round_to_f16(lowest - s1 / total - mean * a);
+    const float new_lowest = storable_offset(lowest - s1 / total - mean * a, spared);
     const float b = new_lowest - lowest;
     const bool pays =
         fabsf(a) < scale / 2 && a * (a * qq + 2 * (b * q1 + qs)) + b * (b * total + 2 * s1) < 0;
