@@ -53,8 +53,8 @@ static bool list_open(struct spender *spender, rq_format format, rq_error *error
                                       weighs_inputs);
         if (spender->corpus)
             curves[i]->baseline.encoding = RQ_PROBE_ENCODING;
-        if (choice->first_piece != curves[i]->tensor)
-            curves[i]->follows = curves[index_of(spender, choice->first_piece)];
+        if (choice->leader != curves[i]->tensor)
+            curves[i]->follows = curves[index_of(spender, choice->leader)];
     }
     return true;
 }

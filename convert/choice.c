@@ -2,7 +2,7 @@
 
 #include "formats/names.h"
 #include "formats/tied.h"
-#include "quant/carry.h"
+#include "quant/codec.h"
 
 /* The most that a rule does, over all the tensors. */
 enum reach { NO_TENSOR, NO_MATRIX, ONLY_THE_REPEAT, APPLIES };
@@ -22,10 +22,11 @@ struct chooser {
     rq_mix_survey survey; /* only for a mix */
 
     rq_choice *choices;
-    size_t *last_rules;  /* by tensor, counting from 1; a fused tensor's is at its first piece */
+    size_t *last_rules;  /* by tensor, counting from 1; a group's is at its leader */
+    size_t *own_rules;   /* the same, of those that name the tensor itself */
     enum reach *reaches; /* by rule */
     size_t at;           /* the tensor that rules are being matched with */
-    struct tally narrowed, unwidened;
+    struct tally narrowed, unwidened, joined;
 };
 
 rq_encoding rq_kept_encoding(const rq_tensor *tensor) {
@@ -48,13 +49,15 @@ static rq_choice begin_choice(const struct chooser *chooser, size_t index) {
                            .is_open = rq_role_of(tensor) < RQ_DELICATE && cols <= RQ_MAX_COLS,
                            .kept = rq_kept_encoding(tensor),
                            .width = cols,
-                           .first_piece = tensor};
+                           .leader = tensor};
     const rq_held *held = &chooser->recipe->target.held[index];
+    const bool is_gguf = chooser->recipe->target.format == RQ_GGUF_FORMAT;
     return (rq_choice){.is_stored = held->name,
-                       .is_open = !held->is_fixed && cols <= RQ_MAX_COLS,
+                       .is_open = !held->is_fixed && cols <= RQ_MAX_COLS &&
+                                  (is_gguf || rq_role_of(tensor) < RQ_DELICATE),
                        .kept = held->kept,
                        .width = held->run ? held->run : cols,
-                       .first_piece = rq_first_piece(&chooser->survey, tensor)};
+                       .leader = is_gguf ? rq_first_piece(&chooser->survey, tensor) : held->leader};
 }
 
 static bool can_take(const struct chooser *chooser, size_t index, rq_encoding encoding) {
@@ -69,7 +72,7 @@ static bool can_take(const struct chooser *chooser, size_t index, rq_encoding en
 }
 
 static size_t *last_rule_of(const struct chooser *chooser, size_t index) {
-    return &chooser->last_rules[chooser->choices[index].first_piece - chooser->source->tensors];
+    return &chooser->last_rules[chooser->choices[index].leader - chooser->source->tensors];
 }
 
 static void note_match(void *context, size_t rule) {
@@ -82,8 +85,10 @@ static void note_match(void *context, size_t rule) {
                                                                                        : NO_MATRIX;
     if (reach > chooser->reaches[rule])
         chooser->reaches[rule] = reach;
-    if (reach == APPLIES)
-        *last_rule_of(chooser, at) = rq_max(*last_rule_of(chooser, at), rule + 1);
+    if (reach != APPLIES)
+        return;
+    chooser->own_rules[at] = rq_max(chooser->own_rules[at], rule + 1);
+    *last_rule_of(chooser, at) = rq_max(*last_rule_of(chooser, at), rule + 1);
 }
 
 static bool report_reach(const rq_recipe *recipe, size_t rule, enum reach reach,
@@ -100,9 +105,11 @@ static bool report_reach(const rq_recipe *recipe, size_t rule, enum reach reach,
     if (reach == ONLY_THE_REPEAT)
         rq_warn(observer, "--rule '%s' changes nothing: the head is tied, and stored as %s", text,
                 RQ_EMBEDDING_NAME);
-    if (reach == NO_MATRIX)
-        rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix %s", text,
-                recipe->target.format == RQ_GGUF_FORMAT ? "that a GGUF quantizes" : "of weights");
+    if (reach == NO_MATRIX && recipe->target.held)
+        rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix that %s quantizes",
+                text, rq_format_noun(recipe->target.format));
+    else if (reach == NO_MATRIX)
+        rq_warn(observer, "--rule '%s' changes nothing: it matches no matrix of weights", text);
     return true;
 }
 
@@ -137,7 +144,7 @@ static rq_encoding by_rule(struct chooser *chooser, size_t index, rq_encoding ru
     const rq_choice *choice = &chooser->choices[index];
     if (chooser->recipe->target.held && rq_encoding_equal(ruled, choice->kept))
         return (rq_encoding){0};
-    if (!ruled.codec || rq_encoding_takes_width(ruled, choice->width))
+    if (!ruled.codec || !ruled.codec->gguf || rq_encoding_takes_width(ruled, choice->width))
         return ruled;
     const rq_encoding fitting = rq_substitute(ruled, RQ_GGUF_FORMAT, choice->width);
     const bool keeps = fitting.codec == &rq_plain && !is_smaller(fitting, choice->kept, tensor);
@@ -182,15 +189,45 @@ static rq_encoding by_role(const struct chooser *chooser, const rq_tensor *tenso
     }
 }
 
+static rq_encoding fit_to_target(struct chooser *chooser, size_t index, rq_encoding wanted) {
+    const rq_target *target = &chooser->recipe->target;
+    const rq_choice *choice = &chooser->choices[index];
+    if (!wanted.codec || (target->held && target->held[index].is_fixed && !chooser->recipe->mix))
+        return (rq_encoding){0};
+    rq_encoding given = rq_narrowed(target->format, wanted, choice->width);
+    if (!rq_encoding_equal(given, wanted))
+        add_to(&chooser->narrowed, &chooser->source->tensors[index], wanted,
+               given.codec ? given : choice->kept);
+    if (given.codec && given.codec->for_bf16 && target->has_bf16_scales)
+        given.codec = given.codec->for_bf16;
+    return given;
+}
+
+/* Notes a tensor that another's rule takes along. */
+static void note_joining(struct chooser *chooser, size_t index) {
+    const rq_recipe *recipe = chooser->recipe;
+    const rq_choice *choice = &chooser->choices[index];
+    const size_t own = chooser->own_rules[index], shared = *last_rule_of(chooser, index);
+    if (own == shared || !rq_format_is_folder(recipe->target.format))
+        return;
+    const rq_tensor *tensor = &chooser->source->tensors[index];
+    const rq_encoding alone = own ? recipe->encodings[own - 1] : by_role(chooser, tensor);
+    if (!rq_encoding_equal(alone, recipe->encodings[shared - 1]))
+        add_to(&chooser->joined, tensor, alone,
+               choice->encoding.codec ? choice->encoding : choice->kept);
+}
+
 static void choose_one(struct chooser *chooser, size_t index, const rq_observer *observer) {
     const rq_recipe *recipe = chooser->recipe;
     const rq_tensor *tensor = &chooser->source->tensors[index];
     const size_t rule = *last_rule_of(chooser, index);
     rq_choice *choice = &chooser->choices[index];
     choice->is_open &= !rule;
-    choice->encoding = rule          ? by_rule(chooser, index, recipe->encodings[rule - 1])
-                       : recipe->mix ? by_mix(chooser, index)
-                                     : by_role(chooser, tensor);
+    const rq_encoding wanted = rule          ? by_rule(chooser, index, recipe->encodings[rule - 1])
+                               : recipe->mix ? by_mix(chooser, index)
+                                             : by_role(chooser, choice->leader);
+    choice->encoding = fit_to_target(chooser, index, wanted);
+    note_joining(chooser, index);
     const rq_codec *codec = choice->encoding.codec;
     if (codec && codec != &rq_plain && rq_tensor_cols(tensor) > RQ_MAX_COLS) {
         rq_warn(observer, "%s is kept: its rows are past the limit of %d values", tensor->name,
@@ -207,6 +244,13 @@ static void report_tallies(const struct chooser *chooser, const rq_observer *obs
                 "%s, which is %zu wide: %s in place of %s",
                 narrowed->count, narrowed->first->name, rq_tensor_cols(narrowed->first),
                 rq_encoding_label(narrowed->given).text, rq_encoding_label(narrowed->wanted).text);
+    if (chooser->joined.count)
+        rq_warn(
+            observer,
+            "%zu of the matrices follow the rule of another, since engines give them one encoding, "
+            "such as %s, which becomes %s",
+            chooser->joined.count, chooser->joined.first->name,
+            rq_encoding_label(chooser->joined.given).text);
     if (unwidened->count)
         rq_warn(observer,
                 "%zu of the tensors are kept, since they are smaller already, such as %s (%s); "
@@ -224,10 +268,11 @@ rq_choice *rq_choose(const rq_recipe *recipe, const rq_checkpoint *source,
         .fp8_source = has_fp8(source),
         .choices = rq_arena_alloc(arena, count, sizeof(rq_choice), error),
         .last_rules = rq_arena_alloc(arena, count, sizeof(size_t), error),
+        .own_rules = rq_arena_alloc(arena, count, sizeof(size_t), error),
         .reaches = rq_arena_alloc(arena, recipe->rules.count, sizeof(enum reach), error),
     };
     rq_second_head head;
-    if (!chooser.choices || !chooser.last_rules || !chooser.reaches ||
+    if (!chooser.choices || !chooser.last_rules || !chooser.own_rules || !chooser.reaches ||
         !rq_find_second_head(source, &head, error))
         return NULL;
     chooser.repeat = head.repeats ? head.tensor : NULL;

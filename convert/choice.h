@@ -5,11 +5,11 @@
 
 typedef struct rq_choice {
     bool is_stored;
-    bool is_open;                 /* no rule names it, and a budget may choose for it */
-    rq_encoding encoding;         /* the codec is NULL where it is kept */
-    rq_encoding kept;             /* what that stores */
-    size_t width;                 /* which a block must divide */
-    const rq_tensor *first_piece; /* see rq_first_piece */
+    bool is_open;            /* no rule names it, and a budget may choose for it */
+    rq_encoding encoding;    /* the codec is NULL where it is kept */
+    rq_encoding kept;        /* what that stores */
+    size_t width;            /* which a block must divide */
+    const rq_tensor *leader; /* the first of those that must share an encoding, or itself */
 } rq_choice;
 
 /* By the source's tensors. It refuses a rule that matches no tensor, and warns of one that changes

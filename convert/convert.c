@@ -122,7 +122,10 @@ bool rq_convert_plan(const rq_plan *plan, rq_conversion *conversion, const rq_ob
         rq_warn(observer, "calibration takes the layers in order, so one rank does all the work");
         team = NULL;
     }
-    const rq_artifact_kind *kind = conversion->layout ? &rq_gguf_artifact : &rq_directory_artifact;
+    const rq_artifact_kind *kind = rq_format_is_folder(plan->recipe->target.format)
+                                       ? &rq_folder_artifact
+                                   : conversion->layout ? &rq_gguf_artifact
+                                                        : &rq_directory_artifact;
     rq_arena arena = {0};
     rq_artifact *artifact = rq_arena_alloc(&arena, 1, kind->size, error);
     if (!artifact)

@@ -1,9 +1,11 @@
 #include "convert/job.h"
 
 #include <string.h>
+#include <strings.h>
 
 #include "convert/budget.h"
 #include "convert/export/modelfile.h"
+#include "convert/export/record.h"
 #include "convert/recipe_file.h"
 #include "formats/adapter/source.h"
 #include "formats/gguf/contents.h"
@@ -15,12 +17,13 @@
 
 rq_options rq_convert_job_options(rq_convert_job *job) {
     return (rq_options){{
-        {"to", "TARGET", "gguf (the default for X.gguf), in place of a directory", .text = &job->to,
-         .choices = "gguf"},
+        {"to", "TARGET",
+         "gguf (the default for X.gguf), compressed-tensors or mlx, in place of our directory",
+         .text = &job->to, .choices = "gguf compressed-tensors mlx"},
         {"preset", "P",
-         "mixed (the default), int8, int4, fp8, unary, or llama.cpp's: " RQ_MIX_NAMES
-         "; a GGUF's default is Q4_K_M",
-         .text = &job->recipe.preset, .choices = "mixed int8 int4 fp8 unary " RQ_MIX_NAMES},
+         RQ_PRESET_NAMES ", or llama.cpp's: " RQ_MIX_NAMES
+                         "; the default is mixed, or by target Q4_K_M, w4a16 or int4",
+         .text = &job->recipe.preset, .choices = RQ_PRESET_NAMES " " RQ_MIX_NAMES},
         {"rule", "GLOB=ENCODING",
          "as in '*.mlp.*=int4:g32', 'blk.0.*=Q6_K' or 'lm_head*=keep'; the last match wins",
          .texts = &job->recipe.rule_texts},
@@ -39,8 +42,12 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
          .count = &job->texts.max_tokens, .min = 2},
         {"context", "N", "the length of their windows (default 512), or the context for --vram",
          .count = &job->texts.context, .min = 2},
+        {"kv-cache", "TYPE",
+         "fp8: calibrate scales for a cache of that type, for compressed-tensors",
+         .text = &job->cache_type, .choices = "fp8"},
         {"target-size", "SIZE",
-         "choose each tensor's encoding to fit this, such as 4.5GiB; it bounds a GGUF's whole file",
+         "choose each tensor's encoding to fit this, such as 4.5GiB; with --to, it bounds all the "
+         "files",
          .size = &job->target_size},
         {"target-bits", "B", "the same in bits a weight", .number = &job->target_bits, .min = 1,
          .max = 64},
@@ -50,7 +57,8 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
          .text = &job->saved_path},
         {"compress", NULL, "deflate the files, for storage and transfer",
          .flag = &job->recipe.compress},
-        {"shard-size", "SIZE", "split a GGUF into files of this size", .size = &job->shard_size},
+        {"shard-size", "SIZE", "with --to: split the weights into files of this size",
+         .size = &job->shard_size},
         {"modelfile", NULL, "also write NAME.Modelfile, for ollama create",
          .flag = &job->modelfile},
         {"dry-run", NULL, "print the plan, and write nothing", .flag = &job->dry_run},
@@ -74,16 +82,49 @@ static bool writes_gguf(const rq_convert_job *job) {
     return job->recipe.target.format == RQ_GGUF_FORMAT;
 }
 
+static bool writes_folder(const rq_convert_job *job) {
+    return rq_format_is_folder(job->recipe.target.format);
+}
+
 static bool choose_format(rq_convert_job *job, rq_error *error) {
-    if (job->to && strcmp(job->to, "gguf") != 0)
-        return rq_fail_usage(error, "--to must be gguf; for another engine, convert to a directory "
+    const char *destination = job->conversion.destination;
+    const char *to = job->to ? job->to : rq_names_a_gguf(destination) ? "gguf" : NULL;
+    rq_format *format = &job->recipe.target.format;
+    if (to && strcmp(to, "gguf") == 0)
+        *format = RQ_GGUF_FORMAT;
+    else if (to && strcmp(to, "compressed-tensors") == 0)
+        *format = RQ_COMPRESSED_FORMAT;
+    else if (to && strcmp(to, "mlx") == 0)
+        *format = RQ_MLX_FORMAT;
+    else if (to)
+        return rq_fail_usage(error, "--to must be gguf, compressed-tensors or mlx; for another "
+                                    "target, convert to a directory "
                                     "and run requant-export on that");
-    if (job->to || rq_names_a_gguf(job->conversion.destination))
-        job->recipe.target.format = RQ_GGUF_FORMAT;
-    else if (job->shard_size || job->modelfile)
-        return rq_fail_usage(error, "%s needs --to gguf, or a DST that ends in .gguf",
-                             job->modelfile ? "--modelfile" : "--shard-size");
-    return true;
+    if (writes_folder(job) && rq_names_a_gguf(destination))
+        return rq_fail_usage(error, "%s: --to %s writes a directory, so leave out .gguf or --to",
+                             destination, to);
+    if (job->modelfile && !writes_gguf(job))
+        return rq_fail_usage(error, "--modelfile needs --to gguf, or a DST that ends in .gguf");
+    return to || !job->shard_size ||
+           rq_fail_usage(error, "--shard-size needs --to, or a DST that ends in .gguf");
+}
+
+/* An engine that rounds inputs or its cache needs their ranges, which only a text gives. */
+static bool check_ranges(const rq_convert_job *job, const rq_observer *observer, rq_error *error) {
+    const bool is_compressed = job->recipe.target.format == RQ_COMPRESSED_FORMAT;
+    if (job->cache_type && strcasecmp(job->cache_type, "fp8") != 0)
+        return rq_fail_usage(error, "--kv-cache must be fp8");
+    if (job->cache_type && !(is_compressed && calibrates(job)))
+        return rq_fail_usage(
+            error, "--kv-cache needs --to compressed-tensors, and --calibrate or --self-calibrate");
+    if (!job->recipe.rounds_inputs)
+        return true;
+    if (!is_compressed)
+        rq_note(observer,
+                "our own runtime does not round inputs to FP4, so this is --preset nvfp4a16");
+    return !is_compressed || calibrates(job) ||
+           rq_fail_usage(error, "--preset nvfp4 rounds inputs too, so it needs --calibrate or "
+                                "--self-calibrate; nvfp4a16 needs no text");
 }
 
 static bool check_usage(const rq_convert_job *job, const rq_observer *observer, rq_error *error) {
@@ -119,10 +160,12 @@ static bool check_gguf(const rq_convert_job *job, rq_error *error) {
 static bool check_directory(const rq_convert_job *job, rq_error *error) {
     const char *destination = job->conversion.destination;
     const bool force = job->conversion.force;
-    const bool may_be_finished =
-        !job->dry_run && !force && rq_destination_has_manifest(destination);
+    const char *mark = writes_folder(job) ? RQ_EXPORT_RECORD : RQ_MANIFEST_NAME;
+    const bool may_be_finished = !job->dry_run && !force && rq_destination_has(destination, mark);
     return rq_destination_check_apart(destination, job->source, error) &&
-           (may_be_finished || rq_destination_check(destination, force, error));
+           (may_be_finished ||
+            (writes_folder(job) ? rq_destination_check_export
+                                : rq_destination_check)(destination, force, error));
 }
 
 /* Before a budget's measurements, which take a while. A model may be this plan's own. */
@@ -156,7 +199,8 @@ static bool open_layout(rq_convert_job *job, const rq_observer *observer, rq_err
                                .observer = observer, .arena = &job->arena},
                               .is_calibrated = calibrates(job)};
     job->conversion.layout = &job->layout;
-    return rq_layout_open(&job->layout, &job->recipe.target, error);
+    return (writes_gguf(job) ? rq_gguf_layout_open
+                             : rq_folder_layout_open)(&job->layout, &job->recipe.target, error);
 }
 
 /* Before a budget adds its rules. */
@@ -185,12 +229,15 @@ static void describe_recipe(rq_convert_job *job) {
 
 static bool lay_out_files(rq_convert_job *job, rq_error *error) {
     rq_conversion *conversion = &job->conversion;
-    if (!rq_layout_apply(&job->layout, &job->plan, &conversion->files, &job->arena, error))
+    const rq_export_plan *files = &conversion->files;
+    if (!job->layout.apply(&job->layout, &job->plan, &conversion->files, &job->arena, error))
         return false;
-    conversion->file_bytes = rq_export_bytes(&conversion->files);
-    const rq_gguf_destination destination = gguf_destination(job, conversion->files.file_count);
-    for (size_t i = 0; i < destination.shards; i++) {
-        const char *path = rq_gguf_destination_path(&destination, i, &job->arena, error);
+    conversion->file_bytes = rq_export_bytes(files) + (files->gguf ? 0 : rq_record_room(files));
+    const rq_gguf_destination destination = gguf_destination(job, files->file_count);
+    for (size_t i = 0; i < files->file_count; i++) {
+        const char *path =
+            files->gguf ? rq_gguf_destination_path(&destination, i, &job->arena, error)
+                        : rq_path_join(&job->arena, destination.path, files->files[i].name, error);
         if (!path || !rq_names_add(&job->paths, &job->arena, path, error))
             return false;
     }
@@ -216,7 +263,7 @@ static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error
     job->plan.own_text = job->texts.own.tokens.count ? &job->texts.own : NULL;
     job->plan.gpu = gpu;
     job->plan.imatrix = imatrix;
-    if (writes_gguf(job) && !lay_out_files(job, error))
+    if (job->conversion.layout && !lay_out_files(job, error))
         return false;
     return !job->saved_path || !rq_team_leads(job->conversion.team) ||
            rq_recipe_save(&job->recipe, job->saved_path, error);
@@ -238,16 +285,18 @@ static bool read_options(rq_convert_job *job, const rq_observer *observer, rq_er
         return false;
     if (job->recipe_path && !rq_recipe_load(&job->recipe, job->recipe_path, &job->arena, error))
         return false;
-    if (writes_gguf(job) && job->recipe.compress)
-        return rq_fail_usage(error, "a GGUF cannot be compressed; leave out --compress");
-    return rq_recipe_parse(&job->recipe, &job->arena, error);
+    if (job->recipe.compress && (writes_gguf(job) || writes_folder(job)))
+        return rq_fail_usage(error, "%s cannot be compressed; leave out --compress",
+                             writes_gguf(job) ? "a GGUF" : "an engine's files");
+    job->recipe.rounds_cache = job->cache_type;
+    return rq_recipe_parse(&job->recipe, &job->arena, error) && check_ranges(job, observer, error);
 }
 
 static bool run(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
     if (!read_options(job, observer, error) || !open_source(job, observer, error) ||
         !check_destination(job, observer, error))
         return false;
-    if ((writes_gguf(job) && !open_layout(job, observer, error)) ||
+    if (((writes_gguf(job) || writes_folder(job)) && !open_layout(job, observer, error)) ||
         !make_plan(job, observer, error))
         return false;
     if (job->dry_run)
@@ -304,7 +353,7 @@ void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json) {
         cJSON *item = rq_json_add_object(json, tensors, NULL);
         rq_json_add_string(json, item, "name", tensor->name);
         rq_json_add_string(json, item, "encoding", rq_encoding_label(tensor->encoding).text);
-        rq_json_add_uint(json, item, "bytes", rq_encoded_bytes(tensor->encoding, &tensor->shape));
+        rq_json_add_uint(json, item, "bytes", rq_planned_bytes(plan, tensor));
         if (!job->dry_run) /* a null would claim that the tensor is exact */
             rq_stats_to_json(json, item, &tensor->stats);
     }

@@ -16,7 +16,7 @@ typedef struct rq_convert_job {
     rq_conversion conversion;
     rq_names adapters;
     rq_texts texts;
-    const char *to, *imatrix_path, *recipe_path, *saved_path;
+    const char *to, *cache_type, *imatrix_path, *recipe_path, *saved_path;
     uint64_t target_size, shard_size;
     double target_bits;
     bool dry_run, modelfile;

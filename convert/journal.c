@@ -71,7 +71,7 @@ static bool hash_calibration(rq_journal *journal, uint64_t *hash, const rq_obser
         !rq_source_fingerprint(plan, journal->artifact->feeds, 0, plan->tensor_count, &progress,
                                &values, error))
         return false;
-    enum { SOLVER_REVISION = 3 }; /* raise it with a change of method, so that two never mix */
+    enum { SOLVER_REVISION = 4 }; /* raise it with a change of method, so that two never mix */
     const uint64_t facts[] = {SOLVER_REVISION,
                               values,
                               plan->corpus->window,

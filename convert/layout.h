@@ -12,22 +12,23 @@ typedef struct rq_layout {
      * then holds every tensor as `keep` would have it. */
     rq_export_plan kept;
     bool is_calibrated; /* the caller sets this too */
-    size_t *items;      /* by the source's tensors: the number of the one that holds it */
 
-    /* What the record will say. These count towards the size, so they are set before a budget. */
+    /* Gives the items and the files of one plan. */
+    bool (*apply)(const struct rq_layout *layout, const rq_plan *plan, rq_export_plan *files,
+                  rq_arena *arena, rq_error *error);
+
+    /* What a GGUF's record will say. These count towards the size, so they are set before a budget.
+     */
     rq_gguf_recipe recipe;
     const rq_imatrix *imatrix;
 } rq_layout;
 
-/* Tells `target` what the files can hold, and how to measure them. The layout must not move. */
-bool rq_layout_open(rq_layout *layout, rq_target *target, rq_error *error);
+/* Each tells `target` what the files can hold, and how to measure them. The layout must not move.
+ * The second is for compressed-tensors and MLX. */
+bool rq_gguf_layout_open(rq_layout *layout, rq_target *target, rq_error *error);
+bool rq_folder_layout_open(rq_layout *layout, rq_target *target, rq_error *error);
 
-/* The items and the files of one plan. */
-bool rq_layout_apply(const rq_layout *layout, const rq_plan *plan, rq_export_plan *files,
-                     rq_arena *arena, rq_error *error);
-
-/* The item of `files` that holds one of the source's tensors. */
-static inline rq_item *rq_layout_item(const rq_layout *layout, const rq_export_plan *files,
-                                      const rq_tensor *tensor) {
-    return &files->items[layout->items[tensor - files->source->tensors]];
+/* The first item of `files` that holds one of the source's tensors. */
+static inline rq_item *rq_holder_of(const rq_export_plan *files, const rq_tensor *tensor) {
+    return &files->items[files->holders[tensor - files->source->tensors]];
 }

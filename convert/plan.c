@@ -92,13 +92,13 @@ static void warn_of_waste(const rq_plan *plan, const rq_observer *observer) {
     if (!rounded)
         return;
     const rq_encoding fitting = rq_fitting_encoding(first_rounded->encoding);
-    const bool is_gguf = plan->recipe->target.format == RQ_GGUF_FORMAT;
+    const bool is_foreign = plan->recipe->target.held;
     rq_warn(observer,
             "%zu of the tensors are already quantized and will be rounded again, such as %s (%s); "
             "%sthe encoding %s would change no value",
             rounded, first_rounded->name, rq_tensor_label(first_rounded).text,
-            is_gguf ? "the two errors add up, so start from the original if you have it; " : "",
-            is_gguf || fitting.codec == &rq_plain ? "keep" : rq_encoding_label(fitting).text);
+            is_foreign ? "the two errors add up, so start from the original if you have it; " : "",
+            is_foreign || fitting.codec == &rq_plain ? "keep" : rq_encoding_label(fitting).text);
 }
 
 static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first, rq_arena *arena,
@@ -141,7 +141,8 @@ static bool assign_files(rq_plan *plan, const struct item *items, rq_arena *aren
 
 bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *recipe,
                   const rq_observer *observer, rq_arena *arena, rq_error *error) {
-    *plan = (rq_plan){.source = source, .recipe = recipe};
+    *plan =
+        (rq_plan){.source = source, .recipe = recipe, .needs_cache_ranges = recipe->rounds_cache};
     struct item *items = rq_arena_alloc(arena, source->tensor_count, sizeof *items, error);
     plan->tensors = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->tensors, error);
     plan->origins = rq_arena_alloc(arena, source->tensor_count, sizeof *plan->origins, error);
@@ -150,6 +151,8 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
         return false;
     plan->tensor_count = list_items(items, source, plan->choices);
     list_tensors(plan, items);
+    for (size_t i = 0; recipe->rounds_inputs && recipe->target.held && i < plan->tensor_count; i++)
+        plan->needs_input_ranges |= plan->tensors[i].encoding.codec == &rq_nvfp4;
     warn_of_waste(plan, observer);
     return assign_files(plan, items, arena, error);
 }
@@ -180,8 +183,8 @@ uint64_t rq_planned_file_bytes(const rq_planned_file *file) {
 
 uint64_t rq_plan_bytes(const rq_plan *plan) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < plan->file_count; i++)
-        bytes += rq_planned_file_bytes(&plan->files[i]);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        bytes += rq_planned_bytes(plan, &plan->tensors[i]);
     return bytes;
 }
 

@@ -35,6 +35,8 @@ typedef struct rq_plan {
     /* Or the caller sets this, to weigh the columns as the scales are fitted. */
     const struct rq_imatrix *imatrix;
 
+    bool needs_input_ranges, needs_cache_ranges; /* from calibration: see ranges.h */
+
     rq_listed_tensor *tensors; /* converting fills in their hashes and statistics */
     rq_origin *origins;
     size_t tensor_count;
@@ -48,6 +50,10 @@ bool rq_plan_make(rq_plan *plan, const rq_checkpoint *source, const rq_recipe *r
 /* The converted model as its headers will describe it. Its matrices cannot be read, and it is not
  * to be closed. */
 bool rq_plan_outline(const rq_plan *plan, rq_checkpoint *outline, rq_arena *arena, rq_error *error);
+
+static inline uint64_t rq_planned_bytes(const rq_plan *plan, const rq_listed_tensor *tensor) {
+    return rq_bytes_in(plan->recipe->target.format, tensor->encoding, &tensor->shape);
+}
 
 uint64_t rq_planned_file_bytes(const rq_planned_file *file);
 uint64_t rq_plan_bytes(const rq_plan *plan);

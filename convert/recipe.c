@@ -4,22 +4,34 @@
 #include <string.h>
 #include <strings.h>
 
+#include "quant/codec.h"
+
 static const struct preset {
     const char *name, *linear, *expert, *embedding;
     const char *for_gguf; /* the nearest that a GGUF holds */
+    bool rounds_inputs;
 } presets[] = {
     /* clang-format off */
-    {"mixed", "int8",  "int4",  "int8", "Q8_0"},
-    {"int8",  "int8",  "int8",  "int8", "Q8_0"},
-    {"int4",  "int4",  "int4",  "int8", "Q4_K_M"},
-    {"fp8",   "fp8",   "fp8",   "keep", "Q8_0"},
-    {"unary", "unary", "unary", "f16",  "Q4_K_M"},
+    {"mixed",       "int8",        "int4",        "int8", "Q8_0",   false},
+    {"int8",        "int8",        "int8",        "int8", "Q8_0",   false},
+    {"int4",        "int4",        "int4",        "int8", "Q4_K_M", false},
+    {"fp8",         "fp8",         "fp8",         "keep", "Q8_0",   false},
+    {"unary",       "unary",       "unary",       "f16",  "Q4_K_M", false},
+    {"w4a16",       "int4:sym",    "int4:sym",    "keep", "Q4_K_M", false},
+    {"w4a16-asym",  "int4:asym",   "int4:asym",   "keep", "Q4_K_M", false},
+    {"w8a16",       "int8",        "int8",        "keep", "Q8_0",   false},
+    {"fp8-dynamic", "fp8:channel", "fp8:channel", "keep", "Q8_0",   false},
+    {"nvfp4",       "nvfp4",       "nvfp4",       "keep", "Q4_K_M", true},
+    {"nvfp4a16",    "nvfp4",       "nvfp4",       "keep", "Q4_K_M", false},
+    {"mxfp4a16",    "mxfp4",       "mxfp4",       "keep", "IQ4_XS", false},
     /* clang-format on */
 };
 
 static const char *const default_presets[] = {
     [RQ_DIRECTORY_FORMAT] = "mixed",
     [RQ_GGUF_FORMAT] = "Q4_K_M",
+    [RQ_COMPRESSED_FORMAT] = "w4a16",
+    [RQ_MLX_FORMAT] = "int4",
 };
 
 static const char wildcards[] = "*?[\\";
@@ -50,25 +62,54 @@ static bool parse_encoding(const char *name, rq_encoding *encoding, rq_error *er
                          name, gguf_substitute(*encoding).text);
 }
 
+/* Gives the encoding the form that it has in the format, and says whether there is one. */
+static bool adapt(rq_encoding *encoding, rq_format format) {
+    return !encoding->codec ||
+           rq_format_holds(format, *encoding = rq_counterpart(format, *encoding));
+}
+
+/* An encoding of about the same size that the format does hold. */
+static rq_label alternative_to(rq_encoding wanted, rq_format format) {
+    if (format == RQ_GGUF_FORMAT)
+        return gguf_substitute(wanted);
+    const rq_encoding integers = {rq_encoding_bits(wanted) < 6 ? &rq_int4 : &rq_int8, RQ_MAX_GROUP};
+    return rq_encoding_label(rq_counterpart(format, integers));
+}
+
+static bool refuse_preset(const rq_recipe *recipe, const char *instead, rq_error *error) {
+    return rq_fail_usage(error, "%s cannot hold the preset %s; write --preset %s",
+                         rq_format_noun(recipe->target.format), recipe->preset, instead);
+}
+
+static bool take_preset(rq_recipe *recipe, const struct preset *preset, rq_error *error) {
+    const rq_format format = recipe->target.format;
+    recipe->preset = preset->name;
+    recipe->rounds_inputs = preset->rounds_inputs;
+    if (!parse_encoding(preset->linear, &recipe->linear, error) ||
+        !parse_encoding(preset->expert, &recipe->expert, error) ||
+        !parse_encoding(preset->embedding, &recipe->embedding, error))
+        return false;
+    if (adapt(&recipe->linear, format) && adapt(&recipe->expert, format) &&
+        adapt(&recipe->embedding, format))
+        return true;
+    const char *integers = rq_encoding_bits(recipe->linear) < 8 ? default_presets[format] : "w8a16";
+    return refuse_preset(recipe, format == RQ_GGUF_FORMAT ? preset->for_gguf : integers, error);
+}
+
 static bool parse_preset(rq_recipe *recipe, rq_error *error) {
-    const bool is_gguf = recipe->target.format == RQ_GGUF_FORMAT;
+    const rq_format format = recipe->target.format;
     if ((recipe->mix = rq_mix_named(recipe->preset))) {
         recipe->preset = recipe->mix->name;
-        return true;
+        return !rq_format_is_folder(format) ||
+               refuse_preset(recipe, default_presets[format], error);
     }
-    for (const struct preset *preset = presets; preset < presets + RQ_COUNT(presets); preset++) {
-        if (strcasecmp(preset->name, recipe->preset) != 0)
-            continue;
-        if (is_gguf)
-            return rq_fail_usage(error, "a GGUF cannot hold the preset %s; write --preset %s",
-                                 preset->name, preset->for_gguf);
-        recipe->preset = preset->name;
-        return parse_encoding(preset->linear, &recipe->linear, error) &&
-               parse_encoding(preset->expert, &recipe->expert, error) &&
-               parse_encoding(preset->embedding, &recipe->embedding, error);
-    }
-    return rq_fail_usage(error, "unknown preset '%s' (known: %s" RQ_MIX_NAMES ")", recipe->preset,
-                         is_gguf ? "" : "mixed, int8, int4, fp8, unary, and llama.cpp's ");
+    for (const struct preset *preset = presets; preset < presets + RQ_COUNT(presets); preset++)
+        if (strcasecmp(preset->name, recipe->preset) == 0)
+            return take_preset(recipe, preset, error);
+    return rq_fail_usage(error, "unknown preset '%s' (known: %s%s%s)", recipe->preset,
+                         format == RQ_GGUF_FORMAT ? "" : RQ_PRESET_NAMES,
+                         format == RQ_DIRECTORY_FORMAT ? ", and llama.cpp's " : "",
+                         rq_format_is_folder(format) ? "" : RQ_MIX_NAMES);
 }
 
 static bool parse_rule(const char **glob, rq_encoding *encoding, const char *text, rq_format format,
@@ -79,9 +120,9 @@ static bool parse_rule(const char **glob, rq_encoding *encoding, const char *tex
     *glob = rq_arena_printf(arena, error, "%.*s", (int)(equals - text), text);
     if (!*glob || !parse_encoding(equals + 1, encoding, error))
         return false;
-    return !encoding->codec || rq_format_holds(format, *encoding) ||
-           rq_fail_usage(error, "a GGUF cannot hold %s; write --rule '%s=%s'", equals + 1, *glob,
-                         gguf_substitute(*encoding).text);
+    return adapt(encoding, format) ||
+           rq_fail_usage(error, "%s cannot hold %s; write --rule '%s=%s'", rq_format_noun(format),
+                         equals + 1, *glob, alternative_to(*encoding, format).text);
 }
 
 static bool join_rules(rq_recipe *recipe, rq_arena *arena, rq_error *error) {

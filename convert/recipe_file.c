@@ -77,7 +77,7 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
     for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
         ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
     recipe->rule_texts = saved.rule_texts;
-    if (!recipe->preset || rq_mix_named(recipe->preset) == saved.mix) {
+    if (!recipe->preset || (saved.mix && rq_mix_named(recipe->preset) == saved.mix)) {
         recipe->chosen = saved.chosen;
         recipe->is_fitted = saved.is_fitted;
     }

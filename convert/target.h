@@ -1,7 +1,8 @@
 /* What the destination's format asks of a plan. Its writer fills this in. */
 #pragma once
 
-#include "quant/traits.h"
+#include "formats/tensor.h"
+#include "quant/format.h"
 
 /* How the destination holds one of the source's tensors. */
 typedef struct rq_held {
@@ -9,6 +10,8 @@ typedef struct rq_held {
     rq_encoding kept; /* what `keep` stores */
     bool is_fixed;    /* it may take no other encoding */
     size_t run;       /* 0, or a divisor of its width that no block may straddle */
+    /* NULL, or the first of some tensors to which an engine gives one encoding. */
+    const rq_tensor *leader;
 } rq_held;
 
 struct rq_plan;
@@ -16,7 +19,8 @@ struct rq_plan;
 /* Zeros stand for a directory, which holds every tensor and whose size is that of its tensors. */
 typedef struct rq_target {
     rq_format format;
-    const rq_held *held; /* by the source's tensors */
+    const rq_held *held;  /* by the source's tensors */
+    bool has_bf16_scales; /* an engine may hold them so */
 
     /* The bytes of all the finished files. A `bare` file is one that llama-quantize would write: it
      * has no record and no shards, and its plan may have types that we cannot write. */

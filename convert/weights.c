@@ -1,6 +1,7 @@
 #include "convert/weights.h"
 
 #include "convert/calibration/calibrator.h"
+#include "convert/peaks.h"
 
 struct job {
     rq_artifact *artifact;
@@ -45,6 +46,8 @@ static bool write_file(struct job *job, size_t index, rq_error *error) {
     rq_artifact *artifact = job->artifact;
     const rq_planned_file *file = &artifact->plan->files[index];
     const rq_quantized *encoded = NULL;
+    if (!rq_find_peaks(artifact->plan, file, error))
+        return false;
     if (job->calibrator &&
         !(encoded = rq_calibrator_prepare(job->calibrator, file, &job->pipeline.unsound, error)))
         return false;

@@ -35,6 +35,8 @@ struct rq_tensor {
     rq_module module; /* RQ_NO_MODULE unless a family claims it */
     rq_stored stored;
     const rq_tensor *unturned; /* NULL, or what this view transposes */
+
+    const struct rq_rounding *rounding; /* NULL unless the caller wants it run so */
 };
 
 static inline size_t rq_tensor_cols(const rq_tensor *tensor) {

@@ -1,5 +1,7 @@
 #include "formats/tensor_json.h"
 
+#include <math.h>
+
 #include "base/arith.h"
 
 bool rq_shape_from_json(const cJSON *json, rq_shape *shape, rq_error *error) {
@@ -27,4 +29,10 @@ void rq_shape_to_json(rq_json_builder *json, cJSON *parent, const rq_shape *shap
 void rq_stats_to_json(rq_json_builder *json, cJSON *parent, const rq_stats *stats) {
     rq_json_add_number(json, parent, "sqnr_db", rq_sqnr_db(stats));
     rq_json_add_number(json, parent, "max_abs_error", rq_max_abs_error(stats));
+}
+
+rq_stats rq_stats_from_json(const cJSON *sqnr_db, const cJSON *max_abs_error) {
+    const double decibels = cJSON_GetNumberValue(sqnr_db);
+    return (rq_stats){1, isnan(decibels) ? 0 : pow(10, -decibels / 10),
+                      (float)cJSON_GetNumberValue(max_abs_error)};
 }

@@ -12,3 +12,5 @@ void rq_shape_to_json(rq_json_builder *json, cJSON *parent, const rq_shape *shap
 
 /* Adds `sqnr_db`, which is null where nothing was lost, and `max_abs_error`. */
 void rq_stats_to_json(rq_json_builder *json, cJSON *parent, const rq_stats *stats);
+/* Sums that give those two items again. */
+rq_stats rq_stats_from_json(const cJSON *sqnr_db, const cJSON *max_abs_error);

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "quant/gguf/gguf.h"
+#include "quant/codec.h"
 
 /* Each is the name of a row, after its "rq_". Of two that serve equally well, the first is taken.
  */
@@ -36,48 +36,13 @@ rq_candidates rq_candidates_for(rq_purpose purpose) {
     return all;
 }
 
-bool rq_format_holds(rq_format format, rq_encoding encoding) {
-    return format == RQ_DIRECTORY_FORMAT || encoding.codec == &rq_plain || encoding.codec->gguf;
-}
-
-rq_candidates rq_candidates_in(rq_format format, rq_purpose purpose) {
-    if (format == RQ_DIRECTORY_FORMAT)
-        return rq_candidates_for(purpose);
-    rq_candidates all = {2, {rq_plain_encoding(RQ_F16), rq_plain_encoding(RQ_BF16)}};
-    for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
-        const rq_encoding encoding = {*codec, (*codec)->default_option};
-        if (*codec != &rq_plain && rq_encoding_is_writable(encoding) &&
-            rq_format_holds(format, encoding))
-            all.encodings[all.count++] = encoding;
-    }
-    return all;
+bool rq_has_grouped_integers(rq_encoding encoding) {
+    return encoding.codec->option_kind == RQ_GROUP_OPTION && rq_encoding_is_writable(encoding);
 }
 
 double rq_encoding_bits(rq_encoding encoding) {
     const rq_shape shape = {2, {4096, 4096}};
     return 8 * (double)rq_encoded_bytes(encoding, &shape) / (double)rq_shape_count(&shape);
-}
-
-/* Of two of one size, a second level of scales loses least, and then a codebook. */
-static bool is_preferred(rq_encoding a, rq_encoding b) {
-    if (rq_encoding_bits(a) != rq_encoding_bits(b))
-        return rq_encoding_bits(a) < rq_encoding_bits(b);
-    if (a.codec->block != b.codec->block)
-        return a.codec->block > b.codec->block;
-    return a.codec->gguf && a.codec->gguf->codebook;
-}
-
-rq_encoding rq_substitute(rq_encoding wanted, rq_format format, size_t width) {
-    const rq_candidates candidates = rq_candidates_in(format, RQ_FOR_BUDGETS);
-    rq_encoding best = rq_plain_encoding(RQ_F16);
-    for (size_t i = 0; i < candidates.count; i++) {
-        const rq_encoding candidate = candidates.encodings[i];
-        if (rq_encoding_takes_width(candidate, width) &&
-            rq_encoding_bits(candidate) >= rq_encoding_bits(wanted) &&
-            is_preferred(candidate, best))
-            best = candidate;
-    }
-    return best;
 }
 
 RQ_PRINTF(2) static void append(rq_encoding_names *names, const char *format, ...) {

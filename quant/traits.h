@@ -25,22 +25,11 @@ typedef struct rq_candidates {
  * take only those that pass rq_encoding_takes_width. */
 rq_candidates rq_candidates_for(rq_purpose purpose);
 
-/* What a conversion writes. */
-typedef enum rq_format { RQ_DIRECTORY_FORMAT, RQ_GGUF_FORMAT } rq_format;
-
-/* Whether it stores a writable encoding's very bytes. */
-bool rq_format_holds(rq_format format, rq_encoding encoding);
-
-/* A directory has so many encodings that each row offers some. Any other format offers all that it
- * holds, up to 16 bits. */
-rq_candidates rq_candidates_in(rq_format format, rq_purpose purpose);
+/* int2 to int8, in all their variants. */
+bool rq_has_grouped_integers(rq_encoding encoding);
 
 /* For each weight, with its share of the scales. */
 double rq_encoding_bits(rq_encoding encoding);
-
-/* The smallest of a format's candidates that takes the width, and has no fewer bits than `wanted`
- * if any has. */
-rq_encoding rq_substitute(rq_encoding wanted, rq_format format, size_t width);
 
 /* The names of the writable encodings, as one phrase for the help and for errors. */
 typedef struct rq_encoding_names {

@@ -109,6 +109,8 @@ typedef struct rq_batch {
      * `logits`. False ends the pass, which then succeeds and leaves `stream` as it was. */
     bool (*watch)(void *context, const rq_projection *projection);
     void *watch_context;
+    /* Both NULL, or the reference raises them to the largest magnitudes that go to the cache. */
+    float *key_peak, *value_peak;
 } rq_batch;
 
 typedef void rq_pass(rq_device *device, const void *model);

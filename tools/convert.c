@@ -1,4 +1,5 @@
-/* requant-convert: requantizes a checkpoint into a manifest-driven directory, or a GGUF. */
+/* requant-convert: requantizes a checkpoint into a manifest-driven directory, or another engine's
+ * files. */
 #include <string.h>
 
 #include "convert/evidence/duration.h"
@@ -21,8 +22,7 @@ static void summarize(void) {
         cli_rank(&ranking, tensor->name, tensor->encoding, &tensor->stats);
         if (job.dry_run)
             cli_line(stdout, "%-10s %9s  %s", rq_encoding_label(tensor->encoding).text,
-                     rq_size_label(rq_encoded_bytes(tensor->encoding, &tensor->shape)).text,
-                     tensor->name);
+                     rq_size_label(rq_planned_bytes(plan, tensor)).text, tensor->name);
     }
     char outcome[64] = "nothing written";
     if (!job.dry_run)
@@ -32,7 +32,7 @@ static void summarize(void) {
              rq_size_label(conversion->layout ? conversion->file_bytes : rq_plan_bytes(plan)).text,
              rq_size_label(rq_checkpoint_bytes(plan->source)).text, rq_plan_bits_per_weight(plan),
              outcome);
-    if (job.paths.count > 1)
+    if (job.paths.count > 1 && conversion->files.gguf)
         cli_line(stdout, "split: %zu files, from %s", job.paths.count, job.paths.names[0]);
     if (conversion->resumed)
         cli_line(stdout, "resumed: %zu of %zu %s were finished", conversion->resumed,
@@ -107,8 +107,8 @@ int main(int argc, char **argv) {
     const cli_tool definition = {
         .name = "requant-convert",
         .operands = "SRC DST",
-        .summary = cli_summary_with_encodings(
-            "Requantizes the checkpoint SRC into DST: a directory, or a GGUF."),
+        .summary = cli_summary_with_encodings("Requantizes the checkpoint SRC into DST: a "
+                                              "directory, a GGUF, or a model for vLLM or MLX."),
         .operand_count = 2,
         .options = options.rows,
         .takes_device = true,

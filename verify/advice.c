@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "formats/names.h"
+#include "formats/packed/settings.h"
 #include "verify/allocation.h"
 
 enum { SAMPLED_ROWS = 32, BUDGET_ONE_IN = 10, PRICES = 80 };
@@ -226,7 +227,11 @@ static int by_value(const void *left, const void *right) {
 }
 
 rq_format rq_advised_format(const rq_checkpoint *model) {
-    return strcmp(model->format, "gguf") == 0 ? RQ_GGUF_FORMAT : RQ_DIRECTORY_FORMAT;
+    if (strcmp(model->format, "gguf") == 0)
+        return RQ_GGUF_FORMAT;
+    if (strcmp(model->format, "mlx") == 0)
+        return RQ_MLX_FORMAT;
+    return rq_compressed_settings(model) ? RQ_COMPRESSED_FORMAT : RQ_DIRECTORY_FORMAT;
 }
 
 bool rq_advise(rq_report *report, const rq_checkpoint *model, rq_error *error) {

@@ -1,7 +1,7 @@
 /* A bit allocation that a few conversion rules can spell. */
 #pragma once
 
-#include "quant/traits.h"
+#include "quant/format.h"
 #include "verify/report.h"
 
 /* Fills in the advice of `report->model` from its ranking, the most KL for a byte first. No two

@@ -33,10 +33,10 @@ static bool is_outclassed(rq_encoding candidate, size_t width) {
 static bool is_worth_trying(const rq_allocation *allocation, const rq_curve *curve,
                             rq_encoding candidate, rq_encoding kept) {
     const rq_shape *shape = &curve->tensor->shape;
-    return rq_encoding_takes_width(candidate, curve->width) &&
+    return rq_format_takes_width(allocation->format, candidate, curve->width) &&
            (curve->weighs_inputs || !is_outclassed(candidate, curve->width)) &&
            (allocation->format == RQ_DIRECTORY_FORMAT || !kept.codec ||
-            rq_encoded_bytes(candidate, shape) < rq_encoded_bytes(kept, shape));
+            rq_bytes_in(allocation->format, candidate, shape) < rq_encoded_bytes(kept, shape));
 }
 
 rq_curve *rq_allocation_add(rq_allocation *allocation, const rq_tensor *tensor, size_t width,
@@ -51,7 +51,7 @@ rq_curve *rq_allocation_add(rq_allocation *allocation, const rq_tensor *tensor, 
         point->encoding = is_candidate ? allocation->candidates.encodings[i] : kept;
         if (is_candidate ? is_worth_trying(allocation, curve, point->encoding, kept)
                          : kept.codec != NULL)
-            point->bytes = rq_encoded_bytes(point->encoding, &tensor->shape);
+            point->bytes = rq_bytes_in(allocation->format, point->encoding, &tensor->shape);
         else
             point->noise = INFINITY;
     }

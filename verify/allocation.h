@@ -4,7 +4,7 @@
 
 #include "formats/tensor.h"
 #include "quant/codec.h"
-#include "quant/traits.h"
+#include "quant/format.h"
 
 typedef struct rq_point {
     rq_encoding encoding;

@@ -13,6 +13,7 @@
 #include "formats/gguf/gguf.h"
 #include "formats/hf/hub_cache.h"
 #include "formats/hf/safetensors.h"
+#include "verify/export_integrity.h"
 #include "verify/gguf_changes.h"
 #include "verify/gguf_integrity.h"
 
@@ -191,7 +192,7 @@ bool rq_verify_files(rq_report *report, const char *path, const rq_observer *obs
     if (!job.directory) {
         bool is_gguf;
         return rq_gguf_recognize(path, &is_gguf, error) &&
-               (!is_gguf || rq_verify_gguf(report, path, observer, error));
+               (is_gguf ? rq_verify_gguf : rq_verify_export)(report, path, observer, error);
     }
     const char *manifest = rq_path_join(&report->arena, job.directory, RQ_MANIFEST_NAME, error);
     if (!manifest || !rq_manifest_read(&job.manifest, &report->arena, manifest, error))

@@ -1,6 +1,7 @@
 #include "verify/model.h"
 
 #include "verify/advice.h"
+#include "verify/deployment.h"
 #include "verify/passes.h"
 #include "verify/precision.h"
 #include "verify/scores.h"
@@ -47,8 +48,9 @@ static bool choose_setup(struct setup *setup, rq_candidate *candidate, const rq_
         const size_t limit = rq_min(original->context, model->context);
         setup->context = check->context ? check->context : rq_min(DEFAULT_CONTEXT, limit);
         setup->tokenizer_owner = rq_tokenizer_owner(candidate->checkpoint, source);
-        setup->allows_bf16 =
-            !check->backend && rq_bf16_backend() && rq_errors_dwarf_bf16(report, model);
+        setup->allows_bf16 = !check->backend && rq_bf16_backend() &&
+                             !rq_rounds_activations(candidate->checkpoint) &&
+                             rq_errors_dwarf_bf16(report, model);
     } else if (model) {
         ok = rq_report_failure(report, failure, error,
                                "%s has other layers or sizes than %s, so they were not run",
@@ -126,6 +128,18 @@ static bool add_lane(struct run *run, const rq_checkpoint *checkpoint, rq_report
     return lane->probed;
 }
 
+/* Only the reference rounds as another engine does. The source is always taken without that. */
+static bool deploy(const rq_lane *lane, rq_error *error) {
+    const rq_model *model = lane->measured->model;
+    if (!rq_rounds_activations(model->checkpoint))
+        return true;
+    if (model->backend == &rq_reference_backend)
+        return rq_deploy(lane->measured, lane->report, error);
+    return rq_report_gap(
+        lane->report, error,
+        "the rounding of inputs or of the cache, which only --device reference applies");
+}
+
 /* The CPU back end would round the activations of a quantized source, so it runs only the models.
  */
 static bool open_lanes(struct run *run, rq_error *error) {
@@ -135,7 +149,8 @@ static bool open_lanes(struct run *run, rq_error *error) {
     bool ok = run->lanes.all &&
               add_lane(run, run->source, NULL, backend == &rq_cpu_backend ? host : backend, error);
     for (size_t i = 0; ok && i < run->member_count; i++)
-        ok = add_lane(run, run->members[i]->checkpoint, &run->members[i]->report, backend, error);
+        ok = add_lane(run, run->members[i]->checkpoint, &run->members[i]->report, backend, error) &&
+             deploy(&run->lanes.all[1 + i], error);
     return ok;
 }
 

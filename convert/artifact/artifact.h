@@ -52,4 +52,4 @@ struct rq_artifact {
     uint64_t key;         /* of what else decides the bytes, and their places */
 };
 
-extern const rq_artifact_kind rq_directory_artifact, rq_gguf_artifact;
+extern const rq_artifact_kind rq_directory_artifact, rq_gguf_artifact, rq_folder_artifact;

@@ -24,7 +24,7 @@ struct directory {
 static bool check_destination(rq_artifact *artifact, rq_error *error) {
     rq_conversion *conversion = artifact->conversion;
     const char *destination = conversion->destination;
-    const bool occupied = rq_destination_has_manifest(destination);
+    const bool occupied = rq_destination_has(destination, RQ_MANIFEST_NAME);
     rq_error why;
     if (occupied && (artifact->staging.interrupted || !conversion->force)) {
         if (!rq_check_finished(artifact->plan, destination, artifact->observer,

@@ -1,15 +1,20 @@
 #include "convert/artifact/laid_out.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/hash.h"
 #include "base/parallel.h"
 #include "convert/export/stream.h"
+#include "formats/view.h"
 
 static const rq_item *item_of(const rq_laid_out *self, size_t tensor) {
-    const rq_artifact *artifact = &self->artifact;
-    return rq_layout_item(artifact->conversion->layout, self->plan,
-                          artifact->plan->origins[tensor].tensor);
+    return rq_holder_of(self->plan, self->artifact.plan->origins[tensor].tensor);
+}
+
+/* A stack may have an item for each expert. */
+static size_t span_of(const rq_item *first) {
+    return first->is_one_expert ? first->outcome->source->shape.dims[0] : 1;
 }
 
 /* A fused item goes through the pipeline whole, in the place of its first source. */
@@ -32,7 +37,7 @@ static bool make_feed(rq_laid_out *self, const rq_item *item, rq_feed *feed, rq_
     } *read = rq_arena_alloc(&self->artifact.arena, 1, sizeof *read, error);
     if (!read)
         return false;
-    read->tensor = item->tensor;
+    read->tensor = item->is_one_expert ? *source : item->tensor;
     read->tensor.name = source->name; /* which messages use */
     *feed = (rq_feed){{&read->tensor, .imatrix = imatrix}, item->encoding};
     if (entry && item->may_quantize && entry->cols == rq_tensor_cols(&item->tensor)) {
@@ -93,9 +98,13 @@ static bool hash_tensor(void *context, size_t index, rq_error *error) {
     const struct run *run = context;
     const rq_laid_out *self = run->self;
     const size_t tensor = run->first + index;
-    return !is_fed(self, tensor) ||
-           rq_export_hash(&self->files, item_of(self, tensor),
-                          self->artifact.plan->tensors[tensor].xxh3, error);
+    const rq_item *items = item_of(self, tensor);
+    uint64_t *xxh3 =
+        memset(self->artifact.plan->tensors[tensor].xxh3, 0, RQ_MAX_PARTS * sizeof *xxh3);
+    for (size_t i = 0; is_fed(self, tensor) && i < span_of(items); i++)
+        if (!rq_export_hash(&self->files, &items[i], xxh3, error))
+            return false;
+    return true;
 }
 
 /* Gives the tensors the hashes of what the files hold, and the run a hash of those. */
@@ -124,8 +133,9 @@ bool rq_laid_out_holds(const rq_artifact *artifact, size_t file, const rq_listed
     const struct run run = run_of(artifact, file);
     *valid = false;
     for (size_t i = run.first; i < run.first + run.count; i++)
-        if (!is_there(run.self, item_of(run.self, i)))
-            return true;
+        for (size_t j = 0; j < span_of(item_of(run.self, i)); j++)
+            if (!is_there(run.self, item_of(run.self, i) + j))
+                return true;
     uint64_t hash;
     if (!hash_run(run, &hash, error))
         return false;
@@ -135,9 +145,16 @@ bool rq_laid_out_holds(const rq_artifact *artifact, size_t file, const rq_listed
 
 static bool add_written(const rq_item *item, const rq_file *files, rq_checkpoint *written,
                         rq_error *error) {
-    rq_tensor whole = {item->tensor.name, item->tensor.shape, .encoding = item->encoding};
-    for (int i = 0; i < item->piece_count; i++)
-        whole.parts[i] = (rq_extent){&files[item->pieces[i].file], item->pieces[i].entry.offset};
+    rq_tensor *matrices = rq_arena_alloc(&written->arena, span_of(item), sizeof *matrices, error);
+    if (!matrices)
+        return false;
+    for (size_t i = 0; i < span_of(item); i++)
+        if (!rq_item_as_written(&item[i], files, &matrices[i], &written->arena, error))
+            return false;
+    rq_tensor whole = *matrices;
+    if (item->is_one_expert &&
+        !rq_view_stack(&whole, matrices, span_of(item), &written->arena, error))
+        return false;
     for (size_t i = 0; i < item->arrangement.count; i++) {
         rq_tensor tensor = whole;
         if (!rq_unarrange(&item->arrangement, i, &tensor, &written->arena, error) ||
@@ -157,7 +174,8 @@ bool rq_laid_out_read_back(const rq_artifact *artifact, const rq_journal *journa
     for (size_t i = 0; ok && i < self->plan->file_count; i++)
         ok = rq_file_stat(&stored[i], self->files.paths[i], error);
     for (size_t i = 0; ok && i < first_tensor(artifact, files); i++)
-        if (is_fed(self, i) && !artifact->plan->origins[i].kept)
+        if (is_fed(self, i) && !artifact->plan->origins[i].kept &&
+            item_of(self, i)->encoding.codec != &rq_plain)
             ok = add_written(item_of(self, i), stored, written, error);
     return ok && (!written->tensor_count || rq_checkpoint_sort(written, error));
 }
@@ -187,8 +205,32 @@ static bool put(void *context, size_t tensor, const rq_window *window, const rq_
                 rq_error *error) {
     const struct run *run = context;
     const rq_laid_out *self = run->self;
-    return rq_export_put(&self->files, &self->rooms[rq_thread_index()],
-                         item_of(self, run->first + tensor), window, band, error);
+    const rq_item *item = item_of(self, run->first + tensor);
+    rq_window within = *window;
+    if (item->is_one_expert) {
+        item += window->matrix;
+        within.matrix = 0;
+    }
+    return rq_export_put(&self->files, &self->rooms[rq_thread_index()], item, &within, band, error);
+}
+
+static bool put_ranges(struct run run, const rq_quantized *encoded, rq_error *error) {
+    for (size_t i = 0; i < run.count; i++) {
+        const rq_item *first = item_of(run.self, run.first + i);
+        for (const rq_item *item = first; item < first + span_of(first); item++)
+            for (const rq_piece *piece = item->pieces; piece < item->pieces + item->piece_count;
+                 piece++) {
+                const rq_ranges *ranges = &encoded[i].ranges;
+                if (piece->origin != RQ_FROM_WEIGHTS &&
+                    !rq_export_put_number(&run.self->files, piece,
+                                          piece->origin == RQ_INPUT_SCALE
+                                              ? rq_input_global_scale(ranges)
+                                              : rq_cache_scale(ranges),
+                                          error))
+                    return false;
+            }
+    }
+    return true;
 }
 
 /* Another encoding would move all that follows it, so here the choice is the user's. */
@@ -196,7 +238,7 @@ static bool refuse_misfits(struct run run, rq_error *error) {
     const rq_plan *plan = run.self->artifact.plan;
     for (size_t i = run.first; i < run.first + run.count; i++) {
         const rq_listed_tensor *tensor = &plan->tensors[i];
-        const bool is_carried = item_of(run.self, i)->pack;
+        const bool is_carried = run.self->plan->gguf && item_of(run.self, i)->pack;
         if (is_carried ? tensor->stats.noise != 0 : !isfinite(tensor->stats.noise))
             return rq_fail(error, "%s: %s does not fit %s; add --rule '%s=%s'",
                            rq_tensor_path(plan->origins[i].tensor), tensor->name,
@@ -214,13 +256,14 @@ static bool convert_run(struct run run, rq_pipeline *pipeline, const rq_planned_
         return false;
     for (size_t i = 0; i < run.count; i++) {
         feeds[i] = self->artifact.feeds[run.first + i];
+        feeds[i].input.peak = file->origins[i].peak;
         if (encoded && feeds[i].input.tensor && !file->origins[i].kept &&
             !feed_result(self, item_of(self, run.first + i), encoded - run.first, &feeds[i], arena,
                          error))
             return false;
     }
     return rq_convert_bands(pipeline, file, feeds, (rq_sink){put, .context = &run}, error) &&
-           refuse_misfits(run, error);
+           refuse_misfits(run, error) && (!encoded || put_ranges(run, encoded, error));
 }
 
 bool rq_laid_out_write(rq_artifact *artifact, rq_journal *journal, rq_pipeline *pipeline,

@@ -1,5 +1,5 @@
-/* An artifact whose files an export has laid out. laid_out.c fills them, and gguf.c moves them in.
- */
+/* An artifact whose files an export has laid out. laid_out.c fills them, and gguf.c or folder.c
+ * moves them in. */
 #pragma once
 
 #include "convert/artifact/artifact.h"

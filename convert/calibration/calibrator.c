@@ -67,6 +67,10 @@ static bool open_models(rq_calibrator *self, rq_error *error) {
     if (!(self->source = rq_streamer_open(checkpoint, context, exact, &self->canceller, error)) ||
         !(self->quantized = rq_streamer_open(checkpoint, context, quick, &self->canceller, error)))
         return false;
+    if (self->plan->needs_cache_ranges &&
+        !(self->for_cache = rq_streamer_open(checkpoint, context, &rq_reference_backend,
+                                             &self->canceller, error)))
+        return false;
     return !rq_calibrated_architecture(self)->mixture.experts ||
            (self->one_expert =
                 rq_streamer_open_for_experts(checkpoint, context, quick, &self->canceller, error));
@@ -131,6 +135,7 @@ void rq_calibrator_close(rq_calibrator *self) {
     rq_streamer_close(self->source);
     rq_streamer_close(self->quantized);
     rq_streamer_close(self->one_expert);
+    rq_streamer_close(self->for_cache);
     if (self->gpu)
         self->plan->gpu->close(self->gpu);
     rq_arena_free(&self->layer_arena);

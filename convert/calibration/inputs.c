@@ -84,3 +84,43 @@ bool rq_capture_inputs(const rq_calibrator *self, rq_streamer *streamer, rq_bloc
         .count = count, .stream = stream, .watch = copy_inputs, .watch_context = &work};
     return run_part(self, streamer, block, batch, error);
 }
+
+bool rq_note_input_ranges(void *calibrator, const rq_projection *shown) {
+    const rq_calibrator *self = calibrator;
+    const rq_streamer *streamer = self->quantized;
+    for (size_t i = streamer->loaded.first; i < streamer->loaded.end; i++) {
+        const rq_slot *slot = &streamer->slots[i];
+        for (size_t t = 0; t < shown->count && rq_slot_reads(slot, shown); t++)
+            rq_ranges_add(&rq_quantized_at(self, i)->ranges, shown->inputs + t * shown->stride,
+                          rq_tensor_cols(slot->tensor));
+    }
+    return true;
+}
+
+static bool is_before_cache(void *key_slot, const rq_projection *shown) {
+    return rq_slot_reads(key_slot, shown);
+}
+
+bool rq_find_cache_ranges(const rq_calibrator *self, rq_error *error) {
+    rq_streamer *streamer = self->for_cache;
+    const rq_slot_range slots = rq_streamer_slots(streamer, self->layer, RQ_FIRST_BLOCK);
+    rq_batch batch = {
+        .count = self->corpus->tokens.count, .stream = self->rounded, .watch = is_before_cache};
+    for (size_t i = slots.first; i < slots.end; i++) {
+        rq_slot *slot = &streamer->slots[i];
+        float *peak = &rq_quantized_at(self, i)->ranges.cache_peak;
+        streamer->stand_ins[i] = self->quantized->stand_ins[i];
+        if (slot->matrix && slot->module == RQ_KEY) {
+            batch.key_peak = peak;
+            batch.watch_context = slot;
+        } else if (slot->matrix && slot->module == RQ_VALUE) {
+            batch.value_peak = peak;
+        }
+    }
+    const bool ok =
+        !batch.key_peak ||
+        (rq_streamer_load_layer(streamer, self->layer, RQ_FIRST_BLOCK, error) &&
+         rq_streamer_run(streamer, RQ_FIRST_BLOCK, &batch, self->corpus->window, error));
+    rq_streamer_unload(streamer);
+    return ok;
+}

@@ -33,3 +33,9 @@ typedef struct rq_capture {
 /* Takes at most a window of a stream through the part. */
 bool rq_capture_inputs(const rq_calibrator *self, rq_streamer *streamer, rq_blocks block,
                        float *stream, size_t count, rq_capture capture, rq_error *error);
+
+/* A watcher of the quantized model, whose context is the calibrator. */
+bool rq_note_input_ranges(void *calibrator, const rq_projection *shown);
+
+/* For the next layer's keys and values, once its first block is calibrated. */
+bool rq_find_cache_ranges(const rq_calibrator *self, rq_error *error);

@@ -38,6 +38,7 @@ static const rq_tensor *hold(const rq_tensor *matrix, rq_arena *arena, rq_error 
 static bool quantize(rq_calibrator *self, size_t slot, const rq_tensor *source, rq_error *error) {
     rq_quantized *tensor = rq_quantized_at(self, slot);
     const bool ok = rq_quantize(tensor, source, rq_target_encoding(self, slot),
+                                self->plan->origins[self->places[slot]].peak,
                                 self->plan->recipe->method, &self->layer_arena, error);
     self->unsound |= tensor->unsound;
     return ok && rq_effort_add(&self->effort, rq_encoding_work(source), error);
@@ -73,7 +74,11 @@ static bool count_pass(rq_calibrator *self, rq_blocks block, size_t tokens, rq_e
 
 static bool run_window(rq_calibrator *self, rq_streamer *streamer, rq_blocks block, float *stream,
                        size_t count, rq_error *error) {
-    const rq_batch batch = {.count = count, .stream = stream};
+    const bool notes_ranges = streamer == self->quantized && self->plan->needs_input_ranges;
+    const rq_batch batch = {.count = count,
+                            .stream = stream,
+                            .watch = notes_ranges ? rq_note_input_ranges : NULL,
+                            .watch_context = self};
     return rq_streamer_run(streamer, block, &batch, self->corpus->window, error) &&
            count_pass(self, block, count, error);
 }
@@ -228,6 +233,7 @@ bool rq_calibrate_layer(rq_calibrator *self, rq_error *error) {
     bool ok = quantize_layer(self, error);
     for (rq_blocks block = RQ_FIRST_BLOCK; ok && block <= RQ_SECOND_BLOCK; block++)
         ok = calibrate_block(self, block, error) &&
+             (block != RQ_FIRST_BLOCK || !self->for_cache || rq_find_cache_ranges(self, error)) &&
              load_and_advance(self, self->quantized, block, self->rounded, error);
     return ok;
 }

@@ -55,12 +55,12 @@ static const rq_tensor *place_in_memory(const rq_tensor *source, rq_band *bands,
     return rq_view_stack(&matrices[count], matrices, count, arena, error) ? &matrices[count] : NULL;
 }
 
-bool rq_quantize(rq_quantized *tensor, const rq_tensor *source, rq_encoding encoding,
+bool rq_quantize(rq_quantized *tensor, const rq_tensor *source, rq_encoding encoding, float peak,
                  rq_method method, rq_arena *arena, rq_error *error) {
-    *tensor = (rq_quantized){source, source, NULL, false};
+    *tensor = (rq_quantized){source, .result = source};
     if (encoding.codec == &rq_plain) /* too little is lost to be worth the memory */
         encoding = source->encoding;
-    struct quantizing work = {{.tensor = source},
+    struct quantizing work = {{.tensor = source, .peak = peak},
                               encoding,
                               method,
                               .tiling = rq_tiling_of(&source->shape, source->encoding, encoding)};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert/calibration/hessian.h"
+#include "convert/calibration/ranges.h"
 #include "formats/tensor.h"
 
 typedef struct rq_quantized {
@@ -9,10 +10,11 @@ typedef struct rq_quantized {
     const rq_tensor *result; /* the source itself where that is kept, or too large to encode */
     rq_band *bands;          /* of each matrix; NULL where calibration has nothing to improve */
     bool unsound;            /* it was refused for a value that is not finite */
+    rq_ranges ranges;        /* only where the plan needs them */
 } rq_quantized;
 
-/* Refuses values that are not finite, as a conversion does. */
-bool rq_quantize(rq_quantized *tensor, const rq_tensor *source, rq_encoding encoding,
+/* Refuses values that are not finite, as a conversion does. `peak` is the origin's. */
+bool rq_quantize(rq_quantized *tensor, const rq_tensor *source, rq_encoding encoding, float peak,
                  rq_method method, rq_arena *arena, rq_error *error);
 
 /* Calibrates one matrix of each of the tensors, which all take the Hessian's inputs. */

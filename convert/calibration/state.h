@@ -17,6 +17,8 @@ struct rq_calibrator {
     /* The last two have the weights as they are quantized so far. The last is NULL in a model
      * without mixtures. */
     rq_streamer *source, *quantized, *one_expert;
+    rq_streamer
+        *for_cache; /* NULL, or the quantized model on the reference, which shows its keys */
     float *exact, *rounded; /* the source's residual stream, and the quantized model's */
     size_t layer;           /* the next; the prediction counts as one after the last */
 

@@ -2,9 +2,8 @@
 
 #include "quant/grid/offset.h"
 
-bool rq_takes_codes(const rq_tensor *tensor) {
-    return rq_tensor_cols(tensor) % RQ_MIN_GROUP == 0 && rq_tensor_cols(tensor) <= RQ_MAX_COLS &&
-           rq_lattice_of(tensor->encoding).bits <= 8;
+bool rq_takes_codes(rq_encoding encoding, size_t cols) {
+    return cols % RQ_MIN_GROUP == 0 && cols <= RQ_MAX_COLS && rq_lattice_of(encoding).bits <= 8;
 }
 
 rq_carrier rq_carrier_for(rq_encoding source, size_t cols, unsigned largest_group,
@@ -44,6 +43,10 @@ bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *re
     return largest < levels;
 }
 
+bool rq_codes_are_stream(rq_encoding encoding, unsigned levels) {
+    return encoding.codec->parts[0].dtype == RQ_U8 && rq_levels_of(encoding) == levels;
+}
+
 rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels) {
     rq_grid grid = band->encoding.codec->grid(band, row, col);
     if (is_centred(band))
@@ -53,7 +56,9 @@ rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels)
 
 void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *stream) {
     const unsigned bits = (unsigned)__builtin_ctz(levels);
-    for (size_t k = 0; k < count; k += 8) {
+    if (bits == 8)
+        memcpy(stream, codes, count);
+    for (size_t k = 0; bits < 8 && k < count; k += 8) {
         uint64_t word;
         memcpy(&word, codes + k, sizeof word);
         word = rq_gather_codes(word, bits);
@@ -69,6 +74,13 @@ void rq_round_scales(const rq_band *band, size_t row) {
         grid.scale = rq_bf16_to_float(rq_float_to_bf16(grid.scale));
         codec->set_grid(band, row, col, grid);
     }
+}
+
+float rq_get_scale(const void *scales, rq_dtype dtype, size_t index) {
+    if (dtype == RQ_F32)
+        return ((const float *)scales)[index];
+    const uint16_t bits = ((const uint16_t *)scales)[index];
+    return dtype == RQ_F16 ? rq_f16_to_float(bits) : rq_bf16_to_float(bits);
 }
 
 bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value) {

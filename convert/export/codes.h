@@ -13,7 +13,7 @@ typedef struct rq_carrier {
 } rq_carrier;
 
 /* Whether a quantized matrix fits groups of 32 codes of up to 8 bits. */
-bool rq_takes_codes(const rq_tensor *tensor);
+bool rq_takes_codes(rq_encoding encoding, size_t cols);
 
 /* For such a matrix. `largest_group` is the target's. An encoding whose grid does not carry,
  * or needs an offset and more than `offset_bits`, is rounded again to int8:g32. */
@@ -24,14 +24,18 @@ rq_carrier rq_carrier_for(rq_encoding source, size_t cols, unsigned largest_grou
  * False if one lies outside them. */
 bool rq_unpack_row(const rq_band *band, size_t row, unsigned levels, uint8_t *codes);
 
+/* Whether a band's first part is the very stream that rq_pack_row would give. */
+bool rq_codes_are_stream(rq_encoding encoding, unsigned levels);
+
 /* The scale of a column's group, and the value of the code 0 that rq_unpack_row gives. */
 rq_grid rq_grid_at(const rq_band *band, size_t row, size_t col, unsigned levels);
 
 /* Codes, in a multiple of 8, as a little-endian stream of bits. `levels` is a power of two. */
 void rq_pack_row(const uint8_t *codes, size_t count, unsigned levels, uint8_t *stream);
 
-/* Rounds the scales in a row of int8 to those that bf16 holds, and keeps the codes. */
+/* Rounds the scales in a row of centred codes to those that bf16 holds, and keeps the codes. */
 void rq_round_scales(const rq_band *band, size_t row);
 
+float rq_get_scale(const void *scales, rq_dtype dtype, size_t index);
 /* False where the type does not reach that far. */
 bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value);

@@ -5,8 +5,16 @@
 #include "model/families/others/traits.h"
 
 typedef struct rq_scheme {
-    enum { RQ_SCHEME_FLOATS, RQ_SCHEME_INTEGERS, RQ_SCHEME_FP8 } kind;
-    unsigned bits, group; /* of integers */
+    enum {
+        RQ_SCHEME_FLOATS,
+        RQ_SCHEME_INTEGERS,
+        RQ_SCHEME_ZERO_POINTS,
+        RQ_SCHEME_FP8_BLOCKS,
+        RQ_SCHEME_FP8_ROWS,
+        RQ_SCHEME_NVFP4,
+        RQ_SCHEME_MXFP4,
+    } kind;
+    unsigned bits, group; /* the second is 0 for FP8 */
 } rq_scheme;
 
 static inline bool rq_scheme_equal(rq_scheme a, rq_scheme b) {
@@ -24,6 +32,9 @@ const char *rq_after_language_prefix(const char *name);
 /* Whether a tensor is of a module within a numbered layer, and not in another tower. No other has
  * codes: heads are often tied, and engines build some towers only with floats. */
 bool rq_is_in_layer(const rq_checkpoint *source, const rq_tensor *tensor);
+
+/* Codes belong to linear layers. */
+bool rq_may_have_codes(const rq_checkpoint *source, const rq_tensor *tensor);
 
 /* compressed_schemes.c: gives one for each of the source's tensors, such that the engines load
  * them together, or refuses the model. */

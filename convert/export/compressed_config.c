@@ -9,8 +9,8 @@
 #define EXPERTS "re:.*\\.experts(\\.|$)"
 #define ROUTERS "re:.*\\.(gate|router)$"
 
-/* Two widths in three groups, and FP8. */
-enum { MAX_SCHEMES = 7 };
+/* Three kinds of integers in three groups, and two each of FP8 and FP4. */
+enum { MAX_SCHEMES = 13 };
 
 struct groups {
     rq_scheme schemes[MAX_SCHEMES];
@@ -73,7 +73,12 @@ static bool list_modules(struct groups *groups, const rq_export_plan *plan,
 }
 
 static const char *format_of(rq_scheme scheme) {
-    return scheme.kind == RQ_SCHEME_FP8 ? "float-quantized" : "pack-quantized";
+    static const char *const formats[] = {
+        [RQ_SCHEME_INTEGERS] = "pack-quantized",    [RQ_SCHEME_ZERO_POINTS] = "pack-quantized",
+        [RQ_SCHEME_FP8_BLOCKS] = "float-quantized", [RQ_SCHEME_FP8_ROWS] = "float-quantized",
+        [RQ_SCHEME_NVFP4] = "nvfp4-pack-quantized", [RQ_SCHEME_MXFP4] = "mxfp4-pack-quantized",
+    };
+    return formats[scheme.kind];
 }
 
 static void add_names(rq_json_builder *json, cJSON *parent, const char *key, rq_names *list) {
@@ -83,34 +88,62 @@ static void add_names(rq_json_builder *json, cJSON *parent, const char *key, rq_
         rq_json_add_string(json, array, NULL, list->names[i]);
 }
 
-static cJSON *add_arguments(rq_json_builder *json, cJSON *group, const char *key, rq_scheme scheme,
-                            bool dynamic) {
-    const bool fp8 = scheme.kind == RQ_SCHEME_FP8;
-    cJSON *arguments = rq_json_add_object(json, group, key);
-    rq_json_add_uint(json, arguments, "num_bits", fp8 ? 8 : scheme.bits);
-    rq_json_add_string(json, arguments, "type", fp8 ? "float" : "int");
-    rq_json_add_bool(json, arguments, "symmetric", true);
-    rq_json_add_bool(json, arguments, "dynamic", dynamic);
-    rq_json_add_string(json, arguments, "strategy", scheme.group ? "group" : "block");
+/* Whether scales are found as the model runs. NVFP4's inputs have a stored global scale besides. */
+enum timing { STATIC, DYNAMIC, LOCALLY_DYNAMIC };
+
+static cJSON *add_arguments(rq_json_builder *json, cJSON *parent, const char *key, rq_scheme scheme,
+                            const char *strategy, enum timing timing) {
+    const bool has_zeros = scheme.kind == RQ_SCHEME_ZERO_POINTS;
+    cJSON *arguments = rq_json_add_object(json, parent, key);
+    rq_json_add_uint(json, arguments, "num_bits", scheme.bits);
+    rq_json_add_string(json, arguments, "type",
+                       has_zeros || scheme.kind == RQ_SCHEME_INTEGERS ? "int" : "float");
+    rq_json_add_bool(json, arguments, "symmetric", !has_zeros);
+    if (timing == LOCALLY_DYNAMIC)
+        rq_json_add_string(json, arguments, "dynamic", "local");
+    else
+        rq_json_add_bool(json, arguments, "dynamic", timing == DYNAMIC);
+    rq_json_add_string(json, arguments, "strategy", strategy);
     if (scheme.group)
         rq_json_add_uint(json, arguments, "group_size", scheme.group);
+    if (scheme.kind == RQ_SCHEME_NVFP4 || scheme.kind == RQ_SCHEME_MXFP4)
+        rq_json_add_string(json, arguments, "scale_dtype",
+                           scheme.kind == RQ_SCHEME_NVFP4 ? "torch.float8_e4m3fn" : "torch.uint8");
     return arguments;
 }
 
-/* FP8 is the scheme FP8_BLOCK, since the engines' kernels for it take FP8 inputs too. */
-static void add_scheme(rq_json_builder *json, cJSON *group, rq_scheme scheme) {
-    rq_json_add_string(json, group, "format", format_of(scheme));
-    cJSON *weights = add_arguments(json, group, "weights", scheme, false);
-    if (scheme.kind != RQ_SCHEME_FP8)
-        return;
+static void add_fp8_blocks(rq_json_builder *json, cJSON *group, rq_scheme scheme) {
+    cJSON *weights = add_arguments(json, group, "weights", scheme, "block", STATIC);
     cJSON *block = rq_json_add_array(json, weights, "block_structure");
     for (int side = 0; side < 2; side++)
         rq_json_add_uint(json, block, NULL, RQ_FP8_BLOCK);
     scheme.group = RQ_FP8_BLOCK;
-    add_arguments(json, group, "input_activations", scheme, true);
+    add_arguments(json, group, "input_activations", scheme, "group", DYNAMIC);
 }
 
-static void describe(rq_json_builder *json, struct groups *groups) {
+/* FP8 is the scheme FP8_BLOCK or FP8_DYNAMIC, since the engines' kernels for it take FP8 inputs. */
+static void add_scheme(rq_json_builder *json, cJSON *group, rq_scheme scheme, bool rounds_inputs) {
+    rq_json_add_string(json, group, "format", format_of(scheme));
+    switch (scheme.kind) {
+    case RQ_SCHEME_FP8_BLOCKS:
+        add_fp8_blocks(json, group, scheme);
+        break;
+    case RQ_SCHEME_FP8_ROWS:
+        add_arguments(json, group, "weights", scheme, "channel", STATIC);
+        add_arguments(json, group, "input_activations", scheme, "token", DYNAMIC);
+        break;
+    case RQ_SCHEME_NVFP4:
+        add_arguments(json, group, "weights", scheme, "tensor_group", STATIC);
+        if (rounds_inputs)
+            add_arguments(json, group, "input_activations", scheme, "tensor_group",
+                          LOCALLY_DYNAMIC);
+        break;
+    default:
+        add_arguments(json, group, "weights", scheme, "group", STATIC);
+    }
+}
+
+static void describe(rq_json_builder *json, const rq_export_plan *plan, struct groups *groups) {
     const char *every_linear[] = {"Linear"};
     cJSON *settings = rq_json_add_object(json, json->root, "quantization_config");
     cJSON *list = rq_json_add_object(json, settings, "config_groups");
@@ -121,7 +154,7 @@ static void describe(rq_json_builder *json, struct groups *groups) {
         cJSON *group = rq_json_add_object(json, list, key);
         add_names(json, group, "targets",
                   groups->count == 1 ? &(rq_names){every_linear, 1} : &groups->targets[i]);
-        add_scheme(json, group, groups->schemes[i]);
+        add_scheme(json, group, groups->schemes[i], plan->rounds_inputs);
         if (strcmp(format, format_of(groups->schemes[i])) != 0)
             format = "mixed-precision";
     }
@@ -129,6 +162,9 @@ static void describe(rq_json_builder *json, struct groups *groups) {
     rq_json_add_string(json, settings, "format", format);
     rq_json_add_string(json, settings, "quantization_status", "compressed");
     add_names(json, settings, "ignore", &groups->ignored);
+    if (plan->rounds_cache)
+        add_arguments(json, settings, "kv_cache_scheme", (rq_scheme){RQ_SCHEME_FP8_ROWS, .bits = 8},
+                      "tensor", STATIC);
 }
 
 bool rq_describe_schemes(rq_config_edit *edit, const rq_export_plan *plan, const rq_scheme *schemes,
@@ -137,7 +173,9 @@ bool rq_describe_schemes(rq_config_edit *edit, const rq_export_plan *plan, const
     if (!list_modules(&groups, plan, schemes, error))
         return false;
     if (groups.count)
-        describe(&edit->json, &groups);
+        describe(&edit->json, plan, &groups);
+    else if (plan->rounds_cache)
+        return rq_fail_usage(error, "--kv-cache needs some linear layer to have codes");
     else
         rq_warn(plan->observer, "no linear layer has codes, so this is a plain float model");
     return true;

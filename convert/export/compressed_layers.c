@@ -26,3 +26,16 @@ bool rq_is_in_layer(const rq_checkpoint *source, const rq_tensor *tensor) {
     const char *rest = rq_after_language_prefix(tensor->name);
     return rest != tensor->name && rq_starts_with(rest, "layers.");
 }
+
+bool rq_may_have_codes(const rq_checkpoint *source, const rq_tensor *tensor) {
+    const char *excepted = rq_compressed_family_of(source->config)->floats;
+    const rq_role role = rq_role_of(tensor);
+    if (!rq_is_in_layer(source, tensor) || tensor->stored.transposed ||
+        !rq_ends_with(tensor->name, ".weight") ||
+        rq_matches_any(tensor->name, (const char *[]){excepted, NULL}))
+        return false;
+    if (tensor->shape.rank == 2)
+        return role == RQ_LINEAR || role == RQ_EXPERT;
+    return rq_is_routed_stack(tensor) ||
+           (role == RQ_EXPERT && tensor->stored.share == RQ_BY_EXPERT);
+}

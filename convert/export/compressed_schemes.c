@@ -1,98 +1,65 @@
 /* Which scheme each tensor gets, so that transformers, vLLM and SGLang all load it. */
-#include <stdio.h>
-#include <string.h>
-
 #include "convert/export/codes.h"
 #include "convert/export/compressed.h"
-#include "formats/hf/safetensors.h"
+#include "convert/export/fusion.h"
 #include "formats/names.h"
 #include "quant/float/fp8.h"
 
-/* Modules that vLLM and SGLang join into one matrix, in the order of its rows. */
-static const char *const fusions[][4] = {
-    {"q_proj", "k_proj", "v_proj"},
-    {"query", "key", "value"},
-    {"wq", "wk", "wv"},
-    {"gate_proj", "up_proj"},
-    {"w1", "w3"},
-    {"q_a_proj", "kv_a_proj_with_mqa"},
-    {"in_proj_qkv", "in_proj_z"},
-    {"in_proj_b", "in_proj_a"},
-};
-
 static const rq_scheme floats = {.kind = RQ_SCHEME_FLOATS};
 
-/* Codes belong to linear layers. */
-static bool may_have_codes(const rq_checkpoint *source, const rq_tensor *tensor) {
-    const char *excepted = rq_compressed_family_of(source->config)->floats;
-    const rq_role role = rq_role_of(tensor);
-    if (!rq_is_in_layer(source, tensor) || tensor->stored.transposed ||
-        !rq_ends_with(tensor->name, ".weight") ||
-        rq_matches_any(tensor->name, (const char *[]){excepted, NULL}))
-        return false;
-    if (tensor->shape.rank == 2)
-        return role == RQ_LINEAR || role == RQ_EXPERT;
-    return rq_is_routed_stack(tensor) ||
-           (role == RQ_EXPERT && tensor->stored.share == RQ_BY_EXPERT);
-}
-
-static rq_scheme integers_for(const rq_tensor *tensor) {
-    if (!rq_takes_codes(tensor))
+static rq_scheme integers_for(const rq_export_plan *plan, const rq_tensor *tensor) {
+    const rq_encoding encoding = rq_export_encoding(plan, tensor);
+    const size_t cols = rq_tensor_cols(tensor);
+    if (!rq_takes_codes(encoding, cols))
         return floats;
-    const rq_carrier carrier =
-        rq_carrier_for(tensor->encoding, rq_tensor_cols(tensor), RQ_MAX_GROUP, 0);
+    const rq_carrier carrier = rq_carrier_for(encoding, cols, RQ_MAX_GROUP, 0);
     return (rq_scheme){RQ_SCHEME_INTEGERS, carrier.bits <= 4 ? 4 : 8, carrier.group};
 }
 
-static rq_scheme own_scheme(const rq_checkpoint *source, const rq_tensor *tensor) {
-    if (!rq_tensor_is_quantized(tensor) || !may_have_codes(source, tensor))
+static rq_scheme own_scheme(const rq_export_plan *plan, const rq_tensor *tensor) {
+    if (!rq_export_has_codes(plan, tensor) || !rq_may_have_codes(plan->source, tensor))
         return floats;
+    const rq_encoding encoding = rq_export_encoding(plan, tensor);
+    const rq_codec *codec = encoding.codec;
+    const size_t cols = rq_tensor_cols(tensor);
     /* Inputs are rounded in groups as wide as a block. */
-    if (tensor->encoding.codec == &rq_fp8 && rq_tensor_cols(tensor) % RQ_FP8_BLOCK == 0)
-        return (rq_scheme){.kind = RQ_SCHEME_FP8};
-    return integers_for(tensor);
+    if (codec == &rq_fp8 && cols % RQ_FP8_BLOCK == 0)
+        return (rq_scheme){RQ_SCHEME_FP8_BLOCKS, .bits = 8};
+    if (codec == &rq_fp8_channel)
+        return (rq_scheme){RQ_SCHEME_FP8_ROWS, .bits = 8};
+    if (codec == &rq_nvfp4 || codec == &rq_mxfp4)
+        return (rq_scheme){codec == &rq_nvfp4 ? RQ_SCHEME_NVFP4 : RQ_SCHEME_MXFP4, 4, codec->block};
+    if (codec == &rq_int4_asymmetric && cols % encoding.option == 0)
+        return (rq_scheme){RQ_SCHEME_ZERO_POINTS, 4, encoding.option};
+    return integers_for(plan, tensor);
 }
 
-/* Gives some tensors one scheme: FP8 if all have it, else the widest bits and the smallest group.
- */
-static void unify(const rq_checkpoint *source, rq_scheme *schemes, const size_t *members,
-                  size_t count, bool may_be_fp8) {
+/* Gives some tensors one scheme: their own if they agree and `may_stay`, and else integers of the
+ * widest bits and the smallest group. */
+static void unify(const rq_export_plan *plan, rq_scheme *schemes, const size_t *members,
+                  size_t count, bool may_stay) {
     rq_scheme shared = {RQ_SCHEME_INTEGERS, 4, RQ_MAX_GROUP};
     bool has_floats = false;
     for (size_t i = 0; i < count; i++) {
-        const rq_scheme own = integers_for(&source->tensors[members[i]]);
-        has_floats |= schemes[members[i]].kind == RQ_SCHEME_FLOATS;
-        may_be_fp8 &= schemes[members[i]].kind == RQ_SCHEME_FP8;
+        const rq_scheme own = integers_for(plan, &plan->source->tensors[members[i]]);
+        has_floats |= schemes[members[i]].kind == RQ_SCHEME_FLOATS || own.kind == RQ_SCHEME_FLOATS;
+        may_stay &= rq_scheme_equal(schemes[members[i]], schemes[*members]);
         shared.bits = (unsigned)rq_max(shared.bits, own.bits);
         shared.group = (unsigned)rq_min(shared.group, own.group);
     }
-    for (size_t i = 0; !may_be_fp8 && i < count; i++)
+    for (size_t i = 0; !may_stay && i < count; i++)
         schemes[members[i]] = has_floats ? floats : shared;
 }
 
-/* Does nothing unless the tensor is one of the fusion's. */
-static void unify_fusion(const rq_checkpoint *source, rq_scheme *schemes, const rq_tensor *tensor,
-                         const char *const *modules) {
-    const char *name = tensor->name, *end = name + strlen(name) - strlen(".weight"), *start = end;
-    while (start > name && start[-1] != '.')
-        start--;
-    size_t members[RQ_COUNT(*fusions)], count = 0;
-    bool is_member = false, whole_blocks = true;
-    for (; *modules; modules++) {
-        char sibling[2 * RQ_MAX_NAME_BYTES];
-        snprintf(sibling, sizeof sibling, "%.*s%s.weight", (int)(start - name), name, *modules);
-        const rq_tensor *member = rq_checkpoint_find_logical(source, sibling);
-        if (!member)
-            continue;
-        /* A block of FP8 cannot span two of them. */
-        if (count)
-            whole_blocks &=
-                rq_tensor_rows(&source->tensors[members[count - 1]]) % RQ_FP8_BLOCK == 0;
-        members[count++] = (size_t)(member - source->tensors);
-        is_member |= member == tensor;
-    }
-    if (is_member)
-        unify(source, schemes, members, count, whole_blocks);
+/* A block of FP8 cannot span two of them. */
+static void unify_fusion(const rq_export_plan *plan, rq_scheme *schemes, const rq_tensor *tensor) {
+    const rq_fusion fusion = rq_fusion_of(plan->source, tensor);
+    bool may_stay = true;
+    for (const size_t *member = fusion.members; member + 1 < fusion.members + fusion.count;
+         member++)
+        may_stay &= schemes[*member].kind != RQ_SCHEME_FP8_BLOCKS ||
+                    rq_tensor_rows(&plan->source->tensors[*member]) % RQ_FP8_BLOCK == 0;
+    unify(plan, schemes, fusion.members, fusion.count, may_stay);
 }
 
 /* transformers takes experts as floats beside codes only where they are stored fused. */
@@ -111,18 +78,19 @@ static bool check_float_expert(const rq_checkpoint *source, const rq_tensor *exp
 }
 
 /* The engines need one scheme for a layer's experts, and transformers one for all layers. */
-static bool unify_experts(const rq_checkpoint *source, rq_scheme *schemes, size_t *members,
+static bool unify_experts(const rq_export_plan *plan, rq_scheme *schemes, size_t *members,
                           rq_error *error) {
+    const rq_checkpoint *source = plan->source;
     size_t count = 0;
     for (size_t i = 0; i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
-        if (rq_role_of(tensor) != RQ_EXPERT || !may_have_codes(source, tensor))
+        if (rq_role_of(tensor) != RQ_EXPERT || !rq_may_have_codes(source, tensor))
             continue;
         if (schemes[i].kind == RQ_SCHEME_FLOATS && !check_float_expert(source, tensor, error))
             return false;
         members[count++] = i;
     }
-    unify(source, schemes, members, count, true);
+    unify(plan, schemes, members, count, true);
     return true;
 }
 
@@ -139,21 +107,21 @@ static void warn_of_widening(const rq_export_plan *plan, const rq_scheme *scheme
     const rq_tensor *offset = NULL, *widened = NULL, *fp8_expert = NULL;
     for (size_t i = 0; i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
-        const rq_scheme own = own_scheme(source, tensor);
+        const rq_scheme own = own_scheme(plan, tensor);
         if (own.kind != schemes[i].kind || own.bits != schemes[i].bits)
             widened = tensor;
         else if (own.kind == RQ_SCHEME_INTEGERS &&
-                 rq_lattice_of(tensor->encoding).anchor == RQ_OFFSET)
+                 rq_lattice_of(rq_export_encoding(plan, tensor)).anchor == RQ_OFFSET)
             offset = tensor;
-        else if (own.kind == RQ_SCHEME_FP8 && rq_role_of(tensor) == RQ_EXPERT)
+        else if (own.kind == RQ_SCHEME_FP8_BLOCKS && rq_role_of(tensor) == RQ_EXPERT)
             fp8_expert = tensor;
     }
     if (offset)
         rq_warn(plan->observer,
-                "compressed-tensors has no offsets, so %s becomes int8; a conversion with --rule "
-                "'*_proj.weight=int4:g128:sym' exports as int4",
+                "compressed-tensors has no offsets, so %s becomes int8; `requant-convert SRC DST "
+                "--to compressed-tensors`, from the unquantized model, writes int4",
                 rq_tensor_label(offset).text);
-    if (widened)
+    if (widened && !plan->encodings)
         rq_warn(plan->observer,
                 "engines need one scheme for the matrices that they fuse, so some take the widest "
                 "among them, such as %s",
@@ -161,16 +129,6 @@ static void warn_of_widening(const rq_export_plan *plan, const rq_scheme *scheme
     if (fp8_expert)
         rq_warn(plan->observer, "vLLM and SGLang load experts in block FP8, but transformers "
                                 "only in integers, as from --preset int8");
-}
-
-static void unify_fusions(const rq_checkpoint *source, rq_scheme *schemes) {
-    for (size_t i = 0; i < source->tensor_count; i++) {
-        const rq_tensor *tensor = &source->tensors[i];
-        const bool is_dense =
-            schemes[i].kind != RQ_SCHEME_FLOATS && rq_role_of(tensor) == RQ_LINEAR;
-        for (size_t j = 0; is_dense && j < RQ_COUNT(fusions); j++)
-            unify_fusion(source, schemes, tensor, fusions[j]);
-    }
 }
 
 const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) {
@@ -181,8 +139,10 @@ const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) 
     if (!schemes || !members)
         return NULL;
     for (size_t i = 0; i < source->tensor_count; i++)
-        schemes[i] = own_scheme(source, &source->tensors[i]);
-    unify_fusions(source, schemes);
+        schemes[i] = own_scheme(plan, &source->tensors[i]);
+    for (size_t i = 0; i < source->tensor_count; i++)
+        if (schemes[i].kind != RQ_SCHEME_FLOATS && rq_role_of(&source->tensors[i]) == RQ_LINEAR)
+            unify_fusion(plan, schemes, &source->tensors[i]);
     const bool has_codes = list_codes(source, schemes, members);
     if (has_codes && family->is_refused) {
         rq_fail(error,
@@ -191,10 +151,10 @@ const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) 
                 source->path, rq_json_string(source->config, "model_type"));
         return NULL;
     }
-    if (has_codes && !unify_experts(source, schemes, members, error))
+    if (has_codes && !unify_experts(plan, schemes, members, error))
         return NULL;
     if (family->has_one_scheme)
-        unify(source, schemes, members, list_codes(source, schemes, members), true);
+        unify(plan, schemes, members, list_codes(source, schemes, members), true);
     warn_of_widening(plan, schemes);
     return schemes;
 }

@@ -5,6 +5,7 @@
 #include "convert/export/changes.h"
 #include "convert/export/gguf.h"
 #include "convert/export/modelfile.h"
+#include "convert/export/record.h"
 #include "convert/export/stream.h"
 #include "formats/gguf/gguf.h"
 #include "formats/output/destination.h"
@@ -78,21 +79,10 @@ static bool write_gguf(rq_export_plan *plan, const rq_export_request *request, r
     return first && rq_modelfile_write(first, request->force, plan->observer, error);
 }
 
-static bool add_record(rq_export_plan *plan, rq_error *error) {
-    rq_json_builder json = rq_json_begin();
-    cJSON *names = rq_json_add_array(&json, json.root, RQ_EXPORT_KEY);
-    cJSON *shards = rq_json_add_array(&json, json.root, RQ_SHARD_MARK);
-    for (size_t i = 0; i < plan->file_count; i++) {
-        rq_json_add_string(&json, names, NULL, plan->files[i].name);
-        if (plan->files[i].is_shard)
-            rq_json_add_string(&json, shards, NULL, plan->files[i].name);
-    }
-    return rq_export_add_json(plan, RQ_EXPORT_RECORD, &json, error);
-}
-
 static bool write_directory(rq_export_plan *plan, const rq_export_request *request,
                             rq_error *error) {
-    if (!add_record(plan, error))
+    rq_json_builder record = rq_record_begin(plan);
+    if (!rq_export_add_json(plan, RQ_EXPORT_RECORD, &record, error))
         return false;
     rq_staging staging;
     const bool ok = rq_staging_begin(&staging, request->destination, request->force,

@@ -9,12 +9,6 @@
 #include "convert/export/codes.h"
 #include "convert/export/tiles.h"
 
-void rq_packing_room_free(rq_packing_room *room) {
-    rq_scratch_free(&room->codes);
-    for (int i = 0; i < RQ_MAX_PARTS; i++)
-        rq_scratch_free(&room->pieces[i]);
-}
-
 bool rq_export_files_locate(rq_export_files *files, const rq_export_plan *plan,
                             const char *directory, rq_error *error) {
     *files = (rq_export_files){
@@ -75,7 +69,7 @@ static bool put(const rq_export_files *files, const rq_piece *piece, uint64_t of
 
 static bool put_parts(const rq_export_files *files, const rq_item *item, const rq_window *window,
                       const rq_band *band, rq_error *error) {
-    for (int part = 0; part < item->piece_count; part++)
+    for (int part = 0; part < rq_part_count(band->encoding); part++)
         if (!put(files, &item->pieces[part], rq_window_offset(window, band->encoding, part),
                  rq_band_part_bytes(band, part), band->parts[part], error))
             return false;
@@ -103,37 +97,23 @@ static bool put_tiles(const rq_export_files *files, rq_scratch *strip, const rq_
     return ok;
 }
 
-bool rq_fail_too_large(const rq_item *item, rq_error *error) {
-    const rq_outcome *outcome = item->outcome;
-    return rq_fail(error, "%s: %s is too large for %s%s", rq_tensor_path(outcome->source),
-                   outcome->source->name, outcome->form,
-                   item->pack ? ", whose scales and offsets are f16" : "");
-}
-
 static bool put_packed(const rq_export_files *files, rq_packing_room *room, const rq_item *item,
                        const rq_window *window, const rq_band *band, rq_error *error) {
-    const uint64_t all_rows = rq_shape_count(&item->tensor.shape) / band->cols;
-    size_t row_bytes[RQ_MAX_PARTS] = {0};
-    bool ok = rq_scratch_reserve(&room->codes, band->cols, error);
-    for (int i = 0; ok && i < item->piece_count; i++) {
-        row_bytes[i] = item->pieces[i].constant ? 0 : item->pieces[i].entry.bytes / all_rows;
-        ok = rq_scratch_reserve(&room->pieces[i], band->rows * row_bytes[i], error);
-    }
-    for (size_t row = 0; ok && row < band->rows; row++) {
-        uint8_t *shares[RQ_MAX_PARTS] = {0};
-        for (int i = 0; i < item->piece_count; i++)
-            shares[i] = (uint8_t *)room->pieces[i].data + row * row_bytes[i];
-        if (!rq_unpack_row(band, row, item->levels, room->codes.data))
-            return rq_fail(error, "%s: %s is damaged: it has codes that %s does not allow",
-                           rq_tensor_path(&item->tensor), item->outcome->source->name,
-                           rq_tensor_label(item->outcome->source).text);
-        ok =
-            item->pack(item, band, row, room->codes.data, shares) || rq_fail_too_large(item, error);
-    }
-    for (int i = 0; ok && i < item->piece_count; i++)
-        ok = put(files, &item->pieces[i], rq_window_start(window) / band->cols * row_bytes[i],
-                 band->rows * row_bytes[i], room->pieces[i].data, error);
-    return ok;
+    rq_share_of_piece shares[RQ_MAX_PIECES];
+    if (!rq_pack_band(room, item, window, band, shares, error))
+        return false;
+    for (int i = 0; i < item->piece_count; i++)
+        if (shares[i].size &&
+            !put(files, &item->pieces[i], shares[i].offset, shares[i].size, shares[i].data, error))
+            return false;
+    return true;
+}
+
+bool rq_export_put_number(const rq_export_files *files, const rq_piece *piece, float number,
+                          rq_error *error) {
+    float stored;
+    rq_put_scale(&stored, piece->entry.dtype, 0, number);
+    return put(files, piece, 0, piece->entry.bytes, &stored, error);
 }
 
 bool rq_export_put(const rq_export_files *files, rq_packing_room *room, const rq_item *item,
@@ -170,7 +150,8 @@ bool rq_export_hash(const rq_export_files *files, const rq_item *item, uint64_t 
         const rq_piece *piece = &item->pieces[i];
         ok = piece->constant ||
              hash_piece(files->paths[piece->file], &piece->entry, hash, &buffer, error);
-        xxh3[i] = XXH3_64bits_digest(hash);
+        uint64_t *sum = &xxh3[rq_min(i, RQ_MAX_PARTS - 1)];
+        *sum = 3 * *sum + XXH3_64bits_digest(hash);
         XXH3_64bits_reset(hash);
     }
     rq_scratch_free(&buffer);

@@ -89,7 +89,7 @@ static bool fold(const rq_gguf_export *job, rq_item *item, unsigned changes, rq_
 }
 
 static bool pack_blocks(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
-                        uint8_t *const shares[RQ_MAX_PARTS]) {
+                        uint8_t *const *shares) {
     const rq_gguf_type *type = rq_gguf_type_of(item->type);
     for (size_t k = 0; k < band->cols; k += type->values) {
         const size_t from = item->columns ? item->columns[k] : k;
@@ -125,7 +125,7 @@ bool rq_gguf_store_as(const rq_export_plan *plan, rq_item *item, rq_encoding enc
 static bool store_codes(const rq_gguf_export *job, rq_item *item) {
     const rq_encoding source = item->tensor.encoding;
     const size_t cols = rq_tensor_cols(&item->tensor);
-    if (!rq_takes_codes(&item->tensor))
+    if (!rq_takes_codes(item->tensor.encoding, rq_tensor_cols(&item->tensor)))
         return false;
     const rq_carrier carrier = rq_carrier_for(source, cols, BLOCK, 5);
     if (job->plan->is_exact && !rq_encoding_equal(source, carrier.encoding) &&

@@ -31,8 +31,15 @@ static const char *expert_name(const rq_tensor *stack, size_t number, rq_arena *
 }
 
 static bool add_experts(const struct job *job, const rq_item *stack, rq_error *error) {
+    /* Such a stack's bands would not keep to its matrices. */
+    if (job->plan->encodings &&
+        (rq_tensor_rows(&stack->tensor) < 2 || rq_tensor_cols(&stack->tensor) > RQ_MAX_COLS))
+        return rq_fail(error, "%s: %s (%s) is no stack of experts that an engine runs",
+                       rq_tensor_path(&stack->tensor), stack->tensor.name,
+                       rq_shape_label(&stack->tensor.shape).text);
     for (size_t i = 0; i < stack->tensor.shape.dims[0]; i++) {
-        rq_item item = {rq_tensor_matrix(&stack->tensor, i), .outcome = stack->outcome};
+        rq_item item = {rq_tensor_matrix(&stack->tensor, i), .outcome = stack->outcome,
+                        .is_one_expert = true};
         item.tensor.name = expert_name(&stack->tensor, i, job->plan->arena, error);
         if (!item.tensor.name || !job->add_tensor(job->plan, &item, job->context, error))
             return false;

@@ -133,6 +133,8 @@ rq_encoding rq_floats_for(const rq_export_plan *plan, const rq_tensor *tensor, r
         return tensor->encoding;
     if (plan->floats.codec)
         return plan->floats;
+    if (plan->encodings && !rq_export_has_codes(plan, tensor))
+        return rq_export_encoding(plan, tensor);
     return plain ? tensor->encoding : rq_plain_encoding(otherwise);
 }
 
@@ -144,7 +146,7 @@ bool rq_export_add_floats(rq_export_plan *plan, rq_item *item, rq_dtype otherwis
 
 bool rq_check_names(const rq_export_plan *plan, rq_error *error) {
     const char **names =
-        rq_arena_alloc(plan->arena, plan->item_count, RQ_MAX_PARTS * sizeof *names, error);
+        rq_arena_alloc(plan->arena, plan->item_count, RQ_MAX_PIECES * sizeof *names, error);
     if (!names)
         return false;
     size_t count = 0;

@@ -18,39 +18,51 @@ typedef struct rq_export_file {
     bool is_shard;
 } rq_export_file;
 
+enum { RQ_MAX_PIECES = 5 };
+
 /* One of the arrays that hold a tensor. */
 typedef struct rq_piece {
     rq_entry entry;
     size_t file;
+    size_t rows_shared;   /* 0, or how many rows of weights a packer puts in one of its rows */
     const void *constant; /* NULL, or all its bytes */
+    enum { RQ_FROM_WEIGHTS, RQ_INPUT_SCALE, RQ_CACHE_SCALE } origin; /* the last two: one number */
 } rq_piece;
 
 typedef struct rq_item rq_item;
 
-/* Writes a row's share of each piece. Codes are a byte each, and below the item's `levels`.
- * False where a number is too large for f16. */
+/* Writes a row's share of each piece, which starts as zeros if rows share it. Codes are a byte
+ * each, and below the item's `levels`. False where a number is too large for f16. */
 typedef bool rq_packer(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
-                       uint8_t *const shares[RQ_MAX_PARTS]);
+                       uint8_t *const *shares);
+
+/* The reverse, for all but the codes. */
+typedef void rq_unpacker(const rq_item *item, const rq_band *band, size_t row,
+                         uint8_t *const *shares);
 
 struct rq_item {
     rq_tensor tensor; /* a view of the source's, with the target's name and order */
     rq_outcome *outcome;
     rq_outcome *partner; /* NULL, or the other half of a fused tensor */
     rq_encoding encoding;
-    rq_piece pieces[RQ_MAX_PARTS];
+    rq_piece pieces[RQ_MAX_PIECES];
     int piece_count;
     bool tiled;       /* see tiles.h */
     bool is_fallback; /* floats, where a target that has codes has none that suit */
 
-    /* Without a packer, the pieces are the encoding's own parts. */
+    /* Without a packer, the first pieces are the encoding's own parts. */
     rq_packer *pack;
-    unsigned levels;         /* int8's codes are centred among them */
-    unsigned group;          /* of the pieces, whose scales may repeat those of the encoding */
-    unsigned type;           /* GGUF's */
+    rq_unpacker *unpack; /* NULL unless a conversion may have to read it back */
+    int copied_parts;    /* so many of them are even with one, which then gets no codes */
+    bool has_stream;     /* the first piece is the codes as bits, which are not the packer's job */
+    unsigned levels;     /* int8's codes are centred among them */
+    unsigned group;      /* of the pieces, whose scales may repeat those of the encoding */
+    unsigned type;       /* GGUF's */
     const uint32_t *columns; /* NULL, or where each comes from; they move in whole GGUF blocks */
 
     /* For a conversion, which may give it another encoding. */
     rq_arrangement arrangement;
+    bool is_one_expert; /* the items of the stack's other matrices follow it */
     bool may_quantize;
     bool has_gguf_columns; /* in the order of an importance matrix's */
     bool is_rescaled;      /* its sources' values are its own times another tensor */
@@ -65,9 +77,15 @@ typedef struct rq_export_plan {
     const rq_observer *observer;
     rq_arena *arena;
 
+    /* A conversion to safetensors sets these. The first is by the source's tensors. */
+    const rq_encoding *encodings;
+    bool rounds_inputs, rounds_cache; /* compressed-tensors: to NVFP4, and to FP8 */
+
     rq_outcome *outcomes; /* by the source's tensors */
     rq_item *items;
     size_t item_count;
+    const size_t
+        *holders; /* a conversion's, by the source's tensors: the first item that holds it */
     rq_export_file *files;
     size_t file_count;
     struct rq_gguf_metadata *gguf; /* NULL for other targets */
@@ -82,6 +100,16 @@ bool rq_export_lay_out(rq_export_plan *plan, rq_layout_step *target, rq_error *e
 
 /* Of all its files. */
 uint64_t rq_export_bytes(const rq_export_plan *plan);
+
+/* What one of the source's own tensors is converted to, or else what it has. */
+static inline rq_encoding rq_export_encoding(const rq_export_plan *plan, const rq_tensor *tensor) {
+    return plan->encodings ? plan->encodings[tensor - plan->source->tensors] : tensor->encoding;
+}
+
+static inline bool rq_export_has_codes(const rq_export_plan *plan, const rq_tensor *tensor) {
+    return plan->encodings ? rq_export_encoding(plan, tensor).codec != &rq_plain
+                           : rq_tensor_is_quantized(tensor);
+}
 
 /* For one of the source's own tensors. */
 rq_item rq_item_of(const rq_export_plan *plan, const rq_tensor *tensor);
@@ -109,7 +137,7 @@ bool rq_export_add_json(rq_export_plan *plan, const char *name, rq_json_builder 
 bool rq_export_add_side_files(rq_export_plan *plan, rq_error *error);
 
 /* The floats that were asked for, else the tensor's own, else `otherwise`. Integers and masks
- * always stay as they are. */
+ * always stay as they are. The tensor is one of the source's own. */
 rq_encoding rq_floats_for(const rq_export_plan *plan, const rq_tensor *tensor, rq_dtype otherwise);
 
 bool rq_export_add_floats(rq_export_plan *plan, rq_item *item, rq_dtype otherwise, rq_error *error);

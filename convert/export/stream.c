@@ -5,6 +5,7 @@
 #include "base/parallel.h"
 #include "convert/export/codes.h"
 #include "convert/transcode.h"
+#include "quant/codec.h"
 
 struct worker {
     rq_transcoder transcoder;
@@ -79,6 +80,7 @@ static bool write_band(void *context, size_t index, rq_error *error) {
                       item->encoding, &band, &stats, error))
         return false;
     if (item->pack && item->pieces[1].entry.dtype == RQ_BF16 &&
+        !item->encoding.codec->spared_digits &&
         !round_scales(worker, &tensor, &window, &band, &stats, error))
         return false;
     if (!isfinite(stats.noise))

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/tree.h"
 #include "formats/directory/directory.h"
 #include "formats/hf/safetensors.h"
@@ -105,12 +106,6 @@ static bool is_quantizable(const rq_shape *shape, rq_encoding encoding) {
            (shape->rank <= 3 || encoding.codec->gguf) && rq_encoding_takes_width(encoding, cols);
 }
 
-static rq_stats parse_stats(const cJSON *json) {
-    const double sqnr_db = cJSON_GetNumberValue(rq_json_get(json, "sqnr_db"));
-    const double largest = cJSON_GetNumberValue(rq_json_get(json, "max_abs_error"));
-    return (rq_stats){1, isnan(sqnr_db) ? 0 : pow(10, -sqnr_db / 10), (float)largest};
-}
-
 static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, const cJSON *json,
                          rq_arena *arena, rq_error *error) {
     if (strlen(tensor->name) > RQ_MAX_NAME_BYTES)
@@ -120,7 +115,8 @@ static bool parse_tensor(rq_listed_tensor *tensor, const rq_manifest *manifest, 
     if (!file)
         return rq_fail(error, "its file is not among the manifest's files");
     tensor->file = file->name;
-    tensor->stats = parse_stats(json);
+    tensor->stats =
+        rq_stats_from_json(rq_json_get(json, "sqnr_db"), rq_json_get(json, "max_abs_error"));
 
     const char *encoding = rq_json_string(json, "encoding");
     if (!rq_encoding_parse(encoding ? encoding : "", &tensor->encoding, error) ||
@@ -198,9 +194,7 @@ rq_label rq_metadata_label(rq_encoding encoding, const rq_shape *shape) {
 }
 
 static void add_hash(rq_json_builder *json, cJSON *parent, const char *key, uint64_t hash) {
-    char digits[HASH_DIGITS + 1];
-    snprintf(digits, sizeof digits, "%016" PRIx64, hash);
-    rq_json_add_string(json, parent, key, digits);
+    rq_json_add_string(json, parent, key, rq_hash_label(hash).text);
 }
 
 static void add_origin(rq_json_builder *json, const rq_manifest *manifest) {

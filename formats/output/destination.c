@@ -14,7 +14,7 @@ bool rq_is_saved_recipe(const char *opening) {
            strcmp(format, RQ_RECIPE_FORMAT) == 0;
 }
 
-static bool is_exported_shard(const char *path) {
+bool rq_is_exported_shard(const char *path) {
     static const char mark[] = "{\"__metadata__\":{\"" RQ_SHARD_MARK "\"";
     char opening[sizeof mark - 1];
     rq_file file;
@@ -79,7 +79,7 @@ static bool check_shards(const cJSON *record, const char *record_path, rq_arena 
         const char *path = rq_path_join(arena, directory, name, error);
         if (!path)
             return false;
-        if (rq_exists(path) && !is_exported_shard(path))
+        if (rq_exists(path) && !rq_is_exported_shard(path))
             return rq_fail(error, "%s: another program has saved over it", path);
     }
     return true;
@@ -182,10 +182,10 @@ bool rq_destination_check_export(const char *path, bool force, rq_error *error) 
                  error);
 }
 
-bool rq_destination_has_manifest(const char *path) {
-    char manifest[PATH_MAX];
-    snprintf(manifest, sizeof manifest, "%s/" RQ_MANIFEST_NAME, path);
-    return rq_exists(manifest);
+bool rq_destination_has(const char *path, const char *mark) {
+    char mark_path[PATH_MAX];
+    snprintf(mark_path, sizeof mark_path, "%s/%s", path, mark);
+    return rq_exists(mark_path);
 }
 
 static bool check_outside(rq_arena *arena, const char *destination, const char *path,

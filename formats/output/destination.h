@@ -17,6 +17,10 @@
 /* Training may save other weights under an export's names. So the record lists its shards under
  * this key too, and their metadata opens with it. */
 #define RQ_SHARD_MARK "requant_export"
+bool rq_is_exported_shard(const char *path);
+
+/* A conversion's record has each file's hash under this key. */
+#define RQ_EXPORT_HASHES "xxh3"
 
 /* A saved recipe's `format`, which is its first key. */
 #define RQ_RECIPE_FORMAT "requant-recipe"
@@ -30,7 +34,8 @@ const char *rq_destination_mark(const rq_names *listing);
 bool rq_destination_check(const char *path, bool force, rq_error *error);
 bool rq_destination_check_export(const char *path, bool force, rq_error *error);
 
-bool rq_destination_has_manifest(const char *path);
+/* `mark` is RQ_MANIFEST_NAME or RQ_EXPORT_RECORD. */
+bool rq_destination_has(const char *path, const char *mark);
 
 /* Refuses a destination that is the source, or holds any of its files. */
 bool rq_destination_check_apart(const char *path, const rq_checkpoint *source, rq_error *error);

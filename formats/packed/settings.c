@@ -137,3 +137,11 @@ bool rq_read_settings(rq_parts *parts, cJSON **file) {
             return read_method(parts, &methods[i]);
     return !parts->settings || refuse(parts, "");
 }
+
+const cJSON *rq_compressed_settings(const rq_checkpoint *checkpoint) {
+    const cJSON *settings = rq_config_get(checkpoint->config, "quantization_config");
+    const bool is_as_stored = strcmp(checkpoint->format, "safetensors") == 0;
+    return is_as_stored && rq_json_string_is(settings, "quant_method", "compressed-tensors")
+               ? settings
+               : NULL;
+}

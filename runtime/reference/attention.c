@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "model/rope.h"
+#include "quant/stats.h"
 #include "runtime/reference/device.h"
 
 static float *cached(const rq_device *device, float *cache, size_t layer, size_t position) {
@@ -37,6 +38,8 @@ static void turn_and_remember(void *context, size_t token) {
                       attention->query_norm, turns, rope->dim);
     for (size_t h = 0; h < a->kv_heads; h++)
         norm_and_turn(a, keys + h * a->head_dim, attention->key_norm, turns, rope->dim);
+    rq_round_for_cache(attention->key.weight->rounding, keys, width);
+    rq_round_for_cache(attention->value.weight->rounding, device->values + token * width, width);
     memcpy(cached(device, site.cache->keys, attention->layer, site.position), keys,
            width * sizeof(float));
     memcpy(cached(device, site.cache->values, attention->layer, site.position),
@@ -47,10 +50,19 @@ void rq_reference_project(rq_device *device, const rq_attention *attention) {
     const size_t count = device->batch->count;
     if (!rq_reference_begin_block(device, &attention->norm, rq_attention_readers(attention)))
         return;
-    rq_reference_apply(&attention->query, device->normed, count, device->queries, false);
-    rq_reference_apply(&attention->key, device->normed, count, device->keys, false);
-    rq_reference_apply(&attention->value, device->normed, count, device->values, false);
+    rq_reference_apply(device, &attention->query, device->normed, count, device->queries, false);
+    rq_reference_apply(device, &attention->key, device->normed, count, device->keys, false);
+    rq_reference_apply(device, &attention->value, device->normed, count, device->values, false);
     rq_parallel_each(count, turn_and_remember, &(struct attending){device, .attention = attention});
+    const rq_batch *batch = device->batch;
+    const size_t cached_values =
+        count * device->architecture->kv_heads * device->architecture->head_dim;
+    if (batch->key_peak) {
+        *batch->key_peak =
+            fmaxf(*batch->key_peak, rq_peak(device->keys, cached_values, rq_isa_best()));
+        *batch->value_peak =
+            fmaxf(*batch->value_peak, rq_peak(device->values, cached_values, rq_isa_best()));
+    }
 }
 
 /* Over the scores from `first` to before `end`; the rest become zero. */

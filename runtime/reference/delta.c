@@ -69,10 +69,10 @@ void rq_reference_delta(rq_device *device, const rq_delta *weights) {
     const size_t count = device->batch->count, history_size = d->taps * d->channels;
     if (!rq_reference_begin_block(device, &weights->norm, rq_delta_readers(weights)))
         return;
-    rq_reference_apply(&weights->qkv, device->normed, count, device->channels, false);
-    rq_reference_apply(&weights->z, device->normed, count, device->gates, false);
-    rq_reference_apply(&weights->a, device->normed, count, device->rates, false);
-    rq_reference_apply(&weights->b, device->normed, count, device->strengths, false);
+    rq_reference_apply(device, &weights->qkv, device->normed, count, device->channels, false);
+    rq_reference_apply(device, &weights->z, device->normed, count, device->gates, false);
+    rq_reference_apply(device, &weights->a, device->normed, count, device->rates, false);
+    rq_reference_apply(device, &weights->b, device->normed, count, device->strengths, false);
     for (size_t t = 0; t < count; t++) {
         float *history = device->sites[t].cache->history + weights->layer * history_size;
         if (!device->sites[t].position)

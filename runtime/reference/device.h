@@ -4,12 +4,15 @@
 #include "base/dense.h"
 #include "base/parallel.h"
 #include "runtime/host.h"
+#include "runtime/rounding.h"
 
 enum { RQ_REFERENCE_BATCH = 512, RQ_REFERENCE_TILE = 128 };
 
 struct rq_matrix {
     size_t rows, cols;
     float *values;
+    const rq_rounding *rounding; /* the tensor's */
+    size_t expert;
 };
 
 /* An expert is decoded each time it is used, so that a stack takes no memory. */
@@ -39,14 +42,14 @@ struct rq_device {
     float *channels, *rates, *strengths;
 
     float *scores; /* for each thread, a tile of queries by the context */
-    float *logits, *expert;
+    float *logits, *expert, *rounded;
     rq_route *routes;
     uint32_t *order;
 };
 
 /* outputs = inputs · weightᵀ + bias, or with `add`, outputs += that. */
-void rq_reference_apply(const rq_linear *linear, const float *inputs, size_t count, float *outputs,
-                        bool add);
+void rq_reference_apply(const rq_device *device, const rq_linear *linear, const float *inputs,
+                        size_t count, float *outputs, bool add);
 /* Norms the stream's rows into `normed`, and shows them as the inputs of these readers. */
 bool rq_reference_begin_block(rq_device *device, const rq_norm *norm, rq_projection readers);
 /* Shows a block's last inputs, and adds their projection to the stream, through a norm if that has

@@ -23,8 +23,8 @@ static void activate(rq_device *device, const rq_feed_forward *weights, const fl
                      size_t count) {
     const bool gated = weights->gate.weight;
     if (gated)
-        rq_reference_apply(&weights->gate, inputs, count, device->gates, false);
-    rq_reference_apply(&weights->up, inputs, count, device->ups, false);
+        rq_reference_apply(device, &weights->gate, inputs, count, device->gates, false);
+    rq_reference_apply(device, &weights->up, inputs, count, device->ups, false);
     rq_parallel_each(count, activate_row,
                      &(struct activating){device, weights->up.weight->rows, gated});
 }
@@ -47,7 +47,7 @@ static bool apply_block(rq_device *device, const rq_feed_forward *weights, rq_pr
         .adds_to_stream = true, shown.expert, shown.shares};
     if (!rq_show(device->batch, &device->ended, &shown))
         return false;
-    rq_reference_apply(&weights->down, device->ups, shown.count, device->results, false);
+    rq_reference_apply(device, &weights->down, device->ups, shown.count, device->results, false);
     return true;
 }
 
@@ -66,8 +66,8 @@ static void apply_expert(rq_device *device, const rq_mixture *weights, size_t ex
     for (size_t i = 0; i < RQ_COUNT(stacks); i++) {
         const rq_tensor *tensor = stacks[i]->tensor;
         const size_t rows = rq_tensor_rows(tensor);
-        matrices[i] =
-            (rq_matrix){rows, rq_tensor_cols(tensor), device->expert + i * m->width * hidden};
+        matrices[i] = (rq_matrix){rows, rq_tensor_cols(tensor),
+                                  device->expert + i * m->width * hidden, tensor->rounding, expert};
         if (device->failed ||
             !rq_tensor_read(tensor, expert * rows, rows, matrices[i].values, device->error)) {
             device->failed = true;
@@ -92,7 +92,8 @@ static void apply_expert(rq_device *device, const rq_mixture *weights, size_t ex
 static void apply_shared_expert(rq_device *device, const rq_mixture *weights) {
     const rq_feed_forward *block = &weights->shared;
     const size_t count = device->batch->count;
-    rq_reference_apply(&weights->shared_share, device->normed, count, device->shares, false);
+    rq_reference_apply(device, &weights->shared_share, device->normed, count, device->shares,
+                       false);
     for (size_t t = 0; t < count; t++)
         device->shares[t] = rq_sigmoid(device->shares[t]);
     const rq_projection shown = {{block->gate.weight, block->up.weight},
@@ -111,7 +112,7 @@ void rq_reference_mixture(rq_device *device, const rq_mixture *weights) {
     float *logits = device->router_logits;
     if (!rq_reference_begin_block(device, &weights->norm, rq_router_readers(weights)))
         return;
-    rq_reference_apply(&weights->router, device->normed, count, logits, false);
+    rq_reference_apply(device, &weights->router, device->normed, count, logits, false);
     for (size_t t = 0; t < count; t++)
         rq_route_token(m, logits + t * m->experts, device->routes + t * m->routes);
     if (device->batch->routes)

@@ -1,9 +1,27 @@
 /* Linear layers, and the steps with which every block begins and ends. */
 #include "runtime/reference/device.h"
 
-void rq_reference_apply(const rq_linear *linear, const float *inputs, size_t count, float *outputs,
-                        bool add) {
+struct rounding_inputs {
+    const rq_matrix *matrix;
+    float *to;
+    const float *from;
+};
+
+static void round_token(void *context, size_t token) {
+    const struct rounding_inputs *work = context;
+    const rq_matrix *matrix = work->matrix;
+    rq_round_inputs(matrix->rounding, matrix->expert, work->to + token * matrix->cols,
+                    work->from + token * matrix->cols, matrix->cols);
+}
+
+void rq_reference_apply(const rq_device *device, const rq_linear *linear, const float *inputs,
+                        size_t count, float *outputs, bool add) {
     const rq_matrix *matrix = linear->weight;
+    if (matrix->rounding && matrix->rounding->inputs) {
+        rq_parallel_each(count, round_token,
+                         &(struct rounding_inputs){matrix, device->rounded, inputs});
+        inputs = device->rounded;
+    }
     rq_gemm(rq_dense_of(outputs, count, matrix->rows), 1, rq_dense_of(inputs, count, matrix->cols),
             rq_transposed(rq_dense_of(matrix->values, matrix->rows, matrix->cols)), add);
     for (size_t t = 0; linear->bias && t < count; t++)
@@ -44,10 +62,10 @@ void rq_reference_end_block(rq_device *device, const rq_linear *last, const floa
     if (!rq_show(device->batch, &device->ended, &shown))
         return;
     if (!is_normed) {
-        rq_reference_apply(last, inputs, count, device->stream, true);
+        rq_reference_apply(device, last, inputs, count, device->stream, true);
         return;
     }
-    rq_reference_apply(last, inputs, count, device->results, false);
+    rq_reference_apply(device, last, inputs, count, device->results, false);
     rq_parallel_each(count, norm_token,
                      &(struct norming){a, device->results, device->results, post_norm});
     rq_add_scaled(device->stream, device->results, 1, count * a->hidden);

@@ -40,6 +40,8 @@ static bool allocate_buffers(rq_device *device, rq_error *error) {
         {&device->rates, batch, d->value_heads},
         {&device->strengths, batch, d->value_heads},
         {&device->scores, device->threads * tile, device->context},
+        {&device->rounded, batch,
+         rq_max(rq_max(a->hidden, widest), rq_max(a->heads * a->head_dim, recalled))},
         {&device->logits, 1, a->candidates},
         {&device->expert, 3 * m->width, a->hidden},
     };
@@ -112,7 +114,8 @@ static const rq_matrix *load_matrix(rq_device *device, const rq_tensor *tensor, 
     float *values = take(device, rq_shape_count(&tensor->shape) * sizeof(float), error);
     if (!matrix || !values || !rq_decode_tensor(tensor, values, rq_isa_best(), error))
         return NULL;
-    *matrix = (rq_matrix){rq_tensor_rows(tensor), rq_tensor_cols(tensor), values};
+    *matrix = (rq_matrix){rq_tensor_rows(tensor), rq_tensor_cols(tensor), values,
+                          .rounding = tensor->rounding};
     return matrix;
 }
 
@@ -166,8 +169,8 @@ static void embed(rq_device *device, const rq_embedding *embedding) {
 static void find_logits(rq_device *device, const rq_matrix *head, size_t first, size_t count,
                         float *logits) {
     const float cap = device->architecture->logit_cap;
-    rq_reference_apply(&(rq_linear){head, NULL}, device->normed + first * head->cols, count, logits,
-                       false);
+    rq_reference_apply(device, &(rq_linear){head, NULL}, device->normed + first * head->cols, count,
+                       logits, false);
     for (size_t i = 0; cap != 0 && i < count * head->rows; i++)
         logits[i] = rq_capped(logits[i], cap);
 }
@@ -199,7 +202,7 @@ static bool dequantize(rq_device *device, const rq_matrix *matrix, size_t first_
 static bool multiply(rq_device *device, const rq_matrix *matrix, const float *inputs, size_t count,
                      float *outputs, rq_error *error) {
     (void)device, (void)error;
-    rq_reference_apply(&(rq_linear){matrix, NULL}, inputs, count, outputs, false);
+    rq_reference_apply(device, &(rq_linear){matrix, NULL}, inputs, count, outputs, false);
     return true;
 }
 

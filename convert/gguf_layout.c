@@ -1,9 +1,8 @@
-#include "convert/layout.h"
-
 #include <string.h>
 
 #include "convert/export/changes.h"
 #include "convert/export/gguf.h"
+#include "convert/layout.h"
 #include "formats/gguf/contents.h"
 #include "quant/gguf/gguf.h"
 
@@ -34,7 +33,7 @@ static bool encode_items(const rq_layout *layout, const rq_plan *plan, rq_export
                          rq_error *error) {
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const rq_encoding encoding = plan->tensors[i].encoding;
-        rq_item *item = rq_layout_item(layout, files, plan->origins[i].tensor);
+        rq_item *item = rq_holder_of(files, plan->origins[i].tensor);
         const rq_held *held = &plan->recipe->target.held[plan->origins[i].index];
         if (rq_encoding_equal(encoding, held->kept) &&
             (plan->origins[i].kept || !layout->is_calibrated))
@@ -98,8 +97,8 @@ static bool label_by_types(const rq_plan *plan, rq_export_plan *files, rq_error 
     return rq_gguf_place(files, error);
 }
 
-bool rq_layout_apply(const rq_layout *layout, const rq_plan *plan, rq_export_plan *files,
-                     rq_arena *arena, rq_error *error) {
+static bool apply_and_label(const rq_layout *layout, const rq_plan *plan, rq_export_plan *files,
+                            rq_arena *arena, rq_error *error) {
     return apply(layout, plan, false, files, arena, error) &&
            (!mostly_keeps_blocks(plan) || label_by_types(plan, files, error));
 }
@@ -114,7 +113,7 @@ static bool measure(void *layout, const rq_plan *plan, bool bare, uint64_t *byte
     return ok;
 }
 
-bool rq_layout_open(rq_layout *layout, rq_target *target, rq_error *error) {
+bool rq_gguf_layout_open(rq_layout *layout, rq_target *target, rq_error *error) {
     rq_export_plan *kept = &layout->kept;
     const rq_checkpoint *source = kept->source;
     kept->is_exact = true;
@@ -124,17 +123,19 @@ bool rq_layout_open(rq_layout *layout, rq_target *target, rq_error *error) {
     rq_warn_of_omissions(kept, "gguf");
 
     rq_held *held = rq_arena_alloc(kept->arena, source->tensor_count, sizeof *held, error);
-    layout->items = rq_arena_alloc(kept->arena, source->tensor_count, sizeof(size_t), error);
-    if (!held || !layout->items)
+    size_t *holders = rq_arena_alloc(kept->arena, source->tensor_count, sizeof(size_t), error);
+    if (!held || !holders)
         return false;
     for (size_t i = 0; i < kept->item_count; i++) {
         const rq_arrangement *arrangement = &kept->items[i].arrangement;
         for (size_t j = 0; j < arrangement->count; j++) {
             const rq_tensor *tensor = arrangement->sources[j];
             held[tensor - source->tensors] = holding(layout, &kept->items[i], tensor);
-            layout->items[tensor - source->tensors] = i;
+            holders[tensor - source->tensors] = i;
         }
     }
+    kept->holders = holders;
+    layout->apply = apply_and_label;
     target->held = held;
     target->measure = measure;
     target->context = layout;
