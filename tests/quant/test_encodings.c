@@ -1,72 +1,9 @@
 /* Each instruction set's encoders, decoders and statistics against the plain C reference. */
-#include "tests/unit.h"
+#include "tests/quant/cases.h"
 
-#include "base/half.h"
-#include "base/random.h"
 #include "quant/grid/affine.h"
+#include "quant/grid/offset.h"
 #include "quant/stats.h"
-
-static const size_t shapes[][2] = {{1, 1}, {3, 7}, {17, 33}, {16, 64}, {35, 100}, {131, 257}};
-
-/* Each row is another kind of trouble. */
-static float awkward_value(rq_random *random, size_t row, size_t col) {
-    const float x = rq_random_normal(random);
-    /* clang-format off */
-    switch (row % 12) {
-    case 1:  return x / fmaxf(fabsf(rq_random_normal(random)), 0.01f);
-    case 2:  return col % 2 ? 0.0f : -0.0f;
-    case 3:  return -0.3f;
-    case 4:  return x * 1e-8f;
-    case 5:  return x * 1e-4f;
-    case 6:  return x * 1e-41f;
-    case 7:  return 100 + x * 0.01f;
-    case 8:  return rintf(x * 4) / 8;
-    case 9:  return col % 50 ? 0 : x;
-    case 10: return x * 3000;
-    default: return x * 0.02f;
-    }
-    /* clang-format on */
-}
-
-static float *awkward_matrix(size_t rows, size_t cols) {
-    rq_random random = {rows * cols};
-    float *values = malloc(rows * cols * sizeof *values);
-    for (size_t i = 0; i < rows * cols; i++)
-        values[i] = awkward_value(&random, i / cols, i % cols);
-    return values;
-}
-
-/* Each writable row of the list, with some of its options. */
-static void for_each_encoding(void (*visit)(rq_encoding encoding, void *context), void *context) {
-    static const struct {
-        size_t count;
-        unsigned values[4];
-    } options[] = {
-        [RQ_NO_OPTION] = {1, {0}},
-        [RQ_GROUP_OPTION] = {3, {32, 64, 128}},
-        [RQ_MAGNITUDE_OPTION] = {4, {1, 15, 127, 255}},
-        [RQ_DTYPE_OPTION] = {3, {RQ_F32, RQ_F16, RQ_BF16}},
-    };
-    for (const rq_codec *const *codec = rq_codecs; *codec; codec++)
-        for (size_t i = 0; i < options[(*codec)->option_kind].count; i++) {
-            const rq_encoding encoding = {*codec, options[(*codec)->option_kind].values[i]};
-            if (rq_encoding_is_writable(encoding))
-                visit(encoding, context);
-        }
-}
-
-typedef void case_check(rq_encoding encoding, size_t rows, size_t cols);
-
-static void check_each_shape(rq_encoding encoding, void *context) {
-    case_check *const *check = context;
-    for (size_t s = 0; s < RQ_COUNT(shapes); s++)
-        (*check)(encoding, shapes[s][0],
-                 rq_round_up(shapes[s][1], rq_max(encoding.codec->block, 1)));
-}
-
-static void for_each_case(case_check *check) {
-    for_each_encoding(check_each_shape, &check);
-}
 
 static void skip_without_simd(void) {
     if (rq_isa_best() == RQ_ISA_SCALAR) {
@@ -138,16 +75,6 @@ static void decoders_give_the_same_bits(void **state) {
         check_decoders(rq_affine_encoding((rq_lattice){.group = groups[i], .bits = 8}), 7, 257);
 }
 
-static float *round_trip(rq_encoding encoding, const float *values, size_t rows, size_t cols,
-                         rq_method method) {
-    rq_band band = new_band(encoding, rows, cols, 0);
-    float *decoded = malloc(rows * cols * sizeof *decoded);
-    rq_encode(&band, values, method, rq_isa_best());
-    rq_decode(&band, decoded, rq_isa_best());
-    free_band(&band);
-    return decoded;
-}
-
 static void check_methods(rq_encoding encoding, size_t rows, size_t cols) {
     float *values = awkward_matrix(rows, cols);
     float *searched = round_trip(encoding, values, rows, cols, RQ_SEARCH);
@@ -157,7 +84,8 @@ static void check_methods(rq_encoding encoding, size_t rows, size_t cols) {
         rq_measure(&search, values + at, searched + at, 1, cols, RQ_ISA_SCALAR);
         rq_measure(&rtn, values + at, plain + at, 1, cols, RQ_ISA_SCALAR);
         assert_true(search.noise <= rtn.noise * 1.0001);
-        assert_true(rtn.noise <= rtn.signal);
+        /* Four levels from one extreme to the other can all lie far from a row's bulk. */
+        assert_true((rq_lattice_of(encoding).bits == 2 ? search : rtn).noise <= rtn.signal);
     }
     free(values);
     free(searched);
@@ -237,6 +165,28 @@ static void a_nan_anywhere_reaches_the_statistics(void **state) {
         }
 }
 
+static void streams_of_every_width_are_spread_and_gathered(void **state) {
+    (void)state;
+    rq_random random = {1};
+    for (unsigned bits = 2; bits <= 8; bits++) {
+        uint8_t codes[32], spread[32], *stream = calloc(4, bits);
+        for (size_t k = 0; k < 32; k++) {
+            codes[k] = (uint8_t)(rq_random_bits(&random) % (1U << bits));
+            for (size_t bit = 0, at = k * bits; bit < bits; bit++, at++)
+                stream[at / 8] |= (uint8_t)((codes[k] >> bit & 1) << at % 8);
+        }
+        rq_spread_block(spread, stream, bits);
+        assert_memory_equal(spread, codes, sizeof codes);
+        for (size_t i = 0; i < 4; i++) {
+            uint64_t word;
+            memcpy(&word, codes + 8 * i, sizeof word);
+            word = rq_gather_codes(word, bits);
+            assert_memory_equal(&word, stream + i * bits, bits);
+        }
+        free(stream);
+    }
+}
+
 static void check_names(rq_encoding encoding, void *context) {
     (void)context;
     assert_true(rq_encoding_equal(encoding_named(rq_encoding_label(encoding).text), encoding));
@@ -255,16 +205,36 @@ static void names_are_exact(void **state) {
     assert_string_equal(rq_encoding_label(encoding_named("INT4:SYM")).text, "int4:g128:sym");
     assert_string_equal(rq_encoding_label(encoding_named("gguf:q4_k")).text, "gguf:Q4_K");
     assert_string_equal(rq_encoding_short_label(encoding_named("int4:g64")).text, "int4");
+    assert_string_equal(rq_encoding_label(encoding_named("int4:bf16")).text, "int4:g64:bf16");
+    assert_string_equal(rq_encoding_label(encoding_named("int8:offset")).text, "int8:g64:offset");
     for_each_encoding(check_names, NULL);
 
-    static const char *const wrong[] = {
-        "",        "int4:",     "int4:64", "int4:g48", "int4:g64x",        "int8:g4294967328",
-        "unary:0", "unary:256", "fp8:1",   "f8_e4m3",  "unary:4294967297", "plain",
-        "gguf",    "gguf:F16",  "affine",  "int8:sym"};
+    static const char *const wrong[] = {"",
+                                        "int4:",
+                                        "int4:64",
+                                        "int4:g48",
+                                        "int4:g64x",
+                                        "int8:g4294967328",
+                                        "unary:0",
+                                        "unary:256",
+                                        "fp8:1",
+                                        "f8_e4m3",
+                                        "unary:4294967297",
+                                        "plain",
+                                        "gguf",
+                                        "gguf:F16",
+                                        "affine",
+                                        "int8:sym",
+                                        "nvfp4:g16",
+                                        "fp8:bf16",
+                                        "int4:asym:bf16",
+                                        "int4:bf16:sym"};
     rq_encoding encoding;
     rq_error error;
     for (size_t i = 0; i < RQ_COUNT(wrong); i++)
         assert_false(rq_encoding_parse(wrong[i], &encoding, &error));
+    /* Neither the list nor the message that holds it is cut short. */
+    assert_non_null(strstr(error.message, "M is 1 to 255)"));
 }
 
 static void candidates_are_all_listed_and_writable(void **state) {
@@ -291,6 +261,7 @@ int main(void) {
         cmocka_unit_test(blocks_never_clip_a_value_past_f16),
         cmocka_unit_test(statistics_have_the_same_bits),
         cmocka_unit_test(a_nan_anywhere_reaches_the_statistics),
+        cmocka_unit_test(streams_of_every_width_are_spread_and_gathered),
         cmocka_unit_test(names_are_exact),
         cmocka_unit_test(candidates_are_all_listed_and_writable),
     };

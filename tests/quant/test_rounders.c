@@ -1,16 +1,34 @@
-/* The rounder of GGUF's types, against the plain decoder and losses that are summed in f64. */
+/* The codecs' rounders, against the plain decoder and losses that are summed in f64. */
 #include "tests/unit.h"
 
 #include "base/random.h"
-#include "quant/gguf/gguf.h"
+#include "quant/codec.h"
+#include "quant/rounder.h"
+#include "quant/stats.h"
 
 enum { ROWS = 19, COLS = 256, FACTORS = 8 };
 
 static float hessian[COLS][COLS], weights[COLS];
 static rq_lanes target[COLS], errors[COLS], slopes[COLS], codes[COLS], scales[COLS / 4];
 
-static bool is_writable(const rq_codec *codec) {
-    return codec->gguf && rq_encoding_is_writable((rq_encoding){codec, 0});
+static float rows[ROWS][COLS];
+
+static bool weighs(const rq_codec *codec) {
+    return codec->rounder && !codec->rounder->ignores_weights;
+}
+
+static bool refits_blocks(const rq_codec *codec) {
+    return weighs(codec) && codec->rounder->fit_cols;
+}
+
+static rq_band band_for(const rq_codec *codec) {
+    return new_band((rq_encoding){codec, codec->default_option}, ROWS, COLS, 0);
+}
+
+static void lay_out_rows(void) {
+    for (size_t r = 0; r < ROWS; r++)
+        for (size_t k = 0; k < COLS; k++)
+            rows[r][k] = target[k][r];
 }
 
 /* Columns of very different energies, which share a few directions. */
@@ -34,11 +52,16 @@ static void draw_problem(float size) {
 
 static rq_row_block fit_and_round(const rq_codec *codec, rq_isa isa) {
     const rq_rounder *rounder = codec->rounder;
-    const rq_row_block block = {new_band((rq_encoding){codec, 0}, ROWS, COLS, 0),
-                                codec->gguf->lattice.group, .isa = isa, .codes = codes,
-                                .scales = scales};
-    for (size_t k = 0; k < COLS; k += rounder->fit_cols)
-        rounder->fit(&block, k, rounder->fit_cols, target + k, weights + k);
+    const rq_band band = band_for(codec);
+    const size_t group = rq_lattice_of(band.encoding).group;
+    const size_t step = rounder->fit_cols ? rounder->fit_cols : COLS;
+    const rq_row_block block = {band,           group ? group : COLS, .isa = isa, .rows = rows[0],
+                                .codes = codes, .scales = scales};
+    lay_out_rows();
+    if (codec->set_peak)
+        codec->set_peak(&band, rq_peak(rows[0], (size_t)ROWS * COLS, isa));
+    for (size_t k = 0; k < COLS; k += step)
+        rounder->fit(&block, k, step, target + k, weights + k);
     memcpy(errors, target, sizeof errors);
     for (size_t k = 0; k < COLS; k++) {
         rounder->round(&block, k, errors + k);
@@ -87,11 +110,8 @@ static double weighted_loss(const rq_band *band) {
 }
 
 static double plain_loss(const rq_codec *codec) {
-    static float rows[ROWS][COLS];
-    for (size_t r = 0; r < ROWS; r++)
-        for (size_t k = 0; k < COLS; k++)
-            rows[r][k] = target[k][r];
-    rq_band band = new_band((rq_encoding){codec, 0}, ROWS, COLS, 0);
+    rq_band band = band_for(codec);
+    lay_out_rows();
     rq_encode(&band, rows[0], RQ_SEARCH, rq_isa_best());
     const double loss = weighted_loss(&band);
     free_band(&band);
@@ -112,14 +132,33 @@ static void weighing_beats_the_plain_encoder_at_any_size(void **state) {
     for (size_t i = 0; i < RQ_COUNT(sizes); i++) {
         draw_problem(sizes[i]);
         for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
-            if (!is_writable(*codec))
+            if (!weighs(*codec))
                 continue;
             rq_row_block block = fit_and_round(*codec, rq_isa_best());
             /* The scales of the smallest are a few subnormal steps, so there is little to choose.
-             */
-            assert_true(weighted_loss(&block.band) < (i ? 0.9 : 1.001) * plain_loss(*codec));
+             * Nor is there among mxfp4's powers of two, or bf16's steps under codes of 8 bits. */
+            const double share = weighted_loss(&block.band) / plain_loss(*codec);
+            if ((*codec)->gguf)
+                assert_true(share < (i ? 0.9 : 1.001));
+            else if (i)
+                assert_true(share <
+                            (*codec == &rq_mxfp4 || rq_lattice_of(block.band.encoding).bits == 8
+                                 ? 1
+                                 : 0.9));
             free_band(&block.band);
         }
+    }
+}
+
+static void the_band_gets_what_was_rounded(void **state) {
+    (void)state;
+    draw_problem(1);
+    for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
+        if (!(*codec)->rounder)
+            continue;
+        rq_row_block block = fit_and_round(*codec, rq_isa_best());
+        assert_holds_the_errors(&block.band);
+        free_band(&block.band);
     }
 }
 
@@ -127,10 +166,9 @@ static void refitting_lowers_the_loss_and_keeps_its_accounts(void **state) {
     (void)state;
     draw_problem(1);
     for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
-        if (!is_writable(*codec))
+        if (!refits_blocks(*codec))
             continue;
         rq_row_block block = fit_and_round(*codec, rq_isa_best());
-        assert_holds_the_errors(&block.band);
         double before[ROWS], total_before = 0, total_after = 0;
         for (size_t r = 0; r < ROWS; r++)
             total_before += before[r] = full_loss(r);
@@ -143,7 +181,7 @@ static void refitting_lowers_the_loss_and_keeps_its_accounts(void **state) {
             for (size_t k = 0; k < (*codec)->rounder->fit_cols; k++)
                 assert_true(fabs(slopes[k][r] - slope_at(k, r)) < 1e-4);
         }
-        assert_true(total_after < 0.995 * total_before);
+        assert_true(total_after <= (*codec == &rq_mxfp4 ? 1 : 0.995) * total_before);
         free_band(&block.band);
     }
 }
@@ -153,11 +191,13 @@ static void every_instruction_set_gives_the_same_bytes(void **state) {
     draw_problem(0.02f);
     for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
         rq_row_block blocks[RQ_ISA_COUNT] = {0};
-        for (rq_isa isa = RQ_ISA_SCALAR; is_writable(*codec) && isa <= rq_isa_best(); isa++) {
+        for (rq_isa isa = RQ_ISA_SCALAR; (*codec)->rounder && isa <= rq_isa_best(); isa++) {
             blocks[isa] = fit_and_round(*codec, isa);
-            refit(&blocks[isa], 0);
-            assert_memory_equal(blocks[isa].band.parts[0], blocks[0].band.parts[0],
-                                rq_band_part_bytes(&blocks[0].band, 0));
+            if (refits_blocks(*codec))
+                refit(&blocks[isa], 0);
+            for (int part = 0; part < rq_part_count(blocks[0].band.encoding); part++)
+                assert_memory_equal(blocks[isa].band.parts[part], blocks[0].band.parts[part],
+                                    rq_band_part_bytes(&blocks[0].band, part));
         }
         for (size_t i = 0; i < RQ_COUNT(blocks); i++)
             free_band(&blocks[i].band);
@@ -167,6 +207,7 @@ static void every_instruction_set_gives_the_same_bytes(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(weighing_beats_the_plain_encoder_at_any_size),
+        cmocka_unit_test(the_band_gets_what_was_rounded),
         cmocka_unit_test(refitting_lowers_the_loss_and_keeps_its_accounts),
         cmocka_unit_test(every_instruction_set_gives_the_same_bytes),
     };
