@@ -8,8 +8,9 @@ enum { RQ_MAX_PARTS = 4 };
 
 /* These are the rows that code outside their files names. traits.h has all of them. */
 typedef struct rq_codec rq_codec;
-extern const rq_codec rq_plain, rq_int3, rq_int4, rq_int5, rq_int6, rq_int8, rq_int4_symmetric,
-    rq_int4_asymmetric, rq_fp8, rq_fp8_channel, rq_nvfp4, rq_mxfp4, rq_unary, rq_affine;
+extern const rq_codec rq_plain, rq_int3, rq_int4, rq_int5, rq_int6, rq_int8, rq_int8_offset,
+    rq_int4_symmetric, rq_int4_asymmetric, rq_fp8, rq_fp8_channel, rq_nvfp4, rq_mxfp4, rq_unary,
+    rq_affine;
 
 typedef struct rq_encoding {
     const rq_codec *codec;

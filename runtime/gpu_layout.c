@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "quant/float/fp8.h"
 #include "quant/gguf/gguf.h"
 
 enum { OCTET = 8, CHUNK = 32, ROW_ALIGNMENT = 32 };
@@ -124,21 +125,34 @@ static rq_gpu_blocks blocks_of(const rq_gguf_type *type) {
     return (rq_gpu_blocks){0};
 }
 
-/* Each of these is a struct in runtime/cuda/kernels/encodings.cuh. */
-static bool has_kernels(rq_encoding encoding) {
-    static const rq_codec *const codecs[] = {&rq_int3, &rq_int4, &rq_int5, &rq_int6,
-                                             &rq_int8, &rq_fp8,  &rq_unary};
-    for (size_t i = 0; i < RQ_COUNT(codecs); i++)
-        if (encoding.codec == codecs[i] || encoding.codec->decodes_as == codecs[i])
-            return true;
-    if (encoding.codec->gguf)
-        return blocks_of(encoding.codec->gguf).kernel;
-    return encoding.codec == &rq_plain &&
-           (encoding.option == RQ_F32 || encoding.option == RQ_F16 || encoding.option == RQ_BF16);
+/* The name of a struct in runtime/cuda/kernels/encodings.cuh, or NULL. */
+static const char *kernel_of(rq_encoding encoding) {
+    static const rq_codec *const named_alike[] = {&rq_int3,  &rq_int4, &rq_int5,        &rq_int6,
+                                                  &rq_int8,  &rq_fp8,  &rq_fp8_channel, &rq_nvfp4,
+                                                  &rq_mxfp4, &rq_unary};
+    static const char *const plain[RQ_DTYPE_COUNT] = {
+        [RQ_F32] = "f32", [RQ_F16] = "f16", [RQ_BF16] = "bf16"};
+    const rq_codec *codec =
+        encoding.codec->decodes_as ? encoding.codec->decodes_as : encoding.codec;
+    for (size_t i = 0; i < RQ_COUNT(named_alike); i++)
+        if (codec == named_alike[i])
+            return codec->name;
+    if (codec == &rq_int8_offset)
+        return "int8:offset";
+    return codec == &rq_plain ? plain[encoding.option] : blocks_of(codec->gguf).kernel;
 }
 
 rq_encoding rq_gpu_encoding_for(rq_encoding encoding) {
-    return has_kernels(encoding) ? encoding : rq_plain_encoding(RQ_F32);
+    return kernel_of(encoding) ? encoding : rq_plain_encoding(RQ_F32);
+}
+
+static int group_shift_of(rq_encoding encoding) {
+    enum { WHOLE_ROW = 31 };
+    if (encoding.codec->option_kind == RQ_GROUP_OPTION)
+        return __builtin_ctz(encoding.option);
+    if (encoding.codec == &rq_fp8)
+        return __builtin_ctz(RQ_FP8_BLOCK);
+    return encoding.codec->block ? __builtin_ctz(encoding.codec->block) : WHOLE_ROW;
 }
 
 /* With no bytes, where the matrix lacks it. */
@@ -158,6 +172,8 @@ static rq_part part_of(const rq_gpu_matrix *matrix, int part, size_t cols) {
 
 rq_gpu_matrix rq_gpu_matrix_for(rq_encoding encoding, size_t rows, size_t cols) {
     rq_gpu_matrix matrix = {.encoding = rq_gpu_encoding_for(encoding)};
+    matrix.kernel = kernel_of(matrix.encoding);
+    matrix.group_shift = group_shift_of(matrix.encoding);
     matrix.blocks = blocks_of(matrix.encoding.codec->gguf);
     for (int p = 0; p < RQ_GPU_MAX_PARTS; p++) {
         const rq_part part = part_of(&matrix, p, cols);

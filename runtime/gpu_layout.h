@@ -68,6 +68,8 @@ typedef struct rq_gpu_part {
  * one allocation, in which a stack's experts follow one another. */
 typedef struct rq_gpu_matrix {
     rq_encoding encoding; /* by rq_gpu_encoding_for */
+    const char *kernel;   /* its name in runtime/cuda/kernels/encodings.cuh */
+    int group_shift;      /* the columns of a group or a block, as a power of two */
     rq_gpu_blocks blocks;
     rq_gpu_part parts[RQ_GPU_MAX_PARTS]; /* zeros for a part that it lacks */
     uint64_t bytes;

@@ -110,6 +110,16 @@ static void fill_blocks(const rq_band &band, rq_random &random) {
     }
 }
 
+/* Powers of two stay near 1, so that products are finite, except for the two subnormal ones. */
+static void temper_fp4_scales(const rq_band &band) {
+    auto *scales = static_cast<uint8_t *>(band.parts[1]);
+    const size_t per_row = band.cols / band.encoding.codec->block;
+    for (size_t i = 0; band.encoding.codec == &rq_mxfp4 && i < band.rows * per_row; i++)
+        scales[i] = uint8_t(i % per_row % 7 == 6 ? scales[i] % 2 : 112 + scales[i] % 16);
+    if (band.rows == nan_rows)
+        scales[per_row + 1] = 0xFF; /* NaN in both types */
+}
+
 rq_tensor generated_checkpoint::store_any_codes(size_t rows, size_t cols, rq_encoding encoding) {
     rq_band band = {encoding, 0, rows, cols, {}};
     std::vector<uint4> memory(rq_band_bytes(&band) / sizeof(uint4));
@@ -120,7 +130,9 @@ rq_tensor generated_checkpoint::store_any_codes(size_t rows, size_t cols, rq_enc
         for (int part = 0; part < rq_part_count(encoding); part++)
             fill_part(band.parts[part], rq_band_part_bytes(&band, part),
                       rq_part_of(encoding, part, cols).dtype, random);
-    if (encoding.codec == &rq_fp8 && rows == nan_rows)
+    if (encoding.codec == &rq_nvfp4 || encoding.codec == &rq_mxfp4)
+        temper_fp4_scales(band);
+    if (rq_part_of(encoding, 0, cols).dtype == RQ_F8_E4M3 && rows == nan_rows)
         for (size_t row = 0; row < 8; row++)
             static_cast<uint8_t *>(band.parts[0])[row * cols + row % cols] = row < 4 ? 0x7F : 0xFF;
     return store({2, {rows, cols}}, band);

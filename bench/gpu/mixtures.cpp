@@ -118,6 +118,11 @@ void check_mixtures(session &run) {
                                 false};
     check_model(run, blocked.routed(2, 2, 256), types, 2, 40);
     check_placements(run, blocked.routed(4, 1, 256), types, 12);
+    /* The six stacks take each of these, and rows end inside a tile. */
+    const model_shape floats = {"FP4 experts", "qwen3_moe", 2, 96, 0, 1, 1, 32, 31};
+    const model_recipe narrow = {{"nvfp4", "mxfp4", "fp8:channel", "int8:offset"}, "nvfp4", false};
+    check_model(run, floats.routed(2, 2, 160), narrow, 2, 40);
+    check_placements(run, floats.routed(4, 1, 160), narrow, 12);
     if (run.quick) {
         check_model(run, ragged[0], mixed, 3, 280);
         for (const model_shape &shape : {ragged[1], ragged[2], ragged[3], ragged[4], ragged[5]})

@@ -175,7 +175,8 @@ void check_models(session &run) {
             check_model(run, shape, {{encoding}, encoding, false}, 300, 300);
     }
     /* Kernels overlap the most, and fill the GPU, at a real model's widths. */
-    for (const char *encoding : {"int8", "int4", "fp8", "gguf:Q4_K", "gguf:Q6_K", "gguf:IQ4_XS"})
+    for (const char *encoding :
+         {"int8", "int4", "fp8", "nvfp4", "mxfp4", "gguf:Q4_K", "gguf:Q6_K", "gguf:IQ4_XS"})
         check_model(run, {"8B layers", "llama", 2, 4096, 14336, 32, 8, 128, 250, false, false},
                     {{encoding}, "int8", true}, 200, 200);
 }

@@ -193,9 +193,31 @@ static void check_algebra(session &run, rq_device *device) {
 
 void check_products(session &run) {
     const device_handle device = open_bare_device(run, *run.backend);
-    for (const char *name : {"int8:g32", "int8:g64", "int8:g128", "int4:g32", "int4:g64",
-                             "int4:g128", "int3:g32", "int3:g128", "int5:g64", "int6:g32",
-                             "int6:g64", "fp8", "unary:255", "f16", "bf16", "f32", "f64"})
+    for (const char *name : {"int8:g32",
+                             "int8:g64",
+                             "int8:g128",
+                             "int4:g32",
+                             "int4:g64",
+                             "int4:g128",
+                             "int3:g32",
+                             "int3:g128",
+                             "int5:g64",
+                             "int6:g32",
+                             "int6:g64",
+                             "int8:g32:offset",
+                             "int8:g128:offset",
+                             "int8:bf16",
+                             "int4:asym",
+                             "int4:sym:bf16",
+                             "fp8",
+                             "fp8:channel",
+                             "nvfp4",
+                             "mxfp4",
+                             "unary:255",
+                             "f16",
+                             "bf16",
+                             "f32",
+                             "f64"})
         check_encoding(run, device.get(), name);
     for (const char *name : gguf_types)
         check_encoding(run, device.get(), name);

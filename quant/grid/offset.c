@@ -175,6 +175,6 @@ OFFSET_CODECS(rq_int4, 4, "", OFFERS({2, {64, 32}}));
 OFFSET_CODECS(rq_int5, 5, "", OFFERS({1, {64}}));
 OFFSET_CODECS(rq_int6, 6, "", OFFERS({1, {64}}));
 
-/* These are MLX's. No back end has a kernel for them. */
+/* These are MLX's. */
 OFFSET_CODECS(rq_int2, 2, "", {{0}});
 OFFSET_CODECS(rq_int8_offset, 8, ":offset", {[RQ_FOR_CARRYING] = RQ_EVERY_GROUP});

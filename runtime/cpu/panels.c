@@ -1,6 +1,6 @@
 #include "runtime/cpu/panels.h"
 
-#include "quant/float/fp8.h"
+#include "quant/fp4/fp4.h"
 #include "quant/gguf/bits.h"
 
 static bool find_gguf_kind(const rq_gguf_type *type, rq_panel_kind *kind) {
@@ -19,11 +19,20 @@ static bool find_gguf_kind(const rq_gguf_type *type, rq_panel_kind *kind) {
 /* False where an encoding has no kind of its own. */
 static bool find_kind(rq_encoding encoding, rq_panel_kind *kind) {
     static const rq_encoding encodings[RQ_PANEL_KINDS] = {
-        [RQ_PANEL_INT3] = {&rq_int3, 0},        [RQ_PANEL_INT4] = {&rq_int4, 0},
-        [RQ_PANEL_INT5] = {&rq_int5, 0},        [RQ_PANEL_INT6] = {&rq_int6, 0},
-        [RQ_PANEL_INT8] = {&rq_int8, 0},        [RQ_PANEL_FP8] = {&rq_fp8, 0},
-        [RQ_PANEL_UNARY] = {&rq_unary, 0},      [RQ_PANEL_F16] = {&rq_plain, RQ_F16},
-        [RQ_PANEL_BF16] = {&rq_plain, RQ_BF16}, [RQ_PANEL_F32] = {&rq_plain, RQ_F32},
+        [RQ_PANEL_INT3] = {&rq_int3, 0},
+        [RQ_PANEL_INT4] = {&rq_int4, 0},
+        [RQ_PANEL_INT5] = {&rq_int5, 0},
+        [RQ_PANEL_INT6] = {&rq_int6, 0},
+        [RQ_PANEL_INT8] = {&rq_int8, 0},
+        [RQ_PANEL_FP8] = {&rq_fp8, 0},
+        [RQ_PANEL_UNARY] = {&rq_unary, 0},
+        [RQ_PANEL_F16] = {&rq_plain, RQ_F16},
+        [RQ_PANEL_BF16] = {&rq_plain, RQ_BF16},
+        [RQ_PANEL_F32] = {&rq_plain, RQ_F32},
+        [RQ_PANEL_NVFP4] = {&rq_nvfp4, 0},
+        [RQ_PANEL_MXFP4] = {&rq_mxfp4, 0},
+        [RQ_PANEL_FP8_ROWS] = {&rq_fp8_channel, 0},
+        [RQ_PANEL_UINT8] = {&rq_int8_offset, 0},
     };
     if (encoding.codec->gguf)
         return find_gguf_kind(encoding.codec->gguf, kind);
@@ -52,9 +61,13 @@ rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols) {
         panels.group_blocks = encoding.codec->block / RQ_BLOCK;
     else if (panels.kind == RQ_PANEL_FP8)
         panels.group_blocks = RQ_FP8_BLOCK / RQ_BLOCK;
+    else if (rq_panel_is_fp4(panels.kind)) /* so that a header is a cache line */
+        panels.group_blocks = 2 * encoding.codec->block / RQ_BLOCK;
     panels.panel_bytes = rq_ceil_div(panels.blocks, panels.group_blocks) *
                              rq_panel_layouts[panels.kind].header_bytes +
                          panels.blocks * rq_panel_layouts[panels.kind].block_bytes;
+    if (rq_panel_is_fp4(panels.kind))
+        panels.panel_bytes += RQ_PANEL * sizeof(float);
     return panels;
 }
 
@@ -77,7 +90,7 @@ static unsigned plane_bits(const uint8_t *plane, size_t lane, size_t k, size_t b
 static int level_at(rq_panel_kind kind, const uint8_t *block, size_t lane, size_t k) {
     const unsigned *planes = rq_panel_layouts[kind].planes;
     if (!planes[0])
-        return (int8_t)block[rq_woven_at(lane, k)];
+        return (int8_t)block[rq_woven_at(lane, k)] + (kind == RQ_PANEL_UINT8 ? 128 : 0);
     const unsigned code = plane_bits(block, lane, k, planes[0]) |
                           plane_bits(block + planes[0] * RQ_QUAD * RQ_PANEL, lane, k, planes[1])
                               << planes[0];
@@ -113,11 +126,25 @@ static void unpack_integers(rq_panel_kind kind, rq_panel_place at, size_t lane, 
     }
 }
 
+static void unpack_fp4(rq_panel_kind kind, rq_panel_place at, size_t lane, float global,
+                       float *values) {
+    const size_t runs = rq_panel_layouts[kind].runs, size = RQ_BLOCK / runs;
+    for (size_t r = 0, run = at.index * runs; r < runs; r++, run++) {
+        const uint8_t code = ((const uint8_t *)at.header)[run * RQ_PANEL + lane];
+        const float scale =
+            (kind == RQ_PANEL_NVFP4 ? rq_fp8_to_float(code) : rq_e8m0_to_float(code)) / global;
+        for (size_t k = r * size; k < (r + 1) * size; k++)
+            values[k] = rq_fp4_values[plane_bits(at.block, lane, k, 4)] * scale;
+    }
+}
+
 static float float_at(rq_panel_kind kind, rq_panel_place at, size_t lane, size_t k) {
     const size_t i = k * RQ_PANEL + lane;
     switch (kind) {
     case RQ_PANEL_FP8:
         return rq_fp8_to_float(at.block[i]) * *(const float *)at.header;
+    case RQ_PANEL_FP8_ROWS:
+        return rq_fp8_to_float(at.block[i]) * ((const float *)at.header)[lane];
     case RQ_PANEL_UNARY: {
         const float size = (float)at.block[i] * ((const float *)at.header)[lane];
         return ((const uint32_t *)(at.block + RQ_BLOCK_VALUES))[k] >> lane & 1 ? -size : size;
@@ -134,11 +161,14 @@ static float float_at(rq_panel_kind kind, rq_panel_place at, size_t lane, size_t
 void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]) {
     const rq_panel_place at = rq_panels_place(panels, row, block);
-    if (rq_panel_is_integer(panels->kind))
-        unpack_integers(panels->kind, at, row % RQ_PANEL, values);
+    const size_t lane = row % RQ_PANEL;
+    if (rq_panel_is_fp4(panels->kind))
+        unpack_fp4(panels->kind, at, lane, rq_panel_globals(panels, row / RQ_PANEL)[lane], values);
+    else if (rq_panel_is_integer(panels->kind))
+        unpack_integers(panels->kind, at, lane, values);
     else
         for (size_t k = 0; k < RQ_BLOCK; k++)
-            values[k] = float_at(panels->kind, at, row % RQ_PANEL, k);
+            values[k] = float_at(panels->kind, at, lane, k);
 }
 
 void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values) {

@@ -6,9 +6,11 @@
  *
  *   kind   header                     block
  *   int8   32 f16 scales              8 × [32 rows × 4 codes]
+ *   uint8  32 f16 scales, 32 offsets  the same, each less 128
  *   int3-6 32 f16 scales, 32 offsets  a plane of the codes' low bits, then one of the rest
  *   GGUF's the same, and multiples    the same
- *   fp8    one f32 scale              32 × [32 rows]
+ *   FP4    2 runs × 32 scale bytes    one plane
+ *   fp8    one f32 scale, or 32       32 × [32 rows]
  *   unary  32 f32 scales              32 × [32 rows], then a word of signs for each column
  *   bf16   none                       16 × [32 rows × 2 values], as base/units.h has them
  *   floats none                       32 × [32 rows]
@@ -18,7 +20,9 @@
  *
  * A K-quant or IQ4_XS has groups of 256 columns, in runs of 16 or 32. A run's scale and offset are
  * whole multiples of its group's. Those end the header, in two planes of [bytes × 32 rows], so a
- * panel is exactly as large as GGUF's blocks. Q4_1, Q5_1 and Q8_0 are int4, int5 and int8. */
+ * panel is exactly as large as GGUF's blocks. Q4_1, Q5_1 and Q8_0 are int4, int5 and int8.
+ *
+ * An FP4 panel ends with its rows' 32 global scales, which are 1 in mxfp4 and in the padding. */
 #pragma once
 
 #include "base/units.h"
@@ -34,6 +38,7 @@ typedef enum rq_panel_kind {
     RQ_PANEL_INT5,
     RQ_PANEL_INT6,
     RQ_PANEL_INT8,
+    RQ_PANEL_UINT8,
     RQ_PANEL_Q4_0,
     RQ_PANEL_Q5_0,
     RQ_PANEL_IQ4_NL,
@@ -43,7 +48,10 @@ typedef enum rq_panel_kind {
     RQ_PANEL_Q4_K,
     RQ_PANEL_Q5_K,
     RQ_PANEL_Q6_K,
+    RQ_PANEL_NVFP4,
+    RQ_PANEL_MXFP4,
     RQ_PANEL_FP8,
+    RQ_PANEL_FP8_ROWS,
     RQ_PANEL_UNARY,
     RQ_PANEL_F16,
     RQ_PANEL_BF16,
@@ -57,6 +65,7 @@ typedef enum rq_panel_levels {
     RQ_LEVELS_OFFSET,  /* itself, and an offset is added */
     RQ_LEVELS_CENTRED, /* itself less the middle code */
     RQ_LEVELS_IQ4,     /* its entry in rq_iq4_levels */
+    RQ_LEVELS_FP4,     /* an E2M1 float */
 } rq_panel_levels;
 
 /* clang-format off */
@@ -72,6 +81,7 @@ static const struct {
     [RQ_PANEL_INT5]   = {128,  640, {4, 1}, RQ_LEVELS_OFFSET,  1, {0}},
     [RQ_PANEL_INT6]   = {128,  768, {4, 2}, RQ_LEVELS_OFFSET,  1, {0}},
     [RQ_PANEL_INT8]   = { 64, 1024, {0},    RQ_LEVELS_SIGNED,  1, {0}},
+    [RQ_PANEL_UINT8]  = {128, 1024, {0},    RQ_LEVELS_OFFSET,  1, {0}},
     [RQ_PANEL_Q4_0]   = { 64,  512, {4, 0}, RQ_LEVELS_CENTRED, 1, {0}},
     [RQ_PANEL_Q5_0]   = { 64,  640, {4, 1}, RQ_LEVELS_CENTRED, 1, {0}},
     [RQ_PANEL_IQ4_NL] = { 64,  512, {4, 0}, RQ_LEVELS_IQ4,     1, {0}},
@@ -81,7 +91,10 @@ static const struct {
     [RQ_PANEL_Q4_K]   = {512,  512, {4, 0}, RQ_LEVELS_OFFSET,  1, {4, 2}},
     [RQ_PANEL_Q5_K]   = {512,  640, {4, 1}, RQ_LEVELS_OFFSET,  1, {4, 2}},
     [RQ_PANEL_Q6_K]   = {576,  768, {4, 2}, RQ_LEVELS_CENTRED, 2, {8, 0}},
+    [RQ_PANEL_NVFP4]  = { 64,  512, {4, 0}, RQ_LEVELS_FP4,     2, {0}},
+    [RQ_PANEL_MXFP4]  = { 64,  512, {4, 0}, RQ_LEVELS_FP4,     1, {0}},
     [RQ_PANEL_FP8]    = { 64, .block_bytes = 1024},
+    [RQ_PANEL_FP8_ROWS] = {128, .block_bytes = 1024},
     [RQ_PANEL_UNARY]  = {128, .block_bytes = 1152},
     [RQ_PANEL_F16]    = {  0, .block_bytes = 2048},
     [RQ_PANEL_BF16]   = {  0, .block_bytes = 2048},
@@ -103,6 +116,14 @@ static inline bool rq_panel_is_integer(rq_panel_kind kind) {
 
 static inline bool rq_panel_has_offset(rq_panel_kind kind) {
     return rq_panel_layouts[kind].levels == RQ_LEVELS_OFFSET;
+}
+
+static inline bool rq_panel_is_fp4(rq_panel_kind kind) {
+    return rq_panel_layouts[kind].levels == RQ_LEVELS_FP4;
+}
+
+static inline float *rq_panel_globals(const rq_panels *panels, size_t panel) {
+    return (float *)(panels->data + (panel + 1) * panels->panel_bytes) - RQ_PANEL;
 }
 
 /* The code that stands for zero, where codes are centred, and else 0. */

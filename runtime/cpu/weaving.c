@@ -1,5 +1,5 @@
 /* Weaving bands of rows into panels. */
-#include "quant/float/fp8.h"
+#include "quant/fp4/fp4.h"
 #include "quant/gguf/bits.h"
 #include "quant/grid/int8.h"
 #include "quant/grid/offset.h"
@@ -41,12 +41,44 @@ static inline void weave_stream(rq_panel_kind kind, uint8_t *block, size_t lane,
 }
 
 /* The kernels read a NaN code as a number, so it spoils its group's scale instead. */
-static void pack_fp8(rq_panel_place at, size_t lane, const uint8_t *codes, float scale) {
-    weave(at.block, lane, codes, RQ_BLOCK, 1);
-    bool any_nan = isnan(*(float *)at.header);
+static void pack_fp8(uint8_t *block, size_t lane, const uint8_t *codes, float scale, float *place) {
+    weave(block, lane, codes, RQ_BLOCK, 1);
+    bool any_nan = isnan(*place);
     for (size_t k = 0; k < RQ_BLOCK; k++)
         any_nan |= (codes[k] & 0x7F) == 0x7F;
-    *(float *)at.header = any_nan ? NAN : scale;
+    *place = any_nan ? NAN : scale;
+}
+
+static void pack_fp4_scales(rq_panel_kind kind, rq_panel_place at, const rq_band *band, size_t row,
+                            size_t block) {
+    const size_t runs = rq_panel_layouts[kind].runs, count = band->cols * runs / RQ_BLOCK;
+    uint8_t *scales = (uint8_t *)at.header + at.index * runs * RQ_PANEL + row % RQ_PANEL;
+    for (size_t run = block * runs; run < rq_min((block + 1) * runs, count);
+         run++, scales += RQ_PANEL)
+        *scales = rq_fp4_scale_codes(band, row)[run];
+}
+
+/* A NaN scale is read as a number too, and spoils its row's global scale. */
+static float fp4_global(const rq_band *band, size_t row) {
+    const rq_fp4_scales scales = rq_fp4_scales_of(band, row);
+    const uint8_t nan = scales.has_global ? 0x7F : 0xFF;
+    bool any_nan = false;
+    for (size_t i = 0, count = band->cols / band->encoding.codec->block; i < count; i++)
+        any_nan |= (scales.codes[i] & nan) == nan;
+    return any_nan ? NAN : scales.global;
+}
+
+static void pack_fp4_globals(const rq_panels *panels, const rq_band *band) {
+    for (size_t row = 0; row < rq_round_up(band->rows, RQ_PANEL); row++)
+        rq_panel_globals(panels, (band->first_row + row) / RQ_PANEL)[row % RQ_PANEL] =
+            row < band->rows ? fp4_global(band, row) : 1;
+}
+
+static void weave_lowered(uint8_t *block, size_t lane, const uint8_t *codes) {
+    uint8_t lowered[RQ_BLOCK];
+    for (size_t k = 0; k < RQ_BLOCK; k++)
+        lowered[k] = codes[k] ^ 0x80;
+    weave(block, lane, lowered, RQ_BLOCK, RQ_QUAD);
 }
 
 static void weave_signs(uint8_t *block, size_t lane, const uint8_t *signs) {
@@ -66,16 +98,27 @@ static void pack_block(rq_panel_kind kind, rq_panel_place at, const rq_band *ban
         halves[lane] = rq_int8_scales(band, row)[at.group];
         break;
     case RQ_PANEL_INT3 ... RQ_PANEL_INT6:
+    case RQ_PANEL_UINT8:
         /* The usual kind gets a loop of its own, with constant widths. */
         if (kind == RQ_PANEL_INT4)
             weave_stream(RQ_PANEL_INT4, at.block, lane, codes);
+        else if (kind == RQ_PANEL_UINT8)
+            weave_lowered(at.block, lane, codes);
         else
             weave_stream(kind, at.block, lane, codes);
         halves[lane] = rq_offset_grids(band, row)[2 * at.group];
         halves[RQ_PANEL + lane] = rq_offset_grids(band, row)[2 * at.group + 1];
         break;
+    case RQ_PANEL_NVFP4:
+    case RQ_PANEL_MXFP4:
+        weave_stream(RQ_PANEL_INT4, at.block, lane, codes);
+        pack_fp4_scales(kind, at, band, row, block);
+        break;
     case RQ_PANEL_FP8:
-        pack_fp8(at, lane, codes, rq_fp8_scales(band, row)[at.group]);
+        pack_fp8(at.block, lane, codes, rq_fp8_scales(band, row)[at.group], at.header);
+        break;
+    case RQ_PANEL_FP8_ROWS:
+        pack_fp8(at.block, lane, codes, *rq_fp8_row_scale(band, row), (float *)at.header + lane);
         break;
     case RQ_PANEL_UNARY:
         weave(at.block, lane, codes, RQ_BLOCK, 1);
@@ -107,6 +150,8 @@ static void pack_own_encoding(const rq_panels *panels, const rq_band *band) {
                            left < step ? memcpy(padded, codes, left) : codes);
             }
         }
+    if (rq_panel_is_fp4(panels->kind))
+        pack_fp4_globals(panels, band);
 }
 
 #define INLINE static inline __attribute__((always_inline))

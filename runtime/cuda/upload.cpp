@@ -78,18 +78,11 @@ template <class Job> static bool with_channel(weight_store &store, rq_error *err
 
 static bool allocate_parts(matrix &weights, const rq_gpu_matrix &layout, size_t count,
                            gpu_arena &memory, const char *name, rq_error *error) {
-    const rq_encoding encoding = layout.encoding;
-    weights.encoding =
-        find_encoding(layout.blocks.kernel               ? layout.blocks.kernel
-                      : encoding.codec == library->plain ? library->encoding_label(encoding).text
-                                                         : encoding.codec->name);
+    weights.encoding = find_encoding(layout.kernel);
     if (weights.encoding < 0)
         return rq_fail(error, "%s: the CUDA back end lacks its kernel for %s", name,
-                       library->encoding_label(encoding).text);
-    if (encoding.codec->option_kind == rq_codec::RQ_GROUP_OPTION)
-        weights.group_shift = __builtin_ctz(encoding.option);
-    else if (layout.blocks.kernel)
-        weights.group_shift = __builtin_ctz(encoding.codec->block);
+                       library->encoding_label(layout.encoding).text);
+    weights.group_shift = layout.group_shift;
     for (int p = 0; p < matrix::max_parts && layout.parts[p].rows; p++) {
         matrix::part &part = weights.parts[p];
         part.rows = int(layout.parts[p].rows);

@@ -89,7 +89,7 @@ INLINE void integer_run(rq_panel_kind kind, size_t tile, size_t top, const uint8
             const vf total = vf_fma(vf_from_int(sum), grid.scale * input->scale, totals[t][v]);
             const float inputs_sum = runs == 1 ? input->sum : input->half_sums[r];
             totals[t][v] =
-                is_signed(kind) ? total : vf_fma(grid.offset, vf_splat(inputs_sum), total);
+                is_proportional(kind) ? total : vf_fma(grid.offset, vf_splat(inputs_sum), total);
         }
     }
 }
@@ -98,6 +98,7 @@ INLINE vf float_weights(rq_panel_kind kind, const uint8_t *block, size_t k, size
     const size_t i = k * RQ_PANEL + v * LANES;
     switch (kind) {
     case RQ_PANEL_FP8:
+    case RQ_PANEL_FP8_ROWS:
         return vf_load_fp8_over_256(block + i);
     case RQ_PANEL_UNARY:
         return vf_negate_lanes(vf_from_int(vi_load_u8(block + i)),
@@ -116,6 +117,8 @@ INLINE vf float_weights(rq_panel_kind kind, const uint8_t *block, size_t k, size
 INLINE vf float_scale(rq_panel_kind kind, const uint8_t *header, size_t v) {
     if (kind == RQ_PANEL_UNARY)
         return vf_load((const float *)header + v * LANES);
+    if (kind == RQ_PANEL_FP8_ROWS)
+        return vf_load((const float *)header + v * LANES) * 256.0f;
     return vf_splat(kind == RQ_PANEL_FP8 ? 256 * *(const float *)header : 1);
 }
 
@@ -301,6 +304,15 @@ INLINE void add_outliers(rq_panel_kind kind, const rq_panels *panels, size_t pan
                        outputs + t * stride);
 }
 
+INLINE void scale_fp4_rows(rq_panel_kind kind, const float *globals, size_t count, float *outputs,
+                           size_t stride) {
+    UNROLLED (v, VECTORS) {
+        const vf factor = fp4_row_factor(kind, globals, v);
+        for (size_t t = 0, at = v * LANES; t < count; t++, at += stride)
+            vf_store(outputs + at, vf_load(outputs + at) * factor);
+    }
+}
+
 INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
                      const rq_inputs *inputs, float *outputs, size_t stride) {
     if (is_unpacked(kind, inputs->count))
@@ -311,6 +323,8 @@ INLINE void multiply(rq_panel_kind kind, const rq_panels *panels, size_t panel,
         multiply_tile(kind, 1, panels, panel, inputs, inputs->count - 1, outputs, stride);
     if (rq_panel_is_integer(kind))
         add_outliers(kind, panels, panel, inputs, outputs, stride);
+    if (rq_panel_is_fp4(kind))
+        scale_fp4_rows(kind, rq_panel_globals(panels, panel), inputs->count, outputs, stride);
 }
 
 #define PRODUCT(name, kind)                                                          \
@@ -324,6 +338,7 @@ PRODUCT(int4, RQ_PANEL_INT4)
 PRODUCT(int5, RQ_PANEL_INT5)
 PRODUCT(int6, RQ_PANEL_INT6)
 PRODUCT(int8, RQ_PANEL_INT8)
+PRODUCT(uint8, RQ_PANEL_UINT8)
 PRODUCT(q4_0, RQ_PANEL_Q4_0)
 PRODUCT(q5_0, RQ_PANEL_Q5_0)
 PRODUCT(iq4_nl, RQ_PANEL_IQ4_NL)
@@ -333,12 +348,15 @@ PRODUCT(q3_k, RQ_PANEL_Q3_K)
 PRODUCT(q4_k, RQ_PANEL_Q4_K)
 PRODUCT(q5_k, RQ_PANEL_Q5_K)
 PRODUCT(q6_k, RQ_PANEL_Q6_K)
+PRODUCT(nvfp4, RQ_PANEL_NVFP4)
+PRODUCT(mxfp4, RQ_PANEL_MXFP4)
 PRODUCT(fp8, RQ_PANEL_FP8)
+PRODUCT(fp8_rows, RQ_PANEL_FP8_ROWS)
 PRODUCT(unary, RQ_PANEL_UNARY)
 PRODUCT(f16, RQ_PANEL_F16)
 PRODUCT(bf16, RQ_PANEL_BF16)
 PRODUCT(f32, RQ_PANEL_F32)
 
 rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {
-    int3, int4, int5, int6, int8, q4_0,  q5_0, iq4_nl, iq4_xs, q2_k,
-    q3_k, q4_k, q5_k, q6_k, fp8,  unary, f16,  bf16,   f32};
+    int3, int4, int5, int6,  int8,  uint8, q4_0,     q5_0,  iq4_nl, iq4_xs, q2_k, q3_k,
+    q4_k, q5_k, q6_k, nvfp4, mxfp4, fp8,   fp8_rows, unary, f16,    bf16,   f32};

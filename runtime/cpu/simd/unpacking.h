@@ -19,15 +19,23 @@ enum { STEP_BYTES = RQ_QUAD * RQ_PANEL }; /* a step is four columns of each row 
 
 typedef uint32_t vu __attribute__((vector_size(sizeof(vi))));
 
-/* Whether step_codes gives signed bytes, which have no offset. */
+/* Twice each E2M1 value, raised to be unsigned: such products are cheaper, and take runs of 16. */
+enum { FP4_ZERO = 12 };
+static const int8_t raised_fp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+/* Whether step_codes gives signed bytes. */
 INLINE bool is_signed(rq_panel_kind kind) {
-    return rq_panel_layouts[kind].levels == RQ_LEVELS_SIGNED ||
-           rq_panel_layouts[kind].levels == RQ_LEVELS_IQ4;
+    return !rq_panel_layouts[kind].planes[0] || rq_panel_layouts[kind].levels == RQ_LEVELS_IQ4;
+}
+
+/* Whether run_grid's offset is always zero. */
+INLINE bool is_proportional(rq_panel_kind kind) {
+    return is_signed(kind) && !rq_panel_has_offset(kind);
 }
 
 /* Whether it gives codes below 16. */
 INLINE bool is_narrow(rq_panel_kind kind) {
-    return !is_signed(kind) &&
+    return !is_signed(kind) && !rq_panel_is_fp4(kind) &&
            rq_panel_layouts[kind].planes[0] + rq_panel_layouts[kind].planes[1] <= 4;
 }
 
@@ -47,6 +55,8 @@ INLINE vi step_codes(rq_panel_kind kind, const uint8_t *block, size_t step) {
     vi codes = plane_codes(block, step, low, 0);
     if (high)
         codes |= plane_codes(block + (size_t)low * STEP_BYTES, step, high, low);
+    if (rq_panel_is_fp4(kind))
+        return vi_look_up_bytes(codes, raised_fp4);
     return is_signed(kind) ? vi_look_up_bytes(codes, rq_iq4_levels) : codes;
 }
 
@@ -68,15 +78,33 @@ INLINE vf header_value(rq_panel_kind kind, const uint8_t *header, size_t run, si
     return unit * vf_from_int(multiples + rq_panel_lowest_multiple(kind));
 }
 
+/* It lacks fp4_row_factor. The exponent 0 counts as a scale of zero, rather than of 2^−127. */
+INLINE vf fp4_scale(rq_panel_kind kind, const uint8_t *header, size_t run, size_t v) {
+    const uint8_t *codes = header + run * RQ_PANEL + v * LANES;
+    return kind == RQ_PANEL_NVFP4 ? vf_load_fp8_over_256(codes) : (vf)(vi_load_u8(codes) << 23);
+}
+
+/* What a row's finished products are multiplied by. */
+INLINE vf fp4_row_factor(rq_panel_kind kind, const float *globals, size_t v) {
+    return (kind == RQ_PANEL_NVFP4 ? 256.0f : 1.0f) / 2 / vf_load(globals + v * LANES);
+}
+
 /* A weight is what step_codes gives, times the scale, plus the offset. */
 struct grid {
     vf scale, offset;
 };
 
 INLINE struct grid run_grid(rq_panel_kind kind, const uint8_t *header, size_t run, size_t v) {
+    if (rq_panel_is_fp4(kind)) {
+        const vf scale = fp4_scale(kind, header, run, v);
+        return (struct grid){scale, scale * (float)-FP4_ZERO};
+    }
     const vf scale = header_value(kind, header, run, 0, v);
-    if (is_signed(kind))
+    if (is_proportional(kind))
         return (struct grid){scale, vf_splat(0)};
+    if (kind == RQ_PANEL_UINT8)
+        return (struct grid){scale,
+                             vf_fma(scale, vf_splat(128), header_value(kind, header, run, 1, v))};
     if (rq_panel_has_offset(kind))
         return (struct grid){scale, header_value(kind, header, run, 1, v)};
     return (struct grid){scale, scale * (float)-rq_panel_middle_code(kind)};

@@ -2,7 +2,8 @@
  *
  *   load(row, index)   fetches a chunk, and does nothing that would wait for the loads
  *   code(i), scale(g)  weight i is their product, plus offset(g) where `has_offset`.
- *                      It lies in group g of the chunk's `groups`.
+ *                      It lies in group g of the chunk's `groups`. Where `has_divisor`, the scale
+ *                      is first divided by the row's, which a product does once, to its sum.
  *   quad(j)            where `is_integer`: four codes as signed bytes, for integer products.
  *                      Byte b of quads 2n and 2n + 1 together is weight 8n + order(b).
  *                      Where `has_zero`, the bytes are the codes plus zero().
@@ -17,7 +18,7 @@ namespace rq {
 struct matrix_row {
     const uint8_t *parts[matrix::max_parts];
     int group_shift;
-    float scale; /* unary's third part, which takes fewer registers than its address */
+    float scale; /* unary's or nvfp4's third part, in fewer registers than its address */
 
     template <class T> RQ_DEVICE T item(int part, unsigned index) const {
         return load_constant(reinterpret_cast<const T *>(parts[part]) + index);
@@ -64,7 +65,8 @@ RQ_DEVICE float raised_byte(uint32_t word, int i) {
 }
 
 struct chunk_defaults {
-    static constexpr bool is_integer = false, has_offset = false, has_zero = false;
+    static constexpr bool is_integer = false, has_offset = false, has_zero = false,
+                          has_divisor = false;
     static constexpr int groups = 1;
     static constexpr int tail_bytes = 0; /* of `words`: these lie in the third part */
     static RQ_DEVICE int order(int byte) {
@@ -93,6 +95,33 @@ struct int8_chunk : chunk_defaults {
     }
     RQ_DEVICE float scale(int) const {
         return unpack<f16>(scale_bits, 0);
+    }
+};
+
+struct uint8_chunk : chunk_defaults {
+    static constexpr const char *name = "int8:offset";
+    static constexpr int size = 16;
+    static constexpr bool is_integer = true, has_offset = true, has_zero = true;
+    uint32_t words[4], grid;
+
+    RQ_DEVICE void load(const matrix_row &row, unsigned index) {
+        load_words<4>(row.parts[0], index, words);
+        grid = row.item<uint32_t>(1, index * size >> row.group_shift);
+    }
+    RQ_DEVICE float code(int i) const {
+        return raised_byte(words[i / 4], i % 4) - 0x1p23f;
+    }
+    RQ_DEVICE uint32_t quad(int j) const {
+        return words[j] ^ 0x80808080;
+    }
+    RQ_DEVICE float zero() const {
+        return -128;
+    }
+    RQ_DEVICE float scale(int) const {
+        return unpack<f16>(grid, 0);
+    }
+    RQ_DEVICE float offset(int) const {
+        return unpack<f16>(grid, 1);
     }
 };
 
@@ -252,15 +281,64 @@ struct iq4_chunk : block_chunk<4, 32, true> {
     }
 };
 
+/* The codes are twice the E2M1 values, which makes them whole, and the scales are halved. Each sign
+ * picks its magnitudes as in iq4_chunk. */
+struct fp4_codes : chunk_defaults {
+    static constexpr int size = 32;
+    static constexpr bool is_integer = true;
+    uint32_t words[4], scale_bits;
+
+    RQ_DEVICE uint32_t quad(int j) const {
+        constexpr uint32_t low = 0x03020100, high = 0x0C080604, middle = 0x80808080;
+        const uint32_t nibbles = words[j / 2] >> j % 2 * 16;
+        return (middle + pick_bytes(low, high, nibbles) - pick_bytes(low, high, nibbles ^ 0x8888)) ^
+               middle;
+    }
+    RQ_DEVICE float code(int i) const {
+        return int8_t(quad(i / 4) >> i % 4 * 8);
+    }
+};
+
+struct nvfp4_chunk : fp4_codes {
+    static constexpr const char *name = "nvfp4";
+    static constexpr int groups = 2;
+    static constexpr bool has_divisor = true;
+    float divisor = 1; /* so that an empty chunk decodes to zeros */
+
+    RQ_DEVICE void load(const matrix_row &row, unsigned index) {
+        load_words<4>(row.parts[0], index, words);
+        scale_bits = row.item<uint16_t>(1, index);
+        divisor = row.scale;
+    }
+    RQ_DEVICE float scale(int g) const {
+        return 0.5f * unpack_e4m3(scale_bits, g);
+    }
+};
+
+struct mxfp4_chunk : fp4_codes {
+    static constexpr const char *name = "mxfp4";
+
+    RQ_DEVICE void load(const matrix_row &row, unsigned index) {
+        load_words<4>(row.parts[0], index, words);
+        scale_bits = row.item<uint8_t>(1, index);
+    }
+    /* E8M0 is an f32's exponent, except that 0 is no zero and 255 no infinity. */
+    RQ_DEVICE float scale(int) const {
+        const uint32_t is_special = scale_bits == 0 || scale_bits == 0xFF;
+        return 0.5f * __uint_as_float(scale_bits << 23 | is_special << 22);
+    }
+};
+
+/* Also fp8:channel, whose group is the whole row. */
 struct fp8_chunk : chunk_defaults {
     static constexpr const char *name = "fp8";
-    static constexpr int size = 16, block = 128;
+    static constexpr int size = 16;
     uint32_t words[4];
     float block_scale;
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
         load_words<4>(row.parts[0], index, words);
-        block_scale = row.item<float>(1, index / (block / size));
+        block_scale = row.item<float>(1, index * size >> row.group_shift);
     }
     RQ_DEVICE float code(int i) const {
         return unpack_e4m3(words[i / 4], i % 4);
@@ -324,7 +402,8 @@ template <class Visitor> void each_encoding(Visitor visit) {
     each(int8_chunk{}, int4_chunk{}, stream_chunk<3>{}, stream_chunk<5>{}, stream_chunk<6>{},
          fp8_chunk{}, unary_chunk{}, half_chunk<f16>{}, half_chunk<bf16>{}, f32_chunk{},
          block_chunk<2, 16, false>{}, block_chunk<3, 16, true>{}, block_chunk<4, 32, false>{},
-         block_chunk<5, 32, false>{}, block_chunk<6, 16, true>{}, iq4_chunk{});
+         block_chunk<5, 32, false>{}, block_chunk<6, 16, true>{}, iq4_chunk{}, nvfp4_chunk{},
+         mxfp4_chunk{}, uint8_chunk{});
 }
 
 template <class Visitor> void with_encoding(const matrix &weights, Visitor visit) {
@@ -338,10 +417,13 @@ template <class Visitor> void with_encoding(const matrix &weights, Visitor visit
  * offset times its scale is exact, so it does not matter whether the sum is fused. */
 template <class Chunk> RQ_DEVICE floats decode_octet(const Chunk &chunk, int first) {
     const int group = first * Chunk::groups / Chunk::size;
+    float scale = chunk.scale(group);
+    if constexpr (Chunk::has_divisor)
+        scale /= chunk.divisor;
     floats values;
 #pragma unroll
     for (int i = 0; i < octet; i++) {
-        values.at[i] = chunk.code(first + i) * chunk.scale(group);
+        values.at[i] = chunk.code(first + i) * scale;
         if constexpr (Chunk::has_offset)
             values.at[i] += chunk.offset(group);
     }

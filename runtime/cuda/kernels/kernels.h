@@ -61,7 +61,7 @@ struct activation_terms {
     float linear, cubic;
 };
 
-/* The position of an encoding's traits in encodings.cuh, by its codec's or its dtype's name. */
+/* The position of an encoding's traits in encodings.cuh, by rq_gpu_matrix's `kernel`. */
 int find_encoding(const char *name);
 
 /* A matrix, or a stack of them, as rq_gpu_matrix lays it out. */

@@ -143,6 +143,10 @@ RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
             if (const int index = first + d * warp_size + lane_index(); index < count)
                 staged[index].accumulate(chunks[d], sums);
     }
+    if constexpr (Chunk::has_divisor) {
+        sums[0] /= rows[0].scale;
+        sums[1] /= rows[1].scale;
+    }
     const bool second = lane_index() >= 16;
     return sum_lanes<16>((second ? sums[1] : sums[0]) +
                          shuffle_xor(second ? sums[0] : sums[1], 16));
