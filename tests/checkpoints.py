@@ -19,6 +19,12 @@ ENCODINGS = [
     *(f"unary:{largest}" for largest in (1, 15, 255)),
     *("f32", "f16", "bf16"),
 ]
+# Those that came after 0.1.0. The first two take only widths that are whole blocks.
+LATER_ENCODINGS = [
+    *("nvfp4", "mxfp4", "fp8:channel", "int4:g32:asym", "int2:g64", "int8:g64:offset"),
+    *(f"int{bits}:g64:bf16" for bits in (2, 3, 4, 5, 6, 8)),
+    *("int4:g128:sym:bf16", "int8:g32:offset:bf16"),
+]
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -4,6 +4,7 @@ It follows the format's description, and opens files with the stock safetensors 
 """
 
 import json
+import re
 import zlib
 
 import ml_dtypes
@@ -36,10 +37,20 @@ def load_manifest(directory):
     return json.loads((directory / "manifest.json").read_text(encoding="utf-8"))
 
 
+def _parse(encoding):
+    """The kind, the option and any stream's bits. Some variants only choose other scales."""
+    kind, _, setting = re.sub(":(sym|asym|bf16)", "", encoding).partition(":")
+    if setting.endswith(":offset"):
+        return "offset", setting.removesuffix(":offset"), 8
+    if kind in ("int2", "int3", "int4", "int5", "int6"):
+        return "offset", setting, int(kind[3])
+    return (encoding if setting == "channel" else kind), setting, None
+
+
 def part_layouts(encoding, shape):
     """The suffix, dtype and shape of each part, in the order of the manifest's hashes."""
-    kind, _, setting = encoding.removesuffix(":sym").partition(":")
-    if kind not in ("int3", "int4", "int5", "int6", "int8", "fp8", "unary"):
+    kind, setting, bits = _parse(encoding)
+    if kind not in ("offset", "int8", "fp8", "fp8:channel", "nvfp4", "mxfp4", "unary"):
         return [("", kind.upper(), shape)]
     *stack, n, k = shape
 
@@ -49,12 +60,19 @@ def part_layouts(encoding, shape):
     match kind:
         case "int8":
             parts = [(".q8", "I8", [n, k]), (".s", "F16", [n, cells(k, int(setting[1:]))])]
-        case "int3" | "int4" | "int5" | "int6":
-            bits, groups = int(kind[3]), cells(k, int(setting[1:]))
+        case "offset":
+            groups = cells(k, int(setting[1:]))
             parts = [(f".q{bits}", "U8", [n, cells(k * bits, 8)]), (".sm", "F16", [n, groups, 2])]
         case "fp8":
             blocks = [cells(n, 128), cells(k, 128)]
             parts = [(".f8", "F8_E4M3", [n, k]), (".scale_inv", "F32", blocks)]
+        case "fp8:channel":
+            parts = [(".f8", "F8_E4M3", [n, k]), (".scale", "F32", [n])]
+        case "nvfp4":
+            parts = [(".f4", "U8", [n, k // 2]), (".s", "F8_E4M3", [n, k // 16])]
+            parts += [(".global", "F32", [n])]
+        case "mxfp4":
+            parts = [(".f4", "U8", [n, k // 2]), (".e", "U8", [n, k // 32])]
         case "unary":
             parts = [(".mags", "U8", [n, k]), (".signs", "U64", [n, cells(k, 64)])]
             parts += [(".scales", "F32", [n]), (".rmm", "U8", [n])]
@@ -90,8 +108,13 @@ def load_parts(directory):
     return tensors
 
 
+def _e2m1(pairs, k):
+    codes = (pairs[..., k // 2] >> k % 2 * 4 & 15).astype(np.uint8)
+    return codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) + 0  # code 8 is +0
+
+
 def _decode(encoding, shape, parts):
-    kind, _, setting = encoding.removesuffix(":sym").partition(":")
+    kind, setting, bits = _parse(encoding)
     if len(parts) == 1:
         return parts[0].astype(np.float32)
     n, k = np.arange(shape[-2]), np.arange(shape[-1])
@@ -99,14 +122,23 @@ def _decode(encoding, shape, parts):
         case "int8":
             q, s = (part.astype(np.float32) for part in parts)
             return q * s[..., k // int(setting[1:])]
-        case "int3" | "int4" | "int5" | "int6":
-            bits, stream = int(kind[3]), np.unpackbits(parts[0], axis=-1, bitorder="little")
+        case "offset":
+            stream = np.unpackbits(parts[0], axis=-1, bitorder="little")
             q = sum(stream[..., k * bits + bit] << bit for bit in range(bits))
             sm = parts[1].astype(np.float32)[..., k // int(setting[1:]), :]
             return q.astype(np.float32) * sm[..., 0] + sm[..., 1]
         case "fp8":
             f8, scale_inv = parts
             return f8.astype(np.float32) * scale_inv[..., n[:, None] // 128, k // 128]
+        case "fp8:channel":
+            f8, scale = parts
+            return f8.astype(np.float32) * scale[..., None]
+        case "nvfp4":
+            f4, s, overall = parts
+            return _e2m1(f4, k) * (s.astype(np.float32) / overall[..., None])[..., k // 16]
+        case "mxfp4":
+            f4, e = parts
+            return _e2m1(f4, k) * e.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)[..., k // 32]
         case "unary":
             mags, signs, scales, _ = parts
             negative = np.unpackbits(signs.view(np.uint8), axis=-1, bitorder="little")[..., k]

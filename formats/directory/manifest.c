@@ -15,6 +15,8 @@
 
 enum { HASH_DIGITS = 16 };
 
+#define LATER_ENCODINGS "encodings-2"
+
 static int by_name(const void *a, const void *b) {
     return strcmp(((const rq_listed_file *)a)->name, ((const rq_listed_file *)b)->name);
 }
@@ -68,7 +70,8 @@ static bool check_readable(rq_manifest *manifest, const cJSON *json, rq_error *e
         const char *feature = cJSON_IsString(item) ? item->valuestring : "?";
         if (strcmp(feature, "zlib") == 0)
             manifest->compressed = true;
-        else if (strcmp(feature, "transposed") != 0 && strcmp(feature, "attachments") != 0)
+        else if (strcmp(feature, "transposed") != 0 && strcmp(feature, "attachments") != 0 &&
+                 strcmp(feature, LATER_ENCODINGS) != 0)
             return rq_fail(error, "the feature '%s' needs a newer requant", feature);
     }
     return true;
@@ -245,12 +248,25 @@ static bool is_attachment(const char *name) {
     return strchr(name, '/') || (rq_ends_with(name, ".safetensors") && !rq_is_weights_name(name));
 }
 
+/* Release 0.1.0 calls any other unknown, and does not say that a newer release would read it. */
+static bool is_first_encoding(rq_encoding encoding) {
+    static const rq_codec *const first[] = {&rq_plain,          &rq_int3, &rq_int4,
+                                            &rq_int5,           &rq_int6, &rq_int8,
+                                            &rq_int4_symmetric, &rq_fp8,  &rq_unary};
+    for (size_t i = 0; i < RQ_COUNT(first); i++)
+        if (encoding.codec == first[i])
+            return true;
+    return encoding.codec->gguf;
+}
+
 static void add_features(rq_json_builder *json, const rq_manifest *manifest) {
-    bool transposed = false, attachments = false;
+    bool transposed = false, attachments = false, later = false;
     for (size_t i = 0; i < manifest->file_count; i++)
         attachments |= is_attachment(manifest->files[i].name);
-    for (size_t i = 0; i < manifest->tensor_count; i++)
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
         transposed |= manifest->tensors[i].stored.transposed;
+        later |= !is_first_encoding(manifest->tensors[i].encoding);
+    }
     cJSON *features = rq_json_add_array(json, json->root, "requires");
     if (manifest->compressed)
         rq_json_add_string(json, features, NULL, "zlib");
@@ -258,6 +274,8 @@ static void add_features(rq_json_builder *json, const rq_manifest *manifest) {
         rq_json_add_string(json, features, NULL, "transposed");
     if (attachments)
         rq_json_add_string(json, features, NULL, "attachments");
+    if (later)
+        rq_json_add_string(json, features, NULL, LATER_ENCODINGS);
 }
 
 char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error) {

@@ -11,7 +11,9 @@ from checkpoints import (
     UP,
     convert,
     encode,
+    export,
     gaussian,
+    library_values,
     logits,
     random_tokens,
     read_json,
@@ -20,6 +22,7 @@ from checkpoints import (
 )
 from programs import ISAS, tool, tool_json
 from quantized import (
+    E2M1,
     E4M3,
     MODULE,
     assert_rows,
@@ -54,11 +57,25 @@ def int8(weight):
     return parts, compressed_settings("int-quantized", num_bits=8, symmetric=False), values
 
 
+fp8_rows = partial(fp8, block=(1, 999), name="weight_scale", shape=(-1, 1))
+
+
+def divided_nvfp4(weight):
+    """compressed-tensors divides by its global scale, as ours does. ModelOpt multiplies."""
+    parts, _, _ = fp4(weight, 16)
+    overall, pairs = 1 / parts["weight_scale_2"], parts["weight"]
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(weight.shape)
+    steps = parts["weight_scale"].astype(np.float32) / overall
+    parts = {"weight_packed": pairs, "weight_scale": parts["weight_scale"]}
+    settings = compressed_settings("nvfp4-pack-quantized", num_bits=4, type="float", group_size=16)
+    return parts | {"weight_global_scale": overall}, settings, E2M1[codes] * steps.repeat(16, -1)
+
+
 # Each one's label, its packer, and the encoding that `keep` gives it.
 SOURCES = [
     *((f"mlx:{bits}:g64", partial(mlx, bits=bits), f"int{bits}:g64") for bits in (3, 4, 5, 6)),
     ("mlx:2:g32", partial(mlx, bits=2, group=32), "int3:g32"),
-    ("mlx:8:g32", partial(mlx, bits=8, group=32), "f32"),
+    ("mlx:8:g32", partial(mlx, bits=8, group=32), "int8:g32:offset"),
     ("fp8:block", fp8, "fp8"),
     ("fp8:block", partial(fp8, dtype=ml_dtypes.bfloat16), "fp8"),
     ("fp8:block", partial(fp8, block=(256, 128), name="weight_scale"), "fp8"),
@@ -66,8 +83,8 @@ SOURCES = [
     ("fp8:block", partial(fp8, name="weight_scale", shape=(3, 1, 3, 1)), "fp8"),
     ("fp8:tensor", partial(fp8, block=(999, 999), shape=()), "fp8"),
     ("fp8:tensor", partial(fp8, block=(999, 999), name="weight_scale", shape=(1,)), "fp8"),
-    ("fp8:channel", partial(fp8, block=(1, 999), name="weight_scale", shape=(-1, 1)), "f32"),
-    ("fp8:channel", partial(fp8, block=(1, 999), name="weight_scale", shape=(-1,)), "f32"),
+    ("fp8:channel", partial(fp8_rows, shape=(-1, 1)), "fp8:channel"),
+    ("fp8:channel", partial(fp8_rows, shape=(-1,)), "fp8:channel"),
     *((f"gptq:{bits}:g32", partial(gptq, bits=bits), "int8:g32") for bits in (2, 3, 4)),
     ("gptq:8:g32", partial(gptq, bits=8, version=2), "f32"),
     ("gptq:8:g128", partial(gptq, bits=8, group=128, symmetric=True), "int8:g128"),
@@ -79,7 +96,8 @@ SOURCES = [
     ("compressed:4:g128", partial(compressed, group=128, symmetric=True), "int4:g128"),
     ("compressed:5:g32", partial(compressed, bits=5), "int8:g32"),
     ("compressed:8:channel", int8, "f32"),
-    ("mxfp4", partial(fp4, group=32), "int5:g32"),
+    ("mxfp4", partial(fp4, group=32), "mxfp4"),
+    ("nvfp4", divided_nvfp4, "nvfp4"),
     ("nvfp4", partial(fp4, group=16), "f32"),
 ]
 
@@ -266,22 +284,42 @@ RUNNABLE = {
     "compressed": partial(compressed, symmetric=True),
     "mxfp4": partial(fp4, group=32),
     "nvfp4": partial(fp4, group=16),
+    "nvfp4 divided": divided_nvfp4,
+    "fp8 rows": fp8_rows,
 }
+
+
+def write_runnable(home, packer, **sizes):
+    """Makes `source`, in which every matrix is packed, and `floats`, with the same values."""
+    tensors = write_model(home / "floats", "qwen3", head_dim=32, **sizes)
+    stored = dict(tensors)
+    for weight in [weight for weight, tensor in tensors.items() if tensor.ndim == 2]:
+        parts, settings, tensors[weight] = packer(stored.pop(weight))
+        stored |= module_parts(parts, weight.removesuffix(".weight"))
+    source = write_quantized(home / "source", stored, settings)
+    update_json(source / "config.json", **read_json(home / "floats" / "config.json"))
+    return source, write_tensors(home / "floats", tensors)
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_running_straight_from_the_source(tmp_path, name):
-    sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "vocab_size": 520}
-    tensors = write_model(tmp_path / "floats", "qwen3", **sizes)
-    stored = dict(tensors)
-    for weight in [weight for weight, tensor in tensors.items() if tensor.ndim == 2]:
-        parts, settings, tensors[weight] = RUNNABLE[name](stored.pop(weight))
-        stored |= module_parts(parts, weight.removesuffix(".weight"))
-    source = write_quantized(tmp_path / "source", stored, settings)
-    update_json(source / "config.json", **read_json(tmp_path / "floats" / "config.json"))
-
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "vocab_size": 520}
+    source, floats = write_runnable(tmp_path, RUNNABLE[name], **sizes)
     tokens = random_tokens(20)
-    expected = logits(write_tensors(tmp_path / "floats", tensors), tokens, "reference")
+    expected = logits(floats, tokens, "reference")
     np.testing.assert_allclose(logits(source, tokens, "reference"), expected, rtol=0, atol=1e-4)
     for model in (source, convert(source, tmp_path / "out", "--rule", "*=keep")):
         assert np.sum((logits(model, tokens, "cpu") - expected) ** 2) < 2e-3 * np.sum(expected**2)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "nvfp4 divided", "fp8 rows", "mlx 8 bits"])
+def test_a_gguf_gets_the_same_from_the_source_and_from_what_was_kept(tmp_path, name):
+    source, floats = write_runnable(tmp_path, RUNNABLE[name], hidden_size=64, intermediate_size=96)
+    kept = convert(source, tmp_path / "kept", "--rule", "*=keep")
+    values = library_values(floats)
+    assert_values(kept, values)
+    for model in (source, kept):
+        out = tmp_path / f"{model.name}.gguf"
+        report = export(model, out, "gguf")
+        print(name, model.name, {(t["encoding"], t["exact"]) for t in report["tensors"].values()})
+        assert_values(convert(model, tmp_path / f"{model.name}-keep.gguf", "--rule", "*=keep"), values)

@@ -2,11 +2,12 @@
 
 import importlib
 
+import decoder
 import numpy as np
 import pytest
-from checkpoints import UP, gaussian, library_values, read_json
+from checkpoints import UP, encode, gaussian, library_values, read_json, write_tensors
 from programs import tool_json
-from quantized import MODULE, assert_values, module_parts, quantize_integers
+from quantized import E4M3, MODULE, assert_values, module_parts, quantize_integers
 from safetensors.numpy import load_file
 
 from fixtures.hybrid_models import logical_tensors, write_hybrid
@@ -202,6 +203,30 @@ def test_compressed_tensors(torch, tmp_path, layout, weights):
     source = save_torch(tmp_path, parts, config.model_dump(mode="json"))
     assert_values(source, {UP: expected.detach().float().numpy()})
     assert np.abs(expected.detach().float().numpy() - WEIGHT).mean() < np.abs(WEIGHT).mean()
+
+
+@pytest.mark.parametrize("encoding", ["nvfp4", "mxfp4", "fp8:channel"])
+def test_compressed_tensors_decodes_our_own_parts(torch, tmp_path, encoding):
+    from compressed_tensors import quantization as ct
+    from compressed_tensors.compressors import BaseCompressor
+
+    model = encode(write_tensors(tmp_path / "source", {UP: WEIGHT}), tmp_path / "out", encoding)
+    codes, scales, *rest = (
+        torch.from_numpy(part.view(np.uint8).copy()).view(torch.float8_e4m3fn)
+        if part.dtype == E4M3
+        else torch.from_numpy(part.copy())
+        for part in decoder.load_parts(model)[UP][1]
+    )
+    if encoding == "fp8:channel":
+        layout, preset = "float-quantized", "FP8_DYNAMIC"
+        parts = {"weight": codes, "weight_scale": scales[:, None]}
+    else:
+        layout, preset = f"{encoding}-pack-quantized", encoding.upper()
+        parts = {"weight_packed": codes, "weight_scale": scales}
+        parts |= {"weight_global_scale": rest[0][:1]} if rest else {}
+    scheme = ct.preset_name_to_scheme(preset, ["Linear"])
+    theirs = BaseCompressor.get_value_from_registry(layout).decompress(parts, scheme)["weight"]
+    assert_values(model, {UP: theirs.detach().float().numpy()})
 
 
 def linear_on_a_grid(torch, bits, group, order):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from checkpoints import (
     ENCODINGS,
+    LATER_ENCODINGS,
     export,
     library_values,
     logits,
@@ -21,6 +22,7 @@ from programs import ISAS, tool_json
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "version1"
 RECORDED = read_json(FIXTURES / "values.json")
 SOURCES = {"encodings": "encodings", "compressed": "encodings", "gguf": "gguf"}
+SOURCES |= {"encodings-2": "encodings-2"}
 
 
 def digests(tensors):
@@ -38,9 +40,12 @@ def test_values_are_the_recorded_ones(name):
         assert digests(values) == RECORDED[SOURCES[name]], isa
 
 
-def test_every_encoding_is_there():
-    entries = decoder.load_manifest(FIXTURES / "encodings")["tensors"].values()
-    assert {entry["encoding"] for entry in entries} >= {*ENCODINGS, "int4:g128:sym"}
+@pytest.mark.parametrize(
+    ("name", "encodings"), [("encodings", ENCODINGS), ("encodings-2", LATER_ENCODINGS)]
+)
+def test_every_encoding_is_there(name, encodings):
+    entries = decoder.load_manifest(FIXTURES / name)["tensors"].values()
+    assert {entry["encoding"] for entry in entries} >= {*encodings}
 
 
 @pytest.mark.slow

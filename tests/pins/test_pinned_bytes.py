@@ -6,7 +6,7 @@ import shutil
 import gguf
 import pytest
 import safetensors
-from checkpoints import convert
+from checkpoints import LATER_ENCODINGS, convert
 from pinned_models import MODELS, write_pinned
 
 from fixtures.quantized_models import to_block_fp8
@@ -84,6 +84,20 @@ def test_presets(digest_with, pin):
 )
 def test_encodings(digest_with, method, pin):
     pin({each: digest_with(f"--rule=*proj*={each}", "--method", method) for each in ENCODINGS})
+
+
+@pytest.mark.parametrize("source", ["gguf"], indirect=True, scope="module")
+@pytest.mark.parametrize("method", ["search", "rtn"])
+def test_later_encodings(source, tmp_path, method, pin):
+    """This source has widths that are whole blocks. As floats, it has no codes to carry over."""
+    floats = convert(source, tmp_path / "floats", "--rule=*proj*=f32")
+    options = ["--method", method, "--force"]
+    pin(
+        {
+            each: digest(convert(floats, tmp_path / "out", f"--rule=*proj*={each}", *options))
+            for each in LATER_ENCODINGS
+        }
+    )
 
 
 def test_budgets_without_a_text(digest_with, pin):

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from checkpoints import UP, convert, logits, random_tokens, read_json, run
+from checkpoints import LATER_ENCODINGS, UP, convert, logits, random_tokens, read_json, run
 from programs import SANITIZED, driver, emulated, tool, tool_json
 
 from fixtures.tiny_models import write_model
@@ -120,6 +120,24 @@ def test_gguf_types_run_packed_as_planned(tmp_path):
     assert "no kernel" not in result.stderr
     # Rows of one block take the most padding. Any one matrix in f32 would add a quarter.
     assert report["placement"]["dense_bytes"] < 1.15 * report["bytes"]
+
+
+def test_later_encodings_run_packed_as_planned(tmp_path):
+    source = tmp_path / "source"
+    write_model(source, "gpt2", n_embd=96, n_inner=64, n_head=2, n_layer=4, vocab_size=37)
+    modules = ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"]
+    names = [f"{layer}.{module}" for module in modules for layer in range(4)]
+    types = dict(zip(names, LATER_ENCODINGS, strict=False)) | {"wte": "nvfp4", "wpe": "mxfp4"}
+    rules = [f"--rule=*{name}.weight={kind}" for name, kind in types.items()]
+    model = convert(source, tmp_path / "model", *rules)
+    for tokens, tolerance in ([5, 3], 1e-5), ([5, 3, 8, 30, 2], 2e-3):
+        actual = logits(model, tokens, "cuda", env=emulated())
+        assert_close(actual, logits(model, tokens, "reference"), tolerance)
+
+    planned = tool_json("inspect", model, "--vram", "1GB")["placement"]["device_bytes"]
+    result = tool("run", model, "--tokens", 1, "-n", 1, "--device", "cuda", env=emulated(peak=1))
+    assert f"a peak of {planned} bytes" in result.stderr
+    assert "no kernel" not in result.stderr
 
 
 @pytest.mark.parametrize("capability", [80, 90])
