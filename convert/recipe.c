@@ -18,7 +18,7 @@ static const struct preset {
     {"fp8",         "fp8",         "fp8",         "keep", "Q8_0",   false},
     {"unary",       "unary",       "unary",       "f16",  "Q4_K_M", false},
     {"w4a16",       "int4:sym",    "int4:sym",    "keep", "Q4_K_M", false},
-    {"w4a16-asym",  "int4:asym",   "int4:asym",   "keep", "Q4_K_M", false},
+    {"w4a16-asym",  "int4:asym",   "int4:sym",    "keep", "Q4_K_M", false},
     {"w8a16",       "int8",        "int8",        "keep", "Q8_0",   false},
     {"fp8-dynamic", "fp8:channel", "fp8:channel", "keep", "Q8_0",   false},
     {"nvfp4",       "nvfp4",       "nvfp4",       "keep", "Q4_K_M", true},

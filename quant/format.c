@@ -15,7 +15,8 @@ bool rq_format_holds(rq_format format, rq_encoding encoding) {
     if (format == RQ_GGUF_FORMAT)
         return codec->gguf;
     if (format == RQ_MLX_FORMAT)
-        return rq_has_grouped_integers(encoding) || codec == &rq_mxfp4;
+        return (rq_has_grouped_integers(encoding) && codec != &rq_int4_asymmetric) ||
+               codec == &rq_mxfp4;
     if (rq_has_grouped_integers(encoding))
         return rq_lattice_of(encoding).anchor != RQ_OFFSET;
     return codec == &rq_fp8 || codec == &rq_fp8_channel || codec == &rq_nvfp4 || codec == &rq_mxfp4;
@@ -28,7 +29,7 @@ rq_encoding rq_counterpart(rq_format format, rq_encoding encoding) {
     if (lattice.bits == 8)
         encoding.codec = format == RQ_MLX_FORMAT ? &rq_int8_offset : &rq_int8;
     else if (lattice.bits == 4 && !rq_format_holds(format, encoding))
-        encoding.codec = &rq_int4_symmetric;
+        encoding.codec = format == RQ_MLX_FORMAT ? &rq_int4 : &rq_int4_symmetric;
     return encoding;
 }
 

@@ -21,8 +21,9 @@ const char *rq_format_noun(rq_format format);
 /* Whether it stores a writable encoding's very codes and scales. */
 bool rq_format_holds(rq_format format, rq_encoding encoding);
 
-/* What an encoding stands for in a format: compressed-tensors has no offsets, and MLX has nothing
- * else. It is the encoding itself if the format has none of the same bits and group. */
+/* What an encoding stands for in a format: compressed-tensors has no offsets, and MLX's have too
+ * few digits for a zero point. It is the encoding itself if the format has none of the same bits
+ * and group. */
 rq_encoding rq_counterpart(rq_format format, rq_encoding encoding);
 
 /* Engines have no ragged groups. */

@@ -17,6 +17,7 @@ DTYPES = {
     "U8": np.uint8,
     "I32": np.int32,
     "I64": np.int64,
+    "U32": np.uint32,
     "U64": np.uint64,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F16": np.float16,

@@ -5,6 +5,7 @@
 
 #include "formats/hf/safetensors.h"
 #include "formats/packed/settings.h"
+#include "model/config.h"
 #include "quant/fp4/fp4.h"
 #include "runtime/rounding.h"
 
@@ -17,13 +18,24 @@ static bool is_float(const cJSON *arguments) {
     return rq_json_string_is(arguments, "type", "float");
 }
 
+static bool any_scheme_has(const cJSON *settings, const char *key) {
+    const cJSON *scheme;
+    cJSON_ArrayForEach(scheme, rq_json_get(settings, "config_groups")) {
+        if (rq_json_get(scheme, key))
+            return true;
+    }
+    return false;
+}
+
 bool rq_rounds_activations(const rq_checkpoint *model) {
-    const cJSON *settings = rq_compressed_settings(model), *scheme;
-    cJSON_ArrayForEach(
-        scheme,
-        rq_json_get(settings, "config_groups")) if (rq_json_get(scheme,
-                                                                "input_activations")) return true;
-    return rq_json_get(settings, "kv_cache_scheme");
+    const cJSON *settings = rq_config_get(model->config, "quantization_config");
+    return any_scheme_has(settings, "input_activations") ||
+           any_scheme_has(settings, "output_activations") ||
+           rq_json_get(settings, "activation_scheme") || rq_json_get(settings, "kv_cache_scheme");
+}
+
+bool rq_can_deploy(const rq_checkpoint *model) {
+    return rq_compressed_settings(model) && rq_rounds_activations(model);
 }
 
 /* Schemes pick their modules by class and by regular expression, but the weights tell as well. */
@@ -96,7 +108,7 @@ struct deploying {
     const rq_checkpoint *model;
     const cJSON *settings;
     rq_arena *arena;
-    const rq_tensor *unfollowed_inputs, *unfollowed_cache; /* an example of each */
+    bool is_partial;
 };
 
 static bool deploy_inputs(struct deploying *work, const rq_tensor *tensor, rq_rounding *rounding,
@@ -120,7 +132,7 @@ static bool deploy_inputs(struct deploying *work, const rq_tensor *tensor, rq_ro
     }
     if (!follows) {
         rounding->inputs = RQ_EXACT_INPUTS;
-        work->unfollowed_inputs = tensor;
+        work->is_partial = true;
     }
     return true;
 }
@@ -135,8 +147,7 @@ static bool deploy_cache(struct deploying *work, const rq_slot *slot, rq_roundin
         !read_scale(work->model, slot->tensor, 0, is_key ? "k_proj.weight" : "v_proj.weight",
                     is_key ? "k_scale" : "v_scale", &rounding->cache_scale, error))
         return false;
-    if (!(rounding->cache_scale > 0))
-        work->unfollowed_cache = slot->tensor;
+    work->is_partial |= !(rounding->cache_scale > 0);
     return true;
 }
 
@@ -159,9 +170,7 @@ bool rq_deploy(rq_streamer *streamer, rq_report *report, rq_error *error) {
         deployed->tensor.rounding = &deployed->rounding;
         streamer->stand_ins[i] = &deployed->tensor;
     }
-    if (work.unfollowed_inputs &&
-        !rq_report_gap(report, error, "the rounding of inputs, such as those of %s",
-                       work.unfollowed_inputs->name))
-        return false;
-    return !work.unfollowed_cache || rq_report_gap(report, error, "the rounding of the cache");
+    report->is_as_deployed =
+        !work.is_partial && !any_scheme_has(work.settings, "output_activations");
+    return true;
 }

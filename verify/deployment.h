@@ -4,9 +4,10 @@
 #include "runtime/streaming.h"
 #include "verify/report.h"
 
-/* Whether its config asks for any such rounding. */
+/* Whether its config asks an engine for any such rounding, and whether it does so in a form that
+ * rq_deploy reads. */
 bool rq_rounds_activations(const rq_checkpoint *model);
+bool rq_can_deploy(const rq_checkpoint *model);
 
-/* Has a streamer on the reference back end round likewise. What it cannot follow becomes a gap in
- * the report. */
+/* Has a streamer on the reference back end round likewise, and tells the report if that is all. */
 bool rq_deploy(rq_streamer *streamer, rq_report *report, rq_error *error);

@@ -37,6 +37,9 @@ bool rq_verify_export(rq_report *report, const char *path, const rq_observer *ob
         if (ok && digits && rq_is_plain_name(name))
             ok = rq_proceed(observer, error) && check_shard(report, path, name, digits, error);
     }
+    /* Only a whole set of hashes vouches for the model. */
+    if (report->file_count != (size_t)cJSON_GetArraySize(rq_json_get(record, RQ_SHARD_MARK)))
+        report->file_count = 0;
     cJSON_Delete(record);
     return ok;
 }

@@ -4,6 +4,7 @@
 
 #include "formats/adapter/source.h"
 #include "runtime/soundness.h"
+#include "verify/deployment.h"
 #include "verify/integrity.h"
 #include "verify/json.h"
 #include "verify/kernels.h"
@@ -149,6 +150,10 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
 static bool check_limits(const rq_verify_job *job, rq_candidate *candidate,
                          const rq_observer *observer, rq_error *error) {
     rq_report *report = &candidate->report;
+    if (job->source && rq_rounds_activations(candidate->checkpoint) && !report->is_as_deployed &&
+        !rq_report_gap(report, error,
+                       "the rounding of activations that quantization_config asks for"))
+        return false;
     if (!isnan(job->max_kl) && !rq_verify_max_kl(report, job->max_kl, error))
         return false;
     if (!isnan(job->min_sqnr) && !rq_verify_min_sqnr(report, job->min_sqnr, error))

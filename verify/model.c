@@ -49,7 +49,7 @@ static bool choose_setup(struct setup *setup, rq_candidate *candidate, const rq_
         setup->context = check->context ? check->context : rq_min(DEFAULT_CONTEXT, limit);
         setup->tokenizer_owner = rq_tokenizer_owner(candidate->checkpoint, source);
         setup->allows_bf16 = !check->backend && rq_bf16_backend() &&
-                             !rq_rounds_activations(candidate->checkpoint) &&
+                             !rq_can_deploy(candidate->checkpoint) &&
                              rq_errors_dwarf_bf16(report, model);
     } else if (model) {
         ok = rq_report_failure(report, failure, error,
@@ -131,13 +131,8 @@ static bool add_lane(struct run *run, const rq_checkpoint *checkpoint, rq_report
 /* Only the reference rounds as another engine does. The source is always taken without that. */
 static bool deploy(const rq_lane *lane, rq_error *error) {
     const rq_model *model = lane->measured->model;
-    if (!rq_rounds_activations(model->checkpoint))
-        return true;
-    if (model->backend == &rq_reference_backend)
-        return rq_deploy(lane->measured, lane->report, error);
-    return rq_report_gap(
-        lane->report, error,
-        "the rounding of inputs or of the cache, which only --device reference applies");
+    return model->backend != &rq_reference_backend || !rq_can_deploy(model->checkpoint) ||
+           rq_deploy(lane->measured, lane->report, error);
 }
 
 /* The CPU back end would round the activations of a quantized source, so it runs only the models.

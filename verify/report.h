@@ -111,6 +111,7 @@ typedef struct rq_report {
     rq_model_error *model; /* that of the text with the highest KL; NULL unless one was measured */
     bool has_source;
     bool gates_sqnr, gates_kl; /* the user has said how much of a loss will do */
+    bool is_as_deployed;       /* its predictions have all the rounding that its config asks for */
     size_t other_settings;     /* how many of the failures are differences in settings */
     rq_verdict verdict;
 } rq_report;

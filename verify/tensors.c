@@ -216,8 +216,9 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
     rq_model *running = source ? rq_model_open(source, 0, &(rq_error){0}) : NULL;
     bool ok = report->tensors && (!source || find_missing(report, model, source, running, error));
     for (size_t i = 0; ok && i < model->tensor_count; i++)
-        if (!is_a_setting(&model->tensors[i], running) ||
-            rq_checkpoint_find_logical(source, model->tensors[i].name))
+        if (!(is_a_setting(&model->tensors[i], running) ||
+              rq_is_activation_scale(model, &model->tensors[i])) ||
+            !source || rq_checkpoint_find_logical(source, model->tensors[i].name))
             ok = pair_up(report, &model->tensors[i], source, error);
     rq_model_close(running);
     ok = ok && compare_tensors(report, source, observer, error);

@@ -96,6 +96,16 @@ static bool compare_record(rq_laid_out *self, const cJSON *record, rq_error *why
     return true;
 }
 
+/* The plan only bounds the record's size. */
+static bool count_bytes(rq_artifact *artifact, const char *directory, rq_error *error) {
+    const char *path = rq_path_join(&artifact->arena, directory, RQ_EXPORT_RECORD, error);
+    rq_file record;
+    if (!path || !rq_file_stat(&record, path, error))
+        return false;
+    artifact->conversion->file_bytes = rq_export_bytes(&artifact->conversion->files) + record.size;
+    return true;
+}
+
 /* --force converts anew, unless it is itself the rerun: a kill may have come after the move. */
 static bool check_destination(rq_artifact *artifact, rq_error *error) {
     const rq_conversion *conversion = artifact->conversion;
@@ -109,7 +119,7 @@ static bool check_destination(rq_artifact *artifact, rq_error *error) {
                         compare_record((rq_laid_out *)artifact, record, &why, error);
         cJSON_Delete(record);
         if (!ok || conversion->was_finished)
-            return ok;
+            return ok && count_bytes(artifact, destination, error);
         if (!conversion->force)
             return rq_fail(error,
                            "%s: not empty (%s); choose another path, or --force to replace it",
@@ -167,8 +177,8 @@ static bool land(rq_artifact *artifact, const rq_journal *journal, rq_error *err
         text ? rq_path_join(&artifact->arena, artifact->folder, RQ_EXPORT_RECORD, error) : NULL;
     if (!path || !rq_write_new(path, text, strlen(text), error))
         return false;
-    artifact->conversion->file_bytes = rq_export_bytes(self->plan) + strlen(text);
-    return rq_staging_commit(&artifact->staging, artifact->observer, error);
+    return count_bytes(artifact, artifact->folder, error) &&
+           rq_staging_commit(&artifact->staging, artifact->observer, error);
 }
 
 const rq_artifact_kind rq_folder_artifact = {

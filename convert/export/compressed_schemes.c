@@ -104,7 +104,7 @@ static size_t list_codes(const rq_checkpoint *source, const rq_scheme *schemes, 
 
 static void warn_of_widening(const rq_export_plan *plan, const rq_scheme *schemes) {
     const rq_checkpoint *source = plan->source;
-    const rq_tensor *offset = NULL, *widened = NULL, *fp8_expert = NULL;
+    const rq_tensor *offset = NULL, *widened = NULL;
     for (size_t i = 0; i < source->tensor_count; i++) {
         const rq_tensor *tensor = &source->tensors[i];
         const rq_scheme own = own_scheme(plan, tensor);
@@ -113,8 +113,6 @@ static void warn_of_widening(const rq_export_plan *plan, const rq_scheme *scheme
         else if (own.kind == RQ_SCHEME_INTEGERS &&
                  rq_lattice_of(rq_export_encoding(plan, tensor)).anchor == RQ_OFFSET)
             offset = tensor;
-        else if (own.kind == RQ_SCHEME_FP8_BLOCKS && rq_role_of(tensor) == RQ_EXPERT)
-            fp8_expert = tensor;
     }
     if (offset)
         rq_warn(plan->observer,
@@ -126,9 +124,24 @@ static void warn_of_widening(const rq_export_plan *plan, const rq_scheme *scheme
                 "engines need one scheme for the matrices that they fuse, so some take the widest "
                 "among them, such as %s",
                 widened->name);
-    if (fp8_expert)
-        rq_warn(plan->observer, "vLLM and SGLang load experts in block FP8, but transformers "
-                                "only in integers, as from --preset int8");
+}
+
+static void warn_of_experts(const rq_export_plan *plan, const rq_scheme *schemes) {
+    static const char *const troubles[] = {
+        [RQ_SCHEME_ZERO_POINTS] = "does not load experts with zero points",
+        [RQ_SCHEME_FP8_BLOCKS] = "does not load experts in block FP8",
+        [RQ_SCHEME_NVFP4] = "drops the global scales of NVFP4 experts, and so gives nonsense",
+        [RQ_SCHEME_MXFP4] = NULL,
+    };
+    const char *trouble = NULL;
+    for (size_t i = 0; !trouble && i < plan->source->tensor_count; i++)
+        if (rq_role_of(&plan->source->tensors[i]) == RQ_EXPERT)
+            trouble = troubles[schemes[i].kind];
+    if (trouble)
+        rq_warn(plan->observer,
+                "this mixture is for vLLM: transformers %s; both run the presets w4a16, w8a16, "
+                "fp8-dynamic and mxfp4a16",
+                trouble);
 }
 
 const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) {
@@ -156,5 +169,6 @@ const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) 
     if (family->has_one_scheme)
         unify(plan, schemes, members, list_codes(source, schemes, members), true);
     warn_of_widening(plan, schemes);
+    warn_of_experts(plan, schemes);
     return schemes;
 }

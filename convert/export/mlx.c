@@ -56,8 +56,9 @@ static char *module_of(const rq_item *item, rq_arena *arena, rq_error *error) {
 static rq_dtype scale_dtype(const rq_export_plan *plan, rq_encoding encoding, rq_dtype model) {
     if (rq_encoding_equal(plan->floats, rq_plain_encoding(RQ_F32)))
         return RQ_F32;
-    return model == RQ_BF16 && (plan->encodings || encoding.codec->spared_digits) ? RQ_BF16
-                                                                                  : RQ_F16;
+    return model == RQ_BF16 && (plan->encodings || encoding.codec->spared_digits == RQ_BF16_SPARES)
+               ? RQ_BF16
+               : RQ_F16;
 }
 
 /* Our own integers go as they are. */

@@ -201,8 +201,8 @@ def test_values_that_a_type_cannot_hold_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("destination", "options", "words"),
     [
-        ("out", ["--to", "mlx"], "requant-export"),
-        ("out", ["--shard-size", "1MB"], "--to gguf"),
+        ("out", ["--to", "hf"], "requant-export"),
+        ("out", ["--shard-size", "1MB"], "needs --to"),
         ("out", ["--modelfile"], "--to gguf"),
         ("out.gguf", ["--compress"], "compress"),
         ("out-00001-of-00002.gguf", [], "--shard-size"),

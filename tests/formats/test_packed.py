@@ -322,4 +322,6 @@ def test_a_gguf_gets_the_same_from_the_source_and_from_what_was_kept(tmp_path, n
         out = tmp_path / f"{model.name}.gguf"
         report = export(model, out, "gguf")
         print(name, model.name, {(t["encoding"], t["exact"]) for t in report["tensors"].values()})
-        assert_values(convert(model, tmp_path / f"{model.name}-keep.gguf", "--rule", "*=keep"), values)
+        assert_values(
+            convert(model, tmp_path / f"{model.name}-keep.gguf", "--rule", "*=keep"), values
+        )

@@ -51,15 +51,6 @@ static bool compare(rq_comparison *comparison, const rq_error *why_not, rq_error
 }
 
 /* An engine rounds these too where the config says so, and nothing here does. */
-static bool rounds_activations(const cJSON *config) {
-    const cJSON *settings = rq_config_get(config, "quantization_config"), *group;
-    cJSON_ArrayForEach(group, rq_json_get(settings, "config_groups")) {
-        if (rq_json_get(group, "input_activations") || rq_json_get(group, "output_activations"))
-            return true;
-    }
-    return rq_json_get(settings, "activation_scheme") || rq_json_get(settings, "kv_cache_scheme");
-}
-
 /* Where a config has the base twice, transformers reads the one among the rope settings, as the
  * comparison does, and mlx-lm the other. */
 static bool check_bases_agree(rq_report *report, const cJSON *config, rq_error *error) {
@@ -80,10 +71,6 @@ bool rq_compare_configs(rq_comparison *comparison, rq_error *error) {
     if (!model->config)
         return rq_report_failure(comparison->report, (rq_failure){CHECK, .file = CONFIG}, error,
                                  "the source has a " CONFIG ", and the model has none");
-    if (rounds_activations(model->config) &&
-        !rq_report_gap(comparison->report, error,
-                       "the rounding of activations that quantization_config asks for"))
-        return false;
     if (strcmp(model->format, "mlx") == 0 &&
         !check_bases_agree(comparison->report, model->config, error))
         return false;

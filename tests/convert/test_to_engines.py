@@ -1,0 +1,247 @@
+"""--to compressed-tensors and --to mlx: what is chosen, written, resumed and refused."""
+
+import re
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from checkpoints import UP, by_name, contents, convert, export, library_values, read_json
+from decoder import load_file
+from programs import faulty_convert, tool, tool_json
+from safetensors.numpy import save_file
+
+from fixtures.portable_models import write_portable, write_wide
+from tests.convert.test_gguf_destination import count_calls
+from tests.convert.test_to_gguf import CALIBRATE
+from tests.verify.test_damage import flip
+
+COMPRESSED, MLX = ["--to", "compressed-tensors"], ["--to", "mlx"]
+WEIGHTS_ONLY = ["w4a16", "w4a16-asym", "w8a16", "fp8-dynamic", "nvfp4a16", "mxfp4a16"]
+FOR_MLX = ["int4", "mixed", "w4a16", "w4a16-asym", "w8a16", "mxfp4a16"]
+HELD = [(COMPRESSED, preset) for preset in WEIGHTS_ONLY] + [(MLX, preset) for preset in FOR_MLX]
+LAYER = "model.layers.0."
+FUSED = ["self_attn.[qkv]_proj", "mlp.(gate|up)_proj"]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    home = tmp_path_factory.mktemp("sources")
+    return {family: write_wide(home / family, family) for family in ("llama", "qwen3_moe")}
+
+
+def encodings(source, out, *options):
+    listed = tool_json("convert", source, out, *options, "--dry-run")["tensors"]
+    return {tensor["name"]: tensor["encoding"] for tensor in listed}
+
+
+def twin_directory(source, out, choices, evidence=()):
+    """Our own directory with the same encodings, whose values no packer has touched."""
+    rules = [f"--rule={name}={kind}" for name, kind in encodings(source, out, *choices).items()]
+    return convert(source, out, *rules, *evidence)
+
+
+def assert_same_values(out, directory):
+    written = library_values(out)
+    for name, values in library_values(directory).items():
+        assert np.array_equal(written[name], values), name
+
+
+@pytest.mark.parametrize(("target", "preset"), HELD)
+@pytest.mark.parametrize(("family", "evidence"), [("llama", CALIBRATE), ("qwen3_moe", [])])
+def test_nothing_is_rounded_twice(sources, tmp_path, family, evidence, target, preset):
+    source, choices = sources[family], [*target, "--preset", preset]
+    out = convert(source, tmp_path / "out", *choices, *evidence)
+    directory = twin_directory(source, tmp_path / "directory", choices, evidence)
+    assert_same_values(out, directory)
+    report = export(directory, tmp_path / "exported", target[1])
+    assert all(tensor["exact"] for tensor in report["tensors"].values())
+    for name in ("model.safetensors", "config.json"):
+        assert (tmp_path / "exported" / name).read_bytes() == (out / name).read_bytes()
+
+
+@pytest.mark.parametrize("preset", WEIGHTS_ONLY)
+def test_calibration_lowers_every_presets_kl(sources, tmp_path, preset):
+    source, choices = sources["llama"], [*COMPRESSED, "--preset", preset]
+    models = [
+        convert(source, tmp_path / "plain", *choices),
+        convert(source, tmp_path / "calibrated", *choices, *CALIBRATE),
+    ]
+    words = ["--source", source, "--text", *CALIBRATE[1:], "--no-ranking"]
+    plain, calibrated = (m["model"] for m in tool_json("verify", *models, *words)["models"])
+    assert calibrated["kl_mean"] < plain["kl_mean"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_fused_projections_share_their_global_scales(tmp_path, family):
+    source = write_wide(tmp_path / "source", family)
+    tensors = load_file(source / "model.safetensors")
+    key = LAYER + "self_attn.k_proj.weight"
+    tensors[key][-1, -1] = 50
+    save_file(tensors, source / "model.safetensors")
+    out = convert(source, tmp_path / "out", *COMPRESSED, "--preset=NVFP4", *CALIBRATE)
+    written = load_file(out / "model.safetensors")
+
+    def scales(modules, kind):
+        pattern = f"{LAYER}{modules}.{kind}_global_scale"
+        return [value.item() for name, value in written.items() if re.fullmatch(pattern, name)]
+
+    for kind in ("weight", "input"):
+        for modules in ("self_attn.[qkv]_proj", "mlp.*(gate|up)_proj"):
+            found = scales(modules, kind)
+            assert len(found) > 1 and len(set(found)) == 1 and found[0] != 1
+    assert scales("self_attn.q_proj", "weight") < scales("self_attn.o_proj", "weight")
+    assert library_values(out)[key][-1, -1] == pytest.approx(50, 0.2)
+
+
+@pytest.mark.parametrize("target", [COMPRESSED, MLX])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_budget_bounds_all_the_files(sources, tmp_path, family, target):
+    source = sources[family]
+    low, high = (
+        tool_json("convert", source, tmp_path / "out", *target, "--dry-run", "--preset", preset)
+        for preset in ("w4a16", "w8a16")
+    )
+    budget = (low["file_bytes"] + high["file_bytes"]) // 2
+    result = tool_json("convert", source, tmp_path / "out", *target, "--target-size", budget)
+    size = sum(map(len, contents(tmp_path / "out").values()))
+    assert size == result["file_bytes"] <= budget
+    # All of a mixture's experts take one step together for transformers.
+    assert size > (0.9 if (family, target) == ("qwen3_moe", COMPRESSED) else 0.98) * budget
+    chosen = {tensor["name"]: tensor["encoding"] for tensor in result["tensors"]}
+    assert len(set(chosen.values())) > 2 or "moe" in family
+    groups = [rf".*\.{layer}\.{modules}.*" for layer in (0, 1) for modules in FUSED]
+    for group in [*groups, ".*experts.*"] if target == COMPRESSED else []:
+        assert len({kind for name, kind in chosen.items() if re.fullmatch(group, name)}) <= 1
+
+
+def test_a_mixture_that_transformers_would_misread_is_named(sources, tmp_path):
+    arguments = [sources["qwen3_moe"], tmp_path / "out", *COMPRESSED, "--dry-run"]
+    assert "drops the global scales" in tool("convert", *arguments, "--preset=nvfp4a16").stderr
+    assert "transformers" not in tool("convert", *arguments, "--preset=w4a16-asym").stderr
+
+
+def test_a_rule_takes_fused_projections_along(sources, tmp_path):
+    options = [*COMPRESSED, "--rule=*.0.self_attn.v_proj.weight=int8:g64"]
+    chosen = encodings(sources["llama"], tmp_path / "out", *options)
+    assert {chosen[f"{LAYER}self_attn.{x}_proj.weight"] for x in "qkv"} == {"int8:g64:bf16"}
+    assert chosen[LAYER + "self_attn.o_proj.weight"] == "int4:g128:sym:bf16"
+    stderr = tool("convert", sources["llama"], tmp_path / "out", *options).stderr
+    assert "2 of the matrices follow the rule of another" in stderr
+
+
+def test_groups_narrow_to_the_width(tmp_path):
+    source = write_portable(tmp_path / "source", "llama", intermediate_size=176)
+    chosen = encodings(source, tmp_path / "out", *COMPRESSED)
+    assert chosen[UP] == "int4:g64:sym:bf16"
+    assert chosen[LAYER + "mlp.down_proj.weight"] == "bf16"
+    assert "176" not in tool("convert", source, tmp_path / "fp4", "--preset=nvfp4a16").stderr
+    assert "176 wide" in tool("convert", source, tmp_path / "mx", "--preset=mxfp4a16").stderr
+
+
+@pytest.mark.parametrize(("target", "part"), [(COMPRESSED, "weight_scale"), (MLX, "scales")])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_scales_have_the_models_type(tmp_path, target, part, dtype):
+    source = write_wide(tmp_path / "source", "llama")
+    config = (source / "config.json").read_text()
+    (source / "config.json").write_text(config.replace("bfloat16", dtype))
+    out = convert(source, tmp_path / "out", *target)
+    assert load_file(out / "model.safetensors")[UP.replace("weight", part)].dtype.name == dtype
+    assert_same_values(out, twin_directory(source, tmp_path / "directory", target))
+
+
+def test_mlxs_eight_bits_come_through_unchanged(sources, tmp_path):
+    first = convert(sources["llama"], tmp_path / "first", *MLX, "--preset=int8")
+    assert read_json(first / "config.json")["quantization"]["bits"] == 8
+    assert_same_values(convert(first, tmp_path / "again", *MLX, "--preset=int8"), first)
+    export(first, tmp_path / "exported", "mlx")
+    assert_same_values(tmp_path / "exported", first)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", [*COMPRESSED, "--preset=w4a16-asym", "--rule=*.o_proj.*=int8"]),
+        ("llama", [*COMPRESSED, "--preset=fp8-dynamic", "--rule=*.mlp.*=int4"]),
+        ("qwen3_moe", [*COMPRESSED, "--preset=nvfp4", "--kv-cache=fp8"]),
+        ("qwen3_moe", [*MLX, "--rule=*.o_proj.*=mxfp4", "--rule=*.q_proj.*=int3"]),
+    ],
+)
+def test_calibration_resumes_to_the_same_bytes(sources, tmp_path, family, options):
+    source, out = sources[family], tmp_path / "out"
+    options = [*options, *CALIBRATE, "--shard-size", "300KB", "--threads", 1]
+    writes = count_calls("write", source, tmp_path / "whole", *options)
+    faulty_convert(f"write {writes * 2 // 3} 9", source, out, *options, code=-signal.SIGKILL)
+    assert not out.exists()
+    assert 0 < tool_json("convert", source, out, *options)["resumed_files"] < 3
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", ["write", "sync", "rename"])
+def test_a_kill_leaves_the_old_model_or_the_new(sources, tmp_path, kind):
+    source, out = sources["llama"], tmp_path / "parent" / "out"
+    old = contents(convert(source, tmp_path / "old", *COMPRESSED, "--preset=w8a16"))
+    arguments = [source, out, *COMPRESSED, "--force", "--threads", 1]
+    shutil.copytree(tmp_path / "old", out)
+    calls = count_calls(kind, *arguments)
+    new = contents(out)
+    for call in sorted({1, calls // 2 + 1, calls - 1 or 1, calls}):
+        shutil.rmtree(out.parent)
+        shutil.copytree(tmp_path / "old", out)
+        faulty_convert(f"{kind} {call} 9", *arguments, code=-signal.SIGKILL)
+        assert contents(out) in (old, new), call
+        tool("convert", *arguments)
+        assert contents(out) == new and list(out.parent.iterdir()) == [out], call
+
+
+@pytest.mark.parametrize("target", [COMPRESSED, MLX])
+def test_a_rerun_knows_its_own_files(tmp_path, target):
+    source, out = write_wide(tmp_path / "source", "llama"), tmp_path / "out"
+    arguments = [source, out, *target]
+    first, second = tool_json("convert", *arguments), tool_json("convert", *arguments)
+    assert second["was_finished"] and not first["was_finished"]
+    assert by_name(second["tensors"]) == by_name(first["tensors"])
+    assert second["file_bytes"] == first["file_bytes"]
+    assert "this recipe" in tool("convert", *arguments, "--method=rtn", code=3).stderr
+
+    flip(out / "model.safetensors", (out / "model.safetensors").stat().st_size - 100)
+    assert "model.safetensors: damaged" in tool("verify", out, code=1).stderr
+    assert "model.safetensors has changed" in tool("convert", *arguments, code=3).stderr
+    tool("convert", *arguments, "--force")
+    tool("verify", out)
+
+    tensors = load_file(source / "model.safetensors")
+    save_file(tensors | {UP: -tensors[UP]}, source / "model.safetensors")
+    assert "have changed" in tool("convert", *arguments, code=3).stderr
+    (out / "notes.txt").write_text("mine")
+    assert "notes.txt" in tool("convert", *arguments, "--force", code=3).stderr
+
+
+def test_advice_is_what_the_target_holds(sources, tmp_path):
+    source, out = sources["llama"], tmp_path / "out"
+    convert(source, out, *COMPRESSED)
+    report = tool_json("verify", out, "--source", source, "--text", *CALIBRATE[1:])
+    rules = [f"--rule={advice['rule']}" for advice in report["model"]["advice"]]
+    assert rules and all(re.search("=(int8|int4.*sym)", rule) for rule in rules)
+    convert(source, tmp_path / "better", *COMPRESSED, *rules)
+
+
+@pytest.mark.parametrize(
+    ("destination", "options", "words"),
+    [
+        ("out", [*COMPRESSED, "--preset=nvfp4"], "nvfp4a16 needs no text"),
+        ("out", [*COMPRESSED, "--preset=Q4_K_M"], "--preset w4a16"),
+        ("out", [*COMPRESSED, "--rule=*.mlp.*=int3"], "'*.mlp.*=int4:g128:sym'"),
+        ("out", [*COMPRESSED, "--kv-cache=fp8"], "--calibrate"),
+        ("out", [*COMPRESSED, "--compress"], "--compress"),
+        ("out", [*MLX, "--preset=nvfp4a16"], "MLX cannot hold"),
+        ("out", [*MLX, "--kv-cache=fp8", *CALIBRATE], "--to compressed-tensors"),
+        ("out", [*MLX, "--modelfile"], "--to gguf"),
+        ("out.gguf", MLX, "writes a directory"),
+        ("out.gguf", ["--preset=w4a16"], "--preset Q4_K_M"),
+    ],
+)
+def test_usage(sources, tmp_path, destination, options, words):
+    result = tool("convert", sources["llama"], tmp_path / destination, *options, code=2)
+    assert words in result.stderr
+    assert not list(tmp_path.iterdir())
