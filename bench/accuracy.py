@@ -1,4 +1,4 @@
-"""The accuracy protocol: KL on four texts, beside llama.cpp's files with an importance matrix.
+"""The accuracy protocol: KL on four texts, beside llama.cpp's, llm-compressor's and mlx-lm's.
 
 Both sides calibrate on one file, and sizes are of the files that a user ships. Every model and
 figure stays in the work directory, and the tables show all that is there."""
@@ -177,7 +177,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("data", type=Path, help="the directory with the calibration texts, test/ and tuning/")
-    add("--llama-cpp", type=Path, required=True, help="its bin directory")
+    add("--llama-cpp", type=Path, default=Path(), help="its bin directory")
+    add("--llm-compressor", type=Path, default=Path(sys.executable), help="the Python that has it")
     add("--model", default=MODEL, help="a directory, or a name on the Hugging Face hub")
     add("--work", type=Path, default=BUILD / "bench" / "accuracy")
     add("--parts", nargs="+", choices=PARTS, default=["rows"])
@@ -210,6 +211,7 @@ def main() -> None:
         settings.tokens,
         settings.context,
         settings.peer_source,
+        settings.llm_compressor,
     )
     for part in settings.parts:
         PARTS[part](study, settings)

@@ -15,6 +15,7 @@ PRESETS = ["Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_XS", "Q2_K"]
 ONE_LINE = "The quick brown fox jumps over the lazy dog.\n"
 BY_SIZE = ["int3:g64", "int3:g32", "int4:g128", "int4:g64", "int4:g32", "int5:g128", "int5:g64"]
 BY_SIZE += ["int5:g32", "int6:g128", "int6:g64", "int6:g32", "int8:g32"]
+TORCH_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 ROOM_FOR_A_RECIPE = 1 << 16  # in the manifest
 
 Record = dict[str, Any]
@@ -47,6 +48,7 @@ class Study:
     tokens: int
     context: int
     peer_source: str
+    llm_compressor: Path  # its Python
 
     def model_path(self, row: str) -> Path:
         return self.work / (f"{row}.gguf" if ROWS[row].is_gguf else row)
@@ -237,6 +239,56 @@ def _int4_from(text: str, tokens: int | None = None) -> Row:
     return Row(make, "int4")
 
 
+def _run_peer(
+    study: Study, row: str, python: object, module: str, source: Path, words: Words
+) -> Record:
+    out = study.model_path(row)
+    shutil.rmtree(out, ignore_errors=True)
+    run = execute(python, "-m", f"bench.peers.{module}", source, out, study.text("mixed"), *words)
+    return cost(run) | {"bytes": shipped_bytes(out)}
+
+
+def _llm_compressor(scheme: str, method: str, observer: str) -> Row:
+    def make(study: Study, row: str) -> Record:
+        words: Words = ["--scheme", scheme, "--method", method, "--observer", observer]
+        words += ["--context", study.context, "--dtype", TORCH_DTYPES[study.peer_source]]
+        return _run_peer(study, row, study.llm_compressor, "llm_compressor", study.source, words)
+
+    return Row(make, None)
+
+
+def _for_vllm(preset: str, peer: str) -> Row:
+    def make(study: Study, row: str) -> Record:
+        words: Words = ["--to", "compressed-tensors", "--preset", preset]
+        return _convert(study, row, [*words, *_mixed_text(study)])
+
+    return Row(make, peer)
+
+
+def _mlx_rows(method: str) -> dict[str, Row]:
+    peer = f"peer-mlx-{method}"
+
+    def make_theirs(study: Study, row: str) -> Record:
+        source = study.work.parent / "f32"
+        if not source.exists():
+            tool("export", study.source, source, "--to", "hf", "--dtype", "f32")
+        words: Words = ["--method", method]
+        if method != "dynamic_quant":  # which has no such options, and takes all the text by 512
+            words += [
+                "--sequence-length",
+                study.context,
+                "--num-samples",
+                study.tokens // study.context,
+            ]
+        return _run_peer(study, row, sys.executable, "mlx_methods", source, words)
+
+    def make_ours(study: Study, row: str) -> Record:
+        size: Words = ["--to", "mlx", "--target-size", study.record(peer)["bytes"]]
+        return _convert(study, row, [*size, *_mixed_text(study)])
+
+    return {peer: Row(make_theirs, None), f"mlx-at-{method}": Row(make_ours, peer)}
+
+
 def is_peer(row: str) -> bool:
     return ROWS[row].beside is None
 
@@ -246,6 +298,15 @@ ROWS = {
     "Q4_K_M-size": _gguf(None, "peer-Q4_K_M", _mixed_text),
     "peer-wiki": _peer("Q4_K_M", "wiki"),
     "Q4_K_M-wiki": _gguf("Q4_K_M", "peer-wiki", lambda study: study.calibrate("wiki")),
+    # The peer's observers are those that did best on tuning/.
+    "peer-w4a16-gptq": _llm_compressor("W4A16", "gptq", "imatrix_mse"),
+    "peer-w4a16-awq": _llm_compressor("W4A16", "awq", "memoryless_mse"),
+    "peer-nvfp4": _llm_compressor("NVFP4", "gptq", "nvfp4_expanded_imatrix"),
+    "w4a16": _for_vllm("w4a16", "peer-w4a16-gptq"),
+    "nvfp4": _for_vllm("nvfp4", "peer-nvfp4"),
+    **_mlx_rows("gptq"),
+    **_mlx_rows("awq"),
+    **_mlx_rows("dynamic_quant"),
     # Our own directory, at the size of Q4_K_M.
     "ours-mixed": _at_size_of("peer-Q4_K_M", _mixed_text),
     "ours-wiki": _at_size_of("peer-wiki", lambda study: study.calibrate("wiki")),

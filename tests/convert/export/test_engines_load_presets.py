@@ -140,13 +140,14 @@ def test_verify_rounds_as_transformers_does(sources, tmp_path, options):
     words = ["--source", source, "--text", CALIBRATE[1], "--max-tokens", 128, "--no-ranking"]
     deployed, unrounded = (tool_json("verify", model, *words) for model in (out, weights_only))
     tokens = text_tokens(source, 128)
-    with torch.no_grad():  # in f32, with the weights that it has decoded to bf16
-        network = torch.nn.Module.float(loaded(out, "bfloat16"))
+    with torch.no_grad():  # in f32, though FP4 must be loaded in bf16
+        dtype = "bfloat16" if "fp4" in options[0] else "float32"
+        network = torch.nn.Module.float(loaded(out, dtype))
         q = log_softmax(network(torch.tensor([tokens])).logits[0, :-1].numpy())
     p = log_softmax(transformers_logits(source, tokens))[:-1]
     theirs = np.sum(np.exp(p) * (p - q), axis=-1).mean()
     print(theirs, deployed["model"]["kl_mean"], unrounded["model"]["kl_mean"])
-    assert deployed["model"]["kl_mean"] == pytest.approx(theirs, 0.1)
+    assert deployed["model"]["kl_mean"] == pytest.approx(theirs, 0.03)
     assert deployed["model"]["kl_mean"] > 1.5 * unrounded["model"]["kl_mean"]
     assert not any("activations" in gap for gap in deployed["not_measured"])
 
