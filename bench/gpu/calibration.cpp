@@ -139,7 +139,7 @@ static void leave_steps_out(session &run, const rq_algebra &algebra) {
     notice("drift", &rq_grid_kernels::move, skip, "int4:g64", drift::in_outputs);
     notice("feedback", &rq_grid_kernels::feed, feed_nothing, "int4:g64", drift::none);
     notice("refits", &rq_grid_kernels::refit, skip, "int4:g32", drift::none);
-    notice("descent", &rq_grid_kernels::descend, skip, "int4:g32:sym", drift::none);
+    notice("descent", &rq_grid_kernels::descend, skip, "unary:3", drift::none);
 }
 
 /* A diagonal matrix that has one entry of `value`, and ones otherwise. */
@@ -222,7 +222,8 @@ void check_calibration(session &run) {
 
     /* They end inside a row block, a group and a chunk. */
     for (const drift kind : {drift::none, drift::in_inputs, drift::in_outputs})
-        for (const char *name : {"int4:g64", "int3:g128", "int4:g32:sym", "int8:g128", "unary:7"})
+        for (const char *name : {"int4:g64", "int3:g128", "int4:g32:sym", "int8:g128", "unary:7",
+                                 "int4:g32:asym", "int4:g64:bf16"})
             compare(run, algebra, name, 259, 141, kind);
     compare(run, algebra, "int4:g32", 300, 7, drift::none);
 

@@ -313,13 +313,12 @@ def test_running_straight_from_the_source(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "nvfp4 divided", "fp8 rows", "mlx 8 bits"])
-def test_a_gguf_gets_the_same_from_the_source_and_from_what_was_kept(tmp_path, name):
-    source, floats = write_runnable(tmp_path, RUNNABLE[name], hidden_size=64, intermediate_size=96)
-    kept = convert(source, tmp_path / "kept", "--rule", "*=keep")
+def test_a_gguf_keeps_the_values_of_the_source_and_of_what_was_kept(tmp_path, name):
+    """An export rounds whatever no GGUF type holds, and Q5_0 holds MXFP4."""
+    source, floats = write_runnable(tmp_path, RUNNABLE[name], hidden_size=64, intermediate_size=64)
     values = library_values(floats)
-    assert_values(kept, values)
-    for model in (source, kept):
-        out = tmp_path / f"{model.name}.gguf"
-        report = export(model, out, "gguf")
-        print(name, model.name, {(t["encoding"], t["exact"]) for t in report["tensors"].values()})
-        assert_values(convert(model, tmp_path / f"{model.name}-keep.gguf", "--rule", "*=keep"), values)
+    for model in (source, convert(source, tmp_path / "kept", "--rule", "*=keep")):
+        assert_values(convert(model, tmp_path / f"{model.name}.gguf", "--rule", "*=keep"), values)
+        if name == "mxfp4":
+            export(model, tmp_path / f"{model.name}-exported.gguf", "gguf")
+            assert_values(tmp_path / f"{model.name}-exported.gguf", values)
