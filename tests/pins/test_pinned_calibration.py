@@ -88,7 +88,11 @@ def test_numpy_runs_the_same_model(dense):
 
 
 @pytest.mark.parametrize(
-    "encoding", ["int3:g32", "int4:g64", "int4:g128:sym", "int5:g128", "int8:g32", "unary:15"]
+    "encoding",
+    [
+        *("int3:g32", "int4:g64", "int4:g128:sym", "int5:g128", "int8:g32", "unary:15"),
+        *("int4:g128:asym", "fp8:channel"),
+    ],
 )
 def test_output_error(dense, calibrate, tmp_path, encoding, pin):
     rules = [f"--rule={glob}={encoding}" for glob in ("*_proj.weight", "lm_head.weight")]
