@@ -41,12 +41,20 @@ bool rq_convert(const char *source, const char *destination, const char *const *
 
 bool rq_verify(const char *model, const char *const *options, rq_callback *callback, void *context,
                char **json, rq_error *error) {
-    rq_verify_job job = {0};
+    return rq_verify_with(NULL, model, options, callback, context, json, error);
+}
+
+bool rq_verify_with(const rq_evaluator *evaluator, const char *model, const char *const *options,
+                    rq_callback *callback, void *context, char **json, rq_error *error) {
+    rq_verify_job job = {.evaluator = evaluator};
     rq_json_builder result = rq_json_begin();
     rq_hardware hardware = {0};
     rq_call call;
     rq_options table = rq_verify_job_options(&job);
     rq_options_add(&table, (rq_option){"model", "MODEL", .texts = &job.model_paths});
+    if (evaluator)
+        rq_options_add(
+            &table, (rq_option){"min-cosine", "X", .number = &job.min_cosine, .min = -1, .max = 1});
     bool ok = check_path(model, error) &&
               rq_names_add(&job.model_paths, &job.arena, model, error) &&
               rq_hardware_parse(&hardware, true, table, options, &job.arena, error);

@@ -111,6 +111,88 @@ bool rq_verify(const char *model, const char *const *options, rq_callback *callb
 bool rq_export(const char *model, const char *destination, const char *const *options,
                rq_callback *callback, void *context, char **json, rq_error *error);
 
+/* The functions from here to rq_imatrix_write serve a program that runs models itself, as the
+ * Python package does in transformers.
+ *
+ * This one gives the tensors under the names and in the layouts that `--to hf` would write, and the
+ * side files as they are. `checkpoint` must outlive it. `*json` has the `path`, the text of the
+ * exported `config`, the names of the other `side_files`, and `tensors[]`. Each of those has its
+ * `name` and `shape`, the logical tensors that are its `origins`, and its `first_matrix` in them.
+ * Release it with rq_free. */
+rq_checkpoint *rq_checkpoint_as_hf(const rq_checkpoint *checkpoint, char **json, rq_error *error);
+
+/* At one position. A logit that is not finite makes the first two NaN. */
+typedef struct rq_prediction {
+    double kl;             /* Σ p·ln(p/q), with p from the source */
+    double log_likelihood; /* of the target; −∞ if the head lacks that token */
+    int32_t top;           /* the likeliest token */
+} rq_prediction;
+
+/* Of one model on one text. It has `model` predictions, or else cosines. */
+typedef struct rq_measurements {
+    const int32_t *tokens; /* the windows, end to end */
+    size_t token_count, context;
+    size_t count;          /* of the positions that are scored */
+    const size_t *indices; /* of each: the token that its target follows */
+    const rq_prediction *source, *model;
+    const double *token_cosines, *embedding_cosines; /* for each position, and for each window */
+    size_t embedding_count;
+    const double *drift; /* after each layer, as a fraction of each token's norm */
+    size_t layer_count;
+    const char *const *not_measured; /* NULL, or phrases that end with NULL */
+} rq_measurements;
+
+/* What an evaluator is to measure. It lasts until `run` returns. */
+typedef struct rq_evaluation {
+    const rq_checkpoint *source; /* with its adapters merged */
+    const rq_checkpoint *const *models;
+    size_t model_count;
+    const char *const *texts;
+    size_t text_count;
+    size_t max_tokens, context, skip; /* a context of 0 is for the evaluator to choose */
+    struct rq_findings *findings;     /* the library's own */
+} rq_evaluation;
+
+/* Runs models in f32. Its functions are called on the thread of rq_verify_with. */
+typedef struct rq_evaluator {
+    const char *name; /* the report's `device` */
+    bool always;      /* and not only for a source that the library cannot run */
+    /* Submits each model's texts in order, or refuses the model. */
+    bool (*run)(void *context, const rq_evaluation *evaluation, rq_error *error);
+    /* The text of some tokens, which need last only until the next call. NULL is a failure. */
+    const char *(*spell)(void *context, const int32_t *tokens, size_t count);
+    void *context;
+} rq_evaluator;
+
+/* As rq_verify, with the same scores, verdict, gates and page. `evaluator` may be NULL. With one,
+ * there is also the option "min-cosine=X". */
+bool rq_verify_with(const rq_evaluator *evaluator, const char *model, const char *const *options,
+                    rq_callback *callback, void *context, char **json, rq_error *error);
+bool rq_evaluation_submit(const rq_evaluation *evaluation, size_t model, size_t text,
+                          const rq_measurements *given, rq_error *error);
+/* Where the model has failed a check already, this is one more failure. Otherwise it is an error.
+ */
+bool rq_evaluation_refuse(const rq_evaluation *evaluation, size_t model, const char *message,
+                          rq_error *error);
+
+/* What a matrix, or each matrix of a stack, was multiplied with. */
+typedef struct rq_importance {
+    const char *tensor;  /* its logical name */
+    const float *sums;   /* [matrices, columns], of the squared inputs */
+    const float *counts; /* [matrices], of those inputs */
+} rq_importance;
+
+typedef struct rq_imatrix_contents {
+    const rq_importance *entries;
+    size_t count;
+    const char *const *texts;
+    size_t text_count, windows, context;
+} rq_imatrix_contents;
+
+/* Writes llama.cpp's importance matrix, whole or not at all. Only `force` replaces a file. */
+bool rq_imatrix_write(const rq_checkpoint *source, const rq_imatrix_contents *contents,
+                      const char *path, bool force, rq_error *error);
+
 /* A model on a device, and the one text that it is at. Functions that take it as const may be
  * called from any number of threads at once, and the others from one at a time. */
 typedef struct rq_runner rq_runner;

@@ -5,13 +5,6 @@
 #include "runtime/effort.h"
 #include "runtime/streaming.h"
 
-/* At one position. A logit that is not finite makes the first two NaN. */
-typedef struct rq_prediction {
-    double kl;             /* Σ p·ln(p/q), with p from the source */
-    double log_likelihood; /* of the target; −∞ if the head lacks that token */
-    int32_t top;           /* the likeliest token */
-} rq_prediction;
-
 typedef struct rq_ending {
     rq_streamer *model;
     float *stream;              /* [positions, hidden], after the last layer; it stays as it is */

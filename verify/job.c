@@ -3,7 +3,10 @@
 #include <string.h>
 
 #include "formats/adapter/source.h"
+#include "runtime/coverage.h"
 #include "runtime/soundness.h"
+#include "verify/agreement.h"
+#include "verify/evaluation.h"
 #include "verify/integrity.h"
 #include "verify/json.h"
 #include "verify/kernels.h"
@@ -15,7 +18,7 @@
 #include "verify/verdict.h"
 
 rq_options rq_verify_job_options(rq_verify_job *job) {
-    job->min_sqnr = job->max_kl = NAN;
+    job->min_sqnr = job->max_kl = job->min_cosine = NAN;
     return (rq_options){{
         {"source", "SRC", "compare each tensor, and all the settings, with this checkpoint's",
          .text = &job->source_path},
@@ -52,6 +55,10 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
         return rq_fail_usage(error, "--lora needs --source");
     if (!isnan(job->max_kl) && !(job->source_path && has_text))
         return rq_fail_usage(error, "--max-kl needs --source and --text");
+    if (!isnan(job->min_cosine) && !(job->source_path && has_text))
+        return rq_fail_usage(error, "--min-cosine needs --source and --text");
+    if (job->evaluator && job->evaluator->always && !has_text)
+        return rq_fail_usage(error, "--device %s needs --text", job->evaluator->name);
     if (job->card_path && !(job->source_path && has_text))
         return rq_fail_usage(error, "--model-card needs --source and --text, to measure the KL");
     if (job->force && !job->card_path)
@@ -143,13 +150,23 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
         .ranks = !job->skip_ranking,
         .needs_unseen = job->card_path,
     };
-    return rq_verify_predictions(job->candidates, job->count, job->source, &check, observer, error);
+    if (!job->source)
+        return true; /* every model is damaged */
+    const rq_evaluator *evaluator = job->evaluator;
+    if (evaluator &&
+        (evaluator->always || (!names_device(job) && rq_needs_transformers(job->source))))
+        return rq_evaluate(evaluator, job->candidates, job->count, job->source, &check, error);
+    return rq_verify_predictions(job->candidates, job->count, job->source, &check, observer,
+                                 error) ||
+           rq_fail_naming_transformers(job->source, "verify MODEL --source SRC --text FILE", error);
 }
 
 static bool check_limits(const rq_verify_job *job, rq_candidate *candidate,
                          const rq_observer *observer, rq_error *error) {
     rq_report *report = &candidate->report;
     if (!isnan(job->max_kl) && !rq_verify_max_kl(report, job->max_kl, error))
+        return false;
+    if (!isnan(job->min_cosine) && !rq_verify_min_cosine(report, job->min_cosine, error))
         return false;
     if (!isnan(job->min_sqnr) && !rq_verify_min_sqnr(report, job->min_sqnr, error))
         return false;
@@ -204,7 +221,8 @@ bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error
 static void add_candidate(const rq_verify_job *job, const rq_candidate *candidate,
                           rq_json_builder *json, cJSON *item) {
     rq_report_to_json(json, item, candidate, job->source);
-    rq_json_add_string(json, item, "device", job->backend->name);
+    const char *evaluator = job->check_kernels ? NULL : candidate->report.evaluator;
+    rq_json_add_string(json, item, "device", evaluator ? evaluator : job->backend->name);
 }
 
 void rq_verify_job_to_json(const rq_verify_job *job, rq_json_builder *json) {

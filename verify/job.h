@@ -12,11 +12,12 @@ typedef struct rq_verify_job {
     rq_names model_paths;
     const char *device;
     const rq_team *team;
+    const rq_evaluator *evaluator; /* or NULL */
     /* The options set these. */
     const char *source_path, *page_path, *card_path;
     rq_names adapters, text_paths;
     uint64_t max_tokens, context, skip;
-    double min_sqnr, max_kl; /* NaN sets no gate */
+    double min_sqnr, max_kl, min_cosine; /* NaN sets no gate */
     bool check_kernels, skip_ranking, force;
 
     rq_arena arena;

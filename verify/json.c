@@ -4,6 +4,7 @@
 
 #include "formats/names.h"
 #include "formats/tensor_json.h"
+#include "verify/agreement.h"
 
 static void add_checkpoint(rq_json_builder *json, cJSON *parent, const char *key,
                            const rq_checkpoint *checkpoint) {
@@ -96,6 +97,24 @@ static void add_advice(rq_json_builder *json, cJSON *parent, const rq_model_erro
     }
 }
 
+static void add_divergence(rq_json_builder *json, cJSON *item, const rq_model_error *found) {
+    add_estimate(json, item, "kl_mean", found->kl_mean);
+    add_estimate(json, item, "kl_median", found->kl_median);
+    add_estimate(json, item, "kl_p99", found->kl_p99);
+    add_estimate(json, item, "top1_agreement", found->top1_agreement);
+    add_estimate(json, item, "perplexity", found->perplexity);
+    add_estimate(json, item, "source_perplexity", found->source_perplexity);
+    add_positions(json, item, found);
+}
+
+static void add_agreement(rq_json_builder *json, cJSON *item, const rq_model_error *found) {
+    rq_json_add_uint(json, item, "embeddings", found->embeddings);
+    add_estimate(json, item, "token_cosine_mean", found->token_cosine.mean);
+    rq_json_add_number(json, item, "token_cosine_worst", found->token_cosine.worst);
+    add_estimate(json, item, "embedding_cosine_mean", found->embedding_cosine.mean);
+    rq_json_add_number(json, item, "embedding_cosine_worst", found->embedding_cosine.worst);
+}
+
 static void add_text(rq_json_builder *json, cJSON *item, const rq_model_error *found) {
     rq_json_add_string(json, item, "device", found->device);
     rq_json_add_string(json, item, "precision", found->precision);
@@ -104,13 +123,7 @@ static void add_text(rq_json_builder *json, cJSON *item, const rq_model_error *f
     rq_json_add_uint(json, item, "sampled_tokens", found->sampled_tokens);
     rq_json_add_uint(json, item, "context", found->context);
     rq_json_add_uint(json, item, "skip", found->skip);
-    add_estimate(json, item, "kl_mean", found->kl_mean);
-    add_estimate(json, item, "kl_median", found->kl_median);
-    add_estimate(json, item, "kl_p99", found->kl_p99);
-    add_estimate(json, item, "top1_agreement", found->top1_agreement);
-    add_estimate(json, item, "perplexity", found->perplexity);
-    add_estimate(json, item, "source_perplexity", found->source_perplexity);
-    add_positions(json, item, found);
+    (rq_has_agreement(found) ? add_agreement : add_divergence)(json, item, found);
     add_causes(json, item, found);
 }
 

@@ -186,23 +186,12 @@ static bool conclude(const struct run *run, size_t lane, const rq_scored_text *t
     return !run->check->ranks || rq_advise(report, run->members[lane - 1]->checkpoint, error);
 }
 
-/* A GGUF's record knows its calibration text by some of its passages. */
 static bool check_unseen(const struct run *run, rq_candidate *model, rq_error *error) {
     const rq_names *paths = &run->check->paths;
-    for (size_t i = 0; model->report.record.recipe.calibration_tokens && i < paths->count; i++) {
-        const rq_tokens *tokens = &run->corpora[i].tokens;
-        if (!rq_find_passages(&model->report.record.recipe.passages, tokens->ids, tokens->count))
-            continue;
-        if (run->check->needs_unseen)
-            return rq_fail_usage(error,
-                                 "%s: %s was calibrated on passages of this text, which flatters "
-                                 "its KL; give the model card another",
-                                 paths->names[i], model->path);
-        if (!rq_report_gap(&model->report, error,
-                           "unseen text in %s, since the model was calibrated on passages of it",
-                           rq_path_name(paths->names[i])))
+    for (size_t i = 0; i < paths->count; i++)
+        if (!rq_verify_unseen(model, paths->names[i], &run->corpora[i].tokens,
+                              run->check->needs_unseen, error))
             return false;
-    }
     return true;
 }
 
@@ -274,6 +263,10 @@ bool rq_verify_max_kl(rq_report *report, double limit, rq_error *error) {
     report->gates_kl = true;
     if (!report->model)
         return rq_report_failure(report, failure, error, "the KL could not be measured");
+    if (report->model->embeddings)
+        return rq_report_failure(
+            report, failure, error,
+            "this model predicts no tokens, so it has no KL; use --min-cosine");
     /* The text may never reach the expert or the token that holds it. */
     if (rq_report_has_failed(report, "finite"))
         return rq_report_failure(report, failure, error,

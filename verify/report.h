@@ -42,6 +42,12 @@ typedef struct rq_estimate {
     double value, standard_error; /* one position has no error: that is NaN */
 } rq_estimate;
 
+/* Of the cosines between a model's outputs and its source's. */
+typedef struct rq_agreement {
+    rq_estimate mean;
+    double worst;
+} rq_agreement;
+
 typedef struct rq_layer_error {
     double drift; /* of the residual stream after it, as a fraction of each token's norm */
     bool routed;
@@ -75,6 +81,8 @@ typedef struct rq_model_error {
     size_t text_tokens, context, skip, sampled_tokens;
     size_t tokens; /* that are scored */
     rq_estimate kl_mean, kl_median, kl_p99, top1_agreement, perplexity, source_perplexity;
+    size_t embeddings; /* 0 unless it is an encoder, which has the next two in place of the KL */
+    rq_agreement token_cosine, embedding_cosine;
     size_t histogram[RQ_KL_BINS];
     rq_position worst[RQ_WORST_POSITIONS];
     size_t worst_count;
@@ -109,9 +117,10 @@ typedef struct rq_report {
     rq_model_error *texts; /* in the order given */
     size_t text_count;
     rq_model_error *model; /* that of the text with the highest KL; NULL unless one was measured */
+    const char *evaluator; /* NULL, or what ran the texts in the library's place */
     bool has_source;
-    bool gates_sqnr, gates_kl; /* the user has said how much of a loss will do */
-    size_t other_settings;     /* how many of the failures are differences in settings */
+    bool gates_sqnr, gates_kl, gates_cosine; /* the user has said how much of a loss will do */
+    size_t other_settings; /* how many of the failures are differences in settings */
     rq_verdict verdict;
 } rq_report;
 

@@ -58,8 +58,8 @@ static int by_kl(const void *left, const void *right) {
     return order ? order : (a > b) - (a < b);
 }
 
-static const char *spell(const rq_tokenizer *tokenizer, const int32_t *ids, size_t count,
-                         rq_arena *arena, rq_error *error) {
+static const char *spell(const void *tokenizer, const int32_t *ids, size_t count, rq_arena *arena,
+                         rq_error *error) {
     const char *text = "";
     for (size_t i = 0; text && i < count; i++)
         text = rq_arena_printf(arena, error, "%s%s", text,
@@ -68,7 +68,7 @@ static const char *spell(const rq_tokenizer *tokenizer, const int32_t *ids, size
 }
 
 static bool describe(rq_position *position, const rq_scored_text *text, size_t lane, size_t i,
-                     const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error) {
+                     rq_speller speller, rq_arena *arena, rq_error *error) {
     const rq_prediction *source = &text->predictions[0][i], *model = &text->predictions[lane][i];
     const size_t index = text->indices[i];
     const size_t seen = rq_min(index % text->corpus.window + 1, CONTEXT_TOKENS);
@@ -76,16 +76,16 @@ static bool describe(rq_position *position, const rq_scored_text *text, size_t l
     *position = (rq_position){
         index,
         model->kl,
-        spell(tokenizer, next - seen, seen, arena, error),
-        spell(tokenizer, next, 1, arena, error),
-        spell(tokenizer, &source->top, 1, arena, error),
-        spell(tokenizer, &model->top, 1, arena, error),
+        speller.spell(speller.state, next - seen, seen, arena, error),
+        speller.spell(speller.state, next, 1, arena, error),
+        speller.spell(speller.state, &source->top, 1, arena, error),
+        speller.spell(speller.state, &model->top, 1, arena, error),
     };
     return position->before && position->next && position->source_choice && position->model_choice;
 }
 
-bool rq_score(rq_model_error *found, const rq_scored_text *text, size_t lane,
-              const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error) {
+bool rq_score_spelt(rq_model_error *found, const rq_scored_text *text, size_t lane,
+                    rq_speller speller, rq_arena *arena, rq_error *error) {
     const rq_prediction *source = text->predictions[0], *model = text->predictions[lane];
     const size_t count = found->tokens = text->count;
     const rq_prediction **sorted = rq_arena_alloc(arena, count, sizeof(rq_prediction *), error);
@@ -107,7 +107,12 @@ bool rq_score(rq_model_error *found, const rq_scored_text *text, size_t lane,
     found->source_perplexity = perplexity(source, count);
     for (size_t i = 0; i < rq_min(count, RQ_WORST_POSITIONS) && sorted[i]->kl != 0; i++)
         if (!describe(&found->worst[found->worst_count++], text, lane, (size_t)(sorted[i] - model),
-                      tokenizer, arena, error))
+                      speller, arena, error))
             return false;
     return true;
+}
+
+bool rq_score(rq_model_error *found, const rq_scored_text *text, size_t lane,
+              const rq_tokenizer *tokenizer, rq_arena *arena, rq_error *error) {
+    return rq_score_spelt(found, text, lane, (rq_speller){spell, tokenizer}, arena, error);
 }

@@ -73,3 +73,18 @@ bool rq_verify_tokens(rq_candidate *model, const rq_text_reader *reader, const r
     rq_tokenizer_close(own.tokenizer);
     return ok;
 }
+
+bool rq_verify_unseen(rq_candidate *model, const char *path, const rq_tokens *tokens,
+                      bool must_be_unseen, rq_error *error) {
+    if (!model->report.record.recipe.calibration_tokens ||
+        !rq_find_passages(&model->report.record.recipe.passages, tokens->ids, tokens->count))
+        return true;
+    if (must_be_unseen)
+        return rq_fail_usage(error,
+                             "%s: %s was calibrated on passages of this text, which flatters "
+                             "its KL; give the model card another",
+                             path, model->path);
+    return rq_report_gap(&model->report, error,
+                         "unseen text in %s, since the model was calibrated on passages of it",
+                         rq_path_name(path));
+}

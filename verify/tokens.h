@@ -22,3 +22,8 @@ bool rq_read_text(const rq_text_reader *reader, const char *path, rq_corpus *cor
 /* Records a failure if the model's own tokenizer finds other tokens in one of the texts. */
 bool rq_verify_tokens(rq_candidate *model, const rq_text_reader *reader, const rq_names *paths,
                       const rq_corpus *corpora, rq_error *error);
+
+/* A GGUF's record knows its calibration text by some of its passages. A text that has one is an
+ * error if it `must_be_unseen`, and otherwise a gap in the report. */
+bool rq_verify_unseen(rq_candidate *model, const char *path, const rq_tokens *tokens,
+                      bool must_be_unseen, rq_error *error);

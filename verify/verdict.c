@@ -2,29 +2,37 @@
 
 #include <float.h>
 
+#include "verify/agreement.h"
+
 #define NO_PREDICTIONS "; predictions were not measured"
 
 /* Below this, a tensor's error is more than half as large as the tensor. */
 static const double far_sqnr_db = 6;
 
+/* Each holds below a mean KL or, for an encoder, below 1 − the mean cosine. */
 static const struct {
-    double below;
+    double kl, distance;
     const char *text;
     bool is_good;
-} kl_verdicts[] = {
-    {DBL_TRUE_MIN, "predicts exactly as its source does", true},
-    {0.01, "very close to its source", true},
-    {0.1, "close to its source, with a small loss", true},
-    {1, "clearly worse than its source", false},
-    {INFINITY, "far from its source", false},
+} grades[] = {
+    {DBL_TRUE_MIN, DBL_TRUE_MIN, "predicts exactly as its source does", true},
+    {0.01, 0.001, "very close to its source", true},
+    {0.1, 0.01, "close to its source, with a small loss", true},
+    {1, 0.1, "clearly worse than its source", false},
+    {INFINITY, INFINITY, "far from its source", false},
 };
+
+static bool earns(const rq_model_error *found, size_t grade) {
+    return rq_has_agreement(found) ? 1 - rq_deciding_cosine(found) < grades[grade].distance
+                                   : found->kl_mean.value < grades[grade].kl;
+}
 
 static void judge_predictions(rq_report *report) {
     size_t i = 0;
-    while (i + 1 < RQ_COUNT(kl_verdicts) && !(report->model->kl_mean.value < kl_verdicts[i].below))
+    while (i + 1 < RQ_COUNT(grades) && !earns(report->model, i))
         i++;
-    report->verdict.text = kl_verdicts[i].text;
-    report->verdict.is_good = kl_verdicts[i].is_good || report->gates_kl;
+    report->verdict.text = grades[i].text;
+    report->verdict.is_good = grades[i].is_good || report->gates_kl || report->gates_cosine;
 }
 
 static bool judge_weights(rq_report *report, rq_error *error) {
@@ -84,15 +92,21 @@ static bool list_predictions(rq_report *report, rq_error *error) {
                             ? rq_arena_printf(arena, error, " of %zu texts, of which %s decides",
                                               report->text_count, rq_path_name(found->path))
                             : "";
+    const char *where = report->evaluator  ? "in float arithmetic, in "
+                        : found->precision ? "in float arithmetic"
+                                           : "on the back end ";
     const char *phrase =
-        texts ? rq_arena_printf(arena, error, "predictions at %zu position%s%s, %s%s", tokens,
-                                tokens == 1 ? "" : "s", texts,
-                                found->precision ? "in float arithmetic" : "on the back end ",
-                                found->precision ? "" : found->device)
+        texts ? rq_arena_printf(arena, error, "%s at %zu position%s%s, %s%s",
+                                rq_has_agreement(found) ? "outputs" : "predictions", tokens,
+                                tokens == 1 ? "" : "s", texts, where,
+                                found->precision && !report->evaluator ? "" : found->device)
               : NULL;
-    return add_measured(report, phrase, error) &&
-           (!found->precision ||
-            rq_report_gap(report, error, "a back end's own rounding, which --device adds"));
+    if (!add_measured(report, phrase, error))
+        return false;
+    if (report->evaluator)
+        return rq_report_gap(report, error, "each tensor's share of the error");
+    return !found->precision ||
+           rq_report_gap(report, error, "a back end's own rounding, which --device adds");
 }
 
 static bool list_scope(rq_report *report, const rq_checkpoint *model, const char *device,

@@ -4,6 +4,7 @@
 #include "convert/evidence/author.h"
 #include "convert/evidence/duration.h"
 #include "convert/evidence/framing.h"
+#include "runtime/coverage.h"
 
 enum { DEFAULT_WINDOW = 512, DEFAULT_TOKENS = 64 * DEFAULT_WINDOW };
 
@@ -127,6 +128,9 @@ bool rq_texts_gather(rq_texts *texts, const rq_text_use *use, const rq_observer 
                      rq_arena *arena, rq_error *error) {
     const rq_side_source files = rq_checkpoint_sides(use->source);
     rq_model *model = open_model(use->source, texts->context, error);
+    if (!model)
+        rq_fail_naming_transformers(
+            use->source, "imatrix SRC FILE --text TEXT, and convert with --imatrix FILE", error);
     rq_tokenizer *tokenizer = model ? rq_tokenizer_open(&files, error) : NULL;
     struct gathering work = {
         texts,

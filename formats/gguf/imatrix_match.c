@@ -3,8 +3,7 @@
 #include "formats/gguf/model.h"
 #include "formats/names.h"
 
-/* What llama.cpp's converter would make of the checkpoint. Outside a family, names are kept. */
-static rq_gguf_model describe(const rq_checkpoint *source) {
+rq_gguf_model rq_gguf_model_for(const rq_checkpoint *source) {
     rq_gguf_model model = {.checkpoint = source};
     const rq_family *family = rq_family_of(source->config);
     if (!family || !family->gguf.architecture)
@@ -80,7 +79,7 @@ static void warn_of_gaps(const rq_imatrix *imatrix, const rq_observer *observer)
 
 bool rq_imatrix_match(rq_imatrix *imatrix, const rq_checkpoint *source, const rq_observer *observer,
                       rq_arena *arena, rq_error *error) {
-    const rq_gguf_model model = describe(source);
+    const rq_gguf_model model = rq_gguf_model_for(source);
     imatrix->source = source;
     imatrix->by_tensor =
         rq_arena_alloc(arena, source->tensor_count, sizeof(rq_imatrix_entry *), error);

@@ -39,6 +39,10 @@ typedef struct rq_gguf_found {
 bool rq_gguf_find_tensors(const rq_gguf_model *model, const char *name, rq_gguf_found *found,
                           rq_arena *arena, rq_error *error);
 
+/* imatrix_match.c: what llama.cpp's converter would make of a checkpoint of any format. Outside a
+ * family, names are kept. */
+rq_gguf_model rq_gguf_model_for(const rq_checkpoint *source);
+
 /* side_files.c: lists the side files, which are then made when they are read. */
 bool rq_gguf_offer_side_files(rq_checkpoint *checkpoint, const rq_gguf_model *model,
                               rq_error *error);

@@ -38,6 +38,7 @@ const digits = (count, least = count) =>
 const figure = digits(3);
 const tick = digits(3, 1);
 const percent = format((value) => `${figure(100 * value)}%`);
+const cosine = format((value) => value.toFixed(6));
 const decibels = format((value) => `${value.toFixed(1)} dB`);
 
 function size(bytes) {
@@ -114,34 +115,56 @@ const failures = () =>
   html("ul", { id: "failures" }, report.failures.map((failure) =>
     html("li", {}, html("b", {}, failure.check), ` ${failure.message}`)));
 
+// An encoder has cosines in place of the KL.
+const isEncoder = Boolean(model?.embeddings);
+
 function figures() {
   const tile = (title, key, spell, spellError = digits(2)) =>
     html("div", {},
       html("dt", {}, title),
       html("dd", {}, spell(model[key])),
-      html("dd", {}, model[`${key}_se`] !== null && `± ${spellError(model[`${key}_se`])}`));
-  const arithmetic = model.device === "reference"
+      html("dd", {}, Number.isFinite(model[`${key}_se`]) && `± ${spellError(model[`${key}_se`])}`));
+  const arithmetic = model.precision
     ? `in float arithmetic with ${model.precision} products, which measures the weights alone`
     : `as the ${model.device} back end computes them`;
-  return html("section", { id: "figures" },
-    html("dl", {},
+  const tiles = isEncoder
+    ? [
+      tile("Embeddings, mean", "embedding_cosine_mean", cosine),
+      tile("Embeddings, worst", "embedding_cosine_worst", cosine),
+      tile("Token states, mean", "token_cosine_mean", cosine),
+      tile("Token states, worst", "token_cosine_worst", cosine),
+    ]
+    : [
       tile("Mean KL", "kl_mean", figure),
       tile("Median KL", "kl_median", figure),
       tile("99th percentile", "kl_p99", figure),
       tile("Same top token", "top1_agreement", percent, (se) => `${digits(2)(100 * se)}%`),
       tile("Perplexity", "perplexity", digits(4)),
-      tile("Of the source", "source_perplexity", digits(4))),
-    html("p", {}, `${model.tokens.toLocaleString("en")} predictions in windows of ` +
-      `${model.context} tokens, ${arithmetic}. KL is in nats; ± is one standard error.`));
+      tile("Of the source", "source_perplexity", digits(4)),
+    ];
+  const [outputs, unit] = isEncoder
+    ? ["token states", "Each figure is a cosine with the source's output"]
+    : ["predictions", "KL is in nats"];
+  return html("section", { id: "figures" },
+    html("dl", {}, tiles),
+    html("p", {}, `${model.tokens.toLocaleString("en")} ${outputs} in windows of ` +
+      `${model.context} tokens, ${arithmetic}. ${unit}; ± is one standard error.`));
 }
 
 const textTable = () =>
   section("texts", "Texts", `The rest of this page is of the worst, ${model.text}.`,
     table([
       ["Text", (text) => code(text.text)],
-      ["Predictions", (text) => text.tokens.toLocaleString("en"), true],
-      ["Mean KL", (text) => figure(text.kl_mean), true],
-      ["Same top token", (text) => percent(text.top1_agreement), true],
+      [isEncoder ? "Tokens" : "Predictions", (text) => text.tokens.toLocaleString("en"), true],
+      ...(isEncoder
+        ? [
+          ["Cosine of embeddings", (text) => cosine(text.embedding_cosine_mean), true],
+          ["Of token states", (text) => cosine(text.token_cosine_mean), true],
+        ]
+        : [
+          ["Mean KL", (text) => figure(text.kl_mean), true],
+          ["Same top token", (text) => percent(text.top1_agreement), true],
+        ]),
     ], report.texts));
 
 function advice() {
@@ -341,12 +364,12 @@ fill(document.querySelector("main"), {}, [
   model && figures(),
   model?.advice.length && advice(),
   projections.size && whereErrorArises(),
-  model && byLayer("drift", "Drift by layer",
+  model?.layers.length && byLayer("drift", "Drift by layer",
     "How far the residual stream is from the source's.", "drift"),
-  model && histogram(),
+  model?.kl_histogram && histogram(),
   model?.layers.some((layer) => "rerouted" in layer) && byLayer("routing", "Routing by layer",
     "Tokens that reach other experts than in the source.", "rerouted"),
-  model?.worst_positions.length && worstPositions(),
+  model?.worst_positions?.length && worstPositions(),
   report.tensors.length && sizes(),
   report.kernels && kernels(),
   report.tensors.length && tensorTable(),
