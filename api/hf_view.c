@@ -23,6 +23,7 @@ static void add_item(rq_json_builder *json, cJSON *entry, const rq_item *item) {
     if (item->partner)
         rq_json_add_string(json, origins, NULL, item->partner->source->name);
     rq_json_add_uint(json, entry, "first_matrix", item->tensor.first_matrix);
+    rq_json_add_bool(json, entry, "transposed", item->outcome->source->stored.transposed);
 }
 
 static char *describe(const rq_export_plan *plan, rq_error *error) {

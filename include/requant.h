@@ -117,8 +117,8 @@ bool rq_export(const char *model, const char *destination, const char *const *op
  * This one gives the tensors under the names and in the layouts that `--to hf` would write, and the
  * side files as they are. `checkpoint` must outlive it. `*json` has the `path`, the text of the
  * exported `config`, the names of the other `side_files`, and `tensors[]`. Each of those has its
- * `name` and `shape`, the logical tensors that are its `origins`, and its `first_matrix` in them.
- * Release it with rq_free. */
+ * `name` and `shape`, the logical tensors that are its `origins`, its `first_matrix` in them,
+ * and whether it is `transposed` from them. Release it with rq_free. */
 rq_checkpoint *rq_checkpoint_as_hf(const rq_checkpoint *checkpoint, char **json, rq_error *error);
 
 /* At one position. A logit that is not finite makes the first two NaN. */
@@ -170,8 +170,7 @@ bool rq_verify_with(const rq_evaluator *evaluator, const char *model, const char
                     rq_callback *callback, void *context, char **json, rq_error *error);
 bool rq_evaluation_submit(const rq_evaluation *evaluation, size_t model, size_t text,
                           const rq_measurements *given, rq_error *error);
-/* Where the model has failed a check already, this is one more failure. Otherwise it is an error.
- */
+/* One more failure for a model that has failed a check already, and otherwise an error. */
 bool rq_evaluation_refuse(const rq_evaluation *evaluation, size_t model, const char *message,
                           rq_error *error);
 

@@ -1,7 +1,7 @@
 #include "runtime/coverage.h"
 
 #include "model/architecture.h"
-#include "model/config.h"
+#include "model/family.h"
 
 bool rq_needs_transformers(const rq_checkpoint *checkpoint) {
     rq_architecture architecture;
@@ -16,7 +16,7 @@ bool rq_fail_naming_transformers(const rq_checkpoint *checkpoint, const char *co
     const rq_error cause = *error;
     if (rq_needs_transformers(checkpoint))
         rq_error_set(error, cause.status,
-                     "%s; transformers can run it: pip install 'requant[torch]', then python -m "
+                     "%s; if transformers loads it, install requant[torch] and run python -m "
                      "requant %s",
                      cause.message, command);
     return false;

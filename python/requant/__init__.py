@@ -3,6 +3,7 @@
 from requant._checkpoint import Checkpoint, TensorInfo, Tile, open
 from requant._errors import CheckFailed, Error, InputError, RequantWarning, UsageError
 from requant._hub import fetch
+from requant._imatrix import imatrix
 from requant._jobs import ConvertOptions, ExportOptions, VerifyOptions, convert, export, verify
 from requant._library import library as _library
 from requant._model import Generation, Model, ModelOptions, Sampling, Token
@@ -31,6 +32,7 @@ __all__ = [
     "convert",
     "export",
     "fetch",
+    "imatrix",
     "open",
     "verify",
 ]

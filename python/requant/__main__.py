@@ -1,28 +1,103 @@
-"""`python -m requant fetch NAME`: the tools use no network, so this gets a model for them."""
+"""`python -m requant`: what the tools cannot do, since they use neither the network nor torch."""
 
 import argparse
+import json
+import signal
 import sys
+from typing import Any
 
-from requant import Error, UsageError, fetch
+from requant import CheckFailed, Error, UsageError, fetch, imatrix, verify
 from requant._errors import printable
+from requant._summary import summary
+
+
+def _add_fetch(command: argparse.ArgumentParser) -> None:
+    command.add_argument("name", help="as in org/name")
+    command.add_argument("--revision", help="a branch, a tag or a commit")
+    command.add_argument("--file", help="one of several GGUF files")
+
+
+def _fetch(**options: Any) -> None:
+    print(fetch(**options))
+
+
+def _add_text_options(command: argparse.ArgumentParser, needs_text: bool) -> None:
+    add = command.add_argument
+    add("--text", action="append", required=needs_text, metavar="FILE", help="plain, or JSONL")
+    add("--max-tokens", type=int, metavar="N", help="take only each text's first N tokens")
+    add("--context", type=int, metavar="N", help="cut each text into windows of N tokens")
+    add("--threads", type=int, metavar="N", help="use at most N threads")
+    add("--json", action="store_true", dest="as_json", help="print the result as JSON")
+
+
+def _add_verify(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("models", nargs="+", metavar="MODEL")
+    add("--source", metavar="SRC", help="compare with this checkpoint")
+    add("--lora", action="append", metavar="ADAPTER", help="merge this PEFT adapter into SRC")
+    _add_text_options(command, needs_text=False)
+    add("--skip", metavar="N", help="do not score the first N positions of each window")
+    add("--device", help="transformers, or one of requant-verify's")
+    add("--no-ranking", action="store_true", help="do not rank the tensors")
+    add("--kernels", action="store_true", help="check the device's kernels")
+    add("--min-sqnr", metavar="DB", help="fail if a tensor's signal-to-noise ratio is lower")
+    add("--max-kl", metavar="X", help="fail if the mean KL divergence on a text is higher")
+    add("--min-cosine", metavar="X", help="fail if an encoder's mean cosine on a text is lower")
+    add("--report", metavar="X.html", help="write the findings as a page")
+    add("--model-card", metavar="X.md", help="write a GGUF's card for the Hub")
+    add("--force", action="store_true", help="let the model card replace a file")
+
+
+def _verify(models: list[str], as_json: bool, **options: Any) -> None:
+    def show(result: dict[str, Any]) -> None:
+        lines = [json.dumps(result)] if as_json else map(printable, summary(result, models))
+        print(*lines, sep="\n")
+
+    try:
+        show(verify(*models, **options))
+    except CheckFailed as failure:
+        show(failure.result)
+        raise
+
+
+def _add_imatrix(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", metavar="SRC")
+    command.add_argument("destination", metavar="FILE")
+    _add_text_options(command, needs_text=True)
+    command.add_argument("--force", action="store_true", help="replace FILE")
+
+
+def _imatrix(as_json: bool, **options: Any) -> None:
+    result = imatrix(**options)
+    line = f"{result['path']}: {len(result['tensors'])} tensors, from {result['tokens']} tokens"
+    print(json.dumps(result) if as_json else printable(line))
+
+
+COMMANDS: dict[str, tuple[Any, Any, str]] = {
+    "fetch": (
+        _add_fetch,
+        _fetch,
+        "download what requant needs of a model into the Hugging Face cache",
+    ),
+    "verify": (_add_verify, _verify, "as requant-verify, for any model that transformers loads"),
+    "imatrix": (_add_imatrix, _imatrix, "write an importance matrix for requant-convert --imatrix"),
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m requant", allow_abbrev=False)
-    command = parser.add_subparsers(required=True, dest="command").add_parser(
-        "fetch",
-        help="download what requant needs of a model into the Hugging Face cache",
-        allow_abbrev=False,
-    )
-    command.add_argument("name", help="as in org/name")
-    command.add_argument("--revision", help="a branch, a tag or a commit")
-    command.add_argument("--file", help="one of several GGUF files")
-    arguments = parser.parse_args()
+    commands = parser.add_subparsers(required=True, dest="command")
+    for name, (add_arguments, _, purpose) in COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=purpose, allow_abbrev=False))
+    arguments = vars(parser.parse_args())
+    _, run, _ = COMMANDS[arguments.pop("command")]
     try:
-        print(fetch(arguments.name, revision=arguments.revision, file=arguments.file))
+        run(**arguments)
     except Error as error:
-        print(printable(str(error)), file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 3
+        print(error, file=sys.stderr)
+        return 1 if isinstance(error, CheckFailed) else 2 if isinstance(error, UsageError) else 3
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return 0
 
 

@@ -7,9 +7,10 @@ from ctypes import c_void_p
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from requant._errors import CheckFailed
+from requant._evaluator import Evaluator
 from requant._hub import locate
 from requant._library import StrPath, c_options, c_string, call, library, take_json
-from requant._watch import Progress, watch
+from requant._watch import Progress, Relay, watch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -53,10 +54,11 @@ class VerifyOptions(TypedDict, total=False):
     kernels: bool
     min_sqnr: float
     max_kl: float
+    min_cosine: float
     report: StrPath
     model_card: StrPath
     force: bool
-    device: Device
+    device: Device | Literal["transformers"]
     threads: int
 
 
@@ -83,7 +85,7 @@ def _run(
 ) -> dict[str, Any]:
     arguments = [*map(c_string, paths), c_options(options)]
 
-    def work(callback: object) -> dict[str, Any]:
+    def work(callback: Relay) -> dict[str, Any]:
         result = c_void_p()
         try:
             call(job, *arguments, callback, None, result)
@@ -117,12 +119,23 @@ def verify(
     progress: Progress | None = None,
     **options: Unpack[VerifyOptions],
 ) -> dict[str, Any]:
-    """Checks models, and returns what `requant-verify --json` prints or raises CheckFailed."""
+    """Checks models, and returns what `requant-verify --json` prints or raises CheckFailed.
+
+    A text goes through transformers where the library cannot run the source, where `device` is
+    "transformers", and for `min_cosine`.
+    """
     if source := options.get("source"):
         options["source"] = locate(source)
     _locate_adapters(options)
     more = {"model": [locate(other) for other in others]}
-    return _run(library.rq_verify, [locate(model)], {**options, **more}, progress)
+    device = options.get("device") or "auto"
+    always = device == "transformers" or (
+        device == "auto" and options.get("min_cosine") is not None
+    )
+    if always:
+        options["device"] = "auto"
+    evaluator = Evaluator(always, options.get("threads"))
+    return _run(evaluator.verify, [locate(model)], {**options, **more}, progress)
 
 
 def export(

@@ -4,7 +4,7 @@ import ctypes
 import json
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,20 @@ from requant._errors import CheckFailed, InputError, UsageError
 
 StrPath = str | os.PathLike[str]
 
-CHECK_FAILED, BAD_USAGE = 1, 2
+CHECK_FAILED, BAD_USAGE, CANCELLED = 1, 2, 4
 PROGRESS, WARNING = 0, 1
 Callback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_int, c_char_p, c_uint64, c_uint64)
 
 
-class _Error(ctypes.Structure):
+class CError(ctypes.Structure):
     _fields_ = (("status", c_int), ("message", ctypes.c_char * 1020))
 
 
 def _load() -> ctypes.CDLL:
     beside = Path(__file__).parent / "lib" / "librequant.so.0"
     loaded = ctypes.CDLL(os.environ.get("REQUANT_LIBRARY") or str(beside))
-    handle = array = c_void_p
-    out, size, error = POINTER(c_void_p), POINTER(c_size_t), POINTER(_Error)
+    handle = array = struct = c_void_p
+    out, size, error = POINTER(c_void_p), POINTER(c_size_t), POINTER(CError)
     job = (POINTER(c_char_p), Callback, c_void_p)
     signatures: dict[str, tuple[Any, ...]] = {  # the result, and then the parameters
         "version": (c_char_p,),
@@ -39,8 +39,12 @@ def _load() -> ctypes.CDLL:
         "tensor_shape": (c_int, handle, POINTER(POINTER(c_uint64))),
         "tensor_gather": (c_bool, handle, array, c_size_t, array, error),
         "convert": (c_bool, c_char_p, c_char_p, *job, out, error),
-        "verify": (c_bool, c_char_p, *job, out, error),
+        "verify_with": (c_bool, struct, c_char_p, *job, out, error),
         "export": (c_bool, c_char_p, c_char_p, *job, out, error),
+        "checkpoint_as_hf": (handle, handle, out, error),
+        "evaluation_submit": (c_bool, struct, c_size_t, c_size_t, struct, error),
+        "evaluation_refuse": (c_bool, struct, c_size_t, c_char_p, error),
+        "imatrix_write": (c_bool, handle, struct, c_char_p, c_bool, error),
         "runner_open": (handle, handle, *job, error),
         "runner_close": (None, handle),
         "runner_describe": (c_void_p, handle, error),
@@ -61,7 +65,7 @@ library = _load()
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
     """Calls a function that takes an error last, and raises if it fails."""
-    error = _Error()
+    error = CError()
     if result := function(*arguments, error):
         return result
     kind = {CHECK_FAILED: CheckFailed, BAD_USAGE: UsageError}.get(error.status, InputError)
@@ -75,6 +79,11 @@ def c_string(text: StrPath) -> bytes:
     return encoded
 
 
+def c_strings(texts: Sequence[StrPath]) -> ctypes.Array[c_char_p]:
+    """They end with NULL."""
+    return (c_char_p * (len(texts) + 1))(*map(c_string, texts))
+
+
 def c_options(options: Mapping[str, object]) -> ctypes.Array[c_char_p]:
     """Keywords as the library's options. A list repeats one, and None and False leave it out."""
     words = []
@@ -86,7 +95,7 @@ def c_options(options: Mapping[str, object]) -> ctypes.Array[c_char_p]:
             elif value is not None and value is not False:
                 text = os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else value
                 words.append(f"{name}={text}")
-    return (c_char_p * (len(words) + 1))(*map(c_string, words))
+    return c_strings(words)
 
 
 def take(pointer: c_void_p | int, size: int = -1) -> bytes:

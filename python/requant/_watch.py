@@ -12,10 +12,22 @@ from requant._library import PROGRESS, WARNING, Callback
 Progress = Callable[[str, int, int], object]
 """Gets the stage's name, the bytes that are done, and the stage's total."""
 
+Relay = Callable[[None, int, bytes, int, int], bool]
+"""An rq_callback."""
+
 T = TypeVar("T")
 
 
-def watch(work: Callable[[object], T], progress: Progress | None, depth: int = 1) -> T:
+class Cancelled(BaseException):
+    """Ends work that is done in Python. The caller of `watch` gets its own exception instead."""
+
+
+def tell_progress(relay: Relay, done: int, total: int) -> None:
+    if not relay(None, PROGRESS, b"running", done, total):
+        raise Cancelled
+
+
+def watch(work: Callable[[Relay], T], progress: Progress | None, depth: int = 1) -> T:
     """Calls `work` with an rq_callback, whose events are handled on this thread.
 
     An exception here cancels the work, and is raised once that has cleared up. Warnings are
