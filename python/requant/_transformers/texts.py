@@ -1,10 +1,11 @@
 """The tokens of a user's file, by the rules of text/reading.c, with any tokenizer."""
 
+import itertools
 import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import transformers
 
@@ -15,6 +16,12 @@ from requant._transformers.guards import blaming
 MAX_CHARACTERS = 256 << 20
 MARGIN = 1 << 16  # characters past the last wanted token, so that the cut changes none
 TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".spm", ".codes", ".tiktoken")
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    is_chat: bool = False
+    target: list[int] | None = None  # what an encoder-decoder should make of it
 
 
 def _load_tokenizer(view: HfView, config: Any) -> Any:
@@ -74,6 +81,12 @@ class Tokenizer:
         self.suffix: list[int] = ids[own[-1] + 1 :]
         self.bos = self.prefix[:1] if self.prefix[:1] == [self._tokenizer.bos_token_id] else []
 
+    def sentinels(self) -> list[int]:
+        """The tokens that stand for the gaps in a text, in a model that learnt to fill them."""
+        vocabulary = self._tokenizer.get_vocab()
+        names = (f"<extra_id_{i}>" for i in itertools.count())
+        return [vocabulary[name] for name in itertools.takewhile(vocabulary.__contains__, names)]
+
     def decode(self, tokens: list[int]) -> str:
         known = [token for token in tokens if token < len(self._tokenizer)]
         return str(self._tokenizer.decode(known))
@@ -81,14 +94,14 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def passages(self, path: str, max_tokens: int) -> Iterator[tuple[list[int], bool]]:
-        """The tokens of each record or of a plain text's start, and if they are a conversation."""
+    def passages(self, path: str, max_tokens: int) -> Iterator[Passage]:
+        """Each record, or the start of a plain text."""
         try:
             with Path(path).open(encoding="utf-8-sig") as file:
                 if _holds_records(path, file):
                     yield from self._records(path, file)
                 else:
-                    yield self._start(path, file, max_tokens), False
+                    yield Passage(self._start(path, file, max_tokens))
         except OSError as cause:
             raise InputError(f"{path}: cannot read it: {cause.strerror}") from cause
         except UnicodeDecodeError as cause:
@@ -106,7 +119,7 @@ class Tokenizer:
             size = size + MARGIN if len(tokens) > max_tokens else 2 * size
         return tokens
 
-    def _records(self, path: str, file: TextIO) -> Iterator[tuple[list[int], bool]]:
+    def _records(self, path: str, file: TextIO) -> Iterator[Passage]:
         for number, line in enumerate(file, 1):
             place = f"{path}: line {number}"
             if line.isspace():
@@ -118,7 +131,9 @@ class Tokenizer:
             if record["messages" if is_chat else "text"]:
                 with blaming(place, "transformers cannot tokenize it"):
                     tokens = self.encode(self._render(record) if is_chat else record["text"])
-                yield tokens, is_chat
+                    target = record.get("target")
+                    answer = self.encode(target) if isinstance(target, str) else None
+                yield Passage(tokens, is_chat, answer)
 
     def _render(self, record: dict[str, Any]) -> str:
         extras = {key: record[key] for key in ("tools", "documents") if key in record}

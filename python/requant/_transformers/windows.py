@@ -1,6 +1,8 @@
 """Cuts a text into the windows that each kind of model is given, and those into batches."""
 
 import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +12,10 @@ from requant._findings import Request
 from requant._hf_view import HfView
 from requant._transformers.embedding import longest_input
 from requant._transformers.kinds import Kind
-from requant._transformers.texts import Tokenizer
+from requant._transformers.texts import Passage, Tokenizer
 
 DEFAULT_CONTEXT = 512
+GAP_TOKENS, GAP_PERIOD = 3, 20  # as T5 was trained: 15% of a text, in spans of 3
 # Each batch decodes the weights anew, so it is as large as these allow.
 BATCH_TOKENS, BATCH_LOGITS = 2048, 1 << 25
 
@@ -45,23 +48,19 @@ def choose_context(view: HfView, config: Any, kind: Kind, asked: int | None) -> 
     return asked or min(each for each in (DEFAULT_CONTEXT, limit, usual) if each)
 
 
-def _running_text(tokenizer: Tokenizer, path: str, limit: int, marks_ends: bool) -> list[int]:
-    around = (tokenizer.prefix, tokenizer.suffix) if marks_ends else ([], [])
-    gap = [] if any(around) else tokenizer.encode("\n\n")
-    tokens: list[int] = []
-    for passage, is_chat in tokenizer.passages(path, limit):
-        tokens += passage if is_chat else (gap if tokens else []) + around[0] + passage + around[1]
-        if len(tokens) >= limit:
-            break
-    if len(tokens) < 2:
-        raise InputError(f"{path}: it has fewer than two tokens")
-    return tokens[:limit]
-
-
 def _for_decoder(
     tokenizer: Tokenizer, path: str, limit: int, context: int
 ) -> tuple[list[int], list[_Window]]:
-    tokens = _running_text(tokenizer, path, limit, marks_ends=True)
+    prefix, suffix = tokenizer.prefix, tokenizer.suffix
+    gap = [] if prefix or suffix else tokenizer.encode("\n\n")
+    tokens: list[int] = []
+    for passage, is_chat, _ in tokenizer.passages(path, limit):
+        tokens += passage if is_chat else (gap if tokens else []) + prefix + passage + suffix
+        if len(tokens) >= limit:
+            break
+    del tokens[limit:]
+    if len(tokens) < 2:
+        raise InputError(f"{path}: it has fewer than two tokens")
     starts = range(0, len(tokens), context)
     for start in starts:
         tokens[start : start + len(tokenizer.bos)] = tokenizer.bos
@@ -69,37 +68,67 @@ def _for_decoder(
     return tokens, [_Window(part, part[1:], start) for part, start in parts]
 
 
+def _pieces(tokenizer: Tokenizer, path: str, limit: int, context: int) -> Iterator[Passage]:
+    """Each fits a window with the tokens that go around a text, and none joins two records."""
+    room = context - len(tokenizer.prefix) - len(tokenizer.suffix)
+    if room < 1:
+        raise UsageError(f"a context of {context} holds only the tokens that go around a text")
+    for passage in tokenizer.passages(path, limit):
+        tokens, target = passage.tokens[:limit], passage.target
+        if target:
+            yield passage._replace(tokens=tokens[:room], target=target[:room])
+        else:
+            starts = range(0, len(tokens), room)
+            yield from (passage._replace(tokens=tokens[i : i + room]) for i in starts)
+        if not (limit := limit - len(tokens)):
+            return
+
+
+def _with_gaps(tokens: list[int], sentinels: list[int]) -> tuple[list[int], list[int]]:
+    """The text with a sentinel in each gap, and each sentinel with what it stands for."""
+    kept: list[int] = []
+    dropped: list[int] = []
+    starts = range(0, len(tokens) - GAP_PERIOD + 1, GAP_PERIOD)[: len(sentinels)]
+    for start, sentinel in zip(starts, sentinels, strict=False):
+        gap, end = start + GAP_PERIOD - GAP_TOKENS, start + GAP_PERIOD
+        kept += [*tokens[start:gap], sentinel]
+        dropped += [sentinel, *tokens[gap:end]]
+    return kept + tokens[len(starts) * GAP_PERIOD :], dropped
+
+
 def _for_encoder_decoder(
     tokenizer: Tokenizer, path: str, limit: int, context: int
 ) -> tuple[list[int], list[_Window]]:
-    """The encoder reads the first half of a window, and the decoder predicts the second."""
-    tokens = _running_text(tokenizer, path, limit, marks_ends=False)
+    """A record may have a target. Otherwise the decoder fills gaps, or goes on from the middle."""
+    sentinels, pairs = tokenizer.sentinels(), []
+    for piece, _, target in _pieces(tokenizer, path, limit, context):
+        if target:
+            read, written = piece, tokenizer.prefix + target + tokenizer.suffix
+        elif sentinels and len(piece) >= GAP_PERIOD:
+            read, written = _with_gaps(piece, sentinels)
+        else:
+            read, written = piece[: len(piece) // 2], piece[len(piece) // 2 :]
+        if read:
+            pairs.append((tokenizer.prefix + read + tokenizer.suffix, written))
+    if not pairs:
+        raise InputError(f"{path}: it has fewer than two tokens")
+    tokens: list[int] = []
     windows = []
-    for start in range(0, len(tokens) - 1, context):
-        end = min(start + context, len(tokens))
-        middle = (start + end) // 2
-        read = tokenizer.prefix + tokens[start:middle] + tokenizer.suffix
-        windows.append(_Window(read, tokens[middle:end], middle - 1))
+    for read, written in pairs:
+        windows.append(_Window(read, written, len(tokens) + len(read) - 1))
+        tokens += read + written
     return tokens, windows
 
 
 def _for_encoder(
     tokenizer: Tokenizer, path: str, limit: int, context: int
 ) -> tuple[list[int], list[_Window]]:
-    """No window holds two records, since each would get an embedding of its own."""
-    room = context - len(tokenizer.prefix) - len(tokenizer.suffix)
-    if room < 1:
-        raise UsageError(f"a context of {context} holds only the tokens that go around a text")
-    parts: list[list[int]] = []
-    for passage, is_chat in tokenizer.passages(path, limit):
-        before, after = ([], []) if is_chat else (tokenizer.prefix, tokenizer.suffix)
-        kept = passage[:limit]
-        parts += [before + kept[i : i + room] + after for i in range(0, len(kept), room)]
-        if not (limit := limit - len(kept)):
-            break
+    parts = [
+        piece if is_chat else tokenizer.prefix + piece + tokenizer.suffix
+        for piece, is_chat, _ in _pieces(tokenizer, path, limit, context)
+    ]
     if not parts:
         raise InputError(f"{path}: it has no tokens")
-    parts.sort(key=len)
     return list(itertools.chain(*parts)), [_Window(part, [], 0) for part in parts]
 
 
@@ -123,11 +152,14 @@ def read_corpus(
     if kind is Kind.ENCODER and request.skip:
         raise UsageError("--skip is for a model that predicts tokens")
     tokens, windows = _CUTTERS[kind](tokenizer, path, request.max_tokens, context)
-    if kind is not Kind.ENCODER and request.skip >= len(windows[0].targets):
+    if kind is not Kind.ENCODER and all(len(each.targets) <= request.skip for each in windows):
         raise UsageError(f"{path}: skipping {request.skip} positions leaves none to score")
     logits = 1 if kind is Kind.ENCODER else getattr(config.get_text_config(), "vocab_size", 1)
+    by_size = defaultdict(list)
+    for window in windows:
+        by_size[len(window.inputs), len(window.targets)].append(window)
     batches = []
-    for (length, _), group in itertools.groupby(windows, lambda w: (len(w.inputs), len(w.targets))):
-        alike, size = list(group), max(min(BATCH_TOKENS, BATCH_LOGITS // logits) // length, 1)
+    for lengths, alike in by_size.items():
+        size = max(min(BATCH_TOKENS, BATCH_LOGITS // logits) // max(lengths), 1)
         batches += [_batch(alike[i : i + size]) for i in range(0, len(alike), size)]
     return Corpus(tokens, batches)
