@@ -2,6 +2,8 @@
 
 import enum
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
@@ -29,8 +31,13 @@ def read_config(view: HfView) -> Any:
         raise InputError(
             f"{view.path}: transformers {transformers.__version__} has no {name}{own_code}"
         )
-    with blaming(view.path, "transformers refuses its config.json"):
-        return transformers.CONFIG_MAPPING[name].from_dict(settings)
+    # From a file, since only then does transformers undo its own spelling of infinity.
+    with TemporaryDirectory() as folder, blaming(view.path, "transformers refuses its config.json"):
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        config = transformers.CONFIG_MAPPING[name].from_pretrained(folder)
+    if config.is_encoder_decoder and not hasattr(config, "decoder_start_token_id"):
+        config.decoder_start_token_id = getattr(config, "pad_token_id", None)  # as in T5
+    return config
 
 
 def _names_in(config: Any, *mappings: Any) -> list[str]:
