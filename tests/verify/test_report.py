@@ -229,3 +229,23 @@ def test_an_error_leaves_the_earlier_page(converted, page, tmp_path):
 def test_unwritable_page_is_an_error(converted, tmp_path):
     for page in (tmp_path / "nowhere" / "report.html", "/dev/full"):
         assert str(page) in tool_json("verify", converted, "--report", page, code=3)["error"]
+
+
+@pytest.mark.slow
+@needs_browser
+@pytest.mark.parametrize("predicts", [True, False])
+def test_a_run_in_transformers_has_its_figures_and_drift(tmp_path, page, predicts):
+    # These bring torch and the shared library, which the sanitizer pass does without.
+    from foreign import TEXT, write_bert, write_foreign
+    from package import requant
+
+    source = tmp_path / "source"
+    source = write_foreign(source, "t5", "$A </s>") if predicts else write_bert(source)
+    model = convert(source, tmp_path / "model", "--preset", "int4")
+    options = {"text": [TEXT, TEXT], "max_tokens": 64, "report": page, "threads": 1}
+    result = requant.verify(model, source=source, **options)
+    seen, found = read_page(page), result["model"]
+    first = found["kl_mean" if predicts else "embedding_cosine_mean"]
+    assert float(seen["figures"][0]) == pytest.approx(first, rel=1e-2 if predicts else 1e-6)
+    assert len(seen["bars"]) == len(found["layers"]) > 0
+    assert bool(seen["positions"]) == predicts

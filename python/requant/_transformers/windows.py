@@ -68,14 +68,16 @@ def _for_decoder(
     return tokens, [_Window(part, part[1:], start) for part, start in parts]
 
 
-def _pieces(tokenizer: Tokenizer, path: str, limit: int, context: int) -> Iterator[Passage]:
+def _pieces(
+    tokenizer: Tokenizer, path: str, limit: int, context: int, with_targets: bool = False
+) -> Iterator[Passage]:
     """Each fits a window with the tokens that go around a text, and none joins two records."""
     room = context - len(tokenizer.prefix) - len(tokenizer.suffix)
     if room < 1:
         raise UsageError(f"a context of {context} holds only the tokens that go around a text")
     for passage in tokenizer.passages(path, limit):
         tokens, target = passage.tokens[:limit], passage.target
-        if target:
+        if target and with_targets:
             yield passage._replace(tokens=tokens[:room], target=target[:room])
         else:
             starts = range(0, len(tokens), room)
@@ -101,7 +103,7 @@ def _for_encoder_decoder(
 ) -> tuple[list[int], list[_Window]]:
     """A record may have a target. Otherwise the decoder fills gaps, or goes on from the middle."""
     sentinels, pairs = tokenizer.sentinels(), []
-    for piece, _, target in _pieces(tokenizer, path, limit, context):
+    for piece, _, target in _pieces(tokenizer, path, limit, context, with_targets=True):
         if target:
             read, written = piece, tokenizer.prefix + target + tokenizer.suffix
         elif sentinels and len(piece) >= GAP_PERIOD:
