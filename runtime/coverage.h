@@ -3,7 +3,8 @@
 
 #include "formats/checkpoint.h"
 
-/* Whether its family or a setting does not run here. Whether transformers has it is not known. */
+/* Whether its family or a setting does not run here, or it has no head. Transformers may lack it
+ * too. */
 bool rq_needs_transformers(const rq_checkpoint *checkpoint);
 
 /* For such a model, ends the message with the package's command. It returns false. */

@@ -160,6 +160,20 @@ def test_embeddings_agree_as_in_sentence_transformers(bert, tmp_path, mode):
             assert 1 - found[f"{key}_cosine_{figure}"] == pytest.approx(1 - value.item(), rel=1e-2)
 
 
+def test_a_family_that_runs_is_an_encoder_without_its_head(source):
+    load(transformers.LlamaModel, source).save_pretrained(source)
+    found = requant.verify(quantized(source)[0], source=source, **SHORT)["model"]
+    assert found["device"] == "transformers"
+    assert 0.5 < found["embedding_cosine_mean"] < 1
+
+
+def test_a_model_that_takes_no_text_is_refused(bert, tmp_path):
+    source = shutil.copytree(bert[0], tmp_path / "source")
+    update_json(source / "config.json", model_type="vit", architectures=["ViTModel"])
+    with pytest.raises(requant.InputError, match="ViTModel takes pixel_values, and no text"):
+        requant.verify(source, source=source, **SHORT)
+
+
 def test_each_kind_of_model_has_its_gate(mixtral, bert):
     source, model, _ = mixtral
     kl = requant.verify(model, source=source, **SHORT)["model"]["kl_mean"]

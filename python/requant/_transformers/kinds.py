@@ -1,6 +1,7 @@
 """Which of transformers' classes a checkpoint is for, and what kind of output that has."""
 
 import enum
+import inspect
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -69,6 +70,8 @@ def choose_class(view: HfView, config: Any) -> tuple[Any, Kind]:
     if not choices:
         raise InputError(f"{view.path}: transformers has no class that runs {config.model_type}")
     chosen = getattr(transformers, choices[0])
+    if "input_ids" not in inspect.signature(chosen.forward).parameters:
+        raise InputError(f"{view.path}: {choices[0]} takes {chosen.main_input_name}, and no text")
     if "modules.json" in view.side_files or not (choices[0] in generating or chosen.can_generate()):
         return chosen, Kind.ENCODER
     return chosen, Kind.ENCODER_DECODER if config.is_encoder_decoder else Kind.DECODER
