@@ -70,7 +70,7 @@ def choose_class(view: HfView, config: Any) -> tuple[Any, Kind]:
     if not choices:
         raise InputError(f"{view.path}: transformers has no class that runs {config.model_type}")
     chosen = getattr(transformers, choices[0])
-    if "input_ids" not in inspect.signature(chosen.forward).parameters:
+    if "input_ids" not in (chosen.main_input_name, *inspect.signature(chosen.forward).parameters):
         raise InputError(f"{view.path}: {choices[0]} takes {chosen.main_input_name}, and no text")
     if "modules.json" in view.side_files or not (choices[0] in generating or chosen.can_generate()):
         return chosen, Kind.ENCODER
