@@ -20,16 +20,17 @@ Size = int | str  # bytes, or as in "4.5GiB"
 
 
 class ConvertOptions(TypedDict, total=False):
-    to: Literal["gguf"]
+    to: Literal["gguf", "compressed-tensors", "mlx"]
     shard_size: Size
     modelfile: bool
-    preset: str  # "mixed", "int8", "int4", "fp8", "unary", or llama.cpp's, such as "Q4_K_M"
+    preset: str  # such as "int4", vLLM's "w4a16", or llama.cpp's "Q4_K_M"
     rule: str | list[str]
     method: Literal["search", "rtn"]
     lora: StrPath | list[StrPath]
     calibrate: StrPath | list[StrPath]
     self_calibrate: bool
     imatrix: StrPath
+    kv_cache: Literal["fp8"]
     max_tokens: int
     context: int
     target_size: Size
