@@ -74,7 +74,7 @@ def _report(model: Path, meeting: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, nargs="+")
-    parser.add_argument("--capability", type=int, default=90, help="100 has units for FP4")
+    parser.add_argument("--capability", type=int, default=100, help="that of a B200")
     settings = parser.parse_args()
     _pretend(settings.capability)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
