@@ -41,6 +41,19 @@ def export_jobs(source: Path, int4: Path) -> dict[str, Job]:
     return jobs | {f"int4 to {to}": partial(export, int4, to) for to in ("gguf", "mlx", "hf")}
 
 
+def engine_jobs(source: Path) -> dict[str, Job]:
+    """The presets for vLLM that need no text, and MLX's default."""
+
+    def job(target: str, preset: str, out: Path) -> Run:
+        return tool("convert", source, out, "--to", target, "--preset", preset)
+
+    presets = ["w4a16", "w4a16-asym", "w8a16", "fp8-dynamic", "nvfp4a16", "mxfp4a16"]
+    jobs = jobs_for(source, []) | {
+        name: partial(job, "compressed-tensors", name) for name in presets
+    }
+    return jobs | {"int4 for MLX": partial(job, "mlx", "int4")}
+
+
 def peer_jobs(llama_cpp: Path, ggufs: dict[str, Path]) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for kind in ("Q8_0", "Q4_K_M"):

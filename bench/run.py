@@ -10,7 +10,7 @@ from bench import conversion, inference, scaling
 from bench.harness import BUILD, Panels, execute, shaped_model, tool
 
 PRESETS = ["int8", "int4", "fp8", "unary"]
-PARTS = ["convert", "run", "experts", "export", "scaling"]
+PARTS = ["convert", "run", "experts", "export", "engines", "scaling"]
 DENSE, MIXTURE = "qwen2.5-1.5b", "qwen3-30b-a3b"
 
 # The same bits as llama.cpp's Q8_0, and a little fewer than its Q4_0 with a Q6_K head.
@@ -90,6 +90,9 @@ def main() -> None:
         jobs = conversion.export_jobs(source, int4)
         conversion.compare(f"Exporting {DENSE}", jobs, work, settings.rounds)
         shutil.rmtree(work / "models")
+    if "engines" in settings.parts:
+        jobs = conversion.engine_jobs(source)
+        conversion.compare(f"Converting {DENSE} for vLLM and MLX", jobs, work, settings.rounds)
     if "scaling" in settings.parts:
         int4 = _converted(source, work / "models" / DENSE, "--preset", "int4")
         scaling.compare(int4, settings.rounds)
