@@ -68,6 +68,12 @@ static bool load_gguf(rq_recipe *saved, const char *path, rq_arena *arena, rq_er
     return ok;
 }
 
+/* Only llama.cpp's presets are budgets of their own, which take the place of a saved one. */
+static bool keeps_choices(const rq_recipe *recipe, const rq_recipe *saved) {
+    return !recipe->preset || rq_format_is_folder(recipe->target.format) ||
+           (saved->mix && rq_mix_named(recipe->preset) == saved->mix);
+}
+
 bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_error *error) {
     rq_recipe saved = {.target = recipe->target};
     const bool is_gguf = rq_names_a_gguf(path) || rq_gguf_has_magic(path);
@@ -77,7 +83,7 @@ bool rq_recipe_load(rq_recipe *recipe, const char *path, rq_arena *arena, rq_err
     for (size_t i = 0; ok && i < recipe->rule_texts.count; i++)
         ok = rq_names_add(&saved.rule_texts, arena, recipe->rule_texts.names[i], error);
     recipe->rule_texts = saved.rule_texts;
-    if (!recipe->preset || (saved.mix && rq_mix_named(recipe->preset) == saved.mix)) {
+    if (ok && keeps_choices(recipe, &saved)) {
         recipe->chosen = saved.chosen;
         recipe->is_fitted = saved.is_fitted;
     }

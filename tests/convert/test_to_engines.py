@@ -115,6 +115,15 @@ def test_a_budget_bounds_all_the_files(sources, tmp_path, family, target):
         assert len({kind for name, kind in chosen.items() if re.fullmatch(group, name)}) <= 1
 
 
+@pytest.mark.parametrize(("target", "preset"), [(COMPRESSED, "w4a16"), (MLX, "w8a16")])
+def test_a_saved_budget_repeats(sources, tmp_path, target, preset):
+    source, recipe = sources["llama"], tmp_path / "recipe.json"
+    first = convert(source, tmp_path / "first", *target, "--target-bits=9", "--save-recipe", recipe)
+    for index, options in enumerate([[], ["--preset", preset]]):
+        again = convert(source, tmp_path / str(index), *target, "--recipe", recipe, *options)
+        assert contents(again) == contents(first)
+
+
 def test_a_mixture_that_transformers_would_misread_is_named(sources, tmp_path):
     arguments = [sources["qwen3_moe"], tmp_path / "out", *COMPRESSED, "--dry-run"]
     assert "drops the global scales" in tool("convert", *arguments, "--preset=nvfp4a16").stderr
