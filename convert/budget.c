@@ -30,6 +30,12 @@ static size_t index_of(const struct spender *spender, const rq_tensor *tensor) {
     return (size_t)(tensor - spender->plan.source->tensors);
 }
 
+/* Where no group fits, the layout says what is wrong. */
+static bool must_have_codes(const rq_plan *plan, size_t index) {
+    const rq_held *held = plan->recipe->target.held;
+    return held && held[index].needs_codes && plan->choices[index].width % RQ_MIN_GROUP == 0;
+}
+
 static bool list_open(struct spender *spender, rq_format format, rq_error *error) {
     const rq_plan *plan = &spender->plan;
     const size_t count = plan->source->tensor_count;
@@ -51,6 +57,8 @@ static bool list_open(struct spender *spender, rq_format format, rq_error *error
             spender->corpus && format == RQ_GGUF_FORMAT && rq_is_head(&spender->survey, tensor);
         curves[i] = rq_allocation_add(&spender->allocation, tensor, choice->width, choice->kept,
                                       weighs_inputs);
+        if (must_have_codes(plan, i))
+            curves[i]->points[spender->allocation.candidates.count].noise = INFINITY;
         if (spender->corpus)
             curves[i]->baseline.encoding = RQ_PROBE_ENCODING;
         if (choice->leader != curves[i]->tensor)

@@ -1,6 +1,7 @@
 /* A plan as compressed-tensors or MLX. Which tensors have codes decides their names, so each plan
  * is laid out anew. */
 #include "convert/export/changes.h"
+#include "convert/export/compressed.h"
 #include "convert/export/config.h"
 #include "convert/export/fusion.h"
 #include "convert/export/record.h"
@@ -156,6 +157,8 @@ bool rq_folder_layout_open(rq_layout *layout, rq_target *target, rq_error *error
             rq_held *own = &held[index_of(kept, item->arrangement.sources[i])];
             own->name = item->tensor.name;
             own->is_fixed = !item->may_quantize;
+            own->needs_codes = target->format == RQ_COMPRESSED_FORMAT &&
+                               rq_is_stored_singly(item->arrangement.sources[i]);
         }
     join_groups(source, held, target->format);
     layout->apply = apply;

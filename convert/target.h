@@ -9,6 +9,7 @@ typedef struct rq_held {
     const char *name; /* NULL if it is left out. The pieces of a fused tensor share one. */
     rq_encoding kept; /* what `keep` stores */
     bool is_fixed;    /* it may take no other encoding */
+    bool needs_codes; /* once any other tensor has them */
     size_t run;       /* 0, or a divisor of its width that no block may straddle */
     /* NULL, or the first of some tensors to which an engine gives one encoding. */
     const rq_tensor *leader;

@@ -36,6 +36,9 @@ bool rq_is_in_layer(const rq_checkpoint *source, const rq_tensor *tensor);
 /* Codes belong to linear layers. */
 bool rq_may_have_codes(const rq_checkpoint *source, const rq_tensor *tensor);
 
+/* Whether it is of routed experts, each of which has a tensor of its own in the source. */
+bool rq_is_stored_singly(const rq_tensor *tensor);
+
 /* compressed_schemes.c: gives one for each of the source's tensors, such that the engines load
  * them together, or refuses the model. */
 const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error);

@@ -39,3 +39,8 @@ bool rq_may_have_codes(const rq_checkpoint *source, const rq_tensor *tensor) {
     return rq_is_routed_stack(tensor) ||
            (role == RQ_EXPERT && tensor->stored.share == RQ_BY_EXPERT);
 }
+
+bool rq_is_stored_singly(const rq_tensor *tensor) {
+    return rq_role_of(tensor) == RQ_EXPERT &&
+           (tensor->shape.rank != 3 || tensor->stored.share == RQ_BY_EXPERT);
+}

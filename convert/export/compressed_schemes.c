@@ -65,7 +65,7 @@ static void unify_fusion(const rq_export_plan *plan, rq_scheme *schemes, const r
 /* transformers takes experts as floats beside codes only where they are stored fused. */
 static bool check_float_expert(const rq_checkpoint *source, const rq_tensor *expert,
                                rq_error *error) {
-    if (expert->shape.rank == 3 && expert->stored.share != RQ_BY_EXPERT)
+    if (!rq_is_stored_singly(expert))
         return true;
     return rq_fail(error,
                    "%s: transformers needs codes for all experts, and %s (%s %s) has none that "

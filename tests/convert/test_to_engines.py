@@ -124,6 +124,12 @@ def test_a_saved_budget_repeats(sources, tmp_path, target, preset):
         assert contents(again) == contents(first)
 
 
+@pytest.mark.parametrize("bits", [15.9, 16, 20])
+def test_a_large_budget_leaves_experts_their_codes(sources, tmp_path, bits):
+    chosen = encodings(sources["qwen3_moe"], tmp_path / "out", *COMPRESSED, "--target-bits", bits)
+    assert {kind for name, kind in chosen.items() if ".experts." in name} == {"int8:g32:bf16"}
+
+
 def test_a_mixture_that_transformers_would_misread_is_named(sources, tmp_path):
     arguments = [sources["qwen3_moe"], tmp_path / "out", *COMPRESSED, "--dry-run"]
     assert "drops the global scales" in tool("convert", *arguments, "--preset=nvfp4a16").stderr
