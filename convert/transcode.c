@@ -84,7 +84,7 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
     if (!rq_encoding_is_real(encoding))
         return true;
 
-    const bool copied = rq_encoding_equal(encoding, source->encoding);
+    const bool copied = rq_encoding_equal(encoding, source->encoding) && input->peak == 0;
     const size_t cols = window->cols, row_bytes = cols * sizeof(float);
     const float *importance = NULL;
     if (!read_importance(transcoder, input, window, encoding, &importance, error))

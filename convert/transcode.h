@@ -9,7 +9,7 @@ typedef struct rq_transcoder_input {
     const rq_tensor *result; /* NULL, or the tensor already encoded, which is then only measured */
     const rq_imatrix *imatrix;
     const rq_imatrix_entry *importance; /* NULL, or that matrix's sums for the tensor */
-    float peak;                         /* as for rq_encode_under */
+    float peak; /* as for rq_encode_under; with one, codes are never copied */
 } rq_transcoder_input;
 
 /* A tensor, and what it is to become. Without one there is nothing to read. */

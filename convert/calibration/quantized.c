@@ -66,7 +66,7 @@ bool rq_quantize(rq_quantized *tensor, const rq_tensor *source, rq_encoding enco
                               .tiling = rq_tiling_of(&source->shape, source->encoding, encoding)};
     rq_band *bands = NULL;
     const rq_tensor *result = source;
-    if (!rq_encoding_equal(encoding, source->encoding)) {
+    if (!rq_encoding_equal(encoding, source->encoding) || peak != 0) {
         const size_t count = source->shape.rank == 3 ? source->shape.dims[0] : 1;
         work.bands = bands = rq_arena_alloc(arena, count, sizeof *bands, error);
         if (!bands || !(result = place_in_memory(source, bands, count, encoding, arena, error)))

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from fixtures.portable_models import write_portable, write_wide
 from tests.convert.test_gguf_destination import count_calls
 from tests.convert.test_to_gguf import CALIBRATE
+from tests.formats.test_adapters import write_adapter
 from tests.verify.test_damage import flip
 
 COMPRESSED, MLX = ["--to", "compressed-tensors"], ["--to", "mlx"]
@@ -92,6 +93,29 @@ def test_fused_projections_share_their_global_scales(tmp_path, family):
             assert len(found) > 1 and len(set(found)) == 1 and found[0] != 1
     assert scales("self_attn.q_proj", "weight") < scales("self_attn.o_proj", "weight")
     assert library_values(out)[key][-1, -1] == pytest.approx(50, 0.2)
+
+
+@pytest.mark.parametrize("evidence", [[], CALIBRATE])
+def test_an_nvfp4_source_comes_to_share_its_global_scales(sources, tmp_path, evidence):
+    choices, query = [*COMPRESSED, "--preset=nvfp4a16"], LAYER + "self_attn.q_proj"
+    base = convert(sources["qwen3_moe"], tmp_path / "base", *choices)
+    factors = {
+        f"{query}.lora_A.weight": np.eye(4, 256, dtype=np.float32),
+        f"{query}.lora_B.weight": np.eye(256, 4, dtype=np.float32),
+    }
+    lora = ["--lora", write_adapter(tmp_path / "adapter", factors, r=4, lora_alpha=16)]
+    directory = convert(base, tmp_path / "directory", "--preset=nvfp4a16", *lora)
+    before = library_values(base)
+    for index, (source, options) in enumerate([(base, lora), (directory, [])]):
+        out = convert(source, tmp_path / str(index), *choices, *options, *evidence)
+        written, after = load_file(out / "model.safetensors"), library_values(out)
+        scales = {written[f"{LAYER}self_attn.{x}_proj.weight_global_scale"].item() for x in "qkv"}
+        assert len(scales) == 1
+        for name in before:
+            if re.match(LAYER + "self_attn.[kv]_proj", name):
+                assert np.linalg.norm(after[name] - before[name]) < np.linalg.norm(before[name]) / 8
+            elif not name.startswith(query):
+                assert np.array_equal(after[name], before[name]), name
 
 
 @pytest.mark.parametrize("target", [COMPRESSED, MLX])
