@@ -93,12 +93,17 @@ static void warn_of_waste(const rq_plan *plan, const rq_observer *observer) {
         return;
     const rq_encoding fitting = rq_fitting_encoding(first_rounded->encoding);
     const bool is_foreign = plan->recipe->target.held;
+    /* In an engine's folder, `keep` gives floats of the model's type. */
+    const bool is_folder = rq_format_is_folder(plan->recipe->target.format);
+    const rq_label exact = is_folder                                  ? (rq_label){"f32"}
+                           : is_foreign || fitting.codec == &rq_plain ? (rq_label){"keep"}
+                                                                      : rq_encoding_label(fitting);
     rq_warn(observer,
             "%zu of the tensors are already quantized and will be rounded again, such as %s (%s); "
-            "%sthe encoding %s would change no value",
+            "%sthe encoding %s would change no value%s",
             rounded, first_rounded->name, rq_tensor_label(first_rounded).text,
             is_foreign ? "the two errors add up, so start from the original if you have it; " : "",
-            is_foreign || fitting.codec == &rq_plain ? "keep" : rq_encoding_label(fitting).text);
+            exact.text, is_folder ? ", and requant-export keeps the codes that it can" : "");
 }
 
 static bool start_file(rq_plan *plan, long layer, size_t piece, size_t first, rq_arena *arena,

@@ -169,6 +169,14 @@ def test_a_rule_takes_fused_projections_along(sources, tmp_path):
     assert "2 of the matrices follow the rule of another" in stderr
 
 
+def test_the_way_to_keep_a_quantized_sources_values(sources, tmp_path):
+    source = convert(sources["llama"], tmp_path / "source", "--preset=int8")
+    stderr = tool("convert", source, tmp_path / "out", *COMPRESSED, "--dry-run").stderr
+    advised = re.search(r"the encoding (\S+) would change no value", stderr)[1]
+    exact = library_values(convert(source, tmp_path / "out", *COMPRESSED, f"--rule=*={advised}"))
+    assert np.array_equal(exact[UP], library_values(source)[UP])
+
+
 def test_groups_narrow_to_the_width(tmp_path):
     source = write_portable(tmp_path / "source", "llama", intermediate_size=176)
     chosen = encodings(source, tmp_path / "out", *COMPRESSED)
