@@ -1,5 +1,6 @@
 """--to compressed-tensors and --to mlx: what is chosen, written, resumed and refused."""
 
+import json
 import re
 import shutil
 import signal
@@ -262,6 +263,24 @@ def test_a_rerun_knows_its_own_files(tmp_path, target):
     assert "have changed" in tool("convert", *arguments, code=3).stderr
     (out / "notes.txt").write_text("mine")
     assert "notes.txt" in tool("convert", *arguments, "--force", code=3).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"model_type": "mamba2", "hidden_size": 64, "expand": 2}, "intermediate_size"),
+        ({"model_type": "gpt_bigcode", "n_embd": 64, "n_inner": None}, "n_inner"),
+    ],
+)
+def test_a_size_that_only_mlx_lm_needs_is_no_difference(tmp_path, config, key):
+    source = tmp_path / "source"
+    source.mkdir()
+    save_file({UP: np.ones((64, 64), np.float32)}, source / "model.safetensors")
+    (source / "config.json").write_text(json.dumps(config))
+    out = convert(source, tmp_path / "out", *MLX)
+    tool("verify", out, "--source", source)
+    (out / "config.json").write_text(json.dumps(read_json(out / "config.json") | {key: 96}))
+    assert key in tool("verify", out, "--source", source, code=1).stderr
 
 
 def test_advice_is_what_the_target_holds(sources, tmp_path):

@@ -50,7 +50,6 @@ static bool compare(rq_comparison *comparison, const rq_error *why_not, rq_error
                              "the source runs, and the model does not: %s", why_not->message);
 }
 
-/* An engine rounds these too where the config says so, and nothing here does. */
 /* Where a config has the base twice, transformers reads the one among the rope settings, as the
  * comparison does, and mlx-lm the other. */
 static bool check_bases_agree(rq_report *report, const cJSON *config, rq_error *error) {

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "formats/names.h"
+#include "model/families/others/traits.h"
 #include "model/rope.h"
 #include "verify/settings/comparison.h"
 
@@ -84,6 +85,9 @@ static bool is_implied(const cJSON *section, const cJSON *item) {
     if (strcmp(item->string, "head_dim") == 0)
         return value ==
                floor(number(section, "hidden_size") / number(section, "num_attention_heads"));
+    const rq_mlx_family family = rq_traits_of(section).mlx;
+    if (family.required_key && strcmp(item->string, family.required_key) == 0)
+        return value == family.derive(section);
     if (strcmp(item->string, "num_hidden_layers") == 0)
         return value == number(section, "encoder_layers");
     if (strcmp(item->string, "vocab_size") == 0)
