@@ -73,7 +73,7 @@ static bool check_float_expert(const rq_checkpoint *source, const rq_tensor *exp
                    source->path, expert->name, rq_tensor_label(expert).text,
                    rq_shape_label(&expert->shape).text,
                    rq_tensor_cols(expert) % 32
-                       ? "no group of 32 divides its rows, so use --to hf"
+                       ? "no group of 32 divides its rows, so use requant-export --to hf"
                        : "convert with --rule '*.experts.*=int4:sym' or --rule '*.experts.*=int8'");
 }
 
@@ -160,7 +160,7 @@ const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) 
     if (has_codes && family->is_refused) {
         rq_fail(error,
                 "%s: transformers does not load a %s with compressed-tensors' codes; "
-                "--to hf gives it the same values as floats",
+                "requant-export --to hf gives it the same values as floats",
                 source->path, rq_json_string(source->config, "model_type"));
         return NULL;
     }

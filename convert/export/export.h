@@ -6,7 +6,8 @@
 #include "quant/stats.h"
 
 /* The way out, where an engine would not run a model as it is. */
-#define RQ_OTHER_TARGETS "--to hf and --to compressed-tensors keep it as transformers runs it"
+#define RQ_OTHER_TARGETS \
+    "requant-export --to hf and --to compressed-tensors keep it as transformers runs it"
 
 /* What became of one of the source's tensors. */
 typedef struct rq_outcome {

@@ -77,9 +77,9 @@ static bool add_pre_tokenizer(rq_gguf_export *job, rq_error *error) {
         rq_match_pre_tokenizer(patterns, tokenizer->merges.prefers_whole_words);
     if (!known)
         return rq_fail(error,
-                       OTHER_IDS
-                       "we know no GGUF name for how this tokenizer splits text; use --to "
-                       "hf, and then llama.cpp's convert_hf_to_gguf.py, which may know one",
+                       OTHER_IDS "we know no GGUF name for how this tokenizer splits text; use "
+                                 "requant-export --to hf, and then llama.cpp's "
+                                 "convert_hf_to_gguf.py, which may know one",
                        job->sides.path);
     rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", known->names[0]);
     if (tokenizer->normalizer.nfc || known->nfc)

@@ -228,8 +228,9 @@ bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error) {
     }
     rq_tokenizer *tokenizer = rq_tokenizer_open(&job->sides, error);
     if (!tokenizer)
-        return rq_fail_in(error, "a GGUF holds its tokenizer, so use --to hf and then llama.cpp's "
-                                 "convert_hf_to_gguf.py for one that we cannot read");
+        return rq_fail_in(
+            error, "a GGUF holds its tokenizer, so use requant-export --to hf and then llama.cpp's "
+                   "convert_hf_to_gguf.py for one that we cannot read");
     job->tokenizer = tokenizer;
     const bool ok = add_all(job, error);
     job->tokenizer = NULL;

@@ -228,10 +228,11 @@ static bool lay_out(rq_export_plan *plan, rq_config_edit *edit, rq_error *error)
     /* Without a type these are bare tensors, which no engine takes for a model. */
     const char *type = rq_json_string(source->config, "model_type");
     if (type && family.export_as == RQ_MLX_REFUSED)
-        return rq_fail(error,
-                       "%s: we cannot write a %s that mlx-lm is known to run; use --to hf, and "
-                       "then mlx_lm.convert",
-                       source->path, type);
+        return rq_fail(
+            error,
+            "%s: we cannot write a %s that mlx-lm is known to run; use requant-export --to hf, and "
+            "then mlx_lm.convert",
+            source->path, type);
     if (type && !rq_mlx_adapt_settings(edit, plan, &family, error))
         return false;
     /* For such a family, mlx-lm itself rearranges what transformers stores. */

@@ -283,6 +283,13 @@ def test_a_size_that_only_mlx_lm_needs_is_no_difference(tmp_path, config, key):
     assert key in tool("verify", out, "--source", source, code=1).stderr
 
 
+def test_a_refusal_names_the_tool_that_has_the_way_out(tmp_path):
+    narrow = write_portable(tmp_path / "narrow", "qwen3_moe", moe_intermediate_size=48)
+    for source, target in [(narrow, COMPRESSED), (write_portable(tmp_path / "gpt2", "gpt2"), MLX)]:
+        stderr = tool("convert", source, tmp_path / "out", *target, code=3).stderr
+        assert "requant-export --to hf" in stderr
+
+
 def test_advice_is_what_the_target_holds(sources, tmp_path):
     source, out = sources["llama"], tmp_path / "out"
     convert(source, out, *COMPRESSED)
