@@ -260,7 +260,9 @@ bool rq_replay_layer(rq_calibrator *self, const rq_checkpoint *written, rq_error
     for (size_t i = slots.first; i < slots.end; i++) {
         const rq_tensor *source = self->source->slots[i].tensor;
         const rq_encoding encoding = rq_target_encoding(self, i);
-        if (encoding.codec != &rq_plain && !rq_encoding_equal(encoding, source->encoding))
+        /* The source's own NVFP4 may have been encoded again: see peaks.c. */
+        if (encoding.codec != &rq_plain &&
+            (!rq_encoding_equal(encoding, source->encoding) || rq_needs_peak(encoding)))
             self->quantized->stand_ins[i] = rq_checkpoint_find_logical(written, source->name);
     }
     bool ok = true;

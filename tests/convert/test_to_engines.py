@@ -96,15 +96,20 @@ def test_fused_projections_share_their_global_scales(tmp_path, family):
     assert library_values(out)[key][-1, -1] == pytest.approx(50, 0.2)
 
 
+def query_adapter(directory):
+    """It raises the peak of one q_proj, and leaves k_proj and v_proj alone."""
+    factors = {
+        LAYER + "self_attn.q_proj.lora_A.weight": np.eye(4, 256, dtype=np.float32),
+        LAYER + "self_attn.q_proj.lora_B.weight": np.eye(256, 4, dtype=np.float32),
+    }
+    return ["--lora", write_adapter(directory, factors, r=4, lora_alpha=16)]
+
+
 @pytest.mark.parametrize("evidence", [[], CALIBRATE])
 def test_an_nvfp4_source_comes_to_share_its_global_scales(sources, tmp_path, evidence):
     choices, query = [*COMPRESSED, "--preset=nvfp4a16"], LAYER + "self_attn.q_proj"
     base = convert(sources["qwen3_moe"], tmp_path / "base", *choices)
-    factors = {
-        f"{query}.lora_A.weight": np.eye(4, 256, dtype=np.float32),
-        f"{query}.lora_B.weight": np.eye(256, 4, dtype=np.float32),
-    }
-    lora = ["--lora", write_adapter(tmp_path / "adapter", factors, r=4, lora_alpha=16)]
+    lora = query_adapter(tmp_path / "adapter")
     directory = convert(base, tmp_path / "directory", "--preset=nvfp4a16", *lora)
     before = library_values(base)
     for index, (source, options) in enumerate([(base, lora), (directory, [])]):
@@ -222,6 +227,18 @@ def test_calibration_resumes_to_the_same_bytes(sources, tmp_path, family, option
     faulty_convert(f"write {writes * 2 // 3} 9", source, out, *options, code=-signal.SIGKILL)
     assert not out.exists()
     assert 0 < tool_json("convert", source, out, *options)["resumed_files"] < 3
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+def test_calibration_resumes_after_nvfp4_was_encoded_again(sources, tmp_path):
+    base = convert(sources["qwen3_moe"], tmp_path / "base", *COMPRESSED, "--preset=nvfp4a16")
+    tensors, out = load_file(base / "model.safetensors"), tmp_path / "out"
+    tensors[LAYER + "self_attn.v_proj.weight_global_scale"] *= 1.3
+    save_file(tensors, base / "model.safetensors")
+    options = [*COMPRESSED, "--preset=nvfp4", *CALIBRATE, "--threads", 1]
+    writes = count_calls("write", base, tmp_path / "whole", *options)
+    faulty_convert(f"write {writes * 2 // 3} 9", base, out, *options, code=-signal.SIGKILL)
+    assert tool_json("convert", base, out, *options)["resumed_files"]
     assert contents(out) == contents(tmp_path / "whole")
 
 
