@@ -65,9 +65,10 @@ static rq_label spelt(rq_estimate estimate, notation how) {
 static void print_figures(const rq_model_error *found) {
     const char *plural = found->tokens == 1 ? "" : "s";
     if (found->precision)
-        cli_line(stdout, "text: %zu position%s, in float arithmetic%s (the weights alone)",
-                 found->tokens, plural,
-                 strcmp(found->precision, "bf16") == 0 ? " with bf16 products" : "");
+        cli_line(stdout, "text: %zu position%s, in float arithmetic%s (%s)", found->tokens, plural,
+                 strcmp(found->precision, "bf16") == 0 ? " with bf16 products" : "",
+                 found->rounds_activations ? "activations rounded as the config asks"
+                                           : "the weights alone");
     else
         cli_line(stdout, "text: %zu position%s, on the %s back end", found->tokens, plural,
                  found->device);

@@ -118,6 +118,8 @@ static void add_agreement(rq_json_builder *json, cJSON *item, const rq_model_err
 static void add_text(rq_json_builder *json, cJSON *item, const rq_model_error *found) {
     rq_json_add_string(json, item, "device", found->device);
     rq_json_add_string(json, item, "precision", found->precision);
+    if (found->rounds_activations)
+        rq_json_add_bool(json, item, "rounds_activations", true);
     rq_json_add_uint(json, item, "tokens", found->tokens);
     rq_json_add_uint(json, item, "text_tokens", found->text_tokens);
     rq_json_add_uint(json, item, "sampled_tokens", found->sampled_tokens);

@@ -129,10 +129,13 @@ static bool add_lane(struct run *run, const rq_checkpoint *checkpoint, rq_report
 }
 
 /* Only the reference rounds as another engine does. The source is always taken without that. */
-static bool deploy(const rq_lane *lane, rq_error *error) {
+static bool is_deployed(const rq_lane *lane) {
     const rq_model *model = lane->measured->model;
-    return model->backend != &rq_reference_backend || !rq_can_deploy(model->checkpoint) ||
-           rq_deploy(lane->measured, lane->report, error);
+    return model->backend == &rq_reference_backend && rq_can_deploy(model->checkpoint);
+}
+
+static bool deploy(const rq_lane *lane, rq_error *error) {
+    return !is_deployed(lane) || rq_deploy(lane->measured, lane->report, error);
 }
 
 /* The CPU back end would round the activations of a quantized source, so it runs only the models.
@@ -164,6 +167,7 @@ static bool begin_findings(const struct run *run, const rq_lane *lane, rq_error 
             .path = check->paths.names[i],
             .device = backend->name,
             .precision = backend == &rq_reference_backend ? precision : NULL,
+            .rounds_activations = is_deployed(lane),
             .text_tokens = run->corpora[i].tokens.count,
             .context = run->setup.context,
             .skip = check->skip,

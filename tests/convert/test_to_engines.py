@@ -307,6 +307,14 @@ def test_a_refusal_names_the_tool_that_has_the_way_out(tmp_path):
         assert "requant-export --to hf" in stderr
 
 
+@pytest.mark.parametrize(("preset", "rounds"), [("fp8-dynamic", True), ("w8a16", False)])
+def test_the_summary_says_whether_inputs_were_rounded(sources, tmp_path, preset, rounds):
+    out = convert(sources["llama"], tmp_path / "out", *COMPRESSED, "--preset", preset)
+    words = [out, "--source", sources["llama"], "--text", *CALIBRATE[1:], "--no-ranking"]
+    assert ("the weights alone" not in tool("verify", *words).stdout) == rounds
+    assert tool_json("verify", *words)["model"].get("rounds_activations", False) == rounds
+
+
 def test_advice_is_what_the_target_holds(sources, tmp_path):
     source, out = sources["llama"], tmp_path / "out"
     convert(source, out, *COMPRESSED)

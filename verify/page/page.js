@@ -124,8 +124,11 @@ function figures() {
       html("dt", {}, title),
       html("dd", {}, spell(model[key])),
       html("dd", {}, Number.isFinite(model[`${key}_se`]) && `± ${spellError(model[`${key}_se`])}`));
+  const scope = model.rounds_activations
+    ? "with activations rounded as the config asks"
+    : "which measures the weights alone";
   const arithmetic = model.precision
-    ? `in float arithmetic with ${model.precision} products, which measures the weights alone`
+    ? `in float arithmetic with ${model.precision} products, ${scope}`
     : `as the ${model.device} back end computes them`;
   const tiles = isEncoder
     ? [
