@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/parallel.h"
-#include "convert/export/fusion.h"
+#include "formats/fusion.h"
 #include "quant/fp4/fp4.h"
 #include "quant/stats.h"
 

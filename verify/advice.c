@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/fusion.h"
 #include "formats/names.h"
 #include "formats/packed/settings.h"
 #include "verify/allocation.h"
@@ -195,6 +196,50 @@ static int by_projection(const void *left, const void *right) {
     return order ? order : (a->layer > b->layer) - (a->layer < b->layer);
 }
 
+static bool are_joined(const rq_checkpoint *model, const rq_tensor *a, const rq_tensor *b) {
+    if (rq_role_of(a) == RQ_EXPERT || rq_role_of(b) == RQ_EXPERT)
+        return rq_role_of(a) == rq_role_of(b);
+    const rq_tensor *own = rq_layer_of(a->name, true) == rq_layer_of(b->name, true)
+                               ? rq_checkpoint_find_logical(model, a->name)
+                               : NULL;
+    const rq_fusion fusion = own ? rq_fusion_of(model, own) : (rq_fusion){.count = 0};
+    for (size_t i = 0; i < fusion.count; i++)
+        if (strcmp(model->tensors[fusion.members[i]].name, b->name) == 0)
+            return true;
+    return false;
+}
+
+/* In compressed-tensors a rule takes along all that must share an encoding. So the first of them
+ * stands for the rest, with their bytes and their KL. Experts may need codes to be loaded. */
+static void join_groups(const rq_allocation *allocation, const rq_checkpoint *model) {
+    for (rq_curve *curve = allocation->curves; curve < allocation->curves + allocation->count;
+         curve++) {
+        for (size_t i = 0; rq_role_of(curve->tensor) == RQ_EXPERT && i < allocation->points; i++)
+            if (curve->points[i].encoding.codec == &rq_plain)
+                curve->points[i].noise = INFINITY;
+        rq_curve *leader = allocation->curves;
+        while (leader < curve && !are_joined(model, leader->tensor, curve->tensor))
+            leader++;
+        if (leader == curve)
+            continue;
+        curve->follows = leader;
+        leader->baseline.bytes += curve->baseline.bytes;
+    }
+    for (rq_curve *leader = allocation->curves; leader < allocation->curves + allocation->count;
+         leader++) {
+        double kl = 0, sensitivity = 0;
+        for (const rq_curve *curve = leader; curve < allocation->curves + allocation->count;
+             curve++)
+            if (curve == leader || curve->follows == leader) {
+                kl += curve->sensitivity * curve->baseline.noise;
+                sensitivity += curve->sensitivity;
+            }
+        if (sensitivity > 0 && !leader->follows)
+            leader->baseline.noise = kl / sensitivity;
+    }
+    rq_join_followers(allocation);
+}
+
 static bool list_items(struct adviser *adviser, rq_report *report, rq_format format,
                        rq_error *error) {
     rq_allocation *allocation = &adviser->allocation;
@@ -241,6 +286,8 @@ bool rq_advise(rq_report *report, const rq_checkpoint *model, rq_error *error) {
         return true;
     if (!list_items(&adviser, report, rq_advised_format(model), error))
         return false;
+    if (adviser.allocation.format == RQ_COMPRESSED_FORMAT)
+        join_groups(&adviser.allocation, model);
     uint64_t bytes = 0;
     for (size_t i = 0; i < report->tensor_count; i++)
         bytes += rq_tensor_bytes(report->tensors[i].tensor);

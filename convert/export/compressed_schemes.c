@@ -1,7 +1,7 @@
 /* Which scheme each tensor gets, so that transformers, vLLM and SGLang all load it. */
 #include "convert/export/codes.h"
 #include "convert/export/compressed.h"
-#include "convert/export/fusion.h"
+#include "formats/fusion.h"
 #include "formats/names.h"
 #include "quant/float/fp8.h"
 

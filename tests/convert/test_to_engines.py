@@ -315,6 +315,23 @@ def test_the_summary_says_whether_inputs_were_rounded(sources, tmp_path, preset,
     assert tool_json("verify", *words)["model"].get("rounds_activations", False) == rounds
 
 
+@pytest.mark.parametrize(
+    ("family", "preset"), [("llama", "w4a16"), ("qwen3_moe", "w4a16"), ("qwen3_moe", "w8a16")]
+)
+def test_advice_counts_all_that_a_rule_takes_along(sources, tmp_path, family, preset):
+    source, choices = sources[family], [*COMPRESSED, "--preset", preset]
+    out = convert(source, tmp_path / "out", *choices)
+    found = tool_json("verify", out, "--source", source, "--text", *CALIBRATE[1:])["model"]
+
+    def size(*rules):
+        plan = tool_json("convert", source, tmp_path / "next", *choices, *rules, "--dry-run")
+        return sum(tensor["bytes"] for tensor in plan["tensors"])
+
+    rules = [f"--rule={advice['rule']}" for advice in found["advice"]]
+    promised = sum(advice["added_bytes"] for advice in found["advice"])
+    assert rules and size(*rules) - size() == pytest.approx(promised, 0.01)
+
+
 def test_advice_is_what_the_target_holds(sources, tmp_path):
     source, out = sources["llama"], tmp_path / "out"
     convert(source, out, *COMPRESSED)

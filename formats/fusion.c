@@ -1,4 +1,4 @@
-#include "convert/export/fusion.h"
+#include "formats/fusion.h"
 
 #include <stdio.h>
 #include <string.h>
