@@ -1,7 +1,7 @@
 /* Which scheme each tensor gets, so that transformers, vLLM and SGLang all load it. */
 #include "convert/export/codes.h"
 #include "convert/export/compressed.h"
-#include "convert/export/fusion.h"
+#include "formats/fusion.h"
 #include "formats/names.h"
 #include "quant/float/fp8.h"
 
@@ -65,7 +65,7 @@ static void unify_fusion(const rq_export_plan *plan, rq_scheme *schemes, const r
 /* transformers takes experts as floats beside codes only where they are stored fused. */
 static bool check_float_expert(const rq_checkpoint *source, const rq_tensor *expert,
                                rq_error *error) {
-    if (expert->shape.rank == 3 && expert->stored.share != RQ_BY_EXPERT)
+    if (!rq_is_stored_singly(expert))
         return true;
     return rq_fail(error,
                    "%s: transformers needs codes for all experts, and %s (%s %s) has none that "
@@ -73,7 +73,7 @@ static bool check_float_expert(const rq_checkpoint *source, const rq_tensor *exp
                    source->path, expert->name, rq_tensor_label(expert).text,
                    rq_shape_label(&expert->shape).text,
                    rq_tensor_cols(expert) % 32
-                       ? "no group of 32 divides its rows, so use --to hf"
+                       ? "no group of 32 divides its rows, so use requant-export --to hf"
                        : "convert with --rule '*.experts.*=int4:sym' or --rule '*.experts.*=int8'");
 }
 
@@ -160,7 +160,7 @@ const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) 
     if (has_codes && family->is_refused) {
         rq_fail(error,
                 "%s: transformers does not load a %s with compressed-tensors' codes; "
-                "--to hf gives it the same values as floats",
+                "requant-export --to hf gives it the same values as floats",
                 source->path, rq_json_string(source->config, "model_type"));
         return NULL;
     }

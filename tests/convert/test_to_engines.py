@@ -1,5 +1,6 @@
 """--to compressed-tensors and --to mlx: what is chosen, written, resumed and refused."""
 
+import json
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ from safetensors.numpy import save_file
 from fixtures.portable_models import write_portable, write_wide
 from tests.convert.test_gguf_destination import count_calls
 from tests.convert.test_to_gguf import CALIBRATE
+from tests.formats.test_adapters import write_adapter
 from tests.verify.test_damage import flip
 
 COMPRESSED, MLX = ["--to", "compressed-tensors"], ["--to", "mlx"]
@@ -94,6 +96,34 @@ def test_fused_projections_share_their_global_scales(tmp_path, family):
     assert library_values(out)[key][-1, -1] == pytest.approx(50, 0.2)
 
 
+def query_adapter(directory):
+    """It raises the peak of one q_proj, and leaves k_proj and v_proj alone."""
+    factors = {
+        LAYER + "self_attn.q_proj.lora_A.weight": np.eye(4, 256, dtype=np.float32),
+        LAYER + "self_attn.q_proj.lora_B.weight": np.eye(256, 4, dtype=np.float32),
+    }
+    return ["--lora", write_adapter(directory, factors, r=4, lora_alpha=16)]
+
+
+@pytest.mark.parametrize("evidence", [[], CALIBRATE])
+def test_an_nvfp4_source_comes_to_share_its_global_scales(sources, tmp_path, evidence):
+    choices, query = [*COMPRESSED, "--preset=nvfp4a16"], LAYER + "self_attn.q_proj"
+    base = convert(sources["qwen3_moe"], tmp_path / "base", *choices)
+    lora = query_adapter(tmp_path / "adapter")
+    directory = convert(base, tmp_path / "directory", "--preset=nvfp4a16", *lora)
+    before = library_values(base)
+    for index, (source, options) in enumerate([(base, lora), (directory, [])]):
+        out = convert(source, tmp_path / str(index), *choices, *options, *evidence)
+        written, after = load_file(out / "model.safetensors"), library_values(out)
+        scales = {written[f"{LAYER}self_attn.{x}_proj.weight_global_scale"].item() for x in "qkv"}
+        assert len(scales) == 1
+        for name in before:
+            if re.match(LAYER + "self_attn.[kv]_proj", name):
+                assert np.linalg.norm(after[name] - before[name]) < np.linalg.norm(before[name]) / 8
+            elif not name.startswith(query):
+                assert np.array_equal(after[name], before[name]), name
+
+
 @pytest.mark.parametrize("target", [COMPRESSED, MLX])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_a_budget_bounds_all_the_files(sources, tmp_path, family, target):
@@ -115,6 +145,21 @@ def test_a_budget_bounds_all_the_files(sources, tmp_path, family, target):
         assert len({kind for name, kind in chosen.items() if re.fullmatch(group, name)}) <= 1
 
 
+@pytest.mark.parametrize(("target", "preset"), [(COMPRESSED, "w4a16"), (MLX, "w8a16")])
+def test_a_saved_budget_repeats(sources, tmp_path, target, preset):
+    source, recipe = sources["llama"], tmp_path / "recipe.json"
+    first = convert(source, tmp_path / "first", *target, "--target-bits=9", "--save-recipe", recipe)
+    for index, options in enumerate([[], ["--preset", preset]]):
+        again = convert(source, tmp_path / str(index), *target, "--recipe", recipe, *options)
+        assert contents(again) == contents(first)
+
+
+@pytest.mark.parametrize("bits", [15.9, 16, 20])
+def test_a_large_budget_leaves_experts_their_codes(sources, tmp_path, bits):
+    chosen = encodings(sources["qwen3_moe"], tmp_path / "out", *COMPRESSED, "--target-bits", bits)
+    assert {kind for name, kind in chosen.items() if ".experts." in name} == {"int8:g32:bf16"}
+
+
 def test_a_mixture_that_transformers_would_misread_is_named(sources, tmp_path):
     arguments = [sources["qwen3_moe"], tmp_path / "out", *COMPRESSED, "--dry-run"]
     assert "drops the global scales" in tool("convert", *arguments, "--preset=nvfp4a16").stderr
@@ -128,6 +173,14 @@ def test_a_rule_takes_fused_projections_along(sources, tmp_path):
     assert chosen[LAYER + "self_attn.o_proj.weight"] == "int4:g128:sym:bf16"
     stderr = tool("convert", sources["llama"], tmp_path / "out", *options).stderr
     assert "2 of the matrices follow the rule of another" in stderr
+
+
+def test_the_way_to_keep_a_quantized_sources_values(sources, tmp_path):
+    source = convert(sources["llama"], tmp_path / "source", "--preset=int8")
+    stderr = tool("convert", source, tmp_path / "out", *COMPRESSED, "--dry-run").stderr
+    advised = re.search(r"the encoding (\S+) would change no value", stderr)[1]
+    exact = library_values(convert(source, tmp_path / "out", *COMPRESSED, f"--rule=*={advised}"))
+    assert np.array_equal(exact[UP], library_values(source)[UP])
 
 
 def test_groups_narrow_to_the_width(tmp_path):
@@ -177,6 +230,18 @@ def test_calibration_resumes_to_the_same_bytes(sources, tmp_path, family, option
     assert contents(out) == contents(tmp_path / "whole")
 
 
+def test_calibration_resumes_after_nvfp4_was_encoded_again(sources, tmp_path):
+    base = convert(sources["qwen3_moe"], tmp_path / "base", *COMPRESSED, "--preset=nvfp4a16")
+    tensors, out = load_file(base / "model.safetensors"), tmp_path / "out"
+    tensors[LAYER + "self_attn.v_proj.weight_global_scale"] *= 1.3
+    save_file(tensors, base / "model.safetensors")
+    options = [*COMPRESSED, "--preset=nvfp4", *CALIBRATE, "--threads", 1]
+    writes = count_calls("write", base, tmp_path / "whole", *options)
+    faulty_convert(f"write {writes * 2 // 3} 9", base, out, *options, code=-signal.SIGKILL)
+    assert tool_json("convert", base, out, *options)["resumed_files"]
+    assert contents(out) == contents(tmp_path / "whole")
+
+
 @pytest.mark.parametrize("kind", ["write", "sync", "rename"])
 def test_a_kill_leaves_the_old_model_or_the_new(sources, tmp_path, kind):
     source, out = sources["llama"], tmp_path / "parent" / "out"
@@ -215,6 +280,56 @@ def test_a_rerun_knows_its_own_files(tmp_path, target):
     assert "have changed" in tool("convert", *arguments, code=3).stderr
     (out / "notes.txt").write_text("mine")
     assert "notes.txt" in tool("convert", *arguments, "--force", code=3).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"model_type": "mamba2", "hidden_size": 64, "expand": 2}, "intermediate_size"),
+        ({"model_type": "gpt_bigcode", "n_embd": 64, "n_inner": None}, "n_inner"),
+    ],
+)
+def test_a_size_that_only_mlx_lm_needs_is_no_difference(tmp_path, config, key):
+    source = tmp_path / "source"
+    source.mkdir()
+    save_file({UP: np.ones((64, 64), np.float32)}, source / "model.safetensors")
+    (source / "config.json").write_text(json.dumps(config))
+    out = convert(source, tmp_path / "out", *MLX)
+    tool("verify", out, "--source", source)
+    (out / "config.json").write_text(json.dumps(read_json(out / "config.json") | {key: 96}))
+    assert key in tool("verify", out, "--source", source, code=1).stderr
+
+
+def test_a_refusal_names_the_tool_that_has_the_way_out(tmp_path):
+    narrow = write_portable(tmp_path / "narrow", "qwen3_moe", moe_intermediate_size=48)
+    for source, target in [(narrow, COMPRESSED), (write_portable(tmp_path / "gpt2", "gpt2"), MLX)]:
+        stderr = tool("convert", source, tmp_path / "out", *target, code=3).stderr
+        assert "requant-export --to hf" in stderr
+
+
+@pytest.mark.parametrize(("preset", "rounds"), [("fp8-dynamic", True), ("w8a16", False)])
+def test_the_summary_says_whether_inputs_were_rounded(sources, tmp_path, preset, rounds):
+    out = convert(sources["llama"], tmp_path / "out", *COMPRESSED, "--preset", preset)
+    words = [out, "--source", sources["llama"], "--text", *CALIBRATE[1:], "--no-ranking"]
+    assert ("the weights alone" not in tool("verify", *words).stdout) == rounds
+    assert tool_json("verify", *words)["model"].get("rounds_activations", False) == rounds
+
+
+@pytest.mark.parametrize(
+    ("family", "preset"), [("llama", "w4a16"), ("qwen3_moe", "w4a16"), ("qwen3_moe", "w8a16")]
+)
+def test_advice_counts_all_that_a_rule_takes_along(sources, tmp_path, family, preset):
+    source, choices = sources[family], [*COMPRESSED, "--preset", preset]
+    out = convert(source, tmp_path / "out", *choices)
+    found = tool_json("verify", out, "--source", source, "--text", *CALIBRATE[1:])["model"]
+
+    def size(*rules):
+        plan = tool_json("convert", source, tmp_path / "next", *choices, *rules, "--dry-run")
+        return sum(tensor["bytes"] for tensor in plan["tensors"])
+
+    rules = [f"--rule={advice['rule']}" for advice in found["advice"]]
+    promised = sum(advice["added_bytes"] for advice in found["advice"])
+    assert rules and size(*rules) - size() == pytest.approx(promised, 0.01)
 
 
 def test_advice_is_what_the_target_holds(sources, tmp_path):
