@@ -4,7 +4,6 @@
 
 #include "base/parallel.h"
 #include "formats/fusion.h"
-#include "quant/fp4/fp4.h"
 #include "quant/stats.h"
 
 struct worker {
@@ -61,45 +60,6 @@ static bool find_shared_peak(const rq_plan *plan, size_t index, float *peaks,
     return true;
 }
 
-static bool read_global_scale(const rq_tensor *tensor, size_t matrix, rq_scratch *scratch,
-                              float *scale, rq_error *error) {
-    const rq_window first_row = {.matrix = matrix,
-                                 .matrix_rows = rq_tensor_rows(tensor),
-                                 .rows = 1,
-                                 .cols = rq_tensor_cols(tensor)};
-    rq_band band;
-    if (!rq_read_band(tensor, &first_row, scratch, &band, error))
-        return false;
-    *scale = *rq_fp4_global(&band, 0);
-    return true;
-}
-
-static size_t matrix_count(const rq_tensor *tensor) {
-    return tensor->shape.rank == 3 ? tensor->shape.dims[0] : 1;
-}
-
-/* Whether all that is fused with a source's NVFP4 tensor has its global scale already. One that an
- * adapter changes does not. */
-static bool shares_scale(const rq_checkpoint *source, size_t index, rq_scratch *scratch,
-                         bool *shares, rq_error *error) {
-    const rq_tensor *tensor = &source->tensors[index];
-    const rq_fusion fusion = rq_fusion_of(source, tensor);
-    *shares = true;
-    for (size_t i = 0; *shares && i < fusion.count; i++) {
-        const rq_tensor *other = &source->tensors[fusion.members[i]];
-        *shares = rq_encoding_equal(other->encoding, tensor->encoding) &&
-                  matrix_count(other) == matrix_count(tensor);
-        for (size_t j = 0; *shares && other != tensor && j < matrix_count(tensor); j++) {
-            float own, theirs;
-            if (!read_global_scale(tensor, j, scratch, &own, error) ||
-                !read_global_scale(other, j, scratch, &theirs, error))
-                return false;
-            *shares = own == theirs;
-        }
-    }
-    return true;
-}
-
 /* Codes that the source has are copied, unless an engine would read them by another's scale. */
 static bool lacks_peak(const rq_plan *plan, const rq_origin *origin, rq_encoding encoding,
                        rq_scratch *scratch, bool *lacks, rq_error *error) {
@@ -108,7 +68,7 @@ static bool lacks_peak(const rq_plan *plan, const rq_origin *origin, rq_encoding
         return true;
     bool is_copied = true;
     const bool ok = plan->recipe->target.format != RQ_COMPRESSED_FORMAT ||
-                    shares_scale(plan->source, origin->index, scratch, &is_copied, error);
+                    rq_shares_global_scale(plan->source, origin->index, scratch, &is_copied, error);
     *lacks = !is_copied;
     return ok;
 }

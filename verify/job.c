@@ -165,7 +165,8 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
 static bool check_limits(const rq_verify_job *job, rq_candidate *candidate,
                          const rq_observer *observer, rq_error *error) {
     rq_report *report = &candidate->report;
-    if (job->source && rq_rounds_activations(candidate->checkpoint) && !report->is_as_deployed &&
+    if (job->source && !report->evaluator && rq_rounds_activations(candidate->checkpoint) &&
+        !report->is_as_deployed &&
         !rq_report_gap(report, error,
                        "the rounding of activations that quantization_config asks for"))
         return false;

@@ -6,6 +6,7 @@
 
 #include "base/parallel.h"
 #include "formats/names.h"
+#include "formats/packed/settings.h"
 #include "runtime/model.h"
 
 /* What members of a team tell each other of a tensor. */
@@ -112,6 +113,15 @@ static bool is_a_setting(const rq_tensor *tensor, const rq_model *running) {
     return running && strcmp(tensor->name, RQ_ROPE_DIVISORS_NAME) == 0;
 }
 
+/* Calibration gives compressed-tensors its scales for activations anew, and only the KL judges
+ * them. */
+static bool is_compared(const rq_checkpoint *model, const rq_checkpoint *source,
+                        const rq_tensor *tensor, const rq_model *running) {
+    if (rq_is_activation_scale(model, tensor) && rq_compressed_settings(model))
+        return false;
+    return !is_a_setting(tensor, running) || rq_checkpoint_find_logical(source, tensor->name);
+}
+
 static const rq_tensor *counterpart(const rq_checkpoint *other, const char *name) {
     const rq_tensor *found = rq_checkpoint_find_tied(other, name);
     return found ? found : rq_checkpoint_find_any_prefix(other, name);
@@ -216,9 +226,7 @@ bool rq_verify_tensors(rq_report *report, const rq_checkpoint *model, const rq_c
     rq_model *running = source ? rq_model_open(source, 0, &(rq_error){0}) : NULL;
     bool ok = report->tensors && (!source || find_missing(report, model, source, running, error));
     for (size_t i = 0; ok && i < model->tensor_count; i++)
-        if (!(is_a_setting(&model->tensors[i], running) ||
-              rq_is_activation_scale(model, &model->tensors[i])) ||
-            !source || rq_checkpoint_find_logical(source, model->tensors[i].name))
+        if (!source || is_compared(model, source, &model->tensors[i], running))
             ok = pair_up(report, &model->tensors[i], source, error);
     rq_model_close(running);
     ok = ok && compare_tensors(report, source, observer, error);

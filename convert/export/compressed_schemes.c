@@ -94,6 +94,24 @@ static bool unify_experts(const rq_export_plan *plan, rq_scheme *schemes, size_t
     return true;
 }
 
+/* vLLM would read them all by the largest. A conversion encodes such a group again. */
+static bool check_global_scales(const rq_export_plan *plan, const rq_scheme *schemes,
+                                rq_error *error) {
+    const rq_checkpoint *source = plan->source;
+    rq_scratch scratch = {0};
+    bool ok = true, shares = true;
+    for (size_t i = 0; ok && !plan->encodings && i < source->tensor_count; i++)
+        ok = schemes[i].kind != RQ_SCHEME_NVFP4 ||
+             (rq_shares_global_scale(source, i, &scratch, &shares, error) &&
+              (shares ||
+               rq_fail(error,
+                       "%s: %s has another global scale than what engines fuse it with; "
+                       "requant-convert --to compressed-tensors --preset nvfp4a16 gives them one",
+                       source->path, source->tensors[i].name)));
+    rq_scratch_free(&scratch);
+    return ok;
+}
+
 static size_t list_codes(const rq_checkpoint *source, const rq_scheme *schemes, size_t *members) {
     size_t count = 0;
     for (size_t i = 0; i < source->tensor_count; i++)
@@ -168,6 +186,8 @@ const rq_scheme *rq_choose_schemes(const rq_export_plan *plan, rq_error *error) 
         return NULL;
     if (family->has_one_scheme)
         unify(plan, schemes, members, list_codes(source, schemes, members), true);
+    if (!check_global_scales(plan, schemes, error))
+        return NULL;
     warn_of_widening(plan, schemes);
     warn_of_experts(plan, schemes);
     return schemes;

@@ -13,6 +13,7 @@ from programs import faulty_convert, tool, tool_json
 from safetensors.numpy import save_file
 
 from fixtures.portable_models import write_portable, write_wide
+from fixtures.tiny_models import write_weights
 from tests.convert.test_gguf_destination import count_calls
 from tests.convert.test_to_gguf import CALIBRATE
 from tests.formats.test_adapters import write_adapter
@@ -164,6 +165,26 @@ def test_a_mixture_that_transformers_would_misread_is_named(sources, tmp_path):
     arguments = [sources["qwen3_moe"], tmp_path / "out", *COMPRESSED, "--dry-run"]
     assert "drops the global scales" in tool("convert", *arguments, "--preset=nvfp4a16").stderr
     assert "transformers" not in tool("convert", *arguments, "--preset=w4a16-asym").stderr
+
+
+def test_an_export_refuses_fused_projections_with_two_global_scales(sources, tmp_path):
+    model = convert(sources["llama"], tmp_path / "model", *COMPRESSED, "--preset=nvfp4a16")
+    tensors = load_file(model / "model.safetensors")
+    name = LAYER + "self_attn.k_proj.weight_global_scale"
+    write_weights(model, tensors | {name: 2 * tensors[name]})
+    assert (
+        "another global scale"
+        in tool("export", model, tmp_path / "out", *COMPRESSED, code=3).stderr
+    )
+
+
+def test_scales_for_inputs_are_not_compared_as_weights(sources, tmp_path):
+    options = [*COMPRESSED, "--preset=nvfp4", *CALIBRATE]
+    first = convert(sources["llama"], tmp_path / "first", *options)
+    second = convert(first, tmp_path / "second", *options, "--max-tokens=32")
+    name = LAYER + "mlp.down_proj.input_global_scale"
+    assert len({load_file(m / "model.safetensors")[name].item() for m in (first, second)}) == 2
+    tool("verify", second, "--source", first, "--min-sqnr=100")
 
 
 def test_a_rule_takes_fused_projections_along(sources, tmp_path):
