@@ -245,6 +245,9 @@ def _run_peer(
     out = study.model_path(row)
     shutil.rmtree(out, ignore_errors=True)
     run = execute(python, "-m", f"bench.peers.{module}", source, out, study.text("mixed"), *words)
+    # transformers saves a tokenizer that is larger, and may split text otherwise.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(study.source / name, out / name)
     return cost(run) | {"bytes": shipped_bytes(out)}
 
 

@@ -51,8 +51,6 @@ def main() -> None:
     ]
     oneshot(model=model, processor=tokenizer, dataset=DataLoader(windows), recipe=_recipe(settings))
     model.save_pretrained(settings.out, save_compressed=True)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        (settings.out / name).write_bytes((settings.source / name).read_bytes())
 
 
 if __name__ == "__main__":
