@@ -42,6 +42,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="the fastest on this processor")
     settings = parser.parse_args()
 
+    if not torch.cuda.is_available():  # its AWQ pins memory even then, which fails
+        torch.Tensor.pin_memory = lambda tensor: tensor
     tokenizer = AutoTokenizer.from_pretrained(settings.source)
     model = AutoModelForCausalLM.from_pretrained(settings.source, dtype=settings.dtype)
     ids = torch.tensor(tokenizer(settings.text.read_text(encoding="utf-8"))["input_ids"])
