@@ -182,15 +182,6 @@ static bool land(rq_artifact *artifact, const rq_journal *journal, rq_error *err
 }
 
 const rq_artifact_kind rq_folder_artifact = {
-    sizeof(rq_laid_out),
-    .open = open_folder,
-    .enter = rq_laid_out_enter,
-    .close = rq_laid_out_close,
-    .check_destination = check_destination,
-    .prepare = prepare,
-    .land = land,
-    .holds = rq_laid_out_holds,
-    .read_back = rq_laid_out_read_back,
-    .write = rq_laid_out_write,
-    .sync = rq_laid_out_sync,
+    RQ_LAID_OUT_MEMBERS, .open = open_folder, .check_destination = check_destination,
+    .prepare = prepare,  .land = land,
 };

@@ -104,15 +104,9 @@ static bool land(rq_artifact *artifact, const rq_journal *journal, rq_error *err
 }
 
 const rq_artifact_kind rq_gguf_artifact = {
-    sizeof(rq_laid_out),
+    RQ_LAID_OUT_MEMBERS,
     .open = rq_laid_out_open,
-    .enter = rq_laid_out_enter,
-    .close = rq_laid_out_close,
     .check_destination = check_destination,
     .prepare = prepare,
     .land = land,
-    .holds = rq_laid_out_holds,
-    .read_back = rq_laid_out_read_back,
-    .write = rq_laid_out_write,
-    .sync = rq_laid_out_sync,
 };

@@ -25,6 +25,12 @@ bool rq_laid_out_write(rq_artifact *artifact, rq_journal *journal, rq_pipeline *
                        size_t file, const rq_quantized *encoded, rq_error *error);
 bool rq_laid_out_sync(rq_artifact *artifact, rq_error *error);
 
+/* Those that are the same for every layout. */
+#define RQ_LAID_OUT_MEMBERS                                                              \
+    sizeof(rq_laid_out), .enter = rq_laid_out_enter, .close = rq_laid_out_close,         \
+                         .holds = rq_laid_out_holds, .read_back = rq_laid_out_read_back, \
+                         .write = rq_laid_out_write, .sync = rq_laid_out_sync
+
 /* Once all the plan's tensors are written: writes the items that the target adds, and gives the
  * outcomes their errors. Returns the hash of each item's first piece. */
 const uint64_t *rq_laid_out_complete(rq_laid_out *self, rq_error *error);
