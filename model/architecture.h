@@ -34,7 +34,8 @@ typedef enum rq_activation {
 /* Element i of a head turns with element i + dim / 2, through the f32 product of the position and
  * frequency i. Both are then multiplied by the gain. The rest stay as they are. */
 typedef struct rq_rope {
-    size_t dim; /* 0 turns nothing */
+    size_t dim;    /* 0 turns nothing */
+    bool adjacent; /* pair i is elements 2i and 2i + 1 instead */
     float frequencies[RQ_MAX_HEAD_DIM / 2];
     float gain, theta;
     const cJSON *settings; /* of its scaling, in the config; may be NULL */

@@ -155,10 +155,10 @@ void rq_read_rope(rq_config_reader *config, rq_architecture *a, rq_rope *rope,
 }
 
 void rq_rope_turns(const rq_rope *rope, size_t position, float *turns) {
-    const size_t half = rope->dim / 2;
-    for (size_t i = 0; i < half; i++) {
+    for (size_t i = 0; i < rope->dim / 2; i++) {
+        const rq_rope_pair at = rq_rope_pair_of(rope, i);
         const float angle = (float)position * rope->frequencies[i];
-        turns[i] = cosf(angle) * rope->gain;
-        turns[half + i] = sinf(angle) * rope->gain;
+        turns[at.first] = cosf(angle) * rope->gain;
+        turns[at.second] = sinf(angle) * rope->gain;
     }
 }

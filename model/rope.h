@@ -22,14 +22,23 @@ bool rq_rope_is(const rq_rope *rope, const char *type);
 /* Before any scaling. */
 float rq_rope_frequency(const rq_rope *rope, size_t pair);
 
-/* `dim` floats: the cosine of each pair's angle, then the sines, all times the gain. */
+/* The two elements of a head that turn together. */
+typedef struct rq_rope_pair {
+    size_t first, second;
+} rq_rope_pair;
+
+static inline rq_rope_pair rq_rope_pair_of(const rq_rope *rope, size_t i) {
+    return rope->adjacent ? (rq_rope_pair){2 * i, 2 * i + 1} : (rq_rope_pair){i, rope->dim / 2 + i};
+}
+
+/* `dim` floats: the cosine and the sine of each pair's angle, times the gain, in its two places. */
 void rq_rope_turns(const rq_rope *rope, size_t position, float *turns);
 
-static inline void rq_rope_apply(float *head, const float *turns, size_t rotary_dim) {
-    const size_t half = rotary_dim / 2;
-    for (size_t i = 0; i < half; i++) {
-        const float x = head[i], y = head[half + i];
-        head[i] = x * turns[i] - y * turns[half + i];
-        head[half + i] = y * turns[i] + x * turns[half + i];
+static inline void rq_rope_apply(const rq_rope *rope, float *head, const float *turns) {
+    for (size_t i = 0; i < rope->dim / 2; i++) {
+        const rq_rope_pair at = rq_rope_pair_of(rope, i);
+        const float x = head[at.first], y = head[at.second];
+        head[at.first] = x * turns[at.first] - y * turns[at.second];
+        head[at.second] = y * turns[at.first] + x * turns[at.second];
     }
 }

@@ -17,7 +17,7 @@ static void norm_and_turn(const rq_device *device, size_t rope, float *head, con
     const rq_architecture *a = device->architecture;
     if (norm)
         rq_rms_norm(head, head, norm, a->head_dim, a->norm_epsilon);
-    rq_rope_apply(head, device->turns[rope] + token * a->ropes[rope].dim, a->ropes[rope].dim);
+    rq_rope_apply(&a->ropes[rope], head, device->turns[rope] + token * a->ropes[rope].dim);
 }
 
 static float narrow(const rq_device *device, uint16_t *halves, const float *head) {

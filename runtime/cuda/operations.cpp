@@ -48,6 +48,8 @@ static attention_job describe(const rq_device &device, const rq_attention &atten
     job.kv_heads = int(a.kv_heads);
     job.head_dim = int(a.head_dim);
     job.rotary_dim = int(a.ropes[attention.rope].dim);
+    job.pair_step = a.ropes[attention.rope].adjacent ? 2 : 1;
+    job.pair_gap = a.ropes[attention.rope].adjacent ? 1 : job.rotary_dim / 2;
     job.query_stride = int(rq_query_stride(&a));
     job.context = int(device.context);
     job.window = attention.window ? int(rq_min(attention.window, device.context)) : job.context;

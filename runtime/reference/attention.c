@@ -18,10 +18,10 @@ struct attending {
 };
 
 static void norm_and_turn(const rq_architecture *a, float *head, const float *norm,
-                          const float *turns, size_t rotary_dim) {
+                          const rq_rope *rope, const float *turns) {
     if (norm)
         rq_rms_norm(head, head, norm, a->head_dim, a->norm_epsilon);
-    rq_rope_apply(head, turns, rotary_dim);
+    rq_rope_apply(rope, head, turns);
 }
 
 static void turn_and_remember(void *context, size_t token) {
@@ -35,9 +35,9 @@ static void turn_and_remember(void *context, size_t token) {
     rq_rope_turns(rope, site.position, turns);
     for (size_t h = 0; h < a->heads; h++)
         norm_and_turn(a, device->queries + (token * a->heads + h) * rq_query_stride(a),
-                      attention->query_norm, turns, rope->dim);
+                      attention->query_norm, rope, turns);
     for (size_t h = 0; h < a->kv_heads; h++)
-        norm_and_turn(a, keys + h * a->head_dim, attention->key_norm, turns, rope->dim);
+        norm_and_turn(a, keys + h * a->head_dim, attention->key_norm, rope, turns);
     rq_round_for_cache(attention->key.weight->rounding, keys, width);
     rq_round_for_cache(attention->value.weight->rounding, device->values + token * width, width);
     memcpy(cached(device, site.cache->keys, attention->layer, site.position), keys,

@@ -58,7 +58,7 @@ struct element_pair {
 
 RQ_DEVICE element_pair pair_of(const attention_job &job, int i) {
     const int turned = job.rotary_dim / 2;
-    return i < turned ? element_pair{i, turned + i}
+    return i < turned ? element_pair{i * job.pair_step, i * job.pair_step + job.pair_gap}
                       : element_pair{turned + i, job.head_dim / 2 + i};
 }
 

@@ -157,9 +157,10 @@ struct head_bounds {
  * cache. */
 struct attention_job {
     int heads, kv_heads, head_dim, rotary_dim, context;
-    int query_stride; /* twice head_dim where a gate follows each query head */
-    int window;       /* the context, where a query sees all positions */
-    float scale, cap; /* of scores; a cap of 0 leaves them */
+    int pair_step, pair_gap; /* from a turning pair to the next, and between its elements */
+    int query_stride;        /* twice head_dim where a gate follows each query head */
+    int window;              /* the context, where a query sees all positions */
+    float scale, cap;        /* of scores; a cap of 0 leaves them */
     const token_site *sites;
     const float *queries, *keys, *values; /* a padded row for each token */
     const float *query_norm, *key_norm;   /* or NULL */
