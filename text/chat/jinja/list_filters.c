@@ -37,18 +37,31 @@ static rq_value *keys_of(rq_jinja *run, rq_list list, rq_value path, bool is_cas
     return keys;
 }
 
-rq_list rq_list_sorted(rq_jinja *run, rq_list list, const rq_value *keys, bool is_descending) {
-    const char *precedes = is_descending ? ">" : "<";
-    size_t *order = rq_jinja_alloc(run, list.count, sizeof *order);
-    for (size_t i = 0; i < list.count; i++) {
-        size_t place = i;
-        for (; place && rq_value_operate(run, keys[i], precedes, keys[order[place - 1]]).integer;
-             place--) {
-            rq_jinja_charge(run, RQ_WORK_OF_A_STEP);
-            order[place] = order[place - 1];
-        }
-        order[place] = i;
+/* A merge sort, since a comparison may fail, and qsort would leak its memory then. `spare` has room
+ * for half of them. */
+static void sort_indices(rq_jinja *run, size_t *order, size_t count, const rq_value *keys,
+                         const char *precedes, size_t *spare) {
+    const size_t half = count / 2;
+    if (!half)
+        return;
+    sort_indices(run, order, half, keys, precedes, spare);
+    sort_indices(run, order + half, count - half, keys, precedes, spare);
+    memcpy(spare, order, half * sizeof *order);
+    for (size_t left = 0, right = half; left < half;) {
+        rq_jinja_charge(run, RQ_WORK_OF_A_STEP);
+        size_t *place = &order[left + right - half];
+        const bool takes_right =
+            right < count &&
+            rq_value_operate(run, keys[order[right]], precedes, keys[spare[left]]).integer;
+        *place = takes_right ? order[right++] : spare[left++];
     }
+}
+
+rq_list rq_list_sorted(rq_jinja *run, rq_list list, const rq_value *keys, bool is_descending) {
+    size_t *order = rq_jinja_alloc(run, list.count + list.count / 2, sizeof *order);
+    for (size_t i = 0; i < list.count; i++)
+        order[i] = i;
+    sort_indices(run, order, list.count, keys, is_descending ? ">" : "<", order + list.count);
     rq_value *items = rq_jinja_alloc(run, list.count, sizeof *items);
     for (size_t i = 0; i < list.count; i++)
         items[i] = list.items[order[i]];

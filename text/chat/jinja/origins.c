@@ -4,7 +4,7 @@
 
 #include "base/arith.h"
 
-enum { PAGE = 4096 };
+enum { PAGE = 4096, PAGES_AT_ONCE = 16, BUCKETS = 1 << 16 };
 
 typedef struct rq_origin_page {
     uintptr_t number;
@@ -12,14 +12,25 @@ typedef struct rq_origin_page {
     uint8_t origins[PAGE];
 } rq_origin_page;
 
+/* One at a time, each would push the next string onto a new page, which would then need its own. */
+static rq_origin_page *new_page(rq_jinja *run) {
+    if (!run->spare_count) {
+        run->spare_pages = rq_jinja_alloc(run, PAGES_AT_ONCE, sizeof(rq_origin_page));
+        run->spare_count = PAGES_AT_ONCE;
+    }
+    return &run->spare_pages[--run->spare_count];
+}
+
 /* Those of a byte and the rest of its page. NULL where the page has none, unless `adds`. */
 static uint8_t *origins_at(rq_jinja *run, const char *byte, bool adds) {
     const uintptr_t number = (uintptr_t)byte / PAGE;
-    rq_origin_page **link = &run->origins[number % RQ_COUNT(run->origins)];
+    if (!run->origins)
+        run->origins = rq_jinja_alloc(run, BUCKETS, sizeof(rq_origin_page *));
+    rq_origin_page **link = &run->origins[number % BUCKETS];
     for (; *link && (*link)->number != number; link = &(*link)->next)
-        rq_jinja_charge(run, 1);
+        rq_jinja_charge(run, RQ_WORK_OF_A_STEP);
     if (!*link && adds) {
-        *link = rq_jinja_alloc(run, 1, sizeof **link);
+        *link = new_page(run);
         (*link)->number = number;
     }
     return *link ? (*link)->origins + (uintptr_t)byte % PAGE : NULL;

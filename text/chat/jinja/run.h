@@ -15,8 +15,10 @@ typedef struct rq_jinja {
     rq_arena arena;
     uint64_t work_left, memory_left;
     size_t depth;
-    size_t line;                          /* for messages */
-    struct rq_origin_page *origins[1024]; /* a hash table */
+    size_t line;                     /* for messages */
+    struct rq_origin_page **origins; /* a hash table */
+    struct rq_origin_page *spare_pages;
+    size_t spare_count;
     rq_error *error;
     jmp_buf failure;
 } rq_jinja;
