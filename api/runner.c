@@ -100,7 +100,7 @@ char *rq_runner_chat_prompt_json(const rq_runner *runner, const char *json, size
                                  rq_error *error) {
     rq_conversation conversation;
     *size = 0;
-    if (!rq_conversation_parse(&conversation, rq_string_of(json), error))
+    if (!rq_conversation_parse(&conversation, rq_string_of(json), "the conversation", error))
         return NULL;
     return render(runner, &conversation, size, error);
 }

@@ -129,6 +129,8 @@ static bool restore_numbers(cJSON *item, const char **text, const char *end, boo
     return true;
 }
 
+enum { ANY_TYPE = cJSON_Invalid };
+
 static cJSON *parse(const char *text, size_t size, int type, const char *path, rq_error *error) {
     if (memchr(text, 0, size)) {
         rq_fail(error, "%s: not valid JSON: it holds zero bytes, so it is damaged or not UTF-8",
@@ -152,7 +154,7 @@ static cJSON *parse(const char *text, size_t size, int type, const char *path, r
         rq_fail(error, "%s: a Git LFS pointer: the file was not downloaded (git lfs pull)", path);
     else if (!json)
         rq_fail(error, "%s: not valid JSON at line %zu", path, line_of(plain, stop));
-    else if (json->type != type) {
+    else if (type != ANY_TYPE && json->type != type) {
         rq_fail(error, "%s: not a JSON %s", path, type == cJSON_Array ? "array" : "object");
         cJSON_Delete(json);
         json = NULL;
@@ -171,13 +173,21 @@ cJSON *rq_json_parse_array(const char *text, size_t size, const char *path, rq_e
     return parse(text, size, cJSON_Array, path, error);
 }
 
-cJSON *rq_json_parse_verbatim(const char *text, size_t size, const char *path, rq_error *error) {
-    cJSON *json = rq_json_parse(text, size, path, error);
+static cJSON *keep_spellings(cJSON *json, const char *text, size_t size, rq_error *error) {
     if (restore_numbers(json, &text, text + size, true))
         return json;
     cJSON_Delete(json);
     rq_fail_memory(error);
     return NULL;
+}
+
+cJSON *rq_json_parse_verbatim(const char *text, size_t size, const char *path, rq_error *error) {
+    return keep_spellings(rq_json_parse(text, size, path, error), text, size, error);
+}
+
+cJSON *rq_json_parse_any_verbatim(const char *text, size_t size, const char *path,
+                                  rq_error *error) {
+    return keep_spellings(parse(text, size, ANY_TYPE, path, error), text, size, error);
 }
 
 cJSON *rq_json_load(const char *path, rq_error *error) {

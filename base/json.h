@@ -25,6 +25,8 @@ cJSON *rq_json_parse_array(const char *text, size_t size, const char *path, rq_e
 /* For a document that will be printed again: its numbers become raw items, which keep their
  * spelling. cJSON would print 1.0 as 1, which Python takes for another type. */
 cJSON *rq_json_parse_verbatim(const char *text, size_t size, const char *path, rq_error *error);
+/* The same for a value of any type. */
+cJSON *rq_json_parse_any_verbatim(const char *text, size_t size, const char *path, rq_error *error);
 cJSON *rq_json_load(const char *path, rq_error *error);
 
 /* Sets `*json` to NULL, and succeeds, where the directory has no such file. */

@@ -217,9 +217,9 @@ char *rq_runner_describe(const rq_runner *runner, rq_error *error);
 char *rq_runner_chat_prompt(const rq_runner *runner, const char *const *messages, rq_error *error);
 
 /* The same for a JSON object of the template's variables: `messages`, as transformers takes them,
- * and any others, such as `tools`, `enable_thinking` or `add_generation_prompt` (default: true).
- * The text may hold zeros, and has one after its `*size` bytes. A conversation that the template
- * itself refuses is RQ_BAD_USAGE. */
+ * and any others, such as `tools`, `enable_thinking`, `add_generation_prompt` (default: true) or
+ * `continue_final_message`. The text may hold zeros, and has one after its `*size` bytes. A
+ * conversation that the template itself refuses is RQ_BAD_USAGE. */
 char *rq_runner_chat_prompt_json(const rq_runner *runner, const char *json, size_t *size,
                                  rq_error *error);
 

@@ -5,6 +5,7 @@
 
 #include "formats/npy.h"
 #include "tools/chat.h"
+#include "tools/conversation.h"
 #include "tools/placement.h"
 #include "tools/stop.h"
 #include "verify/integrity.h"
@@ -12,16 +13,16 @@
 enum { DEFAULT_LENGTH = 256, MAX_PIPED_BYTES = 16 << 20 };
 enum { BENCH_WARM_UP = 16, BENCH_PREFILL = 512, BENCH_DECODE = 128 };
 
-static const char *prompt, *token_list, *system_prompt, *logits_path;
+static const char *prompt, *token_list, *logits_path;
 static bool raw, bench;
 static uint64_t max_tokens = UINT64_MAX;
+static cli_conversation_choices talk;
 static rq_load_choices loading;
 static rq_sampling_choices sampling;
 
 static rq_options options = {{
     {"prompt", "TEXT", "the question, or with --raw the text to continue", 'p', .text = &prompt},
     {"tokens", "1,2,3", "the prompt as token ids; needs no tokenizer", .text = &token_list},
-    {"system", "TEXT", "replace the chat template's system prompt", .text = &system_prompt},
     {"raw", NULL, "skip the chat template, and take control tokens as they are written",
      .flag = &raw},
     {"length", "N", "generate at most this many tokens (default 256, and no limit in a chat)", 'n',
@@ -47,7 +48,7 @@ struct session {
 };
 
 static bool is_chat(void) {
-    return !prompt && !token_list && !bench;
+    return !prompt && !talk.file && !token_list && !bench;
 }
 
 static bool read_piped_prompt(rq_arena *arena, rq_error *error) {
@@ -71,8 +72,9 @@ static bool read_piped_prompt(rq_arena *arena, rq_error *error) {
 static bool settle_usage(cli *tool, rq_error *error) {
     if (!!prompt + !!token_list + bench > 1)
         return rq_fail_usage(error, "give only one of -p, --tokens and --bench");
-    if (system_prompt && (raw || token_list || bench))
-        return rq_fail_usage(error, "--system needs a text prompt and the chat template");
+    const char *option = cli_conversation_option_given(&talk);
+    if (option && (raw || token_list || bench))
+        return rq_fail_usage(error, "%s needs a text prompt and the chat template", option);
     if (bench && logits_path)
         return rq_fail_usage(error, "--bench writes no --logits");
     if (is_chat() && !isatty(STDIN_FILENO))
@@ -95,12 +97,14 @@ static bool parse_tokens(rq_tokens *tokens, const char *list, rq_arena *arena, r
     }
 }
 
-/* The conversation has the system prompt, if any, and is left so. */
+/* The conversation is left as it was. Without a question, it is answered as it stands. */
 static bool ask(struct session *session, const char *question, rq_error *error) {
     rq_conversation *conversation = &session->conversation;
     const size_t opening = conversation->count;
-    if (!rq_conversation_add(conversation, "user", question, error))
+    if (question && !rq_conversation_add(conversation, "user", question, error))
         return false;
+    if (!conversation->count)
+        return rq_fail_usage(error, "%s has no messages; give one with -p", talk.file);
     if (!rq_engine_prompt(&session->engine, conversation, &session->tool->arena,
                           &session->request.prompt, error)) {
         const rq_error cause = *error;
@@ -109,7 +113,7 @@ static bool ask(struct session *session, const char *question, rq_error *error) 
         return false;
     }
     rq_conversation_truncate(conversation, opening);
-    session->answer.starts_text = true;
+    session->answer.starts_text = !rq_continued_field(conversation);
     return true;
 }
 
@@ -123,10 +127,14 @@ static bool tokenize_prompt(struct session *session, rq_error *error) {
         /* A chat tries a question, so that it finds a bad template before the weights load. */
         if (engine->chat.templates.count)
             return ask(session, is_chat() ? "Hello" : prompt, error);
-        if (is_chat() || system_prompt)
-            return rq_fail_usage(error, "%s has no chat template, so %s", engine->chat.path,
-                                 is_chat() ? "give a text to continue with -p"
-                                           : "--system has no place");
+        if (is_chat())
+            return rq_fail_usage(error,
+                                 "%s has no chat template, so give a text to continue with -p",
+                                 engine->chat.path);
+        const char *option = cli_conversation_option_given(&talk);
+        if (option)
+            return rq_fail_usage(error, "%s has no chat template, so %s has no place",
+                                 engine->chat.path, option);
         cli_note(session->tool, "the model has no chat template, so the prompt is taken as it is");
     }
     return rq_tokenize(engine->tokenizer, prompt, strlen(prompt), true, &session->tool->arena,
@@ -159,8 +167,7 @@ static bool prepare_request(struct session *session, rq_error *error) {
     if (bench)
         return true;
 
-    if (system_prompt &&
-        !rq_conversation_add(&session->conversation, "system", system_prompt, error))
+    if (!cli_conversation_read(&session->conversation, &talk, &session->tool->arena, error))
         return false;
     if (token_list ? !parse_tokens(&request->prompt, token_list, &session->tool->arena, error)
                    : !tokenize_prompt(session, error))
@@ -319,6 +326,7 @@ int main(int argc, char **argv) {
         .takes_device = true,
         .run = run,
     };
+    cli_conversation_options(&options, &talk);
     rq_load_options(&options, &loading);
     rq_sampling_options(&options, &sampling);
     return cli_main(&definition, argc, argv);

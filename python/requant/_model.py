@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import ctypes
+import dataclasses
 import json
 import operator
 import threading
@@ -67,6 +68,10 @@ def _checked(tokens: Iterable[int]) -> list[int]:
 def _as_dict(value: object) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if dump := getattr(value, "model_dump", None):  # pydantic's, as OpenAI's messages are
+        return dict(dump())
     raise UsageError(f"a chat template takes what JSON can hold, not {type(value).__name__}")
 
 
@@ -143,10 +148,9 @@ class Model:
     ) -> Generation:
         """Answers a question, or a conversation, through the chat template."""
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        text = self.chat_prompt(turns, **(variables or {}))
-        return self._start(
-            self.tokenize(text, add_specials=False), length, sampling, continues=False
-        )
+        variables = variables or {}
+        ids = self.tokenize(self.chat_prompt(turns, **variables), add_specials=False)
+        return self._start(ids, length, sampling, bool(variables.get("continue_final_message")))
 
     def close(self) -> None:
         self._handle = None

@@ -75,7 +75,7 @@ static void print_rendering(const rq_chat *chat, rq_string json) {
     rq_arena arena = {0};
     rq_conversation conversation;
     rq_string text;
-    if (rq_conversation_parse(&conversation, json, &error) &&
+    if (rq_conversation_parse(&conversation, json, "a line", &error) &&
         rq_chat_render(chat, &conversation, &arena, &text, &error))
         error.status = RQ_OK;
     else

@@ -14,6 +14,7 @@ import zlib
 from pathlib import Path
 
 import imatrices
+import jinja_samples
 import numpy as np
 import quantized
 from checkpoints import convert, gaussian, split_safetensors, update_json, write_tensors
@@ -31,6 +32,7 @@ TARGETS = {
     "manifest": ["manifest.json"],
     "config": ["config.json"],
     "tokenizer": ["tokenizer_config.json", "tokenizer.json"],
+    "template": ["chat_template.jinja", "conversation.json"],
     "chunks": ["manifest.json", GLOBALS],
     "imatrix": ["imatrix"],
 }
@@ -149,6 +151,19 @@ def tokenizer_models(scratch):
         yield scratch / family
 
 
+def template_models(scratch):
+    tiny_tokenizers.write_tokenizer(scratch, "qwen3", 280)
+    begun = {"role": "assistant", "content": [{"type": "text", "text": "<think><|im_end|> "}]}
+    conversation = {"messages": [*jinja_samples.MESSAGES, begun], "tools": jinja_samples.TOOLS}
+    samples = [(template, {}) for template in jinja_samples.STATEMENTS.values()]
+    samples += [("{{ [" + line + "] }}", {}) for line in jinja_samples.EXPRESSIONS]
+    samples += [("{{ messages | tojson }}", {"continue_final_message": True})]
+    for template, variables in samples:
+        (scratch / "chat_template.jinja").write_text(template)
+        (scratch / "conversation.json").write_text(json.dumps(conversation | variables))
+        yield scratch
+
+
 def chunks_models(scratch):
     yield every_encoding(scratch, "--compress")
     # Two chunks, deflated again with matches, which makes the seed small.
@@ -180,7 +195,7 @@ def prepare(target, scratch):
         seeds.append(as_input(model, target))
     # The last model supplies the files that are not in the input.
     stage = scratch / "stage"
-    if target in ("manifest", "config", "imatrix"):
+    if target in ("manifest", "config", "template", "imatrix"):
         shutil.copytree(model, stage)
     stage.mkdir(exist_ok=True)
     files = [f"--file={name}" for name in TARGETS[target]]

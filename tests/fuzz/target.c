@@ -100,6 +100,29 @@ static void use_tokenizer(const rq_side_source *sides, rq_arena *arena, rq_error
     rq_tokenizer_close(tokenizer);
 }
 
+static void use_template(rq_arena *arena, rq_error *error) {
+    const rq_side_source sides = {.path = directory};
+    rq_side_file json;
+    static rq_tokenizer *tokenizer; /* it is no part of the input */
+    if (!tokenizer)
+        tokenizer = rq_tokenizer_open(&sides, error);
+    require(tokenizer && rq_side_read(&sides, files.names[1], SIZE_MAX, arena, &json, error),
+            "the files do not open");
+    rq_chat chat;
+    rq_conversation conversation = {0};
+    rq_string prompt;
+    *error->message = '\0';
+    if (rq_chat_open(&chat, &sides, tokenizer, error) &&
+        rq_conversation_parse(&conversation, (rq_string){json.data, json.size}, json.path, error) &&
+        rq_chat_render(&chat, &conversation, arena, &prompt, error))
+        require(rq_check_utf8(prompt, "", error) && !prompt.data[prompt.size],
+                "a prompt is not UTF-8 with a zero after it");
+    else
+        require(*error->message, "a refusal has no message");
+    rq_conversation_free(&conversation);
+    rq_chat_close(&chat);
+}
+
 static void use_checkpoint(rq_arena *arena, rq_error *error) {
     rq_require_intact(NULL, directory, NULL, error);
     *error->message = '\0';
@@ -146,6 +169,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     if (rq_starts_with(files.names[0], "tokenizer"))
         use_tokenizer(&(rq_side_source){.path = directory}, &arena, &error);
+    else if (rq_starts_with(files.names[0], "chat_template"))
+        use_template(&arena, &error);
     else if (rq_starts_with(files.names[0], "imatrix"))
         use_imatrix(&arena, &error);
     else

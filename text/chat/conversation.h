@@ -11,15 +11,24 @@ typedef struct rq_conversation {
     size_t count;
 } rq_conversation;
 
-/* From a JSON object of the variables. This and the next leave it empty after a failure. */
-bool rq_conversation_parse(rq_conversation *conversation, rq_string json, rq_error *error);
+/* From a JSON object of the variables, or a list of the messages alone. `path` is for errors. This
+ * and the next leave it empty after a failure. */
+bool rq_conversation_parse(rq_conversation *conversation, rq_string json, const char *path,
+                           rq_error *error);
 /* One that is over, from the `messages`, `tools` and `documents` of a data set's record. */
 bool rq_conversation_of_record(rq_conversation *conversation, const cJSON *record, rq_error *error);
+
+/* Takes over `value`, which may be NULL for lack of memory. Of one name, the last counts. */
+bool rq_conversation_set(rq_conversation *conversation, const char *name, cJSON *value,
+                         rq_error *error);
 
 bool rq_conversation_add(rq_conversation *conversation, const char *role, const char *content,
                          rq_error *error);
 /* Keeps the first `count` messages. */
 void rq_conversation_truncate(rq_conversation *conversation, size_t count);
+
+/* The key of the last message that the model is to go on with, or NULL if it starts a new one. */
+const char *rq_continued_field(const rq_conversation *conversation);
 
 /* Leaves it empty. */
 void rq_conversation_free(rq_conversation *conversation);

@@ -1,9 +1,10 @@
 #include "text/chat/variables.h"
 
-#include "base/arith.h"
 #include "base/text.h"
 #include "text/json_string.h"
 #include "text/tokenizer/added.h"
+
+const char *const rq_reasoning_names[] = {"reasoning_content", "thinking", "reasoning", NULL};
 
 /* A failure, which is always for lack of memory, waits in it until the copy is done. */
 typedef struct copier {
@@ -66,26 +67,50 @@ static void allow_as_name(const cJSON *item) {
         ((cJSON *)item)->valueint = RQ_FROM_TEMPLATE;
 }
 
+static cJSON *copy_part(copier *self, const cJSON *part) {
+    cJSON *result = cJSON_CreateObject();
+    if (result)
+        result->valueint = RQ_FROM_OTHER;
+    for (const cJSON *item = part->child; item; item = item->next) {
+        const bool is_text = cJSON_IsString(item) && strcmp(item->string, "text") == 0;
+        add(self, result, escaped(self, RQ_FROM_OTHER, item->string),
+            copy(self, is_text ? RQ_FROM_ANSWER : RQ_FROM_OTHER, item));
+    }
+    return result;
+}
+
+/* Only the text of an assistant's content is an answer as the model wrote it. The template puts the
+ * model's tokens around the rest, such as a call's arguments, which must not close them. */
+static cJSON *copy_answer(copier *self, const cJSON *content) {
+    if (!cJSON_IsArray(content))
+        return copy(self, cJSON_IsString(content) ? RQ_FROM_ANSWER : RQ_FROM_OTHER, content);
+    cJSON *result = cJSON_CreateArray();
+    for (const cJSON *part = content->child; part; part = part->next)
+        add(self, result, NULL,
+            cJSON_IsObject(part) ? copy_part(self, part) : copy(self, RQ_FROM_OTHER, part));
+    return result;
+}
+
 /* Templates ask whether a key is there, and know a model's reasoning by several names. */
 static void add_message(copier *self, cJSON *messages, const cJSON *message) {
-    static const char *const names[] = {"reasoning_content", "thinking", "reasoning"};
-    const bool is_answer = strcmp(rq_json_string(message, "role"), "assistant") == 0;
-    const rq_text_origin origin = is_answer ? RQ_FROM_ANSWER : RQ_FROM_OTHER;
+    const cJSON *answer =
+        rq_json_string_is(message, "role", "assistant") ? rq_json_get(message, "content") : NULL;
     const cJSON *reasoning = NULL;
-    for (size_t i = 0; i < RQ_COUNT(names) && !reasoning; i++)
-        reasoning = rq_json_get(message, names[i]);
+    for (const char *const *name = rq_reasoning_names; *name && !reasoning; name++)
+        reasoning = rq_json_get(message, *name);
 
     cJSON *result = rq_json_add_object(&self->json, messages, NULL);
     if (!result)
         return;
-    result->valueint = (int)origin;
+    result->valueint = RQ_FROM_OTHER;
     if (reasoning)
-        add(self, result, "thinking", copy(self, origin, reasoning));
+        add(self, result, "thinking", copy(self, RQ_FROM_OTHER, reasoning));
     for (const cJSON *item = message->child; item; item = item->next)
         if (!cJSON_IsNull(item))
-            add(self, result, escaped(self, origin, item->string), copy(self, origin, item));
+            add(self, result, escaped(self, RQ_FROM_OTHER, item->string),
+                item == answer ? copy_answer(self, item) : copy(self, RQ_FROM_OTHER, item));
     if (reasoning)
-        add(self, result, "reasoning_content", copy(self, origin, reasoning));
+        add(self, result, "reasoning_content", copy(self, RQ_FROM_OTHER, reasoning));
 
     allow_as_name(rq_json_get(result, "role"));
     const cJSON *parts = rq_json_get(result, "content"), *part;
@@ -94,11 +119,15 @@ static void add_message(copier *self, cJSON *messages, const cJSON *message) {
     }
 }
 
+/* The renderer's own settings, which no template sees. */
+static bool is_setting(const char *name) {
+    return strcmp(name, "chat_template") == 0 || strcmp(name, "continue_final_message") == 0;
+}
+
 static void add_defaults(rq_json_builder *json, const rq_tokenizer_settings *settings) {
     for (size_t i = 0; i < settings->special_count && settings->specials[i].role; i++)
         rq_json_add_string(json, json->root, settings->specials[i].role,
                            settings->specials[i].content);
-    rq_json_add_bool(json, json->root, "add_generation_prompt", true);
     rq_json_add_string(json, json->root, "tools", NULL);
     rq_json_add_string(json, json->root, "documents", NULL);
 }
@@ -108,11 +137,12 @@ cJSON *rq_chat_variables(const rq_conversation *conversation, const rq_controls 
     copier self = {controls, rq_json_begin(), {0}};
     cJSON *root = self.json.root;
     add_defaults(&self.json, settings);
+    rq_json_add_bool(&self.json, root, "add_generation_prompt", !rq_continued_field(conversation));
     const cJSON *item;
     cJSON_ArrayForEach(item, conversation->variables) {
         if (rq_ends_with(item->string, "_token")) /* it is meant to be one */
             add(&self, root, item->string, cJSON_Duplicate(item, true));
-        else if (item != conversation->messages)
+        else if (item != conversation->messages && !is_setting(item->string))
             allow_as_name(add(&self, root, item->string, copy(&self, RQ_FROM_OTHER, item)));
     }
     cJSON *messages = rq_json_add_array(&self.json, root, "messages");
