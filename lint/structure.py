@@ -35,9 +35,8 @@ EXCEPTIONS = {
     # GGUF calls each kind of tokenizer after a model that had it, whichever family uses it now.
     "formats/gguf/pre_tokenizers.c": r".*",
     "formats/gguf/tokenizer.c": r"gpt2|llama",
+    "formats/gguf/vocabulary.c": r"gpt2|llama",
     "convert/export/gguf_tokenizer.c": r"gpt2|llama",
-    # A word that llama.cpp looks for in the name that a user gave a model of any family.
-    "convert/export/gguf_naming.c": r"phi3",
 }
 
 # Comments and characters are matched only so that a quote in them starts no string.

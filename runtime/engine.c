@@ -5,6 +5,7 @@
 #include "base/arith.h"
 #include "formats/hf/hub_cache.h"
 #include "runtime/generate.h"
+#include "text/tokenizer/document.h"
 
 #define TOKENIZER_FILE "tokenizer.json"
 
@@ -34,10 +35,10 @@ static bool find_text_files(rq_engine *engine, const char *path, rq_side_source 
     const char *directory = strcmp(rq_path_name(path), TOKENIZER_FILE) == 0
                                 ? rq_path_parent(arena, path, error)
                                 : rq_arena_strdup(arena, path, error);
-    const char *file = directory ? rq_path_join(arena, directory, TOKENIZER_FILE, error) : NULL;
-    if (!file)
+    const char *name;
+    if (!directory || !rq_find_tokenizer(&(rq_side_source){.path = directory}, &name, error))
         return false;
-    if (rq_exists(file))
+    if (name)
         *files = (rq_side_source){.path = directory};
     else if ((engine->text_checkpoint = rq_checkpoint_open(path, error)))
         *files = rq_checkpoint_sides(engine->text_checkpoint);

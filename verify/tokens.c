@@ -1,11 +1,16 @@
 #include "verify/tokens.h"
 
+#include "text/tokenizer/document.h"
+
 #define TOKENIZER_FILE "tokenizer.json"
 
 static const rq_failure failure = {.check = "tokenizer", .file = TOKENIZER_FILE};
 
 static bool has_tokenizer(const rq_checkpoint *model) {
-    return rq_names_contain(&model->side_files, TOKENIZER_FILE);
+    const rq_side_source files = rq_checkpoint_sides(model);
+    const char *name;
+    return rq_names_contain(&model->side_files, TOKENIZER_FILE) ||
+           (rq_find_tokenizer(&files, &name, &(rq_error){0}) && name);
 }
 
 const rq_checkpoint *rq_tokenizer_owner(const rq_checkpoint *model, const rq_checkpoint *source) {

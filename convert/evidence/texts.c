@@ -5,6 +5,7 @@
 #include "convert/evidence/duration.h"
 #include "convert/evidence/framing.h"
 #include "runtime/coverage.h"
+#include "text/tokenizer/document.h"
 
 enum { DEFAULT_WINDOW = 512, DEFAULT_TOKENS = 64 * DEFAULT_WINDOW };
 
@@ -150,10 +151,9 @@ double rq_self_calibration_seconds(const rq_checkpoint *source) {
     rq_error ignored;
     const rq_side_source files = rq_checkpoint_sides(source);
     rq_model *model = open_model(source, 0, &ignored);
-    rq_side_file tokenizer;
+    const char *tokenizer;
     double seconds = 0;
-    if (model && rq_side_find(&files, "tokenizer.json", &model->arena, &tokenizer, &ignored) &&
-        rq_side_is_found(&tokenizer))
+    if (model && rq_find_tokenizer(&files, &tokenizer, &ignored) && tokenizer)
         seconds = rq_forecast_writing(model, DEFAULT_TOKENS) +
                   rq_calibration_seconds(model, DEFAULT_TOKENS);
     rq_model_close(model);

@@ -18,9 +18,16 @@ static unsigned file_type(const rq_export_plan *plan) {
 
 static bool describe(rq_gguf_export *job, rq_error *error) {
     rq_gguf_add_text(&job->header, "general.type", "model");
-    return rq_gguf_add_naming(&job->header, job->plan->source, error) &&
-           rq_gguf_add_settings(job, error) && rq_gguf_add_tokenizer(job, error) &&
-           rq_gguf_add_behaviour(job, error) && rq_gguf_lay_out_tensors(job, error);
+    rq_tokenizer *tokenizer;
+    if (!rq_gguf_open_tokenizer(job, &tokenizer, error))
+        return false;
+    job->tokenizer = tokenizer;
+    const bool strips = tokenizer && rq_gguf_needs_stripping_name(tokenizer);
+    const bool ok = rq_gguf_add_naming(&job->header, job->plan->source, strips, error) &&
+                    rq_gguf_add_settings(job, error) && rq_gguf_add_tokenizer(job, error) &&
+                    rq_gguf_add_behaviour(job, error) && rq_gguf_lay_out_tensors(job, error);
+    rq_tokenizer_close(tokenizer);
+    return ok;
 }
 
 static bool list(rq_export_plan *plan, const rq_model *model, rq_error *error) {

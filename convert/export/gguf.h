@@ -16,7 +16,7 @@ typedef struct rq_gguf_export {
     const rq_gguf_family *family;
     rq_side_source sides;
     rq_chat_templates templates;
-    const rq_tokenizer *tokenizer; /* only within rq_gguf_add_tokenizer */
+    const rq_tokenizer *tokenizer; /* NULL where the source has none */
     rq_gguf_builder header;
 } rq_gguf_export;
 
@@ -47,11 +47,23 @@ bool rq_gguf_seal_files(const rq_export_files *files, const uint64_t *xxh3, rq_e
 /* gguf_settings.c: refuses a model that llama.cpp would run as another. It may add a tensor. */
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
 
-/* gguf_tokenizer.c */
+/* gguf_tokenizer.c. The first gives NULL where the source has no tokenizer. */
+bool rq_gguf_open_tokenizer(const rq_gguf_export *job, rq_tokenizer **tokenizer, rq_error *error);
 bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error);
 
 /* gguf_splitting.c: refuses a tokenizer whose ids llama.cpp would not give. */
 bool rq_gguf_add_splitting(rq_gguf_export *job, rq_error *error);
+#define RQ_OTHER_IDS "%s: llama.cpp would give other token ids, since "
+
+/* Whether the tokenizer is written as rq_gguf_merged_pieces, rather than with scores. */
+bool rq_gguf_lists_piece_merges(const rq_tokenizer *tokenizer);
+
+/* gguf_added_tokens.c. The second is for several tokens before a text. */
+bool rq_gguf_add_token_options(rq_gguf_export *job, rq_error *error);
+bool rq_gguf_add_long_prefix(rq_gguf_export *job, rq_error *error);
+
+/* Whether the added tokens strip just what a stripping name makes llama.cpp strip. */
+bool rq_gguf_needs_stripping_name(const rq_tokenizer *tokenizer);
 
 /* gguf_behaviour.c */
 bool rq_gguf_add_behaviour(rq_gguf_export *job, rq_error *error);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "convert/export/name_parts.h"
+#include "formats/gguf/pre_tokenizers.h"
 #include "formats/gguf/record.h"
 #include "formats/identity.h"
 #include "formats/names.h"
@@ -41,8 +42,20 @@ static void keep_own(rq_label *part, const rq_gguf_header *header, const char *k
     rq_utf8_scrub(part->text);
 }
 
-static bool add_name(rq_gguf_builder *builder, const rq_checkpoint *source, rq_arena *arena,
-                     rq_error *error) {
+/* llama.cpp goes by the name in stripping white space after added tokens. */
+static void fit_to_tokenizer(rq_label *title, bool strips) {
+    if (rq_is_stripping_name(title->text) == strips)
+        return;
+    const rq_label own = *title;
+    *title->text = '\0';
+    if (strips)
+        snprintf(title->text, sizeof title->text, "%.*s (%s)",
+                 (int)rq_utf8_valid_prefix(own.text, strnlen(own.text, sizeof own.text / 2)),
+                 own.text, *rq_stripping_words);
+}
+
+static bool add_name(rq_gguf_builder *builder, const rq_checkpoint *source, bool strips,
+                     rq_arena *arena, rq_error *error) {
     char *name = rq_arena_strdup(arena, source->name, error);
     if (!name)
         return false;
@@ -66,9 +79,7 @@ static bool add_name(rq_gguf_builder *builder, const rq_checkpoint *source, rq_a
         for (size_t i = 0; rq_gguf_find(shards.headers[0], keys->key) && i < RQ_COUNT(keys); i++)
             keep_own(keys[i].part, shards.headers[0], keys[i].key);
     }
-    /* llama.cpp gives any model of such a name Phi-3's tokens, and fails if it has others. */
-    if (strcasestr(title.text, "phi3") || strcasestr(title.text, "phi-3"))
-        *title.text = '\0';
+    fit_to_tokenizer(&title, strips);
     if (!*parts.size_label.text)
         parts.size_label = counted_size(source);
     for (size_t i = 0; i < RQ_COUNT(keys); i++)
@@ -123,11 +134,12 @@ static void add_identity(rq_gguf_builder *builder, const rq_identity *identity) 
     add_list(builder, "general.languages", &identity->languages);
 }
 
-bool rq_gguf_add_naming(rq_gguf_builder *builder, const rq_checkpoint *source, rq_error *error) {
+bool rq_gguf_add_naming(rq_gguf_builder *builder, const rq_checkpoint *source, bool strips,
+                        rq_error *error) {
     rq_arena arena = {0};
     rq_identity identity;
-    const bool ok =
-        add_name(builder, source, &arena, error) && rq_identify(&identity, source, &arena, error);
+    const bool ok = add_name(builder, source, strips, &arena, error) &&
+                    rq_identify(&identity, source, &arena, error);
     if (ok)
         add_identity(builder, &identity);
     rq_arena_free(&arena);

@@ -5,8 +5,9 @@
 #include "formats/gguf/imatrix.h"
 
 /* general.name, the licence and the like: from the source's repository, name and model card, or
- * from its own keys if it is a GGUF. */
-bool rq_gguf_add_naming(rq_gguf_builder *builder, const rq_checkpoint *source, rq_error *error);
+ * from its own keys if it is a GGUF. `strips` says whether the name must be a stripping one. */
+bool rq_gguf_add_naming(rq_gguf_builder *builder, const rq_checkpoint *source, bool strips,
+                        rq_error *error);
 
 /* `imatrix` is NULL unless one weighted the errors. */
 void rq_gguf_add_quantization(rq_gguf_builder *builder, unsigned file_type,

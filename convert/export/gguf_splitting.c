@@ -6,8 +6,6 @@
 #include "formats/gguf/pre_tokenizers.h"
 #include "text/tokenizer/pipeline.h"
 
-#define OTHER_IDS "%s: llama.cpp would give other token ids, since "
-
 static bool same_ids(const rq_tokenizer *a, const rq_tokenizer *b, rq_string text, bool *same,
                      rq_error *error) {
     rq_arena scratch = {0};
@@ -33,9 +31,9 @@ static bool check_harmless(const rq_gguf_export *job, const rq_tokenizer *theirs
             !same_ids(job->tokenizer, theirs, token->bytes, &same, error))
             return false;
         if (!same)
-            return rq_fail(error,
-                           OTHER_IDS "it cannot follow %s, as token %zu shows; " RQ_OTHER_TARGETS,
-                           job->sides.path, setting, id);
+            return rq_fail(
+                error, RQ_OTHER_IDS "it cannot follow %s, as token %zu shows; " RQ_OTHER_TARGETS,
+                job->sides.path, setting, id);
     }
     return true;
 }
@@ -49,23 +47,8 @@ static bool check_whole_words(const rq_gguf_export *job, bool prefers_whole_word
            check_harmless(job, &theirs, "this tokenizer's ignore_merges", error);
 }
 
-static bool check_added_tokens(const rq_gguf_export *job, rq_error *error) {
-    const rq_vocabulary *vocabulary = &job->tokenizer->vocabulary;
-    if (job->tokenizer->added.splits_specials)
-        return rq_fail(error,
-                       OTHER_IDS "GGUF has no split_special_tokens; set it to false in "
-                                 "tokenizer_config.json to accept that",
-                       job->sides.path);
-    for (size_t id = 0; id < vocabulary->id_limit; id++) {
-        const rq_token *token = rq_vocabulary_token(vocabulary, (int64_t)id);
-        if (token && (token->lstrip || token->rstrip || token->single_word))
-            return rq_fail(
-                error,
-                OTHER_IDS "GGUF has no lstrip, rstrip or single_word, and the added token "
-                          "%.*s has one; set them to false in the tokenizer's files to accept that",
-                job->sides.path, (int)token->spelling.size, token->spelling.data);
-    }
-    return true;
+static bool has_token(const void *vocabulary, const char *token) {
+    return rq_vocabulary_find(vocabulary, rq_string_of(token)) >= 0;
 }
 
 static bool add_pre_tokenizer(rq_gguf_export *job, rq_error *error) {
@@ -73,13 +56,13 @@ static bool add_pre_tokenizer(rq_gguf_export *job, rq_error *error) {
     const char *patterns[RQ_MAX_SPLIT_STEPS + 1] = {0};
     for (size_t i = 0; i < tokenizer->splitter.count; i++)
         patterns[i] = tokenizer->splitter.steps[i].source;
-    const rq_pre_tokenizer *known =
-        rq_match_pre_tokenizer(patterns, tokenizer->merges.prefers_whole_words);
+    const rq_pre_tokenizer *known = rq_match_pre_tokenizer(
+        patterns, tokenizer->merges.prefers_whole_words, has_token, &tokenizer->vocabulary);
     if (!known)
         return rq_fail(error,
-                       OTHER_IDS "we know no GGUF name for how this tokenizer splits text; use "
-                                 "requant-export --to hf, and then llama.cpp's "
-                                 "convert_hf_to_gguf.py, which may know one",
+                       RQ_OTHER_IDS "we know no GGUF name for how this tokenizer splits text; use "
+                                    "requant-export --to hf, and then llama.cpp's "
+                                    "convert_hf_to_gguf.py, which may know one",
                        job->sides.path);
     rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", known->names[0]);
     if (tokenizer->normalizer.nfc || known->nfc)
@@ -100,7 +83,7 @@ static bool check_sentencepiece(const rq_gguf_export *job, rq_error *error) {
     for (size_t byte = 0; byte < RQ_COUNT(tokenizer->merges.byte_ids); byte++)
         if (!has_byte(tokenizer, (uint8_t)byte))
             return rq_fail(error,
-                           OTHER_IDS
+                           RQ_OTHER_IDS
                            "it needs byte_fallback, with a token for each byte; " RQ_OTHER_TARGETS,
                            job->sides.path);
     rq_tokenizer theirs = *tokenizer;
@@ -108,6 +91,20 @@ static bool check_sentencepiece(const rq_gguf_export *job, rq_error *error) {
     return check_whole_words(job, false, error) &&
            (!tokenizer->splitter.count ||
             check_harmless(job, &theirs, "this tokenizer's splitting", error));
+}
+
+bool rq_gguf_lists_piece_merges(const rq_tokenizer *tokenizer) {
+    const rq_vocabulary *vocabulary = &tokenizer->vocabulary;
+    if (vocabulary->alphabet != RQ_SENTENCEPIECE ||
+        !has_token(vocabulary, rq_gguf_merged_pieces.sign) || tokenizer->normalizer.prepends_mark ||
+        tokenizer->splitter.prepending != RQ_PREPEND_NEVER || tokenizer->prefix.count != 1)
+        return false;
+    for (int32_t rank = 1; rank <= tokenizer->merges.count; rank++) {
+        const char *merged = vocabulary->tokens[tokenizer->merges.merged_ids[rank]].spelling.data;
+        if (strchr(merged, '\n') && merged[strspn(merged, "\n")])
+            return false;
+    }
+    return true;
 }
 
 /* Whether the chat template writes a special token that is not there to end a turn. */
@@ -132,7 +129,9 @@ static void add_space_prefix(rq_gguf_export *job) {
     const bool prepends_always = job->tokenizer->normalizer.prepends_mark;
     const bool leaves_out =
         !prepends_always && prepending == RQ_PREPEND_FIRST && chat_opens_with_special(job);
-    rq_gguf_add_text(&job->header, "tokenizer.ggml.pre", "default");
+    rq_gguf_add_text(&job->header, "tokenizer.ggml.pre",
+                     rq_gguf_lists_piece_merges(job->tokenizer) ? rq_gguf_merged_pieces.name
+                                                                : "default");
     rq_gguf_add_number(&job->header, "tokenizer.ggml.add_space_prefix", RQ_GGUF_BOOL,
                        prepends_always || (prepending != RQ_PREPEND_NEVER && !leaves_out));
     if (prepends_always || prepending == RQ_PREPEND_NEVER)
@@ -148,7 +147,7 @@ static void add_space_prefix(rq_gguf_export *job) {
 }
 
 bool rq_gguf_add_splitting(rq_gguf_export *job, rq_error *error) {
-    if (!check_added_tokens(job, error))
+    if (!rq_gguf_add_token_options(job, error))
         return false;
     if (job->tokenizer->vocabulary.alphabet != RQ_SENTENCEPIECE)
         return add_pre_tokenizer(job, error);

@@ -6,7 +6,9 @@
 #include "formats/gguf/pre_tokenizers.h"
 #include "model/config.h"
 #include "runtime/generate.h"
+#include "text/tokenizer/document.h"
 #include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/rank_file.h"
 
 static bool is_sentencepiece(const rq_tokenizer *tokenizer) {
     return tokenizer->vocabulary.alphabet == RQ_SENTENCEPIECE;
@@ -36,19 +38,34 @@ static rq_string text_of(const rq_tokenizer *tokenizer, int64_t id) {
     return is_run && !prepends ? token->bytes : token->spelling;
 }
 
+/* With a list of merges, those make the runs of spaces. */
+static rq_gguf_token_type merged_type_of(const rq_tokenizer *tokenizer, int64_t id) {
+    const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, id);
+    const rq_gguf_token_type type = type_of(tokenizer, id);
+    if (type == RQ_GGUF_USER_DEFINED && rq_token_is_spaces(token) && !token->is_added)
+        return RQ_GGUF_NORMAL;
+    const bool is_shown = type == RQ_GGUF_CONTROL &&
+                          rq_matches_any(token->spelling.data, rq_gguf_merged_pieces.shown);
+    return is_shown ? RQ_GGUF_USER_DEFINED : type;
+}
+
 /* There must be one for each row of the embedding. */
-static void add_tokens(rq_gguf_builder *header, const rq_tokenizer *tokenizer, size_t count) {
+static void add_tokens(rq_gguf_builder *header, const rq_tokenizer *tokenizer, size_t count,
+                       bool merged) {
     rq_gguf_add_array(header, "tokenizer.ggml.tokens", RQ_GGUF_STRING, count);
     for (size_t id = 0; id < count; id++) {
         const rq_token *token = rq_vocabulary_token(&tokenizer->vocabulary, (int64_t)id);
         char padding[32];
         snprintf(padding, sizeof padding, "[PAD%zu]", id);
-        const rq_string text = token ? text_of(tokenizer, (int64_t)id) : rq_string_of(padding);
+        const rq_string text = !token   ? rq_string_of(padding)
+                               : merged ? token->spelling
+                                        : text_of(tokenizer, (int64_t)id);
         rq_gguf_put_text(header, text.data, text.size);
     }
     rq_gguf_add_array(header, "tokenizer.ggml.token_type", RQ_GGUF_I32, count);
     for (size_t id = 0; id < count; id++)
-        rq_gguf_put_number(header, RQ_GGUF_I32, type_of(tokenizer, (int64_t)id));
+        rq_gguf_put_number(header, RQ_GGUF_I32,
+                           (merged ? merged_type_of : type_of)(tokenizer, (int64_t)id));
 }
 
 /* Each is "a b" or a pair, which opening the tokenizer has checked. */
@@ -70,18 +87,18 @@ static bool add_merges(rq_gguf_builder *header, const cJSON *merges, rq_error *e
     return true;
 }
 
-static bool add_byte_level(rq_gguf_export *job, rq_error *error) {
-    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "gpt2");
+static bool add_listed(rq_gguf_export *job, const char *kind, rq_error *error) {
+    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", kind);
     cJSON *json;
     const bool ok =
-        rq_side_json(&job->sides, "tokenizer.json", true, &json, error) &&
+        rq_tokenizer_document(&job->sides, &json, NULL, error) &&
         add_merges(&job->header, rq_json_get(rq_json_get(json, "model"), "merges"), error);
     cJSON_Delete(json);
     return ok;
 }
 
 /* llama.cpp merges the pair that makes the token of the highest score. */
-static bool add_sentencepiece(rq_gguf_export *job, rq_error *error) {
+static bool add_scored(rq_gguf_export *job, rq_error *error) {
     const rq_merges *merges = &job->tokenizer->merges;
     const size_t count = job->model->architecture.vocabulary;
     int32_t *ranks = rq_arena_alloc(job->plan->arena, count, sizeof *ranks, error);
@@ -169,17 +186,19 @@ static bool add_stops(rq_gguf_export *job, int32_t suffix, rq_error *error) {
 static bool add_roles(rq_gguf_export *job, rq_error *error) {
     const rq_tokenizer *tokenizer = job->tokenizer;
     const rq_tokens *prefix = &tokenizer->prefix, *suffix = &tokenizer->suffix;
-    const int32_t bos = prefix->count ? prefix->ids[0] : tokenizer->bos;
-    if (prefix->count > 1 || suffix->count > 1)
+    const int32_t bos = prefix->count == 1 ? prefix->ids[0] : tokenizer->bos;
+    if (prefix->count > 1 && !rq_gguf_add_long_prefix(job, error))
+        return false;
+    if (suffix->count > 1)
         return rq_fail(error,
-                       "%s: its tokenizer puts several tokens before or after a text, and "
+                       "%s: its tokenizer puts several tokens after a text, and "
                        "llama.cpp at most one; " RQ_OTHER_TARGETS,
                        job->sides.path);
     add_role(job, "bos", bos >= 0 ? bos : configured(job, "bos_token_id"));
     add_role(job, "unknown", tokenizer->merges.unknown_id);
     add_role(job, "padding", configured(job, "pad_token_id"));
     rq_gguf_add_number(&job->header, "tokenizer.ggml.add_bos_token", RQ_GGUF_BOOL,
-                       prefix->count > 0);
+                       prefix->count == 1);
     rq_gguf_add_number(&job->header, "tokenizer.ggml.add_eos_token", RQ_GGUF_BOOL,
                        suffix->count > 0);
     return add_stops(job, suffix->count ? suffix->ids[0] : -1, error);
@@ -195,15 +214,18 @@ static bool add_all(rq_gguf_export *job, rq_error *error) {
             return rq_fail(error, "%s: the tokenizer has an id of %zu, but the embedding %zu rows",
                            job->sides.path, id, count);
     }
-    add_tokens(&job->header, tokenizer, count);
-    return (is_sentencepiece(tokenizer) ? add_sentencepiece : add_byte_level)(job, error) &&
-           rq_gguf_add_splitting(job, error) && add_roles(job, error);
+    const bool merged = rq_gguf_lists_piece_merges(tokenizer);
+    add_tokens(&job->header, tokenizer, count, merged);
+    const bool ok = merged ? add_listed(job, rq_gguf_merged_pieces.name, error)
+                    : is_sentencepiece(tokenizer) ? add_scored(job, error)
+                                                  : add_listed(job, "gpt2", error);
+    return ok && rq_gguf_add_splitting(job, error) && add_roles(job, error);
 }
 
 /* In any form, even one that we cannot read. */
 static bool find_tokenizer(const rq_gguf_export *job, bool *found, rq_error *error) {
-    static const char *const names[] = {"tokenizer.json", "tokenizer.model", "vocab.json",
-                                        "tekken.json"};
+    static const char *const names[] = {"tokenizer.json", "tokenizer.model", RQ_RANK_FILE,
+                                        "vocab.json", "tekken.json"};
     *found = false;
     bool ok = true;
     for (size_t i = 0; ok && !*found && i < RQ_COUNT(names); i++) {
@@ -216,24 +238,20 @@ static bool find_tokenizer(const rq_gguf_export *job, bool *found, rq_error *err
     return ok;
 }
 
-bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error) {
+bool rq_gguf_open_tokenizer(const rq_gguf_export *job, rq_tokenizer **tokenizer, rq_error *error) {
     bool found;
-    if (!find_tokenizer(job, &found, error))
-        return false;
-    if (!found) {
-        rq_warn(job->plan->observer, "%s has no tokenizer, so the file will take only token ids",
-                job->sides.path);
-        rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "none");
-        return true;
-    }
-    rq_tokenizer *tokenizer = rq_tokenizer_open(&job->sides, error);
-    if (!tokenizer)
-        return rq_fail_in(
-            error, "a GGUF holds its tokenizer, so use requant-export --to hf and then llama.cpp's "
-                   "convert_hf_to_gguf.py for one that we cannot read");
-    job->tokenizer = tokenizer;
-    const bool ok = add_all(job, error);
-    job->tokenizer = NULL;
-    rq_tokenizer_close(tokenizer);
-    return ok;
+    *tokenizer = NULL;
+    return find_tokenizer(job, &found, error) &&
+           (!found || (*tokenizer = rq_tokenizer_open(&job->sides, error)) ||
+            rq_fail_in(error, "a GGUF holds its tokenizer, so use requant-export --to hf and then "
+                              "llama.cpp's convert_hf_to_gguf.py for one that we cannot read"));
+}
+
+bool rq_gguf_add_tokenizer(rq_gguf_export *job, rq_error *error) {
+    if (job->tokenizer)
+        return add_all(job, error);
+    rq_warn(job->plan->observer, "%s has no tokenizer, so the file will take only token ids",
+            job->sides.path);
+    rq_gguf_add_text(&job->header, "tokenizer.ggml.model", "none");
+    return true;
 }

@@ -1,6 +1,8 @@
 /* The patterns are those of each model's own tokenizer.json. */
 #include "formats/gguf/pre_tokenizers.h"
 
+#include <string.h>
+
 #include "base/arith.h"
 #include "base/text.h"
 
@@ -22,16 +24,23 @@
 #define DEEPSEEK                                                                         \
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?" \
     "[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES
+#define UPPER_BUT_HAN "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
+#define LOWER_BUT_HAN "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
+#define KIMI                                                                                    \
+    "[\\p{Han}]+|" LEAD UPPER_BUT_HAN "*" LOWER_BUT_HAN "+" CONTRACTION "?|" LEAD UPPER_BUT_HAN \
+    "+" LOWER_BUT_HAN "*" CONTRACTION "?|\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" SPACES
 
 static const rq_pre_tokenizer known[] = {
     {{"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1"},
      {GPT4("\\p{N}{1,3}")},
      .ignore_merges = true,
      .adds_bos = true},
-    {{"smaug-bpe", "dbrx"}, .patterns = {GPT4("\\p{N}{1,3}")}},
+    {{"dbrx", "smaug-bpe", "chatglm-bpe"}, .patterns = {GPT4("\\p{N}{1,3}")}},
+    {{"glm4", "glm5"}, {GPT4("\\p{N}{1,3}")}, .ignore_merges = true, .sign = "[gMASK]"},
+    {{"kimi-k2"}, .patterns = {KIMI}},
     {{"qwen2", "deepseek-r1-qwen"}, {GPT4("\\p{N}")}, .nfc = true},
     {{"qwen35"}, {QWEN35}, .nfc = true},
-    {{"gpt-2", "phi-2", "gigachat", "mellum"}, .patterns = {GPT2}},
+    {{"gpt-2", "phi-2", "gigachat", "mellum", "granite-docling"}, .patterns = {GPT2}},
     {{"smollm", "starcoder", "refact", "command-r"}, .patterns = {"\\p{N}", GPT2}},
     {{"tekken", "pixtral"}, {BY_CASE("", "\\p{N}")}, .ignore_merges = true, .adds_bos = true},
     {{"gpt-4o", "llama4"}, .patterns = {BY_CASE(CONTRACTION "?", "\\p{N}{1,3}")}},
@@ -68,9 +77,12 @@ static bool same_pattern(const char *a, const char *b) {
     return *a == *b;
 }
 
-const rq_pre_tokenizer *rq_match_pre_tokenizer(const char *const *patterns, bool ignore_merges) {
+const rq_pre_tokenizer *rq_match_pre_tokenizer(const char *const *patterns, bool ignore_merges,
+                                               rq_token_test *has_token, const void *context) {
     const rq_pre_tokenizer *found = NULL;
     for (const rq_pre_tokenizer *next = known; next < known + RQ_COUNT(known); next++) {
+        if (next->sign && !has_token(context, next->sign))
+            continue;
         size_t i = 0;
         while (patterns[i] && next->patterns[i] && same_pattern(patterns[i], next->patterns[i]))
             i++;
@@ -78,4 +90,26 @@ const rq_pre_tokenizer *rq_match_pre_tokenizer(const char *const *patterns, bool
             found = next;
     }
     return found;
+}
+
+const rq_merged_pieces rq_gguf_merged_pieces = {
+    "gemma4",
+    "<|turn>",
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>",
+     "<tool_response|>", "<|\"|>"},
+};
+
+const char *const rq_stripping_words[] = {"Phi3", "Phi-3", NULL};
+const char *const rq_stripping_name_needs[] = {"</s>", "<s>", "<unk>", "<|endoftext|>", NULL};
+
+bool rq_is_stripping_name(const char *name) {
+    for (const char *const *word = rq_stripping_words; name && *word; word++)
+        if (strcasestr(name, *word))
+            return true;
+    return false;
+}
+
+/* Of the tokens that it needs, only the first strips. */
+bool rq_strips_by_name(const char *token) {
+    return !rq_matches_any(token, rq_stripping_name_needs + 1);
 }

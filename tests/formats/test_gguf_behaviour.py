@@ -301,6 +301,7 @@ def test_whole_words_are_refused_only_where_they_change_ids(qwen):
     [
         ("qwen3", lambda t: t["pre_tokenizer"]["pretokenizers"].pop(0), "splits text"),
         ("qwen3", lambda t: t["added_tokens"][0].update(rstrip=True), "<|im_end|>"),
+        ("qwen3", lambda t: t["added_tokens"][0].update(single_word=True), "single_word"),
         ("qwen3", lambda t: t.update(normalizer={"type": "Lowercase"}), "Lowercase"),
         ("llama2", lambda t: t["model"].update(byte_fallback=False), "byte_fallback"),
         ("mistral", lambda t: t["pre_tokenizer"].update(split=True), "splitting"),

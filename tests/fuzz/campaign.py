@@ -17,10 +17,17 @@ import imatrices
 import jinja_samples
 import numpy as np
 import quantized
-from checkpoints import convert, gaussian, split_safetensors, update_json, write_tensors
+from checkpoints import convert, export, gaussian, split_safetensors, update_json, write_tensors
 from programs import BUILD
 
-from fixtures import hybrid_models, quantized_models, tiny_gguf, tiny_models, tiny_tokenizers
+from fixtures import (
+    hybrid_models,
+    published_tokenizers,
+    quantized_models,
+    tiny_gguf,
+    tiny_models,
+    tiny_tokenizers,
+)
 
 FINDINGS = Path(__file__).parent / "findings"
 GLOBALS = "globals.safetensors"
@@ -33,6 +40,7 @@ TARGETS = {
     "config": ["config.json"],
     "tokenizer": ["tokenizer_config.json", "tokenizer.json"],
     "template": ["chat_template.jinja", "conversation.json"],
+    "ranks": ["tokenizer_config.json", "config.json", "tiktoken.model"],
     "chunks": ["manifest.json", GLOBALS],
     "imatrix": ["imatrix"],
 }
@@ -123,6 +131,11 @@ def gguf_models(scratch):
     tiny_tokenizers.write_tokenizer(model, "llama2", 280)
     tiny_gguf.write_from_hf(model, model / "model.gguf", "default", "F16")
     yield model
+    for name in ("gemma4", "phi4", "glm4"):
+        source = write_speck(scratch / name, "llama", vocab_size=290, rope_scaling=None)
+        published_tokenizers.write_published(source, name, 290)
+        export(source, model / "model.gguf", "gguf", "--force")
+        yield model
     blocks = {
         name: tiny_gguf.blocks_of(name, np.full((1, size), 17, np.uint8))
         for name, (_, values, size) in tiny_gguf.BLOCKS.items()
@@ -149,6 +162,16 @@ def tokenizer_models(scratch):
     for family in tiny_tokenizers.FAMILIES:
         tiny_tokenizers.write_tokenizer(scratch / family, family, 280)
         yield scratch / family
+    for name in ("kimi", "glm4"):
+        published_tokenizers.write_published(scratch / name, name, 280)
+        yield scratch / name
+
+
+def ranks_models(scratch):
+    for name in published_tokenizers.RANKED:
+        model = write_speck(scratch / name, "llama")
+        published_tokenizers.write_ranked(model, name, 280).rename(model / "tiktoken.model")
+        yield model
 
 
 def template_models(scratch):

@@ -1,29 +1,14 @@
 """The tokenizer against the `tokenizers` library."""
 
 import json
-import random
 import unicodedata
 
 import pytest
 from programs import driver
+from token_texts import TEXTS, mixtures, our_ids
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers, processors
 
 from fixtures.tiny_tokenizers import CORPUS, FAMILIES, LLAMA3_PATTERN, write_tokenizer
-
-TEXTS = {
-    "empty": "",
-    "corpus": CORPUS,
-    "English": "It's 1,234.56 km. THEY'LL say we'Ve won, and the dogs' bowls aren't full!",
-    "CJK": "今天的天气很好，２０２４年。フェリーは七時に出ます\u3000배는 떠납니다 𠮷野家",
-    "emoji": "🙂🙂 👍🏽👨\u200d👩\u200d👧 🇯🇵 ❤\ufe0f1\ufe0f\u20e3",
-    "code": 'def f(x):\r\n\treturn {"a": x[0]**2}  # ok\n\n\n    if (p->n != 0x1F) { i++; }\n',
-    "white space": "  a   b \n \n\n\t\tc\x0b\x0c\x85\xa0\u2003\u2028 \u180e \x1c d \r\n   ",
-    "controls": "a\0b\x01\x7f\xad\ufeff\ufffd\U0010ffff",
-    "marks": "cafe\u0301 \u212b a\u0301\u0323 \u0958 \u1100\u1161\u11a8 \u0390\u0390",
-    "a vowel after a Hangul syllable": "\uac00\u11a7 \u1100\u1161\u11a7\u11a7\u11a8",
-    "space marks": "▁ a▁▁b <0x41> ▁",
-    "long runs": "a" * 5000 + " " * 5000 + "1" * 500 + "\n" * 500 + "e" + "\u0301\u0323" * 500,
-}
 
 
 @pytest.fixture(params=["real", *FAMILIES])
@@ -41,13 +26,8 @@ def llama(tmp_path):
 
 
 @pytest.fixture
-def encode(tmp_path):
-    def run(directory, texts, mode="encode"):
-        path = tmp_path / "texts"
-        path.write_bytes(b"".join(text.encode() + b"\xff" for text in texts))
-        return json_lines(driver("tokenize", mode, directory, path))
-
-    return run
+def encode():
+    return lambda directory, texts, mode="encode": our_ids(directory, texts, mode)
 
 
 @pytest.fixture
@@ -80,11 +60,6 @@ def edit(path, keys, value):
         parent = parent[key]
     parent[last] = value
     path.write_text(json.dumps(document))
-
-
-def mixtures(pieces, count):
-    generator = random.Random(1)
-    return ["".join(generator.choices(pieces, k=generator.randrange(20))) for _ in range(count)]
 
 
 def bos_and_eos(directory):
@@ -177,6 +152,8 @@ def test_options_of_added_tokens(tmp_path, compare, family):
         pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "removed", invert=True),
         pre_tokenizers.Split(Regex(r" ?\p{L}+"), "removed", invert=True),
         pre_tokenizers.Split(Regex(r"\s+$|\d{2}|\p{Lu}\p{Ll}*"), "isolated", invert=True),
+        pre_tokenizers.Split(Regex(r"\p{Han}+"), "removed", invert=True),
+        pre_tokenizers.Split(Regex(r"[\p{L}\p{Po}&&[^\p{Han}]]+"), "removed", invert=True),
         pre_tokenizers.Split(Regex(r"e*"), "isolated"),
     ],
 )
@@ -298,7 +275,7 @@ TEMPLATE = "post_processor/processors/1"
         (f"{SPLIT}/type", "Whitespace", "Whitespace is not supported"),
         (f"{SPLIT}/behavior", "Removed", "Removed is not supported"),
         (f"{SPLIT}/pattern/Regex", "(a", "missing closing parenthesis"),
-        (f"{SPLIT}/pattern/Regex", r"\p{Han}", r'"\p{Han}" is not supported'),
+        (f"{SPLIT}/pattern/Regex", r"\p{Thai}", r'"\p{Thai}" is not supported'),
         (f"{SPLIT}/pattern/Regex", "[a-z&&b]", '"&&b]" is not supported'),
         (f"{TEMPLATE}/type", "BertProcessing", "BertProcessing is not supported"),
         (f"{TEMPLATE}/single", [], "hold the text once"),

@@ -1,5 +1,6 @@
 #include "text/tokenizer/check.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 
 #include "base/arith.h"
 #include "base/text.h"
+#include "text/tokenizer/rank_file.h"
 
 /* A parsed tokenizer.json takes ten times its bytes, more than all the rest of a conversion. So its
  * large lists are walked here, and cJSON parses one entry at a time. */
@@ -140,10 +142,7 @@ static bool read_varint(walker *in, uint64_t *value) {
 /* A SentencePiece model is a protocol buffer of messages: one for each piece, then its settings. */
 static bool check_pieces(const rq_side_file *file, rq_token_counts *counts, rq_error *error) {
     enum { PIECE = 0x0A, WIRE_TYPE = 7, MESSAGE = 2 };
-    if (rq_starts_with(file->data, "version https://git-lfs"))
-        return rq_fail(error, "%s: a Git LFS pointer: the file was not downloaded (git lfs pull)",
-                       file->path);
-    if (file->size && *file->data != PIECE) /* tiktoken's files have the same name */
+    if (file->size && *file->data != PIECE) /* a kind that we do not know */
         return true;
     walker in = {file->data, file->data + file->size, counts};
     uint64_t tag = PIECE, size;
@@ -158,14 +157,44 @@ static bool check_pieces(const rq_side_file *file, rq_token_counts *counts, rq_e
            rq_fail(error, "%s: it is cut short, or is no SentencePiece model", file->path);
 }
 
-/* Without a reader, it is a SentencePiece model. */
+typedef struct ranking {
+    uint64_t count, last;
+} ranking;
+
+static bool count_rank(void *context, rq_string bytes, uint32_t rank, rq_error *error) {
+    (void)bytes, (void)error;
+    ranking *seen = context;
+    *seen = (ranking){rq_max(seen->count, rank + 1), rank};
+    return true;
+}
+
+static bool check_ranks(const rq_side_file *file, rq_token_counts *counts, rq_error *error) {
+    ranking seen = {0};
+    if (!rq_read_ranks(file, count_rank, &seen, error))
+        return rq_fail_in(error, "%s", file->path);
+    counts->own = seen.count;
+    /* A file that ends inside a number ends with a small rank. */
+    return !isdigit((uint8_t)file->data[file->size - 1]) || seen.last + 1 == seen.count ||
+           rq_fail(error, "%s: it is cut short", file->path);
+}
+
+static bool check_model(const rq_side_file *file, const char *name, rq_token_counts *counts,
+                        rq_error *error) {
+    if (rq_starts_with(file->data, "version https://git-lfs"))
+        return rq_fail(error, "%s: a Git LFS pointer: the file was not downloaded (git lfs pull)",
+                       file->path);
+    const bool has_ranks = strcmp(name, RQ_RANK_FILE) == 0 || rq_is_rank_file(file);
+    return (has_ranks ? check_ranks : check_pieces)(file, counts, error);
+}
+
+/* Without a reader, it is a SentencePiece model or a rank file. */
 static bool check_file(const rq_side_source *files, const char *name, member_reader *read,
                        bool *exists, rq_token_counts *counts, rq_error *error) {
     rq_arena scratch = {0};
     rq_side_file file;
     const bool ok = rq_side_read(files, name, RQ_MAX_JSON_BYTES, &scratch, &file, error) &&
                     (!file.data || (read ? check_json(&file, read, counts, error)
-                                         : check_pieces(&file, counts, error)));
+                                         : check_model(&file, name, counts, error)));
     *exists = ok && file.data;
     rq_arena_free(&scratch);
     return ok;
@@ -190,6 +219,7 @@ bool rq_tokenizer_check(const rq_side_source *files, rq_token_counts *counts, rq
         const char *name;
         member_reader *read;
     } vocabularies[] = {{"tokenizer.json", read_tokenizer_member},
+                        {RQ_RANK_FILE, NULL},
                         {"tokenizer.model", NULL},
                         {"spiece.model", NULL},
                         {"vocab.json", read_own_token}},

@@ -152,7 +152,7 @@ static bool add_special(declarer *job, const rq_special_token *special, rq_error
         return true;
     /* The model never saw the id that it would get. */
     if (!token && rq_matches_any(role, ends))
-        return rq_fail(error, "the %s \"%.100s\" is not in tokenizer.json", role, special->content);
+        return rq_fail(error, "the %s \"%.100s\" is not in the vocabulary", role, special->content);
     /* A GGUF may give these roles to a token such as ",", which is no reason to split at it. */
     if (token && rq_matches_any(role, gguf_roles) && !rq_token_is_markup(token))
         return true;

@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "text/tokenizer/declared.h"
+#include "text/tokenizer/document.h"
 #include "text/tokenizer/pipeline.h"
 
 typedef bool step_loader(rq_tokenizer *tokenizer, const cJSON *step, rq_error *error);
@@ -186,10 +187,10 @@ static int32_t find_role(const rq_tokenizer *tokenizer, const rq_tokenizer_setti
 }
 
 static bool load(rq_tokenizer *tokenizer, const cJSON *json, const rq_tokenizer_settings *settings,
-                 const rq_side_source *files, rq_error *error) {
+                 const rq_side_source *files, const char *name, rq_error *error) {
     const rq_declarations declared = {rq_json_get(json, "added_tokens"), settings, files};
     if (!load_model(tokenizer, json, rq_count_declared(&declared), error))
-        return rq_fail_in_side_file(files, "tokenizer.json", error);
+        return rq_fail_in_side_file(files, name, error);
     if (!follow_settings(tokenizer, settings, error))
         return rq_fail_in_side_file(files, "tokenizer_config.json", error);
     if (!rq_add_declared(&declared, &tokenizer->vocabulary, &tokenizer->arena, error) ||
@@ -200,7 +201,7 @@ static bool load(rq_tokenizer *tokenizer, const cJSON *json, const rq_tokenizer_
     tokenizer->eos = find_role(tokenizer, settings, "eos_token");
     return load_stage(tokenizer, json, "post_processor", "processors", load_post_processor,
                       error) ||
-           rq_fail_in_side_file(files, "tokenizer.json", error);
+           rq_fail_in_side_file(files, name, error);
 }
 
 rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error) {
@@ -210,10 +211,11 @@ rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error) {
         return NULL;
     *tokenizer = (rq_tokenizer){.arena = arena};
     cJSON *json;
+    const char *name;
     rq_tokenizer_settings settings = {0};
-    const bool ok = rq_side_json(files, "tokenizer.json", true, &json, error) &&
+    const bool ok = rq_tokenizer_document(files, &json, &name, error) &&
                     rq_tokenizer_settings_read(&settings, files, error) &&
-                    load(tokenizer, json, &settings, files, error);
+                    load(tokenizer, json, &settings, files, name, error);
     cJSON_Delete(json);
     rq_tokenizer_settings_free(&settings);
     if (ok)

@@ -22,3 +22,5 @@ struct rq_tokenizer {
 /* Appends to ids that have grown in `arena` from none. */
 bool rq_tokens_append(rq_tokens *tokens, const int32_t *ids, size_t count, rq_arena *arena,
                       rq_error *error);
+
+bool rq_tokens_start_with(rq_tokens tokens, rq_tokens prefix);

@@ -23,6 +23,11 @@ bool rq_tokens_append(rq_tokens *tokens, const int32_t *ids, size_t count, rq_ar
     return true;
 }
 
+bool rq_tokens_start_with(rq_tokens tokens, rq_tokens prefix) {
+    return tokens.count >= prefix.count &&
+           (!prefix.count || memcmp(tokens.ids, prefix.ids, prefix.count * sizeof(int32_t)) == 0);
+}
+
 static bool encode_words(void *context, rq_string text, rq_error *error) {
     encoder *job = context;
     const rq_merges *merges = &job->tokenizer->merges;
@@ -91,17 +96,11 @@ static bool normalize_and_encode(encoder *job, rq_string text, rq_error *error) 
     return ok;
 }
 
-/* The post-processor's prefix, less a BOS that the text has already. */
-static rq_tokens missing_prefix(const rq_tokenizer *tokenizer, rq_tokens text) {
-    const rq_tokens prefix = tokenizer->prefix;
-    const bool repeats = prefix.count && text.count && prefix.ids[0] == text.ids[0];
-    return repeats ? (rq_tokens){prefix.ids + 1, prefix.count - 1} : prefix;
-}
-
 static bool post_process(const rq_tokenizer *tokenizer, rq_tokens text, bool add_specials,
                          rq_arena *arena, rq_tokens *tokens, rq_error *error) {
     const rq_tokens none = {0};
-    const rq_tokens parts[] = {add_specials ? missing_prefix(tokenizer, text) : none, text,
+    const bool adds_prefix = add_specials && !rq_tokens_start_with(text, tokenizer->prefix);
+    const rq_tokens parts[] = {adds_prefix ? tokenizer->prefix : none, text,
                                add_specials ? tokenizer->suffix : none};
     const size_t count = parts[0].count + parts[1].count + parts[2].count;
     *tokens = (rq_tokens){.ids = rq_arena_alloc(arena, count, sizeof(int32_t), error)};

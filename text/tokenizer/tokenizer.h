@@ -11,13 +11,14 @@ typedef struct rq_tokens {
     size_t count;
 } rq_tokens;
 
-/* Reads tokenizer.json, with the tokens and settings that the files beside it add. */
+/* Reads tokenizer.json or a rank file, with the tokens and settings that the files beside it add.
+ */
 rq_tokenizer *rq_tokenizer_open(const rq_side_source *files, rq_error *error);
 /* Takes NULL. */
 void rq_tokenizer_close(rq_tokenizer *tokenizer);
 
 /* `text` is UTF-8, and may hold zeros. `add_specials` adds what the post-processor puts around a
- * text, except a BOS that the text already starts with. */
+ * text, except a prefix, such as a BOS, that the text already starts with. */
 bool rq_tokenize(const rq_tokenizer *tokenizer, const char *text, size_t size, bool add_specials,
                  rq_arena *arena, rq_tokens *tokens, rq_error *error);
 

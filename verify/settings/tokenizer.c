@@ -1,6 +1,7 @@
 /* The tokenizers: by the ids that they give where we run both, and else by their files. */
 #include <string.h>
 
+#include "text/tokenizer/document.h"
 #include "verify/settings/token_ids.h"
 
 #define CHECK "tokenizer"
@@ -170,7 +171,7 @@ static bool describe_decoding(rq_comparison *comparison, const rq_compared *side
                               rq_json_builder *json, rq_error *error) {
     (void)comparison;
     cJSON *file;
-    if (!rq_side_json(&side->files, MAIN_FILE, true, &file, error))
+    if (!rq_tokenizer_document(&side->files, &file, NULL, error))
         return false;
     rq_json_add_string(json, json->root, "decoder",
                        rq_json_get(file, "decoder") ? "there" : "absent");
