@@ -105,7 +105,7 @@ fuzz:
 	@$(INSTALL) fuzz
 	cmake -S . -B $(FUZZ_BUILD) -DCMAKE_C_COMPILER=clang -DCMAKE_PREFIX_PATH="$(PREFIX)" \
 		-DREQUANT_TESTS=ON -DREQUANT_SANITIZE=ON -DREQUANT_FUZZ=ON -DREQUANT_CUDA=OFF
-	cmake --build $(FUZZ_BUILD) --parallel $(JOBS) --target fuzz requant-convert
+	cmake --build $(FUZZ_BUILD) --parallel $(JOBS) --target fuzz requant-convert requant-export
 	REQUANT_BUILD=$(FUZZ_BUILD) PYTHONPATH=.:tests $(VENV)/bin/python -m fuzz.campaign $(FUZZ_FLAGS)
 
 release-check:
