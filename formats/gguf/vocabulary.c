@@ -84,7 +84,7 @@ bool rq_gguf_load_vocabulary(rq_gguf_vocabulary *vocabulary, const rq_gguf_model
     while (vocabulary->count &&
            rq_gguf_type_of_token(vocabulary, vocabulary->count - 1) == RQ_GGUF_UNUSED)
         vocabulary->count--;
-    const bool shows = has_merged_pieces(model);
+    const bool shows = vocabulary->types && has_merged_pieces(model);
     for (size_t id = 0; shows && id < vocabulary->count; id++)
         if (rq_gguf_type_of_token(vocabulary, id) == RQ_GGUF_USER_DEFINED &&
             vocabulary->tokens[id] &&

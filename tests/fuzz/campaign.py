@@ -134,8 +134,9 @@ def gguf_models(scratch):
     for name in ("gemma4", "phi4", "glm4"):
         source = write_speck(scratch / name, "llama", vocab_size=290, rope_scaling=None)
         published_tokenizers.write_published(source, name, 290)
-        export(source, model / "model.gguf", "gguf", "--force")
-        yield model
+        export(source, scratch / f"{name}.gguf", "gguf")
+        (scratch / f"{name}.gguf").rename(source / "model.gguf")
+        yield source
     blocks = {
         name: tiny_gguf.blocks_of(name, np.full((1, size), 17, np.uint8))
         for name, (_, values, size) in tiny_gguf.BLOCKS.items()
