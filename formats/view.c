@@ -117,7 +117,7 @@ static bool read_rows(const void *state, size_t matrix, const rq_band *band, rq_
         jumps += i && *at != at[-1] + 1;
     }
     /* A read costs about as much as copying a few rows. */
-    if (jumps && high - low < band->rows + 4 * jumps)
+    if (jumps && high - low < band->rows + 4 * jumps && rq_encode_step(band->encoding) == 1)
         return pick_rows(view, matrix, band, low, high, error);
     for (size_t done = 0, run; done < band->rows; done += run) {
         const size_t row = band->first_row + done;
@@ -133,13 +133,19 @@ static bool read_rows(const void *state, size_t matrix, const rq_band *band, rq_
     return true;
 }
 
+bool rq_keeps_row_blocks(rq_encoding encoding, size_t first, const uint32_t *order, size_t rows) {
+    const size_t step = rq_encode_step(encoding);
+    for (size_t row = 0; order && step > 1 && row < rows; row++)
+        if (row % step ? order[row] != order[row - 1] + 1 : order[row] % step)
+            return false;
+    return first % step == 0;
+}
+
 static bool select_rows(rq_tensor *tensor, struct view settings, size_t rows, rq_arena *arena,
                         rq_error *error) {
     const bool vector = tensor->shape.rank == 1;
     uint64_t *axis = &tensor->shape.dims[vector ? 0 : tensor->shape.rank - 2];
-    /* Rows that share a scale must stay together. */
-    const size_t step = rq_encode_step(tensor->encoding);
-    if (step > 1 && (settings.order || settings.first % step) &&
+    if (!rq_keeps_row_blocks(tensor->encoding, settings.first, settings.order, rows) &&
         !rq_view_floats(tensor, NULL, NULL, arena, error))
         return false;
     if (!(vector ? view_as_floats(tensor, settings, arena, error)

@@ -14,6 +14,9 @@ bool rq_view_rows(rq_tensor *tensor, const uint32_t *order, size_t rows, rq_aren
 /* The same for consecutive rows. */
 bool rq_view_slice(rq_tensor *tensor, size_t first, size_t rows, rq_arena *arena, rq_error *error);
 
+/* Whether those two keep the encoding. They give f32 where they part rows that share a scale. */
+bool rq_keeps_row_blocks(rq_encoding encoding, size_t first, const uint32_t *order, size_t rows);
+
 /* Gives f32, with each value put through `change`, and column k taken from column `order[k]`.
  * Either may be NULL. */
 bool rq_view_floats(rq_tensor *tensor, float (*change)(float), const uint32_t *order,

@@ -19,7 +19,7 @@ const char *rq_activation_name(rq_activation activation) {
 static bool refuse_family(const cJSON *config, rq_error *error) {
     if (!rq_config_architecture(config))
         return rq_fail(error, "it has no model_type");
-    char names[512] = "";
+    char names[768] = "";
     for (const rq_family *const *family = rq_families; *family; family++)
         if ((*family)->read_structure)
             snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s",
@@ -29,18 +29,68 @@ static bool refuse_family(const cJSON *config, rq_error *error) {
                    rq_config_architecture(config), names);
 }
 
+static void lend_keys(rq_architecture *a, rq_layer_kind *kind) {
+    rq_layer_kind *lender = &a->kinds[kind->lender];
+    if (!lender->lends) {
+        lender->lends = true;
+        lender->lent_at = (uint32_t)a->carried;
+        a->carried += 2 * lender->kv.count * lender->kv.dim;
+    }
+    kind->cache = lender->cache;
+    kind->lent_at = lender->lent_at;
+}
+
+void rq_architecture_complete(rq_architecture *a) {
+    size_t deltas = 0;
+    a->attention_layers = 0;
+    a->carried = a->layers * a->layer_input;
+    for (rq_layer_kind *kind = a->kinds; kind < a->kinds + a->layers; kind++) {
+        if (!kind->kv.count)
+            kind->kv = (rq_heads){a->kv_heads, a->head_dim};
+        if (!kind->intermediate)
+            kind->intermediate = (uint32_t)a->intermediate;
+        if (kind->borrows)
+            lend_keys(a, kind);
+        else
+            kind->cache = (uint16_t)(kind->delta ? deltas++ : a->attention_layers++);
+        a->widest.head_dim = rq_max(a->widest.head_dim, kind->kv.dim);
+        a->widest.keys = rq_max(a->widest.keys, kind->kv.count * kind->kv.dim);
+        a->widest.intermediate = rq_max(a->widest.intermediate, kind->intermediate);
+    }
+}
+
+rq_heads rq_cached_heads(const rq_architecture *a, size_t cache) {
+    const rq_layer_kind *kind = a->kinds;
+    while (kind->delta || kind->cache != cache)
+        kind++;
+    return kind->kv;
+}
+
+size_t rq_cached_keys(const rq_architecture *a) {
+    size_t keys = 0;
+    for (size_t i = 0; i < a->attention_layers; i++) {
+        const rq_heads kv = rq_cached_heads(a, i);
+        keys += kv.count * kv.dim;
+    }
+    return keys;
+}
+
 bool rq_architecture_read_structure(rq_architecture *a, const cJSON *json, rq_error *error) {
-    *a = (rq_architecture){.family = rq_family_of(json), .embedding_scale = 1};
+    *a = (rq_architecture){.family = rq_family_of(json),
+                           .embedding_scale = 1,
+                           .residual_scale = 1,
+                           .logit_scale = 1,
+                           .mixture.scale = 1};
     if (!a->family || !a->family->read_structure)
         return refuse_family(json, error);
 
     rq_config_reader config = {json, error, false};
     a->family->read_structure(&config, a);
     a->candidates = a->vocabulary;
-    a->attention_layers = a->layers - a->delta.layers;
+    rq_architecture_complete(a);
 
     const cJSON *by_layer = rq_config_get(json, "per_layer_config");
-    if (by_layer && by_layer->child)
+    if (by_layer && by_layer->child && !a->family->reads_per_layer_config)
         rq_refuse(&config, "a model with a per_layer_config converts, but does not run");
     return !config.failed;
 }

@@ -13,6 +13,14 @@ size_t rq_read_size(rq_config_reader *config, const char *key, size_t usual, siz
     return size;
 }
 
+size_t rq_read_count(rq_config_reader *config, const char *key, size_t usual, size_t limit) {
+    const cJSON *item = rq_config_get(config->json, key);
+    uint64_t count = usual;
+    if (item && (!rq_json_uint(item, &count) || count > limit))
+        rq_refuse(config, "%s must be a whole number from 0 to %zu", key, limit);
+    return config->failed ? 0 : count;
+}
+
 double rq_read_positive_in(rq_config_reader *config, const cJSON *object, const char *key,
                            double usual) {
     config->failed = config->failed || !rq_config_positive(object, key, &usual, config->error);
@@ -41,6 +49,12 @@ void rq_require_flag(rq_config_reader *config, const char *key, bool value) {
         if (cJSON_IsBool(places[i]) && cJSON_IsTrue(places[i]) != value)
             rq_refuse(config, "a model whose %s is %s converts, but does not run", key,
                       value ? "false" : "true");
+}
+
+void rq_require_text(rq_config_reader *config, const char *key, const char *value) {
+    const cJSON *item = rq_config_get(config->json, key);
+    if (item && !(cJSON_IsString(item) && strcmp(item->valuestring, value) == 0))
+        rq_refuse(config, "a model whose %s is not '%s' converts, but does not run", key, value);
 }
 
 bool rq_read_layer_types(rq_config_reader *config, const char *type, size_t layers, bool *marked) {

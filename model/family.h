@@ -40,6 +40,7 @@ struct rq_family {
 
     const rq_naming *naming;
     bool ties_embeddings; /* unless the config says otherwise */
+    bool reads_per_layer_config;
     size_t spare_tokens;  /* that its tokenizers have past the embedding's rows */
     const char *activation_key;
     rq_activation activation;

@@ -8,31 +8,43 @@ rq_role rq_module_role(rq_module module) {
     switch (module) {
     case RQ_TOKEN_TABLE:
     case RQ_POSITION_TABLE:
+    case RQ_LAYER_INPUT_TABLE:
     case RQ_HEAD:
         return RQ_EMBEDDING;
     case RQ_EXPERTS_GATE:
     case RQ_EXPERTS_UP:
+    case RQ_EXPERTS_GATE_UP:
     case RQ_EXPERTS_DOWN:
         return RQ_EXPERT;
     case RQ_ROUTER:
     case RQ_SHARED_ROUTER:
     case RQ_DELTA_A:
     case RQ_DELTA_B:
+    case RQ_DELTA_BA:
         return RQ_DELICATE;
     case RQ_QUERY:
     case RQ_KEY:
     case RQ_VALUE:
     case RQ_QUERY_KEY_VALUE:
     case RQ_ATTENTION_OUTPUT:
+    case RQ_QUERY_DOWN:
+    case RQ_QUERY_UP:
+    case RQ_LATENT_DOWN:
+    case RQ_LATENT_UP:
     case RQ_DELTA_QKV:
+    case RQ_DELTA_QKVZ:
     case RQ_DELTA_Z:
     case RQ_DELTA_OUTPUT:
     case RQ_GATE:
     case RQ_UP:
+    case RQ_GATE_UP:
     case RQ_DOWN:
     case RQ_SHARED_GATE:
     case RQ_SHARED_UP:
     case RQ_SHARED_DOWN:
+    case RQ_LAYER_INPUT_PROJECTION:
+    case RQ_LAYER_INPUT_GATE:
+    case RQ_LAYER_INPUT_OUTPUT:
     case RQ_PREDICTOR_INPUT:
         return RQ_LINEAR;
     default:

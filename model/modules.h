@@ -8,6 +8,9 @@ typedef enum rq_module {
 
     RQ_TOKEN_TABLE,
     RQ_POSITION_TABLE,
+    RQ_LAYER_INPUT_TABLE, /* these three make each layer's input: see rq_embedding */
+    RQ_LAYER_INPUT_PROJECTION,
+    RQ_LAYER_INPUT_NORM,
     RQ_FINAL_NORM,
     RQ_HEAD,
 
@@ -21,11 +24,21 @@ typedef enum rq_module {
     RQ_KEY_NORM,
     RQ_ATTENTION_OUTPUT,
     RQ_ATTENTION_POST_NORM,
+    RQ_SINKS,
+
+    RQ_QUERY_DOWN, /* latent attention's */
+    RQ_QUERY_DOWN_NORM,
+    RQ_QUERY_UP,
+    RQ_LATENT_DOWN, /* the latent's rows, then the shared key's */
+    RQ_LATENT_NORM,
+    RQ_LATENT_UP, /* for each head, its keys' rows and then its values' */
 
     RQ_DELTA_QKV,
     RQ_DELTA_Z,
     RQ_DELTA_A,
     RQ_DELTA_B,
+    RQ_DELTA_QKVZ, /* for each key head, its query, its key, its values and their z */
+    RQ_DELTA_BA,   /* for each key head, its value heads' b and then their a */
     RQ_DELTA_CONVOLUTION,
     RQ_DELTA_LOG_RATE,
     RQ_DELTA_STEP_BIAS,
@@ -35,17 +48,32 @@ typedef enum rq_module {
     RQ_FEED_FORWARD_NORM,
     RQ_GATE,
     RQ_UP,
+    RQ_GATE_UP, /* the rows of those two */
     RQ_DOWN,
     RQ_FEED_FORWARD_POST_NORM,
 
     RQ_ROUTER,
+    RQ_ROUTER_NORM,
+    RQ_CHOICE_BIAS,
+    RQ_EXPERT_SCALES,
     RQ_EXPERTS_GATE,
     RQ_EXPERTS_UP,
+    RQ_EXPERTS_GATE_UP,
     RQ_EXPERTS_DOWN,
+    RQ_EXPERTS_GATE_UP_BIAS,
+    RQ_EXPERTS_DOWN_BIAS,
+    RQ_EXPERTS_NORM, /* these three only in a mixture that is beside a dense block */
+    RQ_EXPERTS_POST_NORM,
+    RQ_SHARED_POST_NORM,
     RQ_SHARED_ROUTER,
     RQ_SHARED_GATE,
     RQ_SHARED_UP,
     RQ_SHARED_DOWN,
+
+    RQ_LAYER_INPUT_GATE, /* see rq_layer_end */
+    RQ_LAYER_INPUT_OUTPUT,
+    RQ_LAYER_INPUT_POST_NORM,
+    RQ_LAYER_SCALE,
 
     /* For multi-token prediction, which is carried and not run. */
     RQ_PREDICTOR_INPUT,
@@ -62,6 +90,11 @@ static inline bool rq_module_is_predictor(rq_module module) {
 
 static inline bool rq_module_is_in_layer(rq_module module) {
     return module >= RQ_ATTENTION_NORM && !rq_module_is_predictor(module);
+}
+
+/* Its first axis has an entry for each routed expert. */
+static inline bool rq_module_is_by_expert(rq_module module) {
+    return module >= RQ_ROUTER && module <= RQ_EXPERTS_DOWN_BIAS && module != RQ_ROUTER_NORM;
 }
 
 /* What presets and exports need to know of a tensor. */
@@ -102,6 +135,7 @@ typedef struct rq_module_names {
 typedef struct rq_naming {
     const char *prefix;   /* before all but the head */
     const char *layers;   /* between that and a layer's number */
+    bool alternates;      /* RQ_EXPERTS_GATE_UP has a gate's row, then an up row, and so on */
     bool may_lack_prefix; /* as it does when the model is saved without a head */
     rq_module_names modules[RQ_MODULE_COUNT];
     const struct rq_naming *base; /* NULL, or what names the modules that this leaves out */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/arith.h"
+#include "base/text.h"
 #include "model/config.h"
 
 #define ORIGINAL_CONTEXT "original_max_position_embeddings"
@@ -78,6 +79,45 @@ static bool scale_yarn(const struct scaling *scaling, rq_error *error) {
     return true;
 }
 
+static bool divide_by_list(const struct scaling *scaling, const char *key, float *frequencies,
+                           rq_error *error) {
+    const cJSON *list = rq_json_get(scaling->settings, key), *item;
+    const size_t pairs = scaling->rope->dim / 2;
+    size_t i = 0;
+    bool valid = cJSON_IsArray(list) && (size_t)cJSON_GetArraySize(list) == pairs;
+    cJSON_ArrayForEach(item, list) {
+        valid = valid && cJSON_GetNumberValue(item) > 0;
+        if (valid)
+            frequencies[i] = rq_rope_frequency(scaling->rope, i) / (float)item->valuedouble;
+        i++;
+    }
+    return valid || rq_fail(error, "%s must list %zu numbers above zero", key, pairs);
+}
+
+static bool scale_longrope(const struct scaling *scaling, rq_error *error) {
+    rq_rope *rope = scaling->rope;
+    const double original = fmax(scaling->original_context, 2);
+    double gain = sqrt(1 + log(fmax(scaling->factor, 1)) / log(original));
+    const bool ok = rq_config_positive(scaling->settings, "attention_factor", &gain, error) &&
+                    divide_by_list(scaling, "short_factor", rope->frequencies, error) &&
+                    divide_by_list(scaling, "long_factor", rope->long_frequencies, error);
+    rope->gain = (float)gain;
+    rope->short_context = (size_t)fmin(original, RQ_MAX_ITEMS);
+    return ok;
+}
+
+void rq_rope_fit_context(rq_rope *rope, size_t context) {
+    if (rope->short_context && context > rope->short_context)
+        memcpy(rope->frequencies, rope->long_frequencies, sizeof rope->frequencies);
+}
+
+double rq_rope_latent_gain(const rq_rope *rope) {
+    const double factor = cJSON_GetNumberValue(rq_json_get(rope->settings, "factor"));
+    const double share = cJSON_GetNumberValue(rq_json_get(rope->settings, "mscale_all_dim"));
+    const bool applies = !rq_rope_is(rope, "default") && factor > 1 && isfinite(share);
+    return applies ? pow(1 + 0.1 * share * log(factor), 2) : 1;
+}
+
 const cJSON *rq_rope_settings(const cJSON *config) {
     const cJSON *older = rq_config_get(config, "rope_scaling");
     return older && older->child ? older : rq_config_get(config, "rope_parameters");
@@ -98,22 +138,33 @@ bool rq_rope_is(const rq_rope *rope, const char *type) {
     return strcmp(rq_rope_type(rope->settings), type) == 0;
 }
 
-static bool apply_scaling(struct scaling *scaling, rq_error *error) {
+static bool apply_scaling(struct scaling *scaling, const char *type, rq_error *error) {
     static const struct {
         const char *name;
         bool (*scale)(const struct scaling *scaling, rq_error *error);
-    } types[] = {{"linear", scale_linear}, {"llama3", scale_llama3}, {"yarn", scale_yarn}};
+    } types[] = {{"linear", scale_linear},     {"llama3", scale_llama3},
+                 {"yarn", scale_yarn},         {"longrope", scale_longrope},
+                 {"proportional", scale_linear}};
     /* "dynamic" changes nothing within max_position_embeddings. */
-    if (rq_rope_is(scaling->rope, "default") || rq_rope_is(scaling->rope, "dynamic"))
+    if (strcmp(type, "default") == 0 || strcmp(type, "dynamic") == 0)
         return true;
-    for (size_t i = 0; i < RQ_COUNT(types); i++)
-        if (rq_rope_is(scaling->rope, types[i].name))
-            return rq_config_positive(scaling->settings, "factor", &scaling->factor, error) &&
-                   rq_config_positive(scaling->context_from, ORIGINAL_CONTEXT,
-                                      &scaling->original_context, error) &&
-                   types[i].scale(scaling, error);
-    return rq_fail(error, "the rope type '%s' does not run (default, linear, llama3 and yarn do)",
-                   rq_rope_type(scaling->settings));
+    size_t i = 0;
+    while (i < RQ_COUNT(types) && strcmp(type, types[i].name) != 0)
+        i++;
+    if (i == RQ_COUNT(types))
+        return rq_fail(error,
+                       "the rope type '%s' does not run (default, linear, llama3, yarn, longrope "
+                       "and proportional do)",
+                       type);
+    if (!rq_config_positive(scaling->context_from, ORIGINAL_CONTEXT, &scaling->original_context,
+                            error))
+        return false;
+    if (types[i].scale == scale_longrope)
+        scaling->factor = (double)*scaling->max_context / scaling->original_context;
+    else if (strcmp(type, "proportional") == 0)
+        scaling->factor = 1;
+    return rq_config_positive(scaling->settings, "factor", &scaling->factor, error) &&
+           types[i].scale(scaling, error);
 }
 
 static size_t read_dim(rq_config_reader *config, const cJSON *settings, size_t head_dim,
@@ -136,22 +187,30 @@ void rq_read_rope(rq_config_reader *config, rq_architecture *a, rq_rope *rope,
         if (cJSON_IsObject(item))
             rq_refuse(config, "rope settings for each type of layer do not run in this family");
     }
+    const char *type = rq_rope_type(settings);
+    if (usual.yarn_is_longrope && rq_matches_any(type, (const char *[]){"su", "yarn", NULL}))
+        type = "longrope";
     const double theta = rq_read_positive_in(config, settings, "rope_theta", usual.theta);
-    *rope = (rq_rope){.dim = read_dim(config, settings, a->head_dim, usual.share),
+    const size_t head_dim = usual.head_dim ? usual.head_dim : a->head_dim;
+    /* A proportional rope pairs a whole head, and leaves its slowest pairs still. */
+    const bool whole = strcmp(type, "proportional") == 0;
+    const size_t turning = read_dim(config, settings, head_dim, whole ? 1 : usual.share);
+    *rope = (rq_rope){.dim = whole ? head_dim / 2 * 2 : turning,
+                      .adjacent = usual.adjacent,
                       .gain = 1,
                       .theta = (float)theta,
                       .settings = settings};
-    for (size_t i = 0; i < rope->dim / 2; i++)
+    for (size_t i = 0; i < turning / 2; i++)
         rope->frequencies[i] = rq_rope_frequency(rope, i);
 
     struct scaling scaling = {
         rope,
         &a->max_context,
         settings,
-        .context_from = rq_config_get(config->json, ORIGINAL_CONTEXT) ? config->json : settings,
+        .context_from = usual.original_context || rq_config_get(config->json, ORIGINAL_CONTEXT) ? config->json : settings,
         .theta = theta,
-        .original_context = (double)a->max_context};
-    config->failed = config->failed || !apply_scaling(&scaling, config->error);
+        .original_context = (double)(usual.original_context ? usual.original_context : a->max_context)};
+    config->failed = config->failed || !apply_scaling(&scaling, type, config->error);
 }
 
 void rq_rope_turns(const rq_rope *rope, size_t position, float *turns) {

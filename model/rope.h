@@ -8,11 +8,22 @@
  * whole head. */
 typedef struct rq_usual_rope {
     double theta, share;
+    size_t head_dim;         /* 0 for the architecture's */
+    size_t original_context; /* 0, or what the top of the config has when it is silent */
+    bool adjacent;
+    bool yarn_is_longrope; /* as early configs called it */
 } rq_usual_rope;
 
 /* Fills in one of the architecture's ropes, once the sizes are known. `settings` may be NULL. */
 void rq_read_rope(rq_config_reader *config, rq_architecture *a, rq_rope *rope,
                   const cJSON *settings, rq_usual_rope usual);
+
+/* LongRoPE has other frequencies for a text that outgrows the original context. A cache holds keys
+ * that have been turned, so here the context decides, as it does in llama.cpp and vLLM. */
+void rq_rope_fit_context(rq_rope *rope, size_t context);
+
+/* YaRN's factor for the scores of latent attention, or 1. */
+double rq_rope_latent_gain(const rq_rope *rope);
 
 /* The config's object of rope settings, or NULL, and the type that such an object names. */
 const cJSON *rq_rope_settings(const cJSON *config);

@@ -54,12 +54,13 @@ double rq_max_abs_error(const rq_stats *stats) {
     return isfinite(stats->noise) ? strtod(digits, NULL) : NAN;
 }
 
-double rq_relative_error(const float *source, const float *stream, size_t tokens, size_t hidden) {
+double rq_relative_error(const float *source, const float *stream, size_t tokens, size_t size,
+                         size_t stride) {
     const rq_isa isa = rq_isa_best();
     double sum = 0;
     for (size_t t = 0; t < tokens; t++) {
         rq_stats stats = {0};
-        rq_measure(&stats, source + t * hidden, stream + t * hidden, 1, hidden, isa);
+        rq_measure(&stats, source + t * stride, stream + t * stride, 1, size, isa);
         sum += stats.signal ? stats.noise / stats.signal : stats.noise != 0;
     }
     return sum;

@@ -26,7 +26,8 @@ double rq_max_abs_error(const rq_stats *stats);
 
 /* For two residual streams, the sum over tokens of |stream − source|² / |source|². Each token
  * counts alike, since a window's first can be hundreds of times as long as the rest. */
-double rq_relative_error(const float *source, const float *stream, size_t tokens, size_t hidden);
+double rq_relative_error(const float *source, const float *stream, size_t tokens, size_t size,
+                         size_t stride);
 
 /* The largest magnitude, or NaN if there is one. */
 float rq_peak(const float *values, size_t count, rq_isa isa);

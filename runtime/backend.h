@@ -23,6 +23,7 @@ typedef struct rq_linear {
     const float *bias; /* or NULL */
 } rq_linear;
 
+/* One with no weight leaves its input as it is. */
 typedef struct rq_norm {
     const float *weight, *bias; /* only a LayerNorm has the second */
 } rq_norm;
@@ -30,14 +31,40 @@ typedef struct rq_norm {
 typedef struct rq_embedding {
     const rq_matrix *tokens;
     const rq_matrix *positions; /* NULL unless they are learned */
+
+    /* Where layers have inputs of their own, each is (norm(p / √hidden) + t * √size) / √2. The
+     * projection of the scaled embedding gives p for all layers, and the table's row gives t. */
+    const rq_matrix *layer_table, *layer_projection;
+    const float *layer_norm;
 } rq_embedding;
 
+/* What latent attention has besides. Its `key` gives the latent and then the part that rope turns,
+ * its `query` reads the normed result of `query_down` if there is one, and it has no `value`. */
+typedef struct rq_latent {
+    rq_linear query_down;
+    const float *query_norm, *norm;
+    /* The rows of each head in turn, which read that head's input alone: [heads * rank, plain_dim]
+     * and [heads * value_dim, rank]. */
+    const rq_matrix *query_up, *value_down;
+} rq_latent;
+
 typedef struct rq_attention {
-    size_t layer;        /* among those of its kind: whose cache it uses */
-    size_t rope, window; /* as in its rq_layer_kind */
+    size_t layer;        /* whose cache it uses */
+    size_t rope, window; /* these three as in its rq_layer_kind */
+    rq_heads kv;
     rq_norm norm, post_norm;
+    /* Without `value`, the values start as the keys do. Without `key` too, it writes nothing to
+     * the cache, which an earlier layer has filled. */
     rq_linear query, key, value, output;
-    const float *query_norm, *key_norm; /* over each head, before rope; both NULL or neither */
+    const float *query_norm, *key_norm; /* before rope; may be NULL */
+    const float *sinks;                 /* by head; may be NULL */
+    rq_latent latent;
+
+    /* In a pass through part of a model, a lender's cache does not last. So a layer with keys also
+     * puts what it caches into what the tokens carry, and one without fills the cache from there.
+     */
+    bool carries;
+    size_t carried_at;
 } rq_attention;
 
 typedef struct rq_feed_forward {
@@ -57,10 +84,26 @@ typedef struct rq_delta {
 typedef struct rq_mixture {
     rq_norm norm;
     rq_linear router;
+    const float *choice_bias, *expert_scales; /* by expert; either may be NULL */
     const rq_stack *gate, *up, *down;
-    rq_feed_forward shared; /* with no norm of its own; empty where shared_width is 0 */
-    rq_linear shared_share; /* one row, whose sigmoid weighs the shared expert */
+    const float *gate_bias, *up_bias, *down_bias; /* [experts, rows], or all NULL */
+    rq_feed_forward shared;                       /* empty where shared_width is 0 */
+    rq_linear shared_share; /* empty, or one row, whose sigmoid weighs the shared expert */
+
+    /* These and `shared`'s two norms are empty unless the mixture is beside_dense. Then the router
+     * and `shared` read their own norms of the stream, and it gains
+     * post_norm(routed_norm(the routed experts' sum) + shared.post_norm(its result)). */
+    rq_norm router_norm, routed_norm, post_norm;
 } rq_mixture;
+
+/* What ends a layer that has an input of its own, or a scale. With the first, the stream gains
+ * post_norm(output(activation(gate stream) * that input)). Then it is scaled. */
+typedef struct rq_layer_end {
+    size_t layer;
+    rq_linear gate, output; /* empty without an input */
+    rq_norm post_norm;
+    const float *scale; /* one number */
+} rq_layer_end;
 
 typedef struct rq_route {
     uint32_t expert;
@@ -101,12 +144,14 @@ typedef struct rq_batch {
     size_t segment_count;
 
     /* For a pass through only a part of the model. */
-    float *stream;    /* [count, hidden]: the residual stream before the pass, and after it */
+    float *stream;    /* [count, rq_stream_width]: before the pass, and after it */
     rq_route *routes; /* NULL, or receives a mixture's [count, routes] before any expert runs */
     /* NULL, or sees each projection's inputs, in the order of the pass: a block's normed stream,
      * then its last projection's. A mixture shows its router's, then those two for each routed
-     * expert that has a token, and for the shared one. The head shows its own where the batch has
-     * `logits`. False ends the pass, which then succeeds and leaves `stream` as it was. */
+     * expert that has a token, and for the shared one. Latent attention shows its normed latents
+     * after the stream: the queries', then the one that `value_down` reads. The head shows its own
+     * where the batch has `logits`. False ends the pass, which then succeeds and leaves `stream` as
+     * it was. */
     bool (*watch)(void *context, const rq_projection *projection);
     void *watch_context;
     /* Both NULL, or the reference raises them to the largest magnitudes that go to the cache. */
@@ -174,6 +219,7 @@ typedef struct rq_backend {
     void (*attend)(rq_device *device, const rq_attention *attention);
     /* Adds down(activation(gate x) * up x) to the stream, where x is its norm. */
     void (*feed_forward)(rq_device *device, const rq_feed_forward *weights);
+    void (*end_layer)(rq_device *device, const rq_layer_end *weights);
     /* Produces the results that the batch asks for, if any. */
     void (*predict)(rq_device *device, const rq_norm *norm, const rq_matrix *head);
 

@@ -35,19 +35,29 @@ double rq_loading_work(const rq_tensor *tensor) {
     return loading_work * (double)rq_shape_count(&tensor->shape);
 }
 
+static size_t latent_work(const rq_architecture *a) {
+    const rq_latent_sizes *l = &a->latent;
+    const size_t queries = a->heads * (l->plain_dim + l->rope_dim);
+    return (l->query_rank ? l->query_rank * (a->hidden + queries) : a->hidden * queries) +
+           a->hidden * (a->head_dim + a->heads * l->value_dim) +
+           a->heads * l->rank * (l->plain_dim + l->value_dim);
+}
+
 static size_t first_block_work(const rq_architecture *a, rq_layer_kind kind, size_t window) {
     const rq_delta_sizes *d = &a->delta;
-    const size_t recalled = d->value_heads * d->value_dim, mixed = a->heads * a->head_dim;
+    const size_t recalled = d->value_heads * d->value_dim, mixed = a->heads * kind.kv.dim;
     if (kind.delta)
         return a->hidden * (d->channels + 2 * recalled) + 8 * recalled * d->key_dim;
-    return a->hidden * (a->heads * rq_query_stride(a) + 2 * a->kv_heads * a->head_dim + mixed) +
-           2 * mixed * window;
+    const size_t projected =
+        a->heads * rq_query_stride(a, kind.kv.dim) + 2 * kind.kv.count * kind.kv.dim + mixed;
+    return (a->latent.rank ? latent_work(a) : a->hidden * projected) + 2 * mixed * window;
 }
 
 static size_t second_block_work(const rq_architecture *a, rq_layer_kind kind) {
     const rq_mixture_sizes *m = &a->mixture;
-    return a->hidden * (kind.mixture ? m->experts + 3 * (m->routes * m->width + m->shared_width)
-                                     : (a->gated_feed_forward ? 3 : 2) * a->intermediate);
+    const size_t rows = kind.mixture ? m->experts + 3 * (m->routes * m->width + m->shared_width)
+                                     : (a->gated_feed_forward ? 3 : 2) * (size_t)kind.intermediate;
+    return a->hidden * (rows + 2 * a->layer_input);
 }
 
 double rq_token_work(const rq_architecture *a, size_t layer, rq_blocks blocks, size_t window) {

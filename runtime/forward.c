@@ -19,6 +19,8 @@ void rq_forward_layer(rq_device *device, const rq_model *model, size_t index, rq
         backend->mixture(device, &layer->mixture);
     else if (blocks & RQ_SECOND_BLOCK)
         backend->feed_forward(device, &layer->feed_forward);
+    if (blocks & RQ_SECOND_BLOCK && model->architecture.layer_scales)
+        backend->end_layer(device, &layer->end);
 }
 
 void rq_forward_predict(rq_device *device, const void *context) {

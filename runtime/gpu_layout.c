@@ -70,7 +70,8 @@ static void size_mixtures(rq_gpu_buffers *to, const rq_architecture *a, size_t r
 rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
     const rq_mixture_sizes *m = &a->mixture;
     const size_t rows = RQ_GPU_BATCH; /* several sequences may fill them at any context */
-    const size_t projected = rq_max(a->heads * rq_query_stride(a), a->delta.channels);
+    const size_t projected =
+        rq_max(a->heads * rq_query_stride(a, a->widest.head_dim), a->delta.channels);
     const size_t mixed = rq_max(a->heads * a->head_dim, a->delta.value_heads * a->delta.value_dim);
     const size_t dense = rq_max(a->intermediate, m->shared_width);
     const size_t expanded = rq_max(dense, m->routes * rq_round_up(m->width, OCTET));

@@ -4,6 +4,10 @@
 
 void rq_norm_row(const rq_architecture *a, float *to, const float *from, const rq_norm *norm) {
     const size_t size = a->hidden;
+    if (!norm->weight) {
+        memmove(to, from, size * sizeof(float));
+        return;
+    }
     if (a->norm_type == RQ_RMS_NORM) {
         rq_rms_norm(to, from, norm->weight, size, a->norm_epsilon);
         return;
@@ -19,6 +23,40 @@ void rq_norm_row(const rq_architecture *a, float *to, const float *from, const r
     rq_add_scaled(to, norm->bias, 1, size);
 }
 
+void rq_take_stream(const rq_architecture *a, const rq_batch *batch, float *stream,
+                    float *carried) {
+    for (size_t t = 0; batch->stream && t < batch->count; t++) {
+        const float *row = batch->stream + t * rq_stream_width(a);
+        memcpy(stream + t * a->hidden, row, a->hidden * sizeof(float));
+        memcpy(carried + t * a->carried, row + a->hidden, a->carried * sizeof(float));
+    }
+}
+
+void rq_give_stream(const rq_architecture *a, const rq_batch *batch, const float *stream,
+                    const float *carried) {
+    for (size_t t = 0; batch->stream && t < batch->count; t++) {
+        float *row = batch->stream + t * rq_stream_width(a);
+        memcpy(row, stream + t * a->hidden, a->hidden * sizeof(float));
+        memcpy(row + a->hidden, carried + t * a->carried, a->carried * sizeof(float));
+    }
+}
+
+void rq_mix_layer_inputs(const rq_architecture *a, const rq_embedding *embedding, float *inputs,
+                         float *projected) {
+    const size_t size = a->layer_input;
+    const float epsilon = a->norm_epsilon * (float)a->hidden; /* in place of the division */
+    for (size_t at = 0; at < a->layers * size; at += size)
+        rq_rms_norm(projected + at, projected + at, embedding->layer_norm, size, epsilon);
+    for (size_t i = 0; i < a->layers * size; i++)
+        inputs[i] = (projected[i] + inputs[i] * sqrtf((float)size)) * (float)M_SQRT1_2;
+}
+
+void rq_gate_layer_input(const rq_architecture *a, const rq_layer_end *end, float *to,
+                         const float *gates, const float *carried) {
+    for (size_t i = 0; i < a->layer_input; i++)
+        to[i] = rq_activate(a->activation, gates[i]) * carried[end->layer * a->layer_input + i];
+}
+
 void rq_find_sites(const rq_batch *batch, rq_token_site *sites) {
     for (size_t s = 0; s < batch->segment_count; s++)
         for (size_t t = 0; t < batch->segments[s].count; t++)
@@ -29,39 +67,6 @@ bool rq_show(const rq_batch *batch, bool *ended, const rq_projection *projection
     if (!*ended && batch->watch)
         *ended = !batch->watch(batch->watch_context, projection);
     return !*ended;
-}
-
-void rq_route_token(const rq_mixture_sizes *sizes, const float *logits, rq_route *routes) {
-    size_t chosen = 0;
-    for (uint32_t expert = 0; expert < sizes->experts; expert++) {
-        size_t place = chosen;
-        for (; place && logits[routes[place - 1].expert] < logits[expert]; place--)
-            if (place < sizes->routes)
-                routes[place] = routes[place - 1];
-        if (place < sizes->routes)
-            routes[place].expert = expert;
-        chosen = rq_min(chosen + 1, sizes->routes);
-    }
-
-    const float largest = logits[routes[0].expert];
-    float total = 0, of_chosen = 0;
-    for (size_t expert = 0; expert < sizes->experts; expert++)
-        total += expf(logits[expert] - largest);
-    for (size_t i = 0; i < chosen; i++)
-        of_chosen += routes[i].weight = expf(logits[routes[i].expert] - largest);
-    for (size_t i = 0; i < chosen; i++)
-        routes[i].weight /= sizes->renormalize && !isnan(total) ? of_chosen : total;
-}
-
-void rq_group_routes(const rq_route *routes, size_t count, size_t experts, uint32_t *starts,
-                     uint32_t *order) {
-    memset(starts, 0, (experts + 1) * sizeof *starts);
-    for (size_t i = 0; i < count; i++)
-        starts[routes[i].expert]++;
-    for (size_t expert = 0; expert < experts; expert++)
-        starts[expert + 1] += starts[expert];
-    for (size_t i = count; i-- > 0;)
-        order[--starts[routes[i].expert]] = (uint32_t)i;
 }
 
 void rq_delta_unit(const rq_delta_sizes *sizes, float *channels, size_t head) {

@@ -43,6 +43,29 @@ static inline float rq_capped(float x, float cap) {
     return cap != 0 ? cap * tanhf(x / cap) : x;
 }
 
+/* Turns a clamped gate's two inputs into those that give its result in a plain SiLU gate. */
+static inline void rq_clamp_gate(const rq_architecture *a, float *gates, float *ups, size_t count) {
+    const float limit = a->swiglu_limit, alpha = a->swiglu_alpha;
+    for (size_t i = 0; limit != 0 && i < count; i++) {
+        const float up = ups[i] > limit ? limit : ups[i] < -limit ? -limit : ups[i];
+        gates[i] = alpha * (gates[i] > limit ? limit : gates[i]);
+        ups[i] = (up + 1) / alpha;
+    }
+}
+
+/* Between a batch's stream and a device's two buffers. Each does nothing if the batch has none. */
+void rq_take_stream(const rq_architecture *a, const rq_batch *batch, float *stream, float *carried);
+void rq_give_stream(const rq_architecture *a, const rq_batch *batch, const float *stream,
+                    const float *carried);
+
+/* Turns a token's row of the embedding's layer_table into its layers' inputs. `projected` is
+ * spent. */
+void rq_mix_layer_inputs(const rq_architecture *a, const rq_embedding *embedding, float *inputs,
+                         float *projected);
+/* Gives the inputs of a layer end's output, from one token's results of its gate. */
+void rq_gate_layer_input(const rq_architecture *a, const rq_layer_end *end, float *to,
+                         const float *gates, const float *carried);
+
 /* The first position that a query at `position` sees. */
 static inline size_t rq_first_visible(size_t window, size_t position) {
     return window && position >= window ? position + 1 - window : 0;
@@ -58,6 +81,8 @@ void rq_find_sites(const rq_batch *batch, rq_token_site *sites);
 
 /* The projections that read each kind of block's normed stream. */
 static inline rq_projection rq_attention_readers(const rq_attention *w) {
+    if (w->latent.query_down.weight)
+        return (rq_projection){.readers = {w->latent.query_down.weight, w->key.weight}};
     return (rq_projection){.readers = {w->query.weight, w->key.weight, w->value.weight}};
 }
 
@@ -76,14 +101,6 @@ static inline rq_projection rq_router_readers(const rq_mixture *w) {
 
 /* Shows a projection to the batch's watcher, if it has one, and says whether the pass goes on. */
 bool rq_show(const rq_batch *batch, bool *ended, const rq_projection *projection);
-
-/* Chooses a token's experts from the router's logits, likeliest first and then by number. A NaN
- * logit gives NaN weights, and experts that exist. */
-void rq_route_token(const rq_mixture_sizes *sizes, const float *logits, rq_route *routes);
-
-/* Sorts a batch's routes by expert. Expert e's are order[starts[e]] to order[starts[e + 1] - 1]. */
-void rq_group_routes(const rq_route *routes, size_t count, size_t experts, uint32_t *starts,
-                     uint32_t *order);
 
 /* Gives one of a token's heads after the convolution its length: heads are numbered through the
  * queries and then the keys. */

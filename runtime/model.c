@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "formats/names.h"
 #include "model/family.h"
+#include "model/rope.h"
 #include "runtime/load.h"
 
 enum { DEFAULT_CONTEXT = 8192 };
@@ -40,6 +41,12 @@ static bool bind(rq_model *model, const rq_checkpoint *experts, rq_error *error)
                            &model->architecture, &model->arena, error);
 }
 
+/* A longer context would change the logits of short texts too. */
+static size_t usual_context(const rq_architecture *a) {
+    const size_t original = a->ropes[0].short_context;
+    return original ? rq_min(original, DEFAULT_CONTEXT) : DEFAULT_CONTEXT;
+}
+
 static bool describe(rq_model *model, size_t context, rq_error *error) {
     const rq_checkpoint *checkpoint = model->checkpoint;
     const rq_side_source sides = rq_checkpoint_sides(checkpoint);
@@ -60,7 +67,9 @@ static bool describe(rq_model *model, size_t context, rq_error *error) {
     if (context > limit)
         return rq_fail_usage(error, "a context of %zu is past this model's limit of %zu", context,
                              limit);
-    model->context = context ? context : rq_min(limit, DEFAULT_CONTEXT);
+    model->context = context ? context : rq_min(limit, usual_context(&model->architecture));
+    for (size_t i = 0; i < RQ_MAX_ROPES; i++)
+        rq_rope_fit_context(&model->architecture.ropes[i], model->context);
     return true;
 }
 
@@ -81,8 +90,17 @@ rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_c
     return NULL;
 }
 
+/* Where all that reads the stream norms it first, the stream can be kept over the blocks' scale,
+ * and no back end needs one. */
+static void fold_residual_scale(rq_architecture *a) {
+    a->embedding_scale /= a->residual_scale;
+    a->norm_epsilon /= a->residual_scale * a->residual_scale;
+    a->residual_scale = 1;
+}
+
 bool rq_model_open_device(rq_model *model, const rq_backend *backend, const rq_observer *observer,
                           rq_error *error) {
+    fold_residual_scale(&model->architecture);
     model->backend = backend;
     model->device = backend->open(&model->architecture, model->context, observer, error);
     return model->device;

@@ -18,27 +18,18 @@ static void count_buffers(rq_placement *placement, const rq_architecture *a, siz
     placement->scratch = total - placement->cache - placement->state;
 }
 
-/* A slice that parts rows with one scale is loaded as floats: see rq_view_slice. */
 static rq_encoding slot_encoding(const rq_slot *slot, rq_storage *storage) {
-    return slot->first_row % rq_encode_step(slot->tensor->encoding)
-               ? rq_plain_encoding(RQ_F32)
-               : rq_resident_encoding(storage, slot->tensor->encoding);
-}
-
-static rq_shape slot_shape(const rq_slot *slot) {
-    rq_shape shape = slot->tensor->shape;
-    if (slot->rows)
-        shape.dims[0] = slot->rows;
-    return shape;
+    return rq_resident_encoding(storage, rq_slot_encoding(slot));
 }
 
 static rq_gpu_matrix layout_of(const rq_slot *slot) {
-    return rq_gpu_matrix_for(slot_encoding(slot, rq_gpu_encoding_for), rq_slot_rows(slot),
-                             rq_tensor_cols(slot->tensor));
+    const rq_shape shape = rq_slot_shape(slot);
+    return rq_gpu_matrix_for(slot_encoding(slot, rq_gpu_encoding_for), shape.dims[shape.rank - 2],
+                             shape.dims[shape.rank - 1]);
 }
 
 static uint64_t slot_bytes(const rq_slot *slot) {
-    const rq_shape shape = slot_shape(slot);
+    const rq_shape shape = rq_slot_shape(slot);
     if (slot->vector)
         return rq_gpu_footprint(rq_gpu_vector_bytes(rq_shape_count(&shape)));
     const rq_gpu_matrix matrix = layout_of(slot);
@@ -131,14 +122,13 @@ bool rq_placement_check(const rq_placement *p, rq_error *error) {
 }
 
 static uint64_t loaded_bytes(const rq_slot *slot) {
-    const rq_shape shape = slot_shape(slot);
+    const rq_shape shape = rq_slot_shape(slot);
     return rq_encoded_bytes(slot_encoding(slot, rq_cpu_backend.storage), &shape);
 }
 
 void rq_budget_experts(rq_weights *weights, const rq_architecture *a, size_t context,
                        uint64_t budget, const rq_observer *observer) {
-    uint64_t fixed =
-        2 * sizeof(uint16_t) * a->attention_layers * a->kv_heads * a->head_dim * context;
+    uint64_t fixed = 2 * sizeof(uint16_t) * rq_cached_keys(a) * context;
     uint64_t routed = 0;
     for (size_t i = 0; i < weights->slot_count; i++)
         *(weights->slots[i].stack ? &routed : &fixed) += loaded_bytes(&weights->slots[i]);

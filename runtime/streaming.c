@@ -3,8 +3,8 @@
 #include "formats/view.h"
 #include "runtime/load.h"
 
-static bool is_of_embedding(const rq_slot *slot, const rq_embedding *embedding) {
-    return slot->matrix == &embedding->tokens || slot->matrix == &embedding->positions;
+static bool is_of_embedding(const rq_slot *slot) {
+    return slot->module != RQ_FINAL_NORM && slot->module != RQ_HEAD;
 }
 
 /* The weights list both ends before the layers, and a tied head not at all. */
@@ -19,28 +19,45 @@ static bool order_slots(rq_streamer *streamer, rq_error *error) {
 
     size_t count = 0;
     for (const rq_slot *slot = weights->slots; slot < weights->slots + ends; slot++)
-        if (is_of_embedding(slot, &weights->embedding))
+        if (is_of_embedding(slot))
             slots[count++] = *slot;
     streamer->embedding = (rq_slot_range){0, count};
     for (size_t i = ends; i < weights->slot_count; i++)
         slots[count++] = weights->slots[i];
     streamer->prediction.first = count;
     for (const rq_slot *slot = weights->slots; slot < weights->slots + ends; slot++)
-        if (slot->vector)
+        if (slot->module == RQ_FINAL_NORM)
             slots[count++] = *slot;
     slots[count++] = (rq_slot){weights->head_tensor, RQ_HEAD, .matrix = &weights->head};
     streamer->prediction.end = count;
     return true;
 }
 
-/* All layers take turns in the cache of the first. */
+/* Layers take turns in one cache, or in two where their heads differ. */
+static void share_caches(rq_architecture *a, rq_layer *layers) {
+    const rq_heads first = a->attention_layers ? rq_cached_heads(a, 0) : (rq_heads){0};
+    a->attention_layers = 0;
+    a->delta.layers = rq_min(a->delta.layers, 1);
+    for (size_t i = 0; i < a->layers; i++) {
+        rq_layer_kind *kind = &a->kinds[i];
+        kind->cache = !kind->delta && (kind->kv.count != first.count || kind->kv.dim != first.dim);
+        layers[i].attention.layer = layers[i].delta.layer = kind->cache;
+        layers[i].attention.carries = kind->lends || kind->borrows;
+        if (!kind->delta)
+            a->attention_layers = rq_max(a->attention_layers, kind->cache + 1u);
+    }
+}
+
+/* Its softmax gives every token a weight of 1. */
+static void keep_one_expert(rq_mixture_sizes *m) {
+    m->experts = m->routes = 1;
+    m->scale = 1;
+    m->sigmoid = false;
+}
+
 static bool open_device(rq_streamer *streamer, const rq_backend *backend, rq_error *error) {
     rq_model *model = streamer->model;
-    rq_architecture *a = &model->architecture;
-    a->attention_layers = rq_min(a->attention_layers, 1);
-    a->delta.layers = rq_min(a->delta.layers, 1);
-    for (size_t i = 0; i < a->layers; i++)
-        model->weights.layers[i].attention.layer = model->weights.layers[i].delta.layer = 0;
+    share_caches(&model->architecture, model->weights.layers);
     return rq_model_open_device(model, backend, streamer->observer, error) &&
            (streamer->cache = backend->open_cache(model->device, error));
 }
@@ -57,7 +74,7 @@ static rq_streamer *open_streamer(const rq_checkpoint *checkpoint, size_t contex
     }
     *streamer = (rq_streamer){model, .observer = observer};
     if (one_expert)
-        model->architecture.mixture.experts = model->architecture.mixture.routes = 1;
+        keep_one_expert(&model->architecture.mixture);
     if (order_slots(streamer, error) && open_device(streamer, backend, error))
         return streamer;
     rq_streamer_close(streamer);
@@ -93,13 +110,10 @@ const rq_backend *rq_float_backend(const rq_checkpoint *checkpoint) {
     return plain ? &rq_cpu_backend : &rq_reference_backend;
 }
 
-/* A block's slots start with its norm. */
 rq_slot_range rq_streamer_slots(const rq_streamer *streamer, size_t layer, rq_blocks blocks) {
     const rq_layer *layers = streamer->model->weights.layers, *own = &layers[layer];
     const size_t first = streamer->embedding.end + own->first_slot - layers[0].first_slot;
-    size_t second = first;
-    while (streamer->slots[second].module != RQ_FEED_FORWARD_NORM)
-        second++;
+    const size_t second = first + own->second_slot - own->first_slot;
     return (rq_slot_range){blocks & RQ_FIRST_BLOCK ? first : second,
                            blocks & RQ_SECOND_BLOCK ? first + own->slot_count : second};
 }
@@ -167,7 +181,7 @@ bool rq_streamer_load_expert(rq_streamer *streamer, size_t layer, size_t expert,
         slot->resident = 1;
         if (slot->stack)
             ok = view_one_expert(&part.tensors[i], expert, &streamer->views, error);
-        else if (slot->module == RQ_ROUTER)
+        else if (rq_module_is_by_expert(slot->module))
             ok = rq_view_slice(&part.tensors[i], expert, 1, &streamer->views, error);
     }
     return ok && load_part(streamer, &part, error);
@@ -194,7 +208,7 @@ static bool run_pieces(rq_streamer *streamer, const rq_batch *whole, size_t wind
         segment.position = done % window;
         segment.count = piece.count = rq_min(rq_min(whole->count - done, window - segment.position),
                                              model->backend->max_batch);
-        piece.stream = whole->stream + done * a->hidden;
+        piece.stream = whole->stream + done * rq_stream_width(a);
         piece.tokens = whole->tokens ? whole->tokens + done : NULL;
         piece.routes = whole->routes ? whole->routes + done * a->mixture.routes : NULL;
         piece.logits = whole->logits ? whole->logits + done * streamer->head_rows : NULL;
@@ -219,9 +233,10 @@ static bool embed_window(rq_streamer *streamer, const int32_t *tokens, size_t co
     for (size_t t = 0; ok && t < count; t++)
         rows[t] = (int32_t)t;
     for (size_t i = 0; ok && i < part.count; i++)
-        ok = part.slots[i].matrix == &model->weights.embedding.tokens
-                 ? rq_view_rows(&part.tensors[i], (const uint32_t *)tokens, count, views, error)
-                 : rq_view_slice(&part.tensors[i], 0, count, views, error);
+        if (part.slots[i].module == RQ_POSITION_TABLE)
+            ok = rq_view_slice(&part.tensors[i], 0, count, views, error);
+        else if (rq_module_role(part.slots[i].module) == RQ_EMBEDDING)
+            ok = rq_view_rows(&part.tensors[i], (const uint32_t *)tokens, count, views, error);
     return ok && load_part(streamer, &part, error) &&
            run_pieces(streamer, &(rq_batch){rows, count, .stream = stream}, count, rq_forward_embed,
                       model, error);
@@ -229,10 +244,10 @@ static bool embed_window(rq_streamer *streamer, const int32_t *tokens, size_t co
 
 bool rq_streamer_embed(rq_streamer *streamer, const int32_t *tokens, size_t count, size_t window,
                        float *stream, rq_error *error) {
-    const size_t hidden = streamer->model->architecture.hidden;
+    const size_t width = rq_stream_width(&streamer->model->architecture);
     for (size_t first = 0; first < count; first += window)
         if (!embed_window(streamer, tokens + first, rq_min(window, count - first),
-                          stream + first * hidden, error))
+                          stream + first * width, error))
             return false;
     return true;
 }

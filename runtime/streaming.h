@@ -1,5 +1,6 @@
 /* Takes a text through a model a part at a time: the embedding, each layer, and the prediction.
- * Between parts the residual stream is the caller's, as [tokens, hidden] in host memory. */
+ * Between parts the residual stream is the caller's, as [tokens, rq_stream_width] in host memory.
+ */
 #pragma once
 
 #include "runtime/forward.h"

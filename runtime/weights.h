@@ -10,25 +10,43 @@ typedef struct rq_layer {
     rq_delta delta;
     rq_feed_forward feed_forward;
     rq_mixture mixture;
-    size_t first_slot, slot_count;
+    rq_layer_end end;
+    size_t first_slot, second_slot, slot_count; /* the second is that of its second block */
 } rq_layer;
+
+/* Some rows of each of a tensor's matrices, or some elements of each row of a vector's tensor. */
+typedef struct rq_selection {
+    size_t count, first;   /* a count of 0 takes them all */
+    const uint32_t *order; /* NULL where they are consecutive */
+} rq_selection;
 
 /* A tensor, and the one place where its loaded form goes. */
 typedef struct rq_slot {
     const rq_tensor *tensor;
-    rq_module module;       /* its job here: a tied table is stored as one and serves as both */
-    size_t first_row, rows; /* of a tensor that fuses several projections; 0 rows take them all */
+    rq_module module;  /* its job here: a tied table is stored as one and serves as both */
+    rq_selection part; /* of a tensor that fuses several projections */
+    bool repeats;      /* the tensor is an earlier slot's too */
     const rq_matrix **matrix;
     const rq_stack **stack;
     const float **vector;
-    enum { RQ_AS_STORED, RQ_PLUS_ONE, RQ_TRANSPOSED } form; /* of a vector */
-    size_t resident;                                        /* of a stack: see load_stack */
-    bool on_host;                                           /* by a GPU's placement */
+    /* 0, or the rows in each of the blocks that are transposed where they lie. A matrix is then
+     * loaded as f32. */
+    size_t turned_rows;
+    float addend, factor; /* a vector becomes (x + addend) * factor, unless the factor is 0 */
+    size_t resident;      /* of a stack: see load_stack */
+    bool on_host;         /* by a GPU's placement */
 } rq_slot;
 
+/* Of what is loaded. The encoding is the one that a back end is given. */
+rq_shape rq_slot_shape(const rq_slot *slot);
+rq_encoding rq_slot_encoding(const rq_slot *slot);
+
 static inline size_t rq_slot_rows(const rq_slot *slot) {
-    return slot->rows ? slot->rows : rq_tensor_rows(slot->tensor);
+    return slot->part.count ? slot->part.count : rq_tensor_rows(slot->tensor);
 }
+
+/* Makes a copy of a matrix's or a stack's tensor into the view of the slot's part. */
+bool rq_slot_view(const rq_slot *slot, rq_tensor *tensor, rq_arena *arena, rq_error *error);
 
 /* As stored. */
 uint64_t rq_slot_bytes(const rq_slot *slot);

@@ -18,7 +18,8 @@ bool rq_ablation_begin(rq_ablation *ablation, rq_streamer *source, rq_streamer *
     *ablation = (rq_ablation){source, other, *text, {.window = span}, .windows = windows};
     const size_t last = (windows - 1) * span;
     const size_t count = last + rq_min(span, text->tokens.count - place_of(ablation, last));
-    const size_t size = ablation->stream_size = count * rq_streamer_architecture(source)->hidden;
+    const size_t size = ablation->stream_size =
+        count * rq_stream_width(rq_streamer_architecture(source));
 
     int32_t *ids = rq_arena_alloc(arena, count, sizeof *ids, error);
     float *streams = rq_arena_buffer(arena, 3 * size, sizeof(float), error);
@@ -34,9 +35,9 @@ bool rq_ablation_begin(rq_ablation *ablation, rq_streamer *source, rq_streamer *
 }
 
 void rq_ablation_gather(const rq_ablation *ablation, const float *whole, float *sample) {
-    const size_t hidden = rq_streamer_architecture(ablation->source)->hidden;
+    const size_t row = rq_stream_width(rq_streamer_architecture(ablation->source));
     for (size_t t = 0; t < ablation->sample.tokens.count; t++)
-        memcpy(sample + t * hidden, whole + place_of(ablation, t) * hidden, hidden * sizeof(float));
+        memcpy(sample + t * row, whole + place_of(ablation, t) * row, row * sizeof(float));
 }
 
 static bool embed(const rq_ablation *ablation, float *stream, rq_error *error) {
@@ -52,9 +53,14 @@ static bool run_block(const rq_ablation *ablation, rq_blocks block, rq_batch bat
     return rq_streamer_run(ablation->source, block, &batch, ablation->sample.window, error);
 }
 
+/* Some tensors change only what the tokens carry to later layers. */
 static double find_effect(const rq_ablation *ablation) {
-    const size_t count = ablation->sample.tokens.count, hidden = ablation->stream_size / count;
-    return rq_relative_error(ablation->after, ablation->ablated, count, hidden) / (double)count;
+    const rq_architecture *a = rq_streamer_architecture(ablation->source);
+    const size_t count = ablation->sample.tokens.count, row = rq_stream_width(a);
+    const float *after = ablation->after, *ablated = ablation->ablated;
+    return (rq_relative_error(after, ablated, count, a->hidden, row) +
+            rq_relative_error(after + a->hidden, ablated + a->hidden, count, a->carried, row)) /
+           (double)count;
 }
 
 bool rq_ablation_embed(rq_ablation *ablation, rq_error *error) {

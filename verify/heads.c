@@ -115,7 +115,9 @@ static bool add_tile(struct pass *pass, const struct side *side, size_t first, s
     const size_t hidden = rq_streamer_architecture(ending->model)->hidden;
     const rq_batch batch = {.count = count,
                             .logits = side == pass->sides ? pass->source_logits : pass->logits,
-                            .stream = ending->stream + first * hidden};
+                            .stream =
+                                ending->stream +
+                                first * rq_stream_width(rq_streamer_architecture(ending->model))};
     if (ending->lender)
         rq_streamer_exchange(ending->model, ending->lender, ending->slot);
     const bool ok = rq_streamer_predict(ending->model, &batch, error);

@@ -46,7 +46,7 @@ static bool begin_stream(struct passes *passes, struct passage *passage, size_t 
     rq_batch *batch = &passage->batches[lane];
     *batch = (rq_batch){
         .count = tokens.count,
-        .stream = rq_arena_buffer(arena, tokens.count, a->hidden * sizeof(float), error),
+        .stream = rq_arena_buffer(arena, tokens.count, rq_stream_width(a) * sizeof(float), error),
     };
     if (a->mixture.routes)
         batch->routes =
@@ -91,7 +91,8 @@ static void add_drift(const struct passes *passes, const struct passage *passage
     const rq_architecture *a = passes->architecture;
     const rq_batch *source = &passage->batches[0], *model = &passage->batches[lane];
     rq_layer_error *sums = &findings(passes, lane, passage->text)->layers[layer];
-    sums->drift += rq_relative_error(source->stream, model->stream, source->count, a->hidden);
+    sums->drift += rq_relative_error(source->stream, model->stream, source->count, a->hidden,
+                                     rq_stream_width(a));
     if ((sums->routed = a->kinds[layer].mixture))
         sums->rerouted += (double)count_rerouted(source, model, a->mixture.routes);
 }
@@ -148,7 +149,7 @@ size_t rq_count_scored(const rq_corpus *corpus, size_t skip) {
 static size_t gather_scored(const struct passes *passes, const struct passage *passage,
                             int32_t *targets) {
     const rq_corpus *corpus = &passage->corpus;
-    const size_t hidden = passes->architecture->hidden;
+    const size_t row = rq_stream_width(passes->architecture);
     const rq_scored_text *text = &passes->texts[passage->text];
     size_t count = 0;
     for (size_t t = 0; t < corpus->tokens.count; t++) {
@@ -156,7 +157,7 @@ static size_t gather_scored(const struct passes *passes, const struct passage *p
             continue;
         for (size_t lane = 0; lane < passes->lanes->count; lane++) {
             float *stream = passage->batches[lane].stream;
-            memmove(stream + count * hidden, stream + t * hidden, hidden * sizeof(float));
+            memmove(stream + count * row, stream + t * row, row * sizeof(float));
         }
         text->indices[text->count + count] = passage->start + t;
         targets[count++] = corpus->tokens.ids[t + 1];

@@ -16,7 +16,7 @@ bool rq_errors_dwarf_bf16(const rq_report *report, const rq_model *model) {
     for (size_t i = weights->layers[0].first_slot; i < weights->slot_count; i++) {
         const rq_slot *slot = &weights->slots[i];
         const rq_tensor_error *entry = rq_report_find(report, slot->tensor);
-        const uint64_t count = slot->first_row ? 0 : rq_shape_count(&slot->tensor->shape);
+        const uint64_t count = slot->repeats ? 0 : rq_shape_count(&slot->tensor->shape);
         all += count;
         coarse += entry && rq_sqnr_db(&entry->stats) < coarse_sqnr_db ? count : 0;
     }

@@ -91,11 +91,15 @@ static bool multiply(rq_probe *probe, const rq_streamer *streamer, const struct 
         return streamer->model->backend->checks.multiply(streamer->model->device, *slot->matrix,
                                                          product->inputs, product->count, outputs,
                                                          error);
-    if (!rq_scratch_reserve(&probe->expert, rows * cols * sizeof(float), error) ||
-        !rq_tensor_read(slot->tensor, product->expert * rows, rows, probe->expert.data, error))
-        return false;
-    rq_apply_weights(probe->expert.data, rows, cols, product->inputs, product->count, outputs);
-    return true;
+    rq_arena arena = {0};
+    rq_tensor stack = *slot->tensor;
+    const bool ok = rq_slot_view(slot, &stack, &arena, error) &&
+                    rq_scratch_reserve(&probe->expert, rows * cols * sizeof(float), error) &&
+                    rq_tensor_read(&stack, product->expert * rows, rows, probe->expert.data, error);
+    if (ok)
+        rq_apply_weights(probe->expert.data, rows, cols, product->inputs, product->count, outputs);
+    rq_arena_free(&arena);
+    return ok;
 }
 
 static bool is_suspect_anywhere(const rq_probe *probe, size_t slot) {
@@ -189,7 +193,7 @@ static bool ablate_block(rq_probe *probe, size_t lane, rq_ablation *ablation, rq
     bool ok = true;
     for (size_t slot = slots.first; ok && slot < slots.end; slot++) {
         rq_tensor_effect *effect = suspect_at(probe, lane, slot);
-        if (effect && !source->slots[slot].first_row)
+        if (effect && !source->slots[slot].repeats)
             ok = rq_ablate(ablation, block, slot, &effect->stream_error, error);
     }
     return ok;

@@ -50,7 +50,7 @@ static struct member *member_at(const struct study *study, size_t slot) {
     const rq_slot *own = &study->source->slots[slot];
     const rq_curve *curve =
         bsearch(own->tensor, allocation->curves, allocation->count, sizeof *curve, by_tensor);
-    return curve && !own->first_row ? &study->members[curve - allocation->curves] : NULL;
+    return curve && !own->repeats ? &study->members[curve - allocation->curves] : NULL;
 }
 
 static bool choose_guide(struct study *study, const rq_corpus *text, rq_arena *arena,
@@ -59,10 +59,10 @@ static bool choose_guide(struct study *study, const rq_corpus *text, rq_arena *a
     const size_t windows = rq_min(GUIDE_WINDOWS, available);
     const size_t span = rq_min(GUIDE_WINDOW, study->ablation.sample.window);
     const size_t count = rq_min(windows * span, text->tokens.count);
-    const size_t hidden = rq_streamer_architecture(study->source)->hidden;
+    const size_t row = rq_stream_width(rq_streamer_architecture(study->source));
     int32_t *ids = rq_arena_alloc(arena, count, sizeof *ids, error);
     study->guide = (rq_corpus){{ids, count}, .window = span};
-    study->guide_stream = rq_arena_buffer(arena, count, hidden * sizeof(float), error);
+    study->guide_stream = rq_arena_buffer(arena, count, row * sizeof(float), error);
     study->surrogates =
         rq_arena_alloc(arena, study->source->prediction.end, sizeof(rq_surrogate *), error);
     if (!ids || !study->guide_stream || !study->surrogates)
@@ -143,7 +143,7 @@ static double loading_work(const struct study *study, rq_slot_range slots) {
     double work = 0;
     for (size_t i = slots.first; i < slots.end; i++)
         work +=
-            study->source->slots[i].first_row ? 0 : rq_loading_work(study->source->slots[i].tensor);
+            study->source->slots[i].repeats ? 0 : rq_loading_work(study->source->slots[i].tensor);
     return 2 * work;
 }
 

@@ -2,7 +2,7 @@
 #include "bench/gpu/check.h"
 
 extern "C" {
-#include "runtime/host.h"
+#include "runtime/routing.h"
 }
 
 uint64_t vram_for(session &run, rq_model *model, size_t layers) {
@@ -43,7 +43,8 @@ static void check_routing(session &run, rq_device *device, const rq_mixture_size
 
     size_t wrong = 0;
     for (size_t token = 0; token < count; token++) {
-        rq_route_token(&m, &logits[token * pitch], expected.data());
+        const rq_mixture plain = {};
+        rq_route_token(&m, &plain, &logits[token * pitch], expected.data());
         std::vector<bool> taken(m.experts);
         for (size_t rank = 0; rank < m.routes; rank++) {
             const auto [expert, weight] = routes[token * m.routes + rank];

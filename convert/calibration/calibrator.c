@@ -101,7 +101,8 @@ static bool find_places(rq_calibrator *self, rq_error *error) {
 
 static bool start_streams(rq_calibrator *self, rq_error *error) {
     const rq_tokens text = self->corpus->tokens;
-    const size_t bytes = text.count * rq_calibrated_architecture(self)->hidden * sizeof(float);
+    const size_t bytes =
+        text.count * rq_stream_width(rq_calibrated_architecture(self)) * sizeof(float);
     self->exact = rq_arena_buffer(&self->arena, 1, bytes, error);
     self->rounded = rq_arena_buffer(&self->arena, 1, bytes, error);
     if (!self->exact || !self->rounded ||

@@ -20,9 +20,9 @@ struct expert {
 
 static bool sum_inputs(rq_calibrator *self, const struct expert *expert, const rq_readers *readers,
                        rq_hessian *hessian, rq_arena *arena, rq_error *error) {
-    const size_t hidden = rq_calibrated_architecture(self)->hidden, width = readers->width;
+    const size_t row = rq_stream_width(rq_calibrated_architecture(self)), width = readers->width;
     const size_t step = self->corpus->window;
-    float *stream = rq_arena_buffer(arena, step, hidden * sizeof(float), error);
+    float *stream = rq_arena_buffer(arena, step, row * sizeof(float), error);
     float *inputs = rq_arena_buffer(arena, step, width * sizeof(float), error);
     if (!stream || !inputs)
         return false;
@@ -30,8 +30,7 @@ static bool sum_inputs(rq_calibrator *self, const struct expert *expert, const r
         const struct visit *visits = expert->visits + first;
         const size_t count = rq_min(step, expert->count - first);
         for (size_t t = 0; t < count; t++)
-            memcpy(stream + t * hidden, self->rounded + visits[t].token * hidden,
-                   hidden * sizeof(float));
+            memcpy(stream + t * row, self->rounded + visits[t].token * row, row * sizeof(float));
         if (!rq_capture_inputs(self, self->one_expert, RQ_SECOND_BLOCK, stream, count,
                                (rq_capture){readers, inputs, .ends_pass = true}, error))
             return false;

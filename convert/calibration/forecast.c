@@ -47,7 +47,7 @@ static double block_work(const rq_calibrator *self, size_t layer, rq_blocks bloc
     bool any_solved = false;
     for (size_t i = slots.first; i < slots.end; i++) {
         const rq_slot *slot = &self->source->slots[i];
-        work += slot->first_row ? 0 : tensor_work(self, i);
+        work += slot->repeats ? 0 : tensor_work(self, i);
         inner = slot->matrix ? rq_tensor_cols(slot->tensor) : inner;
         any_solved |= is_solved(self, i);
     }

@@ -20,6 +20,11 @@ struct surveying {
     rq_survey *survey;
 };
 
+static bool is_normed(const rq_architecture *a, rq_module module) {
+    return a->post_norms &&
+           (module == RQ_ATTENTION_OUTPUT || module == RQ_DOWN || module == RQ_LAYER_INPUT_OUTPUT);
+}
+
 static bool note_readers(void *context, const rq_projection *shown) {
     const struct surveying *work = context;
     const rq_streamer *streamer = work->streamer;
@@ -27,9 +32,10 @@ static bool note_readers(void *context, const rq_projection *shown) {
     rq_readers readers = {.adds_to_stream = shown->adds_to_stream, .in_expert = shown->shares};
     for (size_t i = streamer->loaded.first; i < streamer->loaded.end; i++) {
         const rq_slot *slot = &streamer->slots[i];
-        if (slot->first_row || !rq_slot_reads(slot, shown))
+        if (slot->repeats || !rq_slot_reads(slot, shown))
             continue;
         readers.slot = readers.count ? readers.slot : i;
+        readers.is_normed = is_normed(rq_calibrated_architecture(work->self), slot->module);
         readers.width = rq_tensor_cols(slot->tensor);
         readers.tensors[readers.count++] = rq_quantized_at(work->self, i);
     }
@@ -42,7 +48,7 @@ static bool note_readers(void *context, const rq_projection *shown) {
 
 bool rq_survey_part(const rq_calibrator *self, rq_streamer *streamer, rq_blocks block,
                     rq_survey *survey, rq_error *error) {
-    const size_t bytes = rq_calibrated_architecture(self)->hidden * sizeof(float);
+    const size_t bytes = rq_stream_width(rq_calibrated_architecture(self)) * sizeof(float);
     rq_scratch token = {0};
     survey->count = 0;
     if (!rq_scratch_reserve(&token, bytes, error))

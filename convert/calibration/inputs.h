@@ -10,6 +10,7 @@ typedef struct rq_readers {
     size_t count;
     size_t slot, width; /* the first's, and of an input */
     bool adds_to_stream, in_expert;
+    bool is_normed; /* its result, before that is added to the stream */
 } rq_readers;
 
 enum { RQ_MAX_INPUTS = 8 };

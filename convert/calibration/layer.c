@@ -49,7 +49,7 @@ static bool quantize_layer(rq_calibrator *self, rq_error *error) {
     const rq_slot_range slots = rq_streamer_slots(self->source, self->layer, RQ_BOTH_BLOCKS);
     for (size_t i = slots.first; i < slots.end; i++) {
         const rq_slot *slot = &self->source->slots[i];
-        if (slot->first_row)
+        if (slot->repeats)
             continue;
         const bool is_held = slot->matrix && rq_target_encoding(self, i).codec != &rq_plain;
         const rq_tensor *source =
@@ -86,9 +86,9 @@ static bool run_window(rq_calibrator *self, rq_streamer *streamer, rq_blocks blo
 static bool advance(rq_calibrator *self, rq_streamer *streamer, rq_blocks block, float *stream,
                     rq_error *error) {
     const size_t step = self->corpus->window, total = self->corpus->tokens.count;
-    const size_t hidden = rq_calibrated_architecture(self)->hidden;
+    const size_t row = rq_stream_width(rq_calibrated_architecture(self));
     for (size_t first = 0; first < total; first += step)
-        if (!run_window(self, streamer, block, stream + first * hidden, rq_min(step, total - first),
+        if (!run_window(self, streamer, block, stream + first * row, rq_min(step, total - first),
                         error))
             return false;
     return true;
@@ -113,7 +113,7 @@ static void compare_token(void *context, size_t token) {
     const size_t size = e->error_size, width = e->readers->width;
     const float *exact = e->exact + token * size, *rounded = e->rounded + token * size;
     float *inputs = e->inputs + token * width, *errors = e->errors + token * size;
-    const bool is_normed = e->is_last && !e->readers->adds_to_stream;
+    const bool is_normed = e->readers->is_normed;
     const float weight = is_normed ? 1 / sqrtf(rq_sum_of_squares(exact, size) + 1e-12f) : 1;
     for (size_t i = 0; i < size; i++)
         errors[i] = (exact[i] - rounded[i]) * weight;
@@ -146,10 +146,10 @@ static bool observe_inputs(rq_calibrator *self, struct evidence *e, float *exact
 static bool sum_evidence(rq_calibrator *self, struct evidence *e, rq_hessian *hessian,
                          rq_error *error) {
     const size_t step = self->corpus->window, total = self->corpus->tokens.count;
-    const size_t hidden = rq_calibrated_architecture(self)->hidden;
+    const size_t row = rq_stream_width(rq_calibrated_architecture(self));
     for (size_t first = 0; first < total; first += step) {
         const size_t count = rq_min(step, total - first);
-        float *exact = self->exact + first * hidden, *rounded = self->rounded + first * hidden;
+        float *exact = self->exact + first * row, *rounded = self->rounded + first * row;
         const bool ok = e->readers->adds_to_stream
                             ? observe_stream(self, e, exact, rounded, count, error)
                             : observe_inputs(self, e, exact, rounded, count, error);
@@ -202,14 +202,19 @@ static bool calibrate_block(rq_calibrator *self, rq_blocks block, rq_error *erro
     if (!rq_streamer_load_layer(self->source, self->layer, block, error) ||
         !rq_survey_part(self, self->source, block, &survey, error))
         return false;
-    bool has_open_experts = false;
+    bool has_open_experts = true;
     for (size_t i = 0; i < survey.count; i++) {
         const rq_readers *readers = &survey.readers[i];
         if (!rq_can_improve(readers->tensors, readers->count))
             continue;
-        has_open_experts |= readers->in_expert;
-        if (readers->in_expert)
+        if (readers->in_expert) {
+            if (has_open_experts &&
+                (!rq_streamer_load_layer(self->quantized, self->layer, block, error) ||
+                 !rq_calibrate_experts(self, error)))
+                return false;
+            has_open_experts = false;
             continue;
+        }
         const struct evidence evidence = {readers, block, .is_last = i + 1 == survey.count};
         if (!load_quantized(self, block, readers, error) ||
             !calibrate_readers(self, evidence, false, error))
@@ -217,9 +222,6 @@ static bool calibrate_block(rq_calibrator *self, rq_blocks block, rq_error *erro
         if (evidence.is_last)
             return true;
     }
-    if (has_open_experts && (!rq_streamer_load_layer(self->quantized, self->layer, block, error) ||
-                             !rq_calibrate_experts(self, error)))
-        return false;
     return advance(self, self->source, block, self->exact, error);
 }
 

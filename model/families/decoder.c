@@ -4,7 +4,6 @@
 
 #include "base/arith.h"
 #include "model/config.h"
-#include "model/rope.h"
 
 /* clang-format off */
 const rq_naming rq_decoder_naming = {
@@ -69,21 +68,34 @@ void rq_read_decoder(rq_config_reader *config, rq_architecture *a, rq_usual_size
     a->intermediate = rq_read_size(config, "intermediate_size", usual.intermediate, RQ_MAX_WIDTH);
 }
 
-static void read_experts(rq_config_reader *config, rq_architecture *a) {
-    const bool local = rq_config_get(config->json, "num_local_experts");
+void rq_read_experts(rq_config_reader *config, rq_architecture *a, const char *const *count_keys,
+                     const char *routes_key, const rq_usual_sizes *usual) {
     rq_mixture_sizes *m = &a->mixture;
-    m->experts =
-        rq_read_size(config, local ? "num_local_experts" : "num_experts", 0, RQ_MAX_EXPERTS);
-    m->routes = rq_read_size(config, "num_experts_per_tok", 8, rq_min(m->experts, RQ_MAX_ROUTES));
-    m->width = rq_read_size(config, "moe_intermediate_size", 0, RQ_MAX_WIDTH);
+    while (count_keys[1] && !rq_config_get(config->json, *count_keys))
+        count_keys++;
+    m->experts = rq_read_size(config, *count_keys, usual->experts, RQ_MAX_EXPERTS);
+    m->routes = rq_read_size(config, routes_key, usual->routes, rq_min(m->experts, RQ_MAX_ROUTES));
     if (m->width == 1 || a->hidden == 1)
         rq_refuse(config, "an expert's matrices need more than one row");
+}
+
+static const char *const expert_keys[] = {"num_local_experts", "num_experts", NULL};
+
+void rq_read_all_mixtures(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual) {
+    read_trunk(config, a, &usual);
+    a->mixture.width = rq_read_size(config, "intermediate_size", usual.intermediate, RQ_MAX_WIDTH);
+    a->mixture.renormalize = true;
+    rq_read_experts(config, a, expert_keys, "num_experts_per_tok", &usual);
+    for (size_t i = 0; i < a->layers; i++)
+        a->kinds[i].mixture = true;
 }
 
 void rq_read_mixture_decoder(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual,
                              size_t step, const cJSON *dense_layers) {
     read_trunk(config, a, &usual);
-    read_experts(config, a);
+    a->mixture.width =
+        rq_read_size(config, "moe_intermediate_size", usual.expert_width, RQ_MAX_WIDTH);
+    rq_read_experts(config, a, expert_keys, "num_experts_per_tok", &usual);
     for (size_t i = 0; i < a->layers; i++)
         a->kinds[i].mixture = (i + 1) % step == 0;
     const cJSON *item;
@@ -98,19 +110,24 @@ void rq_read_mixture_decoder(rq_config_reader *config, rq_architecture *a, rq_us
                 rq_read_size(config, "intermediate_size", usual.intermediate, RQ_MAX_WIDTH);
 }
 
-void rq_read_scales(rq_config_reader *config, rq_architecture *a) {
-    a->norm_epsilon = (float)rq_read_positive(config, "rms_norm_eps", 1e-6);
+void rq_read_scales(rq_config_reader *config, rq_architecture *a, double usual_epsilon) {
+    a->norm_epsilon = (float)rq_read_positive(config, "rms_norm_eps", usual_epsilon);
     a->attention_scale = 1 / sqrtf((float)a->head_dim);
 }
 
+void rq_read_only_rope(rq_config_reader *config, rq_architecture *a, rq_usual_rope usual) {
+    usual.theta = rq_read_positive(config, "rope_theta", usual.theta);
+    rq_read_rope(config, a, &a->ropes[0], rq_rope_settings(config->json), usual);
+}
+
 void rq_read_decoder_arithmetic(rq_config_reader *config, rq_architecture *a) {
-    rq_read_scales(config, a);
-    rq_read_rope(config, a, &a->ropes[0], rq_rope_settings(config->json),
-                 (rq_usual_rope){.theta = rq_read_positive(config, "rope_theta", 10000)});
+    rq_read_scales(config, a, 1e-6);
+    rq_read_only_rope(config, a, (rq_usual_rope){.theta = 10000});
 }
 
 uint32_t rq_read_window(rq_config_reader *config, size_t usual) {
-    if (rq_is_null(config, "sliding_window"))
+    if (rq_is_null(config, "sliding_window") ||
+        (!usual && !rq_config_get(config->json, "sliding_window")))
         return 0;
     return (uint32_t)rq_read_size(config, "sliding_window", usual, RQ_MAX_ITEMS);
 }
@@ -119,4 +136,22 @@ void rq_slide_layers(rq_config_reader *config, rq_architecture *a, uint32_t wind
     rq_read_layer_types(config, "sliding_attention", a->layers, sliding);
     for (size_t i = 0; i < a->layers; i++)
         a->kinds[i].window = sliding[i] ? window : 0;
+}
+
+/* The older spelling has `rope_scaling` for the full layers. Where a config has both spellings, as
+ * mlx-lm needs, that scaling wins. */
+void rq_read_ropes_by_type(rq_config_reader *config, rq_architecture *a, const bool *sliding,
+                           double full_theta, double sliding_theta) {
+    const cJSON *by_type = rq_config_get(config->json, "rope_parameters");
+    const cJSON *older = rq_config_get(config->json, "rope_scaling");
+    const cJSON *full = rq_json_get(by_type, "full_attention");
+    if (by_type && by_type->child && !full)
+        rq_refuse(config, "rope_parameters must have settings for full_attention");
+    const double theta = rq_read_positive_in(config, full, "rope_theta", full_theta);
+    rq_read_rope(config, a, &a->ropes[0], older && older->child ? older : full,
+                 (rq_usual_rope){.theta = theta});
+    rq_read_rope(config, a, &a->ropes[1], rq_json_get(by_type, "sliding_attention"),
+                 (rq_usual_rope){.theta = sliding_theta});
+    for (size_t i = 0; i < a->layers; i++)
+        a->kinds[i].rope = sliding[i];
 }

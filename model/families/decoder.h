@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model/family.h"
+#include "model/rope.h"
 
 extern const rq_naming rq_decoder_naming;
 
@@ -11,6 +12,7 @@ typedef struct rq_usual_sizes {
     size_t layers, hidden, intermediate, vocabulary;
     size_t heads, kv_heads, head_dim;
     size_t max_context;
+    size_t experts, routes, expert_width;
 } rq_usual_sizes;
 
 /* Grouped attention, and a gated block in each layer. */
@@ -20,15 +22,30 @@ void rq_read_decoder(rq_config_reader *config, rq_architecture *a, rq_usual_size
 void rq_read_mixture_decoder(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual,
                              size_t step, const cJSON *dense_layers);
 
+/* Experts in every layer, each as wide as `intermediate_size`, weighed by a softmax over those
+ * that are chosen. */
+void rq_read_all_mixtures(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual);
+
+/* The number of experts, under the first of these keys that is there, and how many a token takes. */
+void rq_read_experts(rq_config_reader *config, rq_architecture *a, const char *const *count_keys,
+                     const char *routes_key, const rq_usual_sizes *usual);
+
 /* RMS norms, and scores over the root of head_dim. */
-void rq_read_scales(rq_config_reader *config, rq_architecture *a);
+void rq_read_scales(rq_config_reader *config, rq_architecture *a, double usual_epsilon);
+
+/* The config's one rope. `usual.theta` gives way to a `rope_theta` at the top. */
+void rq_read_only_rope(rq_config_reader *config, rq_architecture *a, rq_usual_rope usual);
 
 /* Those, and one rope that turns each head whole. */
 void rq_read_decoder_arithmetic(rq_config_reader *config, rq_architecture *a);
 
-/* `sliding_window`, or 0 where it is null. */
+/* `sliding_window`, or 0 where it is null, or absent and not usual. */
 uint32_t rq_read_window(rq_config_reader *config, size_t usual);
 
 /* Gives the window to the layers that `layer_types` calls sliding. Without that key, they are those
  * which `sliding` marks. It may be changed. */
 void rq_slide_layers(rq_config_reader *config, rq_architecture *a, uint32_t window, bool *sliding);
+
+/* The first rope for the full layers, and the second for those that `sliding` marks. */
+void rq_read_ropes_by_type(rq_config_reader *config, rq_architecture *a, const bool *sliding,
+                           double full_theta, double sliding_theta);

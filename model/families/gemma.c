@@ -6,7 +6,6 @@
 #include "model/config.h"
 #include "model/families/decoder.h"
 #include "model/families/others/traits.h"
-#include "model/rope.h"
 
 /* clang-format off */
 static const rq_naming naming = {
@@ -145,31 +144,14 @@ static void read_gemma3_structure(rq_config_reader *config, rq_architecture *a) 
     a->head_norms = true;
 }
 
-/* The older spelling has `rope_scaling` for the full layers, and a key for each base. Where a
- * config has both spellings, as mlx-lm needs, that scaling wins. */
-static void read_gemma3_ropes(rq_config_reader *config, rq_architecture *a) {
-    const cJSON *by_type = rq_config_get(config->json, "rope_parameters");
-    const cJSON *older = rq_config_get(config->json, "rope_scaling");
-    const cJSON *full = rq_json_get(by_type, "full_attention");
-    if (by_type && by_type->child && !full)
-        rq_refuse(config, "rope_parameters must have settings for full_attention");
-    const double theta = rq_read_positive_in(config, full, "rope_theta",
-                                             rq_read_positive(config, "rope_theta", 1e6));
-    rq_read_rope(config, a, &a->ropes[0], older && older->child ? older : full,
-                 (rq_usual_rope){.theta = theta});
-    rq_read_rope(config, a, &a->ropes[1], rq_json_get(by_type, "sliding_attention"),
-                 (rq_usual_rope){.theta = rq_read_positive(config, "rope_local_base_freq", 1e4)});
-}
-
 static void read_gemma3_arithmetic(rq_config_reader *config, rq_architecture *a) {
     bool sliding[RQ_MAX_LAYERS];
-    rq_read_scales(config, a);
+    rq_read_scales(config, a, 1e-6);
     read_arithmetic(config, a,
                     rq_read_size(config, "sliding_window_pattern", GEMMA3_PERIOD, SIZE_MAX),
                     sliding);
-    read_gemma3_ropes(config, a);
-    for (size_t i = 0; i < a->layers; i++)
-        a->kinds[i].rope = sliding[i];
+    rq_read_ropes_by_type(config, a, sliding, rq_read_positive(config, "rope_theta", 1e6),
+                          rq_read_positive(config, "rope_local_base_freq", 1e4));
 
     /* transformers ignores these where other engines do not, so neither result is the right one. */
     if (rq_config_get(config->json, "attn_logit_softcapping"))

@@ -34,6 +34,20 @@ const rq_family rq_mistral = {
     .traits = &traits,
 };
 
+static void read_mixtral_structure(rq_config_reader *config, rq_architecture *a) {
+    rq_read_all_mixtures(
+        config, a,
+        (rq_usual_sizes){.kv_heads = 8, .max_context = 131072, .experts = 8, .routes = 2});
+}
+
+static void read_mixtral_arithmetic(rq_config_reader *config, rq_architecture *a) {
+    rq_read_scales(config, a, 1e-5);
+    rq_read_only_rope(config, a, (rq_usual_rope){.theta = 1e6});
+    const uint32_t window = rq_read_window(config, 0);
+    for (size_t i = 0; i < a->layers; i++)
+        a->kinds[i].window = window;
+}
+
 static const rq_gguf_key mixtral_keys[] = {{"expert_count", "num_local_experts"}, {0}};
 
 static const rq_traits mixtral_traits = {
@@ -46,8 +60,11 @@ static const rq_traits mixtral_traits = {
 const rq_family rq_mixtral = {
     .model_type = "mixtral",
     .model_class = "MixtralForCausalLM",
+    .base_class = "MixtralModel",
     .naming = &rq_decoder_naming,
     .activation_key = "hidden_act",
+    .read_structure = read_mixtral_structure,
+    .read_arithmetic = read_mixtral_arithmetic,
     .gguf = {"llama", .telling_key = "expert_count", .changes = RQ_GGUF_PAIRS,
              .keys = mixtral_keys},
     .traits = &mixtral_traits,

@@ -71,7 +71,7 @@ const rq_family rq_qwen3 = {
 };
 
 static void read_qwen3_moe(rq_config_reader *config, rq_architecture *a) {
-    rq_read_mixture_decoder(config, a, (rq_usual_sizes){.max_context = 32768},
+    rq_read_mixture_decoder(config, a, (rq_usual_sizes){.max_context = 32768, .routes = 8},
                             rq_read_size(config, "decoder_sparse_step", 1, SIZE_MAX),
                             rq_config_get(config->json, "mlp_only_layers"));
     a->mixture.renormalize = rq_read_flag(config, "norm_topk_prob", false);

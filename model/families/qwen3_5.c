@@ -1,7 +1,8 @@
-/* Qwen3.5 has a gated delta net in most layers, and gated attention in the rest. */
+/* Qwen3.5 has a gated delta net in most layers, and gated attention in the rest. Qwen3-Next is the
+ * same model with the delta net's projections fused. */
+#include "model/config.h"
 #include "model/families/decoder.h"
 #include "model/families/others/traits.h"
-#include "model/rope.h"
 
 /* clang-format off */
 static const rq_naming naming = {
@@ -27,9 +28,19 @@ static const rq_naming naming = {
     },
     .base = &rq_decoder_naming,
 };
+
+static const rq_naming next_naming = {
+    .prefix = "model.",
+    .layers = "layers.",
+    .modules = {
+        [RQ_DELTA_QKVZ] = {"linear_attn.in_proj_qkvz", "ssm_in"},
+        [RQ_DELTA_BA]   = {"linear_attn.in_proj_ba",   "ssm_ba"},
+    },
+    .base = &naming,
+};
 /* clang-format on */
 
-static const rq_usual_sizes usual = {.head_dim = 256, .max_context = 32768};
+static const rq_usual_sizes usual = {.head_dim = 256, .max_context = 32768, .routes = 8};
 
 static void read_delta_nets(rq_config_reader *config, rq_architecture *a) {
     enum { MAX_HEADS = 256 };
@@ -69,16 +80,29 @@ static void read_dense(rq_config_reader *config, rq_architecture *a) {
 
 static void read_mixture(rq_config_reader *config, rq_architecture *a) {
     rq_read_mixture_decoder(config, a, usual, 1, NULL);
-    a->mixture.renormalize = true;
+    a->mixture.renormalize = a->mixture.shared_gate = true;
     a->mixture.shared_width =
         rq_read_size(config, "shared_expert_intermediate_size", 0, RQ_MAX_WIDTH);
     read_blocks(config, a);
 }
 
+static void read_next(rq_config_reader *config, rq_architecture *a) {
+    rq_usual_sizes sizes = usual;
+    sizes.kv_heads = 2;
+    sizes.routes = 10;
+    rq_read_mixture_decoder(config, a, sizes,
+                            rq_read_size(config, "decoder_sparse_step", 1, SIZE_MAX),
+                            rq_config_get(config->json, "mlp_only_layers"));
+    a->mixture.renormalize = rq_read_flag(config, "norm_topk_prob", true);
+    a->mixture.shared_gate = true;
+    a->mixture.shared_width =
+        rq_read_size(config, "shared_expert_intermediate_size", 512, RQ_MAX_WIDTH);
+    read_blocks(config, a);
+}
+
 static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
-    rq_read_scales(config, a);
-    rq_read_rope(config, a, &a->ropes[0], rq_rope_settings(config->json),
-                 (rq_usual_rope){rq_read_positive(config, "rope_theta", 10000), .share = 0.25});
+    rq_read_scales(config, a, 1e-6);
+    rq_read_only_rope(config, a, (rq_usual_rope){10000, .share = 0.25});
 }
 
 static const char *obstacle(const rq_architecture *a) {
@@ -130,4 +154,17 @@ const rq_family rq_qwen3_5_moe = {
     .read_arithmetic = read_arithmetic,
     .gguf = {"qwen35moe", .changes = CHANGES, .obstacle = obstacle, .keys = keys},
     .traits = &traits,
+};
+
+static const rq_traits next_traits = {.mlx_shifts_norms = true};
+
+const rq_family rq_qwen3_next = {
+    .model_type = "qwen3_next",
+    .model_class = "Qwen3NextForCausalLM",
+    .base_class = "Qwen3NextModel",
+    .naming = &next_naming,
+    .activation_key = "hidden_act",
+    .read_structure = read_next,
+    .read_arithmetic = read_arithmetic,
+    .traits = &next_traits,
 };

@@ -1,7 +1,6 @@
 /* SmolLM3 is a Llama in which some layers have no rope. */
 #include "model/config.h"
 #include "model/families/decoder.h"
-#include "model/rope.h"
 
 enum { USUAL_INTERVAL = 4, NO_ROPE = 1 /* the second, which is left empty */ };
 
@@ -25,17 +24,15 @@ static void read_ropeless_layers(rq_config_reader *config, rq_architecture *a) {
 }
 
 static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
-    rq_read_scales(config, a);
-    rq_read_rope(config, a, &a->ropes[0], rq_rope_settings(config->json),
-                 (rq_usual_rope){.theta = rq_read_positive(config, "rope_theta", 2e6)});
+    rq_read_scales(config, a, 1e-6);
+    rq_read_only_rope(config, a, (rq_usual_rope){.theta = 2e6});
     read_ropeless_layers(config, a);
 
     const bool slides = rq_read_flag(config, "use_sliding_window", false);
     bool sliding[RQ_MAX_LAYERS];
     for (size_t i = 0; i < a->layers; i++)
         sliding[i] = slides && a->kinds[i].rope == NO_ROPE;
-    const bool has_window = rq_config_get(config->json, "sliding_window");
-    rq_slide_layers(config, a, has_window ? rq_read_window(config, 0) : 0, sliding);
+    rq_slide_layers(config, a, rq_read_window(config, 0), sliding);
 }
 
 static const char *obstacle(const rq_architecture *a) {

@@ -1,27 +1,22 @@
 /* Attention over a cache of f16 panels. */
 #include <string.h>
 
-#include "model/rope.h"
 #include "runtime/cpu/device.h"
+#include "runtime/heads.h"
 
-static rq_half_cache cache_of(const rq_device *device, rq_half_cache cache, size_t layer,
-                              size_t kv_head) {
-    const size_t head = layer * device->architecture->kv_heads + kv_head;
-    cache.panels.data += head * cache.panels.count * cache.panels.panel_bytes;
-    cache.scales += head * cache.positions;
+static rq_half_cache cache_of(rq_half_cache cache, size_t kv_head) {
+    cache.panels.data += kv_head * cache.panels.count * cache.panels.panel_bytes;
+    cache.scales += kv_head * cache.positions;
     return cache;
 }
 
-static void norm_and_turn(const rq_device *device, size_t rope, float *head, const float *norm,
-                          size_t token) {
-    const rq_architecture *a = device->architecture;
-    if (norm)
-        rq_rms_norm(head, head, norm, a->head_dim, a->norm_epsilon);
-    rq_rope_apply(&a->ropes[rope], head, device->turns[rope] + token * a->ropes[rope].dim);
+static const float *turns_of(const rq_device *device, const rq_attention *attention, size_t token) {
+    return device->turns[attention->rope] +
+           token * device->architecture->ropes[attention->rope].dim;
 }
 
-static float narrow(const rq_device *device, uint16_t *halves, const float *head) {
-    const size_t size = device->architecture->head_dim, blocks = rq_ceil_div(size, RQ_BLOCK);
+static float narrow(const rq_device *device, uint16_t *halves, const float *head, size_t size) {
+    const size_t blocks = rq_ceil_div(size, RQ_BLOCK);
     float padded[RQ_MAX_HEAD_DIM];
     memset(padded + (blocks - 1) * RQ_BLOCK, 0, RQ_BLOCK * sizeof(float));
     return device->kernels->narrow(halves, memcpy(padded, head, size * sizeof(float)), blocks);
@@ -33,30 +28,51 @@ static void remember(void *context, size_t index) {
     const rq_attention *attention = ((const rq_cpu_block *)context)->weights;
     const rq_architecture *a = device->architecture;
     const size_t kv_head = index / device->batch->count, token = index % device->batch->count;
-    const size_t at = (token * a->kv_heads + kv_head) * a->head_dim;
+    const size_t dim = attention->kv.dim, at = (token * attention->kv.count + kv_head) * dim;
     const size_t position = device->sites[token].position;
     const rq_cache *cache = device->sites[token].cache;
-    const rq_half_cache keys = cache_of(device, cache->keys, attention->layer, kv_head);
-    const rq_half_cache values = cache_of(device, cache->values, attention->layer, kv_head);
+    const rq_half_cache keys = cache_of(cache->keys[attention->layer], kv_head);
+    const rq_half_cache values = cache_of(cache->values[attention->layer], kv_head);
     uint16_t halves[RQ_MAX_HEAD_DIM];
-    norm_and_turn(device, attention->rope, device->keys + at, attention->key_norm, token);
-    keys.scales[position] = narrow(device, halves, device->keys + at);
-    for (size_t i = 0; i < a->head_dim; i++)
+    rq_finish_key(a, attention, turns_of(device, attention, token), kv_head, device->keys + at,
+                  device->values + at, device->carried + token * a->carried);
+    keys.scales[position] = narrow(device, halves, device->keys + at, dim);
+    for (size_t i = 0; i < dim; i++)
         *rq_panels_half(&keys.panels, position, i) = halves[i];
-    values.scales[position] = narrow(device, halves, device->values + at);
-    for (size_t i = 0; i < a->head_dim; i++)
+    values.scales[position] = narrow(device, halves, device->values + at, dim);
+    for (size_t i = 0; i < dim; i++)
         *rq_panels_half(&values.panels, i, position) = halves[i];
 }
 
-void rq_cpu_project(rq_device *device, const rq_attention *attention) {
+static void norm_whole(void *context, size_t token) {
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
+    const rq_attention *attention = ((const rq_cpu_block *)context)->weights;
+    const size_t at = token * attention->kv.dim;
+    rq_norm_whole(device->architecture, attention,
+                  device->queries + at * device->architecture->heads,
+                  device->keys + at * attention->kv.count);
+}
+
+static void project_heads(rq_device *device, const rq_attention *attention) {
     const rq_cpu_target targets[] = {{attention->query, .outputs = device->queries},
                                      {attention->key, .outputs = device->keys},
                                      {attention->value, .outputs = device->values}};
+    const size_t count = attention->value.weight ? 3 : attention->key.weight ? 2 : 1;
+    rq_cpu_apply(device, targets, count, rq_cpu_batch_of(device, device->normed));
+    if (device->architecture->whole_norms)
+        rq_parallel_each(device->batch->count, norm_whole, &(rq_cpu_block){device, attention});
+}
+
+void rq_cpu_project(rq_device *device, const rq_attention *attention) {
     if (!rq_cpu_begin_block(device, &attention->norm, rq_attention_readers(attention)))
         return;
-    rq_cpu_apply(device, targets, RQ_COUNT(targets), rq_cpu_batch_of(device, device->normed));
-    rq_parallel_each(device->architecture->kv_heads * device->batch->count, remember,
-                     &(rq_cpu_block){device, attention});
+    if (!device->architecture->latent.rank)
+        project_heads(device, attention);
+    else if (!rq_cpu_enter_latent(device, attention))
+        return;
+    if (rq_fills_cache(attention))
+        rq_parallel_each(attention->kv.count * device->batch->count, remember,
+                         &(rq_cpu_block){device, attention});
 }
 
 /* The queries that share a head are numbered token by token through the batch, and a tile is a run
@@ -67,20 +83,22 @@ struct tile {
     size_t kv_head, first, count;
 };
 
+static size_t sharing_of(const struct tile *tile) {
+    return tile->device->architecture->heads / tile->attention->kv.count;
+}
+
 static size_t token_of(const struct tile *tile, size_t i) {
-    const rq_architecture *a = tile->device->architecture;
-    return (tile->first + i) / (a->heads / a->kv_heads);
+    return (tile->first + i) / sharing_of(tile);
 }
 
 static size_t head_of(const struct tile *tile, size_t i) {
-    const size_t sharing = tile->device->architecture->heads / tile->device->architecture->kv_heads;
-    return tile->kv_head * sharing + (tile->first + i) % sharing;
+    return tile->kv_head * sharing_of(tile) + (tile->first + i) % sharing_of(tile);
 }
 
 static float *query_of(const struct tile *tile, size_t i) {
     const rq_architecture *a = tile->device->architecture;
-    return tile->device->queries +
-           (token_of(tile, i) * a->heads + head_of(tile, i)) * rq_query_stride(a);
+    return tile->device->queries + (token_of(tile, i) * a->heads + head_of(tile, i)) *
+                                       rq_query_stride(a, tile->attention->kv.dim);
 }
 
 static void gather_queries(const struct tile *tile, float *vectors, size_t width) {
@@ -89,25 +107,34 @@ static void gather_queries(const struct tile *tile, float *vectors, size_t width
     const float scale = a->attention_scale;
     for (size_t i = 0; i < tile->count; i++) {
         float *query = query_of(tile, i);
-        norm_and_turn(tile->device, attention->rope, query, attention->query_norm,
-                      token_of(tile, i));
+        rq_finish_query(a, attention, turns_of(tile->device, attention, token_of(tile, i)), query);
         for (size_t k = 0; k < width; k++)
-            vectors[i * width + k] = k < a->head_dim ? query[k] * scale : 0;
+            vectors[i * width + k] = k < attention->kv.dim ? query[k] * scale : 0;
     }
 }
 
 static void scatter_results(const struct tile *tile, const float *vectors, size_t width,
                             const float *totals) {
-    const rq_architecture *a = tile->device->architecture;
+    const size_t dim = tile->attention->kv.dim;
     for (size_t i = 0; i < tile->count; i++) {
         float *mixed = rq_inputs_from(tile->device->mixed, token_of(tile, i), 1).values +
-                       head_of(tile, i) * a->head_dim;
-        for (size_t k = 0; k < a->head_dim; k++)
+                       head_of(tile, i) * dim;
+        for (size_t k = 0; k < dim; k++)
             mixed[k] = vectors[i * width + k] / totals[i];
-        const float *gates = query_of(tile, i) + a->head_dim;
-        for (size_t k = 0; a->gated_attention && k < a->head_dim; k++)
+        const float *gates = query_of(tile, i) + dim;
+        for (size_t k = 0; tile->device->architecture->gated_attention && k < dim; k++)
             mixed[k] *= rq_sigmoid(gates[k]);
     }
+}
+
+static float sunk(const struct tile *tile, size_t i, const float *scores, size_t count) {
+    float largest = -INFINITY;
+    if (!tile->attention->sinks)
+        return 0;
+#pragma omp simd reduction(max : largest)
+    for (size_t k = 0; k < count; k++)
+        largest = scores[k] > largest ? scores[k] : largest;
+    return rq_sunk(tile->attention, head_of(tile, i), largest);
 }
 
 /* Blocks of positions that lie wholly before the first query's window are never read. */
@@ -122,9 +149,9 @@ static void attend_tile(const struct tile *tile) {
     const size_t start = skipped * RQ_BLOCK,
                  end = device->sites[token_of(tile, count - 1)].position + 1;
     const size_t blocks = rq_ceil_div(end - start, RQ_BLOCK),
-                 width = rq_round_up(a->head_dim, RQ_BLOCK);
-    const rq_half_cache keys = cache_of(device, site.cache->keys, layer, tile->kv_head);
-    rq_half_cache values = cache_of(device, site.cache->values, layer, tile->kv_head);
+                 width = rq_round_up(tile->attention->kv.dim, RQ_BLOCK);
+    const rq_half_cache keys = cache_of(site.cache->keys[layer], tile->kv_head);
+    rq_half_cache values = cache_of(site.cache->values[layer], tile->kv_head);
     values.panels.data += skipped * rq_panel_layouts[RQ_PANEL_F16].block_bytes;
     values.panels.blocks = blocks;
     rq_product *product = kernels->products[RQ_PANEL_F16];
@@ -151,7 +178,8 @@ static void attend_tile(const struct tile *tile) {
             row[k - start] = -INFINITY;
         for (size_t k = position + 1 - start; k < span; k++)
             row[k] = -INFINITY;
-        totals[i] = kernels->exponentiate(row, blocks);
+        totals[i] = sunk(tile, i, row, span);
+        totals[i] += kernels->exponentiate(row, blocks);
         kernels->scale(row, values.scales + start, blocks);
     }
     for (size_t panel = 0; panel < values.panels.count; panel++)
@@ -189,13 +217,15 @@ void rq_cpu_attend(rq_device *device, const rq_attention *attention) {
     const rq_batch *batch = device->batch;
     if (device->ended)
         return;
-    const size_t sharing = a->heads / a->kv_heads;
-    const size_t each =
-        rq_ceil_div(batch->count * sharing, rq_ceil_div(device->threads, a->kv_heads));
+    const rq_heads kv = attention->kv;
+    const size_t sharing = a->heads / kv.count;
+    device->mixed = rq_cpu_batch_with(device, device->mixed, a->heads * kv.dim);
+    const size_t each = rq_ceil_div(batch->count * sharing, rq_ceil_div(device->threads, kv.count));
     struct tiling tiling = {device, attention, sharing, .size = rq_min(each, RQ_QUERY_TILE)};
     for (size_t s = 0; s < batch->segment_count; s++)
         tiling.tiles += tiles_of(&tiling, &batch->segments[s]);
-    rq_parallel_each(a->kv_heads * tiling.tiles, attend_numbered_tile, &tiling);
-    rq_cpu_end_block(device, &attention->output, rq_cpu_batch_of(device, device->mixed),
+    rq_parallel_each(kv.count * tiling.tiles, attend_numbered_tile, &tiling);
+    rq_cpu_end_block(device, &attention->output,
+                     a->latent.rank ? rq_cpu_leave_latent(device, attention) : device->mixed,
                      &attention->post_norm);
 }

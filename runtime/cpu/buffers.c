@@ -36,9 +36,8 @@ bool rq_cpu_allocate_inputs(rq_inputs *result, size_t count, size_t cols, rq_are
     return allocator.ok;
 }
 
-static rq_half_cache half_cache(struct allocator *allocator, const rq_device *device, size_t rows,
-                                size_t cols) {
-    const size_t heads = device->architecture->attention_layers * device->architecture->kv_heads;
+static rq_half_cache half_cache(struct allocator *allocator, const rq_device *device, size_t heads,
+                                size_t rows, size_t cols) {
     rq_half_cache result = {rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols),
                             .positions = rq_round_up(device->context, RQ_BLOCK)};
     result.panels.data = array(allocator, heads, result.panels.count * result.panels.panel_bytes);
@@ -60,8 +59,13 @@ rq_cache *rq_cpu_open_cache(rq_device *device, rq_error *error) {
         return NULL;
     cache->arena = arena;
     struct allocator *allocator = &(struct allocator){&cache->arena, error, true};
-    cache->keys = half_cache(allocator, device, device->context, a->head_dim);
-    cache->values = half_cache(allocator, device, a->head_dim, device->context);
+    cache->keys = array(allocator, a->attention_layers, sizeof(rq_half_cache));
+    cache->values = array(allocator, a->attention_layers, sizeof(rq_half_cache));
+    for (size_t i = 0; allocator->ok && i < a->attention_layers; i++) {
+        const rq_heads kv = rq_cached_heads(a, i);
+        cache->keys[i] = half_cache(allocator, device, kv.count, device->context, kv.dim);
+        cache->values[i] = half_cache(allocator, device, kv.count, kv.dim, device->context);
+    }
     cache->history = floats(allocator, d->layers * d->taps, rq_round_up(d->channels, RQ_BLOCK));
     cache->states = floats(allocator, d->layers * d->value_heads,
                            rq_round_up(d->value_dim, RQ_PANEL) * d->key_dim);
@@ -96,24 +100,41 @@ static void allocate_delta(struct allocator *allocator, rq_cpu_delta_buffers *de
     delta->mixed = inputs(allocator, batch, d->value_heads * d->value_dim);
 }
 
+static void allocate_latent(struct allocator *allocator, rq_device *device, size_t batch) {
+    const rq_latent_sizes *l = &device->architecture->latent;
+    const size_t heads = device->architecture->heads;
+    rq_cpu_latent_buffers *to = &device->latent;
+    to->projected = floats(allocator, batch, rq_max(l->query_rank, l->rank + l->rope_dim));
+    to->heads = floats(allocator, batch, heads * (l->plain_dim + l->rope_dim));
+    to->queries = inputs(allocator, batch, l->query_rank);
+    to->results = inputs(allocator, batch, heads * l->value_dim);
+    to->plain_head = inputs(allocator, device->threads * batch, l->plain_dim);
+    to->latent_head = inputs(allocator, device->threads * batch, l->rank);
+}
+
 bool rq_cpu_allocate(rq_device *device, rq_error *error) {
     const rq_architecture *a = device->architecture;
     const size_t context = device->context, batch = RQ_CPU_BATCH;
     struct allocator *allocator = &(struct allocator){&device->arena, error, true};
     device->stream = floats(allocator, batch, a->hidden);
+    device->carried = floats(allocator, batch, a->carried);
+    device->layer_inputs = floats(allocator, batch, a->layers * a->layer_input);
     device->sites = array(allocator, batch, sizeof(rq_token_site));
     for (size_t i = 0; i < RQ_MAX_ROPES; i++)
         device->turns[i] = floats(allocator, batch, a->ropes[i].dim);
     device->results = floats(allocator, batch, a->hidden);
-    device->queries = floats(allocator, batch, a->heads * rq_query_stride(a));
-    device->keys = floats(allocator, batch, a->kv_heads * a->head_dim);
-    device->values = floats(allocator, batch, a->kv_heads * a->head_dim);
+    device->queries = floats(allocator, batch, a->heads * rq_query_stride(a, a->widest.head_dim));
+    device->keys = floats(allocator, batch, a->widest.keys);
+    device->values = floats(allocator, batch, a->widest.keys);
     device->normed = inputs(allocator, batch, a->hidden);
-    device->mixed = inputs(allocator, batch, a->heads * a->head_dim);
-    device->gated = inputs(allocator, batch, rq_max(a->intermediate, a->mixture.shared_width));
+    device->mixed = inputs(allocator, batch, a->heads * a->widest.head_dim);
+    device->gated =
+        inputs(allocator, batch,
+               rq_max(rq_max(a->widest.intermediate, a->layer_input), a->mixture.shared_width));
     device->scores = floats(allocator, device->threads * RQ_QUERY_TILE,
                             (rq_ceil_div(context, RQ_BLOCK) | 1) * RQ_BLOCK);
     allocate_routing(allocator, &device->routing, a, batch);
     allocate_delta(allocator, &device->delta, &a->delta, batch);
+    allocate_latent(allocator, device, batch);
     return allocator->ok || rq_fail_in(error, "a context of %zu", context);
 }

@@ -47,19 +47,17 @@ static void find_turns(void *context, size_t token) {
 static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
                 rq_error *error) {
     const rq_architecture *a = device->architecture;
-    const size_t stream_bytes = batch->count * a->hidden * sizeof(float);
     device->batch = batch;
     device->error = error;
     device->failed = device->ended = false;
     rq_find_sites(batch, device->sites);
-    if (batch->stream)
-        memcpy(device->stream, batch->stream, stream_bytes);
+    rq_take_stream(a, batch, device->stream, device->carried);
     const size_t callers_threads = rq_set_threads(device->threads);
     rq_parallel_each(batch->count, find_turns, device);
     pass(device, model);
     rq_set_threads(callers_threads);
-    if (batch->stream && !device->ended)
-        memcpy(batch->stream, device->stream, stream_bytes);
+    if (!device->ended)
+        rq_give_stream(a, batch, device->stream, device->carried);
     return !device->failed;
 }
 
@@ -77,8 +75,25 @@ static void embed_token(void *context, size_t token) {
     rq_add_scaled(stream, row, 1, a->hidden);
 }
 
+static void embed_layer_inputs(void *context, size_t token) {
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
+    const rq_embedding *embedding = ((const rq_cpu_block *)context)->weights;
+    const rq_panels *table = &embedding->layer_table->panels;
+    float *inputs = device->carried + token * device->architecture->carried;
+    rq_panels_unpack_row(table, (size_t)device->batch->tokens[token], inputs);
+    rq_mix_layer_inputs(device->architecture, embedding, inputs,
+                        device->layer_inputs + token * table->cols);
+}
+
 static void embed(rq_device *device, const rq_embedding *embedding) {
     rq_parallel_each(device->batch->count, embed_token, &(rq_cpu_block){device, embedding});
+    if (!embedding->layer_table)
+        return;
+    const rq_cpu_target target = {{embedding->layer_projection, NULL},
+                                  .outputs = device->layer_inputs};
+    rq_cpu_norm_stream(device, &(rq_norm){0});
+    rq_cpu_apply(device, &target, 1, rq_cpu_batch_of(device, device->normed));
+    rq_parallel_each(device->batch->count, embed_layer_inputs, &(rq_cpu_block){device, embedding});
 }
 
 static void find_logits(rq_device *device, const rq_matrix *head, size_t count, float *logits) {
@@ -181,6 +196,7 @@ const rq_backend rq_cpu_backend = {
     .project = rq_cpu_project,
     .attend = rq_cpu_attend,
     .feed_forward = rq_cpu_feed_forward,
+    .end_layer = rq_cpu_end_layer,
     .predict = predict,
     .checks.dequantize = dequantize,
     .checks.multiply = multiply,

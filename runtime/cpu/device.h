@@ -51,7 +51,13 @@ typedef struct rq_cpu_delta_buffers {
     rq_inputs mixed;
 } rq_cpu_delta_buffers;
 
-/* For each layer and shared head, panels of f16. Each position's vector is divided by a power of
+typedef struct rq_cpu_latent_buffers {
+    float *projected, *heads; /* by token: to either latent, and outside the latent's space */
+    rq_inputs queries, results;
+    rq_inputs plain_head, latent_head; /* a batch for each thread */
+} rq_cpu_latent_buffers;
+
+/* For each shared head of a layer, panels of f16. Each position's vector is divided by a power of
  * two that brings it to the top of f16's range, so that none is too large or too small. */
 typedef struct rq_half_cache {
     rq_panels panels;
@@ -63,9 +69,9 @@ typedef struct rq_half_cache {
  * of panels. */
 struct rq_cache {
     rq_arena arena;
-    rq_half_cache keys, values;
-    float *history; /* [layer, block of channels, tap, 32] */
-    float *states;  /* [layer, value head, panel of its values, key element, 32] */
+    rq_half_cache *keys, *values; /* by layer */
+    float *history;               /* [layer, block of channels, tap, 32] */
+    float *states;                /* [layer, value head, panel of its values, key element, 32] */
 };
 
 /* Weights lie side by side in large slabs, which the system can back with huge pages. */
@@ -90,19 +96,24 @@ struct rq_device {
 
     /* A row for each token. */
     rq_token_site *sites;
-    float *stream, *turns[RQ_MAX_ROPES], *queries, *keys, *values, *results;
+    float *stream, *carried, *turns[RQ_MAX_ROPES], *queries, *keys, *values, *results;
+    float *layer_inputs; /* a projection to all layers' inputs, or to the gate of one */
     rq_inputs normed, mixed, gated;
 
     float *scores;     /* for each thread, a tile of queries by the context */
     rq_scratch logits; /* a row for each sequence that samples */
     rq_cpu_routing routing;
     rq_cpu_delta_buffers delta;
+    rq_cpu_latent_buffers latent;
 };
 
 /* The rows that the batch has in one of the device's inputs. */
 static inline rq_inputs rq_cpu_batch_of(const rq_device *device, rq_inputs inputs) {
     return rq_inputs_from(inputs, 0, device->batch->count);
 }
+
+/* The same for a buffer that serves several widths. It zeroes their padding. */
+rq_inputs rq_cpu_batch_with(const rq_device *device, rq_inputs inputs, size_t cols);
 
 bool rq_cpu_allocate(rq_device *device, rq_error *error);
 rq_cache *rq_cpu_open_cache(rq_device *device, rq_error *error);
@@ -130,6 +141,7 @@ typedef struct rq_cpu_block {
 
 /* Norms a token of the stream into a row of `normed`. */
 void rq_cpu_norm_token(const rq_device *device, const rq_norm *norm, size_t token, size_t row);
+void rq_cpu_norm_stream(rq_device *device, const rq_norm *norm);
 /* Shows inputs to the batch's watcher, and says whether the pass goes on. */
 bool rq_cpu_show(rq_device *device, rq_projection readers, rq_inputs inputs);
 /* Norms the stream's rows into `normed`, and shows them as the inputs of these readers. */
@@ -159,9 +171,18 @@ rq_inputs rq_cpu_activate(rq_device *device, const rq_feed_forward *weights);
 /* One thread's steps of the two functions above. */
 void rq_cpu_apply_panel(const rq_device *device, const rq_cpu_target *target, size_t panel,
                         rq_inputs inputs);
+/* Some rows of a matrix alone. `outputs` is [count, stride]. */
+void rq_cpu_apply_rows(const rq_device *device, const rq_matrix *matrix, size_t first, size_t rows,
+                       rq_inputs inputs, float *outputs, size_t stride);
 void rq_cpu_activate_panel(const rq_device *device, const rq_feed_forward *weights, size_t panel,
                            rq_inputs inputs, rq_inputs gated);
 
+/* Fills `queries` and `keys` from `normed`, and says whether the pass goes on. */
+bool rq_cpu_enter_latent(rq_device *device, const rq_attention *attention);
+/* The output projection's inputs, from `mixed`. */
+rq_inputs rq_cpu_leave_latent(rq_device *device, const rq_attention *attention);
+
+void rq_cpu_end_layer(rq_device *device, const rq_layer_end *weights);
 void rq_cpu_delta(rq_device *device, const rq_delta *weights);
 void rq_cpu_mixture(rq_device *device, const rq_mixture *weights);
 void rq_cpu_project(rq_device *device, const rq_attention *attention);

@@ -38,8 +38,9 @@ static void multiply_panel(const rq_device *device, const rq_linear *linear, siz
                                RQ_PANEL);
     else
         device->kernels->products[panels->kind](panels, panel, inputs, outputs[0], RQ_PANEL);
+    const size_t lanes = rq_min(RQ_PANEL, panels->rows - panel * RQ_PANEL);
     for (size_t t = 0; linear->bias && t < inputs->count; t++)
-        for (size_t lane = 0; lane < RQ_PANEL; lane++)
+        for (size_t lane = 0; lane < lanes; lane++)
             outputs[t][lane] += linear->bias[panel * RQ_PANEL + lane];
 }
 
@@ -63,6 +64,19 @@ void rq_cpu_apply_panel(const rq_device *device, const rq_cpu_target *target, si
             put(target->outputs + t * rows + first, results[t], RQ_PANEL, target->add);
         else
             put(target->outputs + t * rows + first, results[t], rows - first, target->add);
+}
+
+void rq_cpu_apply_rows(const rq_device *device, const rq_matrix *matrix, size_t first, size_t rows,
+                       rq_inputs inputs, float *outputs, size_t stride) {
+    _Alignas(64) tile results;
+    for (size_t done = 0, lanes; done < rows; done += lanes) {
+        const size_t lane = (first + done) % RQ_PANEL;
+        lanes = rq_min(RQ_PANEL - lane, rows - done);
+        multiply_panel(device, &(rq_linear){matrix, NULL}, (first + done) / RQ_PANEL, &inputs,
+                       results);
+        for (size_t t = 0; t < inputs.count; t++)
+            put(outputs + t * stride + done, results[t] + lane, lanes, false);
+    }
 }
 
 /* Panels are numbered through the targets. */
@@ -90,6 +104,8 @@ void rq_cpu_activate_panel(const rq_device *device, const rq_feed_forward *weigh
     if (is_gated)
         multiply_panel(device, &weights->gate, panel, &inputs, gates);
     multiply_panel(device, &weights->up, panel, &inputs, ups);
+    if (is_gated)
+        rq_clamp_gate(device->architecture, (float *)gates, (float *)ups, inputs.count * RQ_PANEL);
     for (size_t t = 0; t < inputs.count; t++)
         device->kernels->activate(device->architecture->activation,
                                   gated.values + (t * gated.stride + panel) * RQ_BLOCK,

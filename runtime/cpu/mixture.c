@@ -2,14 +2,15 @@
 #include <string.h>
 
 #include "runtime/cpu/device.h"
+#include "runtime/routing.h"
 
 static void route_token(void *context, size_t token) {
-    const rq_device *device = context;
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
     const rq_mixture_sizes *m = &device->architecture->mixture;
-    rq_route_token(m, device->routing.logits + token * m->experts,
+    rq_route_token(m, ((const rq_cpu_block *)context)->weights,
+                   device->routing.logits + token * m->experts,
                    device->routing.routes + token * m->routes);
-    if (m->shared_width)
-        device->routing.shares[token] = rq_sigmoid(device->routing.shares[token]);
+    device->routing.shares[token] = m->shared_gate ? rq_sigmoid(device->routing.shares[token]) : 1;
 }
 
 static void choose_experts(rq_device *device, const rq_mixture *weights) {
@@ -18,8 +19,8 @@ static void choose_experts(rq_device *device, const rq_mixture *weights) {
     const size_t count = device->batch->count;
     const rq_cpu_target targets[] = {{weights->router, .outputs = routing->logits},
                                      {weights->shared_share, .outputs = routing->shares}};
-    rq_cpu_apply(device, targets, m->shared_width ? 2 : 1, rq_cpu_batch_of(device, device->normed));
-    rq_parallel_each(count, route_token, device);
+    rq_cpu_apply(device, targets, m->shared_gate ? 2 : 1, rq_cpu_batch_of(device, device->normed));
+    rq_parallel_each(count, route_token, &(rq_cpu_block){device, weights});
     if (device->batch->routes)
         memcpy(device->batch->routes, routing->routes, count * m->routes * sizeof(rq_route));
     rq_group_routes(routing->routes, count * m->routes, m->experts, routing->starts,
@@ -70,8 +71,10 @@ static void activate_panel(void *context, size_t index) {
     const size_t panels = wave->weights->gate->layout.count, expert = wave->experts[index / panels];
     const rq_matrix gate = rq_cpu_expert(wave->weights->gate, expert);
     const rq_matrix up = rq_cpu_expert(wave->weights->up, expert);
-    rq_cpu_activate_panel(wave->device, &(rq_feed_forward){.gate.weight = &gate, .up.weight = &up},
-                          index % panels, rows_of(routing, routing->gathered, expert),
+    const rq_feed_forward block =
+        rq_expert_block(wave->device->architecture, wave->weights, expert, &gate, &up, NULL);
+    rq_cpu_activate_panel(wave->device, &block, index % panels,
+                          rows_of(routing, routing->gathered, expert),
                           rows_of(routing, routing->gated, expert));
 }
 
@@ -81,7 +84,9 @@ static void down_panel(void *context, size_t index) {
     const size_t panels = wave->weights->down->layout.count, expert = wave->experts[index / panels];
     const rq_matrix down = rq_cpu_expert(wave->weights->down, expert);
     float *results = routing->results + routing->starts[expert] * down.panels.rows;
-    rq_cpu_apply_panel(wave->device, &(rq_cpu_target){{&down, NULL}, .outputs = results},
+    const rq_feed_forward block =
+        rq_expert_block(wave->device->architecture, wave->weights, expert, NULL, NULL, &down);
+    rq_cpu_apply_panel(wave->device, &(rq_cpu_target){block.down, .outputs = results},
                        index % panels, rows_of(routing, routing->gated, expert));
 }
 
@@ -113,6 +118,8 @@ static void apply_shared_expert(rq_device *device, const rq_feed_forward *weight
     first.shares = device->routing.shares;
     const rq_projection last = {
         {weights->down.weight}, .adds_to_stream = true, .shares = first.shares};
+    if (weights->norm.weight)
+        rq_cpu_norm_stream(device, &weights->norm);
     if (!rq_cpu_show(device, first, rq_cpu_batch_of(device, device->normed)))
         return;
     const rq_inputs gated = rq_cpu_activate(device, weights);
@@ -125,24 +132,34 @@ static void apply_shared_expert(rq_device *device, const rq_feed_forward *weight
 
 /* In the order of the token's routes, whichever thread or wave computed them. */
 static void add_results(void *context, size_t token) {
-    const rq_device *device = context;
+    const rq_device *device = ((const rq_cpu_block *)context)->device;
     const rq_cpu_routing *routing = &device->routing;
     const rq_mixture_sizes *m = &device->architecture->mixture;
     const size_t hidden = device->architecture->hidden;
-    float *stream = device->stream + token * hidden;
+    float *stream = device->stream + token * hidden, *shared = routing->shared + token * hidden;
+    float *sum = m->beside_dense
+                     ? memset(device->results + token * hidden, 0, hidden * sizeof(float))
+                     : stream;
     for (size_t i = token * m->routes; i < (token + 1) * m->routes; i++)
-        rq_add_scaled(stream, routing->results + routing->row_of[i] * hidden,
+        rq_add_scaled(sum, routing->results + routing->row_of[i] * hidden,
                       routing->routes[i].weight, hidden);
-    if (m->shared_width)
-        rq_add_scaled(stream, routing->shared + token * hidden, routing->shares[token], hidden);
+    if (m->beside_dense)
+        rq_join_branches(device->architecture, ((const rq_cpu_block *)context)->weights, stream,
+                         sum, shared);
+    else if (m->shared_width)
+        rq_add_scaled(stream, shared, routing->shares[token], hidden);
 }
 
 void rq_cpu_mixture(rq_device *device, const rq_mixture *weights) {
     const rq_cpu_routing *routing = &device->routing;
     const rq_stack *const stacks[] = {weights->gate, weights->up, weights->down};
-    if (!rq_cpu_begin_block(device, &weights->norm, rq_router_readers(weights)))
+    const bool beside_dense = device->architecture->mixture.beside_dense;
+    if (!rq_cpu_begin_block(device, beside_dense ? &weights->router_norm : &weights->norm,
+                            rq_router_readers(weights)))
         return;
     choose_experts(device, weights);
+    if (beside_dense)
+        rq_cpu_norm_stream(device, &weights->norm);
     rq_parallel_each(device->batch->count * device->architecture->mixture.routes, gather_input,
                      &(rq_cpu_block){device, weights});
 
@@ -157,5 +174,5 @@ void rq_cpu_mixture(rq_device *device, const rq_mixture *weights) {
     if (device->architecture->mixture.shared_width)
         apply_shared_expert(device, &weights->shared);
     if (!device->ended)
-        rq_parallel_each(device->batch->count, add_results, device);
+        rq_parallel_each(device->batch->count, add_results, &(rq_cpu_block){device, weights});
 }

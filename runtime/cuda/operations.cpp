@@ -50,7 +50,7 @@ static attention_job describe(const rq_device &device, const rq_attention &atten
     job.rotary_dim = int(a.ropes[attention.rope].dim);
     job.pair_step = a.ropes[attention.rope].adjacent ? 2 : 1;
     job.pair_gap = a.ropes[attention.rope].adjacent ? 1 : job.rotary_dim / 2;
-    job.query_stride = int(rq_query_stride(&a));
+    job.query_stride = int(rq_query_stride(&a, a.head_dim));
     job.context = int(device.context);
     job.window = attention.window ? int(rq_min(attention.window, device.context)) : job.context;
     job.scale = a.attention_scale;

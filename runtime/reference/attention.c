@@ -3,12 +3,8 @@
 
 #include "model/rope.h"
 #include "quant/stats.h"
+#include "runtime/heads.h"
 #include "runtime/reference/device.h"
-
-static float *cached(const rq_device *device, float *cache, size_t layer, size_t position) {
-    const rq_architecture *a = device->architecture;
-    return cache + (layer * device->context + position) * a->kv_heads * a->head_dim;
-}
 
 struct attending {
     const rq_device *device;
@@ -17,62 +13,72 @@ struct attending {
     size_t first, tiles; /* the segment's first token in the batch; tiles of each head's queries */
 };
 
-static void norm_and_turn(const rq_architecture *a, float *head, const float *norm,
-                          const rq_rope *rope, const float *turns) {
-    if (norm)
-        rq_rms_norm(head, head, norm, a->head_dim, a->norm_epsilon);
-    rq_rope_apply(rope, head, turns);
-}
-
 static void turn_and_remember(void *context, size_t token) {
     const rq_device *device = ((const struct attending *)context)->device;
     const rq_attention *attention = ((const struct attending *)context)->attention;
     const rq_architecture *a = device->architecture;
-    const rq_rope *rope = &a->ropes[attention->rope];
     const rq_token_site site = device->sites[token];
-    const size_t width = a->kv_heads * a->head_dim;
-    float turns[RQ_MAX_HEAD_DIM], *keys = device->keys + token * width;
-    rq_rope_turns(rope, site.position, turns);
+    const rq_heads kv = attention->kv;
+    const size_t width = kv.count * kv.dim, stride = rq_query_stride(a, kv.dim);
+    float turns[RQ_MAX_HEAD_DIM], *queries = device->queries + token * a->heads * stride;
+    float *keys = device->keys + token * width, *values = device->values + token * width;
+    rq_rope_turns(&a->ropes[attention->rope], site.position, turns);
+    if (a->whole_norms)
+        rq_norm_whole(a, attention, queries, keys);
     for (size_t h = 0; h < a->heads; h++)
-        norm_and_turn(a, device->queries + (token * a->heads + h) * rq_query_stride(a),
-                      attention->query_norm, rope, turns);
-    for (size_t h = 0; h < a->kv_heads; h++)
-        norm_and_turn(a, keys + h * a->head_dim, attention->key_norm, rope, turns);
-    rq_round_for_cache(attention->key.weight->rounding, keys, width);
-    rq_round_for_cache(attention->value.weight->rounding, device->values + token * width, width);
-    memcpy(cached(device, site.cache->keys, attention->layer, site.position), keys,
-           width * sizeof(float));
-    memcpy(cached(device, site.cache->values, attention->layer, site.position),
-           device->values + token * width, width * sizeof(float));
+        rq_finish_query(a, attention, turns, queries + h * stride);
+    if (!rq_fills_cache(attention))
+        return;
+    for (size_t h = 0; h < kv.count; h++)
+        rq_finish_key(a, attention, turns, h, keys + h * kv.dim, values + h * kv.dim,
+                      device->carried + token * a->carried);
+    if (attention->value.weight) {
+        rq_round_for_cache(attention->key.weight->rounding, keys, width);
+        rq_round_for_cache(attention->value.weight->rounding, values, width);
+    }
+    const size_t at = site.position * width;
+    memcpy(site.cache->keys[attention->layer] + at, keys, width * sizeof(float));
+    memcpy(site.cache->values[attention->layer] + at, values, width * sizeof(float));
+}
+
+static void project_heads(rq_device *device, const rq_attention *attention) {
+    const rq_linear *linears[] = {&attention->query, &attention->key, &attention->value};
+    float *outputs[] = {device->queries, device->keys, device->values};
+    for (size_t i = 0; i < RQ_COUNT(linears) && linears[i]->weight; i++)
+        rq_reference_apply(device, linears[i], device->normed, device->batch->count, outputs[i],
+                           false);
+}
+
+static void raise_peak(float *peak, const float *values, size_t count) {
+    if (peak)
+        *peak = fmaxf(*peak, rq_peak(values, count, rq_isa_best()));
 }
 
 void rq_reference_project(rq_device *device, const rq_attention *attention) {
-    const size_t count = device->batch->count;
+    const rq_batch *batch = device->batch;
     if (!rq_reference_begin_block(device, &attention->norm, rq_attention_readers(attention)))
         return;
-    rq_reference_apply(device, &attention->query, device->normed, count, device->queries, false);
-    rq_reference_apply(device, &attention->key, device->normed, count, device->keys, false);
-    rq_reference_apply(device, &attention->value, device->normed, count, device->values, false);
-    rq_parallel_each(count, turn_and_remember, &(struct attending){device, .attention = attention});
-    const rq_batch *batch = device->batch;
-    const size_t cached_values =
-        count * device->architecture->kv_heads * device->architecture->head_dim;
-    if (batch->key_peak) {
-        *batch->key_peak =
-            fmaxf(*batch->key_peak, rq_peak(device->keys, cached_values, rq_isa_best()));
-        *batch->value_peak =
-            fmaxf(*batch->value_peak, rq_peak(device->values, cached_values, rq_isa_best()));
-    }
+    if (!device->architecture->latent.rank)
+        project_heads(device, attention);
+    else if (!rq_reference_enter_latent(device, attention))
+        return;
+    rq_parallel_each(batch->count, turn_and_remember,
+                     &(struct attending){device, .attention = attention});
+    const size_t cached = batch->count * attention->kv.count * attention->kv.dim;
+    raise_peak(batch->key_peak, device->keys, cached);
+    raise_peak(batch->value_peak, device->values, cached);
 }
 
 /* Over the scores from `first` to before `end`; the rest become zero. */
-static void softmax(float *scores, size_t count, size_t first, size_t end, float cap) {
+static void softmax(const struct attending *work, size_t head, float *scores, size_t count,
+                    size_t first, size_t end) {
+    const float cap = work->device->architecture->attention_cap;
     float largest = -INFINITY;
-    double total = 0;
     for (size_t i = first; i < end; i++) {
         scores[i] = rq_capped(scores[i], cap);
         largest = scores[i] > largest ? scores[i] : largest;
     }
+    double total = rq_sunk(work->attention, head, largest);
     for (size_t i = first; i < end; i++)
         total += scores[i] = expf(scores[i] - largest);
     for (size_t i = 0; i < count; i++)
@@ -84,17 +90,17 @@ static void attend_tile(void *context, size_t index) {
     const rq_device *device = work->device;
     const rq_architecture *a = device->architecture;
     const rq_segment *segment = work->segment;
-    const size_t size = a->head_dim, stride = rq_query_stride(a), tokens = device->batch->count;
-    const size_t head = index / work->tiles, shared = head / (a->heads / a->kv_heads) * size;
+    const rq_heads kv = work->attention->kv;
+    const size_t size = kv.dim, stride = rq_query_stride(a, size), tokens = device->batch->count;
+    const size_t head = index / work->tiles, shared = head / (a->heads / kv.count) * size;
     const size_t done = index % work->tiles * RQ_REFERENCE_TILE, first = work->first + done;
     const size_t count = rq_min(RQ_REFERENCE_TILE, segment->count - done);
     const size_t position = segment->position + done, end = position + count;
-    const size_t layer = work->attention->layer, width = a->kv_heads * size;
+    const size_t layer = work->attention->layer, width = kv.count * size;
 
     const rq_dense queries = rq_dense_of(device->queries, tokens, a->heads * stride);
-    const rq_dense keys = rq_dense_of(cached(device, segment->cache->keys, layer, 0), end, width);
-    const rq_dense values =
-        rq_dense_of(cached(device, segment->cache->values, layer, 0), end, width);
+    const rq_dense keys = rq_dense_of(segment->cache->keys[layer], end, width);
+    const rq_dense values = rq_dense_of(segment->cache->values[layer], end, width);
     const rq_dense mixed = rq_dense_of(device->mixed, tokens, a->heads * size);
     const size_t room = rq_min(device->context, RQ_REFERENCE_TILE) * device->context;
     const rq_dense scores = rq_dense_of(device->scores + rq_thread_index() * room, count, end);
@@ -102,9 +108,8 @@ static void attend_tile(void *context, size_t index) {
     rq_gemm(scores, a->attention_scale, rq_dense_part(queries, first, head * stride, count, size),
             rq_transposed(rq_dense_part(keys, 0, shared, end, size)), false);
     for (size_t t = 0; t < count; t++)
-        softmax(scores.values + t * end, end,
-                rq_first_visible(work->attention->window, position + t), position + t + 1,
-                a->attention_cap);
+        softmax(work, head, scores.values + t * end, end,
+                rq_first_visible(work->attention->window, position + t), position + t + 1);
     rq_gemm(rq_dense_part(mixed, first, head * size, count, size), 1, scores,
             rq_dense_part(values, 0, shared, end, size), false);
 }
@@ -112,7 +117,7 @@ static void attend_tile(void *context, size_t index) {
 void rq_reference_attend(rq_device *device, const rq_attention *attention) {
     const rq_architecture *a = device->architecture;
     const rq_batch *batch = device->batch;
-    const size_t size = a->head_dim, stride = rq_query_stride(a);
+    const size_t size = attention->kv.dim, stride = rq_query_stride(a, size);
     if (device->ended)
         return;
     struct attending work = {device, attention, .segment = batch->segments};
@@ -123,5 +128,7 @@ void rq_reference_attend(rq_device *device, const rq_attention *attention) {
     for (size_t h = 0; a->gated_attention && h < batch->count * a->heads; h++)
         for (size_t i = 0; i < size; i++)
             device->mixed[h * size + i] *= rq_sigmoid(device->queries[h * stride + size + i]);
-    rq_reference_end_block(device, &attention->output, device->mixed, &attention->post_norm);
+    const float *mixed =
+        a->latent.rank ? rq_reference_leave_latent(device, attention) : device->mixed;
+    rq_reference_end_block(device, &attention->output, mixed, &attention->post_norm);
 }

@@ -22,9 +22,9 @@ struct rq_stack {
 
 struct rq_cache {
     rq_arena arena;
-    float *keys, *values; /* [layer, position, head, element] */
-    float *history;       /* [layer, tap, channel]: the convolution's latest inputs */
-    float *states;        /* [layer, value head, key element, value element] */
+    float *keys[RQ_MAX_LAYERS], *values[RQ_MAX_LAYERS]; /* [position, head, element] */
+    float *history; /* [layer, tap, channel]: the convolution's latest inputs */
+    float *states;  /* [layer, value head, key element, value element] */
 };
 
 struct rq_device {
@@ -37,8 +37,10 @@ struct rq_device {
 
     /* A row for each token. */
     rq_token_site *sites;
-    float *stream, *normed, *queries, *keys, *values, *mixed, *gates, *ups;
-    float *router_logits, *shares, *gathered, *results;
+    float *stream, *carried, *normed, *queries, *keys, *values, *mixed, *gates, *ups;
+    float *router_logits, *shares, *gathered, *results, *routed;
+    float *latents, *plain_heads; /* latent attention's first projections, and its heads outside the
+                                     latent's space */
     float *channels, *rates, *strengths;
 
     float *scores; /* for each thread, a tile of queries by the context */
@@ -59,6 +61,11 @@ void rq_reference_end_block(rq_device *device, const rq_linear *last, const floa
 
 void rq_reference_project(rq_device *device, const rq_attention *attention);
 void rq_reference_attend(rq_device *device, const rq_attention *attention);
+/* Fills `queries` and `keys` from `normed`, and says whether the pass goes on. */
+bool rq_reference_enter_latent(rq_device *device, const rq_attention *attention);
+/* The output projection's inputs, from `mixed`. */
+const float *rq_reference_leave_latent(rq_device *device, const rq_attention *attention);
+void rq_reference_end_layer(rq_device *device, const rq_layer_end *weights);
 void rq_reference_delta(rq_device *device, const rq_delta *weights);
 void rq_reference_feed_forward(rq_device *device, const rq_feed_forward *weights);
 void rq_reference_mixture(rq_device *device, const rq_mixture *weights);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "runtime/reference/device.h"
+#include "runtime/routing.h"
 
 struct activating {
     const rq_device *device;
@@ -13,6 +14,8 @@ static void activate_row(void *context, size_t row) {
     const struct activating *work = context;
     const rq_activation activation = work->device->architecture->activation;
     float *ups = work->device->ups;
+    rq_clamp_gate(work->device->architecture, work->device->gates + row * work->width,
+                  ups + row * work->width, work->width);
     for (size_t i = row * work->width; i < (row + 1) * work->width; i++)
         ups[i] = work->gated ? ups[i] * rq_activate(activation, work->device->gates[i])
                              : rq_activate(activation, ups[i]);
@@ -36,6 +39,21 @@ void rq_reference_feed_forward(rq_device *device, const rq_feed_forward *weights
     rq_reference_end_block(device, &weights->down, device->ups, &weights->post_norm);
 }
 
+void rq_reference_end_layer(rq_device *device, const rq_layer_end *weights) {
+    const rq_architecture *a = device->architecture;
+    const size_t count = device->batch->count, size = a->layer_input;
+    const rq_projection readers = {.readers = {weights->gate.weight}};
+    if (size && rq_reference_begin_block(device, &(rq_norm){0}, readers)) {
+        rq_reference_apply(device, &weights->gate, device->normed, count, device->gates, false);
+        for (size_t t = 0; t < count; t++)
+            rq_gate_layer_input(a, weights, device->ups + t * size, device->gates + t * size,
+                                device->carried + t * a->carried);
+        rq_reference_end_block(device, &weights->output, device->ups, &weights->post_norm);
+    }
+    for (size_t i = 0; i < count * a->hidden; i++)
+        device->stream[i] *= *weights->scale;
+}
+
 /* An expert's block, from the inputs that `shown` has to `results`. */
 static bool apply_block(rq_device *device, const rq_feed_forward *weights, rq_projection shown,
                         const void *last_reader) {
@@ -53,8 +71,9 @@ static bool apply_block(rq_device *device, const rq_feed_forward *weights, rq_pr
 
 static void add_result(rq_device *device, size_t row, size_t token) {
     const size_t hidden = device->architecture->hidden;
-    rq_add_scaled(device->stream + token * hidden, device->results + row * hidden,
-                  device->shares[row], hidden);
+    float *sums = device->architecture->mixture.beside_dense ? device->routed : device->stream;
+    rq_add_scaled(sums + token * hidden, device->results + row * hidden, device->shares[row],
+                  hidden);
 }
 
 static void apply_expert(rq_device *device, const rq_mixture *weights, size_t expert,
@@ -79,8 +98,8 @@ static void apply_expert(rq_device *device, const rq_mixture *weights, size_t ex
                hidden * sizeof(float));
         device->shares[i] = device->routes[order[i]].weight;
     }
-    const rq_feed_forward block = {
-        .gate.weight = &matrices[0], .up.weight = &matrices[1], .down.weight = &matrices[2]};
+    const rq_feed_forward block = rq_expert_block(device->architecture, weights, expert,
+                                                  &matrices[0], &matrices[1], &matrices[2]);
     const rq_projection shown = {
         {weights->gate, weights->up}, device->gathered, count, hidden, .expert = expert,
         .shares = device->shares};
@@ -90,19 +109,28 @@ static void apply_expert(rq_device *device, const rq_mixture *weights, size_t ex
 }
 
 static void apply_shared_expert(rq_device *device, const rq_mixture *weights) {
+    const rq_architecture *a = device->architecture;
     const rq_feed_forward *block = &weights->shared;
     const size_t count = device->batch->count;
-    rq_reference_apply(device, &weights->shared_share, device->normed, count, device->shares,
-                       false);
+    if (a->mixture.shared_gate)
+        rq_reference_apply(device, &weights->shared_share, device->normed, count, device->shares,
+                           false);
     for (size_t t = 0; t < count; t++)
-        device->shares[t] = rq_sigmoid(device->shares[t]);
+        device->shares[t] = a->mixture.shared_gate ? rq_sigmoid(device->shares[t]) : 1;
+    if (a->mixture.beside_dense)
+        rq_reference_begin_block(device, &block->norm, (rq_projection){0});
     const rq_projection shown = {{block->gate.weight, block->up.weight},
                                  device->normed,
                                  count,
-                                 device->architecture->hidden,
+                                 a->hidden,
                                  .shares = device->shares};
-    if (apply_block(device, block, shown, block->down.weight))
-        for (size_t t = 0; t < count; t++)
+    if (!apply_block(device, block, shown, block->down.weight))
+        return;
+    for (size_t t = 0, at = 0; t < count; t++, at += a->hidden)
+        if (a->mixture.beside_dense)
+            rq_join_branches(a, weights, device->stream + at, device->routed + at,
+                             device->results + at);
+        else
             add_result(device, t, t);
 }
 
@@ -110,13 +138,18 @@ void rq_reference_mixture(rq_device *device, const rq_mixture *weights) {
     const rq_mixture_sizes *m = &device->architecture->mixture;
     const size_t count = device->batch->count;
     float *logits = device->router_logits;
-    if (!rq_reference_begin_block(device, &weights->norm, rq_router_readers(weights)))
+    const rq_norm *router_norm = m->beside_dense ? &weights->router_norm : &weights->norm;
+    if (!rq_reference_begin_block(device, router_norm, rq_router_readers(weights)))
         return;
     rq_reference_apply(device, &weights->router, device->normed, count, logits, false);
     for (size_t t = 0; t < count; t++)
-        rq_route_token(m, logits + t * m->experts, device->routes + t * m->routes);
+        rq_route_token(m, weights, logits + t * m->experts, device->routes + t * m->routes);
     if (device->batch->routes)
         memcpy(device->batch->routes, device->routes, count * m->routes * sizeof(rq_route));
+    if (m->beside_dense) {
+        rq_reference_begin_block(device, &weights->norm, (rq_projection){0});
+        memset(device->routed, 0, count * device->architecture->hidden * sizeof(float));
+    }
 
     uint32_t starts[RQ_MAX_EXPERTS + 1];
     rq_group_routes(device->routes, count * m->routes, m->experts, starts, device->order);

@@ -22,14 +22,22 @@ static bool allocate_buffers(rq_device *device, rq_error *error) {
     const rq_delta_sizes *d = &a->delta;
     const size_t batch = RQ_REFERENCE_BATCH, tile = rq_min(device->context, RQ_REFERENCE_TILE);
     const size_t recalled = d->value_heads * d->value_dim;
-    const size_t widest = rq_max(a->intermediate, rq_max(m->width, m->shared_width));
+    const size_t widest = rq_max(rq_max(a->widest.intermediate, a->layers * a->layer_input),
+                                 rq_max(m->width, m->shared_width));
+    const rq_latent_sizes *l = &a->latent;
+    const size_t plain_heads = a->heads * rq_max(l->plain_dim + l->rope_dim, l->value_dim);
+    const size_t mixed = rq_max(rq_max(a->heads * a->widest.head_dim, plain_heads), recalled);
     const struct buffer buffers[] = {
         {&device->stream, batch, a->hidden},
+        {&device->carried, batch, a->carried},
         {&device->normed, batch, a->hidden},
-        {&device->queries, batch, a->heads * rq_query_stride(a)},
-        {&device->keys, batch, a->kv_heads * a->head_dim},
-        {&device->values, batch, a->kv_heads * a->head_dim},
-        {&device->mixed, batch, rq_max(a->heads * a->head_dim, recalled)},
+        {&device->queries, batch, a->heads * rq_query_stride(a, a->widest.head_dim)},
+        {&device->keys, batch, a->widest.keys},
+        {&device->values, batch, a->widest.keys},
+        {&device->mixed, batch, mixed},
+        {&device->latents, batch, rq_max(l->query_rank, l->rank + l->rope_dim)},
+        {&device->plain_heads, batch, plain_heads},
+        {&device->routed, batch, a->hidden},
         {&device->gates, batch, rq_max(widest, recalled)},
         {&device->ups, batch, widest},
         {&device->router_logits, batch, m->experts},
@@ -40,8 +48,7 @@ static bool allocate_buffers(rq_device *device, rq_error *error) {
         {&device->rates, batch, d->value_heads},
         {&device->strengths, batch, d->value_heads},
         {&device->scores, device->threads * tile, device->context},
-        {&device->rounded, batch,
-         rq_max(rq_max(a->hidden, widest), rq_max(a->heads * a->head_dim, recalled))},
+        {&device->rounded, batch, rq_max(rq_max(a->hidden, widest), rq_max(mixed, l->query_rank))},
         {&device->logits, 1, a->candidates},
         {&device->expert, 3 * m->width, a->hidden},
     };
@@ -67,12 +74,17 @@ static rq_cache *open_cache(rq_device *device, rq_error *error) {
         return NULL;
     cache->arena = arena;
     const struct buffer buffers[] = {
-        {&cache->keys, a->attention_layers * device->context, a->kv_heads * a->head_dim},
-        {&cache->values, a->attention_layers * device->context, a->kv_heads * a->head_dim},
         {&cache->history, d->layers * d->taps, d->channels},
         {&cache->states, d->layers * d->key_dim, d->value_heads * d->value_dim},
     };
-    if (allocate(buffers, RQ_COUNT(buffers), &cache->arena, error))
+    bool ok = allocate(buffers, RQ_COUNT(buffers), &cache->arena, error);
+    for (size_t i = 0; ok && i < a->attention_layers; i++) {
+        const rq_heads kv = rq_cached_heads(a, i);
+        const struct buffer both[] = {{&cache->keys[i], device->context, kv.count * kv.dim},
+                                      {&cache->values[i], device->context, kv.count * kv.dim}};
+        ok = allocate(both, RQ_COUNT(both), &cache->arena, error);
+    }
+    if (ok)
         return cache;
     close_cache(device, cache);
     return NULL;
@@ -136,20 +148,30 @@ static const float *load_vector(rq_device *device, const rq_tensor *tensor, rq_e
 
 static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const void *model,
                 rq_error *error) {
-    const size_t stream_bytes = batch->count * device->architecture->hidden * sizeof(float);
     device->batch = batch;
     device->error = error;
     device->failed = device->ended = false;
     rq_find_sites(batch, device->sites);
-    if (batch->stream)
-        memcpy(device->stream, batch->stream, stream_bytes);
+    rq_take_stream(device->architecture, batch, device->stream, device->carried);
     const size_t callers_threads = rq_set_threads(device->threads);
     pass(device, model);
     rq_set_threads(callers_threads);
-    if (batch->stream && !device->ended)
-        memcpy(batch->stream, device->stream, stream_bytes);
+    if (!device->ended)
+        rq_give_stream(device->architecture, batch, device->stream, device->carried);
     device->batch = NULL;
     return !device->failed;
+}
+
+static void embed_layer_inputs(rq_device *device, const rq_embedding *embedding) {
+    const rq_architecture *a = device->architecture;
+    const size_t count = device->batch->count, size = embedding->layer_table->cols;
+    rq_reference_apply(device, &(rq_linear){embedding->layer_projection, NULL}, device->stream,
+                       count, device->gates, false);
+    for (size_t t = 0; t < count; t++) {
+        const float *row = embedding->layer_table->values + (size_t)device->batch->tokens[t] * size;
+        float *inputs = memcpy(device->carried + t * a->carried, row, size * sizeof(float));
+        rq_mix_layer_inputs(a, embedding, inputs, device->gates + t * size);
+    }
 }
 
 static void embed(rq_device *device, const rq_embedding *embedding) {
@@ -164,6 +186,8 @@ static void embed(rq_device *device, const rq_embedding *embedding) {
                           embedding->positions->values + device->sites[t].position * a->hidden, 1,
                           a->hidden);
     }
+    if (a->layer_input)
+        embed_layer_inputs(device, embedding);
 }
 
 static void find_logits(rq_device *device, const rq_matrix *head, size_t first, size_t count,
@@ -227,6 +251,7 @@ const rq_backend rq_reference_backend = {
     .project = rq_reference_project,
     .attend = rq_reference_attend,
     .feed_forward = rq_reference_feed_forward,
+    .end_layer = rq_reference_end_layer,
     .predict = predict,
     .checks.dequantize = dequantize,
     .checks.multiply = multiply,

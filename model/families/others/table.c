@@ -2,16 +2,10 @@
  * and tests/model/test_architectures.py try each against transformers and mlx-lm. */
 #include "model/families/others/table.h"
 
-#include <math.h>
-
 #include "model/config.h"
 
 static double number(const cJSON *config, const char *key) {
     return cJSON_GetNumberValue(rq_config_get(config, key));
-}
-
-static double hidden_over_heads(const cJSON *config) {
-    return floor(number(config, "hidden_size") / number(config, "num_attention_heads"));
 }
 
 static double four_times_hidden(const cJSON *config) {
@@ -34,19 +28,14 @@ static const rq_compressed_family float_outputs = {.floats = "*.out_proj.weight"
 const rq_traits_row rq_traits_table[] = {
     {RQ_PATTERNS("falcon"), {.has_lean_mix = true}},
     /* Families of which only mlx-lm's code needs telling. */
-    {TYPES("cohere", "ernie4_5", "gemma", "glm4", "helium", "hunyuan_v1_dense", "internlm3",
-           "iquestcoder", "nemotron", "phi", "phi3", "qwen2_moe", "stablelm", "starcoder2"),
+    {TYPES("cohere", "ernie4_5", "gemma", "helium", "hunyuan_v1_dense", "internlm3",
+           "iquestcoder", "nemotron", "phi", "qwen2_moe", "stablelm", "starcoder2"),
      {.mlx = {RQ_MLX_AS_STORED}}},
-    {TYPES("deepseek_v3", "deepseek_v32", "glm4_moe_lite", "granite", "granitemoe", "ministral3",
-           "olmo2", "olmoe", "seed_oss", "smollm3"),
+    {TYPES("deepseek_v32", "glm4_moe_lite", "ministral3", "olmoe", "seed_oss", "smollm3"),
      {.mlx = {RQ_MLX_AS_STORED, SCALED}}},
     {TYPES("afmoe", "dots1"), {.mlx = {RQ_MLX_AS_STORED, SCALED, .slides = true}}},
     {TYPES("cohere2"), {.mlx = {RQ_MLX_AS_STORED, .slides = true, .slides_regularly = true}}},
-    {TYPES("olmo3"), {.mlx = {RQ_MLX_AS_STORED, .scalings = {"yarn"}, .slides = true}}},
-    {TYPES("glm4_moe"),
-     {.mlx = {RQ_MLX_AS_STORED, .required_key = "head_dim", .derive = hidden_over_heads}}},
     {TYPES("llava", "mistral3"), {.mlx = {RQ_MLX_AS_INNER}}},
-    {TYPES("qwen3_next"), {.mlx_shifts_norms = true}},
 
     /* GPT-2's kin. */
     {TYPES("gpt-sw3", "imagegpt", "openai-gpt"), {.has_conv1d = true}},
@@ -72,7 +61,7 @@ const rq_traits_row rq_traits_table[] = {
       .compressed = &refused}},
     {TYPES("granitemoehybrid"),
      {.foreign_names = RQ_PATTERNS("*.experts.*gate_proj.weight", "*.mlp.gate_proj.weight")}},
-    {TYPES("gpt_oss", "granitemoe*"), {.foreign_names = RQ_PATTERNS("*.experts.*gate_proj.weight")}},
+    {TYPES("granitemoe*"), {.foreign_names = RQ_PATTERNS("*.experts.*gate_proj.weight")}},
     {TYPES("hy_v4*"),
      {.experts = RQ_EXPERTS_FUSED,
       .compressed = &(const rq_compressed_family){.floats = "*.experts.*", .has_one_scheme = true}}},

@@ -1,0 +1,117 @@
+/* Granite is a Llama with four scales of its own. Its mixture has all experts in two tensors.
+ * Granite 4 runs where it has neither Mamba layers nor experts. */
+#include <string.h>
+
+#include "model/config.h"
+#include "model/families/decoder.h"
+#include "model/families/others/traits.h"
+
+/* clang-format off */
+static const rq_naming mixture_naming = {
+    .prefix = "model.",
+    .layers = "layers.",
+    .modules = {
+        [RQ_ROUTER]          = {"block_sparse_moe.router.layer",  "ffn_gate_inp"},
+        [RQ_EXPERTS_GATE_UP] = {"block_sparse_moe.input_linear",  "ffn_gate_up_exps"},
+        [RQ_EXPERTS_DOWN]    = {"block_sparse_moe.output_linear", "ffn_down_exps"},
+    },
+    .base = &rq_decoder_naming,
+};
+
+static const rq_naming granite4_naming = {
+    .prefix = "model.",
+    .layers = "layers.",
+    .modules = {
+        [RQ_GATE_UP] = {"shared_mlp.input_linear",  "ffn_gate_up"},
+        [RQ_DOWN]    = {"shared_mlp.output_linear", "ffn_down"},
+    },
+    .base = &rq_decoder_naming,
+};
+/* clang-format on */
+
+static const rq_usual_sizes usual = {
+    .intermediate = 11008, .max_context = 2048, .experts = 8, .routes = 2};
+
+static void read_attention(rq_config_reader *config, rq_architecture *a) {
+    a->qkv_bias = a->output_bias = rq_read_flag(config, "attention_bias", false);
+}
+
+static void read_dense(rq_config_reader *config, rq_architecture *a) {
+    rq_read_decoder(config, a, usual);
+    read_attention(config, a);
+    a->feed_forward_bias = rq_read_flag(config, "mlp_bias", false);
+}
+
+static void read_mixture(rq_config_reader *config, rq_architecture *a) {
+    rq_read_all_mixtures(config, a, usual);
+    read_attention(config, a);
+}
+
+static void refuse_mamba(rq_config_reader *config, size_t layers) {
+    const cJSON *types = rq_config_get(config->json, "layer_types"), *item;
+    size_t attending = 0;
+    cJSON_ArrayForEach(item, types) {
+        attending += cJSON_IsString(item) &&
+                     rq_matches_any(item->valuestring, RQ_PATTERNS("attention", "full_attention"));
+    }
+    if (attending != layers)
+        rq_refuse(config, "a Granite with Mamba layers in its layer_types converts, but does not run");
+}
+
+static void read_granite4(rq_config_reader *config, rq_architecture *a) {
+    rq_read_decoder(config, a, usual);
+    read_attention(config, a);
+    a->intermediate = rq_read_size(config, "shared_intermediate_size", 1024, RQ_MAX_WIDTH);
+    refuse_mamba(config, a->layers);
+    if (rq_read_count(config, "num_local_experts", usual.experts, RQ_MAX_EXPERTS))
+        rq_refuse(config, "a Granite 4 with num_local_experts converts, but does not run");
+}
+
+static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
+    rq_read_decoder_arithmetic(config, a);
+    a->embedding_scale = (float)rq_read_positive(config, "embedding_multiplier", 1);
+    a->attention_scale = (float)rq_read_positive(config, "attention_multiplier", 1);
+    a->residual_scale = (float)rq_read_positive(config, "residual_multiplier", 1);
+    a->logit_scale = (float)(1 / rq_read_positive(config, "logits_scaling", 1));
+}
+
+static void read_granite4_arithmetic(rq_config_reader *config, rq_architecture *a) {
+    const cJSON *positions = rq_config_get(config->json, "position_embedding_type");
+    read_arithmetic(config, a);
+    if (!cJSON_IsString(positions) || strcmp(positions->valuestring, "rope") != 0)
+        a->ropes[0] = (rq_rope){0};
+}
+
+static const rq_traits traits = {.mlx = {RQ_MLX_AS_STORED, .scalings = {"linear", "yarn"}}};
+
+const rq_family rq_granite = {
+    .model_type = "granite",
+    .model_class = "GraniteForCausalLM",
+    .base_class = "GraniteModel",
+    .naming = &rq_decoder_naming,
+    .activation_key = "hidden_act",
+    .read_structure = read_dense,
+    .read_arithmetic = read_arithmetic,
+    .traits = &traits,
+};
+
+const rq_family rq_granite_moe = {
+    .model_type = "granitemoe",
+    .model_class = "GraniteMoeForCausalLM",
+    .base_class = "GraniteMoeModel",
+    .naming = &mixture_naming,
+    .activation_key = "hidden_act",
+    .read_structure = read_mixture,
+    .read_arithmetic = read_arithmetic,
+    .traits = &traits,
+};
+
+const rq_family rq_granite4 = {
+    .model_type = "granitemoehybrid",
+    .model_class = "GraniteMoeHybridForCausalLM",
+    .base_class = "GraniteMoeHybridModel",
+    .naming = &granite4_naming,
+    .activation_key = "hidden_act",
+    .read_structure = read_granite4,
+    .read_arithmetic = read_granite4_arithmetic,
+};
