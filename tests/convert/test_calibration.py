@@ -24,7 +24,7 @@ from checkpoints import (
 from programs import driver, tool, tool_json
 from tokenizers import Tokenizer
 
-from fixtures.tiny_models import UNLIKE_LLAMA, write_json, write_model
+from fixtures.tiny_models import LATER_FAMILIES, UNLIKE_LLAMA, write_json, write_model
 
 WORDS = [
     "the",
@@ -106,6 +106,30 @@ def test_calibration_lowers_the_divergence(tmp_path, text, family, encoding):
     assert {n: t["sqnr_db"] for n, t in listed.items()} == {
         n: t["sqnr_db"] for n, t in measured.items()
     }
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_calibration_reaches_every_projection(tmp_path, text, family):
+    source = tmp_path / "source"
+    write_model(source, family, tokenizer=True)
+    recipe = ["--preset", "int4", "--rule", "*embed*=keep"]
+    plain = convert(source, tmp_path / "plain", *recipe)
+    calibrated = calibrate(source, tmp_path / "calibrated", text, *recipe)
+    assert mean_kl(calibrated, source) < 0.7 * mean_kl(plain, source)
+    before, after = (read_json(out / "manifest.json")["tensors"] for out in (plain, calibrated))
+    coded = [name for name in before if before[name]["encoding"].startswith("int")]
+    unchanged = {name for name in coded if before[name]["xxh3"] == after[name]["xxh3"]}
+    # That one runs with the embedding, which calibration leaves.
+    assert coded and unchanged <= {"model.per_layer_model_projection.weight"}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4", "gpt_oss", "qwen3_next"])
+def test_a_measured_budget_beats_a_guessed_one(tmp_path, text, family):
+    source = tmp_path / "source"
+    write_model(source, family, tokenizer=True)
+    guessed = convert(source, tmp_path / "guessed", "--target-bits", 6)
+    measured = calibrate(source, tmp_path / "measured", text, "--target-bits", 6)
+    assert mean_kl(measured, source) < 0.7 * mean_kl(guessed, source)
 
 
 def test_head_that_repeats_the_embedding_is_calibrated(tmp_path, text):

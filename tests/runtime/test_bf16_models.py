@@ -18,7 +18,14 @@ def bf16_logits(model, threads):
 
 @pytest.mark.parametrize(
     ("family", "preset"),
-    [("qwen2", None), ("gpt2", None), ("qwen3_moe", "fp8"), ("qwen3_5_moe_text", None)],
+    [
+        ("qwen2", None),
+        ("gpt2", None),
+        ("qwen3_moe", "fp8"),
+        ("qwen3_5_moe_text", None),
+        ("deepseek_v3", None),
+        ("gpt_oss", None),
+    ],
 )
 def test_bf16_is_within_its_rounding_of_the_reference(tmp_path, family, preset):
     model = tmp_path / "model"

@@ -102,7 +102,7 @@ def test_threads_do_not_change_logits(converted, device, threads):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma4", "olmo3"])
 @pytest.mark.parametrize(("device", "slack"), [("reference", 1e-3), ("cpu", 0.3)])
 @pytest.mark.parametrize("prompt_length", [1, 250])
 def test_decoding_agrees_with_prefill(tmp_path, family, device, slack, prompt_length):

@@ -10,7 +10,16 @@ from programs import driver, emulated
 
 from fixtures.tiny_models import write_model
 
-FAMILIES = ["llama", "qwen3_moe", "qwen3_5_text", "gemma3", "gpt2"]
+FAMILIES = [
+    "llama",
+    "qwen3_moe",
+    "qwen3_5_text",
+    "gemma3",
+    "gpt2",
+    "gemma4",
+    "deepseek_v3",
+    "gpt_oss",
+]
 # What the driver samples with.
 SAMPLING = ["--temperature", 0.9, "--top-k", 40, "--repetition-penalty", 1.25]
 

@@ -27,7 +27,7 @@ from checkpoints import (
 from programs import ISAS, tool, tool_json
 from tokenizers import Tokenizer
 
-from fixtures.tiny_models import FAMILIES, UNLIKE_LLAMA, write_json, write_model
+from fixtures.tiny_models import FAMILIES, LATER_FAMILIES, UNLIKE_LLAMA, write_json, write_model
 
 TEXT = Path(__file__).parents[2] / "fixtures" / "demo.txt"
 EXPERTS = "model.layers.0.mlp.experts.up_proj.weight"
@@ -125,7 +125,7 @@ def dequantized(model, source, destination):
 
 
 @pytest.mark.parametrize("device", ["auto", "cpu"])
-@pytest.mark.parametrize("family", [*FAMILIES, *UNLIKE_LLAMA])
+@pytest.mark.parametrize("family", [*FAMILIES, *UNLIKE_LLAMA, *LATER_FAMILIES])
 def test_figures_of_each_architecture(tmp_path, family, device):
     assert_matches_run(*make_pair(tmp_path, family), device, tokens=100)
 
@@ -305,6 +305,13 @@ def test_layers_and_projections_match_transformers(tmp_path):
         ("gpt2", "transformer.ln_f.bias", "auto"),
         ("gemma2", "model.layers.0.post_attention_layernorm.weight", "auto"),
         ("gemma3", "model.layers.1.mlp.down_proj.weight", "auto"),
+        ("gemma4", "model.embed_tokens_per_layer.weight", "auto"),
+        ("gemma4", "model.layers.1.self_attn.v_proj.weight", "cpu"),
+        ("gemma4", "model.layers.2.per_layer_projection.weight", "auto"),
+        ("gemma4_moe", "model.layers.1.experts.gate_up_proj", "auto"),
+        ("deepseek_v3", "model.layers.1.self_attn.kv_b_proj.weight", "auto"),
+        ("gpt_oss", "model.layers.0.mlp.experts.gate_up_proj", "cpu"),
+        ("qwen3_next", "model.layers.0.linear_attn.in_proj_qkvz.weight", "auto"),
     ],
 )
 def test_noisy_tensor_ranks_first(tmp_path, family, name, device):
