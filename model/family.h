@@ -34,6 +34,7 @@ struct rq_family {
     const char *model_type;
     const char *wrapper; /* NULL, or the model_type of a multimodal model around it */
     const char *synonym; /* NULL, or a third party's name for it */
+    const char *tried;   /* NULL, or a published model that has been run */
     /* transformers' classes: the language model's, patterns for others that have a head, and the
      * one that has none. */
     const char *model_class, *other_classes[3], *base_class;
@@ -41,7 +42,7 @@ struct rq_family {
     const rq_naming *naming;
     bool ties_embeddings; /* unless the config says otherwise */
     bool reads_per_layer_config;
-    size_t spare_tokens;  /* that its tokenizers have past the embedding's rows */
+    size_t spare_tokens; /* that its tokenizers have past the embedding's rows */
     const char *activation_key;
     rq_activation activation;
 

@@ -76,6 +76,7 @@ static const rq_traits traits = {
 
 const rq_family rq_gpt2 = {
     .model_type = "gpt2",
+    .tried = "GPT-2",
     .model_class = "GPT2LMHeadModel",
     .base_class = "GPT2Model",
     .naming = &naming,

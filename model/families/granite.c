@@ -55,7 +55,8 @@ static void refuse_mamba(rq_config_reader *config, size_t layers) {
                      rq_matches_any(item->valuestring, RQ_PATTERNS("attention", "full_attention"));
     }
     if (attending != layers)
-        rq_refuse(config, "a Granite with Mamba layers in its layer_types converts, but does not run");
+        rq_refuse(config,
+                  "a Granite with Mamba layers in its layer_types converts, but does not run");
 }
 
 static void read_granite4(rq_config_reader *config, rq_architecture *a) {
@@ -97,6 +98,7 @@ const rq_family rq_granite = {
 
 const rq_family rq_granite_moe = {
     .model_type = "granitemoe",
+    .tried = "granite-3.1-1b-a400m-instruct",
     .model_class = "GraniteMoeForCausalLM",
     .base_class = "GraniteMoeModel",
     .naming = &mixture_naming,
@@ -108,6 +110,7 @@ const rq_family rq_granite_moe = {
 
 const rq_family rq_granite4 = {
     .model_type = "granitemoehybrid",
+    .tried = "granite-4.0-350m",
     .model_class = "GraniteMoeHybridForCausalLM",
     .base_class = "GraniteMoeHybridModel",
     .naming = &granite4_naming,

@@ -12,6 +12,7 @@ static const rq_traits traits = {.mlx = {RQ_MLX_AS_RUN, .may_be_inner = true}};
 
 const rq_family rq_llama = {
     .model_type = "llama",
+    .tried = "SmolLM2",
     .model_class = "LlamaForCausalLM",
     .other_classes = {"L[Ll]a[Mm][Aa]ForCausalLM"},
     .base_class = "LlamaModel",

@@ -40,7 +40,8 @@ static void read_olmo3_arithmetic(rq_config_reader *config, rq_architecture *a) 
 
     /* transformers gives the sliding layers its default, and other engines give them this key. */
     const cJSON *by_type = rq_config_get(config->json, "rope_parameters");
-    if (theta != usual_theta && !rq_json_get(rq_json_get(by_type, "sliding_attention"), "rope_theta"))
+    if (theta != usual_theta &&
+        !rq_json_get(rq_json_get(by_type, "sliding_attention"), "rope_theta"))
         rq_refuse(config, "an OLMo 3 with its own rope_theta must give one for sliding_attention "
                           "in rope_parameters");
 }
@@ -49,6 +50,7 @@ static const rq_traits olmo2_traits = {.mlx = {RQ_MLX_AS_STORED, .scalings = {"l
 
 const rq_family rq_olmo2 = {
     .model_type = "olmo2",
+    .tried = "OLMo-2-0425-1B-Instruct",
     .model_class = "Olmo2ForCausalLM",
     .base_class = "Olmo2Model",
     .naming = &naming,

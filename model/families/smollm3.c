@@ -44,6 +44,7 @@ static const char *obstacle(const rq_architecture *a) {
 
 const rq_family rq_smollm3 = {
     .model_type = "smollm3",
+    .tried = "SmolLM3-3B",
     .model_class = "SmolLM3ForCausalLM",
     .base_class = "SmolLM3Model",
     .naming = &rq_decoder_naming,

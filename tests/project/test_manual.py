@@ -11,7 +11,7 @@ import pytest
 from checkpoints import REAL_MODEL
 from manual import sample_with, samples
 from package import ENVIRONMENT
-from programs import NO_CUDA, ROOT, STRESS, execute
+from programs import NO_CUDA, ROOT, STRESS, driver, execute
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +64,10 @@ def test_the_demo_runs_once_it_is_built(run, prefix, tmp_path):
     (tmp_path / "bin").symlink_to(prefix / "bin")
     run("make", "-C", ROOT, "demo", "INSTALL=true", f"BUILD={tmp_path}", f"VENV={sys.prefix}")
     assert list(tmp_path.glob("demo/*.html"))
+
+
+def test_the_table_of_families_is_the_one_that_their_files_give():
+    assert f"\n\n{driver('families').stdout}\n" in (ROOT / "docs/families.md").read_text()
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
