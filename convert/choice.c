@@ -1,5 +1,7 @@
 #include "convert/choice.h"
 
+#include <string.h>
+
 #include "formats/names.h"
 #include "formats/tied.h"
 #include "quant/codec.h"
@@ -118,8 +120,11 @@ static bool match_rules(struct chooser *chooser, const rq_observer *observer, rq
     const rq_recipe *recipe = chooser->recipe;
     const rq_held *held = recipe->target.held;
     for (chooser->at = 0; chooser->at < chooser->source->tensor_count; chooser->at++) {
-        rq_globs_match(&recipe->globs, chooser->source->tensors[chooser->at].name, note_match,
-                       chooser);
+        const rq_tensor *tensor = &chooser->source->tensors[chooser->at];
+        rq_globs_match(&recipe->globs, tensor->name, note_match, chooser);
+        if (strstr(tensor->stored.name, RQ_SPARSE_MOE_BLOCK) &&
+            !strstr(tensor->name, RQ_SPARSE_MOE_BLOCK))
+            rq_globs_match(&recipe->globs, tensor->stored.name, note_match, chooser);
         if (held && held[chooser->at].name)
             rq_globs_match(&recipe->globs, held[chooser->at].name, note_match, chooser);
     }

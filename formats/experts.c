@@ -8,10 +8,13 @@
 #include "formats/view.h"
 
 static const char *const projections[] = {"gate_proj.weight", "up_proj.weight", "down_proj.weight"};
+static const char *const numbered[] = {"w1.weight", "w3.weight", "w2.weight"};
 
 struct stacking {
     rq_checkpoint *checkpoint;
-    bool *used; /* by tensor: it has gone into a stack */
+    const char *experts;        /* what comes before an expert's number */
+    const char *const *singles; /* what the projections are called in a single expert */
+    bool *used;                 /* by tensor: it has gone into a stack */
     rq_tensor *stacks;
     size_t stack_count;
 };
@@ -53,8 +56,9 @@ static bool record_singles(rq_tensor *stack, const char *first, const char *proj
 }
 
 /* Experts of different shapes stay single. So do any after a gap, under their own names. */
-static bool stack_singles(struct stacking *work, const rq_tensor *first, int prefix,
-                          const char *projection, rq_error *error) {
+static bool stack_singles(struct stacking *work, const rq_tensor *first, int prefix, size_t index,
+                          rq_error *error) {
+    const char *projection = work->singles[index];
     size_t count = 0;
     for (const rq_tensor *next; (next = expert(work, first, prefix, count, projection)); count++)
         if (next->shape.rank != 2 || !rq_shape_equal(&next->shape, &first->shape) ||
@@ -62,11 +66,14 @@ static bool stack_singles(struct stacking *work, const rq_tensor *first, int pre
             return true;
     rq_arena *arena = &work->checkpoint->arena;
     rq_tensor *matrices = rq_arena_alloc(arena, count, sizeof *matrices, error);
-    rq_tensor *stack = matrices ? add_stack(work, first, prefix, projection, error) : NULL;
+    rq_tensor *stack = matrices ? add_stack(work, first, prefix, projections[index], error) : NULL;
     for (size_t i = 0; stack && i < count; i++) {
         const rq_tensor *single = expert(work, first, prefix, i, projection);
         matrices[i] = *single;
         work->used[single - work->checkpoint->tensors] = true;
+        /* Only a converted directory has hashes, and its reader lists no stored names. */
+        if (single->xxh3 && !rq_checkpoint_add_stored(work->checkpoint, single, error))
+            return false;
     }
     return stack && rq_view_stack(stack, matrices, count, arena, error) &&
            record_singles(stack, first->stored.name, projection, arena, error);
@@ -96,24 +103,29 @@ static bool split_fused(struct stacking *work, const rq_tensor *fused, int prefi
 }
 
 static bool stack_from(struct stacking *work, const rq_tensor *tensor, rq_error *error) {
-    const char *rest = strstr(tensor->name, RQ_EXPERTS);
+    const char *rest = strstr(tensor->name, work->experts);
     if (!rest)
         return true;
-    rest += strlen(RQ_EXPERTS);
+    rest += strlen(work->experts);
     const int prefix = (int)(rest - tensor->name);
     if (strcmp(rest, "gate_up_proj") == 0 || strcmp(rest, "gate_up_proj.weight") == 0)
         return split_fused(work, tensor, prefix, error);
     for (size_t i = 0; rq_starts_with(rest, "0.") && i < RQ_COUNT(projections); i++)
-        if (strcmp(rest + 2, projections[i]) == 0)
-            return stack_singles(work, tensor, prefix, projections[i], error);
+        if (strcmp(rest + 2, work->singles[i]) == 0)
+            return stack_singles(work, tensor, prefix, i, error);
     return true;
 }
 
-bool rq_stack_experts(rq_checkpoint *checkpoint, rq_error *error) {
+static bool stack_all(rq_checkpoint *checkpoint, const char *experts, const char *const *singles,
+                      rq_error *error) {
     const size_t count = checkpoint->tensor_count;
     rq_arena arena = {0};
-    struct stacking work = {checkpoint, rq_arena_alloc(&arena, count, sizeof(bool), error),
-                            rq_arena_alloc(&arena, 2 * count, sizeof(rq_tensor), error), 0};
+    struct stacking work = {checkpoint,
+                            experts,
+                            singles,
+                            rq_arena_alloc(&arena, count, sizeof(bool), error),
+                            rq_arena_alloc(&arena, 2 * count, sizeof(rq_tensor), error),
+                            0};
     bool ok = work.used && work.stacks;
     for (size_t i = 0; ok && i < count; i++)
         ok = stack_from(&work, &checkpoint->tensors[i], error);
@@ -129,4 +141,12 @@ bool rq_stack_experts(rq_checkpoint *checkpoint, rq_error *error) {
     }
     rq_arena_free(&arena);
     return ok;
+}
+
+bool rq_stack_experts(rq_checkpoint *checkpoint, rq_error *error) {
+    return stack_all(checkpoint, RQ_EXPERTS, projections, error);
+}
+
+bool rq_stack_numbered_experts(rq_checkpoint *checkpoint, rq_error *error) {
+    return stack_all(checkpoint, RQ_SPARSE_MOE_BLOCK "experts.", numbered, error);
 }

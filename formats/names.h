@@ -8,6 +8,7 @@
 #define RQ_HEAD_NAME "lm_head.weight"
 #define RQ_PARTIAL_HEAD_NAME "lm_head_cand.weight" /* see rq_config_head_tokens */
 #define RQ_ROPE_DIVISORS_NAME "rope_freqs.weight"  /* Llama 3's rope scaling, as a GGUF has it */
+#define RQ_SPARSE_MOE_BLOCK ".block_sparse_moe."
 #define RQ_EXPERTS ".mlp.experts."
 
 /* Gives the language model the prefix "model.", whatever a multimodal wrapper calls it. */

@@ -27,7 +27,7 @@ rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index) {
     if (tensor->shape.rank == 2)
         return matrix;
     matrix.shape = (rq_shape){2, {rq_tensor_rows(tensor), rq_tensor_cols(tensor)}};
-    matrix.xxh3 = NULL;
+    rq_drop_hashes(&matrix);
     matrix.unturned = NULL;
     matrix.stored_bytes = rq_share(tensor->stored_bytes, 1, tensor->shape.dims[0]);
     matrix.first_matrix = index;
@@ -153,6 +153,13 @@ bool rq_tensor_read(const rq_tensor *tensor, uint64_t first_row, uint64_t count,
     return ok;
 }
 
+static bool check_hashed(const rq_tensor *view, rq_error *error) {
+    for (size_t i = 0; i < view->hashed_count; i++)
+        if (!rq_check_tensor(&view->hashed[i], error))
+            return false;
+    return true;
+}
+
 bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *context,
                       rq_error *error) {
     const rq_tiling tiling = rq_tiling_of(&tensor->shape, tensor->encoding, tensor->encoding);
@@ -179,13 +186,11 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
         XXH3_freeState(hashes[part]);
     }
     rq_scratch_free(&scratch);
-    return ok;
+    return ok && check_hashed(tensor, error);
 }
 
 bool rq_check_tensor(const rq_tensor *tensor, rq_error *error) {
-    if (tensor->unturned)
-        tensor = tensor->unturned;
-    return !tensor->xxh3 || rq_stream_tensor(tensor, NULL, NULL, error);
+    return tensor->xxh3 ? rq_stream_tensor(tensor, NULL, NULL, error) : check_hashed(tensor, error);
 }
 
 struct decoding {

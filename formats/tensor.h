@@ -23,6 +23,11 @@ struct rq_tensor {
     rq_extent parts[RQ_MAX_PARTS]; /* with a reader, only the first's file counts, for messages */
     const uint64_t *xxh3;          /* of each part; NULL in a format that has no hashes */
 
+    /* In a stack or a transposition of tensors that have hashes: those, to be checked in its place.
+     */
+    const rq_tensor *hashed;
+    size_t hashed_count;
+
     /* Set where the parts do not lie in a file as the encoding has them. */
     rq_reader *read;
     const void *state;
@@ -89,6 +94,11 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
 
 /* Streams it for nothing but its hashes, if it has any. */
 bool rq_check_tensor(const rq_tensor *tensor, rq_error *error);
+
+static inline void rq_drop_hashes(rq_tensor *tensor) {
+    tensor->xxh3 = NULL;
+    tensor->hashed_count = 0;
+}
 
 /* Streams the whole tensor into floats. */
 bool rq_decode_tensor(const rq_tensor *tensor, float *values, rq_isa isa, rq_error *error);

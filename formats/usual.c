@@ -2,10 +2,13 @@
 
 #include <string.h>
 
+#include "formats/experts.h"
 #include "formats/names.h"
 #include "model/families/others/traits.h"
+#include "model/family.h"
 
 #define EXPERTS ".experts."
+#define MLP ".mlp."
 
 static const char *const projections[] = {"gate_proj.weight", "up_proj.weight", "down_proj.weight"};
 
@@ -82,17 +85,34 @@ static bool split_stack(rq_checkpoint *checkpoint, size_t index, const char *sin
     return true;
 }
 
-/* Mixtral and its kin have a name of their own for the block, and keep their experts singly. */
+static bool respell(const char **name, const char *from, const char *to, rq_arena *arena,
+                    rq_error *error) {
+    const char *at = strstr(*name, from);
+    return !at || (*name = rq_arena_printf(arena, error, "%.*s%s%s", (int)(at - *name), *name, to,
+                                           at + strlen(from)));
+}
+
+/* What we run has the usual names for its router and its stacks, whatever their block is called. */
+static bool rename_sparse_moe_block(rq_checkpoint *checkpoint, rq_error *error) {
+    if (!rq_stack_numbered_experts(checkpoint, error))
+        return false;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        rq_tensor *tensor = &checkpoint->tensors[i];
+        if ((rq_is_expert_stack(tensor) || rq_ends_with(tensor->name, ".gate.weight")) &&
+            !respell(&tensor->name, RQ_SPARSE_MOE_BLOCK, MLP, &checkpoint->arena, error))
+            return false;
+    }
+    return rq_checkpoint_sort(checkpoint, error);
+}
+
+/* What we only convert has transformers' name for the block, and keeps its experts singly. */
 static bool restore_sparse_moe_block(rq_checkpoint *checkpoint, rq_error *error) {
     static const char *const singles[] = {"w1", "w3", "w2"};
     for (size_t i = 0, count = checkpoint->tensor_count; i < count; i++) {
         rq_tensor *tensor = &checkpoint->tensors[i];
-        const char *name = tensor->name, *block = strstr(name, ".mlp.");
         if (!is_unrecorded(checkpoint, tensor))
             continue;
-        if (block &&
-            !(tensor->name = rq_arena_printf(&checkpoint->arena, error, "%.*s.block_sparse_moe%s",
-                                             (int)(block - name), name, block + strlen(".mlp"))))
+        if (!respell(&tensor->name, MLP, RQ_SPARSE_MOE_BLOCK, &checkpoint->arena, error))
             return false;
         const char *rest = rq_is_expert_stack(tensor) ? strstr(tensor->name, EXPERTS) : NULL;
         for (size_t j = 0; rest && j < RQ_COUNT(projections); j++)
@@ -103,20 +123,29 @@ static bool restore_sparse_moe_block(rq_checkpoint *checkpoint, rq_error *error)
     return rq_checkpoint_sort(checkpoint, error);
 }
 
+static bool assume_name(rq_tensor *tensor, const rq_traits *traits, rq_nesting nesting,
+                        rq_arena *arena, rq_error *error) {
+    rq_stored *stored = &tensor->stored;
+    *stored = (rq_stored){.name = rq_stored_name(arena, tensor->name, nesting, error)};
+    return stored->name && (!traits->has_sparse_moe_block ||
+                            respell(&stored->name, MLP, RQ_SPARSE_MOE_BLOCK, arena, error));
+}
+
 bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
     const rq_traits traits = rq_traits_of(checkpoint->config);
-    if (traits.has_sparse_moe_block && !restore_sparse_moe_block(checkpoint, error))
+    if (traits.has_sparse_moe_block &&
+        !(rq_family_of(checkpoint->config) ? rename_sparse_moe_block(checkpoint, error)
+                                           : restore_sparse_moe_block(checkpoint, error)))
         return false;
     const rq_nesting nesting = nesting_of(checkpoint, traits.is_flat);
     rq_arena *arena = &checkpoint->arena;
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         rq_tensor *tensor = &checkpoint->tensors[i];
         const bool unknown = is_unrecorded(checkpoint, tensor);
-        if (unknown)
-            tensor->stored =
-                (rq_stored){.name = rq_stored_name(arena, tensor->name, nesting, error)};
-        if (!tensor->stored.name || ((unknown || !loads_as_stored(tensor, traits.experts)) &&
-                                     !assume_experts(tensor, traits.experts, arena, error)))
+        if (unknown && !assume_name(tensor, &traits, nesting, arena, error))
+            return false;
+        if ((unknown || !loads_as_stored(tensor, traits.experts)) &&
+            !assume_experts(tensor, traits.experts, arena, error))
             return false;
     }
     return true;

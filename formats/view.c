@@ -29,7 +29,7 @@ static bool wrap(rq_tensor *tensor, struct view settings, rq_reader *read, rq_ar
     tensor->state = view;
     tensor->reads_any_cut = false;
     tensor->first_matrix = 0;
-    tensor->xxh3 = NULL;
+    rq_drop_hashes(tensor);
     tensor->unturned = NULL;
     return true;
 }
@@ -288,6 +288,8 @@ bool rq_view_transposed(rq_tensor *tensor, rq_transposer **transposer, rq_arena 
     tensor->shape.dims[tensor->shape.rank - 2] = cols;
     tensor->shape.dims[tensor->shape.rank - 1] = rows;
     tensor->unturned = &((const struct view *)tensor->state)->source;
+    tensor->hashed = tensor->unturned;
+    tensor->hashed_count = 1;
     return true;
 }
 
@@ -324,16 +326,31 @@ static bool read_stack(const void *state, size_t matrix, const rq_band *band, rq
     return rq_fill_band((const rq_tensor *)state + matrix, 0, band, error);
 }
 
-bool rq_view_stack(rq_tensor *tensor, rq_tensor *matrices, size_t count, rq_arena *arena,
-                   rq_error *error) {
+/* The matrices themselves, or copies in f32 where their encodings differ. */
+static const rq_tensor *in_one_encoding(const rq_tensor *matrices, size_t count, rq_arena *arena,
+                                        rq_error *error) {
     bool alike = true;
     for (size_t i = 1; i < count; i++)
         alike &= rq_encoding_equal(matrices[i].encoding, matrices[0].encoding);
+    if (alike)
+        return matrices;
+    rq_tensor *floats = rq_arena_alloc(arena, count, sizeof *floats, error);
+    for (size_t i = 0; floats && i < count; i++) {
+        floats[i] = matrices[i];
+        if (!rq_view_floats(&floats[i], NULL, NULL, arena, error))
+            return NULL;
+    }
+    return floats;
+}
+
+bool rq_view_stack(rq_tensor *tensor, const rq_tensor *singles, size_t count, rq_arena *arena,
+                   rq_error *error) {
+    const rq_tensor *matrices = in_one_encoding(singles, count, arena, error);
+    if (!matrices)
+        return false;
     uint64_t bytes = 0;
     const char *stored_as = NULL;
     for (size_t i = 0; i < count; i++) {
-        if (!alike && !rq_view_floats(&matrices[i], NULL, NULL, arena, error))
-            return false;
         bytes += rq_tensor_bytes(&matrices[i]);
         stored_as = stored_as ? stored_as : matrices[i].stored_as;
     }
@@ -342,6 +359,8 @@ bool rq_view_stack(rq_tensor *tensor, rq_tensor *matrices, size_t count, rq_aren
         .shape = {3, {count, matrices[0].shape.dims[0], matrices[0].shape.dims[1]}},
         .encoding = matrices[0].encoding,
         .parts = {matrices[0].parts[0]},
+        .hashed = singles,
+        .hashed_count = count,
         .read = read_stack,
         .state = matrices,
         .stored_as = stored_as,

@@ -1,7 +1,7 @@
 /* Tensors made from others without reading them: how a reader undoes what its format did.
  *
  * Each function turns `*tensor` into the view, under the same name. The source's rows are at most
- * RQ_MAX_COLS wide. A view has no hashes. */
+ * RQ_MAX_COLS wide. Only a stack and a transposition still have their sources' hashes checked. */
 #pragma once
 
 #include "formats/transposer.h"
@@ -49,7 +49,7 @@ bool rq_view_transposed(rq_tensor *tensor, rq_transposer **transposer, rq_arena 
 bool rq_view_joined(rq_tensor *tensor, const rq_tensor *below, rq_arena *arena, rq_error *error);
 
 /* Stacks matrices of one shape, which must outlive the view. `*tensor` gives only the name. */
-bool rq_view_stack(rq_tensor *tensor, rq_tensor *matrices, size_t count, rq_arena *arena,
+bool rq_view_stack(rq_tensor *tensor, const rq_tensor *singles, size_t count, rq_arena *arena,
                    rq_error *error);
 
 /* Not a view: a band in memory, which must outlive it, as a matrix under `like`'s name. */

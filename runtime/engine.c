@@ -50,7 +50,7 @@ static bool find_text_files(rq_engine *engine, const char *path, rq_side_source 
 
 static void drop_hashes(const rq_checkpoint *checkpoint) {
     for (size_t i = 0; checkpoint && i < checkpoint->tensor_count; i++)
-        checkpoint->tensors[i].xxh3 = NULL;
+        rq_drop_hashes(&checkpoint->tensors[i]);
 }
 
 static bool open_model(rq_engine *engine, const rq_checkpoint *checkpoint,

@@ -37,6 +37,8 @@ static const char *module_of(const rq_tensor *tensor, bool nested, rq_arena *are
     if (nested) {
         name = rq_after_language_prefix(name);
         prefix = "re:" RQ_LANGUAGE_PREFIX;
+    } else if (rq_starts_with(tensor->stored.name, RQ_LAYER_PREFIX)) {
+        name = tensor->stored.name;
     } else if (strcmp(name, tensor->stored.name) != 0 || rq_starts_with(name, "h.")) {
         /* It was saved without a head, and has a prefix if it is loaded with one. */
         name = tensor->stored.name;

@@ -202,7 +202,7 @@ bool rq_view_updated(rq_tensor *tensor, const rq_update *updates, rq_arena *aren
     tensor->read = read_updated;
     tensor->state = view;
     tensor->reads_any_cut = false;
-    tensor->xxh3 = NULL;
+    rq_drop_hashes(tensor);
     tensor->unturned = NULL;
     return true;
 }
