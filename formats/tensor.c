@@ -22,6 +22,13 @@ rq_label rq_tensor_label(const rq_tensor *tensor) {
     return label;
 }
 
+bool rq_require_weights(const rq_tensor *tensor, const rq_shape *shape, rq_error *error) {
+    return (rq_shape_equal(&tensor->shape, shape) && rq_encoding_is_real(tensor->encoding)) ||
+           rq_fail(error, "%s: %s is %s %s, but the config calls for weights of %s",
+                   rq_tensor_path(tensor), tensor->name, rq_tensor_label(tensor).text,
+                   rq_shape_label(&tensor->shape).text, rq_shape_label(shape).text);
+}
+
 rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index) {
     rq_tensor matrix = *tensor;
     if (tensor->shape.rank == 2)

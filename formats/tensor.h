@@ -64,6 +64,9 @@ static inline const char *rq_tensor_path(const rq_tensor *tensor) {
 /* How it is stored, for people. */
 rq_label rq_tensor_label(const rq_tensor *tensor);
 
+/* Fails unless it holds real numbers, in the shape that a config calls for. */
+bool rq_require_weights(const rq_tensor *tensor, const rq_shape *shape, rq_error *error);
+
 /* One matrix of a tensor of rank 3, or a matrix itself. Only the latter keeps its hashes. */
 rq_tensor rq_tensor_matrix(const rq_tensor *tensor, size_t index);
 

@@ -120,7 +120,8 @@ typedef void rq_pass(rq_device *device, const void *model);
 typedef rq_encoding rq_storage(rq_encoding encoding);
 
 /* A back end's own kernels, on floats in host memory. `inputs` is [count, cols], `outputs` is
- * [count, rows], and `count` is at most max_batch. */
+ * [count, rows], and `count` is at most max_batch. A speech model takes `multiply` for the products
+ * that lie outside its blocks. */
 typedef struct rq_kernel_checks {
     bool (*dequantize)(rq_device *device, const rq_matrix *matrix, size_t first_row, size_t rows,
                        float *values, rq_error *error);

@@ -102,12 +102,17 @@ bool rq_engine_open(rq_engine *engine, const rq_checkpoint *checkpoint,
                           &engine->stops, error);
 }
 
-bool rq_engine_load(rq_engine *engine, const char *device, const rq_observer *observer,
-                    rq_error *error) {
+const rq_backend *rq_engine_backend(const rq_engine *engine, const char *device,
+                                    const rq_observer *observer, rq_error *error) {
     rq_checkpoint_warn(engine->model->checkpoint, observer);
     if (engine->experts)
         rq_checkpoint_warn(engine->experts, observer);
-    const rq_backend *backend = rq_backend_choose(device, observer, error);
+    return rq_backend_choose(device, observer, error);
+}
+
+bool rq_engine_load(rq_engine *engine, const char *device, const rq_observer *observer,
+                    rq_error *error) {
+    const rq_backend *backend = rq_engine_backend(engine, device, observer, error);
     return backend && rq_model_load(engine->model, backend, observer, error);
 }
 

@@ -36,6 +36,9 @@ bool rq_engine_open(rq_engine *engine, const rq_checkpoint *checkpoint,
                     const rq_load_choices *choices, rq_error *error);
 bool rq_engine_load(rq_engine *engine, const char *device, const rq_observer *observer,
                     rq_error *error);
+/* The first half of that: it gives the checkpoints' warnings, and chooses the back end. */
+const rq_backend *rq_engine_backend(const rq_engine *engine, const char *device,
+                                    const rq_observer *observer, rq_error *error);
 /* Takes one that is zeroed. Its sequences are closed first. */
 void rq_engine_close(rq_engine *engine);
 

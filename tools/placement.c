@@ -41,6 +41,20 @@ rq_label cli_placement_label(const rq_model *model) {
     return label;
 }
 
+void cli_report_loading(cli *tool, const rq_model *model) {
+    rq_json_builder *json = &tool->json;
+    rq_json_add_uint(json, json->root, "load_bytes", model->loaded_bytes);
+    rq_json_add_number(json, json->root, "load_seconds", model->load_seconds);
+    if (model->placement.device) {
+        cli_placement_to_json(json, model);
+        cli_note(tool, "%s", cli_placement_label(model).text);
+    } else if (model->vram) {
+        rq_warn(&tool->observer, "--vram has no effect on the %s back end", model->backend->name);
+    }
+    cli_note(tool, "load: %s in %.2f s", rq_size_label(model->loaded_bytes).text,
+             model->load_seconds);
+}
+
 static void print_row(bool on_host, uint64_t bytes, const char *what) {
     if (bytes)
         cli_line(stdout, "%-10s %9s  %s", place_name(on_host), rq_size_label(bytes).text, what);

@@ -13,3 +13,6 @@ void cli_placement_to_json(rq_json_builder *json, const rq_model *model);
 
 /* The totals, in a line. */
 rq_label cli_placement_label(const rq_model *model);
+
+/* What a run loaded and where it lies, in notes and in the JSON. */
+void cli_report_loading(cli *tool, const rq_model *model);

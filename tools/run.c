@@ -7,6 +7,7 @@
 #include "tools/chat.h"
 #include "tools/conversation.h"
 #include "tools/placement.h"
+#include "tools/speech.h"
 #include "tools/stop.h"
 #include "verify/integrity.h"
 
@@ -19,6 +20,7 @@ static uint64_t max_tokens = UINT64_MAX;
 static cli_conversation_choices talk;
 static rq_load_choices loading;
 static rq_sampling_choices sampling;
+static cli_speech_choices speech;
 
 static rq_options options = {{
     {"prompt", "TEXT", "the question, or with --raw the text to continue", 'p', .text = &prompt},
@@ -77,6 +79,10 @@ static bool settle_usage(cli *tool, rq_error *error) {
         return rq_fail_usage(error, "%s needs a text prompt and the chat template", option);
     if (bench && logits_path)
         return rq_fail_usage(error, "--bench writes no --logits");
+    if (!cli_speech_check_usage(&speech, &sampling, !raw && !token_list, error))
+        return false;
+    if (speech.frames_path && (bench || option || (is_chat() && isatty(STDIN_FILENO))))
+        return rq_fail_usage(error, "--frames takes a prompt, with no chat and no --bench");
     if (is_chat() && !isatty(STDIN_FILENO))
         return read_piped_prompt(&tool->arena, error);
     return !is_chat() || !(raw || logits_path || tool->wants_json) ||
@@ -248,17 +254,7 @@ static void summarize(struct session *session) {
     rq_json_add_number(json, json->root, "prefill_tok_s", rates->prefill);
     rq_json_add_number(json, json->root, "decode_tok_s", rates->decode);
     rq_json_add_uint(json, json->root, "bytes_per_token", bytes);
-    rq_json_add_uint(json, json->root, "load_bytes", model->loaded_bytes);
-    rq_json_add_number(json, json->root, "load_seconds", model->load_seconds);
-    if (model->placement.device) {
-        cli_placement_to_json(json, model);
-        cli_note(session->tool, "%s", cli_placement_label(model).text);
-    } else if (loading.vram) {
-        rq_warn(&session->tool->observer, "--vram has no effect on the %s back end",
-                model->backend->name);
-    }
-    cli_note(session->tool, "load: %s in %.2f s", rq_size_label(model->loaded_bytes).text,
-             model->load_seconds);
+    cli_report_loading(session->tool, model);
 
     char line[160];
     const int used = snprintf(line, sizeof line, "prefill: %zu tokens at %.1f a second",
@@ -273,6 +269,16 @@ static void summarize(struct session *session) {
         cli_note(session->tool, "%s", line);
 }
 
+static bool speak(struct session *session, rq_error *error) {
+    rq_tokens *tokens = &session->request.prompt;
+    if (token_list ? !parse_tokens(tokens, token_list, &session->tool->arena, error)
+                   : raw && !tokenize_prompt(session, error))
+        return false;
+    return cli_speech_run(&(cli_speech){session->tool, &speech, &sampling, &session->engine,
+                                        raw ? NULL : prompt, *tokens, max_tokens, logits_path},
+                          error);
+}
+
 static bool run_session(struct session *session, rq_error *error) {
     cli *tool = session->tool;
     rq_engine *engine = &session->engine;
@@ -281,10 +287,12 @@ static bool run_session(struct session *session, rq_error *error) {
     session->checkpoint = rq_checkpoint_open(tool->operands[0], error);
     if (!session->checkpoint || !rq_engine_open(engine, session->checkpoint, &loading, error))
         return false;
-    if (!prepare_request(session, error))
+    if (!(speech.frames_path || prepare_request(session, error)) ||
+        !(loading.no_verify || rq_require_intact_ggufs(engine, &tool->observer, error)))
         return false;
-    if (!(loading.no_verify || rq_require_intact_ggufs(engine, &tool->observer, error)) ||
-        !rq_engine_load(engine, tool->device, &tool->observer, error) ||
+    if (speech.frames_path)
+        return speak(session, error);
+    if (!rq_engine_load(engine, tool->device, &tool->observer, error) ||
         !(session->sequence = rq_sequence_open(engine->model, error)))
         return false;
 
@@ -327,6 +335,7 @@ int main(int argc, char **argv) {
         .run = run,
     };
     cli_conversation_options(&options, &talk);
+    cli_speech_options(&options, &speech);
     rq_load_options(&options, &loading);
     rq_sampling_options(&options, &sampling);
     return cli_main(&definition, argc, argv);

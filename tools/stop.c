@@ -9,12 +9,14 @@
 
 /* A handler cannot format anything. */
 static char message[256], json[256];
-static const rq_output *_Atomic unfinished;
+static const rq_output *_Atomic unfinished[2];
 
 static void advise(int number) {
-    const rq_output *output = unfinished;
-    if (output && *output->temporary)
-        unlink(output->temporary);
+    for (size_t i = 0; i < RQ_COUNT(unfinished); i++) {
+        const rq_output *output = unfinished[i];
+        if (output && *output->temporary)
+            unlink(output->temporary);
+    }
     (void)!write(STDERR_FILENO, message, strlen(message));
     (void)!write(STDOUT_FILENO, json, strlen(json));
     signal(number, SIG_DFL);
@@ -38,5 +40,10 @@ void cli_advise_on_stop(const char *tool, const char *advice, bool as_json) {
 }
 
 void cli_discard_on_stop(const rq_output *output) {
-    unfinished = output;
+    cli_discard_both_on_stop(output, NULL);
+}
+
+void cli_discard_both_on_stop(const rq_output *first, const rq_output *second) {
+    unfinished[0] = first;
+    unfinished[1] = second;
 }

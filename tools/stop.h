@@ -8,3 +8,4 @@ void cli_advise_on_stop(const char *tool, const char *advice, bool as_json);
 
 /* A stop also removes what there is of this output, until the next call. It may be NULL. */
 void cli_discard_on_stop(const rq_output *output);
+void cli_discard_both_on_stop(const rq_output *first, const rq_output *second);

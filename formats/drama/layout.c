@@ -63,7 +63,6 @@ static const struct joined {
 struct rq_drama_layout {
     rq_checkpoint *checkpoint;
     size_t sizes[SIZE_COUNT];
-    uint32_t *query_order; /* made on first use */
 };
 
 static bool read_sizes(const cJSON *config, size_t *sizes, rq_error *error) {
@@ -111,18 +110,15 @@ rq_drama_layout *rq_drama_layout_new(rq_checkpoint *checkpoint, rq_error *error)
     return layout;
 }
 
-/* Stored are all heads' queries and then all heads' gates. Hugging Face alternates them. */
-static bool alternate_queries(rq_drama_layout *layout, rq_tensor *tensor, rq_error *error) {
-    rq_arena *arena = &layout->checkpoint->arena;
-    const size_t head = layout->sizes[HEAD], rows = layout->sizes[GATED_QUERIES];
-    if (!layout->query_order) {
-        if (!(layout->query_order = rq_arena_alloc(arena, rows, sizeof(uint32_t), error)))
-            return false;
-        for (size_t row = 0; row < rows; row++)
-            layout->query_order[row] =
-                (uint32_t)(row / head % 2 * (rows / 2) + row / head / 2 * head + row % head);
+bool rq_drama_view_queries(rq_tensor *tensor, size_t heads, size_t head_dim, rq_arena *arena,
+                           rq_error *error) {
+    const size_t rows = 2 * heads * head_dim;
+    uint32_t *order = rq_arena_alloc(arena, rows, sizeof *order, error);
+    for (size_t row = 0; order && row < rows; row++) {
+        const size_t run = row / head_dim;
+        order[row] = (uint32_t)((run % 2 * heads + run / 2) * head_dim + row % head_dim);
     }
-    return rq_view_rows(tensor, layout->query_order, rows, arena, error);
+    return order && rq_view_rows(tensor, order, rows, arena, error);
 }
 
 static bool check_shape(const size_t *sizes, const struct joined *joined, rq_tensor *stored,
@@ -136,10 +132,7 @@ static bool check_shape(const size_t *sizes, const struct joined *joined, rq_ten
     /* The parts of an odd width look like those of the next. */
     if (stored->encoding.codec == &rq_int4 && rq_tensor_cols(stored) == cols + cols % 2)
         stored->shape.dims[stored->shape.rank - 1] = cols;
-    return (rq_shape_equal(&stored->shape, &shape) && rq_encoding_is_real(stored->encoding)) ||
-           rq_fail(error, "%s: %s is %s %s, but the config calls for weights of %s",
-                   rq_tensor_path(stored), stored->name, rq_tensor_label(stored).text,
-                   rq_shape_label(&stored->shape).text, rq_shape_label(&shape).text);
+    return rq_require_weights(stored, &shape, error);
 }
 
 static bool add_named(rq_checkpoint *checkpoint, const char *prefix, const char *name,
@@ -163,7 +156,8 @@ bool rq_drama_add(rq_drama_layout *layout, const char *prefix, const rq_tensor *
         const size_t rows = layout->sizes[piece->rows];
         rq_tensor tensor = whole;
         if (piece->rows == GATED_QUERIES)
-            ok = alternate_queries(layout, &tensor, error);
+            ok = rq_drama_view_queries(&tensor, layout->sizes[QUERIES] / layout->sizes[HEAD],
+                                       layout->sizes[HEAD], arena, error);
         else if (joined->pieces[1].name)
             ok = rq_view_slice(&tensor, first, rows, arena, error);
         else if (joined->kind == PLUS_ONE)

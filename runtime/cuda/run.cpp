@@ -78,6 +78,12 @@ static void list_sites(const rq_batch &batch, token_site *sites) {
             sites[index] = {batch.tokens ? batch.tokens[index] : 0, int(segment->position + t)};
 }
 
+/* A lone token with a stream is not recorded, but it too takes the kernels for packed weights. */
+static bool is_lone_stream(const rq_batch &batch) {
+    return batch.count == 1 && batch.segment_count == 1 && batch.stream && !batch.logits &&
+           !batch.segments->next && !batch.routes && !batch.watch;
+}
+
 static bool run_together(rq_device &device, const rq_batch &batch, rq_pass *pass, const void *model,
                          rq_error *error) {
     const size_t hidden = device.architecture->hidden;
@@ -92,7 +98,8 @@ static bool run_together(rq_device &device, const rq_batch &batch, rq_pass *pass
 
     /* A chained kernel takes the bounds for constants, and here the one before may write them. */
     const bool chains = std::exchange(gpu.chains_launches, false);
-    device.batch = &batch;
+    device.batch = is_lone_stream(batch) ? nullptr : &batch;
+    device.lone = batch.segments->cache;
     pass(&device, model);
     gpu.chains_launches = chains;
 
