@@ -47,6 +47,9 @@ STATEMENTS = {
     "a macro with effects": "{% set ns = namespace(n=0) %}{% macro m() %}{% set ns.n = ns.n + 1 %}"
     "{% macro inner() %}i{% endmacro %}{{ inner() }}{% endmacro %}{{ 'a' or m() }}"
     "{{ m() }}{{ ns.n }}",
+    "spread arguments": "{% macro m(a, b, c=0, d=0) %}{{ a, b, c, d }}{% endmacro %}"
+    "{{ [m][0](1, *'bc') }}{{ m(*[1, 2], **{'d': 4}) }}{{ 'a' | replace(*('a', 'b')) }}"
+    "{{ dict(role=1, **tools[0]) }}",
     "a call block": "{% macro m(a) %}[{{ caller(a) }}]{% endmacro %}"
     "{% call(b) m(1) %}{{ b + 1 }}{% endcall %}",
     "tests": "{% for x in [missing, none, false, true, 0, 1.5, 'a', [], (), {}, {}.keys()] %}"

@@ -14,6 +14,19 @@ static rq_value read_variable(rq_jinja *run, const rq_scope *scope, const char *
                     : (rq_value){.missing = name};
 }
 
+static void spread(rq_invocation *call, rq_value value, bool is_named) {
+    rq_jinja *run = call->run;
+    if (is_named)
+        rq_value_expect(run, value, RQ_KIND(DICTIONARY), "**");
+    const rq_list items = is_named ? value.list : rq_value_items(run, value);
+    for (size_t i = 0; i < items.count; i++) {
+        if (is_named)
+            rq_dictionary_set(run, &call->keywords, value.keys[i], items.items[i]);
+        else
+            rq_list_append(run, &call->arguments, items.items[i]);
+    }
+}
+
 /* With all but its subject and builtin. */
 static rq_invocation evaluate_arguments(rq_jinja *run, rq_scope *scope, const rq_node *node) {
     rq_invocation call = {.run = run, .keywords = RQ_EMPTY_DICTIONARY};
@@ -21,6 +34,8 @@ static rq_invocation evaluate_arguments(rq_jinja *run, rq_scope *scope, const rq
         if (item->kind == RQ_NODE_NAMED)
             rq_dictionary_set(run, &call.keywords, rq_value_text(item->name),
                               evaluate(run, scope, item->subject));
+        else if (item->kind == RQ_NODE_SPREAD)
+            spread(&call, evaluate(run, scope, item->subject), item->name[1]);
         else
             rq_list_append(run, &call.arguments, evaluate(run, scope, item));
     }

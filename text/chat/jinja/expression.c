@@ -41,6 +41,10 @@ static rq_node *negation(rq_parser *in, rq_node *subject) {
 }
 
 static rq_node *parse_argument(rq_parser *in) {
+    const char *stars = rq_parser_accept(in, "*") ? "*" : rq_parser_accept(in, "**") ? "**" : NULL;
+    if (stars)
+        return rq_parser_node(
+            in, (rq_node){RQ_NODE_SPREAD, .name = stars, .subject = rq_parse_expression(in)});
     if (!rq_lexeme_is(in->next + 1, "="))
         return rq_parse_expression(in);
     const char *name = rq_parser_name(in);

@@ -17,6 +17,7 @@ typedef enum rq_node_kind {
     RQ_NODE_FILTER,      /* subject | name(items) */
     RQ_NODE_TEST,        /* subject is name(items) */
     RQ_NODE_NAMED,       /* name=subject: an argument, or a parameter, which may lack the second */
+    RQ_NODE_SPREAD,      /* name subject: arguments after * or ** */
     RQ_NODE_NOT,         /* not subject */
     RQ_NODE_AND,         /* subject and operand */
     RQ_NODE_OR,          /* subject or operand */
