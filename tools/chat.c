@@ -4,6 +4,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "text/chat/reply.h"
+
 #define WAY_OUT "/reset starts a new conversation"
 
 static atomic_bool interrupted;
@@ -37,8 +39,13 @@ static void forget_question(cli_chat *chat) {
     rq_conversation_truncate(chat->conversation, chat->conversation->count - 1);
 }
 
+static bool remember_answer(cli_chat *chat, const char *text, rq_arena *scratch, rq_error *error) {
+    const char *content = rq_reply_content(&chat->engine->chat, text, scratch, error);
+    return content && rq_conversation_add(chat->conversation, "assistant", content, error);
+}
+
 /* Ctrl-C ends only the answer while there is one, and the program at any other time. */
-static bool answer_prompt(cli_chat *chat, rq_error *error) {
+static bool answer_prompt(cli_chat *chat, rq_arena *scratch, rq_error *error) {
     cli_answer answer = {chat->engine->tokenizer, .starts_text = true,
                          .is_stopped = is_interrupted};
     interrupted = false;
@@ -49,7 +56,7 @@ static bool answer_prompt(cli_chat *chat, rq_error *error) {
     chat->request.seed++;
     if (interrupted && !rq_sequence_reply(chat->sequence).count)
         forget_question(chat);
-    else if ((ok = ok && rq_conversation_add(chat->conversation, "assistant", answer.text, error)))
+    else if ((ok = ok && remember_answer(chat, answer.text, scratch, error)))
         report(chat, answer.rates.decode);
     free(answer.text);
     return ok;
@@ -63,7 +70,7 @@ static bool take_turn(cli_chat *chat, const char *line, rq_arena *scratch, rq_er
         return false;
     const size_t context = chat->engine->model->context;
     if (prompt->count <= context)
-        return answer_prompt(chat, error);
+        return answer_prompt(chat, scratch, error);
     forget_question(chat);
     rq_warn(&chat->tool->observer,
             "the context of %zu is full, and that message would make it %zu tokens; " WAY_OUT,

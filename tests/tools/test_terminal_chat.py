@@ -15,6 +15,7 @@ from programs import NO_CUDA, OPENMP, SANITIZERS, tool_json, tool_path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fixtures.tiny_models import write_model
+from tests.runtime.test_generation import write_reciter
 
 Turn = namedtuple("Turn", "answer cached read written context")
 COUNTS = r"\[(\d+) tokens cached, (\d+) read, (\d+) written[^;]*; context (\d+) of \d+\]"
@@ -104,6 +105,31 @@ def test_reset_forgets_all_but_the_system_prompt(endless):
     assert (again.answer, again.context, again.read) == (first.answer, first.context, 1)
     terminal.sendline("/exit")
     assert exit_code(terminal) == 0
+
+
+CHANNELS = (
+    "{% for m in messages %}{{ m.role }}:{{ '<|start_header_id|>' if m.role == 'assistant' }}"
+    "{{ m.content }}{{ ending }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+def test_later_turns_have_the_answer_without_the_channel_before_it(tmp_path):
+    write_model(tmp_path, "llama", tokenizer=True)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    reply = ["R", "<|end_header_id|>", "<|start_header_id|>", "A"]
+    write_reciter(tmp_path, tokenizer.convert_tokens_to_ids([":", *reply, tokenizer.eos_token]))
+    (tmp_path / "chat_template.jinja").write_text(CHANNELS)
+    terminal = open_chat(tmp_path, "--temperature", 0, "--variable", "ending=Over.")
+    assert say(terminal, "Hi").answer == "".join(reply)
+    turn = say(terminal, "Ho")
+    said = [("user", "Hi"), ("assistant", "A"), ("user", "Ho")]
+    expected = tokenizer.apply_chat_template(
+        [{"role": role, "content": text} for role, text in said],
+        chat_template=CHANNELS,
+        add_generation_prompt=True,
+        ending="Over.",
+    )
+    assert turn.cached + turn.read == len(expected["input_ids"])
 
 
 def test_a_full_context_is_announced_and_the_chat_goes_on(endless):
