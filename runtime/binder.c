@@ -9,10 +9,8 @@ bool rq_has_module(const rq_binder *binder, rq_module module) {
 static bool add_slot(rq_binder *binder, const rq_shape *shape, rq_slot slot) {
     rq_weights *weights = binder->weights;
     const rq_tensor *tensor = slot.tensor;
-    if (!rq_shape_equal(&tensor->shape, shape) || !rq_encoding_is_real(tensor->encoding))
-        return rq_fail(binder->error, "%s: %s is %s %s, but the config calls for weights of %s",
-                       rq_tensor_path(tensor), tensor->name, rq_tensor_label(tensor).text,
-                       rq_shape_label(&tensor->shape).text, rq_shape_label(shape).text);
+    if (!rq_require_weights(tensor, shape, binder->error))
+        return false;
     for (size_t i = weights->layers[binder->layer].first_slot; i < weights->slot_count; i++)
         slot.repeats |= slot.part.count && weights->slots[i].tensor == tensor;
     weights->slots = rq_arena_grow(binder->arena, weights->slots, weights->slot_count, sizeof slot,

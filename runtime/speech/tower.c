@@ -48,7 +48,8 @@ static void bind_matrix(struct binder *binder, const char *name, size_t rows, si
 
 static void bind_rows(struct binder *binder, const rq_tensor *tensor, size_t first, size_t rows,
                       const rq_matrix **matrix) {
-    add_slot(binder, (rq_slot){tensor, .first_row = first, .rows = rows, .matrix = matrix});
+    add_slot(binder,
+             (rq_slot){tensor, .part = {rows, .first = first}, .repeats = first, .matrix = matrix});
 }
 
 static void bind_vector(struct binder *binder, const char *name, size_t size,
@@ -68,7 +69,8 @@ static float *read_gains(struct binder *binder, const rq_tensor *tensor) {
 
 static void bind_attention(struct binder *binder, rq_tower_layer *layer) {
     const rq_architecture *a = &binder->tower->architecture;
-    const size_t queries = a->heads * rq_query_stride(a), keys = a->kv_heads * a->head_dim;
+    const size_t queries = a->heads * rq_query_stride(a, a->head_dim),
+                 keys = a->kv_heads * a->head_dim;
     rq_attention *to = &layer->attention;
     if (!(layer->stored_attention = find(binder, "qkv", queries + 2 * keys, a->hidden)))
         return;
@@ -101,7 +103,7 @@ static void bind_layer(struct binder *binder, size_t index) {
     layer->code_gains = read_gains(binder, find(binder, "enorm", width, 0));
     layer->hidden_gains = read_gains(binder, find(binder, "hnorm", width, 0));
     bind_matrix(binder, "eh_proj", width, 2 * width, &layer->join);
-    layer->attention.layer = index;
+    layer->attention = (rq_attention){index, .kv = binder->tower->architecture.kinds[index].kv};
     bind_attention(binder, layer);
     bind_feed_forward(binder, &layer->feed_forward);
     layer->final_gains = read_gains(binder, find(binder, "final_norm", width, 0));

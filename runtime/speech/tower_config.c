@@ -4,13 +4,10 @@
 
 #include "model/rope.h"
 
-/* Unlike a size, it may be 0. */
 static size_t read_count(rq_config_reader *config, const char *key, size_t limit) {
-    uint64_t count;
-    if (rq_json_uint(rq_json_get(config->json, key), &count) && count <= limit)
-        return count;
-    rq_refuse(config, "%s must be a whole number from 0 to %zu", key, limit);
-    return 0;
+    if (!rq_json_get(config->json, key))
+        rq_refuse(config, "%s must be a whole number from 0 to %zu", key, limit);
+    return rq_read_count(config, key, 0, limit);
 }
 
 static void read_rope(rq_config_reader *config, size_t head_dim, rq_rope *rope) {
@@ -28,7 +25,7 @@ static void read_rope(rq_config_reader *config, size_t head_dim, rq_rope *rope) 
 
 static void read_architecture(rq_config_reader *config, rq_tower *tower) {
     rq_architecture *a = &tower->architecture;
-    a->layers = a->attention_layers = tower->shared_layers + tower->codebooks - 1;
+    a->layers = tower->shared_layers + tower->codebooks - 1;
     a->vocabulary = a->candidates = tower->codebook_size;
     a->hidden = rq_read_size(config, "dim", 0, RQ_MAX_WIDTH);
     a->intermediate = rq_read_size(config, "intermediate_size", 0, RQ_MAX_WIDTH);
@@ -43,6 +40,7 @@ static void read_architecture(rq_config_reader *config, rq_tower *tower) {
     read_rope(config, a->head_dim, &a->ropes[0]);
     if (!config->failed && a->heads % a->kv_heads)
         rq_refuse(config, "n_local_heads must divide n_head");
+    rq_architecture_complete(a);
 }
 
 bool rq_tower_read_config(rq_tower *tower, const cJSON *config, rq_error *error) {
