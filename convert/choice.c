@@ -186,7 +186,11 @@ static rq_encoding by_role(const struct chooser *chooser, const rq_tensor *tenso
     case RQ_LINEAR:
         return recipe->linear;
     case RQ_EXPERT:
-        return recipe->expert;
+        /* Experts that were published in MXFP4 would lose by int4, and grow as well. */
+        return tensor->encoding.codec == &rq_mxfp4 && recipe->expert.codec == &rq_int4 &&
+                       !recipe->target.held
+                   ? (rq_encoding){0}
+                   : recipe->expert;
     case RQ_EMBEDDING:
         return recipe->embedding;
     default:

@@ -98,19 +98,13 @@ static size_t common_divisor(size_t a, size_t b) {
 
 /* What the tensors that must share an encoding have in common: the one that leads them. */
 static const rq_tensor *leader_of(const rq_checkpoint *source, const rq_held *held, size_t index,
-                                  rq_format format, const rq_tensor **last_leader) {
+                                  rq_format format, const rq_tensor **first_joined) {
     const rq_tensor *tensor = &source->tensors[index];
     const bool is_expert = rq_role_of(tensor) == RQ_EXPERT;
     const bool joins_all = format == RQ_COMPRESSED_FORMAT &&
                            (is_expert || rq_compressed_family_of(source->config)->has_one_scheme);
-    /* mlx-lm stacks a layer's single experts as it loads them. */
-    const bool joins_layer = format == RQ_MLX_FORMAT && is_expert && tensor->shape.rank == 2;
-    if (!held[index].is_fixed && (joins_all || joins_layer)) {
-        if (!*last_leader || (joins_layer && rq_layer_of((*last_leader)->name, true) !=
-                                                 rq_layer_of(tensor->name, true)))
-            *last_leader = tensor;
-        return *last_leader;
-    }
+    if (!held[index].is_fixed && joins_all)
+        return *first_joined = *first_joined ? *first_joined : tensor;
     const rq_fusion fusion = rq_fusion_of(source, tensor);
     for (size_t i = 0; format == RQ_COMPRESSED_FORMAT && i < fusion.count; i++)
         index = rq_min(index, fusion.members[i]);
@@ -119,9 +113,9 @@ static const rq_tensor *leader_of(const rq_checkpoint *source, const rq_held *he
 
 /* A group is fixed if any member is, and takes only what all their widths do. */
 static void join_groups(const rq_checkpoint *source, rq_held *held, rq_format format) {
-    const rq_tensor *last_leader = NULL;
+    const rq_tensor *first_joined = NULL;
     for (size_t i = 0; i < source->tensor_count; i++) {
-        held[i].leader = leader_of(source, held, i, format, &last_leader);
+        held[i].leader = leader_of(source, held, i, format, &first_joined);
         rq_held *first = &held[held[i].leader - source->tensors];
         first->is_fixed |= held[i].is_fixed;
         first->run = common_divisor(first->run, rq_tensor_cols(&source->tensors[i]));

@@ -150,3 +150,15 @@ bool rq_assume_usual_storage(rq_checkpoint *checkpoint, rq_error *error) {
     }
     return true;
 }
+
+const rq_tensor *rq_find_foreign_tensor(const rq_checkpoint *checkpoint) {
+    static const char *const in_any_family[] = {"*.self_attn.embed_q.weight", "*.switch_glu.*",
+                                                "*.experts.gate_up_proj.weight", NULL};
+    const char *const *own = rq_traits_of(checkpoint->config).foreign_names;
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        const char *name = checkpoint->tensors[i].stored.name;
+        if (rq_matches_any(name, in_any_family) || (own && rq_matches_any(name, own)))
+            return &checkpoint->tensors[i];
+    }
+    return NULL;
+}

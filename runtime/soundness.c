@@ -6,6 +6,7 @@
 #include "formats/names.h"
 #include "model/config.h"
 #include "model/family.h"
+#include "runtime/coverage.h"
 #include "runtime/weights.h"
 #include "text/tokenizer/check.h"
 
@@ -83,6 +84,7 @@ static bool refuse_placeholders(const rq_checkpoint *checkpoint, rq_error *error
 static bool check_family(const rq_checkpoint *checkpoint, uint64_t tokens, rq_error *error) {
     rq_architecture architecture;
     if (!is_stock(checkpoint->config) || !has_family_names(checkpoint) || is_draft(checkpoint) ||
+        rq_has_other_layout(checkpoint) ||
         !rq_architecture_read_structure(&architecture, checkpoint->config, &(rq_error){0}))
         return true;
     if (!rq_weights_check(checkpoint, &architecture, needs_head(checkpoint), error))

@@ -150,25 +150,6 @@ static bool add_model(rq_export_plan *plan, const rq_model *model, rq_nesting ne
     return ok;
 }
 
-/* mlx-lm stacks a layer's experts as it loads them. */
-static bool check_experts(const rq_checkpoint *source, rq_error *error) {
-    const rq_tensor *last = NULL;
-    for (const rq_tensor *tensor = source->tensors; tensor < source->tensors + source->tensor_count;
-         tensor++) {
-        if (tensor->shape.rank != 2 || rq_role_of(tensor) != RQ_EXPERT)
-            continue;
-        if (last && rq_layer_of(last->name, true) == rq_layer_of(tensor->name, true) &&
-            strcmp(rq_tensor_label(last).text, rq_tensor_label(tensor).text) != 0)
-            return rq_fail(
-                error,
-                "%s: mlx-lm needs one encoding for a layer's experts, and %s has another; "
-                "convert with a rule such as --rule '*.experts.*=int4'",
-                source->path, tensor->name);
-        last = tensor;
-    }
-    return true;
-}
-
 static void add_scheme(rq_json_builder *json, cJSON *parent, const rq_item *item) {
     rq_json_add_uint(json, parent, "group_size", item->group);
     rq_json_add_uint(json, parent, "bits", (unsigned)__builtin_ctz(item->levels));
@@ -236,8 +217,7 @@ static bool lay_out(rq_export_plan *plan, rq_config_edit *edit, rq_error *error)
     if (type && !rq_mlx_adapt_settings(edit, plan, &family, error))
         return false;
     /* For such a family, mlx-lm itself rearranges what transformers stores. */
-    return (plan->encodings || check_experts(source, error)) &&
-           rq_export_add_stored(plan, false, add_tensor,
+    return rq_export_add_stored(plan, false, add_tensor,
                                 &(struct job){.dtype = rq_model_dtype(plan)}, error);
 }
 

@@ -190,11 +190,14 @@ def test_a_rerun_does_not_accept_experts_that_the_first_release_left_as_floats(t
     assert "--force" in tool("convert", source, out, "--preset=int4", code=3).stderr
 
 
-def test_the_first_releases_mixtral_from_a_gguf_has_transformers_names(tmp_path):
+@pytest.mark.parametrize("family", ["mixtral", "phimoe"])
+def test_the_first_releases_stacks_go_out_under_transformers_names(tmp_path, family):
     stack = gaussian(2, 8, 64)
     old = write_tensors(tmp_path / "old", {"model.layers.0.mlp.experts.up_proj.weight": stack})
-    update_json(old / "config.json", model_type="mixtral")
+    update_json(old / "config.json", model_type=family)
     as_the_first_release_wrote_it(out := convert(old, tmp_path / "out", "--rule=*=keep"))
     singles = "model.layers.0.block_sparse_moe.experts.{}.w3.weight"
     assert "stored" not in (out / "manifest.json").read_text()
-    assert_values(out, {singles.format(i): matrix for i, matrix in enumerate(stack)})
+    export(out, tmp_path / "hf", "hf")
+    exported = load_file(tmp_path / "hf" / "model.safetensors")
+    np.testing.assert_equal(exported, {singles.format(i): matrix for i, matrix in enumerate(stack)})

@@ -45,7 +45,7 @@ def test_it_has_the_names_and_sums_of_llama_imatrix(tmp_path, family):
 
 def test_each_expert_gets_its_own_inputs(tmp_path):
     """Transformers fuses and stacks them, and the checkpoint has each apart."""
-    source = write_foreign(tmp_path / "source", "mixtral")
+    source = write_foreign(tmp_path / "source", "phimoe")
     model, seen = load(transformers.AutoModelForCausalLM, source), []
     experts = model.model.layers[1].mlp.experts
     experts.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))

@@ -37,8 +37,8 @@ SHORT = {"text": TEXT, "max_tokens": 64, "context": 32, "threads": 1}
 
 
 @pytest.fixture(scope="module")
-def mixtral(tmp_path_factory):
-    source = write_foreign(tmp_path_factory.mktemp("mixtral") / "source", "mixtral")
+def phimoe(tmp_path_factory):
+    source = write_foreign(tmp_path_factory.mktemp("phimoe") / "source", "phimoe")
     return source, *quantized(source)
 
 
@@ -88,7 +88,7 @@ def test_it_finds_what_the_c_tool_does(tmp_path, monkeypatch, family, name):
         assert found["worst_positions"][0]["index"] == wanted["worst_positions"][0]["index"]
 
 
-@pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss", "mamba2", "rwkv"])
+@pytest.mark.parametrize("architecture", ["phimoe", "llama4_text", "mamba2", "rwkv"])
 def test_a_family_that_the_library_cannot_run_gets_its_kl(tmp_path, architecture):
     """Among them are experts that are stacked on loading, and weights that a run rescales."""
     source = write_foreign(tmp_path / "source", architecture)
@@ -174,8 +174,8 @@ def test_a_model_that_takes_no_text_is_refused(bert, tmp_path):
         requant.verify(source, source=source, **SHORT)
 
 
-def test_each_kind_of_model_has_its_gate(mixtral, bert):
-    source, model, _ = mixtral
+def test_each_kind_of_model_has_its_gate(phimoe, bert):
+    source, model, _ = phimoe
     kl = requant.verify(model, source=source, **SHORT)["model"]["kl_mean"]
     assert requant.verify(model, source=source, max_kl=kl * 1.01, **SHORT)["ok"]
     assert failures_of(model, source=source, max_kl=kl * 0.99, **SHORT)["max-kl"]["value"] == kl
@@ -193,7 +193,7 @@ def test_each_kind_of_model_has_its_gate(mixtral, bert):
     )
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "bert"])
+@pytest.mark.parametrize("kind", ["phimoe", "bert"])
 def test_several_models_each_get_their_own_figures(request, kind):
     source, model, _ = request.getfixturevalue(kind)
     lossy, exact = requant.verify(model, source, source=source, **SHORT)["models"]
@@ -201,8 +201,8 @@ def test_several_models_each_get_their_own_figures(request, kind):
     assert exact["verdict"] == "predicts exactly as its source does"
 
 
-def test_less_than_a_layer_is_held(mixtral, monkeypatch):
-    source, model, _ = mixtral
+def test_less_than_a_layer_is_held(phimoe, monkeypatch):
+    source, model, _ = phimoe
     held, peaks, read = {}, [], HfView.rows
 
     def counting(*arguments):
@@ -220,8 +220,8 @@ def test_less_than_a_layer_is_held(mixtral, monkeypatch):
     )
 
 
-def test_what_was_not_run_is_listed(mixtral, tmp_path):
-    source, _, floats = mixtral
+def test_what_was_not_run_is_listed(phimoe, tmp_path):
+    source, _, floats = phimoe
     model = shutil.copytree(floats, tmp_path / "rounding")
     eight_bits = {"num_bits": 8, "type": "float", "strategy": "tensor"}
     settings = {
@@ -286,10 +286,10 @@ def test_a_models_own_code_never_runs(bert, tmp_path):
         ("list.json", b'[{"text": "The"}]', "records must be JSONL"),
     ],
 )
-def test_a_bad_text_is_named(mixtral, tmp_path, name, content, cause):
+def test_a_bad_text_is_named(phimoe, tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(requant.InputError, match=f"{name}: .*{cause}"):
-        requant.verify(mixtral[1], source=mixtral[0], text=tmp_path / name)
+        requant.verify(phimoe[1], source=phimoe[0], text=tmp_path / name)
 
 
 def test_a_model_that_cannot_take_the_text_is_named(bert, tmp_path):

@@ -1,4 +1,5 @@
-"""Families that we do not run: each export gives the right logits in its engine, or is refused.
+"""Families that go out as transformers stores them: each export gives the right logits in its
+engine, or is refused.
 
 CI tries those that each stand for a rule, and REQUANT_STRESS=1 all that transformers can build.
 """
@@ -10,6 +11,7 @@ import pytest
 from checkpoints import convert, export, read_json, update_json, write_tensors
 from decoder import load_file
 from programs import STRESS, tool, tool_json
+from quantized import listing
 
 from fixtures.tiny_gguf import write_from_hf
 from tests.model.test_architectures import architectures
@@ -183,10 +185,14 @@ def test_mlx_lm_runs_it_or_it_is_refused(tmp_path, architecture, accepted):
     assert check_mlx_variants(architecture, small(architecture, tmp_path / "source")) == accepted
 
 
-def test_mlx_needs_one_encoding_for_a_layers_experts(tmp_path):
-    source = small("mixtral", tmp_path / "source")
-    model = convert(source, tmp_path / "model", "--preset=int8", "--rule=*.experts.1.*=int4")
-    assert "--rule" in tool("export", model, tmp_path / "out", "--to=mlx", code=3).stderr
+def test_mlx_lm_runs_experts_whose_projections_have_different_encodings(tmp_path):
+    source, out = small("mixtral", tmp_path / "source"), tmp_path / "out"
+    rules = ["--rule=*.experts.*=int4:g32", "--rule=*.layers.1.*.w2.weight=int8:g32"]
+    convert(source, out, "--to=mlx", *rules)
+    stacks = [f"model.layers.1.mlp.experts.{kind}_proj.weight" for kind in ("up", "down")]
+    assert [listing(out)[name]["encoding"] for name in stacks] == ["mlx:4:g32", "mlx:8:g32"]
+    export(out, tmp_path / "hf", "hf", "--dtype=f32")
+    assert_close(mlx_logits(out), their_logits("mixtral", tmp_path / "hf")[0])
 
 
 @pytest.mark.parametrize("bits", [None, 8])
@@ -231,7 +237,8 @@ def test_a_ggufs_mixtral_is_the_one_that_it_was_made_from(tmp_path):
     path = write_from_hf(tmp_path / "llama", tmp_path / "model.gguf")
     report = tool_json("verify", path, "--source", source, code=None)
     assert [failure["check"] for failure in report["failures"]] == ["stop-tokens"]  # no tokenizer
-    assert len(report["tensors"]) == len(tensors) and all(t["exact"] for t in report["tensors"])
+    assert sum(t["bytes"] for t in report["tensors"]) == sum(t.nbytes for t in tensors.values())
+    assert all(t["exact"] for t in report["tensors"])
     export(path, tmp_path / "mlx", "mlx")
     assert_close(mlx_logits(tmp_path / "mlx"), their_logits("mixtral", source)[0])
 
