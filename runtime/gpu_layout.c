@@ -12,16 +12,38 @@ bool rq_gpu_accepts(const rq_architecture *a, size_t context, rq_error *error) {
         const char *name;
         size_t value, limit;
     } sizes[] = {{"hidden_size", a->hidden, RQ_GPU_MAX_HIDDEN},
-                 {"head_dim", a->head_dim, RQ_GPU_MAX_HEAD_DIM},
-                 {"linear_key_head_dim", a->delta.key_dim, RQ_GPU_MAX_HEAD_DIM},
+                 {"linear_key_head_dim", a->delta.key_dim, RQ_GPU_MAX_DELTA_DIM},
                  {"context", context, RQ_GPU_MAX_CONTEXT},
                  {"vocab_size", a->candidates, RQ_GPU_MAX_VOCABULARY}};
     for (size_t i = 0; i < RQ_COUNT(sizes); i++)
         if (sizes[i].value > sizes[i].limit)
             return rq_fail(error, "the CUDA back end takes a %s of at most %zu, and this is %zu",
                            sizes[i].name, sizes[i].limit, sizes[i].value);
-    return a->head_dim % 2 == 0 ||
-           rq_fail(error, "the CUDA back end takes an even head_dim, and this is %zu", a->head_dim);
+    return true;
+}
+
+bool rq_gpu_bounds_heads(const rq_architecture *a) {
+    for (const rq_layer_kind *kind = a->kinds; kind < a->kinds + a->layers; kind++)
+        if (kind->kv.count != a->kv_heads || kind->kv.dim != a->head_dim || kind->borrows ||
+            kind->keys_are_values)
+            return false;
+    return a->head_dim <= RQ_GPU_MAX_BOUNDED_DIM && a->head_dim % 2 == 0 && !a->latent.rank &&
+           !a->raw_inputs && !a->whole_norms && !a->value_norms;
+}
+
+/* A row of the plain kernels ends in an octet that holds its scale. */
+uint64_t rq_gpu_place_caches(const rq_architecture *a, size_t context, rq_gpu_cache *caches) {
+    const bool bounded = rq_gpu_bounds_heads(a);
+    uint64_t end = 0;
+    for (size_t i = 0; i < a->attention_layers; i++) {
+        const rq_heads kv = rq_cached_heads(a, i);
+        const size_t width =
+            bounded ? (size_t)rq_gpu_head_width(kv.dim) : rq_round_up(kv.dim, OCTET) + OCTET;
+        const uint64_t size = kv.count * context * width;
+        caches[i] = (rq_gpu_cache){end, a->latent.rank ? end : end + size};
+        end = caches[i].values + size;
+    }
+    return end * sizeof(uint16_t);
 }
 
 static size_t floats(size_t cols) {
@@ -34,15 +56,30 @@ static size_t halves(size_t cols) {
 
 static void size_attention(rq_gpu_buffers *to, const rq_architecture *a, size_t context,
                            size_t rows) {
-    const size_t width = (size_t)rq_gpu_head_width(a->head_dim);
-    to->cache = a->attention_layers * 2 * a->kv_heads * context * halves(width);
-    to->bounds = a->attention_layers * 3 * sizeof(float);
+    const rq_latent_sizes *l = &a->latent;
+    rq_gpu_cache caches[RQ_MAX_LAYERS];
+    size_t width = rq_round_up(a->widest.head_dim, OCTET);
+    if (rq_gpu_bounds_heads(a)) {
+        width = (size_t)rq_gpu_head_width(a->head_dim);
+        to->bounds = a->attention_layers * 3 * sizeof(float);
+        to->turned = rows * a->heads * halves(width);
+    }
+    to->cache = rq_gpu_place_caches(a, context, caches);
     for (size_t i = 0; i < RQ_MAX_ROPES; i++)
         to->turns[i] = context * a->ropes[i].dim * sizeof(float);
     to->partials = a->heads * RQ_GPU_SPLITS * (width + 4) * sizeof(float);
     to->arrivals = a->kv_heads * sizeof(unsigned);
-    to->keys = to->values = rows * floats(a->kv_heads * a->head_dim);
-    to->turned = rows * a->heads * halves(width);
+    to->keys = to->values = rows * floats(a->widest.keys);
+    to->query_latents = rows * floats(l->query_rank);
+    to->plain_heads = rows * floats(a->heads * (l->plain_dim + l->rope_dim));
+}
+
+/* What a first block gives to a projection, or shows, after its normed stream. */
+static size_t widest_mixed(const rq_architecture *a) {
+    const rq_latent_sizes *l = &a->latent;
+    if (l->rank)
+        return rq_max(a->heads * l->value_dim, rq_max(l->query_rank, a->head_dim));
+    return rq_max(a->heads * a->widest.head_dim, a->delta.value_heads * a->delta.value_dim);
 }
 
 static void size_delta_nets(rq_gpu_buffers *to, const rq_delta_sizes *d, size_t rows) {
@@ -63,24 +100,26 @@ static void size_mixtures(rq_gpu_buffers *to, const rq_architecture *a, size_t r
     to->loads = m->experts * sizeof(int);
     to->members = m->experts * rows * sizeof(int);
     to->results = m->routes * result;
-    to->shares = m->shared_width ? rows * floats(1) : 0;
-    to->shared_results = m->shared_width ? result : 0;
+    to->shares = m->shared_gate && m->shared_width ? rows * floats(1) : 0;
+    to->shared_results = m->beside_dense ? rows * floats(a->hidden) : m->shared_width ? result : 0;
 }
 
 rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
     const rq_mixture_sizes *m = &a->mixture;
     const size_t rows = RQ_GPU_BATCH; /* several sequences may fill them at any context */
-    const size_t projected =
-        rq_max(a->heads * rq_query_stride(a, a->widest.head_dim), a->delta.channels);
-    const size_t mixed = rq_max(a->heads * a->head_dim, a->delta.value_heads * a->delta.value_dim);
-    const size_t dense = rq_max(a->intermediate, m->shared_width);
+    const size_t layer_inputs = a->layers * a->layer_input, mixed = widest_mixed(a);
+    const size_t projected = rq_max(a->heads * rq_query_stride(a, a->widest.head_dim),
+                                    rq_max(a->delta.channels, layer_inputs));
+    const size_t dense = rq_max(rq_max(a->widest.intermediate, m->shared_width), a->layer_input);
     const size_t expanded = rq_max(dense, m->routes * rq_round_up(m->width, OCTET));
     const size_t largest =
-        rq_round_up(rq_max(projected, dense), CHUNK) * rq_round_up(a->hidden, CHUNK);
+        rq_round_up(rq_max(rq_max(projected, mixed), dense), CHUNK) * rq_round_up(a->hidden, CHUNK);
     rq_gpu_buffers buffers = {
         .batch_state = RQ_GPU_BATCH_STATE_BYTES,
         .dequantized = halves(rq_min(largest, RQ_GPU_MAX_DEQUANTIZED)),
         .stream = rows * floats(a->hidden),
+        .carried = rows * floats(a->carried),
+        .looked_up = rows * floats(layer_inputs),
         .queries = rows * floats(projected),
         .normed = a->norm_type == RQ_LAYER_NORM ? floats(a->hidden) : 0,
         .unnormed = a->post_norms ? rows * floats(a->hidden) : 0,

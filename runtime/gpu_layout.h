@@ -13,7 +13,8 @@ enum {
     RQ_GPU_MAX_DEQUANTIZED = 64 << 20, /* values: any layer's matrix of an 8B model */
     RQ_GPU_MAX_PARTS = 3,
     RQ_GPU_MAX_HIDDEN = 16384,
-    RQ_GPU_MAX_HEAD_DIM = 256,
+    RQ_GPU_MAX_BOUNDED_DIM = 256,
+    RQ_GPU_MAX_DELTA_DIM = 256,
     RQ_GPU_MAX_CONTEXT = 1 << 23,
     RQ_GPU_MAX_VOCABULARY = 1 << 23,
 };
@@ -21,10 +22,24 @@ enum {
 /* Fails with the name of a size that the kernels do not take. */
 bool rq_gpu_accepts(const rq_architecture *architecture, size_t context, rq_error *error);
 
-/* In the cache, a head is padded with zeros to one of three widths. */
+/* Whether attention takes the tuned kernels. They need heads that are alike in all layers, and that
+ * each layer projects from a normed stream, so that its weights bound them. */
+bool rq_gpu_bounds_heads(const rq_architecture *architecture);
+
+/* In their cache, a head is padded with zeros to one of three widths. */
 static inline int rq_gpu_head_width(size_t head_dim) {
-    return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : RQ_GPU_MAX_HEAD_DIM;
+    return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : RQ_GPU_MAX_BOUNDED_DIM;
 }
+
+/* Where a layer's keys and values start among a sequence's f16s. Each is [kv_heads, context,
+ * width], and latent attention has one for both. */
+typedef struct rq_gpu_cache {
+    uint64_t keys, values;
+} rq_gpu_cache;
+
+/* Fills in one for each of the attention_layers, and returns the bytes of them all. */
+uint64_t rq_gpu_place_caches(const rq_architecture *architecture, size_t context,
+                             rq_gpu_cache *caches);
 
 static inline size_t rq_gpu_seen_bytes(size_t candidates) {
     return rq_ceil_div(candidates, 32) * sizeof(uint32_t);
@@ -35,6 +50,7 @@ typedef struct rq_gpu_buffers {
     uint64_t cache, history, states; /* of each sequence */
     uint64_t bounds, turns[RQ_MAX_ROPES], partials, arrivals, batch_state, dequantized;
     uint64_t stream, queries, keys, values, normed, unnormed, inner, narrow, gate, up, turned;
+    uint64_t carried, looked_up, query_latents, plain_heads;
     uint64_t logits, choices, seen, next;
     uint64_t gates, rates, strengths, convolved, factors, recalled;
     uint64_t router_logits, shares, routes, loads, members, results, shared_results;

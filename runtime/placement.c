@@ -40,8 +40,10 @@ static uint64_t slot_bytes(const rq_slot *slot) {
     return bytes;
 }
 
+/* A table of which a token reads one row, and that is not the head as well. */
 static bool is_lone_embedding(const rq_weights *weights, const rq_slot *slot) {
-    return slot->matrix == &weights->embedding.tokens && weights->head_tensor != slot->tensor;
+    return slot->matrix == &weights->embedding.layer_table ||
+           (slot->matrix == &weights->embedding.tokens && weights->head_tensor != slot->tensor);
 }
 
 static void count_weights(rq_placement *placement, const rq_weights *weights,
@@ -58,7 +60,7 @@ static void count_weights(rq_placement *placement, const rq_weights *weights,
     placement->landing = rq_gpu_footprint(3 * a->mixture.routes * largest_expert);
     for (const rq_slot *slot = weights->slots; slot < weights->slots + weights->slot_count; slot++)
         if (is_lone_embedding(weights, slot))
-            placement->embedding = slot_bytes(slot);
+            placement->embedding += slot_bytes(slot);
         else if (!slot->stack)
             placement->dense += slot_bytes(slot);
 }

@@ -8,7 +8,7 @@
 struct rq_placement {
     uint64_t budget;
     uint64_t dense;        /* all weights but the routed experts and `embedding` */
-    uint64_t embedding;    /* 0 where it is also the head */
+    uint64_t embedding;    /* the layers' table, and the tokens' unless it is also the head */
     uint64_t cache, state; /* of one sequence; any others take what is left of the budget */
     uint64_t scratch;
     uint64_t landing; /* where host experts are fetched to; 0 if there are none */

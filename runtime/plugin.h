@@ -16,7 +16,7 @@
 /* clang-format off */
 #define RQ_LENT_TO_PLUGIN(X)                                                                   \
     X(decode) X(decode_tensor) X(encoding_label) X(gpu_accepts) X(gpu_buffers_for)             \
-    X(gpu_encoding_for) X(gpu_matrix_for) X(gpu_vector_bytes) X(isa_best)                      \
+    X(gpu_encoding_for) X(gpu_matrix_for) X(gpu_place_caches) X(gpu_vector_bytes) X(isa_best)  \
     X(rope_turns) X(shape_count) X(shape_label) X(size_label) X(stream_tensor) X(warn)
 /* clang-format on */
 

@@ -82,6 +82,16 @@ void rq_group_routes(const rq_route *routes, size_t count, size_t experts, uint3
         order[--starts[routes[i].expert]] = (uint32_t)i;
 }
 
+rq_feed_forward rq_expert_block(const rq_architecture *a, const rq_mixture *weights, size_t expert,
+                                const rq_matrix *gate, const rq_matrix *up, const rq_matrix *down) {
+    const size_t at = expert * a->mixture.width;
+    if (!weights->gate_bias)
+        return (rq_feed_forward){.gate.weight = gate, .up.weight = up, .down.weight = down};
+    return (rq_feed_forward){.gate = {gate, weights->gate_bias + at},
+                             .up = {up, weights->up_bias + at},
+                             .down = {down, weights->down_bias + expert * a->hidden}};
+}
+
 void rq_join_branches(const rq_architecture *a, const rq_mixture *weights, float *stream,
                       float *routed, float *dense) {
     rq_norm_row(a, routed, routed, &weights->routed_norm);

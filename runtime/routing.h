@@ -13,16 +13,8 @@ void rq_group_routes(const rq_route *routes, size_t count, size_t experts, uint3
                      uint32_t *order);
 
 /* An expert's block, of these three matrices. */
-static inline rq_feed_forward rq_expert_block(const rq_architecture *a, const rq_mixture *weights,
-                                              size_t expert, const rq_matrix *gate,
-                                              const rq_matrix *up, const rq_matrix *down) {
-    const size_t at = expert * a->mixture.width;
-    if (!weights->gate_bias)
-        return (rq_feed_forward){.gate.weight = gate, .up.weight = up, .down.weight = down};
-    return (rq_feed_forward){.gate = {gate, weights->gate_bias + at},
-                             .up = {up, weights->up_bias + at},
-                             .down = {down, weights->down_bias + expert * a->hidden}};
-}
+rq_feed_forward rq_expert_block(const rq_architecture *a, const rq_mixture *weights, size_t expert,
+                                const rq_matrix *gate, const rq_matrix *up, const rq_matrix *down);
 
 /* Adds to a token's stream what a mixture beside a dense block gives. The two results are spent. */
 void rq_join_branches(const rq_architecture *a, const rq_mixture *weights, float *stream,

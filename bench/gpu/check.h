@@ -73,7 +73,14 @@ struct model_shape {
     rq_mixture_sizes mixture; /* in every layer, if it has experts */
     rq_delta_sizes delta;     /* in a hybrid's layers but every `interval`th; with no totals */
     size_t interval;
-    size_t window; /* of a Gemma's every other layer, from the first */
+    size_t window;        /* of every other layer, from the first */
+    const char *settings; /* further members of the config, or NULL */
+
+    model_shape with(const char *members) const {
+        model_shape shape = *this;
+        shape.settings = members;
+        return shape;
+    }
 
     model_shape sliding(size_t positions) const {
         model_shape shape = *this;
@@ -178,10 +185,17 @@ void check_huge_scores(session &run, const model_shape &shape);
 /* The least --vram that keeps the experts of `layers` layers on the device. */
 uint64_t vram_for(session &run, rq_model *model, size_t layers);
 
+/* The same bits with the experts of all layers, of one and of none on the device. */
+void check_placements(session &run, model_shape shape, const model_recipe &recipe, size_t count);
+
+/* Holds each part of a model, and what its watcher sees, to the reference. */
+void check_parts(session &run, const model_shape &shape, size_t count);
+
 void check_products(session &run);
 void check_sampling(session &run);
 void check_models(session &run);
 void check_families(session &run);
+void check_features(session &run);
 void check_sequences(session &run);
 void check_watching(session &run);
 void check_mixtures(session &run);

@@ -32,19 +32,27 @@ static void check_routing(session &run, rq_device *device, const rq_mixture_size
     const size_t pitch = rq::padded(int(m.experts));
     const std::vector<float> logits = tied_logits(count, pitch);
     std::vector<rq_route> routes(count * m.routes), expected(m.routes);
-    rq::routing routing = {int(m.experts), int(m.routes), m.renormalize};
-    float *on_device;
-    run.require(device->memory.allocate(&on_device, logits.size(), "a check", &run.error) &&
-                device->memory.allocate(&routing.routes, routes.size(), "a check", &run.error));
-    device->gpu.copy(on_device, logits.data(), logits.size() * sizeof(float));
-    rq::route(device->gpu, routing, on_device, count);
+    std::vector<float> biases(m.experts), scales(m.experts);
+    for (size_t e = 0; e < m.experts; e++)
+        biases[e] = float(e % 3) / 7, scales[e] = 1 + float(e % 5);
+    rq_mixture weights = {};
+    weights.choice_bias = biases.data();
+    weights.expert_scales = scales.data();
+    const auto send = [&](const std::vector<float> &values) {
+        float *sent;
+        run.require(device->memory.allocate(&sent, values.size(), "a check", &run.error));
+        device->gpu.copy(sent, values.data(), values.size() * sizeof(float));
+        return sent;
+    };
+    rq::routing routing = {int(m.experts), int(m.routes)};
+    run.require(device->memory.allocate(&routing.routes, routes.size(), "a check", &run.error));
+    rq::route(device->gpu, routing, {m, send(biases), send(scales)}, send(logits), count);
     device->gpu.copy(routes.data(), routing.routes, routes.size() * sizeof(rq_route));
     run.require(device->gpu.finish(&run.error));
 
     size_t wrong = 0;
     for (size_t token = 0; token < count; token++) {
-        const rq_mixture plain = {};
-        rq_route_token(&m, &plain, &logits[token * pitch], expected.data());
+        rq_route_token(&m, &weights, &logits[token * pitch], expected.data());
         std::vector<bool> taken(m.experts);
         for (size_t rank = 0; rank < m.routes; rank++) {
             const auto [expert, weight] = routes[token * m.routes + rank];
@@ -57,13 +65,12 @@ static void check_routing(session &run, rq_device *device, const rq_mixture_size
                          !(fabsf(weight / expected[rank].weight - 1) < 1e-5f);
         }
     }
-    run.record("routes " + std::to_string(m.routes) + " of " + std::to_string(m.experts),
+    run.record("routes " + std::to_string(m.routes) + " of " + std::to_string(m.experts) +
+                   (m.sigmoid ? " by sigmoid" : ""),
                double(wrong), 0);
 }
 
-/* The same bits with the experts of all layers, of one and of none on the device. */
-static void check_placements(session &run, model_shape shape, const model_recipe &recipe,
-                             size_t count) {
+void check_placements(session &run, model_shape shape, const model_recipe &recipe, size_t count) {
     shape.layers = 2;
     generated_checkpoint generated(run);
     const rq_checkpoint *checkpoint = generate_model(run, generated, shape, recipe);
@@ -88,8 +95,13 @@ static void check_placements(session &run, model_shape shape, const model_recipe
 
 void check_mixtures(session &run) {
     const device_handle device = open_bare_device(run, *run.backend);
-    for (const rq_mixture_sizes &sizes :
-         {rq_mixture_sizes{1, 1}, {7, 3}, {33, 32, 0, 0, true}, {1024, 10, 0, 0, true}})
+    for (const rq_mixture_sizes &sizes : {rq_mixture_sizes{1, 1, 0, 0, false, 1},
+                                          {7, 3, 0, 0, false, 1},
+                                          {33, 32, 0, 0, true, 1},
+                                          {1024, 10, 0, 0, true, 1},
+                                          {7, 3, 0, 0, false, 1.5f, true, 1, 1},
+                                          {256, 8, 0, 0, true, 2.5f, true, 8, 4},
+                                          {120, 9, 0, 0, true, 1, true, 40, 3}})
         check_routing(run, device.get(), sizes);
 
     /* Where every expert takes every token, no route can tip, so every token counts. */

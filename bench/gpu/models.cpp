@@ -46,7 +46,7 @@ struct layer_result {
 
 /* The last layer alone, as verification and calibration run it. */
 static layer_result run_layer(session &run, rq_model *model, size_t count) {
-    layer_result result = {std::vector<float>(count * model->architecture.hidden),
+    layer_result result = {std::vector<float>(count * rq_stream_width(&model->architecture)),
                            std::vector<rq_route>(count * model->architecture.mixture.routes)};
     rq_random random = {1};
     for (float &value : result.stream)
@@ -56,16 +56,22 @@ static layer_result run_layer(session &run, rq_model *model, size_t count) {
     rq_batch batch = batch_of(nullptr, segments, nullptr);
     batch.stream = result.stream.data();
     batch.routes = result.routes.data();
-    layer_of(model, model->architecture.layers - 1, RQ_BOTH_BLOCKS).run_on(run, batch);
+    const size_t last = model->architecture.layers - 1;
+    rq_attention &attention = model->weights.layers[last].attention;
+    attention.carries = model->architecture.kinds[last].borrows;
+    layer_of(model, last, RQ_BOTH_BLOCKS).run_on(run, batch);
+    attention.carries = false;
     return result;
 }
 
 /* At the worst token that takes the reference's experts, which most must do. */
 static void check_layer(session &run, rq_model *reference, rq_model *model,
                         const model_shape &shape, const std::string &name) {
-    const size_t per_token = shape.mixture.routes, count = per_token || shape.interval ? 40 : 6;
+    const size_t per_token = shape.mixture.routes,
+                 count = rq_min(per_token || shape.interval ? 40 : 6, model->context);
     const layer_result expected = run_layer(run, reference, count);
     layer_result actual = run_layer(run, model, count);
+    const size_t width = rq_stream_width(&model->architecture);
     size_t rerouted = 0;
     for (size_t token = 0; token < count; token++) {
         const rq_route *ours = actual.routes.data() + token * per_token;
@@ -73,13 +79,11 @@ static void check_layer(session &run, rq_model *reference, rq_model *model,
                                 [](rq_route a, rq_route b) { return a.expert == b.expert; }))
             continue;
         rerouted++;
-        std::copy_n(&expected.stream[token * shape.hidden], shape.hidden,
-                    &actual.stream[token * shape.hidden]);
+        std::copy_n(&expected.stream[token * width], width, &actual.stream[token * width]);
     }
     if (per_token)
         run.record("rerouted " + name, double(rerouted) / double(count), 0.25);
-    run.record("layer " + name, row_error(expected.stream, actual.stream, shape.hidden),
-               batch_tolerance);
+    run.record("layer " + name, row_error(expected.stream, actual.stream, width), batch_tolerance);
 }
 
 void check_model(session &run, const model_shape &shape, const model_recipe &recipe,

@@ -12,6 +12,8 @@ static bool is_gpt2(const model_shape &shape) {
 
 /* The caps are low enough to bend ordinary scores and logits, and the two ropes are far apart. */
 static std::string settings_of(const model_shape &shape) {
+    if (shape.settings)
+        return std::string(", ") + shape.settings;
     const std::string gemma = R"(, "query_pre_attn_scalar": )" + std::to_string(2 * shape.head_dim);
     if (strcmp(shape.family, "gemma2") == 0)
         return gemma + R"(, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2)";
@@ -36,7 +38,9 @@ static std::string config_of(const model_shape &shape) {
         {"head_dim", shape.head_dim},
         {"vocab_size", shape.vocabulary},
         {"num_experts", shape.mixture.experts},
+        {"num_local_experts", shape.mixture.experts},
         {"num_experts_per_tok", shape.mixture.routes},
+        {"top_k_experts", shape.mixture.routes},
         {"moe_intermediate_size", shape.mixture.width},
         {"shared_expert_intermediate_size", shape.mixture.shared_width},
         {"linear_num_key_heads", shape.delta.key_heads},
@@ -60,6 +64,7 @@ struct builder {
     generated_checkpoint &generated;
     const model_shape &shape;
     const model_recipe &recipe;
+    const rq_architecture &a;
     std::string prefix = {};
     size_t turn = 0;
     std::map<std::string, rq_tensor> latest = {}; /* of each shape and encoding */
@@ -70,10 +75,9 @@ struct builder {
                                                             deviation, SIZE_MAX));
     }
 
-    /* A hybrid's and a Gemma's are stored less one. */
     void add_norm(const std::string &module, size_t size, float gain = 1) {
-        const bool centred = shape.interval || shape.window;
-        add_floats(module + ".weight", {1, {size}}, centred ? gain - 1 : gain, 0.25f * gain);
+        add_floats(module + ".weight", {1, {size}}, a.centred_norms ? gain - 1 : gain,
+                   0.25f * gain);
         if (is_gpt2(shape))
             add_floats(module + ".bias", {1, {size}}, 0, 0.25f * recipe.score_gain);
     }
@@ -98,16 +102,36 @@ struct builder {
         add_floats(module + ".bias", {1, {rows}}, 0); /* read only where the config says */
     }
 
-    void add_attention() {
-        const size_t queries = shape.heads * shape.head_dim, keys = shape.kv_heads * shape.head_dim;
+    void add_attention(rq_heads kv) {
+        const size_t queries = shape.heads * kv.dim, keys = kv.count * kv.dim;
         const float gain = recipe.head_gain;
         add_linear("self_attn.q_proj", queries * (shape.interval ? 2 : 1), shape.hidden,
                    recipe.score_gain / gain);
         add_linear("self_attn.k_proj", keys, shape.hidden, gain);
         add_linear("self_attn.v_proj", keys, shape.hidden, gain);
         add_linear("self_attn.o_proj", shape.hidden, queries, recipe.stream_gain / gain);
-        add_norm("self_attn.q_norm", shape.head_dim);
-        add_norm("self_attn.k_norm", shape.head_dim);
+        /* Where scores have no scale, a trained model's norms take its place. */
+        add_norm("self_attn.q_norm", a.whole_norms ? queries : kv.dim,
+                 a.attention_scale == 1 ? 1 / sqrtf(float(kv.dim)) : 1);
+        add_norm("self_attn.k_norm", a.whole_norms ? keys : kv.dim);
+        if (a.sinks)
+            add_floats("self_attn.sinks", {1, {shape.heads}}, 1, 1);
+    }
+
+    void add_latent_attention() {
+        const rq_latent_sizes &l = a.latent;
+        const size_t queries = shape.heads * (l.plain_dim + l.rope_dim);
+        if (l.query_rank) {
+            add_linear("self_attn.q_a_proj", l.query_rank, shape.hidden);
+            add_norm("self_attn.q_a_layernorm", l.query_rank);
+            add_linear("self_attn.q_b_proj", queries, l.query_rank);
+        } else {
+            add_linear("self_attn.q_proj", queries, shape.hidden);
+        }
+        add_linear("self_attn.kv_a_proj_with_mqa", a.head_dim, shape.hidden);
+        add_norm("self_attn.kv_a_layernorm", l.rank);
+        add_linear("self_attn.kv_b_proj", shape.heads * (l.plain_dim + l.value_dim), l.rank);
+        add_linear("self_attn.o_proj", shape.hidden, shape.heads * l.value_dim);
     }
 
     void add_delta_net() {
@@ -131,20 +155,81 @@ struct builder {
         add_linear(module + ".down_proj", shape.hidden, width, recipe.stream_gain);
     }
 
+    void add_stack(const char *module, size_t rows, size_t cols) {
+        add_weights(module, {3, {a.mixture.experts, rows, cols}},
+                    recipe.experts ? recipe.experts : next_encoding());
+    }
+
     void add_mixture() {
-        const rq_mixture_sizes &m = shape.mixture;
-        const auto add_stack = [&](const char *module, size_t rows, size_t cols) {
-            add_weights(module, {3, {m.experts, rows, cols}},
-                        recipe.experts ? recipe.experts : next_encoding());
-        };
+        const rq_mixture_sizes &m = a.mixture;
         add_weights("mlp.gate", {2, {m.experts, shape.hidden}}, "bf16");
         add_stack("mlp.experts.gate_proj", m.width, shape.hidden);
         add_stack("mlp.experts.up_proj", m.width, shape.hidden);
         add_stack("mlp.experts.down_proj", shape.hidden, m.width);
-        if (!m.shared_width)
+        if (m.sigmoid)
+            add_floats("mlp.gate.e_score_correction_bias", {1, {m.experts}}, 0);
+        if (m.shared_gate)
+            add_weights("mlp.shared_expert_gate", {2, {1, shape.hidden}}, "bf16");
+        if (m.shared_width)
+            add_block(m.shared_gate ? "mlp.shared_expert" : "mlp.shared_experts", m.shared_width);
+    }
+
+    void add_biased_mixture() {
+        const rq_mixture_sizes &m = a.mixture;
+        add_weights("mlp.router", {2, {m.experts, shape.hidden}}, "bf16");
+        add_floats("mlp.router.bias", {1, {m.experts}}, 0);
+        add_stack("mlp.experts.gate_up_proj", 2 * m.width, shape.hidden);
+        add_stack("mlp.experts.down_proj", shape.hidden, m.width);
+        add_floats("mlp.experts.gate_up_proj_bias", {2, {m.experts, 2 * m.width}}, 0);
+        add_floats("mlp.experts.down_proj_bias", {2, {m.experts, shape.hidden}}, 0);
+    }
+
+    void add_mixture_beside_dense(size_t dense_width) {
+        const rq_mixture_sizes &m = a.mixture;
+        add_block("mlp", dense_width);
+        add_weights("router.proj", {2, {m.experts, shape.hidden}}, "bf16",
+                    sqrtf(float(shape.hidden)));
+        add_floats("router.scale", {1, {shape.hidden}}, 1);
+        add_floats("router.per_expert_scale", {1, {m.experts}}, 1);
+        add_stack("experts.gate_up_proj", 2 * m.width, shape.hidden);
+        add_stack("experts.down_proj", shape.hidden, m.width);
+        for (const char *norm : {"pre_feedforward_layernorm_2", "post_feedforward_layernorm_1",
+                                 "post_feedforward_layernorm_2"})
+            add_norm(norm, shape.hidden);
+    }
+
+    void add_layer_end() {
+        add_floats("layer_scalar", {1, {1}}, 1);
+        if (!a.layer_input)
             return;
-        add_weights("mlp.shared_expert_gate", {2, {1, shape.hidden}}, "bf16");
-        add_block("mlp.shared_expert", m.shared_width);
+        add_linear("per_layer_input_gate", a.layer_input, shape.hidden);
+        add_linear("per_layer_projection", shape.hidden, a.layer_input);
+        add_norm("post_per_layer_input_norm", shape.hidden);
+    }
+
+    void add_layer(const rq_layer_kind &kind) {
+        add_norm("input_layernorm", shape.hidden);
+        add_norm("post_attention_layernorm", shape.hidden, recipe.stream_gain);
+        if (a.post_norms) {
+            add_norm("pre_feedforward_layernorm", shape.hidden);
+            add_norm("post_feedforward_layernorm", shape.hidden, recipe.stream_gain);
+        }
+        if (kind.delta)
+            add_delta_net();
+        else if (a.latent.rank)
+            add_latent_attention();
+        else
+            add_attention(kind.kv);
+        if (!kind.mixture)
+            add_block("mlp", kind.intermediate);
+        else if (a.mixture.beside_dense)
+            add_mixture_beside_dense(kind.intermediate);
+        else if (a.mixture.biased)
+            add_biased_mixture();
+        else
+            add_mixture();
+        if (a.layer_scales)
+            add_layer_end();
     }
 
     void add_decoder() {
@@ -153,22 +238,15 @@ struct builder {
         if (!shape.tied)
             add_weights("lm_head", {2, {shape.vocabulary, shape.hidden}}, recipe.ends);
         add_norm("model.norm", shape.hidden);
+        if (const size_t inputs = shape.layers * a.layer_input) {
+            add_weights("model.embed_tokens_per_layer", {2, {shape.vocabulary, inputs}},
+                        recipe.ends);
+            add_linear("model.per_layer_model_projection", inputs, shape.hidden);
+            add_norm("model.per_layer_projection_norm", a.layer_input);
+        }
         for (size_t layer = 0; layer < shape.layers; layer++) {
             prefix = "model.layers." + std::to_string(layer) + ".";
-            add_norm("input_layernorm", shape.hidden);
-            add_norm("post_attention_layernorm", shape.hidden, recipe.stream_gain);
-            if (shape.window) {
-                add_norm("pre_feedforward_layernorm", shape.hidden);
-                add_norm("post_feedforward_layernorm", shape.hidden, recipe.stream_gain);
-            }
-            if (shape.interval && (layer + 1) % shape.interval)
-                add_delta_net();
-            else
-                add_attention();
-            if (shape.mixture.experts)
-                add_mixture();
-            else
-                add_block("mlp", shape.intermediate);
+            add_layer(a.kinds[layer]);
         }
     }
 
@@ -194,7 +272,11 @@ struct builder {
 
 const rq_checkpoint *generate_model(session &run, generated_checkpoint &generated,
                                     const model_shape &shape, const model_recipe &recipe) {
-    builder model = {run, generated, shape, recipe};
+    const std::string config = config_of(shape);
+    const std::unique_ptr<cJSON, void (*)(cJSON *)> json(cJSON_Parse(config.c_str()), cJSON_Delete);
+    rq_architecture architecture;
+    run.require(rq_architecture_read(&architecture, json.get(), &run.error));
+    builder model = {run, generated, shape, recipe, architecture};
     is_gpt2(shape) ? model.add_gpt2() : model.add_decoder();
-    return generated.finish(config_of(shape));
+    return generated.finish(config);
 }

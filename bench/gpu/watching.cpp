@@ -108,11 +108,15 @@ static watched_model load_watched(session &run, const rq_checkpoint *checkpoint,
                                   const rq_backend *backend) {
     model_handle model = open_model(run, checkpoint, count);
     load_model(run, model.get(), backend);
+    for (size_t i = 0; i < model->architecture.layers; i++) {
+        const rq_layer_kind &kind = model->architecture.kinds[i];
+        model->weights.layers[i].attention.carries = kind.lends || kind.borrows;
+    }
     return {run, std::move(model)};
 }
 
 /* Each part starts from the reference's stream, so its first inputs have met no rounding. */
-static void check_parts(session &run, const model_shape &shape, size_t count) {
+void check_parts(session &run, const model_shape &shape, size_t count) {
     generated_checkpoint generated(run);
     const rq_checkpoint *checkpoint =
         generate_model(run, generated, shape, {{"int8", "bf16", "int4:g32"}, "int8", false});
@@ -125,12 +129,12 @@ static void check_parts(session &run, const model_shape &shape, size_t count) {
     parts.push_back({nullptr, rq_forward_predict});
 
     verdict found;
-    std::vector<float> stream(count * shape.hidden);
+    const size_t width = rq_stream_width(&gpu.model->architecture);
+    std::vector<float> stream(count * width);
     for (const model_part &part : parts) {
         const outcome expected = reference.pass(part, stream), actual = gpu.pass(part, stream);
         found.compare_sightings(expected, actual);
-        found.results =
-            worse(found.results, row_error(expected.stream, actual.stream, shape.hidden));
+        found.results = worse(found.results, row_error(expected.stream, actual.stream, width));
         if (&part == &parts.back())
             found.results =
                 worse(found.results, row_error(expected.logits, actual.logits, shape.vocabulary));

@@ -16,6 +16,10 @@ static bool allocate_buffers(rq_device &device, const rq_gpu_buffers &sizes, rq_
     take(device.splits.arrivals, sizes.arrivals);
     take(device.state, sizes.batch_state);
     take(work.stream, sizes.stream);
+    take(work.carried, sizes.carried);
+    take(work.looked_up, sizes.looked_up);
+    take(work.query_latents, sizes.query_latents);
+    take(work.plain_heads, sizes.plain_heads);
     take(work.queries, sizes.queries);
     take(work.keys, sizes.keys);
     take(work.values, sizes.values);
@@ -78,6 +82,7 @@ static bool furnish(rq_device &device, rq_error *error) {
     if (!device.gemm.open(device.gpu, device.memory, sizes.dequantized, error) ||
         !allocate_buffers(device, sizes, error))
         return false;
+    library->gpu_place_caches(device.architecture, device.context, device.cache_places);
     for (int i = 0; i < RQ_MAX_ROPES; i++)
         if (!tabulate_rope(device, i, error))
             return false;

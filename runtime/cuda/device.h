@@ -10,7 +10,8 @@ namespace rq {
 /* What one operation leaves for the next. One token uses the first row of each, as floats. */
 struct activations {
     float *stream, *keys, *values;
-    float *queries;    /* or a delta net's channels */
+    float *carried;    /* see rq_architecture */
+    float *queries;    /* or a delta net's channels, or a projection for layers' inputs */
     float *normed;     /* one token's stream after a LayerNorm, which no product takes on */
     float *unnormed;   /* a block's result before its post norm */
     float *inner;      /* one token's input to a projection that is added to the stream */
@@ -18,6 +19,9 @@ struct activations {
     bf16 *gate;
     f16 *turned;
     float *logits;
+
+    float *looked_up;                   /* rows of the embedding's layer_table */
+    float *query_latents, *plain_heads; /* latent attention's queries, after each projection */
 
     /* For each row of logits. */
     choice *choices;
@@ -57,7 +61,7 @@ struct recording {
 
 struct rq_cache {
     rq::gpu_arena memory;
-    rq::f16 *heads;          /* [layers, keys and values, kv_heads, context, width] */
+    rq::f16 *heads;          /* see rq_gpu_cache */
     float *history, *states; /* of each delta net in turn */
     rq::recording token;
 };
@@ -72,7 +76,9 @@ struct rq_device {
     const rq_architecture *architecture;
     size_t context;
     rq::activations work;
-    rq::head_bounds *bounds; /* of each attention layer, found when a pass first reaches it */
+    rq_gpu_cache cache_places[RQ_MAX_LAYERS];
+    /* Of each attention layer, found when a pass first reaches it. NULL for plain attention. */
+    rq::head_bounds *bounds;
     const rq_matrix *bounded[RQ_MAX_LAYERS]; /* the keys' weights that each was found for */
     float *turns[RQ_MAX_ROPES];
     uint8_t *landing; /* for the three matrices of a token's experts, where they are on the host */
@@ -111,6 +117,7 @@ void embed(rq_device *device, const rq_embedding *embedding);
 void project(rq_device *device, const rq_attention *attention);
 void attend(rq_device *device, const rq_attention *attention);
 void feed_forward(rq_device *device, const rq_feed_forward *weights);
+void end_layer(rq_device *device, const rq_layer_end *weights);
 void delta(rq_device *device, const rq_delta *weights);
 void mixture(rq_device *device, const rq_mixture *weights);
 void predict(rq_device *device, const rq_norm *norm, const rq_matrix *head);

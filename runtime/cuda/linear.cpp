@@ -6,7 +6,10 @@ namespace rq {
 
 /* GELU's (1 + tanh(y)) / 2 is sigmoid(2y). */
 activation_terms activation_of(const rq_device &device) {
-    switch (device.architecture->activation) {
+    const rq_architecture &a = *device.architecture;
+    if (a.swiglu_limit != 0)
+        return {a.swiglu_alpha, 0, a.swiglu_limit};
+    switch (a.activation) {
     case RQ_GELU_TANH:
         return {2 * RQ_GELU_SLOPE, 2 * RQ_GELU_SLOPE * RQ_GELU_CUBIC};
     case RQ_SILU:
@@ -103,17 +106,22 @@ void expand_batch(rq_device &device, const rq_feed_forward &weights) {
              token_count(device), weights.up.weight->rows, inputs_at(device, work.gate));
 }
 
+bool project_inputs(rq_device &device, const char *name, const bf16 *narrow, projection next,
+                    bool adds) {
+    if (!device.batch)
+        project_token(device, name, device.work.inner, {},
+                      adds ? matvec_job::add : matvec_job::store, {next});
+    else if (show_last(device, *next.linear.weight, adds))
+        project_batch(device, narrow, next.linear, next.output, adds);
+    return !device.ended;
+}
+
 void end_block(rq_device &device, const char *name, const bf16 *narrow, rq_linear last,
                rq_norm post_norm) {
     const activations &work = device.work;
     const bool adds = !post_norm.weight;
     float *results = adds ? work.stream : work.unnormed;
-    if (!device.batch)
-        project_token(device, name, work.inner, {}, adds ? matvec_job::add : matvec_job::store,
-                      {{last, results}});
-    else if (show_last(device, *last.weight, adds))
-        project_batch(device, narrow, last, results, adds);
-    if (!adds && !device.ended)
+    if (project_inputs(device, name, narrow, {last, results}, adds) && !adds)
         add_normed(device.gpu, results, post_norm, device.architecture->norm_epsilon,
                    token_count(device), last.weight->rows, work.stream);
 }

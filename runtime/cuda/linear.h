@@ -53,8 +53,12 @@ void expand_token(rq_device &device, const char *name, rq_norm norm, rq_linear g
                   fan_out experts = {});
 void expand_batch(rq_device &device, const rq_feed_forward &weights);
 
-/* Shows the inputs that inputs_at(narrow) took, and adds their projection to the stream, through a
- * norm if that has weights. */
+/* Shows the inputs that inputs_at(narrow) took, projects them, and says whether the pass goes on.
+ */
+bool project_inputs(rq_device &device, const char *name, const bf16 *narrow, projection next,
+                    bool adds = false);
+
+/* The same, and adds the result to the stream, through a norm if that has weights. */
 void end_block(rq_device &device, const char *name, const bf16 *narrow, rq_linear last,
                rq_norm post_norm);
 

@@ -18,12 +18,37 @@ static rq_matrix lay_out(rq_matrix stack, int count, uint8_t *&place) {
     return stack;
 }
 
+template <class T> static void add_results(rq_device &device, const routing &routing) {
+    const activations &work = device.work;
+    const expert_terms<T> terms = {static_cast<T *>(work.results),
+                                   static_cast<T *>(work.shared_results), work.shares, work.stream};
+    add_experts(device.gpu, routing, terms, token_count(device), int(device.architecture->hidden),
+                work.stream);
+}
+
+/* rq_join_branches. The dense block's results are floats, in a batch too. */
+template <class T>
+static void join_branches(rq_device &device, const rq_mixture &weights, const routing &routing) {
+    const activations &work = device.work;
+    const int count = token_count(device), hidden = int(device.architecture->hidden);
+    const float epsilon = device.architecture->norm_epsilon;
+    gpu &gpu = device.gpu;
+    float *sums = work.unnormed;
+    add_experts<T>(gpu, routing, {static_cast<T *>(work.results)}, count, hidden, sums);
+    normalize(gpu, sums, weights.routed_norm, epsilon, count, hidden, {sums, nullptr});
+    add_normed(gpu, static_cast<float *>(work.shared_results), weights.shared.post_norm, epsilon,
+               count, hidden, sums);
+    add_normed(gpu, sums, weights.post_norm, epsilon, count, hidden, work.stream);
+}
+
 static void run_token(rq_device &device, const rq_mixture &weights, const routing &routing) {
     const activations &work = device.work;
+    const bool beside_dense = device.architecture->mixture.beside_dense;
     auto *results = static_cast<float *>(work.results);
     auto *shared = static_cast<float *>(work.shared_results);
     if (shared) {
-        expand_token(device, "gate_up", weights.norm, weights.shared.gate, weights.shared.up);
+        expand_token(device, "gate_up", beside_dense ? weights.shared.norm : weights.norm,
+                     weights.shared.gate, weights.shared.up);
         project_token(device, "down", work.inner, {}, matvec_job::store,
                       {{weights.shared.down, shared}});
     }
@@ -38,17 +63,20 @@ static void run_token(rq_device &device, const rq_mixture &weights, const routin
             stack = landed;
         }
     const auto &[gate, up, down] = stacks;
-    fan_out experts = {routing.per_token, on_host ? nullptr : routing.routes, 0, on_host};
-    expand_token(device, "experts_gate_up", weights.norm, {&gate, nullptr}, {&up, nullptr},
-                 experts);
+    fan_out experts = {routing.per_token, routing.routes, 0, on_host};
+    expand_token(device, "experts_gate_up", weights.norm, {&gate, weights.gate_bias},
+                 {&up, weights.up_bias}, experts);
     experts.input_pitch = int(padded(down.cols));
     project_token(device, "experts_down", work.inner, {}, matvec_job::store,
-                  {{{&down, nullptr}, results}}, experts);
-    add_experts(device.gpu, routing, results, shared, work.shares, 1, down.rows, work.stream);
+                  {{{&down, weights.down_bias}, results}}, experts);
+    if (beside_dense)
+        join_branches<float>(device, weights, routing);
+    else
+        add_results<float>(device, routing);
 }
 
-static void project_routes(rq_device &device, const rq_stack &stack, const routing &routing,
-                           const bf16 *inputs, int routes_per_input, bf16 *outputs) {
+static void multiply_routes(rq_device &device, const rq_stack &stack, const routing &routing,
+                            const bf16 *inputs, int routes_per_input, bf16 *outputs) {
     experts_job job = {stack, {0, routing.experts}, inputs, routes_per_input, outputs};
     if (!stack.on_host)
         return multiply_experts(device.gpu, job, routing, token_count(device));
@@ -62,46 +90,62 @@ static void project_routes(rq_device &device, const rq_stack &stack, const routi
     }
 }
 
-static void run_batch(rq_device &device, const rq_mixture &weights, const routing &routing) {
+/* From `narrow` to `results`. This and the next say whether the pass goes on. */
+static bool apply_routed(rq_device &device, const rq_mixture &weights, const routing &routing) {
     const activations &work = device.work;
-    const int count = token_count(device), routes = count * routing.per_token;
-    auto *results = static_cast<bf16 *>(work.results);
-    auto *shared = static_cast<bf16 *>(work.shared_results);
-    if (device.batch->routes)
-        device.gpu.copy(device.batch->routes, routing.routes, routes * sizeof(rq_route));
-
-    project_routes(device, *weights.gate, routing, work.narrow, routing.per_token, work.gate);
-    project_routes(device, *weights.up, routing, work.narrow, routing.per_token, work.up);
-    activate(device.gpu, activation_of(device), work.gate, work.up, routes, weights.gate->rows,
-             inputs_at(device, work.gate));
+    const int count = token_count(device);
+    const auto project = [&](const rq_stack *stack, const float *bias, const bf16 *inputs,
+                             int routes_per_input, bf16 *outputs) {
+        multiply_routes(device, *stack, routing, inputs, routes_per_input, outputs);
+        if (bias)
+            add_expert_bias(device.gpu, routing, outputs, bias, count, stack->rows);
+    };
+    project(weights.gate, weights.gate_bias, work.narrow, routing.per_token, work.gate);
+    project(weights.up, weights.up_bias, work.narrow, routing.per_token, work.up);
+    activate(device.gpu, activation_of(device), work.gate, work.up, count * routing.per_token,
+             weights.gate->rows, inputs_at(device, work.gate));
     if (!show_experts(device, weights))
-        return;
-    project_routes(device, *weights.down, routing, work.gate, 1, results);
+        return false;
+    project(weights.down, weights.down_bias, work.gate, 1, static_cast<bf16 *>(work.results));
+    return true;
+}
 
-    if (shared) {
-        expand_batch(device, weights.shared);
-        if (!show_shared_expert(device, weights.shared))
-            return;
-        project_batch(device, work.gate, weights.shared.down, shared);
+template <class T> static bool apply_shared(rq_device &device, const rq_feed_forward &weights) {
+    expand_batch(device, weights);
+    if (!show_shared_expert(device, weights))
+        return false;
+    project_batch(device, device.work.gate, weights.down,
+                  static_cast<T *>(device.work.shared_results));
+    return true;
+}
+
+static void run_batch(rq_device &device, const rq_mixture &weights, const routing &routing) {
+    const rq_mixture_sizes &m = device.architecture->mixture;
+    if (device.batch->routes)
+        device.gpu.copy(device.batch->routes, routing.routes,
+                        device.batch->count * m.routes * sizeof(rq_route));
+    if (m.beside_dense) {
+        if (begin_block(device, weights.norm, {}) && apply_routed(device, weights, routing) &&
+            begin_block(device, weights.shared.norm, {}) &&
+            apply_shared<float>(device, weights.shared))
+            join_branches<bf16>(device, weights, routing);
+    } else if (apply_routed(device, weights, routing) &&
+               (!m.shared_width || apply_shared<bf16>(device, weights.shared))) {
+        add_results<bf16>(device, routing);
     }
-    add_experts(device.gpu, routing, results, shared, work.shares, count, weights.down->rows,
-                work.stream);
 }
 
 void mixture(rq_device *device, const rq_mixture *weights) {
     const rq_mixture_sizes &m = device->architecture->mixture;
     const activations &work = device->work;
     if (!project_stream(
-            *device, "router", weights->norm,
+            *device, "router", m.beside_dense ? weights->router_norm : weights->norm,
             {{weights->router, work.router_logits}, {weights->shared_share, work.shares}}))
         return;
-    const routing routing = {int(m.experts),
-                             int(m.routes),
-                             m.renormalize,
-                             work.routes,
-                             device->batch ? work.loads : nullptr,
-                             work.members};
-    route(device->gpu, routing, work.router_logits, token_count(*device));
+    const routing routing = {int(m.experts), int(m.routes), work.routes,
+                             device->batch ? work.loads : nullptr, work.members};
+    route(device->gpu, routing, {m, weights->choice_bias, weights->expert_scales},
+          work.router_logits, token_count(*device));
     (device->batch ? run_batch : run_token)(*device, *weights, routing);
 }
 

@@ -1,107 +1,39 @@
-/* The embedding and the dense blocks. A layer is five kernels for one token, which is recorded as a
- * graph. For a batch, products go through cuBLAS and the steps between them are not fused. Only
- * what touches a cache is launched for each segment. */
-#include "runtime/cuda/linear.h"
+/* The embedding, delta nets, dense blocks and layers' ends. For one token, which is recorded as a
+ * graph, a product takes on the steps around it. For a batch, products go through cuBLAS and the
+ * steps between them are not fused. */
+#include <cmath>
+
+#include "runtime/cuda/segments.h"
 
 namespace rq {
 
-/* A segment's cache, and which rows of the batch it has. */
-struct segment_rows {
-    const rq_cache &cache;
-    int first, count;
+static layer_inputs layer_inputs_of(const rq_device &device) {
+    const rq_architecture &a = *device.architecture;
+    return {device.work.carried, padded(int(a.carried)), int(a.layers), int(a.layer_input)};
+}
 
-    const float *of(const float *rows, size_t cols) const {
-        return rows + first * padded(int(cols));
-    }
-};
-
-template <class Visitor> static void each_segment(const rq_device &device, Visitor visit) {
+/* No watcher sees this projection. */
+static void embed_layer_inputs(rq_device &device, const rq_embedding &embedding) {
+    const rq_architecture &a = *device.architecture;
+    const activations &work = device.work;
+    const rq_linear linear = {embedding.layer_projection, nullptr};
     if (!device.batch)
-        return visit(segment_rows{*device.lone, 0, 1});
-    int first = 0;
-    for (const rq_segment *segment = device.batch->segments; first < token_count(device);
-         first += int(segment++->count))
-        if (segment->count)
-            visit(segment_rows{*segment->cache, first, int(segment->count)});
+        project_token(device, "embed", work.stream, {}, matvec_job::store,
+                      {{linear, work.queries}});
+    else if (begin_block(device, {}, {}))
+        project_batch(device, work.narrow, linear, work.queries);
+    embed(device.gpu, *embedding.layer_table, sqrtf(float(a.layer_input)), nullptr,
+          device.state->sites, token_count(device), work.looked_up);
+    const float epsilon = a.norm_epsilon * float(a.hidden); /* in place of dividing by √hidden */
+    mix_layer_inputs(device.gpu, layer_inputs_of(device), work.looked_up, work.queries,
+                     embedding.layer_norm, epsilon, token_count(device));
 }
 
 void embed(rq_device *device, const rq_embedding *embedding) {
     embed(device->gpu, *embedding->tokens, device->architecture->embedding_scale,
           embedding->positions, device->state->sites, token_count(*device), device->work.stream);
-}
-
-/* Head norms, rope and the cache need whole heads, so they are left to the attention kernels. */
-void project(rq_device *device, const rq_attention *attention) {
-    const activations &work = device->work;
-    project_stream(*device, "qkv", attention->norm,
-                   {{attention->query, work.queries},
-                    {attention->key, work.keys},
-                    {attention->value, work.values}});
-}
-
-static attention_job describe(const rq_device &device, const rq_attention &attention,
-                              segment_rows segment) {
-    const rq_architecture &a = *device.architecture;
-    const size_t cache_values = a.kv_heads * device.context * rq_gpu_head_width(a.head_dim);
-    attention_job job;
-    job.heads = int(a.heads);
-    job.kv_heads = int(a.kv_heads);
-    job.head_dim = int(a.head_dim);
-    job.rotary_dim = int(a.ropes[attention.rope].dim);
-    job.pair_step = a.ropes[attention.rope].adjacent ? 2 : 1;
-    job.pair_gap = a.ropes[attention.rope].adjacent ? 1 : job.rotary_dim / 2;
-    job.query_stride = int(rq_query_stride(&a, a.head_dim));
-    job.context = int(device.context);
-    job.window = attention.window ? int(rq_min(attention.window, device.context)) : job.context;
-    job.scale = a.attention_scale;
-    job.cap = a.attention_cap;
-    job.sites = device.state->sites + segment.first;
-    job.queries = segment.of(device.work.queries, a.heads * job.query_stride);
-    job.keys = segment.of(device.work.keys, a.kv_heads * a.head_dim);
-    job.values = segment.of(device.work.values, a.kv_heads * a.head_dim);
-    job.query_norm = attention.query_norm;
-    job.key_norm = attention.key_norm;
-    job.epsilon = a.norm_epsilon;
-    job.turns = device.turns[attention.rope];
-    job.key_cache = segment.cache.heads + attention.layer * 2 * cache_values;
-    job.value_cache = job.key_cache + cache_values;
-    job.bounds = device.bounds + attention.layer;
-    job.prefetches = device.gpu.prefetches;
-    return job;
-}
-
-static void find_bounds(rq_device &device, const rq_attention &attention,
-                        const attention_job &job) {
-    if (device.bounded[attention.layer] == attention.key.weight)
-        return;
-    const auto product = [](rq_linear linear) {
-        return matvec_job::product{*linear.weight, linear.bias};
-    };
-    const size_t scratch_bytes = device.gemm.scratch_values * sizeof(bf16),
-                 row_bytes = padded(attention.key.weight->cols) * sizeof(float);
-    bound_heads(device.gpu, job, attention.norm,
-                {product(attention.query), product(attention.key), product(attention.value)},
-                device.architecture->ropes[attention.rope].gain,
-                reinterpret_cast<float *>(device.gemm.scratch), int(scratch_bytes / row_bytes));
-    if (device.gpu.wants("bounds"))
-        device.bounded[attention.layer] = attention.key.weight;
-}
-
-void attend(rq_device *device, const rq_attention *attention) {
-    const activations &work = device->work;
-    if (device->ended)
-        return;
-    each_segment(*device, [&](segment_rows segment) {
-        const attention_job job = describe(*device, *attention, segment);
-        const destination out =
-            inputs_at(*device, work.narrow).from_row(segment.first, job.heads * job.head_dim);
-        find_bounds(*device, *attention, job);
-        if (segment.count == 1)
-            attend_token(device->gpu, job, device->splits, out);
-        else
-            attend_batch(device->gpu, job, segment.count, work.turned, out);
-    });
-    end_block(*device, "output", work.narrow, attention->output, attention->post_norm);
+    if (embedding->layer_table)
+        embed_layer_inputs(*device, *embedding);
 }
 
 static delta_job describe(const rq_device &device, const rq_delta &weights, segment_rows segment) {
@@ -158,6 +90,19 @@ void feed_forward(rq_device *device, const rq_feed_forward *weights) {
     else
         return;
     end_block(*device, "down", device->work.gate, weights->down, weights->post_norm);
+}
+
+void end_layer(rq_device *device, const rq_layer_end *weights) {
+    const activations &work = device->work;
+    if (weights->gate.weight &&
+        project_stream(*device, "layer_gate", {}, {{weights->gate, work.queries}})) {
+        gate_layer_input(device->gpu, layer_inputs_of(*device), int(weights->layer),
+                         activation_of(*device), work.queries, token_count(*device),
+                         inputs_at(*device, work.gate));
+        end_block(*device, "layer_output", work.gate, weights->output, weights->post_norm);
+    }
+    scale_rows(device->gpu, work.stream, weights->scale, token_count(*device),
+               int(device->architecture->hidden));
 }
 
 } // namespace rq

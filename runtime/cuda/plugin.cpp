@@ -49,6 +49,7 @@ static constexpr rq_backend make_backend() {
     table.project = project;
     table.attend = attend;
     table.feed_forward = feed_forward;
+    table.end_layer = end_layer;
     table.delta = delta;
     table.mixture = mixture;
     table.predict = predict;

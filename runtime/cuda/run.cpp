@@ -84,17 +84,31 @@ static bool is_lone_stream(const rq_batch &batch) {
            !batch.segments->next && !batch.routes && !batch.watch;
 }
 
+/* Between the batch's stream and the device's two buffers. */
+static void copy_stream(rq_device &device, const rq_batch &batch, bool to_device) {
+    const rq_architecture &a = *device.architecture;
+    const auto copy = [&](float *theirs, float *ours, size_t cols) {
+        const size_t their_pitch = rq_stream_width(&a) * sizeof(float);
+        const size_t pitch = padded(int(cols)) * sizeof(float), bytes = cols * sizeof(float);
+        if (to_device)
+            device.gpu.copy_rows(ours, pitch, theirs, their_pitch, bytes, batch.count);
+        else
+            device.gpu.copy_rows(theirs, their_pitch, ours, pitch, bytes, batch.count);
+    };
+    copy(batch.stream, device.work.stream, a.hidden);
+    if (a.carried)
+        copy(batch.stream + a.hidden, device.work.carried, a.carried);
+}
+
 static bool run_together(rq_device &device, const rq_batch &batch, rq_pass *pass, const void *model,
                          rq_error *error) {
-    const size_t hidden = device.architecture->hidden;
-    const size_t row_bytes = hidden * sizeof(float), pitch = padded(int(hidden)) * sizeof(float);
     gpu &gpu = device.gpu;
     if (batch.watch && !device.watched.open(device, error))
         return false;
     list_sites(batch, device.pinned->batch.sites);
     send_sites(device, batch.count);
     if (batch.stream)
-        gpu.copy_rows(device.work.stream, pitch, batch.stream, row_bytes, row_bytes, batch.count);
+        copy_stream(device, batch, true);
 
     /* A chained kernel takes the bounds for constants, and here the one before may write them. */
     const bool chains = std::exchange(gpu.chains_launches, false);
@@ -104,7 +118,7 @@ static bool run_together(rq_device &device, const rq_batch &batch, rq_pass *pass
     gpu.chains_launches = chains;
 
     if (batch.stream && !device.ended)
-        gpu.copy_rows(batch.stream, row_bytes, device.work.stream, pitch, row_bytes, batch.count);
+        copy_stream(device, batch, false);
     return gpu.finish(error);
 }
 

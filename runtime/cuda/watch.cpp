@@ -44,14 +44,14 @@ static bool show(rq_device &device, const rq_projection &projection) {
 }
 
 bool show_normed(rq_device &device, rq_projection readers) {
-    if (!device.batch->watch || !readers.readers[0])
+    if (!device.batch->watch)
         return true;
     const watch_buffers &buffers = device.watched;
     readers.inputs = buffers.normed;
     readers.count = device.batch->count;
     readers.stride = device.architecture->hidden;
     fetch_rows(device, buffers.normed, buffers.inputs, readers.count, readers.stride);
-    return show(device, readers);
+    return readers.readers[0] ? show(device, readers) : !device.ended;
 }
 
 bool show_last(rq_device &device, const rq_matrix &reader, bool adds_to_stream) {
@@ -61,6 +61,15 @@ bool show_last(rq_device &device, const rq_matrix &reader, bool adds_to_stream) 
     const size_t count = device.batch->count, cols = reader.cols;
     fetch_rows(device, buffers.last, buffers.inputs, count, cols);
     return show(device, {{&reader}, buffers.last, count, cols, adds_to_stream});
+}
+
+bool show_latents(rq_device &device, const rq_matrix &reader) {
+    if (!device.batch->watch)
+        return true;
+    const rq_architecture &a = *device.architecture;
+    float *keys = device.watched.last;
+    fetch_rows(device, keys, device.work.keys, device.batch->count, a.head_dim);
+    return show(device, {{&reader}, keys + a.latent.rope_dim, device.batch->count, a.head_dim});
 }
 
 /* Takes a row and the share for each of an expert's routes, and returns how many it has. */
@@ -107,11 +116,12 @@ bool show_shared_expert(rq_device &device, const rq_feed_forward &weights) {
     const watch_buffers &buffers = device.watched;
     const size_t count = device.batch->count, hidden = device.architecture->hidden;
     const size_t width = weights.down.weight->cols;
-    if (!fetch_rows(device, buffers.shares, device.work.shares, count, 1) ||
+    const float *gates = device.work.shares;
+    if ((gates && !fetch_rows(device, buffers.shares, gates, count, 1)) ||
         !fetch_rows(device, buffers.last, buffers.inputs, count, width))
         return false;
     for (size_t t = 0; t < count; t++)
-        buffers.shares[t] = 1 / (1 + expf(-buffers.shares[t]));
+        buffers.shares[t] = gates ? 1 / (1 + expf(-buffers.shares[t])) : 1;
     show(device, {{weights.gate.weight, weights.up.weight},
                   buffers.normed,
                   count,

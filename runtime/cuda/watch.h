@@ -23,9 +23,11 @@ struct watch_buffers {
 
 /* Each says whether the pass goes on, which without a watcher it does. */
 
-/* `readers` has only those filled in, and is not shown if it has none. */
+/* `readers` has only those filled in. If it has none, the rows are only kept, for experts. */
 bool show_normed(rq_device &device, rq_projection readers);
 bool show_last(rq_device &device, const rq_matrix &reader, bool adds_to_stream);
+/* The latents within `keys`. */
+bool show_latents(rq_device &device, const rq_matrix &reader);
 /* Both of each routed expert's, where `inputs` has a row for each route. */
 bool show_experts(rq_device &device, const rq_mixture &weights);
 bool show_shared_expert(rq_device &device, const rq_feed_forward &weights);

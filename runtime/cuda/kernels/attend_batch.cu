@@ -138,8 +138,8 @@ template <int width> struct running_softmax {
     }
 };
 
-/* A `plain` layer has no window and no cap. */
-template <int width, bool plain>
+/* A `simple` layer has no window, no cap and no sinks. */
+template <int width, bool simple>
 __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_batch_kernel(
     attention_job job, int count, const f16 *turned, destination out) {
     auto &shared = *shared_memory<batch_memory<width>>();
@@ -149,7 +149,7 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
     const int warp_token = block_token + warp_index() * warp_queries;
     const int token = warp_token + lane_index() / 4, col = lane_index() % 4 * 2;
     const int start = job.sites->position, end = start + min(block_token + block_queries, count);
-    const int begin = plain ? 0 : first_visible(job, start + block_token);
+    const int begin = simple ? 0 : first_visible(job, start + block_token);
     const int kv_head = head / (job.heads / job.kv_heads);
     const f16 *key_cache = cached<width>(job, job.key_cache, kv_head, 0);
     const f16 *value_cache = cached<width>(job, job.value_cache, kv_head, 0);
@@ -157,14 +157,14 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
     shared.queries.start_loading(turned + size_t(head) * count * width, block_token, count);
     shared.keys.start_loading(key_cache, begin, end);
     running_softmax<width> softmax;
-    const bool capped = !plain && job.cap != 0;
+    const bool capped = !simple && job.cap != 0;
     const float scale = capped ? scale_under_cap(job) : score_scale(job);
 
     /* Values load while keys are in use, and the other way round. */
     for (int first = begin; first < end; first += positions) {
         const int last_seen = start + warp_token - first, first_seen = last_seen + 1 - job.window;
-        const bool works =
-            warp_token < count && last_seen + warp_queries > 0 && (plain || first_seen < positions);
+        const bool works = warp_token < count && last_seen + warp_queries > 0 &&
+                           (simple || first_seen < positions);
         finish_copies();
         __syncthreads();
         shared.values.start_loading(value_cache, first, end);
@@ -180,7 +180,7 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
             softmax.apply_cap(scale);
         if (last_seen < positions - 1)
             softmax.template mask<true>(last_seen);
-        if (!plain && first_seen + warp_queries > 1)
+        if (!simple && first_seen + warp_queries > 1)
             softmax.template mask<false>(first_seen);
         softmax.weigh(0, capped ? score_cap(job) : scale);
         softmax.weigh(1, capped ? score_cap(job) : scale);
@@ -189,7 +189,10 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
 
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const float gain = __fdividef(1, sum_lanes<4>(softmax.totals[half]));
+        float total = sum_lanes<4>(softmax.totals[half]);
+        if constexpr (!simple)
+            total += sunk(job, head, softmax.peaks[half] * (capped ? score_cap(job) : scale));
+        const float gain = __fdividef(1, total);
         const size_t at = (token + 8 * half) * padded(job.heads * job.head_dim) +
                           size_t(head) * job.head_dim + col;
 #pragma unroll
@@ -208,13 +211,13 @@ __global__ __launch_bounds__(batch_threads, width <= 128 ? 3 : 2) void attend_ba
 }
 
 void attend_batch(gpu &gpu, const attention_job &job, int count, f16 *turned, destination out) {
-    const bool plain = job.window == job.context && job.cap == 0;
+    const bool simple = job.window == job.context && job.cap == 0 && !job.sinks;
     with_width(job.head_dim, [&](auto width) {
         launch(gpu, "prepare_heads", prepare_heads_kernel<width>,
                flat_shape(size_t(count) * (job.heads + 2 * job.kv_heads) * warp_size), job, count,
                turned);
         launch(gpu, "attention",
-               plain ? attend_batch_kernel<width, true> : attend_batch_kernel<width, false>,
+               simple ? attend_batch_kernel<width, true> : attend_batch_kernel<width, false>,
                {dim3(job.heads, ceil_div(count, block_queries)), batch_threads,
                 sizeof(batch_memory<width>)},
                job, count, turned, out);

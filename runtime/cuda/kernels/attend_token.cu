@@ -44,7 +44,8 @@ template <int width> RQ_DEVICE merged merge(const partial<width> *partials, int 
 }
 
 RQ_DEVICE void put_result(const attention_job &job, merged all, int head, int i, destination out) {
-    put(out, head * job.head_dim + i, __fdividef(all.value, all.total) * gate_of(job, 0, head, i));
+    const float total = all.total + sunk(job, head, all.peak);
+    put(out, head * job.head_dim + i, __fdividef(all.value, total) * gate_of(job, 0, head, i));
 }
 
 /* The positions [begin, end) of a KV head, which are split number `index` of `count`. */

@@ -72,6 +72,13 @@ inline launch_shape step_shape(int tokens, size_t count, size_t shared_bytes = 0
     return shape;
 }
 
+/* The same for `count` items of each token, whose number is blockIdx.y. */
+inline launch_shape token_rows_shape(int tokens, size_t count) {
+    launch_shape shape = flat_shape(count);
+    shape.blocks.y = tokens;
+    return shape;
+}
+
 RQ_DEVICE int flat_index() {
     return int(blockIdx.x * flat_threads + threadIdx.x);
 }
@@ -115,6 +122,15 @@ RQ_DEVICE float silu(float x) {
 RQ_DEVICE float activated(activation_terms terms, float x) {
     const float slope = terms.linear + terms.cubic * x * x;
     return __fdividef(x, 1 + fast_exp2(x * slope * -float(M_LOG2E)));
+}
+
+/* Unlike fminf, the comparisons keep a NaN. */
+RQ_DEVICE float gated(activation_terms terms, float gate, float up) {
+    if (const float limit = terms.limit; limit != 0) {
+        gate = gate > limit ? limit : gate;
+        up = (fabsf(up) > limit ? copysignf(limit, up) : up) + 1;
+    }
+    return activated(terms, gate) * up;
 }
 
 RQ_DEVICE float sigmoid(float x) {

@@ -1,4 +1,4 @@
-/* What both kinds of attention do to a head first. One warp works on one head. */
+/* What attention does to a head first. One warp works on one head. */
 #pragma once
 
 #include "runtime/cuda/kernels/common.cuh"
@@ -15,7 +15,7 @@ template <class Visitor> void with_width(int head_dim, Visitor visit) {
     else if (rq_gpu_head_width(head_dim) == 128)
         visit(std::integral_constant<int, 128>{});
     else
-        visit(std::integral_constant<int, RQ_GPU_MAX_HEAD_DIM>{});
+        visit(std::integral_constant<int, RQ_GPU_MAX_BOUNDED_DIM>{});
 }
 
 template <int width>
@@ -25,10 +25,19 @@ RQ_DEVICE f16 *cached(const attention_job &job, f16 *cache, int kv_head, int pos
 
 /* The power of two that takes a bound to between 2^14 and 2^15. Its limits keep the product of two
  * such gains, and its inverse, within a float. */
-RQ_DEVICE float gain_for(const float *bound) {
+RQ_DEVICE float gain_for(float bound) {
     constexpr int bias = 127, limit = 60;
-    const int exponent = int(__float_as_uint(load_constant(bound)) >> 23) - bias;
+    const int exponent = int(__float_as_uint(bound) >> 23) - bias;
     return __uint_as_float(uint32_t(min(max(14 - exponent, -limit), limit) + bias) << 23);
+}
+
+RQ_DEVICE float gain_for(const float *bound) {
+    return gain_for(load_constant(bound));
+}
+
+/* What a head's sink adds to the sum of exp2(score − peak). */
+RQ_DEVICE float sunk(const attention_job &job, int head, float peak) {
+    return job.sinks ? fast_exp2(load_constant(job.sinks + head) * float(M_LOG2E) - peak) : 0;
 }
 
 /* Takes the product of a query and a key, as they are held, to a score for exp2. */
@@ -104,12 +113,15 @@ RQ_DEVICE const float *query_of(const attention_job &job, int token, int head) {
            size_t(head) * job.query_stride;
 }
 
+RQ_DEVICE float own_gate(const attention_job &job, int token, int head, int i) {
+    return job.query_stride == job.head_dim
+               ? 1
+               : sigmoid(load_fresh(query_of(job, token, head) + job.head_dim + i));
+}
+
 /* What element i of a head's result is multiplied by: its gate, over the values' gain. */
 RQ_DEVICE float gate_of(const attention_job &job, int token, int head, int i) {
-    const float gate = job.query_stride == job.head_dim
-                           ? 1
-                           : sigmoid(load_fresh(query_of(job, token, head) + job.head_dim + i));
-    return __fdividef(gate, gain_for(&job.bounds->value));
+    return __fdividef(own_gate(job, token, head, i), gain_for(&job.bounds->value));
 }
 
 template <int width, class T>

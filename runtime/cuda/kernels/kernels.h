@@ -59,6 +59,7 @@ struct destination {
 /* x · sigmoid(linear · x + cubic · x³), which is SiLU or GELU without a branch. */
 struct activation_terms {
     float linear, cubic;
+    float limit; /* 0, or the architecture's swiglu_limit */
 };
 
 /* The position of an encoding's traits in encodings.cuh, by rq_gpu_matrix's `kernel`. */
@@ -104,9 +105,9 @@ constexpr int max_staged_cols = RQ_GPU_MAX_HIDDEN;
 /* Repeats a product for each of a token's experts, into a padded row of its output for each. */
 struct fan_out {
     int count = 1;
-    const rq_route *routes = nullptr; /* if NULL, the experts are the first of their stacks */
-    int input_pitch = 0;              /* 0 where they share one input */
-    bool fetched = false;             /* an earlier kernel wrote the weights */
+    const rq_route *routes = nullptr;
+    int input_pitch = 0;  /* 0 where they share one input */
+    bool fetched = false; /* an earlier kernel wrote the weights, in the order of the routes */
 };
 
 struct matvec_job {
@@ -119,7 +120,7 @@ struct matvec_job {
     };
     struct product {
         matrix weights;
-        const float *bias; /* or NULL */
+        const float *bias; /* NULL, or [experts, rows] */
         float *output;
     };
 
@@ -146,6 +147,25 @@ template <class T> void add_bias(gpu &gpu, T *rows, const float *bias, int count
 void activate(gpu &gpu, activation_terms activation, const bf16 *gate, const bf16 *up, int count,
               int cols, destination out);
 void apply_cap(gpu &gpu, float *rows, float cap, int count, int cols);
+void scale_rows(gpu &gpu, float *rows, const float *scale, int count, int cols);
+
+/* Each layer's own input, at the start of what each token carries. */
+struct layer_inputs {
+    float *carried;
+    size_t pitch;
+    int layers, size;
+
+    __host__ __device__ float *of(int token, int layer) const {
+        return carried + token * pitch + size_t(layer) * size;
+    }
+};
+
+/* (norm(projected) + looked_up) / √2, from padded rows for all layers. */
+void mix_layer_inputs(gpu &gpu, layer_inputs inputs, const float *looked_up, const float *projected,
+                      const float *norm, float epsilon, int count);
+/* activation(gates) * that layer's input. */
+void gate_layer_input(gpu &gpu, layer_inputs inputs, int layer, activation_terms activation,
+                      const float *gates, int count, destination out);
 
 /* What no element of a layer's heads can pass, whatever the text. Heads are held in f16 times the
  * power of two that takes their bound to the top of its range, so none overflows. */
@@ -153,8 +173,7 @@ struct head_bounds {
     float query, key, value;
 };
 
-/* One layer's attention for one segment. Both kinds apply head norms and rope, and add to the
- * cache. */
+/* One layer's attention for one segment, with its head norms, its rope and its cache's new rows. */
 struct attention_job {
     int heads, kv_heads, head_dim, rotary_dim, context;
     int pair_step, pair_gap; /* from a turning pair to the next, and between its elements */
@@ -164,6 +183,7 @@ struct attention_job {
     const token_site *sites;
     const float *queries, *keys, *values; /* a padded row for each token */
     const float *query_norm, *key_norm;   /* or NULL */
+    const float *sinks;                   /* by head, or NULL */
     float epsilon;
     const float *turns;           /* rq_rope_turns of every position */
     f16 *key_cache, *value_cache; /* [kv_heads, context, width] */
@@ -187,6 +207,43 @@ void attend_token(gpu &gpu, const attention_job &job, split_scratch scratch, des
 /* `turned` is scratch for [heads, count, width]. */
 void attend_batch(gpu &gpu, const attention_job &job, int count, f16 *turned, destination out);
 
+/* A job with no keys fills its cache from `carried`, and any other also writes there. */
+struct cache_source {
+    float *carried; /* NULL, or each token's keys and then its values */
+    size_t carried_pitch;
+    bool norms_values;
+};
+
+/* These two take the place of the three above, unless rq_gpu_bounds_heads. The job's two caches may
+ * be one, of keys that are also the values, and the results may replace the queries. */
+void fill_plain_cache(gpu &gpu, const attention_job &job, cache_source source, int count);
+void attend_plain(gpu &gpu, const attention_job &job, int count, split_scratch scratch,
+                  destination out);
+
+/* Each has a padded row for each token. */
+struct latent_job {
+    int heads, rank, plain_dim, rope_dim;
+    const float *plain_heads, *projected; /* the results of the query's and the key's projections */
+    const float *norm;
+    float *queries, *keys;
+};
+
+/* rq_latent_key, and the start of each query, which is the part that rope turns. */
+void arrange_latent(gpu &gpu, const latent_job &job, int count);
+
+/* The elements from `first` on, in each head of a token's padded row. */
+struct head_span {
+    int head_dim, first;
+
+    __host__ __device__ size_t start(int token, int heads, int head) const {
+        return token * padded(heads * head_dim) + size_t(head) * head_dim + first;
+    }
+};
+
+/* Each head's outputs from its own inputs, through its own rows. */
+void multiply_heads(gpu &gpu, const matrix &weights, int heads, int count, const float *inputs,
+                    head_span from, destination out, head_span to);
+
 /* One layer's gated delta net for one segment, between its projections. */
 struct delta_job {
     int key_heads, value_heads, key_dim, value_dim, tap_count, channel_count;
@@ -209,14 +266,19 @@ void delta_net(gpu &gpu, const delta_job &job, int count, destination out);
 /* Which tokens of a batch go to which experts. A route's number is token · per_token + its rank. */
 struct routing {
     int experts, per_token;
-    bool renormalize;
     rq_route *routes;
     int *loads;   /* how many routes each expert has; NULL for a lone token */
     int *members; /* [expert, tokens]: their numbers, in any order */
 };
 
+struct routing_rule {
+    rq_mixture_sizes sizes;
+    const float *choice_bias, *expert_scales; /* as in rq_mixture */
+};
+
 /* rq_route_token, for each padded row of logits. */
-void route(gpu &gpu, const routing &routing, const float *logits, int count);
+void route(gpu &gpu, const routing &routing, const routing_rule &rule, const float *logits,
+           int count);
 
 struct expert_range {
     int first, count;
@@ -238,10 +300,21 @@ struct experts_job {
 
 void multiply_experts(gpu &gpu, const experts_job &job, const routing &routing, int count);
 
-/* Adds each token's results to the stream, by rank. `shared` is the shared expert's, or NULL. */
+/* Adds its expert's row of `bias` to each route's padded row. */
+void add_expert_bias(gpu &gpu, const routing &routing, bf16 *rows, const float *bias, int count,
+                     int cols);
+
+/* Any but the first may be NULL. */
+template <class T> struct expert_terms {
+    const T *results, *shared; /* a row for each route, and for each token */
+    const float *shares;       /* their sigmoids weigh `shared` */
+    const float *stream;
+};
+
+/* Adds up each token's terms: the stream, the results by rank, and the shared expert's. */
 template <class T>
-void add_experts(gpu &gpu, const routing &routing, const T *results, const T *shared,
-                 const float *shares, int count, int cols, float *stream);
+void add_experts(gpu &gpu, const routing &routing, expert_terms<T> terms, int count, int cols,
+                 float *sums);
 
 /* rq_sample of each padded row, but it leaves the logits as they are. */
 void sample(gpu &gpu, const float *logits, int count, int vocabulary, const choice *choices,

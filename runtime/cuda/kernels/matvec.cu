@@ -155,20 +155,23 @@ RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
 RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float value) {
     const int side = lane_index() / 16;
     const stacked_row at = locate_in_pair(job, rows, pair, side);
-    if (at.product->bias)
-        value += load_constant(at.product->bias + at.row);
+    if (at.product->bias) {
+        const rq_route *routes = job.experts.routes;
+        const size_t expert = routes ? load_fresh(&routes[blockIdx.y].expert) : 0;
+        value += load_constant(at.product->bias + expert * at.product->weights.rows + at.row);
+    }
     float *output = at.product->output + blockIdx.y * padded(at.product->weights.rows) + at.row;
     if (job.end == matvec_job::gated_pair) {
         const float up = shuffle_xor(value, 16);
         if (lane_index() == 0)
-            *output = activated(job.activation, value) * up;
+            *output = gated(job.activation, value, up);
     } else if (lane_index() % 16 == 0 && pair + side * ceil_div(rows, 2) < rows) {
         if (job.end == matvec_job::add)
             atomicAdd(output, value); /* the only addition to it, but one that nobody waits for */
         else if (job.end == matvec_job::store)
             *output = value;
         else if (job.end == matvec_job::gate)
-            *output = activated(job.activation, load_fresh(output)) * value;
+            *output = gated(job.activation, load_fresh(output), value);
         else
             *output = activated(job.activation, value);
     }
@@ -182,7 +185,7 @@ RQ_CHAINED_KERNEL void matvec_kernel(const __grid_constant__ matvec_job job, mat
 
     release_successor();
     slice.expert = int(blockIdx.y);
-    if (job.experts.routes) {
+    if (job.experts.routes && !job.experts.fetched) {
         await_predecessor();
         slice.expert = int(load_fresh(&job.experts.routes[blockIdx.y].expert));
     }

@@ -103,10 +103,8 @@ __global__ void activate_kernel(activation_terms activation, const bf16 *gate, c
     const floats ups = read_octet(up + start);
     floats x = gate ? read_octet(gate + start) : ups;
 #pragma unroll
-    for (float &value : x.at)
-        value = activated(activation, value);
-    if (gate)
-        x.multiply(ups);
+    for (int i = 0; i < octet; i++)
+        x.at[i] = gate ? gated(activation, x.at[i], ups.at[i]) : activated(activation, x.at[i]);
     write_octet(out, start, x);
 }
 

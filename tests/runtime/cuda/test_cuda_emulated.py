@@ -36,6 +36,7 @@ def fails_on_gpu(model, **gpu):
         "sampling",
         "models",
         "families",
+        "features",
         "mixtures",
         "sequences",
         "watching",
@@ -241,8 +242,8 @@ def test_a_failed_launch_names_the_kernel(converted):
 
 
 def test_a_head_that_is_too_wide_is_refused(tmp_path):
-    write_model(tmp_path, "llama", head_dim=258)
-    assert "head_dim of at most 256" in fails_on_gpu(tmp_path)
+    write_model(tmp_path, "qwen3_5_text", linear_key_head_dim=258)
+    assert "linear_key_head_dim of at most 256" in fails_on_gpu(tmp_path)
 
 
 def test_gpu_check_reports_times(tmp_path):

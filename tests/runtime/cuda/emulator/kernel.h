@@ -122,6 +122,10 @@ inline float rsqrtf(float x) {
     return 1 / sqrtf(x);
 }
 
+inline float __fmul_rn(float x, float y) {
+    return x * y;
+}
+
 /* Like the GPU's, it takes a divisor above 2^126 for infinite. */
 inline float __fdividef(float x, float y) {
     return fabsf(y) > 0x1p126f ? x * 0 : x / y;
