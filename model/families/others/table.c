@@ -97,7 +97,9 @@ const rq_traits_row rq_traits_table[] = {
      {.is_flat = true}},
 
     /* The rest. */
-    {TYPES("ministral*", "mistral?*", "mixtral", "phi3", "phimoe", "olmo[23]", "glm", "glm4", "glm4_moe", "granite", "granitemoe*"), {.ignores_tokenizer_class = true}},
+    {TYPES("ministral*", "mistral?*", "phi3", "phimoe", "olmo[23]", "glm", "glm4", "glm4_moe",
+           "granite", "granitemoe*"),
+     {.ignores_tokenizer_class = true}},
     {TYPES("nanochat"), {.compressed = &(const rq_compressed_family){.floats = "*.o_proj.weight"}}},
     {TYPES("cosmos3_*", "dory", "exaone", "hy_v3", "lfm3*", "minicpm5_moe",
            "vision-encoder-decoder"),
