@@ -15,7 +15,7 @@ from checkpoints import (
     update_json,
     write_tensors,
 )
-from programs import ROOT, tool, tool_json
+from programs import ROOT, emulated, tool, tool_json
 from quantized import compressed, fp4, fp8, listing, module_parts, write_quantized
 
 from fixtures.tiny_models import write_json, write_model
@@ -89,6 +89,21 @@ def test_it_runs_as_transformers_runs_its_values(tmp_path, form):
         # The CPU back end rounds inputs to int8, which can turn a router's choice for some tokens.
         errors = np.sum((logits(model, TOKENS, "cpu") - expected) ** 2, 1) / np.sum(expected**2, 1)
         assert np.median(errors) < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["gpt-oss", "DeepSeek-V3"])
+def test_emulated_cuda_keeps_it_packed_as_planned(tmp_path, form):
+    source, _ = publish(tmp_path, form)
+    for tokens, limit in (TOKENS[:2], 1e-5), (TOKENS[:8], 2e-3):
+        expected = logits(source, tokens, "reference")
+        actual = logits(source, tokens, "cuda", env=emulated())
+        errors = np.sum((actual - expected) ** 2, 1) / np.sum(expected**2, 1)
+        assert np.quantile(errors, 0.75) < limit
+    planned = tool_json("inspect", source, "--vram", "1GB")["placement"]["device_bytes"]
+    result = tool("run", source, "--tokens", 1, "-n", 1, "--device", "cuda", env=emulated(peak=1))
+    assert f"a peak of {planned} bytes" in result.stderr
+    assert "no kernel" not in result.stderr
 
 
 @pytest.mark.parametrize(
