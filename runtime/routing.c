@@ -57,7 +57,7 @@ static float choose_by_softmax(const rq_mixture_sizes *sizes, const float *logit
 
 void rq_route_token(const rq_mixture_sizes *sizes, const rq_mixture *weights, const float *logits,
                     rq_route *routes) {
-    float scores[RQ_MAX_EXPERTS], of_chosen = 1e-20f; /* as sigmoids can all be zero */
+    float scores[RQ_MAX_EXPERTS] = {0}, of_chosen = 1e-20f; /* as sigmoids can all be zero */
     uint32_t chosen[RQ_MAX_ROUTES] = {0};
     const float total = sizes->sigmoid
                             ? choose_by_sigmoid(sizes, weights->choice_bias, logits, scores, chosen)
