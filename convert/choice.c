@@ -125,6 +125,9 @@ static bool match_rules(struct chooser *chooser, const rq_observer *observer, rq
         if (strstr(tensor->stored.name, RQ_SPARSE_MOE_BLOCK) &&
             !strstr(tensor->name, RQ_SPARSE_MOE_BLOCK))
             rq_globs_match(&recipe->globs, tensor->stored.name, note_match, chooser);
+        if (chooser->source->tensors[chooser->at].whole)
+            rq_globs_match(&recipe->globs, chooser->source->tensors[chooser->at].whole, note_match,
+                           chooser);
         if (held && held[chooser->at].name)
             rq_globs_match(&recipe->globs, held[chooser->at].name, note_match, chooser);
     }

@@ -10,6 +10,7 @@
 #include "formats/adapter/source.h"
 #include "formats/gguf/contents.h"
 #include "formats/gguf/gguf.h"
+#include "formats/gguf/parts.h"
 #include "formats/output/destination.h"
 #include "formats/output/gguf_destination.h"
 #include "formats/tensor_json.h"
@@ -275,8 +276,9 @@ static bool open_source(rq_convert_job *job, const rq_observer *observer, rq_err
     rq_checkpoint_warn(job->source, observer);
     /* What a GGUF's own keys and tensors mean is llama.cpp's business. */
     if (writes_gguf(job) && rq_is_plain_gguf(job->source))
-        return true;
+        return rq_gguf_part(job->source, &job->arena, error);
     return rq_check_model(job->source, error) &&
+           (!writes_gguf(job) || rq_gguf_part(job->source, &job->arena, error)) &&
            rq_carried_plan(&job->carried, job->source, observer, &job->arena, error);
 }
 

@@ -183,13 +183,9 @@ static rq_held held_by_family(const rq_checkpoint *source, const rq_tensor *tens
                               rq_error *error) {
     const rq_naming *naming = rq_naming_of(source->config);
     const rq_address address = rq_parse_name(naming, tensor->name);
-    const char *module = address.module ? rq_names_of(naming, address.module)->gguf : NULL;
     rq_held held = {tensor->name, .is_fixed = rq_role_of(tensor) >= RQ_DELICATE};
-    if (module && rq_module_is_in_layer(address.module))
-        held.name =
-            rq_arena_printf(arena, error, "blk.%zu.%s%s", address.layer, module, address.suffix);
-    else if (module)
-        held.name = rq_arena_printf(arena, error, "%s%s", module, address.suffix);
+    if (address.module)
+        held.name = rq_arena_strdup(arena, rq_gguf_name_at(naming, address).text, error);
     return held;
 }
 

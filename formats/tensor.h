@@ -37,7 +37,8 @@ struct rq_tensor {
 
     size_t first_matrix; /* not 0 only in one matrix that rq_tensor_matrix took from a stack */
 
-    rq_module module; /* RQ_NO_MODULE unless a family claims it */
+    rq_module module;  /* RQ_NO_MODULE unless a family claims it */
+    const char *whole; /* NULL, or the name of the tensor that rq_gguf_part took it from */
     rq_stored stored;
     const rq_tensor *unturned; /* NULL, or what this view transposes */
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "quant/carry.h"
+#include "quant/gguf/twin.h"
 #include "quant/stats.h"
 
 struct view {
@@ -255,6 +256,33 @@ bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena,
     return true;
 }
 
+/* `first` is the view's rows in a matrix. */
+static bool read_restacked(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    const size_t rows = rq_tensor_rows(&view->source);
+    for (size_t done = 0, run; done < band->rows; done += run) {
+        const size_t row = matrix * view->first + band->first_row + done;
+        run = rq_min(band->rows - done, rows - row % rows);
+        rq_band piece = rq_band_slice(band, done, run);
+        piece.first_row = row % rows;
+        if (!rq_fill_band(&view->source, row / rows, &piece, error))
+            return false;
+    }
+    return true;
+}
+
+bool rq_view_restacked(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error) {
+    const rq_tensor result = {.shape = *shape};
+    if (rq_shape_count(shape) != rq_shape_count(&tensor->shape) ||
+        rq_tensor_cols(&result) != rq_tensor_cols(tensor) || rq_encode_step(tensor->encoding) > 1)
+        return rq_view_reshaped(tensor, shape, arena, error);
+    if (!wrap(tensor, (struct view){.first = rq_tensor_rows(&result)}, read_restacked, arena,
+              error))
+        return false;
+    tensor->shape = *shape;
+    return true;
+}
+
 static bool read_transposed(const void *state, size_t matrix, const rq_band *band,
                             rq_error *error) {
     const struct view *view = state;
@@ -388,8 +416,23 @@ static bool read_carried(const void *state, size_t matrix, const rq_band *band, 
                                               rq_encoding_label(band->encoding).text));
 }
 
+static bool read_twin(const void *state, size_t matrix, const rq_band *band, rq_error *error) {
+    const struct view *view = state;
+    rq_band stored = {view->source.encoding, band->first_row, band->rows, band->cols, {0}};
+    rq_scratch scratch = {0};
+    if (!rq_scratch_reserve(&scratch, rq_band_bytes(&stored), error))
+        return false;
+    rq_band_place(&stored, scratch.data);
+    const bool ok = rq_fill_band(&view->source, matrix, &stored, error);
+    if (ok)
+        rq_copy_to_twin(band, &stored);
+    rq_scratch_free(&scratch);
+    return ok;
+}
+
 bool rq_view_carried(rq_tensor *tensor, rq_encoding encoding, rq_arena *arena, rq_error *error) {
-    if (!wrap(tensor, (struct view){.first = 0}, read_carried, arena, error))
+    const bool is_twin = rq_encoding_equal(rq_twin_of(tensor->encoding), encoding);
+    if (!wrap(tensor, (struct view){.first = 0}, is_twin ? read_twin : read_carried, arena, error))
         return false;
     tensor->encoding = encoding;
     return true;

@@ -37,6 +37,9 @@ bool rq_view_scaled(rq_tensor *tensor, const rq_tensor *scales, rq_arena *arena,
 /* The same values in the same order. Codes become f32 unless the rows stay as they are. */
 bool rq_view_reshaped(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error);
 
+/* The same rows in another number of matrices. It keeps the encoding, unless rows share a scale. */
+bool rq_view_restacked(rq_tensor *tensor, const rq_shape *shape, rq_arena *arena, rq_error *error);
+
 /* Whether it is a matrix or a stack of real numbers, with neither side past RQ_MAX_COLS. */
 bool rq_can_transpose(const rq_tensor *tensor);
 
@@ -55,5 +58,6 @@ bool rq_view_stack(rq_tensor *tensor, const rq_tensor *singles, size_t count, rq
 /* Not a view: a band in memory, which must outlive it, as a matrix under `like`'s name. */
 rq_tensor rq_tensor_in_memory(const rq_tensor *like, const rq_band *band);
 
-/* The same values in an encoding that they carry to. Reading fails where one would change. */
+/* The same values in an encoding that they carry to, or in their own's twin. Reading fails where
+ * one would change. */
 bool rq_view_carried(rq_tensor *tensor, rq_encoding encoding, rq_arena *arena, rq_error *error);

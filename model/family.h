@@ -1,34 +1,8 @@
 /* All that is known of one kind of model. Each is a file in families/, and a line of its list.h. */
 #pragma once
 
-#include "model/architecture.h"
-#include "model/config_reader.h"
+#include "model/gguf_family.h"
 #include "model/modules.h"
-
-/* A setting: its key in a GGUF after "ARCHITECTURE.", and in config.json. */
-typedef struct rq_gguf_key {
-    const char *gguf, *hf;
-} rq_gguf_key;
-
-/* A family as llama.cpp has it. */
-typedef struct rq_gguf_family {
-    const char *architecture;
-    /* NULL, or a setting without which a file of that architecture is not this family's. */
-    const char *telling_key;
-    unsigned changes; /* those that its converter makes, of all that the modules' names list */
-
-    /* What llama.cpp runs in this family. It would ignore the rest. */
-    bool output_bias, llama3_rope;
-    bool needs_tied_head;
-    size_t window_period; /* every so many layers, one is full and the others slide; 0 for none */
-    /* NULL, or gives what else llama.cpp would refuse or run as another model, if anything. */
-    const char *(*obstacle)(const rq_architecture *a);
-
-    /* For the config that a GGUF implies. Both may be NULL. The keys end with a row of zeros, and
-     * come before those that all families share. */
-    const rq_gguf_key *keys;
-    void (*complete_config)(rq_json_builder *config);
-} rq_gguf_family;
 
 struct rq_family {
     const char *model_type;

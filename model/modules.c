@@ -31,6 +31,8 @@ rq_role rq_module_role(rq_module module) {
     case RQ_QUERY_UP:
     case RQ_LATENT_DOWN:
     case RQ_LATENT_UP:
+    case RQ_LATENT_KEYS:
+    case RQ_LATENT_VALUES:
     case RQ_DELTA_QKV:
     case RQ_DELTA_QKVZ:
     case RQ_DELTA_Z:
@@ -109,5 +111,19 @@ rq_label rq_name_at(const rq_naming *naming, rq_address address) {
     else
         snprintf(name.text, sizeof name.text, "%s%s%s",
                  has_prefix(address.module) ? naming->prefix : "", module, address.suffix);
+    return name;
+}
+
+rq_label rq_gguf_name_at(const rq_naming *naming, rq_address address) {
+    const char *module = rq_names_of(naming, address.module)->gguf, *suffix = address.suffix;
+    if (!*suffix && rq_module_role(address.module) == RQ_EXPERT)
+        suffix = ".weight";
+    if (rq_ends_with(module, suffix))
+        suffix = "";
+    rq_label name;
+    if (rq_module_is_in_layer(address.module))
+        snprintf(name.text, sizeof name.text, "blk.%zu.%s%s", address.layer, module, suffix);
+    else
+        snprintf(name.text, sizeof name.text, "%s%s", module, suffix);
     return name;
 }

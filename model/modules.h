@@ -31,7 +31,9 @@ typedef enum rq_module {
     RQ_QUERY_UP,
     RQ_LATENT_DOWN, /* the latent's rows, then the shared key's */
     RQ_LATENT_NORM,
-    RQ_LATENT_UP, /* for each head, its keys' rows and then its values' */
+    RQ_LATENT_UP,   /* for each head, its keys' rows and then its values' */
+    RQ_LATENT_KEYS, /* its two parts in a GGUF, where each head's keys are transposed */
+    RQ_LATENT_VALUES,
 
     RQ_DELTA_QKV,
     RQ_DELTA_Z,
@@ -119,13 +121,15 @@ typedef enum rq_gguf_change {
     RQ_GGUF_PLUS_ONE = 1 << 5,
     RQ_GGUF_NEGATED_EXP = 1 << 6,
     RQ_GGUF_SQUEEZED = 1 << 7, /* [C, 1, K] becomes [C, K] */
+    RQ_GGUF_PARTED = 1 << 8,   /* it becomes two tensors: see formats/gguf/parts.h */
 
     RQ_GGUF_PAIRS = RQ_GGUF_QUERY_PAIRS | RQ_GGUF_KEY_PAIRS,
     RQ_GGUF_TILED = RQ_GGUF_VALUE_ROWS | RQ_GGUF_VALUE_HEADS | RQ_GGUF_VALUE_COLUMNS,
     RQ_GGUF_MOVES = RQ_GGUF_PAIRS | RQ_GGUF_TILED,
 } rq_gguf_change;
 
-/* Each is without its prefix and layer. ".weight", ".bias" or nothing follows. */
+/* Each is without its prefix and layer. ".weight", ".bias" or nothing follows. GGUF's has its own
+ * ending where transformers' has none. */
 typedef struct rq_module_names {
     const char *hf, *gguf;
     unsigned changes;   /* in a family that makes them */
@@ -159,3 +163,6 @@ const char *rq_module_suffix(const char *rest, const char *module);
 rq_address rq_parse_name(const rq_naming *naming, const char *name);
 
 rq_label rq_name_at(const rq_naming *naming, rq_address address);
+
+/* The same place in a GGUF. */
+rq_label rq_gguf_name_at(const rq_naming *naming, rq_address address);

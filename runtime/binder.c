@@ -6,6 +6,11 @@ bool rq_has_module(const rq_binder *binder, rq_module module) {
     return rq_names_of(binder->a->family->naming, module);
 }
 
+bool rq_is_whole(const rq_binder *binder, rq_module whole, rq_module part) {
+    const rq_address address = {part, binder->layer, ".weight"};
+    return rq_has_module(binder, whole) && !rq_checkpoint_find_at(binder->checkpoint, address);
+}
+
 static bool add_slot(rq_binder *binder, const rq_shape *shape, rq_slot slot) {
     rq_weights *weights = binder->weights;
     const rq_tensor *tensor = slot.tensor;

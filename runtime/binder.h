@@ -15,6 +15,8 @@ typedef struct rq_binder {
 } rq_binder;
 
 bool rq_has_module(const rq_binder *binder, rq_module module);
+/* The same, unless rq_gguf_part has put this part and another in its place. */
+bool rq_is_whole(const rq_binder *binder, rq_module whole, rq_module part);
 
 /* Finds the slot's tensor, unless it has one, and checks its shape. */
 void rq_bind(rq_binder *binder, rq_module module, const char *suffix, rq_shape shape, rq_slot slot);

@@ -61,8 +61,7 @@ static bool open_model(rq_engine *engine, const rq_checkpoint *checkpoint,
         drop_hashes(checkpoint);
         drop_hashes(engine->experts);
     }
-    engine->model =
-        rq_model_open_with_experts(checkpoint, engine->experts, choices->context, error);
+    engine->model = rq_model_open_to_load(checkpoint, engine->experts, choices->context, error);
     if (!engine->model)
         return false;
     engine->model->memory = choices->ram;

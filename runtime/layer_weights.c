@@ -58,6 +58,20 @@ static void bind_heads(rq_binder *binder, const rq_layer_kind *kind, rq_attentio
 
 /* The tensor that would make keys and values of the latent is applied to the queries and to the
  * results instead. */
+static void bind_latent_up(rq_binder *binder, rq_attention *to) {
+    const rq_architecture *a = binder->a;
+    const rq_latent_sizes *l = &a->latent;
+    const size_t period = l->plain_dim + l->value_dim;
+    const rq_shape shape = {2, {a->heads * period, l->rank}};
+    const rq_selection keys = rq_select_runs(binder, a->heads, period, RUNS({0, l->plain_dim}));
+    const rq_selection values =
+        rq_select_runs(binder, a->heads, period, RUNS({l->plain_dim, l->value_dim}));
+    rq_bind(binder, RQ_LATENT_UP, ".weight", shape,
+            (rq_slot){.part = values, .matrix = &to->latent.value_down});
+    rq_bind(binder, RQ_LATENT_UP, ".weight", shape,
+            (rq_slot){.part = keys, .matrix = &to->latent.query_up, .turned_rows = l->plain_dim});
+}
+
 static void bind_latent(rq_binder *binder, rq_attention *to) {
     const rq_architecture *a = binder->a;
     const rq_latent_sizes *l = &a->latent;
@@ -72,16 +86,14 @@ static void bind_latent(rq_binder *binder, rq_attention *to) {
     }
     rq_bind_linear(binder, RQ_LATENT_DOWN, a->head_dim, a->hidden, a->qkv_bias, &to->key);
     rq_bind_gains(binder, RQ_LATENT_NORM, l->rank, &to->latent.norm);
-
-    const size_t period = l->plain_dim + l->value_dim;
-    const rq_shape shape = {2, {a->heads * period, l->rank}};
-    const rq_selection keys = rq_select_runs(binder, a->heads, period, RUNS({0, l->plain_dim}));
-    const rq_selection values =
-        rq_select_runs(binder, a->heads, period, RUNS({l->plain_dim, l->value_dim}));
-    rq_bind(binder, RQ_LATENT_UP, ".weight", shape,
-            (rq_slot){.part = values, .matrix = &to->latent.value_down});
-    rq_bind(binder, RQ_LATENT_UP, ".weight", shape,
-            (rq_slot){.part = keys, .matrix = &to->latent.query_up, .turned_rows = l->plain_dim});
+    if (rq_is_whole(binder, RQ_LATENT_UP, RQ_LATENT_KEYS)) {
+        bind_latent_up(binder, to);
+    } else {
+        rq_bind_matrix(binder, RQ_LATENT_VALUES, a->heads * l->value_dim, l->rank,
+                       &to->latent.value_down);
+        rq_bind_matrix(binder, RQ_LATENT_KEYS, a->heads * l->rank, l->plain_dim,
+                       &to->latent.query_up);
+    }
     rq_bind_linear(binder, RQ_ATTENTION_OUTPUT, a->hidden, a->heads * l->value_dim, a->output_bias,
                    &to->output);
 }
@@ -112,6 +124,10 @@ static void bind_fused_delta(rq_binder *binder, rq_delta *to) {
     bind_runs(binder, RQ_DELTA_QKVZ, period, RUNS({0, key}, {key, key}, {2 * key, values}),
               &to->qkv);
     bind_runs(binder, RQ_DELTA_QKVZ, period, RUNS({2 * key + values, values}), &to->z);
+}
+
+static void bind_fused_rates(rq_binder *binder, rq_delta *to) {
+    const size_t heads = binder->a->delta.value_heads / binder->a->delta.key_heads;
     bind_runs(binder, RQ_DELTA_BA, 2 * heads, RUNS({heads, heads}), &to->a);
     bind_runs(binder, RQ_DELTA_BA, 2 * heads, RUNS({0, heads}), &to->b);
 }
@@ -121,11 +137,15 @@ static void bind_delta(rq_binder *binder, const rq_layer_kind *kind, rq_delta *t
     const size_t hidden = binder->a->hidden, values = d->value_heads * d->value_dim;
     to->layer = kind->cache;
     bind_input_norm(binder, RQ_ATTENTION_NORM, &to->norm);
-    if (rq_has_module(binder, RQ_DELTA_QKVZ)) {
+    if (rq_is_whole(binder, RQ_DELTA_QKVZ, RQ_DELTA_QKV)) {
         bind_fused_delta(binder, to);
     } else {
         rq_bind_matrix(binder, RQ_DELTA_QKV, d->channels, hidden, &to->qkv.weight);
         rq_bind_matrix(binder, RQ_DELTA_Z, values, hidden, &to->z.weight);
+    }
+    if (rq_has_module(binder, RQ_DELTA_BA)) {
+        bind_fused_rates(binder, to);
+    } else {
         rq_bind_matrix(binder, RQ_DELTA_A, d->value_heads, hidden, &to->a.weight);
         rq_bind_matrix(binder, RQ_DELTA_B, d->value_heads, hidden, &to->b.weight);
     }
@@ -142,7 +162,7 @@ static void bind_dense_block(rq_binder *binder, size_t width, rq_module post_nor
     const rq_architecture *a = binder->a;
     const bool biased = a->feed_forward_bias;
     bind_input_norm(binder, RQ_FEED_FORWARD_NORM, &to->norm);
-    if (rq_has_module(binder, RQ_GATE_UP)) {
+    if (rq_is_whole(binder, RQ_GATE_UP, RQ_GATE)) {
         bind_fused(binder, RQ_GATE_UP, biased, 2, (size_t[]){width, width},
                    (rq_linear *[]){&to->gate, &to->up});
     } else {
@@ -164,8 +184,9 @@ static void bind_stack(rq_binder *binder, rq_module module, size_t rows, size_t 
 
 static void bind_expert_bias(rq_binder *binder, rq_module module, size_t rows, rq_selection part,
                              const float **bias) {
+    const char *suffix = rq_module_role(module) == RQ_EXPERT ? ".bias" : "";
     if (binder->a->mixture.biased)
-        rq_bind(binder, module, "", (rq_shape){2, {binder->a->mixture.experts, rows}},
+        rq_bind(binder, module, suffix, (rq_shape){2, {binder->a->mixture.experts, rows}},
                 (rq_slot){.part = part, .vector = bias});
 }
 
@@ -189,11 +210,13 @@ static void bind_routed_experts(rq_binder *binder, rq_mixture *to) {
     rq_bind_linear(binder, RQ_ROUTER, m->experts, hidden, m->biased, &to->router);
     if (m->sigmoid)
         rq_bind_vector(binder, RQ_CHOICE_BIAS, "", m->experts, &to->choice_bias);
-    if (rq_has_module(binder, RQ_EXPERTS_GATE_UP)) {
+    if (rq_is_whole(binder, RQ_EXPERTS_GATE_UP, RQ_EXPERTS_GATE)) {
         bind_fused_experts(binder, to);
     } else {
         bind_stack(binder, RQ_EXPERTS_GATE, m->width, hidden, all, &to->gate);
         bind_stack(binder, RQ_EXPERTS_UP, m->width, hidden, all, &to->up);
+        bind_expert_bias(binder, RQ_EXPERTS_GATE, m->width, all, &to->gate_bias);
+        bind_expert_bias(binder, RQ_EXPERTS_UP, m->width, all, &to->up_bias);
     }
     bind_stack(binder, RQ_EXPERTS_DOWN, hidden, m->width, all, &to->down);
     bind_expert_bias(binder, RQ_EXPERTS_DOWN_BIAS, hidden, all, &to->down_bias);

@@ -5,10 +5,14 @@
 #include "base/parallel.h"
 #include "formats/view.h"
 #include "quant/carry.h"
+#include "quant/gguf/twin.h"
 
 rq_encoding rq_resident_encoding(rq_storage *storage, rq_encoding encoding) {
     const rq_encoding stored = storage(encoding);
-    return rq_encoding_equal(stored, encoding) ? stored : storage(rq_fitting_encoding(encoding));
+    const rq_encoding twin = rq_twin_of(encoding);
+    if (rq_encoding_equal(stored, encoding))
+        return stored;
+    return rq_encoding_equal(storage(twin), twin) ? twin : storage(rq_fitting_encoding(encoding));
 }
 
 /* The view, or NULL where the tensor is best taken as it is. A view skips the hashes, so they are

@@ -1,6 +1,7 @@
 #include "runtime/model.h"
 
 #include "base/memory.h"
+#include "formats/gguf/parts.h"
 #include "formats/names.h"
 #include "model/family.h"
 #include "model/rope.h"
@@ -73,21 +74,38 @@ static bool describe(rq_model *model, size_t context, rq_error *error) {
     return true;
 }
 
-rq_model *rq_model_open(const rq_checkpoint *checkpoint, size_t context, rq_error *error) {
-    return rq_model_open_with_experts(checkpoint, NULL, context, error);
+/* Joined, parts of two types would be floats. */
+static bool take_parts(rq_model *model, rq_error *error) {
+    rq_checkpoint *parted = rq_arena_alloc(&model->arena, 1, sizeof *parted, error);
+    if (!parted)
+        return false;
+    *parted = *model->checkpoint;
+    model->checkpoint = parted;
+    return rq_gguf_part(parted, &model->arena, error);
 }
 
-rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_checkpoint *experts,
-                                     size_t context, rq_error *error) {
+static rq_model *open_model(const rq_checkpoint *checkpoint, const rq_checkpoint *experts,
+                            bool in_parts, size_t context, rq_error *error) {
     rq_arena arena = {0};
     rq_model *model = rq_arena_alloc(&arena, 1, sizeof *model, error);
     if (!model)
         return NULL;
     *model = (rq_model){arena, .checkpoint = checkpoint};
-    if (describe(model, context, error) && bind(model, experts, error))
+    if ((!in_parts || take_parts(model, error)) && describe(model, context, error) &&
+        bind(model, experts, error))
         return model;
     rq_model_close(model);
     return NULL;
+}
+
+rq_model *rq_model_open(const rq_checkpoint *checkpoint, size_t context, rq_error *error) {
+    return open_model(checkpoint, NULL, false, context, error);
+}
+
+rq_model *rq_model_open_to_load(const rq_checkpoint *checkpoint, const rq_checkpoint *experts,
+                                size_t context, rq_error *error) {
+    return open_model(checkpoint, experts, !experts && rq_gguf_has_parts(checkpoint), context,
+                      error);
 }
 
 /* Where all that reads the stream norms it first, the stream can be kept over the blocks' scale,

@@ -22,9 +22,10 @@ typedef struct rq_model {
 /* Checks that the checkpoint can run, from its headers. A `context` of zero takes the model's
  * limit, at most 8,192. The checkpoint must outlive the model. */
 rq_model *rq_model_open(const rq_checkpoint *checkpoint, size_t context, rq_error *error);
-/* The same with the routed experts of another checkpoint of this model, unless that is NULL. */
-rq_model *rq_model_open_with_experts(const rq_checkpoint *checkpoint, const rq_checkpoint *experts,
-                                     size_t context, rq_error *error);
+/* The same with the routed experts of another checkpoint of this model, unless that is NULL. Its
+ * slots may have the parts that a GGUF stores, in place of the checkpoint's own tensors. */
+rq_model *rq_model_open_to_load(const rq_checkpoint *checkpoint, const rq_checkpoint *experts,
+                                size_t context, rq_error *error);
 /* Takes NULL. */
 void rq_model_close(rq_model *model);
 

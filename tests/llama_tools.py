@@ -25,11 +25,11 @@ def llama_cpp_ids(path, text):
     return json.loads(execute(["llama-tokenize", "-m", path, *options], errors="replace").stdout)
 
 
-def llama_cpp_logits(path, text):
+def llama_cpp_logits(path, text, *more_options):
     """The text's tokens, and the logits after the last."""
     out = path.parent / "logits"
     options = ["-t", 1, "-c", 256, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-escape"]
-    options += ["--save-logits", "--logits-output-dir", out]
+    options += ["--save-logits", "--logits-output-dir", out, *more_options]
     execute(["llama-debug", "-m", path, "-p", text, *options], errors="replace")
     tokens = np.fromfile(out / f"llamacpp-{path.stem}-tokens.bin", np.int32)
     return tokens.tolist(), np.fromfile(out / f"llamacpp-{path.stem}.bin", np.float32)

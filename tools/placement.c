@@ -91,7 +91,7 @@ static void print_plan(const rq_model *model) {
 
 bool cli_show_placement(cli *tool, const rq_checkpoint *checkpoint, uint64_t vram, size_t context,
                         rq_error *error) {
-    rq_model *model = rq_model_open(checkpoint, context, error);
+    rq_model *model = rq_model_open_to_load(checkpoint, NULL, context, error);
     const bool ok = model && rq_placement_make(&model->placement, &model->weights,
                                                &model->architecture, model->context, vram, error);
     if (ok && tool->wants_json)

@@ -7,6 +7,7 @@
 #include "base/parallel.h"
 #include "formats/names.h"
 #include "formats/packed/settings.h"
+#include "model/family.h"
 #include "runtime/model.h"
 
 /* What members of a team tell each other of a tensor. */
@@ -124,7 +125,13 @@ static bool is_compared(const rq_checkpoint *model, const rq_checkpoint *source,
 
 static const rq_tensor *counterpart(const rq_checkpoint *other, const char *name) {
     const rq_tensor *found = rq_checkpoint_find_tied(other, name);
-    return found ? found : rq_checkpoint_find_any_prefix(other, name);
+    found = found ? found : rq_checkpoint_find_any_prefix(other, name);
+    /* A stack of fused experts is a module's weight in some forms, and in others a parameter. */
+    const rq_address address = rq_parse_name(rq_naming_of(other->config), name);
+    if (found || rq_module_role(address.module) != RQ_EXPERT)
+        return found;
+    return rq_checkpoint_find_at(
+        other, (rq_address){address.module, address.layer, *address.suffix ? "" : ".weight"});
 }
 
 static bool pair_up(rq_report *report, const rq_tensor *tensor, const rq_checkpoint *source,

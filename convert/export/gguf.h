@@ -17,6 +17,7 @@ typedef struct rq_gguf_export {
     rq_side_source sides;
     rq_chat_templates templates;
     const rq_tokenizer *tokenizer; /* NULL where the source has none */
+    rq_gguf_entries entries;       /* the family's own keys */
     rq_gguf_builder header;
 } rq_gguf_export;
 
@@ -44,8 +45,16 @@ rq_layout_step rq_gguf_place;
 /* Completes the record of finished files. `xxh3` is NULL, or has each item's hash. */
 bool rq_gguf_seal_files(const rq_export_files *files, const uint64_t *xxh3, rq_error *error);
 
-/* gguf_settings.c: refuses a model that llama.cpp would run as another. It may add a tensor. */
+/* gguf_settings.c: refuses a model that llama.cpp would run as another. */
 bool rq_gguf_add_settings(rq_gguf_export *job, rq_error *error);
+
+/* These leave out a key that is among the family's own. */
+void rq_gguf_add_size(rq_gguf_export *job, const char *key, size_t size);
+void rq_gguf_add_float(rq_gguf_export *job, const char *key, double value);
+
+/* gguf_rope.c. The first gives what llama.cpp would ignore, or NULL. The second may add tensors. */
+const char *rq_gguf_rope_obstacle(const rq_gguf_export *job);
+bool rq_gguf_add_rope(rq_gguf_export *job, rq_error *error);
 
 /* gguf_tokenizer.c. The first gives NULL where the source has no tokenizer. */
 bool rq_gguf_open_tokenizer(const rq_gguf_export *job, rq_tokenizer **tokenizer, rq_error *error);

@@ -58,6 +58,11 @@ static bool add_stored(rq_export_plan *plan, const rq_gguf_model *model,
     /* Encodings hold matrices, so a vector of blocks is copied as one row. */
     if (tensor->shape.rank == 1 && rq_tensor_is_quantized(tensor))
         item.tensor.shape = (rq_shape){2, {1, rq_tensor_cols(tensor)}};
+    if (stored->count && tensor->shape.rank == 3 && stored->logical[0]->shape.rank == 2 &&
+        stored->logical[0]->whole) {
+        item.heads = tensor->shape.dims[0];
+        item.tensor.shape = stored->logical[0]->shape;
+    }
     if (!rq_gguf_store_as(plan, &item, tensor->encoding, error))
         return false;
     item.pieces[0].entry.shape = tensor->shape;

@@ -7,16 +7,9 @@
 #include "formats/view.h"
 #include "model/families/gguf_floats.h"
 #include "quant/gguf/gguf.h"
+#include "quant/gguf/twin.h"
 
 enum { BLOCK = 32 };
-
-static const char *gguf_name(const rq_module_names *names, rq_address address, rq_arena *arena,
-                             rq_error *error) {
-    if (!rq_module_is_in_layer(address.module))
-        return rq_arena_printf(arena, error, "%s%s", names->gguf, address.suffix);
-    return rq_arena_printf(arena, error, "blk.%zu.%s%s", address.layer, names->gguf,
-                           address.suffix);
-}
 
 bool rq_gguf_may_quantize(const char *architecture, const rq_tensor *tensor) {
     const size_t cols = rq_tensor_cols(tensor);
@@ -53,9 +46,7 @@ bool rq_gguf_arrange(rq_arrangement *arrangement, const rq_tensor *source, unsig
 }
 
 static bool rearrange(const rq_gguf_export *job, rq_item *item, unsigned changes, rq_error *error) {
-    const rq_architecture *a = &job->model->architecture;
-    const rq_gguf_sizes sizes = {a->heads,           a->kv_heads,          a->head_dim,
-                                 a->delta.key_heads, a->delta.value_heads, a->delta.value_dim};
+    const rq_gguf_sizes sizes = rq_gguf_sizes_of(&job->model->architecture);
     rq_arena *arena = job->plan->arena;
     rq_arrangement *moved = &item->arrangement;
     rq_tensor *tensor = &item->tensor;
@@ -108,6 +99,9 @@ static void set_type(rq_item *item, unsigned type) {
     item->piece_count = 1;
     item->pieces[0].entry = (rq_entry){item->tensor.name, RQ_U8, *shape,
                                        .bytes = rq_encoded_bytes(rq_gguf_encoding(type), shape)};
+    if (item->heads)
+        item->pieces[0].entry.shape =
+            (rq_shape){3, {item->heads, shape->dims[0] / item->heads, shape->dims[1]}};
 }
 
 bool rq_gguf_store_as(const rq_export_plan *plan, rq_item *item, rq_encoding encoding,
@@ -144,8 +138,9 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
     const rq_tensor *tensor = &item->tensor, *source = item->outcome->source;
     const rq_role role = rq_role_of(source);
     rq_encoding encoding = rq_floats_for(job->plan, source, RQ_F32);
-    /* llama.cpp takes vectors and convolutions only as f32, and gives routers no less. */
-    if (role == RQ_OTHER || strstr(tensor->name, "_inp") || encoding.option == RQ_F64) {
+    /* llama.cpp takes vectors, biases and convolutions only as f32, and gives routers no less. */
+    if (role == RQ_OTHER || strstr(tensor->name, "_inp") || rq_ends_with(tensor->name, ".bias") ||
+        encoding.option == RQ_F64) {
         encoding = rq_plain_encoding(RQ_F32);
     } else if (tensor->encoding.codec->gguf) {
         encoding = tensor->encoding;
@@ -158,10 +153,6 @@ static bool choose_type(const rq_gguf_export *job, rq_item *item, rq_error *erro
 }
 
 static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error *error) {
-    if (slot->module == RQ_HEAD && job->family->needs_tied_head)
-        return rq_fail(
-            error, "%s: llama.cpp does not run a head of its own in this family; " RQ_OTHER_TARGETS,
-            job->plan->source->path);
     const rq_naming *naming = job->model->architecture.family->naming;
     rq_address address = rq_parse_name(naming, slot->tensor->name);
     address.module = slot->module;
@@ -169,7 +160,14 @@ static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error 
     const unsigned changes = names->changes & job->family->changes;
 
     rq_item item = rq_item_of(job->plan, slot->tensor);
-    item.tensor.name = gguf_name(names, address, job->plan->arena, error);
+    rq_arena *arena = job->plan->arena;
+    const rq_encoding twin = rq_twin_of(item.tensor.encoding);
+    if (!item.tensor.encoding.codec->gguf && twin.codec->gguf &&
+        !rq_view_carried(&item.tensor, twin, arena, error))
+        return false;
+    if (slot->module == RQ_LATENT_KEYS || slot->module == RQ_LATENT_VALUES)
+        item.heads = job->model->architecture.heads;
+    item.tensor.name = rq_arena_strdup(arena, rq_gguf_name_at(naming, address).text, error);
     if (!item.tensor.name || !rearrange(job, &item, changes, error) ||
         !fold(job, &item, changes, error) || !choose_type(job, &item, error))
         return false;
@@ -178,11 +176,21 @@ static bool add_tensor(const rq_gguf_export *job, const rq_slot *slot, rq_error 
                               error);
 }
 
+static bool check_head(const rq_gguf_export *job, rq_error *error) {
+    const rq_weights *weights = &job->model->weights;
+    const bool is_own = weights->head_tensor != weights->embedding_tensor &&
+                        !rq_item_of(job->plan, weights->head_tensor).outcome->form;
+    return !(is_own ? job->family->needs_tied_head : job->family->needs_own_head) ||
+           rq_fail(error, "%s: llama.cpp does not run %s in this family; " RQ_OTHER_TARGETS,
+                   job->plan->source->path, is_own ? "a head of its own" : "a tied head");
+}
+
 bool rq_gguf_lay_out_tensors(rq_gguf_export *job, rq_error *error) {
     const rq_weights *weights = &job->model->weights;
     const rq_tensor *divisors =
         rq_checkpoint_find_logical(job->plan->source, RQ_ROPE_DIVISORS_NAME);
-    bool ok = rq_refuse_classifier(job->plan, error) && rq_skip_implied(job->plan, error);
+    bool ok = rq_refuse_classifier(job->plan, error) && rq_skip_implied(job->plan, error) &&
+              check_head(job, error);
     if (ok && divisors) {
         rq_item item = rq_item_of(job->plan, divisors);
         ok = rearrange(job, &item, 0, error) && choose_type(job, &item, error) &&

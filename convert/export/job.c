@@ -1,5 +1,6 @@
 #include "convert/export/job.h"
 
+#include "formats/gguf/parts.h"
 #include "formats/tensor_json.h"
 #include "runtime/soundness.h"
 
@@ -24,7 +25,9 @@ bool rq_export_job_run(rq_export_job *job, const rq_observer *observer, rq_error
         !(job->source = rq_checkpoint_open(job->source_path, error)))
         return false;
     rq_checkpoint_warn(job->source, observer);
-    if (!rq_check_model(job->source, error))
+    const bool writes_gguf = strcmp(job->request.target, "gguf") == 0;
+    if (!rq_check_model(job->source, error) ||
+        (writes_gguf && !rq_gguf_part(job->source, &job->arena, error)))
         return false;
     job->outcomes = rq_export_checkpoint(job->source, &job->request, &job->carried, observer,
                                          &job->arena, error);

@@ -58,6 +58,7 @@ struct rq_item {
     unsigned levels;     /* int8's codes are centred among them */
     unsigned group;      /* of the pieces, whose scales may repeat those of the encoding */
     unsigned type;       /* GGUF's */
+    size_t heads;        /* 0, or the matrices that a GGUF lists its rows as */
     const uint32_t *columns; /* NULL, or where each comes from; they move in whole GGUF blocks */
 
     /* For a conversion, which may give it another encoding. */

@@ -20,10 +20,10 @@ static const rq_gguf_key shared_keys[] = {
     {0},
 };
 
-static void add_setting(const rq_gguf_model *model, rq_json_builder *json, cJSON *parent,
-                        rq_gguf_key key) {
+void rq_gguf_copy_setting(const rq_gguf_model *model, rq_json_builder *json, cJSON *parent,
+                          rq_gguf_key key) {
     const rq_gguf_value *value = rq_gguf_setting(model, key.gguf);
-    if (!value || isnan(value->number))
+    if (!key.hf || !value || isnan(value->number))
         return;
     if (strcmp(key.gguf, "block_count") == 0)
         rq_json_add_number(json, parent, key.hf, (double)model->layers);
@@ -45,9 +45,9 @@ static void add_settings(const rq_gguf_model *model, rq_json_builder *json) {
     const rq_gguf_key *own = model->family ? model->family->gguf.keys : NULL;
     for (const rq_gguf_key *key = shared_keys; key->gguf; key++)
         if (!has_key(own, key->gguf))
-            add_setting(model, json, json->root, *key);
+            rq_gguf_copy_setting(model, json, json->root, *key);
     for (const rq_gguf_key *key = own; key && key->gguf; key++)
-        add_setting(model, json, json->root, *key);
+        rq_gguf_copy_setting(model, json, json->root, *key);
 }
 
 static void add_size(rq_json_builder *json, const char *key, size_t size) {
@@ -65,78 +65,6 @@ static const rq_tensor *find(const rq_gguf_model *model, rq_module module, size_
         return NULL;
     const rq_label name = rq_name_at(model->family->naming, (rq_address){module, layer, suffix});
     return rq_checkpoint_find_logical(model->checkpoint, name.text);
-}
-
-/* Qwen3.5's rope has three axes. GGUF pads their sizes to four. */
-static bool add_rope_sections(const rq_gguf_model *model, rq_json_builder *json, cJSON *scaling,
-                              rq_arena *arena, rq_error *error) {
-    const rq_gguf_value *value = rq_gguf_setting(model, "rope.dimension_sections");
-    if (!value || value->count < 3 || value->count > 4)
-        return true;
-    const double *sections = rq_gguf_load_numbers(model->header, value, arena, error);
-    cJSON *list = rq_json_add_array(json, scaling, "mrope_section");
-    for (size_t i = 0; sections && i < 3; i++)
-        rq_json_add_number(json, list, NULL, sections[i]);
-    rq_json_add_bool(json, scaling, "mrope_interleaved", true);
-    return sections;
-}
-
-struct scaling {
-    const char *type;
-    double factor;
-    double gain; /* of queries and keys, beyond the one that YaRN has by itself */
-};
-
-static double setting_or(const rq_gguf_model *model, const char *key, double fallback) {
-    const rq_gguf_value *value = rq_gguf_setting(model, key);
-    return value && value->number > 0 ? rq_gguf_decimal(value) : fallback;
-}
-
-/* As llama.cpp runs these families: it reads none of the keys that start with "yarn_". */
-static struct scaling scaling_of(const rq_gguf_model *model) {
-    struct scaling scaling = {
-        rq_gguf_text(rq_gguf_setting(model, "rope.scaling.type")),
-        setting_or(model, "rope.scaling.factor", setting_or(model, "rope.scale_linear", 1)),
-        setting_or(model, "rope.scaling.attn_factor", 1),
-    };
-    if (!scaling.type)
-        scaling.type = "linear";
-    /* Only YaRN has a gain in a config, and with a factor of 1 it does nothing else. */
-    if (strcmp(scaling.type, "none") == 0 ||
-        (strcmp(scaling.type, "linear") == 0 && scaling.factor == 1))
-        return (struct scaling){scaling.gain == 1 ? "default" : "yarn", 1, scaling.gain};
-    return scaling;
-}
-
-/* In the older spelling, which every version of transformers reads. */
-static bool add_rope(const rq_gguf_model *model, rq_json_builder *json, rq_arena *arena,
-                     rq_error *error) {
-    const bool delta_net = names(model, RQ_DELTA_OUTPUT);
-    const size_t head_dim = model->sizes.head_dim;
-    const size_t rotated = rq_gguf_size(rq_gguf_setting(model, "rope.dimension_count"), head_dim);
-    if (head_dim && (rotated != head_dim || delta_net))
-        rq_json_add_number(json, json->root, "partial_rotary_factor",
-                           (double)rotated / (double)head_dim);
-
-    const struct scaling scaling = scaling_of(model);
-    const bool scaled = strcmp(scaling.type, "default") != 0;
-    if (scaling.gain != 1 && strcmp(scaling.type, "yarn") != 0)
-        return rq_fail(error, "%s: rope.scaling.attn_factor is not supported with %s scaling",
-                       model->header->file.path, scaling.type);
-    if (!scaled && !delta_net)
-        return true;
-    cJSON *settings = rq_json_add_object(json, json->root, "rope_scaling");
-    rq_json_add_string(json, settings, "rope_type", scaling.type);
-    if (scaled) {
-        rq_json_add_float(json, settings, "factor", scaling.factor);
-        add_setting(model, json, settings,
-                    (rq_gguf_key){"rope.scaling.original_context_length",
-                                  "original_max_position_embeddings"});
-    }
-    if (scaling.gain != 1)
-        rq_json_add_number(json, settings, "attention_factor",
-                           scaling.gain * rq_gguf_yarn_gain(scaling.factor));
-    return !delta_net || add_rope_sections(model, json, settings, arena, error);
 }
 
 /* A damaged file may claim more layers than it has tensors. */
@@ -197,15 +125,18 @@ static bool add_family(const rq_gguf_model *model, rq_json_builder *json, rq_are
                        family->model_class);
     rq_json_add_string(json, root, family->activation_key, rq_activation_name(family->activation));
     add_structure(model, json);
-    /* llama.cpp always renormalizes, and only Ollama has a key for it. */
-    if (rq_gguf_size(rq_gguf_setting(model, "expert_count"), 0))
+    /* llama.cpp always renormalizes a softmax's scores, and only Ollama has a key for it. */
+    if (rq_gguf_size(rq_gguf_setting(model, "expert_count"), 0) && !names(model, RQ_CHOICE_BIAS))
         rq_json_add_bool(json, root, "norm_topk_prob",
                          rq_gguf_size(rq_gguf_setting(model, "norm_top_k_prob"), true));
     if (family->gguf.window_period && !add_window_pattern(model, json, arena, error))
         return false;
+    if (!rq_gguf_add_rope_config(model, json, arena, error))
+        return false;
+    const rq_gguf_facts facts = rq_gguf_facts_of(model);
     if (family->gguf.complete_config)
-        family->gguf.complete_config(json);
-    return add_rope(model, json, arena, error);
+        family->gguf.complete_config(json, &facts);
+    return true;
 }
 
 bool rq_gguf_config(const rq_gguf_model *model, rq_arena *arena, rq_side_file *file,
@@ -216,7 +147,7 @@ bool rq_gguf_config(const rq_gguf_model *model, rq_arena *arena, rq_side_file *f
     rq_json_add_string(&json, json.root, "model_type",
                        model->family ? model->family->model_type : model->architecture);
     add_settings(model, &json);
-    if (!names(model, RQ_QUERY_KEY_VALUE)) {
+    if (!names(model, RQ_POSITION_TABLE)) {
         add_size(&json, "num_key_value_heads", model->sizes.kv_heads);
         add_size(&json, "head_dim", model->sizes.head_dim);
     }

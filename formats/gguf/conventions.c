@@ -26,6 +26,12 @@ const rq_gguf_folding *rq_gguf_folding_of(unsigned changes) {
     return changes & RQ_GGUF_PLUS_ONE ? &one : changes & RQ_GGUF_NEGATED_EXP ? &rate : NULL;
 }
 
+rq_gguf_sizes rq_gguf_sizes_of(const rq_architecture *a) {
+    return (rq_gguf_sizes){a->heads,           a->kv_heads,          a->head_dim,
+                           a->delta.key_heads, a->delta.value_heads, a->delta.value_dim,
+                           a->latent.value_dim};
+}
+
 /* Element (i, j) of `rows` × `cols` runs of `run` places moves to (j, i). */
 static void transpose(uint32_t *order, size_t first, size_t rows, size_t cols, size_t run) {
     for (size_t i = 0; i < rows * cols * run; i++) {

@@ -1,9 +1,10 @@
 #include "formats/gguf/gguf.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "formats/gguf/model.h"
+#include "formats/gguf/parts.h"
 #include "formats/gguf/shards.h"
 #include "formats/view.h"
 
@@ -11,6 +12,28 @@ const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key
     char full[512];
     snprintf(full, sizeof full, "%s.%s", model->architecture, key);
     return model->architecture ? rq_gguf_find(model->header, full) : NULL;
+}
+
+static double number_at(const void *model, const char *key, size_t layer) {
+    const rq_gguf_value *value = rq_gguf_setting(model, key);
+    if (!value || !value->is_array)
+        return value ? rq_gguf_decimal(value) : NAN;
+    rq_arena arena = {0};
+    const double *list = layer < value->count && value->count <= RQ_MAX_LAYERS
+                             ? rq_gguf_load_numbers(((const rq_gguf_model *)model)->header, value,
+                                                    &arena, &(rq_error){0})
+                             : NULL;
+    const double number = list ? list[layer] : NAN;
+    rq_arena_free(&arena);
+    return number;
+}
+
+static bool has_tensor(const void *model, const char *name) {
+    return rq_checkpoint_find_logical(&((const rq_gguf_model *)model)->stored, name);
+}
+
+rq_gguf_facts rq_gguf_facts_of(const rq_gguf_model *model) {
+    return (rq_gguf_facts){model, number_at, has_tensor};
 }
 
 static size_t size_of(const rq_gguf_model *model, const char *key, size_t fallback) {
@@ -36,7 +59,7 @@ static bool count_kv_heads(rq_gguf_model *model, rq_arena *arena, rq_error *erro
 }
 
 /* Of the families that share an architecture, a file is the one whose telling key it has, or else
- * the first that needs none. */
+ * the first that needs none. That family may still disown it. */
 static const rq_family *family_of(const rq_gguf_model *model) {
     const rq_family *found = NULL;
     for (const rq_family *const *family = rq_families; model->architecture && *family; family++) {
@@ -48,7 +71,8 @@ static const rq_family *family_of(const rq_gguf_model *model) {
         if (gguf->telling_key ? tell && tell->number > 0 : !found)
             found = *family;
     }
-    return found;
+    const rq_gguf_facts facts = rq_gguf_facts_of(model);
+    return found && found->gguf.disowns && found->gguf.disowns(&facts) ? NULL : found;
 }
 
 static bool describe(rq_gguf_model *model, rq_arena *arena, rq_error *error) {
@@ -102,9 +126,6 @@ bool rq_gguf_read(rq_checkpoint *checkpoint, rq_error *error) {
     if (!model || !rq_gguf_open_shards(&shards, checkpoint->path, arena, error) ||
         !refuse_other_contents(shards.headers[0], error))
         return false;
-    *model = (rq_gguf_model){checkpoint, .header = shards.headers[0]};
-    if (!describe(model, arena, error) || !rq_gguf_offer_side_files(checkpoint, model, error))
-        return false;
     checkpoint->format = "gguf";
     checkpoint->name = shards.name;
     checkpoint->directory = shards.directory;
@@ -112,7 +133,13 @@ bool rq_gguf_read(rq_checkpoint *checkpoint, rq_error *error) {
         for (size_t j = 0; j < shards.headers[i]->tensor_count; j++)
             if (!add_stored(checkpoint, shards.headers[i]->tensors[j], error))
                 return false;
-    return rq_checkpoint_sort(checkpoint, error) &&
-           (!model->family || rq_gguf_translate_tensors(checkpoint, model, error)) &&
-           rq_side_json(&checkpoint->generated, "config.json", false, &checkpoint->config, error);
+    if (!rq_checkpoint_sort(checkpoint, error))
+        return false;
+    *model = (rq_gguf_model){checkpoint, .header = shards.headers[0], .stored = *checkpoint};
+    if (!describe(model, arena, error) || !rq_gguf_offer_side_files(checkpoint, model, error))
+        return false;
+    if (model->family && !(rq_gguf_translate_tensors(checkpoint, model, error) &&
+                           rq_gguf_join_parts(checkpoint, model, error)))
+        return false;
+    return rq_side_json(&checkpoint->generated, "config.json", false, &checkpoint->config, error);
 }

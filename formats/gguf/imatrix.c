@@ -152,13 +152,18 @@ bool rq_imatrix_read(const rq_imatrix *imatrix, const rq_imatrix_entry *entry, s
                      float *sums, rq_error *error) {
     const size_t size = entry->cols * sizeof *sums;
     const uint64_t offset = entry->offset + matrix * size;
-    if (!entry->order)
+    const size_t rows = rq_max(entry->heads, 1);
+    if (!entry->order && rows == 1)
         return rq_file_read(&imatrix->file, offset, size, sums, error);
     rq_scratch stored = {0};
-    const bool ok = rq_scratch_reserve(&stored, size, error) &&
-                    rq_file_read(&imatrix->file, offset, size, stored.data, error);
-    for (size_t k = 0; ok && k < entry->cols; k++)
-        sums[k] = ((const float *)stored.data)[entry->order[k]];
+    const bool ok = rq_scratch_reserve(&stored, rows * size, error) &&
+                    rq_file_read(&imatrix->file, offset, rows * size, stored.data, error);
+    for (size_t k = 0; ok && k < entry->cols; k++) {
+        const float *column = (const float *)stored.data + (entry->order ? entry->order[k] : k);
+        sums[k] = 0;
+        for (size_t row = 0; row < rows; row++)
+            sums[k] += column[row * entry->cols] / (float)rows;
+    }
     rq_scratch_free(&stored);
     return ok;
 }

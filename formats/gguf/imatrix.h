@@ -9,6 +9,7 @@ typedef struct rq_imatrix_entry {
     uint64_t offset, values; /* of its floats, which are a row for each expert */
     size_t cols;             /* the older form does not say, so matching fills it in */
     const uint32_t *order;   /* NULL, or where the file has each of our columns */
+    size_t heads;            /* 0, or the rows that are added up for the one matrix */
 } rq_imatrix_entry;
 
 typedef struct rq_imatrix {

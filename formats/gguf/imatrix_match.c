@@ -13,18 +13,22 @@ rq_gguf_model rq_gguf_model_for(const rq_checkpoint *source) {
     rq_architecture a;
     if (rq_architecture_read_structure(&a, source->config, &(rq_error){0})) {
         model.layers = a.layers;
-        model.sizes = (rq_gguf_sizes){.key_heads = a.delta.key_heads,
-                                      .value_heads = a.delta.value_heads,
-                                      .value_dim = a.delta.value_dim};
+        model.sizes = rq_gguf_sizes_of(&a);
     }
     return model;
 }
 
-static bool check_size(const rq_imatrix *imatrix, const rq_imatrix_entry *entry,
-                       const rq_tensor *tensor, rq_error *error) {
+/* llama.cpp has these as a matrix for each head, and so has sums for each. */
+static bool is_by_head(const rq_tensor *tensor) {
+    return tensor->module >= RQ_LATENT_UP && tensor->module <= RQ_LATENT_VALUES;
+}
+
+static bool check_size(const rq_imatrix *imatrix, rq_imatrix_entry *entry, const rq_tensor *tensor,
+                       rq_error *error) {
     const size_t cols = rq_tensor_cols(tensor);
     const uint64_t values = rq_shape_count(&tensor->shape) / rq_max(rq_tensor_rows(tensor), 1);
-    if (entry->values == values && (!entry->cols || entry->cols == cols))
+    entry->heads = is_by_head(tensor) && values ? entry->values / values : 0;
+    if (entry->values == values * rq_max(entry->heads, 1) && (!entry->cols || entry->cols == cols))
         return true;
     const rq_shape given = entry->cols ? (rq_shape){2, {entry->values / entry->cols, entry->cols}}
                                        : (rq_shape){1, {entry->values}};
@@ -48,7 +52,7 @@ static bool match_entry(rq_imatrix *imatrix, const rq_gguf_model *model, rq_imat
     rq_gguf_found found;
     if (!rq_gguf_find_tensors(model, entry->name, &found, arena, error))
         return false;
-    if (!found.count) {
+    if (!found.count && !found.is_unused) {
         const bool knows_names = model->family || strcmp(source->format, "gguf") == 0;
         return rq_fail(error, "%s: %s: it has %s, which %s lacks", imatrix->file.path,
                        knows_names ? "it is another model's"

@@ -4,7 +4,7 @@
 #include "base/output.h"
 #include "formats/gguf/builder.h"
 #include "formats/gguf/imatrix.h"
-#include "formats/gguf/model.h"
+#include "formats/gguf/parts.h"
 
 enum { F32_TYPE = 0 };
 
@@ -18,20 +18,23 @@ static size_t padded_bytes(const struct array *array) {
     return rq_round_up(rq_shape_count(&array->shape) * sizeof(float), RQ_GGUF_ALIGNMENT);
 }
 
-/* llama.cpp's where the family has one, and otherwise the tensor's own. */
-static const char *name_of(const rq_gguf_model *model, const rq_tensor *tensor, unsigned *changes,
-                           rq_arena *arena, rq_error *error) {
+/* llama.cpp's where the family has one, and otherwise the tensor's own. There are two where it has
+ * the tensor in parts, unless those are by head: their sums would have to be too. */
+static size_t find_names(const rq_gguf_model *model, const rq_tensor *tensor, rq_label names[2],
+                         unsigned *changes) {
+    snprintf(names->text, sizeof names->text, "%s", tensor->name);
     if (!model->family || !tensor->module || rq_module_is_predictor(tensor->module))
-        return tensor->name;
-    const rq_address address = rq_parse_name(model->family->naming, tensor->name);
-    const rq_module_names *names = rq_names_of(model->family->naming, address.module);
-    if (!names || !names->gguf)
-        return tensor->name;
-    *changes = names->changes & model->changes;
-    if (!rq_module_is_in_layer(address.module))
-        return rq_arena_printf(arena, error, "%s%s", names->gguf, address.suffix);
-    return rq_arena_printf(arena, error, "blk.%zu.%s%s", address.layer, names->gguf,
-                           address.suffix);
+        return 1;
+    const rq_naming *naming = model->family->naming;
+    const rq_address address = rq_parse_name(naming, tensor->name);
+    if (!rq_names_of(naming, address.module))
+        return 1;
+    *changes = rq_names_of(naming, address.module)->changes & model->changes;
+    rq_address parts[2];
+    const bool is_parted = rq_gguf_parts_of(model->family, address, parts) == 2;
+    for (size_t i = 0; i < 2; i++)
+        names[i] = rq_gguf_name_at(naming, is_parted ? parts[i] : address);
+    return is_parted ? 2 : 1;
 }
 
 static bool reorder(const rq_gguf_model *model, struct array *sums, rq_arena *arena,
@@ -50,9 +53,9 @@ static bool reorder(const rq_gguf_model *model, struct array *sums, rq_arena *ar
     return true;
 }
 
-/* Fills in the sums, and then the counts. */
-static bool lay_out(const rq_gguf_model *model, const rq_importance *given, struct array pair[2],
-                    rq_arena *arena, rq_error *error) {
+/* Appends the sums, and then the counts. */
+static bool lay_out(const rq_gguf_model *model, const rq_importance *given, struct array *arrays,
+                    size_t *count, rq_arena *arena, rq_error *error) {
     const char *path = model->checkpoint->path;
     const rq_tensor *tensor = rq_checkpoint_find_logical(model->checkpoint, given->tensor);
     if (!tensor || tensor->shape.rank < 2 || tensor->shape.rank > 3)
@@ -64,19 +67,25 @@ static bool lay_out(const rq_gguf_model *model, const rq_importance *given, stru
             return rq_fail(error, "%s: the inputs of %s have a sum of squares that is %g", path,
                            tensor->name, given->sums[i]);
     unsigned changes = 0;
-    const char *name = name_of(model, tensor, &changes, arena, error);
-    if (!name)
-        return false;
-    pair[0] = (struct array){
-        rq_arena_printf(arena, error, "%s.in_sum2", name), {2, {matrices, cols}}, given->sums};
-    pair[1] = (struct array){
-        rq_arena_printf(arena, error, "%s.counts", name), {2, {matrices, 1}}, given->counts};
-    return pair[0].name && pair[1].name &&
-           (!(changes & RQ_GGUF_VALUE_COLUMNS) || reorder(model, pair, arena, error));
+    rq_label names[2];
+    for (size_t i = 0, parts = find_names(model, tensor, names, &changes); i < parts; i++) {
+        struct array *pair = arrays + *count;
+        *count += 2;
+        pair[0] = (struct array){rq_arena_printf(arena, error, "%s.in_sum2", names[i].text),
+                                 {2, {matrices, cols}},
+                                 given->sums};
+        pair[1] = (struct array){rq_arena_printf(arena, error, "%s.counts", names[i].text),
+                                 {2, {matrices, 1}},
+                                 given->counts};
+        if (!pair[0].name || !pair[1].name ||
+            (changes & RQ_GGUF_VALUE_COLUMNS && !reorder(model, pair, arena, error)))
+            return false;
+    }
+    return true;
 }
 
 static const void *make_header(const rq_imatrix_contents *contents, const struct array *arrays,
-                               size_t *size, rq_arena *arena, rq_error *error) {
+                               size_t count, size_t *size, rq_arena *arena, rq_error *error) {
     rq_gguf_builder builder;
     if (!rq_gguf_begin(&builder, NULL, error))
         return NULL;
@@ -88,7 +97,7 @@ static const void *make_header(const rq_imatrix_contents *contents, const struct
     }
     rq_gguf_add_number(&builder, "imatrix.chunk_count", RQ_GGUF_U32, (double)contents->windows);
     rq_gguf_add_number(&builder, "imatrix.chunk_size", RQ_GGUF_U32, (double)contents->context);
-    for (size_t i = 0, offset = 0; i < 2 * contents->count; offset += padded_bytes(&arrays[i++]))
+    for (size_t i = 0, offset = 0; i < count; offset += padded_bytes(&arrays[i++]))
         rq_gguf_add_tensor(&builder, arrays[i].name, &arrays[i].shape, F32_TYPE, offset);
     return rq_gguf_finish(&builder, size, arena, error);
 }
@@ -102,19 +111,20 @@ static bool write_file(const rq_checkpoint *source, const rq_imatrix_contents *c
                        const char *path, bool force, rq_arena *arena, rq_error *error) {
     static const char zeros[RQ_GGUF_ALIGNMENT];
     const rq_gguf_model model = rq_gguf_model_for(source);
-    struct array *arrays = rq_arena_alloc(arena, 2 * contents->count, sizeof *arrays, error);
+    struct array *arrays = rq_arena_alloc(arena, 4 * contents->count, sizeof *arrays, error);
     if (!arrays)
         return false;
+    size_t count = 0;
     for (size_t i = 0; i < contents->count; i++)
-        if (!lay_out(&model, &contents->entries[i], arrays + 2 * i, arena, error))
+        if (!lay_out(&model, &contents->entries[i], arrays, &count, arena, error))
             return false;
     size_t size;
-    const void *header = make_header(contents, arrays, &size, arena, error);
+    const void *header = make_header(contents, arrays, count, &size, arena, error);
     rq_output output = {0};
     if (!header || !rq_output_create(&output, path, force ? rq_any_opening : is_never_ours, error))
         return rq_output_end(&output, false, error);
     fwrite(header, 1, size, output.file);
-    for (const struct array *array = arrays; array < arrays + 2 * contents->count; array++) {
+    for (const struct array *array = arrays; array < arrays + count; array++) {
         const size_t bytes = rq_shape_count(&array->shape) * sizeof(float);
         fwrite(array->values, 1, bytes, output.file);
         fwrite(zeros, 1, padded_bytes(array) - bytes, output.file);

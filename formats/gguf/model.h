@@ -17,10 +17,25 @@ typedef struct rq_gguf_model {
     unsigned changes;        /* those of the family's that this file has */
     rq_gguf_sizes sizes;
     size_t layers; /* without those for multi-token prediction; zero if it does not say */
+
+    /* Only for looking tensors up: as the file has them, and before their parts were joined. */
+    rq_checkpoint stored, unjoined;
+    bool has_parts;
 } rq_gguf_model;
 
 /* The value under "ARCHITECTURE.key", or NULL. */
 const rq_gguf_value *rq_gguf_setting(const rq_gguf_model *model, const char *key);
+
+rq_gguf_facts rq_gguf_facts_of(const rq_gguf_model *model);
+
+/* rope.c: the config's keys for it, and whether they stand for this stored tensor. */
+bool rq_gguf_add_rope_config(const rq_gguf_model *model, rq_json_builder *json, rq_arena *arena,
+                             rq_error *error);
+bool rq_gguf_is_rope_setting(const rq_gguf_model *model, const char *tensor);
+
+/* config.c: copies a number or a flag, if the file has it. */
+void rq_gguf_copy_setting(const rq_gguf_model *model, rq_json_builder *json, cJSON *parent,
+                          rq_gguf_key key);
 
 /* tensors.c: replaces the checkpoint's sorted, stored tensors with logical ones. */
 bool rq_gguf_translate_tensors(rq_checkpoint *checkpoint, const rq_gguf_model *model,
@@ -32,6 +47,7 @@ typedef struct rq_gguf_found {
     const rq_tensor *tensors[RQ_GGUF_MAX_PIECES];
     size_t count;
     unsigned changes; /* that llama.cpp makes to them */
+    bool is_unused;   /* there is none, since only llama.cpp has a matrix with these inputs */
 } rq_gguf_found;
 
 /* The logical tensors that a GGUF would hold under this name: several where it fuses them, or none.

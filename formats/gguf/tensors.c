@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "formats/gguf/model.h"
+#include "formats/gguf/parts.h"
 #include "formats/gguf/undo.h"
 #include "formats/names.h"
 #include "formats/view.h"
@@ -10,7 +10,6 @@
 struct translation {
     rq_checkpoint *checkpoint;
     const rq_gguf_model *model;
-    rq_checkpoint stored; /* for look-ups */
     rq_gguf_undoer undoer;
 };
 
@@ -34,17 +33,23 @@ static bool can_be_at(const rq_gguf_model *model, rq_module module, long layer) 
     return rq_module_is_in_layer(module) == (layer >= 0);
 }
 
+static const char *suffix_after(const rq_module_names *names, const char *rest) {
+    const char *suffix = rq_module_suffix(rest, names->gguf);
+    return !suffix && names->ollama ? rq_module_suffix(rest, names->ollama) : suffix;
+}
+
+/* A family's own names come before those that it inherits. */
 static rq_address address_of(const rq_gguf_model *model, struct place place) {
-    for (rq_module module = RQ_NO_MODULE + 1; module < RQ_MODULE_COUNT; module++) {
-        const rq_module_names *names = rq_names_of(model->family->naming, module);
-        if (!names || !can_be_at(model, module, place.layer))
-            continue;
-        const char *suffix = rq_module_suffix(place.rest, names->gguf);
-        if (!suffix && names->ollama)
-            suffix = rq_module_suffix(place.rest, names->ollama);
-        if (suffix)
-            return (rq_address){module, (size_t)place.layer, suffix};
-    }
+    const rq_naming *naming = model->family->naming;
+    for (const rq_naming *level = naming; level; level = level->base)
+        for (rq_module module = RQ_NO_MODULE + 1; module < RQ_MODULE_COUNT; module++) {
+            const rq_module_names *names = &level->modules[module];
+            if (names != rq_names_of(naming, module) || !can_be_at(model, module, place.layer))
+                continue;
+            const char *suffix = suffix_after(names, place.rest);
+            if (suffix)
+                return (rq_address){module, (size_t)place.layer, suffix};
+        }
     return (rq_address){RQ_NO_MODULE};
 }
 
@@ -52,20 +57,41 @@ static rq_address address_of(const rq_gguf_model *model, struct place place) {
 static const char *logical_name(const rq_gguf_model *model, rq_address address, rq_arena *arena,
                                 rq_error *error) {
     const rq_naming *naming = model->family->naming;
-    if (rq_module_is_in_layer(address.module) && model->layers && address.layer >= model->layers)
+    if (rq_module_is_in_layer(address.module) && model->layers && address.layer >= model->layers &&
+        !model->family->gguf.predictors_are_layers)
         return rq_arena_printf(arena, error, "mtp.layers.%zu.%s%s", address.layer - model->layers,
                                rq_names_of(naming, address.module)->hf, address.suffix);
     return rq_arena_strdup(arena, rq_name_at(naming, address).text, error);
 }
 
+/* For what only such a layer has, where it is numbered with the others. Any other name stays. */
+static const char *predictor_name(const rq_gguf_model *model, const char *name, rq_arena *arena,
+                                  rq_error *error) {
+    const struct place place = place_of(name);
+    const rq_naming *naming = model->family->naming;
+    if (!model->family->gguf.predictors_are_layers || !rq_starts_with(place.rest, "nextn."))
+        return name;
+    char *logical = rq_arena_printf(arena, error, "%s%s%ld%s", naming->prefix, naming->layers,
+                                    place.layer, place.rest + strlen("nextn"));
+    char *head = logical ? strstr(logical, ".shared_head_") : NULL;
+    if (head)
+        head[strlen(".shared_head")] = '.';
+    return logical;
+}
+
 /* GGUF may drop the leading axis where there is one expert, or one row of gates. */
 static bool restore_rank(rq_tensor *tensor, rq_module module, rq_arena *arena, rq_error *error) {
+    const uint64_t *dims = tensor->shape.dims;
+    /* It stacks these by head. Their rows follow one another all the same. */
+    if ((module == RQ_LATENT_KEYS || module == RQ_LATENT_VALUES) && tensor->shape.rank == 3)
+        return rq_view_restacked(tensor, &(rq_shape){2, {dims[0] * dims[1], dims[2]}}, arena,
+                                 error);
     const rq_role role = rq_module_role(module);
     const int rank = role == RQ_EXPERT ? 3 : role == RQ_DELICATE ? 2 : 0;
     if (tensor->shape.rank != rank - 1 || !rq_ends_with(tensor->name, ".weight"))
         return true;
     rq_shape shape = {rank, {1}};
-    memcpy(shape.dims + 1, tensor->shape.dims, (size_t)(rank - 1) * sizeof(uint64_t));
+    memcpy(shape.dims + 1, dims, (size_t)(rank - 1) * sizeof(uint64_t));
     return rq_view_reshaped(tensor, &shape, arena, error);
 }
 
@@ -82,6 +108,8 @@ static bool add_logical(struct translation *work, rq_tensor tensor, rq_error *er
             !rq_gguf_undo(&work->undoer, &tensor, changes, error))
             return false;
         tensor.name = logical_name(model, address, arena, error);
+    } else {
+        tensor.name = predictor_name(model, tensor.name, arena, error);
     }
     return tensor.name && rq_checkpoint_add(work->checkpoint, &tensor, error);
 }
@@ -91,7 +119,7 @@ static const rq_tensor *relative(const struct translation *work, const char *nam
                                  const char *ending) {
     char full[512];
     snprintf(full, sizeof full, "%.*s%s", (int)length, name, ending);
-    return rq_checkpoint_find_logical(&work->stored, full);
+    return rq_checkpoint_find_logical(&work->model->stored, full);
 }
 
 /* Some files join the rows of projections that share an input. */
@@ -134,8 +162,9 @@ static size_t count_later_rows(const struct translation *work, const rq_tensor *
     const bool splits =
         !rq_names_of(work->model->family->naming, RQ_QUERY_KEY_VALUE) &&
         relative(work, tensor->name, (size_t)(rest - tensor->name), "attn_output.weight");
+    const rq_module_names *experts = rq_names_of(work->model->family->naming, RQ_EXPERTS_GATE_UP);
     const size_t later_rows[] = {
-        [GATE_UP] = rows / 2,
+        [GATE_UP] = !experts || experts->changes & RQ_GGUF_PARTED ? rows / 2 : 0,
         [BETA_ALPHA] = rows / 2,
         [QKV_GATE] = sizes->value_heads * sizes->value_dim,
         [QKV] = splits * sizes->kv_heads * sizes->head_dim,
@@ -167,44 +196,70 @@ static bool add_pieces(struct translation *work, const rq_tensor *tensor, rq_err
     return true;
 }
 
-/* X.scale multiplies X.weight: NVFP4's second level of scaling. */
-static const rq_tensor *partner(const struct translation *work, const char *name,
-                                const char *ending, const char *other) {
-    return rq_ends_with(name, ending) ? relative(work, name, strlen(name) - strlen(ending), other)
-                                      : NULL;
+/* X.scale multiplies X.weight: NVFP4's second level of scaling. Some families have a module of that
+ * name, which is no such thing. */
+static bool is_scale(const struct translation *work, const char *name) {
+    return rq_ends_with(name, ".scale") && !address_of(work->model, place_of(name)).module &&
+           relative(work, name, strlen(name) - strlen(".scale"), ".weight");
 }
 
 static bool translate(struct translation *work, rq_tensor tensor, rq_error *error) {
-    const rq_tensor *scales = partner(work, tensor.name, ".weight", ".scale");
-    if (partner(work, tensor.name, ".scale", ".weight"))
+    const char *name = tensor.name;
+    if (is_scale(work, name) || rq_gguf_is_rope_setting(work->model, name))
         return true;
-    return (!scales || rq_view_scaled(&tensor, scales, &work->checkpoint->arena, error)) &&
-           add_pieces(work, &tensor, error);
+    const rq_tensor *scales = rq_ends_with(name, ".weight")
+                                  ? relative(work, name, strlen(name) - strlen(".weight"), ".scale")
+                                  : NULL;
+    if (scales && is_scale(work, scales->name) &&
+        !rq_view_scaled(&tensor, scales, &work->checkpoint->arena, error))
+        return false;
+    return add_pieces(work, &tensor, error);
 }
 
 bool rq_gguf_translate_tensors(rq_checkpoint *checkpoint, const rq_gguf_model *model,
                                rq_error *error) {
-    struct translation work = {checkpoint, model, *checkpoint,
-                               .undoer = {&model->sizes, .arena = &checkpoint->arena}};
+    struct translation work = {checkpoint, model, {&model->sizes, .arena = &checkpoint->arena}};
     checkpoint->tensors = NULL;
     checkpoint->tensor_count = 0;
-    for (size_t i = 0; i < work.stored.tensor_count; i++)
-        if (!rq_checkpoint_add_stored(checkpoint, &work.stored.tensors[i], error) ||
-            !translate(&work, work.stored.tensors[i], error))
+    for (size_t i = 0; i < model->stored.tensor_count; i++)
+        if (!rq_checkpoint_add_stored(checkpoint, &model->stored.tensors[i], error) ||
+            !translate(&work, model->stored.tensors[i], error))
             return false;
     return rq_checkpoint_sort(checkpoint, error);
+}
+
+/* A stack of experts may be a module's weight or a parameter by itself. */
+static const rq_tensor *find_module(const rq_checkpoint *checkpoint, rq_address address) {
+    const rq_tensor *tensor = rq_checkpoint_find_at(checkpoint, address);
+    if (tensor || rq_module_role(address.module) != RQ_EXPERT ||
+        strcmp(address.suffix, ".bias") == 0)
+        return tensor;
+    address.suffix = *address.suffix ? "" : ".weight";
+    return rq_checkpoint_find_at(checkpoint, address);
+}
+
+/* The checkpoint may have whole what the name is a part of, or the other way round. */
+static void find_kin(const rq_gguf_model *model, rq_address address, rq_gguf_found *found) {
+    rq_address kin[2] = {rq_gguf_whole_of(model->family, address)};
+    const size_t count = kin->module ? 1 : rq_gguf_parts_of(model->family, address, kin);
+    for (size_t i = 0; i < count && found->count < RQ_GGUF_MAX_PIECES; i++)
+        if ((found->tensors[found->count] = find_module(model->checkpoint, kin[i])))
+            found->count++;
+    found->is_unused |= address.module == RQ_LATENT_KEYS;
 }
 
 static bool find_whole(const rq_gguf_model *model, const char *name, rq_gguf_found *found,
                        rq_arena *arena, rq_error *error) {
     const rq_address address =
         model->family ? address_of(model, place_of(name)) : (rq_address){RQ_NO_MODULE};
-    const char *logical = address.module ? logical_name(model, address, arena, error) : name;
+    const char *logical = address.module  ? logical_name(model, address, arena, error)
+                          : model->family ? predictor_name(model, name, arena, error)
+                                          : name;
     if (!logical)
         return false;
     const rq_tensor *tensor = rq_checkpoint_find_tied(model->checkpoint, logical);
     if (!tensor && address.module)
-        tensor = rq_checkpoint_find_at(model->checkpoint, address);
+        tensor = find_module(model->checkpoint, address);
     if (!tensor)
         tensor = rq_checkpoint_find_logical(model->checkpoint, name);
     else if (address.module)
@@ -212,6 +267,8 @@ static bool find_whole(const rq_gguf_model *model, const char *name, rq_gguf_fou
             rq_names_of(model->family->naming, address.module)->changes & model->changes;
     if (tensor)
         found->tensors[found->count++] = tensor;
+    else if (address.module)
+        find_kin(model, address, found);
     return true;
 }
 

@@ -90,6 +90,11 @@ void rq_read_all_mixtures(rq_config_reader *config, rq_architecture *a, rq_usual
         a->kinds[i].mixture = true;
 }
 
+rq_gguf_entries rq_all_mixtures_entries(rq_config_reader *config, const rq_architecture *a) {
+    (void)config;
+    return (rq_gguf_entries){{{"feed_forward_length", .value = (double)a->mixture.width}}};
+}
+
 void rq_read_mixture_decoder(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual,
                              size_t step, const cJSON *dense_layers) {
     read_trunk(config, a, &usual);

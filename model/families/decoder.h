@@ -26,7 +26,15 @@ void rq_read_mixture_decoder(rq_config_reader *config, rq_architecture *a, rq_us
  * that are chosen. */
 void rq_read_all_mixtures(rq_config_reader *config, rq_architecture *a, rq_usual_sizes usual);
 
-/* The number of experts, under the first of these keys that is there, and how many a token takes. */
+/* In a GGUF, those have their width where a dense block would. */
+rq_gguf_entries rq_all_mixtures_entries(rq_config_reader *config, const rq_architecture *a);
+#define RQ_ALL_MIXTURES_KEYS                 \
+    {"expert_count", "num_local_experts"}, { \
+        "expert_feed_forward_length", NULL   \
+    }
+
+/* The number of experts, under the first of these keys that is there, and how many a token takes.
+ */
 void rq_read_experts(rq_config_reader *config, rq_architecture *a, const char *const *count_keys,
                      const char *routes_key, const rq_usual_sizes *usual);
 

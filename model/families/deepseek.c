@@ -14,7 +14,9 @@ static const rq_naming naming = {
         [RQ_QUERY_UP]        = {"self_attn.q_b_proj",           "attn_q_b"},
         [RQ_LATENT_DOWN]     = {"self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"},
         [RQ_LATENT_NORM]     = {"self_attn.kv_a_layernorm",     "attn_kv_a_norm"},
-        [RQ_LATENT_UP]       = {"self_attn.kv_b_proj",          "attn_kv_b"},
+        [RQ_LATENT_UP]       = {"self_attn.kv_b_proj",          "attn_kv_b", RQ_GGUF_PARTED},
+        [RQ_LATENT_KEYS]     = {"self_attn.k_b_proj",           "attn_k_b"},
+        [RQ_LATENT_VALUES]   = {"self_attn.v_b_proj",           "attn_v_b"},
     },
     .base = &rq_grouped_mixture_naming,
 };
@@ -63,6 +65,81 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
                                  sqrt((double)(latent->plain_dim + latent->rope_dim)));
 }
 
+/* A GGUF has a tenth of mscale_all_dim under this key. */
+#define LOG_MULTIPLIER "rope.scaling.yarn_log_multiplier"
+
+static double mscale_all_dim(const rq_architecture *a) {
+    return cJSON_GetNumberValue(rq_json_get(a->ropes[0].settings, "mscale_all_dim"));
+}
+
+/* llama.cpp takes a model of these sizes for one whose queries have a single projection. */
+static bool passes_for_lite(const rq_architecture *a) {
+    return a->layers == 26 || a->layers == 27 || (a->layers == 48 && a->vocabulary == 128256);
+}
+
+static const char *obstacle(const rq_architecture *a) {
+    const rq_rope *rope = &a->ropes[0];
+    if (!rope->adjacent)
+        return "a DeepSeek without rope_interleave";
+    if (!rq_rope_is(rope, "default") &&
+        !(rq_rope_is(rope, "yarn") && mscale_all_dim(a) > 0 && rope->gain == 1))
+        return "a DeepSeek with other rope scaling than YaRN whose mscale is its mscale_all_dim";
+    /* It gives the latents' norms this epsilon too. Published models have up to ten times theirs.
+     */
+    if (a->norm_epsilon > 1e-5f)
+        return "a DeepSeek whose rms_norm_eps is above 1e-5";
+    if (a->latent.query_rank && passes_for_lite(a))
+        return "a DeepSeek with a q_lora_rank and this number of layers";
+    return rq_grouped_mixture_obstacle(a);
+}
+
+static rq_gguf_entries entries(rq_config_reader *config, const rq_architecture *a) {
+    const rq_latent_sizes *l = &a->latent;
+    const bool is_scaled = rq_rope_is(&a->ropes[0], "yarn");
+    rq_gguf_entries own = {{
+        {"attention.q_lora_rank", .value = (double)l->query_rank},
+        {"attention.kv_lora_rank", .value = (double)l->rank},
+        {"attention.value_length", .value = (double)l->rank},
+        {"attention.key_length_mla", .value = (double)(l->plain_dim + l->rope_dim)},
+        {"attention.value_length_mla", .value = (double)l->value_dim},
+        {is_scaled ? LOG_MULTIPLIER : NULL, RQ_GGUF_REAL, .value = mscale_all_dim(a) / 10},
+    }};
+    rq_gguf_add_entries(&own, rq_grouped_mixture_entries(config, a).rows);
+    return own;
+}
+
+/* DeepSeek-V2 routes otherwise, and other models scale their scores in ways of their own. */
+static bool is_another_model(const rq_gguf_facts *facts) {
+    const bool is_scaled = rq_gguf_fact(facts, "rope.scaling.factor") > 1;
+    return rq_is_no_grouped_mixture(facts, false) ||
+           rq_gguf_fact(facts, "attention.temperature_scale") > 0 ||
+           rq_gguf_fact_or(facts, "rope.scaling.attn_factor", 1) != 1 ||
+           (is_scaled && !(rq_gguf_fact(facts, LOG_MULTIPLIER) > 0));
+}
+
+/* Files that have attn_kv_b whole give a head's sizes under the plain keys. */
+static void complete_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    const double rope_dim = rq_gguf_fact(facts, "rope.dimension_count");
+    const double key_dim = rq_gguf_fact_or(facts, "attention.key_length_mla",
+                                           rq_gguf_fact(facts, "attention.key_length"));
+    const double query_rank = rq_gguf_fact(facts, "attention.q_lora_rank");
+    rq_complete_grouped_mixture(config, facts);
+    rq_config_drop(config, "head_dim");
+    rq_config_drop(config, "partial_rotary_factor");
+    rq_config_put(config, "num_key_value_heads", rq_gguf_fact(facts, "attention.head_count"));
+    rq_config_put(config, "q_lora_rank", query_rank > 0 ? query_rank : NAN);
+    rq_config_put(config, "kv_lora_rank", rq_gguf_fact(facts, "attention.kv_lora_rank"));
+    rq_config_put(config, "qk_rope_head_dim", rope_dim);
+    rq_config_put(config, "qk_nope_head_dim", key_dim - rope_dim);
+    rq_config_put(config, "v_head_dim",
+                  rq_gguf_fact_or(facts, "attention.value_length_mla",
+                                  rq_gguf_fact(facts, "attention.value_length")));
+    cJSON *scaling = cJSON_GetObjectItemCaseSensitive(config->root, "rope_scaling");
+    for (int i = 0; scaling && i < 2; i++)
+        rq_json_add_float(config, scaling, i ? "mscale_all_dim" : "mscale",
+                          10 * rq_gguf_fact(facts, LOG_MULTIPLIER));
+}
+
 static const rq_traits traits = {.mlx = {RQ_MLX_AS_STORED, .scalings = {"linear", "yarn"}}};
 
 const rq_family rq_deepseek_v3 = {
@@ -74,5 +151,8 @@ const rq_family rq_deepseek_v3 = {
     .activation_key = "hidden_act",
     .read_structure = read_structure,
     .read_arithmetic = read_arithmetic,
+    .gguf = {"deepseek2", .disowns = is_another_model, .obstacle = obstacle,
+             .states_yarn_ramp = true, .predictors_are_layers = true, .entries = entries,
+             .keys = rq_grouped_mixture_keys, .complete_config = complete_config},
     .traits = &traits,
 };

@@ -110,7 +110,8 @@ static const char *gemma2_obstacle(const rq_architecture *a) {
     return scalar_obstacle(a, GEMMA2_27B_LAYERS);
 }
 
-static void complete_gemma2_config(rq_json_builder *config) {
+static void complete_gemma2_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    (void)facts;
     add_scalar(config, GEMMA2_27B_LAYERS);
 }
 
@@ -173,9 +174,9 @@ static const char *gemma3_obstacle(const rq_architecture *a) {
     return scalar_obstacle(a, GEMMA3_27B_LAYERS);
 }
 
-static void complete_gemma3_config(rq_json_builder *config) {
+static void complete_gemma3_config(rq_json_builder *config, const rq_gguf_facts *facts) {
     add_scalar(config, GEMMA3_27B_LAYERS);
-    if (!rq_json_get(config->root, "sliding_window"))
+    if (isnan(rq_gguf_fact(facts, "attention.sliding_window")))
         rq_json_add_number(config, config->root, "sliding_window_pattern", 1);
 }
 

@@ -2,6 +2,7 @@
  * layers may borrow earlier ones' keys. The small models give each layer an input of its own, and
  * the mixture has experts beside each dense block. */
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,8 +26,8 @@ static const rq_naming naming = {
         [RQ_ROUTER]                 = {"router.proj",                  "ffn_gate_inp"},
         [RQ_ROUTER_NORM]            = {"router.scale",                 "ffn_gate_inp.scale"},
         [RQ_EXPERT_SCALES]          = {"router.per_expert_scale",      "ffn_down_exps.scale"},
-        [RQ_EXPERTS_GATE_UP]        = {"experts.gate_up_proj",         "ffn_gate_up_exps"},
-        [RQ_EXPERTS_DOWN]           = {"experts.down_proj",            "ffn_down_exps"},
+        [RQ_EXPERTS_GATE_UP]        = {"experts.gate_up_proj",         "ffn_gate_up_exps.weight"},
+        [RQ_EXPERTS_DOWN]           = {"experts.down_proj",            "ffn_down_exps.weight"},
         [RQ_EXPERTS_NORM]           = {"pre_feedforward_layernorm_2",  "pre_ffw_norm_2"},
         [RQ_EXPERTS_POST_NORM]      = {"post_feedforward_layernorm_2", "post_ffw_norm_2"},
         [RQ_SHARED_POST_NORM]       = {"post_feedforward_layernorm_1", "post_ffw_norm_1"},
@@ -157,10 +158,9 @@ static void read_structure(rq_config_reader *config, rq_architecture *a) {
     read_trunk(config, a, 131072, 512);
     if (rq_read_flag(config, "enable_moe_block", false))
         read_mixture(config, a);
-    a->layer_input =
-        rq_read_count(config, "hidden_size_per_layer_input",
-                      rq_is_null(config, "hidden_size_per_layer_input") ? 0 : 256,
-                      RQ_MAX_WIDTH / a->layers);
+    a->layer_input = rq_read_count(config, "hidden_size_per_layer_input",
+                                   rq_is_null(config, "hidden_size_per_layer_input") ? 0 : 256,
+                                   RQ_MAX_WIDTH / a->layers);
     if (a->layer_input &&
         rq_read_size(config, "vocab_size_per_layer_input", 262144, RQ_MAX_ITEMS) != a->vocabulary)
         rq_refuse(config, "vocab_size_per_layer_input must equal vocab_size");
@@ -192,6 +192,146 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
     rq_require_text(config, "use_bidirectional_attention", "vision");
 }
 
+#define PATTERN "attention.sliding_window_pattern"
+#define LOGIT_CAP "final_logit_softcapping"
+
+static size_t count_owners(const rq_architecture *a) {
+    size_t owners = 0;
+    while (owners < a->layers && !a->kinds[owners].borrows)
+        owners++;
+    return owners;
+}
+
+static const char *obstacle(const rq_architecture *a) {
+    const size_t owners = count_owners(a);
+    if (!rq_sliding_window(a))
+        return "a Gemma 4 without sliding layers";
+    for (const rq_layer_kind *kind = a->kinds + owners; kind < a->kinds + a->layers; kind++)
+        if (kind->lender + (kind->rope == SLIDING ? 2U : 1U) != owners)
+            return "a Gemma 4 whose num_kv_shared_layers do not follow a sliding and a full layer";
+    const rq_rope *full = &a->ropes[FULL];
+    return rq_rope_is(&a->ropes[SLIDING], "default") &&
+                   (rq_rope_is(full, "default") || rq_rope_is(full, "proportional"))
+               ? NULL
+               : "a Gemma 4 with other rope scaling than proportional, in its full layers alone";
+}
+
+static double slides(const rq_layer_kind *kind) {
+    return kind->rope == SLIDING;
+}
+
+static double kv_heads(const rq_layer_kind *kind) {
+    return (double)kind->kv.count;
+}
+
+static double block_width(const rq_layer_kind *kind) {
+    return kind->intermediate;
+}
+
+static rq_gguf_entries entries(rq_config_reader *config, const rq_architecture *a) {
+    (void)config;
+    const double full = (double)last_of_type(a, FULL, a->layers)->kv.dim;
+    const double sliding = (double)last_of_type(a, SLIDING, a->layers)->kv.dim;
+    return (rq_gguf_entries){{
+        {PATTERN, RQ_GGUF_FLAG, .of_layer = slides},
+        {"attention.head_count_kv", .of_layer = kv_heads},
+        {"feed_forward_length", .of_layer = block_width},
+        {"attention.key_length", .value = full},
+        {"attention.value_length", .value = full},
+        {"attention.key_length_swa", .value = sliding},
+        {"attention.value_length_swa", .value = sliding},
+        {"rope.dimension_count_swa", .value = sliding},
+        {"attention.shared_kv_layers", .value = (double)(a->layers - count_owners(a))},
+        {"embedding_length_per_layer_input", .value = (double)a->layer_input},
+        {LOGIT_CAP, RQ_GGUF_REAL, .value = a->logit_cap}, /* without it, llama.cpp takes 30 */
+    }};
+}
+
+/* Ollama's own files leave their ropes to its code, and hold the towers too. */
+static bool is_ollamas(const rq_gguf_facts *facts) {
+    return !rq_gguf_holds(facts, "rope_freqs.weight") ||
+           !rq_gguf_holds(facts, "blk.0.layer_output_scale.weight");
+}
+
+static const rq_gguf_key keys[] = {
+    {"attention.sliding_window", "sliding_window"},
+    {"attention.shared_kv_layers", "num_kv_shared_layers"},
+    {"embedding_length_per_layer_input", "hidden_size_per_layer_input"},
+    {"expert_used_count", "top_k_experts"},
+    {"expert_shared_feed_forward_length", NULL},
+    {0},
+};
+
+static size_t first_of_type(const rq_gguf_facts *facts, size_t type) {
+    size_t layer = 0;
+    while (rq_gguf_fact_at(facts, PATTERN, layer) == (double)(type == FULL) &&
+           layer < RQ_MAX_LAYERS)
+        layer++;
+    return layer;
+}
+
+/* Only `per_layer_config` can give other counts to full layers that have values of their own. */
+static void list_full_heads(rq_json_builder *config, double count, double dim) {
+    const cJSON *types = rq_json_get(config->root, "layer_types"), *type;
+    cJSON *by_layer = rq_json_add_object(config, config->root, "per_layer_config");
+    size_t layer = 0;
+    cJSON_ArrayForEach(type, types) {
+        char key[24];
+        snprintf(key, sizeof key, "%zu", layer++);
+        if (strcmp(type->valuestring, "full_attention") != 0)
+            continue;
+        cJSON *own = rq_json_add_object(config, by_layer, key);
+        rq_json_add_number(config, own, "num_key_value_heads", count);
+        rq_json_add_number(config, own, "head_dim", dim);
+    }
+}
+
+static void add_heads(rq_json_builder *config, const rq_gguf_facts *facts) {
+    const char *counts = "attention.head_count_kv";
+    const size_t full = first_of_type(facts, FULL);
+    const double count = rq_gguf_fact_at(facts, counts, first_of_type(facts, SLIDING));
+    const double full_count = rq_gguf_fact_at(facts, counts, full);
+    const double full_dim = rq_gguf_fact(facts, "attention.key_length");
+    rq_label values;
+    snprintf(values.text, sizeof values.text, "blk.%zu.attn_v.weight", full);
+    const bool keys_are_values = !rq_gguf_holds(facts, values.text);
+    rq_config_put(config, "num_key_value_heads", count);
+    rq_config_put(config, "head_dim", rq_gguf_fact(facts, "attention.key_length_swa"));
+    rq_json_add_bool(config, config->root, "attention_k_eq_v", keys_are_values);
+    if (keys_are_values)
+        rq_config_put(config, "num_global_key_value_heads", full_count);
+    if (keys_are_values || full_count == count)
+        rq_config_put(config, "global_head_dim", full_dim);
+    else
+        list_full_heads(config, full_count, full_dim);
+}
+
+static void complete_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    cJSON *root = config->root;
+    const double width = rq_gguf_fact(facts, "feed_forward_length");
+    const double cap = rq_gguf_fact_or(facts, LOGIT_CAP, 30);
+    const size_t last = (size_t)cJSON_GetArraySize(rq_json_get(root, "layer_types")) - 1;
+    add_heads(config, facts);
+    rq_config_put(config, "intermediate_size", width);
+    rq_json_add_bool(config, root, "use_double_wide_mlp",
+                     rq_gguf_fact_at(facts, "feed_forward_length", last) > width);
+    rq_json_add_bool(config, root, "enable_moe_block", rq_gguf_fact(facts, "expert_count") > 0);
+    rq_config_put(config, "vocab_size_per_layer_input",
+                  cJSON_GetNumberValue(rq_json_get(root, "vocab_size")));
+    if (cap > 0)
+        rq_json_add_float(config, root, LOGIT_CAP, cap);
+    rq_config_part_ropes(config, rq_gguf_fact_or(facts, "rope.freq_base", 1e4),
+                         rq_gguf_fact_or(facts, "rope.freq_base_swa", 1e4));
+}
+
+/* Files of both are read as the first. */
+#define GGUF                                                                                     \
+    {                                                                                            \
+        "gemma4", .disowns = is_ollamas, .proportional_rope = true, .window_period = PERIOD,     \
+                  .lists_windows = true, .obstacle = obstacle, .entries = entries, .keys = keys, \
+                  .complete_config = complete_config                                             \
+    }
+
 const rq_family rq_gemma4 = {
     .model_type = "gemma4_text",
     .wrapper = "gemma4",
@@ -205,6 +345,7 @@ const rq_family rq_gemma4 = {
     .activation = RQ_GELU_TANH,
     .read_structure = read_structure,
     .read_arithmetic = read_arithmetic,
+    .gguf = GGUF,
 };
 
 const rq_family rq_gemma4_unified = {
@@ -220,4 +361,5 @@ const rq_family rq_gemma4_unified = {
     .activation = RQ_GELU_TANH,
     .read_structure = read_unified,
     .read_arithmetic = read_arithmetic,
+    .gguf = GGUF,
 };

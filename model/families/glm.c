@@ -17,6 +17,13 @@ static const rq_naming naming = {
     },
     .base = &rq_decoder_naming,
 };
+
+static const rq_naming mixture_naming = {
+    .prefix = "model.",
+    .layers = "layers.",
+    .modules = {[RQ_FEED_FORWARD_NORM] = {"post_attention_layernorm", "post_attention_norm"}},
+    .base = &rq_grouped_mixture_naming,
+};
 /* clang-format on */
 
 static void read_glm(rq_config_reader *config, rq_architecture *a) {
@@ -35,6 +42,23 @@ static void read_dense_arithmetic(rq_config_reader *config, rq_architecture *a) 
     rq_read_only_rope(config, a, (rq_usual_rope){10000, .share = 0.5, .adjacent = true});
 }
 
+static const char *glm_obstacle(const rq_architecture *a) {
+    return a->heads * a->head_dim != a->hidden ? "a GLM whose heads do not add up to hidden_size"
+                                               : NULL;
+}
+
+/* The queries and keys of a model that also sees have their rows in another order. */
+static bool has_rope_axes(const rq_gguf_facts *facts) {
+    return rq_gguf_fact(facts, "rope.dimension_sections") > 0;
+}
+
+static void complete_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    (void)facts;
+    if (!rq_json_get(config->root, "partial_rotary_factor"))
+        rq_json_add_float(config, config->root, "partial_rotary_factor", 1);
+    rq_config_rule_out_usual_tokens(config);
+}
+
 static const rq_traits glm4_traits = {.mlx = {RQ_MLX_AS_STORED}};
 
 const rq_family rq_glm = {
@@ -45,6 +69,7 @@ const rq_family rq_glm = {
     .activation_key = "hidden_act",
     .read_structure = read_glm,
     .read_arithmetic = read_dense_arithmetic,
+    .gguf = {"chatglm", .obstacle = glm_obstacle, .complete_config = complete_config},
 };
 
 const rq_family rq_glm4 = {
@@ -55,6 +80,8 @@ const rq_family rq_glm4 = {
     .activation_key = "hidden_act",
     .read_structure = read_glm4,
     .read_arithmetic = read_dense_arithmetic,
+    .gguf = {"glm4", .disowns = has_rope_axes, .predictors_are_layers = true,
+             .complete_config = complete_config},
     .traits = &glm4_traits,
 };
 
@@ -78,6 +105,17 @@ static void read_mixture_arithmetic(rq_config_reader *config, rq_architecture *a
     rq_read_only_rope(config, a, (rq_usual_rope){10000, .share = 0.5});
 }
 
+static bool routes_otherwise(const rq_gguf_facts *facts) {
+    return rq_is_no_grouped_mixture(facts, true);
+}
+
+static void complete_mixture_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    complete_config(config, facts);
+    rq_complete_grouped_mixture(config, facts);
+    rq_json_add_bool(config, config->root, "use_qk_norm",
+                     rq_gguf_holds(facts, "blk.0.attn_q_norm.weight"));
+}
+
 static double hidden_over_heads(const cJSON *config) {
     return floor(cJSON_GetNumberValue(rq_config_get(config, "hidden_size")) /
                  cJSON_GetNumberValue(rq_config_get(config, "num_attention_heads")));
@@ -91,9 +129,12 @@ const rq_family rq_glm4_moe = {
     .model_type = "glm4_moe",
     .model_class = "Glm4MoeForCausalLM",
     .base_class = "Glm4MoeModel",
-    .naming = &rq_grouped_mixture_naming,
+    .naming = &mixture_naming,
     .activation_key = "hidden_act",
     .read_structure = read_mixture,
     .read_arithmetic = read_mixture_arithmetic,
+    .gguf = {"glm4moe", .disowns = routes_otherwise, .obstacle = rq_grouped_mixture_obstacle,
+             .predictors_are_layers = true, .entries = rq_grouped_mixture_entries,
+             .keys = rq_grouped_mixture_keys, .complete_config = complete_mixture_config},
     .traits = &mixture_traits,
 };

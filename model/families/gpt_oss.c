@@ -12,8 +12,8 @@ static const rq_naming naming = {
         [RQ_SINKS]                = {"self_attn.sinks",               "attn_sinks.weight"},
         [RQ_FEED_FORWARD_NORM]    = {"post_attention_layernorm",      "post_attention_norm"},
         [RQ_ROUTER]               = {"mlp.router",                    "ffn_gate_inp"},
-        [RQ_EXPERTS_GATE_UP]      = {"mlp.experts.gate_up_proj",      "ffn_gate_up_exps"},
-        [RQ_EXPERTS_GATE_UP_BIAS] = {"mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias"},
+        [RQ_EXPERTS_GATE_UP]      = {"mlp.experts.gate_up_proj",      "ffn_gate_up_exps",      RQ_GGUF_PARTED},
+        [RQ_EXPERTS_GATE_UP_BIAS] = {"mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias", RQ_GGUF_PARTED},
         [RQ_EXPERTS_DOWN_BIAS]    = {"mlp.experts.down_proj_bias",    "ffn_down_exps.bias"},
     },
     .base = &rq_decoder_naming,
@@ -21,6 +21,9 @@ static const rq_naming naming = {
 /* clang-format on */
 
 enum { PERIOD = 2 };
+
+/* llama.cpp has no others. */
+static const float usual_limit = 7, usual_alpha = 1.702f;
 
 static void read_structure(rq_config_reader *config, rq_architecture *a) {
     rq_read_all_mixtures(config, a,
@@ -43,8 +46,31 @@ static void read_arithmetic(rq_config_reader *config, rq_architecture *a) {
     rq_read_only_rope(config, a, (rq_usual_rope){.theta = 150000});
     if (!a->ropes[0].settings) /* transformers would assume the published models' YaRN */
         rq_refuse(config, "it has neither rope_parameters nor rope_scaling");
-    a->swiglu_limit = (float)rq_read_positive(config, "swiglu_limit", 7);
-    a->swiglu_alpha = (float)rq_read_positive(config, "swiglu_alpha", 1.702);
+    a->swiglu_limit = (float)rq_read_positive(config, "swiglu_limit", usual_limit);
+    a->swiglu_alpha = (float)rq_read_positive(config, "swiglu_alpha", usual_alpha);
+}
+
+static const char *obstacle(const rq_architecture *a) {
+    if (a->swiglu_limit != usual_limit || a->swiglu_alpha != usual_alpha)
+        return "a gpt-oss with another swiglu_limit than 7, or swiglu_alpha than 1.702";
+    if (!a->output_bias)
+        return "a gpt-oss without attention_bias";
+    return rq_sliding_window(a) ? NULL : "a gpt-oss without sliding layers";
+}
+
+static const rq_gguf_key keys[] = {
+    {"expert_count", "num_local_experts"},
+    {"feed_forward_length", NULL},
+    {"expert_feed_forward_length", "intermediate_size"},
+    {"attention.sliding_window", "sliding_window"},
+    {0},
+};
+
+static void complete_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    (void)facts;
+    if (!rq_json_get(config->root, "rope_scaling"))
+        rq_json_add_string(config, rq_json_add_object(config, config->root, "rope_scaling"),
+                           "rope_type", "default");
 }
 
 static const rq_traits traits = {.foreign_names = RQ_PATTERNS("*.experts.*gate_proj.weight")};
@@ -57,5 +83,8 @@ const rq_family rq_gpt_oss = {
     .activation_key = "hidden_act",
     .read_structure = read_structure,
     .read_arithmetic = read_arithmetic,
+    .gguf = {"gpt-oss", .output_bias = true, .needs_own_head = true, .window_period = PERIOD,
+             .obstacle = obstacle, .states_yarn_ramp = true, .entries = rq_all_mixtures_entries,
+             .keys = keys, .complete_config = complete_config},
     .traits = &traits,
 };

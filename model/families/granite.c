@@ -1,5 +1,6 @@
 /* Granite is a Llama with four scales of its own. Its mixture has all experts in two tensors.
  * Granite 4 runs where it has neither Mamba layers nor experts. */
+#include <math.h>
 #include <string.h>
 
 #include "model/config.h"
@@ -12,7 +13,7 @@ static const rq_naming mixture_naming = {
     .layers = "layers.",
     .modules = {
         [RQ_ROUTER]          = {"block_sparse_moe.router.layer",  "ffn_gate_inp"},
-        [RQ_EXPERTS_GATE_UP] = {"block_sparse_moe.input_linear",  "ffn_gate_up_exps"},
+        [RQ_EXPERTS_GATE_UP] = {"block_sparse_moe.input_linear",  "ffn_gate_up_exps", RQ_GGUF_PARTED},
         [RQ_EXPERTS_DOWN]    = {"block_sparse_moe.output_linear", "ffn_down_exps"},
     },
     .base = &rq_decoder_naming,
@@ -22,7 +23,7 @@ static const rq_naming granite4_naming = {
     .prefix = "model.",
     .layers = "layers.",
     .modules = {
-        [RQ_GATE_UP] = {"shared_mlp.input_linear",  "ffn_gate_up"},
+        [RQ_GATE_UP] = {"shared_mlp.input_linear",  "ffn_gate_up", RQ_GGUF_PARTED},
         [RQ_DOWN]    = {"shared_mlp.output_linear", "ffn_down"},
     },
     .base = &rq_decoder_naming,
@@ -83,6 +84,72 @@ static void read_granite4_arithmetic(rq_config_reader *config, rq_architecture *
         a->ropes[0] = (rq_rope){0};
 }
 
+/* llama.cpp turns its rope on and off by this key. */
+#define HAS_ROPE "rope.scaling.finetuned"
+/* A Granite 4 is written as a Granite, and has this key besides. */
+#define SHARED_WIDTH "expert_shared_feed_forward_length"
+
+static rq_gguf_entries entries(rq_config_reader *config, const rq_architecture *a) {
+    rq_gguf_entries own = {{
+        {"embedding_scale", RQ_GGUF_REAL, .value = a->embedding_scale},
+        {"attention.scale", RQ_GGUF_REAL, .value = a->attention_scale},
+        {"residual_scale", RQ_GGUF_REAL, .value = a->residual_scale},
+        {"logit_scale", RQ_GGUF_REAL, .value = rq_read_positive(config, "logits_scaling", 1)},
+    }};
+    if (a->mixture.experts)
+        rq_gguf_add_entries(&own, rq_all_mixtures_entries(config, a).rows);
+    return own;
+}
+
+static rq_gguf_entries granite4_entries(rq_config_reader *config, const rq_architecture *a) {
+    rq_gguf_entries own = {{{SHARED_WIDTH, .value = (double)a->intermediate},
+                            {HAS_ROPE, RQ_GGUF_FLAG, .value = a->ropes[0].dim != 0}}};
+    rq_gguf_add_entries(&own, entries(config, a).rows);
+    return own;
+}
+
+static bool has_experts(const rq_gguf_facts *facts) {
+    return rq_gguf_fact(facts, "expert_count") > 0;
+}
+
+static bool is_not_dense(const rq_gguf_facts *facts) {
+    return has_experts(facts) || rq_gguf_fact(facts, HAS_ROPE) == 0;
+}
+
+static bool has_shared_expert(const rq_gguf_facts *facts) {
+    return rq_gguf_fact(facts, SHARED_WIDTH) > 0;
+}
+
+static const rq_gguf_key keys[] = {RQ_ALL_MIXTURES_KEYS, {SHARED_WIDTH, NULL}, {0}};
+
+/* In a GGUF, a scale of zero is none. */
+static void add_scale(rq_json_builder *config, const char *key, double scale, double none) {
+    rq_json_add_float(config, config->root, key, scale > 0 ? scale : none);
+}
+
+static void complete_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    add_scale(config, "embedding_multiplier", rq_gguf_fact(facts, "embedding_scale"), 1);
+    add_scale(config, "attention_multiplier", rq_gguf_fact(facts, "attention.scale"),
+              1 / sqrt(cJSON_GetNumberValue(rq_json_get(config->root, "head_dim"))));
+    add_scale(config, "residual_multiplier", rq_gguf_fact(facts, "residual_scale"), 1);
+    add_scale(config, "logits_scaling", rq_gguf_fact(facts, "logit_scale"), 1);
+}
+
+static void complete_granite4_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    complete_config(config, facts);
+    rq_config_put(config, "shared_intermediate_size", rq_gguf_fact(facts, SHARED_WIDTH));
+    rq_config_put(config, "num_local_experts", 0);
+    rq_config_put(config, "mamba_n_heads", 1); /* which transformers checks, though none has any */
+    rq_json_add_string(config, config->root, "position_embedding_type",
+                       rq_gguf_fact(facts, HAS_ROPE) == 0 ? "nope" : "rope");
+    const double layers = rq_gguf_fact(facts, "block_count");
+    cJSON *types = rq_json_add_array(config, config->root, "layer_types");
+    for (int i = 0; i < layers && i < RQ_MAX_LAYERS; i++)
+        rq_json_add_string(config, types, NULL, "attention");
+}
+
+#define AS_LLAMA .changes = RQ_GGUF_PAIRS, .output_bias = true, .llama3_rope = true, .keys = keys
+
 static const rq_traits traits = {.mlx = {RQ_MLX_AS_STORED, .scalings = {"linear", "yarn"}}};
 
 const rq_family rq_granite = {
@@ -93,6 +160,8 @@ const rq_family rq_granite = {
     .activation_key = "hidden_act",
     .read_structure = read_dense,
     .read_arithmetic = read_arithmetic,
+    .gguf = {"granite", .disowns = is_not_dense, AS_LLAMA, .entries = entries,
+             .complete_config = complete_config},
     .traits = &traits,
 };
 
@@ -105,6 +174,8 @@ const rq_family rq_granite_moe = {
     .activation_key = "hidden_act",
     .read_structure = read_mixture,
     .read_arithmetic = read_arithmetic,
+    .gguf = {"granitemoe", .disowns = has_shared_expert, AS_LLAMA, .entries = entries,
+             .complete_config = complete_config},
     .traits = &traits,
 };
 
@@ -117,4 +188,6 @@ const rq_family rq_granite4 = {
     .activation_key = "hidden_act",
     .read_structure = read_granite4,
     .read_arithmetic = read_granite4_arithmetic,
+    .gguf = {"granite", SHARED_WIDTH, has_experts, AS_LLAMA, .entries = granite4_entries,
+             .complete_config = complete_granite4_config},
 };

@@ -48,7 +48,7 @@ static void read_mixtral_arithmetic(rq_config_reader *config, rq_architecture *a
         a->kinds[i].window = window;
 }
 
-static const rq_gguf_key mixtral_keys[] = {{"expert_count", "num_local_experts"}, {0}};
+static const rq_gguf_key mixtral_keys[] = {RQ_ALL_MIXTURES_KEYS, {0}};
 
 static const rq_traits mixtral_traits = {
     .experts = RQ_EXPERTS_NUMBERED,
@@ -65,7 +65,7 @@ const rq_family rq_mixtral = {
     .activation_key = "hidden_act",
     .read_structure = read_mixtral_structure,
     .read_arithmetic = read_mixtral_arithmetic,
-    .gguf = {"llama", .telling_key = "expert_count", .changes = RQ_GGUF_PAIRS,
-             .keys = mixtral_keys},
+    .gguf = {"llama", .telling_key = "expert_count", .changes = RQ_GGUF_PAIRS, .llama3_rope = true,
+             .entries = rq_all_mixtures_entries, .keys = mixtral_keys},
     .traits = &mixtral_traits,
 };

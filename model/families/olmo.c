@@ -16,7 +16,7 @@ static const rq_naming naming = {
 };
 /* clang-format on */
 
-enum { OLMO3_PERIOD = 4 };
+enum { OLMO3_PERIOD = 4, OLMO3_THETA = 500000 };
 
 static void read_structure(rq_config_reader *config, rq_architecture *a) {
     rq_read_decoder(config, a, (rq_usual_sizes){.max_context = 2048});
@@ -30,7 +30,8 @@ static void read_olmo2_arithmetic(rq_config_reader *config, rq_architecture *a) 
 }
 
 static void read_olmo3_arithmetic(rq_config_reader *config, rq_architecture *a) {
-    const double usual_theta = 5e5, theta = rq_read_positive(config, "rope_theta", usual_theta);
+    const double usual_theta = OLMO3_THETA,
+                 theta = rq_read_positive(config, "rope_theta", usual_theta);
     bool sliding[RQ_MAX_LAYERS];
     for (size_t i = 0; i < a->layers; i++)
         sliding[i] = (i + 1) % OLMO3_PERIOD;
@@ -46,6 +47,19 @@ static void read_olmo3_arithmetic(rq_config_reader *config, rq_architecture *a) 
                           "in rope_parameters");
 }
 
+static const char *obstacle(const rq_architecture *a) {
+    if (a->heads * a->head_dim != a->hidden)
+        return "an OLMo whose heads do not add up to hidden_size";
+    for (size_t i = 0; i < a->layers; i++)
+        if (a->kinds[i].rope && !a->kinds[i].window)
+            return "an OLMo 3 whose sliding layers have no sliding_window";
+    const rq_rope *sliding = &a->ropes[1];
+    return rq_sliding_window(a) &&
+                   (sliding->theta != a->ropes[0].theta || !rq_rope_is(sliding, "default"))
+               ? "an OLMo 3 whose sliding layers have their own rope_theta, or rope scaling"
+               : NULL;
+}
+
 static const rq_traits olmo2_traits = {.mlx = {RQ_MLX_AS_STORED, .scalings = {"linear", "yarn"}}};
 
 const rq_family rq_olmo2 = {
@@ -57,8 +71,17 @@ const rq_family rq_olmo2 = {
     .activation_key = "hidden_act",
     .read_structure = read_structure,
     .read_arithmetic = read_olmo2_arithmetic,
+    .gguf = {"olmo2", .needs_own_head = true, .obstacle = obstacle},
     .traits = &olmo2_traits,
 };
+
+static const rq_gguf_key olmo3_keys[] = {{"attention.sliding_window", "sliding_window"}, {0}};
+
+static void complete_olmo3_config(rq_json_builder *config, const rq_gguf_facts *facts) {
+    const double theta = rq_gguf_fact_or(facts, "rope.freq_base", 1e4);
+    if (theta != OLMO3_THETA)
+        rq_config_part_ropes(config, theta, theta);
+}
 
 static const rq_traits olmo3_traits = {
     .mlx = {RQ_MLX_AS_STORED, .scalings = {"yarn"}, .slides = true},
@@ -72,5 +95,8 @@ const rq_family rq_olmo3 = {
     .activation_key = "hidden_act",
     .read_structure = read_structure,
     .read_arithmetic = read_olmo3_arithmetic,
+    .gguf = {"olmo2", .telling_key = "attention.sliding_window", .needs_own_head = true,
+             .window_period = OLMO3_PERIOD, .obstacle = obstacle, .keys = olmo3_keys,
+             .complete_config = complete_olmo3_config},
     .traits = &olmo3_traits,
 };

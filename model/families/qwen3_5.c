@@ -33,7 +33,7 @@ static const rq_naming next_naming = {
     .prefix = "model.",
     .layers = "layers.",
     .modules = {
-        [RQ_DELTA_QKVZ] = {"linear_attn.in_proj_qkvz", "ssm_in"},
+        [RQ_DELTA_QKVZ] = {"linear_attn.in_proj_qkvz", "ssm_in", RQ_GGUF_PARTED},
         [RQ_DELTA_BA]   = {"linear_attn.in_proj_ba",   "ssm_ba"},
     },
     .base = &naming,
@@ -137,7 +137,7 @@ const rq_family rq_qwen3_5 = {
     .activation_key = "hidden_act",
     .read_structure = read_dense,
     .read_arithmetic = read_arithmetic,
-    .gguf = {"qwen35", .changes = CHANGES, .obstacle = obstacle, .keys = keys},
+    .gguf = {"qwen35", .changes = CHANGES, .rope_axes = true, .obstacle = obstacle, .keys = keys},
     .traits = &traits,
 };
 
@@ -152,7 +152,8 @@ const rq_family rq_qwen3_5_moe = {
     .activation_key = "hidden_act",
     .read_structure = read_mixture,
     .read_arithmetic = read_arithmetic,
-    .gguf = {"qwen35moe", .changes = CHANGES, .obstacle = obstacle, .keys = keys},
+    .gguf = {"qwen35moe", .changes = CHANGES, .rope_axes = true, .obstacle = obstacle,
+             .keys = keys},
     .traits = &traits,
 };
 
@@ -166,5 +167,6 @@ const rq_family rq_qwen3_next = {
     .activation_key = "hidden_act",
     .read_structure = read_next,
     .read_arithmetic = read_arithmetic,
+    .gguf = {"qwen3next", .changes = CHANGES & ~RQ_GGUF_TILED, .obstacle = obstacle, .keys = keys},
     .traits = &next_traits,
 };

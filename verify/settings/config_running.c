@@ -8,6 +8,7 @@
 #define CHECK "architecture"
 
 static void describe_sizes(rq_json_builder *json, const rq_architecture *a) {
+    const bool drops_groups = a->mixture.kept_groups < a->mixture.groups;
     const struct {
         const char *key;
         size_t size;
@@ -31,6 +32,14 @@ static void describe_sizes(rq_json_builder *json, const rq_architecture *a) {
         {"linear_value_head_dim", a->delta.value_dim},
         {"linear_conv_kernel_dim", a->delta.taps},
         {"the number of learned positions", a->learned_positions},
+        {"n_group", drops_groups ? a->mixture.groups : 1},
+        {"topk_group", drops_groups ? a->mixture.kept_groups : 1},
+        {"q_lora_rank", a->latent.query_rank},
+        {"kv_lora_rank", a->latent.rank},
+        {"qk_nope_head_dim", a->latent.plain_dim},
+        {"v_head_dim", a->latent.value_dim},
+        {"hidden_size_per_layer_input", a->layer_input},
+        {"LongRoPE's original_max_position_embeddings", a->ropes[0].short_context},
     };
     for (size_t i = 0; i < RQ_COUNT(sizes); i++)
         rq_json_add_number(json, json->root, sizes[i].key, (double)sizes[i].size);
@@ -41,14 +50,27 @@ static void describe_features(rq_json_builder *json, const rq_architecture *a) {
         const char *key;
         bool on;
     } features[] = {
-        {"a bias in q, k and v", a->qkv_bias},   {"a bias in o_proj", a->output_bias},
-        {"mlp_bias", a->feed_forward_bias},      {"a norm for each head", a->head_norms},
-        {"gated attention", a->gated_attention}, {"norm_topk_prob", a->mixture.renormalize},
+        {"a bias in q, k and v", a->qkv_bias},
+        {"a bias in o_proj", a->output_bias},
+        {"mlp_bias", a->feed_forward_bias},
+        {"a norm for each head", a->head_norms},
+        {"norms across all heads", a->whole_norms},
+        {"a norm for each value head", a->value_norms},
+        {"a norm after each block", a->post_norms},
+        {"no norm before a block", a->raw_inputs},
+        {"norms that are stored less one", a->centred_norms},
+        {"gated attention", a->gated_attention},
+        {"attention sinks", a->sinks},
+        {"rope_interleave", a->ropes[0].adjacent},
+        {"a scale for each layer", a->layer_scales},
+        {"norm_topk_prob", a->mixture.renormalize},
+        {"a sigmoid in the router", a->mixture.sigmoid},
+        {"a gate for the shared expert", a->mixture.shared_gate},
+        {"a bias in the experts", a->mixture.biased},
+        {"enable_moe_block", a->mixture.beside_dense},
     };
     for (size_t i = 0; i < RQ_COUNT(features); i++)
         rq_json_add_bool(json, json->root, features[i].key, features[i].on);
-    rq_json_add_bool(json, json->root, "a norm after each block", a->post_norms);
-    rq_json_add_bool(json, json->root, "norms that are stored less one", a->centred_norms);
     rq_json_add_string(json, json->root, "the activation", rq_activation_name(a->activation));
 }
 
@@ -63,6 +85,11 @@ static void describe_constants(rq_json_builder *json, const rq_architecture *a) 
         /* Over what the sizes give by themselves, so that a size is named once. */
         {"the scale of attention's scores", a->attention_scale / (1 / sqrtf((float)a->head_dim))},
         {"the embedding's scale", a->embedding_scale},
+        {"residual_multiplier", a->residual_scale},
+        {"logits_scaling", 1 / a->logit_scale},
+        {"routed_scaling_factor", a->mixture.scale},
+        {"swiglu_limit", a->swiglu_limit},
+        {"swiglu_alpha", a->swiglu_alpha},
     };
     for (size_t i = 0; i < RQ_COUNT(constants); i++)
         rq_json_add_number(json, json->root, constants[i].key, constants[i].value);
@@ -88,6 +115,34 @@ static void describe_layers(rq_json_builder *json, const rq_architecture *a, boo
     }
 }
 
+/* Only the layers that are unlike the rest are named, so that one setting is one difference. */
+static void describe_exceptions(rq_json_builder *json, const rq_architecture *a) {
+    cJSON *dense = rq_json_add_array(json, json->root, "the layers without experts");
+    cJSON *delta = rq_json_add_array(json, json->root, "the linear attention layers");
+    cJSON *borrowers = rq_json_add_array(json, json->root, "the layers that borrow keys");
+    cJSON *alike = rq_json_add_array(json, json->root, "the layers whose keys are their values");
+    cJSON *wide = rq_json_add_array(json, json->root, "the layers with a wider block");
+    for (size_t i = 0; i < a->layers; i++) {
+        const rq_layer_kind *kind = &a->kinds[i];
+        const struct {
+            cJSON *list;
+            bool has_it;
+        } traits[] = {{dense, a->mixture.experts && !kind->mixture},
+                      {delta, kind->delta},
+                      {borrowers, kind->borrows},
+                      {alike, kind->keys_are_values && !kind->borrows},
+                      {wide, kind->intermediate != a->intermediate}};
+        for (size_t j = 0; j < RQ_COUNT(traits); j++)
+            if (traits[j].has_it)
+                rq_json_add_number(json, traits[j].list, NULL, (double)i);
+    }
+    const rq_heads last = a->kinds[a->layers - 1].kv;
+    if (last.count != a->kv_heads)
+        rq_json_add_number(json, json->root, "num_global_key_value_heads", (double)last.count);
+    if (last.dim != a->head_dim)
+        rq_json_add_number(json, json->root, "global_head_dim", (double)last.dim);
+}
+
 static bool is_near(float a, float b) {
     return fabsf(a - b) <= 1e-5f * fabsf(b);
 }
@@ -104,12 +159,19 @@ static bool compare_rope(rq_report *report, const char *whose, const rq_rope *a,
                            b->gain))
         return false;
     for (size_t i = 0; i < a->dim / 2; i++) {
-        if (is_near(a->frequencies[i], b->frequencies[i]))
+        const bool long_differs = a->short_context && b->short_context &&
+                                  !is_near(a->long_frequencies[i], b->long_frequencies[i]);
+        if (is_near(a->frequencies[i], b->frequencies[i]) && !long_differs)
             continue;
         if (a->theta != b->theta)
             return rq_report_failure(report, failure, error,
                                      "%srope_theta is %.9g, and %.9g in the source", whose,
                                      a->theta, b->theta);
+        if (long_differs)
+            return rq_report_failure(
+                report, failure, error,
+                "long_factor gives pair %zu a frequency of %g, and %g in the source", i,
+                a->long_frequencies[i], b->long_frequencies[i]);
         return rq_report_failure(
             report, failure, error,
             "%srope_scaling gives pair %zu a frequency of %g, and %g in the source", whose, i,
@@ -135,6 +197,7 @@ static bool describe_running(rq_comparison *comparison, const rq_compared *side,
     describe_sizes(json, a);
     describe_features(json, a);
     describe_constants(json, a);
+    describe_exceptions(json, a);
     describe_layers(json, a, !unstated_window(comparison));
     if (!unstated_window(comparison))
         rq_json_add_number(json, json->root, "max_position_embeddings", (double)a->max_context);
