@@ -108,9 +108,11 @@ bool rq_orient(rq_checkpoint *checkpoint, rq_error *error) {
             tensor->stored.transposed = true;
         } else if (may_be_conv1d(tensor)) {
             tensor->stored.transposed = survey.traits.has_conv1d;
-        } else if (!mark_turned_experts(checkpoint, tensor, error)) {
-            return false;
         }
     }
+    /* Only now, or one stack's mark would make a square partner look transposed. */
+    for (rq_tensor *tensor = checkpoint->tensors; tensor < end; tensor++)
+        if (can_be_turned(tensor) && !mark_turned_experts(checkpoint, tensor, error))
+            return false;
     return true;
 }

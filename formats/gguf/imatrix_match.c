@@ -28,7 +28,8 @@ static bool check_size(const rq_imatrix *imatrix, rq_imatrix_entry *entry, const
     const size_t cols = rq_tensor_cols(tensor);
     const uint64_t values = rq_shape_count(&tensor->shape) / rq_max(rq_tensor_rows(tensor), 1);
     entry->heads = is_by_head(tensor) && values ? entry->values / values : 0;
-    if (entry->values == values * rq_max(entry->heads, 1) && (!entry->cols || entry->cols == cols))
+    if (entry->values == values * rq_max(entry->heads, 1) &&
+        (!entry->cols || entry->cols == cols || entry->heads > 1))
         return true;
     const rq_shape given = entry->cols ? (rq_shape){2, {entry->values / entry->cols, entry->cols}}
                                        : (rq_shape){1, {entry->values}};
