@@ -101,3 +101,13 @@ def test_experts_that_are_stacked_or_turned_still_have_their_hashes_checked(tmp_
     tool("run", model, "--tokens", 1, "-n", 1, "--no-verify")
     assert "damaged" in tool("convert", model, tmp_path / "out", code=3).stderr
     assert "damaged" in tool("export", model, tmp_path / "out", "--to=hf", code=3).stderr
+
+
+def test_a_directory_that_kept_a_ggufs_names_opens_whole(tmp_path):
+    """Its model_type is now a family's, whose names those are not."""
+    model = FIXTURES / "granite-gguf"
+    expected = digests(decoder.decode(model))
+    assert tool_json("verify", model)["ok"]
+    for each in model, convert(model, tmp_path / "kept", "--rule=*=keep"):
+        assert digests(library_values(each)) == expected
+    assert "GGUF's names" in tool("run", model, "--tokens", 1, code=3).stderr

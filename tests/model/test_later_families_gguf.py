@@ -4,12 +4,13 @@ import gguf
 import numpy as np
 import pytest
 from checkpoints import convert, export, logits, random_tokens, transformers_logits, update_json
-from llama_tools import llama_cpp_logits, needs_llama_cpp
+from llama_tools import fields, llama_cpp_logits, needs_llama_cpp
 from programs import execute, tool, tool_json
 from quantized import fp4
 from safetensors.numpy import load_file
 
 from fixtures.portable_models import YARN, write_portable
+from fixtures.tiny_gguf import write_gguf
 from fixtures.tiny_models import LATER_FAMILIES, write_weights
 
 TOKENS = random_tokens(70)
@@ -217,6 +218,60 @@ def test_calibration_improves_a_gguf_and_fills_a_budget(tmp_path, family):
     size = plain.stat().st_size * 5 // 4
     fitted = convert(source, tmp_path / "fitted.gguf", "--target-size", size, *calibrated)
     assert 0.97 * size < fitted.stat().st_size <= size
+
+
+def rewritten(path, keys, change=lambda tensors: tensors):
+    """A key whose value is None is left out."""
+    old = fields(path)
+    name = old["general.architecture"]
+    own = {key.removeprefix(name): value for key, value in old.items() if key.startswith(name)}
+    metadata = {key: value for key, value in (own | keys).items() if value is not None}
+    tensors = {tensor: np.array(each.data) for tensor, each in stored(path).items()}
+    return write_gguf(path.with_name("rewritten.gguf"), change(tensors), metadata, name)
+
+
+def test_a_deepseek_from_before_the_small_cache_is_read(tmp_path):
+    def join(tensors):
+        for name in [name for name in tensors if "attn_k_b" in name]:
+            parts = tensors.pop(name).swapaxes(1, 2), tensors.pop(name.replace("k_b", "v_b"))
+            tensors[name.replace("k_b", "kv_b")] = np.concatenate(parts, 1).reshape(-1, 96)
+        return tensors
+
+    source, path = exported(tmp_path, "deepseek_v3")
+    keys = {".attention.key_length_mla": None, ".attention.value_length_mla": None}
+    keys |= {".attention.key_length": 48, ".attention.value_length": 64}
+    old = rewritten(path, keys | {".attention.head_count_kv": 6}, join)
+    assert_same_logits(old, source)
+    assert blocks(convert(old, tmp_path / "b.gguf", "--rule", "*=keep")) == blocks(old)
+
+
+def test_glms_predictor_has_transformers_names(tmp_path):
+    def add_predictor(tensors):
+        names = ["attn_norm", "nextn.enorm", "nextn.shared_head_norm"]
+        return tensors | {f"blk.3.{name}.weight": np.ones(192, np.float32) for name in names}
+
+    source, path = exported(tmp_path, "glm4_moe")
+    longer = rewritten(path, {".block_count": 4, ".nextn_predict_layers": 1}, add_predictor)
+    assert_same_logits(longer, source)
+    assert {
+        f"model.layers.3.{name}.weight" for name in ("input_layernorm", "enorm", "shared_head.norm")
+    } <= {tensor["name"] for tensor in tool_json("inspect", longer)["tensors"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("deepseek_v3", {".expert_gating_func": None}),
+        ("deepseek_v3", {".attention.temperature_scale": 0.1}),
+        ("glm4", {".rope.dimension_sections": [2, 3, 3, 0]}),
+        ("granitemoe", {".expert_shared_feed_forward_length": 64}),
+    ],
+)
+def test_another_model_of_the_same_architecture_keeps_its_names(tmp_path, family, keys):
+    other = rewritten(exported(tmp_path, family)[1], keys)
+    listed = tool_json("inspect", convert(other, tmp_path / "out"))["tensors"]
+    assert {tensor["name"] for tensor in listed} == stored(other).keys()
+    tool("run", other, "--tokens", 1, code=3)
 
 
 @pytest.mark.parametrize(
