@@ -210,6 +210,11 @@ static bool cut(struct work *work, rq_tensor whole, rq_tensor parts[2], rq_error
     return order && (module != RQ_LATENT_UP || turn_heads(work, parts, error));
 }
 
+static bool is_cut(const rq_gguf_model *model, const rq_tensor *tensor) {
+    return !model->header && rq_can_transpose(tensor) &&
+           rq_names_of(model->family->naming, tensor->module)->changes & RQ_GGUF_PARTED;
+}
+
 /* Appends the tensor, or its parts. */
 static bool add_parted(struct work *work, rq_checkpoint *parted, const rq_tensor *tensor,
                        rq_error *error) {
@@ -219,18 +224,17 @@ static bool add_parted(struct work *work, rq_checkpoint *parted, const rq_tensor
     const size_t layer = rq_parse_name(naming, tensor->name).layer;
     rq_tensor *parts = parted->tensors + parted->tensor_count++;
     const rq_tensor *own[2];
-    *parts = *tensor;
-    if (!parting ||
-        !(model->header ? find_own_parts(model, parting, layer, own)
-                        : rq_names_of(naming, tensor->module)->changes & RQ_GGUF_PARTED &&
-                              rq_can_transpose(tensor)))
+    if (parting && model->has_parts && find_own_parts(model, parting, layer, own)) {
+        parts[0] = *own[0];
+        parts[1] = *own[1];
+    } else if (!parting || !is_cut(model, tensor)) {
+        *parts = *tensor;
         return true;
-    if (!model->header && !cut(work, *tensor, parts, error))
+    } else if (!cut(work, *tensor, parts, error)) {
         return false;
+    }
     parted->tensor_count++;
     for (size_t i = 0; i < 2; i++) {
-        if (model->header)
-            parts[i] = *own[i];
         parts[i].module = parting->parts[i];
         parts[i].stored = tensor->stored;
         parts[i].whole = tensor->name;
