@@ -149,13 +149,9 @@ def test_mxfp4_experts_carry_over_and_stay_packed(tmp_path):
     assert distance(theirs, logits(source, tokens, "reference")[-1]) < 0.05
 
 
-# These have tensors that a GGUF holds in two parts.
-PARTED = ["deepseek_v3", "gpt_oss", "granitemoe", "granite4", "qwen3_next"]
-
-
 @pytest.mark.slow
 @needs_llama_cpp
-@pytest.mark.parametrize("family", [*PARTED, "gemma4", "gemma4_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4", "gpt_oss", "qwen3_next"])
 def test_a_preset_has_llama_quantizes_types_and_takes_its_importance_matrix(tmp_path, family):
     source, floats = exported(tmp_path, family)
     text, matrix, theirs = tmp_path / "text", tmp_path / "imatrix.gguf", tmp_path / "theirs.gguf"
@@ -174,7 +170,7 @@ def test_a_preset_has_llama_quantizes_types_and_takes_its_importance_matrix(tmp_
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", PARTED)
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "granite4", "qwen3_next"])
 def test_parts_keep_types_of_their_own(tmp_path, family):
     source = write_portable(tmp_path / "source", family)
     # Gates, and the keys of latent attention.

@@ -22,7 +22,7 @@ SHORT = {"text": TEXT, "max_tokens": 64, "context": 32, "threads": 1}
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5_moe_text", "granite4"])
 def test_it_has_the_names_and_sums_of_llama_imatrix(tmp_path, family):
     source, gguf = write_portable(tmp_path / "source", family), tmp_path / "model.gguf"
     export(source, gguf, "gguf", "--dtype", "f32")
