@@ -41,8 +41,13 @@ target_link_options(requant_shared PRIVATE LINKER:--version-script=${exports} LI
 set_target_properties(requant_shared PROPERTIES OUTPUT_NAME requant EXPORT_NAME requant
   LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
+# The server, which is no part of the library, so that only its tool needs HTTP.
+file(GLOB serve_sources CONFIGURE_DEPENDS serve/*.c)
+add_library(requant_serve STATIC ${serve_sources})
+target_link_libraries(requant_serve PUBLIC requant PRIVATE PkgConfig::HTTP)
+
 # The tools: one main each, and what they share.
-set(mains inspect convert verify run export)
+set(mains inspect convert verify run serve export)
 file(GLOB cli_sources CONFIGURE_DEPENDS tools/*.c)
 add_library(requant_cli STATIC)
 target_link_libraries(requant_cli PUBLIC requant PRIVATE PkgConfig::EDITOR)
@@ -53,6 +58,7 @@ foreach(main ${mains})
   list(APPEND tools requant-${main})
 endforeach()
 target_sources(requant_cli PRIVATE ${cli_sources})
+target_link_libraries(requant-serve requant_serve)
 
 if(REQUANT_MPI AND MPI_FOUND)
   add_plugin(requant-mpi tools/mpi/plugin.c)

@@ -13,7 +13,7 @@ foreach(component TOOLS LIBRARY DEVELOPMENT MANUAL)
   set(CPACK_COMPONENT_${component}_GROUP main)
 endforeach()
 set(CPACK_DEBIAN_MAIN_PACKAGE_NAME requant)
-set(CPACK_DEBIAN_MAIN_DESCRIPTION "The five tools, the C library with its header, and the manual.")
+set(CPACK_DEBIAN_MAIN_DESCRIPTION "The six tools, the C library with its header, and the manual.")
 # Of the three builds of OpenBLAS, this one shares requant's threads.
 set(CPACK_DEBIAN_MAIN_PACKAGE_DEPENDS libopenblas0-openmp)
 set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS "requant-cuda, requant-mpi")

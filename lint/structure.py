@@ -23,6 +23,7 @@ LAYERS = [
     "runtime",
     "verify",
     "convert",
+    "serve",
     "api",
     "tools",
 ]

@@ -12,7 +12,7 @@ apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Debug
 
 "${apt[@]}" update
 "${apt[@]}" install --download-only --no-install-recommends libcjson-dev libxxhash-dev zlib1g-dev \
-    libopenblas-openmp-dev libpcre2-dev libutf8proc-dev libedit-dev libcmocka-dev
+    libopenblas-openmp-dev libpcre2-dev libutf8proc-dev libedit-dev libmicrohttpd-dev libcmocka-dev
 # The cross-compiler has its own headers of the C library, and the two must not mix.
 rm -f "$root"/apt/archives/{libc6,linux-libc}-dev_*.deb
 for package in "$root"/apt/archives/*.deb; do

@@ -12,7 +12,7 @@ requirements=$(dirname "$0")/$group.txt
 lock=$(dirname "$0")/lock.txt
 
 packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson-dev libxxhash-dev
-    zlib1g-dev libopenblas-openmp-dev libpcre2-dev libutf8proc-dev libedit-dev)
+    zlib1g-dev libopenblas-openmp-dev libpcre2-dev libutf8proc-dev libedit-dev libmicrohttpd-dev)
 case $group in
 demo) lock=/dev/null ;; # it must also work on a Python that is too old for the lock
 bench) packages+=(libcmocka-dev) ;;

@@ -8,10 +8,8 @@ static const double max_temperature = 1e6, min_penalty = 1e-3, max_penalty = 1e3
 static const rq_sampling_defaults no_defaults = {
     .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
 
-void rq_sampling_options(rq_options *table, rq_sampling_choices *choices) {
+void rq_unseeded_sampling_options(rq_options *table, rq_sampling_choices *choices) {
     *choices = (rq_sampling_choices){NAN, NAN, NAN, NAN, .top_k = UINT64_MAX};
-    if (getrandom(&choices->seed, sizeof choices->seed, 0) < 0)
-        choices->seed = 0;
     const rq_option options[] = {
         {"temperature", "T", "0 is greedy; this and the next four default to the model's own",
          .number = &choices->temperature, .max = max_temperature},
@@ -25,10 +23,17 @@ void rq_sampling_options(rq_options *table, rq_sampling_choices *choices) {
          .number = &choices->repetition_penalty, .min = min_penalty, .max = max_penalty},
         {"no-model-sampling", NULL, "ignore the model's own settings for sampling",
          .flag = &choices->no_model_sampling},
-        {"seed", "S", "default: a random one", .count = &choices->seed},
     };
     for (size_t i = 0; i < RQ_COUNT(options); i++)
         rq_options_add(table, options[i]);
+}
+
+void rq_sampling_options(rq_options *table, rq_sampling_choices *choices) {
+    rq_unseeded_sampling_options(table, choices);
+    if (getrandom(&choices->seed, sizeof choices->seed, 0) < 0)
+        choices->seed = 0;
+    rq_options_add(table,
+                   (rq_option){"seed", "S", "default: a random one", .count = &choices->seed});
 }
 
 /* A setting of transformers, and the numbers at which it does nothing. */

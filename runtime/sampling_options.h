@@ -13,6 +13,8 @@ typedef struct rq_sampling_choices {
 
 /* Marks everything as not chosen, draws a seed, and adds the options that set them. */
 void rq_sampling_options(rq_options *table, rq_sampling_choices *choices);
+/* The same without a seed, for a caller that draws one for each text. */
+void rq_unseeded_sampling_options(rq_options *table, rq_sampling_choices *choices);
 
 typedef struct rq_sampling_defaults {
     bool samples;         /* or else it is greedy, whatever the temperature */

@@ -61,10 +61,10 @@ static void append(rq_sequence *sequence, int32_t id) {
 
 /* The prompt's last token always runs, for its logits. Attention can go back to any position, but a
  * delta net's state has all tokens mixed in, so it can only go on. */
-static size_t count_reusable(const rq_sequence *sequence, const rq_request *request) {
+size_t rq_sequence_reusable(const rq_sequence *sequence, const rq_request *request) {
+    size_t most = rq_min(sequence->cached, request->prompt.count - 1);
     if (request->logit_rows)
-        return 0;
-    const size_t most = rq_min(sequence->cached, request->prompt.count - 1);
+        most = rq_min(most, request->skipped_rows);
     size_t shared = 0;
     while (shared < most && sequence->tokens.ids[shared] == request->prompt.ids[shared])
         shared++;
@@ -79,7 +79,7 @@ bool rq_sequence_start(rq_sequence *sequence, const rq_request *request, rq_erro
     if (!rq_model_accepts(sequence->model, prompt.ids, prompt.count, 0, error))
         return false;
 
-    sequence->cached = sequence->reused = count_reusable(sequence, request);
+    sequence->cached = sequence->reused = rq_sequence_reusable(sequence, request);
     sequence->tokens.count = 0;
     memset(sequence->seen, 0, seen_words(sequence->model) * sizeof *sequence->seen);
     for (size_t i = 0; i < prompt.count; i++)
@@ -130,7 +130,8 @@ static void add_segment(step *self, rq_sequence *sequence) {
     batch->count += count;
     self->owners[batch->segment_count] = sequence;
     self->segments[batch->segment_count++] = segment;
-    self->wants_logits |= sequence->cached < sequence->request.logit_rows;
+    self->wants_logits |= sequence->cached < sequence->request.logit_rows &&
+                          sequence->cached + count > sequence->request.skipped_rows;
 }
 
 /* Decoding goes first, so that a long prompt holds up no reply. */
@@ -177,10 +178,12 @@ static void hand_out(const step *self, size_t vocabulary) {
         const rq_segment *segment = &self->segments[s];
         rq_sequence *sequence = self->owners[s];
         const rq_request *request = &sequence->request;
-        if (segment->position < request->logit_rows)
-            request->on_logits(request->context, self->batch.logits + row * vocabulary,
-                               rq_min(segment->count, request->logit_rows - segment->position) *
-                                   vocabulary);
+        const size_t first = rq_max(segment->position, request->skipped_rows);
+        const size_t end = rq_min(segment->position + segment->count, request->logit_rows);
+        if (first < end)
+            request->on_logits(request->context,
+                               self->batch.logits + (row + first - segment->position) * vocabulary,
+                               (end - first) * vocabulary);
         sequence->cached += segment->count;
         if (segment->next)
             sequence->end = take_choice(sequence);

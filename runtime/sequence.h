@@ -13,8 +13,9 @@ typedef struct rq_request {
     rq_sampling sampling; /* its `seen` is not read: the penalty is on the prompt and the reply */
     uint64_t seed;
 
-    /* The logits of this many positions, from the first on, go to `on_logits` a few at a time. */
-    size_t logit_rows;
+    /* The logits of the positions below `logit_rows`, less the first `skipped_rows`, go to
+     * `on_logits` a few at a time. The sequence's `choice` is by then made from the last. */
+    size_t logit_rows, skipped_rows;
     void (*on_logits)(void *context, const float *logits, size_t count);
     void *context;
 } rq_request;
@@ -51,6 +52,9 @@ void rq_sequence_close(rq_sequence *sequence);
 /* Ends the last text and begins another, but runs nothing. The cache is kept for whatever beginning
  * the two share. */
 bool rq_sequence_start(rq_sequence *sequence, const rq_request *request, rq_error *error);
+
+/* How many tokens of a prompt, which is not empty, such a start would find in the cache. */
+size_t rq_sequence_reusable(const rq_sequence *sequence, const rq_request *request);
 
 /* What follows the prompt so far. It lasts until the next start. */
 rq_tokens rq_sequence_reply(const rq_sequence *sequence);

@@ -90,7 +90,10 @@ static int complain(const cli_tool *definition, const rq_error *error) {
     return (int)error->status;
 }
 
-static bool print_result(cli *tool, rq_error *error) {
+bool cli_print_result(cli *tool, rq_error *error) {
+    if (tool->has_printed)
+        return true;
+    tool->has_printed = true;
     if (tool->operands)
         rq_warnings_to_json(&tool->meter.warnings, &tool->json);
     const char *text = rq_json_finish(&tool->json, false, &tool->arena, error);
@@ -115,7 +118,7 @@ int cli_main(const cli_tool *definition, int argc, char **argv) {
         rq_json_add_string(&tool.json, tool.json.root, "error", error.message);
         code = complain(definition, &error);
     }
-    if (!print_result(&tool, &error))
+    if (!cli_print_result(&tool, &error))
         code = complain(definition, &error);
     if (code == RQ_OK || code == RQ_CHECK_FAILED)
         cli_ranks_leave(&tool.ranks);

@@ -13,6 +13,7 @@ typedef struct cli {
     bool wants_json, quiet;
     const char *device;
     rq_json_builder json; /* printed if --json asks for it, even after a failure */
+    bool has_printed;
     rq_observer observer;
     cli_meter meter;
     rq_arena arena;
@@ -30,6 +31,9 @@ typedef struct cli_tool {
 } cli_tool;
 
 int cli_main(const cli_tool *definition, int argc, char **argv);
+
+/* For a tool that goes on after its result. Otherwise that is printed at the end. */
+bool cli_print_result(cli *tool, rq_error *error);
 
 /* A line on standard error, unless --quiet. */
 RQ_PRINTF(2) void cli_note(cli *tool, const char *format, ...);

@@ -132,7 +132,7 @@ def test_the_choices_offered_are_those_that_help_names(name):
 
 
 def test_missing_libraries_are_named_with_the_command_that_installs_them(tmp_path):
-    for module in ["libxxhash", "zlib", "openblas", "libpcre2-8", "libedit"]:
+    for module in ["libxxhash", "zlib", "openblas", "libpcre2-8", "libedit", "libmicrohttpd"]:
         (tmp_path / f"{module}.pc").write_text("Name: x\nDescription: x\nVersion: 1\n")
     env = {"PKG_CONFIG_LIBDIR": str(tmp_path), "PKG_CONFIG_PATH": ""}
     result = execute(["cmake", "-S", ROOT, "-B", tmp_path / "build"], env=env, code=1)

@@ -39,7 +39,7 @@ static bool check_variables(const cJSON *variables, rq_error *error) {
     return check_objects(variables, "tools", error) && check_objects(variables, "documents", error);
 }
 
-static bool adopt(rq_conversation *conversation, cJSON *variables, rq_error *error) {
+bool rq_conversation_adopt(rq_conversation *conversation, cJSON *variables, rq_error *error) {
     *conversation = (rq_conversation){variables, (cJSON *)rq_json_get(variables, "messages"), 0};
     if (count_messages(conversation, error) && check_variables(variables, error))
         return true;
@@ -71,7 +71,8 @@ bool rq_conversation_parse(rq_conversation *conversation, rq_string json, const 
         rq_conversation_free(conversation);
         return false;
     }
-    return adopt(conversation, conversation->variables, error) || rq_fail_in(error, "%s", path);
+    return rq_conversation_adopt(conversation, conversation->variables, error) ||
+           rq_fail_in(error, "%s", path);
 }
 
 bool rq_conversation_set(rq_conversation *conversation, const char *name, cJSON *value,
@@ -94,7 +95,7 @@ bool rq_conversation_of_record(rq_conversation *conversation, const cJSON *recor
         ok = !item || cJSON_AddItemToObjectCS(variables, names[i], cJSON_Duplicate(item, true));
     }
     if (ok)
-        return adopt(conversation, variables, error);
+        return rq_conversation_adopt(conversation, variables, error);
     cJSON_Delete(variables);
     return rq_fail_memory(error);
 }

@@ -12,9 +12,11 @@ typedef struct rq_conversation {
 } rq_conversation;
 
 /* From a JSON object of the variables, or a list of the messages alone. `path` is for errors. This
- * and the next leave it empty after a failure. */
+ * and the next two leave it empty after a failure. */
 bool rq_conversation_parse(rq_conversation *conversation, rq_string json, const char *path,
                            rq_error *error);
+/* The same from an object that is already parsed, which it takes over. */
+bool rq_conversation_adopt(rq_conversation *conversation, cJSON *variables, rq_error *error);
 /* One that is over, from the `messages`, `tools` and `documents` of a data set's record. */
 bool rq_conversation_of_record(rq_conversation *conversation, const cJSON *record, rq_error *error);
 
