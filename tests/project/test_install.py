@@ -15,7 +15,7 @@ from programs import BUILD, ROOT, execute, tool, tool_json
 pytestmark = pytest.mark.slow
 
 CONSUMER = ROOT / "tests" / "consumer"
-TOOLS = ["inspect", "convert", "verify", "run", "export"]
+TOOLS = ["inspect", "convert", "verify", "run", "serve", "export"]
 
 
 def need(program):
