@@ -6,7 +6,7 @@
 #   make lint           check structure, format, warnings and types
 #   make pins           record anew the bytes, logits and errors that tests/pins holds still
 #   make bench          time conversion and decoding
-#   make stress         run in full the kills, failures and huge sources that the tests sample
+#   make stress         run in full the kills, failures, huge sources and server load that the tests sample
 #   make fuzz           fuzz each parser under the sanitizers, ten minutes a target
 #   make release-check  try the packages, the aarch64 build, and the README on a bare Debian
 #   make gpu-check      compare the CUDA kernels with the reference
@@ -94,12 +94,14 @@ bench:
 	REQUANT_BUILD=$(BUILD) $(VENV)/bin/python -m bench.run $(BENCH_FLAGS)
 
 stress:
-	@$(INSTALL) test $(MAKE) test-builds
+	@$(INSTALL) stress $(MAKE) test-builds
 	REQUANT_STRESS=1 REQUANT_BUILD=$(BUILD) $(VENV)/bin/pytest -s tests/convert/test_kills.py \
 		tests/convert/test_scale.py tests/project/test_manual.py tests/model/test_architectures.py \
-		tests/convert/export/test_export_families.py tests/verify/test_gguf_record.py $(PYTEST_FLAGS)
+		tests/convert/export/test_export_families.py tests/verify/test_gguf_record.py \
+		tests/serve/test_task_scores.py $(PYTEST_FLAGS)
 	REQUANT_STRESS=1 REQUANT_BUILD=$(SANITIZED_BUILD) $(VENV)/bin/pytest -s tests/convert/test_faults.py \
-		tests/formats/test_adapters.py::test_each_allocation_fails_in_turn $(PYTEST_FLAGS)
+		tests/formats/test_adapters.py::test_each_allocation_fails_in_turn tests/serve/test_soak.py \
+		$(PYTEST_FLAGS)
 
 fuzz:
 	@$(INSTALL) fuzz

@@ -16,7 +16,7 @@ packages=(build-essential cmake pkg-config python3-venv ca-certificates libcjson
 case $group in
 demo) lock=/dev/null ;; # it must also work on a Python that is too old for the lock
 bench) packages+=(libcmocka-dev) ;;
-test)
+test | stress)
     packages+=(libcmocka-dev strace chromium libopenmpi-dev openmpi-bin mandoc zsh fish
         libopenblas0-pthread valgrind)
     ;;
@@ -56,7 +56,7 @@ install_from_conda_forge() {
 }
 
 # The GGUF tests check against llama.cpp's programs and Ollama, and skip without them.
-if [[ $group == test ]] && command -v micromamba >/dev/null; then
+if [[ $group == test || $group == stress ]] && command -v micromamba >/dev/null; then
     install_from_conda_forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*' &
 fi
 

@@ -26,8 +26,8 @@ foreach(call malloc calloc realloc strdup strndup XXH3_createState deflateInit2_
 endforeach()
 
 # Without libFuzzer, the fuzz target runs the inputs that it is given.
-add_executable(fuzz fuzz/target.c)
-target_link_libraries(fuzz requant)
+add_executable(fuzz fuzz/target.c fuzz/request.c)
+target_link_libraries(fuzz requant_serve)
 if(REQUANT_FUZZ)
   target_sources(fuzz PRIVATE fuzz/mutator.c)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)

@@ -17,6 +17,7 @@ import imatrices
 import jinja_samples
 import numpy as np
 import quantized
+import replies
 from checkpoints import convert, export, gaussian, split_safetensors, update_json, write_tensors
 from programs import BUILD
 
@@ -43,6 +44,7 @@ TARGETS = {
     "ranks": ["tokenizer_config.json", "config.json", "tiktoken.model"],
     "chunks": ["manifest.json", GLOBALS],
     "imatrix": ["imatrix"],
+    "request": ["request.json", "signs", "reply"],
 }
 
 SPECK = {
@@ -211,6 +213,26 @@ def imatrix_models(scratch):
         yield model
 
 
+def request_models(scratch):
+    model = write_speck(scratch / "model", "qwen3", vocab_size=280, max_position_embeddings=2048)
+    tiny_tokenizers.write_tokenizer(model, "qwen3", 280)
+    update_json(model / "tokenizer_config.json", chat_template="{{ tools }}{{ messages }}")
+    common = {"model": "m", "stop": ["\n\n\n", "é!"], "seed": -1, "temperature": 0.5, "n": 2}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    chat = {"messages": replies.HISTORY, "tools": replies.TOOLS, "tool_choice": "auto"}
+    samples = [(chat, case) for case in replies.CASES.values()]
+    plain = replies.Case([], "Tea at seven é!", [])
+    for prompt in ("The ferry", [1, 2], [[1], "a\0"]):
+        samples.append(({"prompt": prompt, "echo": True, "logprobs": 2, "best_of": 1}, plain))
+    variables = {"chat_template_kwargs": {"a": 1}, "logprobs": True, "top_logprobs": 1}
+    samples.append((chat | streamed | variables | {"max_tokens": 9}, plain))
+    for body, case in samples:
+        (model / "request.json").write_text(json.dumps(common | body))
+        (model / "signs").write_text(" ".join([*case.tokens, *case.words]))
+        (model / "reply").write_text(case.reply)
+        yield model
+
+
 def prepare(target, scratch):
     """Returns the command that runs the target, and its seeds."""
     (scratch / "models").mkdir(parents=True)
@@ -219,7 +241,7 @@ def prepare(target, scratch):
         seeds.append(as_input(model, target))
     # The last model supplies the files that are not in the input.
     stage = scratch / "stage"
-    if target in ("manifest", "config", "template", "imatrix"):
+    if target in ("manifest", "config", "template", "imatrix", "request"):
         shutil.copytree(model, stage)
     stage.mkdir(exist_ok=True)
     files = [f"--file={name}" for name in TARGETS[target]]

@@ -19,7 +19,7 @@ static const char *directory;
 static rq_names files;
 static rq_arena settings;
 
-static void require(bool condition, const char *what) {
+void require(bool condition, const char *what) {
     if (condition)
         return;
     fprintf(stderr, "fuzz: %s\n", what);
@@ -173,6 +173,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         use_template(&arena, &error);
     else if (rq_starts_with(files.names[0], "imatrix"))
         use_imatrix(&arena, &error);
+    else if (rq_starts_with(files.names[0], "request"))
+        use_request(directory, &arena);
     else
         use_checkpoint(&arena, &error);
     rq_arena_free(&arena);

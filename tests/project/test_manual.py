@@ -48,7 +48,7 @@ def run(prefix, pristine, tmp_path, request):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_sample_runs(run, tmp_path, page):
-    texts = {"sh": "", "python": "", "c": ""}
+    texts = {"sh": "", "python": "", "c": "", "console": ""}  # the last need a second terminal
     for language, text in samples(page):
         # `make test` is what runs this, and `make demo` has the next test.
         texts[language] += re.sub(r"(?m)^make (test|demo) .*\n", "", text)

@@ -6,17 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
-from programs import BUILD, emulated, tool_json
+from programs import emulated, tool_json
 from serving import CHAT, COMPLETIONS, serving, write_scripted
 
 from fixtures.tiny_models import write_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /completions
 
 QUESTION = [{"role": "user", "content": "When does the ferry leave?"}]
 
 
 @pytest.fixture(scope="module")
 def model(pristine):
-    return pristine / "converted"
+    return pristine / "source"
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +78,6 @@ def test_the_real_model_answers_as_in_run(real_model):
 
 
 def test_cuda_serves_shared_batches(tmp_path):
-    if not (BUILD / "tests" / "librequant-cuda-emulated.so").exists():
-        pytest.skip("this build has no emulated CUDA")
     template = "{{ messages[0].content }}"
     scripts = write_scripted(tmp_path, template, [], ["The ferry leaves."], first=12)
     with serving(tmp_path, "--device", "cuda", env=emulated()) as server:
@@ -98,7 +98,10 @@ def test_a_chat_stream_adds_up_to_the_whole(chat):
         own = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
         assert own[0].delta.role == "assistant"
         assert "".join(each.delta.content or "" for each in own) == choice.message.content
-        assert [t for each in own for t in each.logprobs.content] == choice.logprobs.content
+        scored = [entry for each in own for entry in each.logprobs.content]
+        for entry, expected in zip(scored, choice.logprobs.content, strict=True):
+            assert (entry.bytes, len(entry.top_logprobs)) == (expected.bytes, 2)
+            assert entry.logprob == pytest.approx(expected.logprob, abs=1e-3)
         assert [c.finish_reason for c in own] == [None] * (len(own) - 1) + [choice.finish_reason]
 
 

@@ -100,7 +100,7 @@ def test_a_full_queue_refuses_and_those_who_leave_make_room(one_slot, stream):
         with one_slot.send(COMPLETIONS, **ENDLESS, stream=stream):
             one_slot.await_load(busy=1, waiting=1)
             with pytest.raises(openai.RateLimitError):
-                one_slot.client().completions.create(model=one_slot.name, **SHORT)
+                one_slot.client().post("/completions", body=SHORT, cast_to=object)
         one_slot.await_load(busy=1)
         patient = one_slot.send(COMPLETIONS, **SHORT)
         one_slot.await_load(busy=1, waiting=1)
