@@ -56,9 +56,8 @@ def test_the_log_likelihoods_are_those_of_transformers(real_model, tmp_path):
     def run(command):
         execute(["bash", "-ec", command], env=env, cwd=tmp_path, timeout=3600)
 
-    run(
-        f"lm_eval --model hf --model_args pretrained=$MODEL,dtype=float32 --device cpu --tasks {task} hf"
-    )
+    own = "--model hf --model_args pretrained=$MODEL,dtype=float32 --device cpu"
+    run(f"lm_eval {own} --tasks {task} hf")
     recipe = sample_with("docs/guide.md", "local-completions")
     recipe = recipe[recipe.index("lm_eval") :].replace("hellaswag", f"{task} served")
     with serving(real_model, "--name", "small") as server:
