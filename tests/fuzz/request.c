@@ -21,7 +21,7 @@ static const rq_engine *engine_in(const char *directory) {
 
 static rq_string file_in(const char *directory, const char *name, rq_arena *arena) {
     rq_error error;
-    rq_string text;
+    rq_string text = {0};
     const char *path = rq_path_join(arena, directory, name, &error);
     require(path && (text.data = rq_read_whole(arena, path, SIZE_MAX / 4, &text.size, &error)),
             "a file does not open");

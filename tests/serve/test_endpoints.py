@@ -82,7 +82,7 @@ def test_cuda_serves_shared_batches(tmp_path):
     scripts = write_scripted(tmp_path, template, [], ["The ferry leaves."], first=12)
     with serving(tmp_path, "--device", "cuda", env=emulated()) as server:
         answer = server.post(CHAT, **scripts[0].request(server, n=3, logprobs=True))
-    assert server.announced["device"] == "cuda"
+    assert server.announced["device"] == "cuda-emulated"
     for choice in answer["choices"]:
         assert choice["message"]["content"] == "The ferry leaves."
         assert min(each["logprob"] for each in choice["logprobs"]["content"]) > -1
