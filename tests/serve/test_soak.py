@@ -99,7 +99,8 @@ class Client:
         assert self.server.call(path, bytes(text))[0] in (200, 400)
         with self.server.connect() as link, contextlib.suppress(ConnectionError):
             link.sendall(self.random.choice(GARBAGE))
-            link.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):  # the server may have hung up already
+                link.shutdown(socket.SHUT_WR)
             assert not link.recv(100).startswith(b"HTTP/1.1 200")
 
     def run(self, kind, deadline):
