@@ -43,7 +43,7 @@ def _measure_missing(study: Study, rows: list[str], measure: Measure) -> None:
     words = [word for text in measure.texts for word in ("--text", text)]
     cut = ["--max-tokens", measure.tokens, "--context", measure.context, "--no-ranking"]
     models = map(study.model_path, missing)
-    result = tool("verify", *models, "--source", study.source, *words, *cut).json()
+    result = tool("verify", *models, "--source", study.source, *words, *cut, "--all-turns").json()
     for row, report in zip(missing, result.get("models", [result]), strict=True):
         kls = [found["kl_mean"] for found in report.get("texts", [report["model"]])]
         record = study.record(row) | dict(zip(keys, kls, strict=True))

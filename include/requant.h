@@ -140,6 +140,7 @@ typedef struct rq_measurements {
     const double *drift; /* after each layer, as a fraction of each token's norm */
     size_t layer_count;
     const char *const *not_measured; /* NULL, or phrases that end with NULL */
+    bool replies_only; /* it has conversations, whose prompts are not scored */
 } rq_measurements;
 
 /* What an evaluator is to measure. It lasts until `run` returns. */
@@ -150,6 +151,7 @@ typedef struct rq_evaluation {
     const char *const *texts;
     size_t text_count;
     size_t max_tokens, context, skip; /* a context of 0 is for the evaluator to choose */
+    bool all_turns; /* of a conversation are to be scored, and not only the assistant's */
     struct rq_findings *findings;     /* the library's own */
 } rq_evaluation;
 

@@ -7,6 +7,7 @@ typedef struct rq_corpus {
     rq_tokens tokens; /* the windows, end to end */
     size_t window;    /* the last may be short */
     uint64_t xxh3;    /* of as much of the text as was read */
+    bool *is_prompt;  /* NULL, or for each token, as in rq_reading */
 } rq_corpus;
 
 /* Where the tokenizer adds a BOS, that replaces the first token of each window. */

@@ -9,7 +9,7 @@
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/text.h"
-#include "text/chat/chat.h"
+#include "text/chat/replies.h"
 #include "text/json_string.h"
 #include "text/tokenizer/pipeline.h"
 
@@ -29,12 +29,19 @@ typedef struct prefix {
     size_t bytes_read;
 } prefix;
 
+struct marks {
+    size_t first, count;
+    bool *is_prompt;
+};
+
 typedef struct reader {
     const rq_reading *reading;
     prefix prefix;
     rq_chat chat; /* opened for the first conversation */
     rq_arena scratch;
     rq_tokens tokens;
+    struct marks *marks; /* of each conversation, if the reading asks for them */
+    size_t mark_count;
     size_t limit, margin;
     double skipped; /* the share of the next record's text that is passed over */
     bool is_jsonl;
@@ -159,6 +166,20 @@ static bool add_text(reader *job, rq_string text, rq_error *error) {
                           add_whole(job, text, false, error));
 }
 
+/* The conversation's tokens are those from `first` on. */
+static bool add_marks(reader *job, const rq_conversation *conversation, size_t first,
+                      rq_error *error) {
+    if (!job->reading->is_prompt || first == job->tokens.count)
+        return true;
+    const rq_tokens own = {job->tokens.ids + first, job->tokens.count - first};
+    bool *is_prompt = rq_arena_alloc(&job->scratch, own.count, sizeof(bool), error);
+    job->marks = rq_arena_grow(&job->scratch, job->marks, job->mark_count, sizeof *job->marks, error);
+    if (!is_prompt || !job->marks)
+        return false;
+    job->marks[job->mark_count++] = (struct marks){first, own.count, is_prompt};
+    return rq_mark_prompts(&job->chat, conversation, own, is_prompt, error);
+}
+
 static bool add_conversation(reader *job, const cJSON *record, rq_error *error) {
     const rq_reading *reading = job->reading;
     if (!job->chat.path && !rq_chat_open(&job->chat, reading->files, reading->tokenizer, error))
@@ -169,9 +190,10 @@ static bool add_conversation(reader *job, const cJSON *record, rq_error *error) 
     rq_conversation conversation;
     rq_arena scratch = {0};
     rq_string text;
+    const size_t first = job->tokens.count;
     const bool ok = rq_conversation_of_record(&conversation, record, error) &&
                     rq_chat_render(&job->chat, &conversation, &scratch, &text, error) &&
-                    add_whole(job, text, true, error);
+                    add_whole(job, text, true, error) && add_marks(job, &conversation, first, error);
     if (!ok)
         error->status = RQ_BAD_INPUT; /* a conversation that is refused came from a file */
     rq_conversation_free(&conversation);
@@ -306,11 +328,20 @@ static bool hand_over(const reader *job, rq_arena *arena, rq_tokens *tokens, uin
     return true;
 }
 
+static bool hand_over_marks(const reader *job, rq_arena *arena, rq_error *error) {
+    if (!job->mark_count)
+        return true;
+    bool *all = rq_arena_alloc(arena, job->tokens.count, sizeof(bool), error);
+    for (size_t i = 0; all && i < job->mark_count; i++)
+        memcpy(all + job->marks[i].first, job->marks[i].is_prompt, job->marks[i].count);
+    return (*job->reading->is_prompt = all);
+}
+
 bool rq_read_tokens(const rq_reading *reading, rq_arena *arena, rq_tokens *tokens, uint64_t *xxh3,
                     rq_error *error) {
     reader job;
     const bool ok = read_start(&job, reading, reading->max_tokens, error) &&
-                    hand_over(&job, arena, tokens, xxh3, error);
+                    hand_over(&job, arena, tokens, xxh3, error) && hand_over_marks(&job, arena, error);
     close_reader(&job);
     return ok;
 }

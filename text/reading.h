@@ -8,6 +8,9 @@ typedef struct rq_reading {
     const rq_side_source *files; /* with the chat template that conversations go through */
     const rq_tokenizer *tokenizer;
     size_t max_tokens;
+    /* NULL, or rq_read_tokens leaves here whether each token is outside an assistant's turns, in a
+     * conversation that has some. A text with no conversation leaves it as it is. */
+    bool **is_prompt;
 } rq_reading;
 
 /* The first `max_tokens` of the whole file, from no more of it than they need. `*xxh3` is the hash

@@ -7,6 +7,7 @@
 #include "formats/gguf/gguf.h"
 #include "tools/ranking.h"
 #include "tools/terminal.h"
+#include "tools/verify_ranking.h"
 #include "verify/advice.h"
 
 enum { FAILURES_SHOWN = 20, CELL_WIDTH = 10 };
@@ -64,13 +65,14 @@ static rq_label spelt(rq_estimate estimate, notation how) {
 
 static void print_figures(const rq_model_error *found) {
     const char *plural = found->tokens == 1 ? "" : "s";
+    const char *whose = found->replies_only ? " in the assistant's turns" : "";
     if (found->precision)
-        cli_line(stdout, "text: %zu position%s, in float arithmetic%s (%s)", found->tokens, plural,
+        cli_line(stdout, "text: %zu position%s%s, in float arithmetic%s (%s)", found->tokens, plural, whose,
                  strcmp(found->precision, "bf16") == 0 ? " with bf16 products" : "",
                  found->rounds_activations ? "activations rounded as the config asks"
                                            : "the weights alone");
     else
-        cli_line(stdout, "text: %zu position%s, on the %s back end", found->tokens, plural,
+        cli_line(stdout, "text: %zu position%s%s, on the %s back end", found->tokens, plural, whose,
                  found->device);
     cli_line(stdout, "  KL          mean %s, median %s, p99 %s", spelt(found->kl_mean, SMALL).text,
              spelt(found->kl_median, SMALL).text, spelt(found->kl_p99, SMALL).text);
@@ -251,7 +253,11 @@ void cli_print_summary(const rq_verify_job *job, bool quiet) {
     for (size_t i = 0; i < count; i++)
         print_failures(&candidates[i].report, count > 1 ? candidates[i].path : NULL);
     if (count > 1) {
+        for (size_t i = 0; !quiet && i < job->selection.ranking_count; i++)
+            cli_print_places(&job->selection.rankings[i]);
         print_table(candidates, count);
+        if (job->selection.advice)
+            cli_line(stdout, "advice: %s", job->selection.advice);
         return;
     }
     if (candidates->checkpoint && !quiet)

@@ -86,6 +86,7 @@ bool rq_evaluation_submit(const rq_evaluation *evaluation, size_t model, size_t 
         .text_tokens = given->token_count,
         .context = given->context,
         .skip = findings->check->skip,
+        .replies_only = given->replies_only,
         .layers = rq_arena_alloc(arena, given->layer_count, sizeof(rq_layer_error), error),
         .layer_count = given->layer_count,
         .effects = rq_arena_alloc(arena, report->tensor_count, sizeof(rq_tensor_effect), error),
@@ -159,6 +160,7 @@ static bool run(struct rq_findings *findings, const rq_checkpoint *source, rq_ar
         .max_tokens = check->max_tokens,
         .context = check->context,
         .skip = check->skip,
+        .all_turns = check->all_turns,
         .findings = findings,
     };
     const rq_evaluator *evaluator = findings->evaluator;

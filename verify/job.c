@@ -6,6 +6,7 @@
 #include "runtime/coverage.h"
 #include "runtime/soundness.h"
 #include "verify/agreement.h"
+#include "verify/command.h"
 #include "verify/deployment.h"
 #include "verify/evaluation.h"
 #include "verify/integrity.h"
@@ -33,6 +34,8 @@ rq_options rq_verify_job_options(rq_verify_job *job) {
         {"context", "N", "cut each text into windows of N tokens (default 512)",
          .count = &job->context, .min = 2},
         {"skip", "N", "do not score the first N positions of each window", .count = &job->skip},
+        {"all-turns", NULL, "score a whole conversation, and not only the assistant's turns",
+         .flag = &job->all_turns},
         {"no-ranking", NULL, "save the time of ranking the tensors, and give no advice",
          .flag = &job->skip_ranking},
         {"kernels", NULL, "check the device's kernels against reference dequantization",
@@ -68,13 +71,13 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
         return rq_fail_usage(error, "--text needs --source");
     if (!has_text && (job->max_tokens || job->context || job->skip))
         return rq_fail_usage(error, "--max-tokens, --context and --skip need --text");
-    if (!has_text && job->skip_ranking)
-        return rq_fail_usage(error, "--no-ranking needs --text");
+    if (!has_text && (job->skip_ranking || job->all_turns))
+        return rq_fail_usage(error, "--%s needs --text", job->all_turns ? "all-turns" : "no-ranking");
     if (strcmp(job->device, "cuda") == 0 && !has_text && !job->check_kernels)
         return rq_fail_usage(error, "--device cuda needs --text or --kernels");
-    if ((job->page_path || job->card_path) && job->model_paths.count > 1)
-        return rq_fail_usage(error, "--%s describes one model, and %zu were given",
-                             job->page_path ? "report" : "model-card", job->model_paths.count);
+    if (job->card_path && job->model_paths.count > 1)
+        return rq_fail_usage(error, "--model-card describes one model, and %zu were given",
+                             job->model_paths.count);
     for (size_t i = 0; i < job->text_paths.count; i++)
         if (!rq_exists(job->text_paths.names[i]))
             return rq_fail_errno(error, job->text_paths.names[i], "open");
@@ -149,6 +152,7 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
         .context = job->context,
         .backend = names_device(job) ? job->backend : NULL,
         .ranks = !job->skip_ranking,
+        .all_turns = job->all_turns,
         .needs_unseen = job->card_path,
     };
     if (!job->source)
@@ -206,6 +210,40 @@ static bool write_card(const rq_verify_job *job, const rq_observer *observer, rq
     return true;
 }
 
+static void add_candidate(const rq_verify_job *job, const rq_candidate *candidate,
+                          rq_json_builder *json, cJSON *item) {
+    rq_report_to_json(json, item, candidate, job->source);
+    const char *evaluator = job->check_kernels ? NULL : candidate->report.evaluator;
+    rq_json_add_string(json, item, "device", evaluator ? evaluator : job->backend->name);
+}
+
+static void add_candidates(const rq_verify_job *job, rq_json_builder *json) {
+    bool all_good = true;
+    for (size_t i = 0; i < job->count; i++)
+        all_good &= job->candidates[i].report.verdict.is_good;
+    rq_json_add_bool(json, json->root, "ok", all_good);
+    rq_selection_to_json(json, json->root, &job->selection);
+    cJSON *models = rq_json_add_array(json, json->root, "models");
+    for (size_t i = 0; i < job->count; i++)
+        add_candidate(job, &job->candidates[i], json, rq_json_add_object(json, models, NULL));
+}
+
+static void add_names(rq_json_builder *json, const char *key, const rq_names *names) {
+    cJSON *list = rq_json_add_array(json, json->root, key);
+    for (size_t i = 0; i < names->count; i++)
+        rq_json_add_string(json, list, NULL, names->names[i]);
+}
+
+static bool write_page(const rq_verify_job *job, rq_error *error) {
+    rq_json_builder json = rq_json_begin();
+    add_candidates(job, &json);
+    add_names(&json, "paths", &job->model_paths);
+    add_names(&json, "texts", &job->text_paths);
+    rq_json_add_string(&json, json.root, "version", rq_version());
+    rq_command_to_json(&json, rq_json_add_array(&json, json.root, "command"), job);
+    return rq_write_page(&job->page, &json, error);
+}
+
 bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error *error) {
     const bool writes_page = job->page_path && rq_team_leads(job->team);
     const bool writes_card = job->card_path && rq_team_leads(job->team);
@@ -219,30 +257,17 @@ bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error
         ok = rq_reach_verdict(&candidate->report, candidate->checkpoint, job->backend->name, error);
         rq_report_sort(&candidate->report);
     }
-    ok = ok && (!writes_page || rq_write_page(page, job->candidates, job->source, error));
+    ok = ok && rq_select(&job->selection, job->candidates, job->count, job->max_kl, &job->arena, error);
+    ok = ok && (!writes_page || write_page(job, error));
     ok = ok && (!writes_card || write_card(job, observer, error));
     return rq_output_end(page, ok, error);
 }
 
-static void add_candidate(const rq_verify_job *job, const rq_candidate *candidate,
-                          rq_json_builder *json, cJSON *item) {
-    rq_report_to_json(json, item, candidate, job->source);
-    const char *evaluator = job->check_kernels ? NULL : candidate->report.evaluator;
-    rq_json_add_string(json, item, "device", evaluator ? evaluator : job->backend->name);
-}
-
 void rq_verify_job_to_json(const rq_verify_job *job, rq_json_builder *json) {
-    if (job->count == 1) {
+    if (job->count == 1)
         add_candidate(job, job->candidates, json, json->root);
-        return;
-    }
-    bool all_good = true;
-    for (size_t i = 0; i < job->count; i++)
-        all_good &= job->candidates[i].report.verdict.is_good;
-    rq_json_add_bool(json, json->root, "ok", all_good);
-    cJSON *models = rq_json_add_array(json, json->root, "models");
-    for (size_t i = 0; i < job->count; i++)
-        add_candidate(job, &job->candidates[i], json, rq_json_add_object(json, models, NULL));
+    else
+        add_candidates(job, json);
 }
 
 bool rq_verify_job_judge(const rq_verify_job *job, rq_error *error) {

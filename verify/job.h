@@ -4,7 +4,7 @@
 #include "base/options.h"
 #include "base/output.h"
 #include "runtime/backend.h"
-#include "verify/report.h"
+#include "verify/ranking.h"
 
 /* Starts zeroed. */
 typedef struct rq_verify_job {
@@ -18,13 +18,14 @@ typedef struct rq_verify_job {
     rq_names adapters, text_paths;
     uint64_t max_tokens, context, skip;
     double min_sqnr, max_kl, min_cosine; /* NaN sets no gate */
-    bool check_kernels, skip_ranking, force;
+    bool check_kernels, all_turns, skip_ranking, force;
 
     rq_arena arena;
     rq_candidate *candidates; /* one for each path */
     size_t count;
     rq_checkpoint *source; /* or NULL */
     const rq_backend *backend;
+    rq_selection selection;
     rq_output page;
 } rq_verify_job;
 

@@ -69,8 +69,17 @@ static void add_positions(rq_json_builder *json, cJSON *parent, const rq_model_e
         rq_json_add_number(json, item, "kl", at->kl);
         rq_json_add_string(json, item, "before", at->before);
         rq_json_add_string(json, item, "next", at->next);
+        rq_json_add_string(json, item, "after", at->after);
         rq_json_add_string(json, item, "source_choice", at->source_choice);
         rq_json_add_string(json, item, "model_choice", at->model_choice);
+        rq_json_add_number(json, item, "source_probability", at->source_probability);
+        rq_json_add_number(json, item, "model_probability", at->model_probability);
+    }
+    cJSON *windows = rq_json_add_array(json, parent, "windows");
+    for (size_t i = 0; i < found->window_count; i++) {
+        cJSON *item = rq_json_add_object(json, windows, NULL);
+        rq_json_add_uint(json, item, "tokens", found->windows[i].positions);
+        rq_json_add_number(json, item, "kl_mean", found->windows[i].kl_mean);
     }
 }
 
@@ -120,6 +129,8 @@ static void add_text(rq_json_builder *json, cJSON *item, const rq_model_error *f
     rq_json_add_string(json, item, "precision", found->precision);
     if (found->rounds_activations)
         rq_json_add_bool(json, item, "rounds_activations", true);
+    if (found->replies_only)
+        rq_json_add_bool(json, item, "replies_only", true);
     rq_json_add_uint(json, item, "tokens", found->tokens);
     rq_json_add_uint(json, item, "text_tokens", found->text_tokens);
     rq_json_add_uint(json, item, "sampled_tokens", found->sampled_tokens);

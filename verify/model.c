@@ -86,7 +86,7 @@ struct run {
 static bool read_texts(struct run *run, rq_error *error) {
     const rq_text_check *check = run->check;
     run->reader = (rq_text_reader){run->setup.tokenizer_owner, .max_tokens = check->max_tokens,
-                                   .window = run->setup.context};
+                                   .window = run->setup.context, .marks_prompts = !check->all_turns};
     if (!rq_text_reader_open(&run->reader, error))
         return rq_fail_in(error, "a text needs a tokenizer, in the source or in the model");
     if (!(run->corpora = rq_arena_alloc(&run->arena, check->paths.count, sizeof(rq_corpus), error)))
@@ -101,7 +101,13 @@ static bool read_texts(struct run *run, rq_error *error) {
                                  "%s: skipping %zu positions leaves none to score in %zu tokens",
                                  path, check->skip, window);
         run->longest_window = rq_max(run->longest_window, window);
-        if (rq_count_scored(&run->corpora[i], check->skip) < RQ_POSITIONS_FOR_BF16)
+        const size_t scored = rq_count_scored(&run->corpora[i], check->skip);
+        if (!scored)
+            return rq_fail_usage(error,
+                                 "%s: no turn of the assistant is left to score in %zu tokens; "
+                                 "take more, or give --all-turns",
+                                 path, run->corpora[i].tokens.count);
+        if (scored < RQ_POSITIONS_FOR_BF16)
             run->host = &rq_reference_backend;
     }
     return true;
@@ -171,6 +177,7 @@ static bool begin_findings(const struct run *run, const rq_lane *lane, rq_error 
             .text_tokens = run->corpora[i].tokens.count,
             .context = run->setup.context,
             .skip = check->skip,
+            .replies_only = run->corpora[i].is_prompt,
             .layers = rq_arena_alloc(arena, layers, sizeof(rq_layer_error), error),
             .layer_count = layers,
             .effects = rq_arena_alloc(arena, report->tensor_count, sizeof(rq_tensor_effect), error),

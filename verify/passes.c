@@ -133,7 +133,8 @@ static bool pass_layer(struct passes *passes, size_t lane, size_t layer, rq_erro
 }
 
 static bool is_scored(const rq_corpus *corpus, size_t skip, size_t t) {
-    return t + 1 < corpus->tokens.count && t % corpus->window >= skip && (t + 1) % corpus->window;
+    return t + 1 < corpus->tokens.count && t % corpus->window >= skip && (t + 1) % corpus->window &&
+           !(corpus->is_prompt && corpus->is_prompt[t + 1]);
 }
 
 size_t rq_count_scored(const rq_corpus *corpus, size_t skip) {
@@ -152,7 +153,7 @@ static size_t gather_scored(const struct passes *passes, const struct passage *p
     const rq_scored_text *text = &passes->texts[passage->text];
     size_t count = 0;
     for (size_t t = 0; t < corpus->tokens.count; t++) {
-        if (!is_scored(corpus, text->skip, t))
+        if (!is_scored(&text->corpus, text->skip, passage->start + t))
             continue;
         for (size_t lane = 0; lane < passes->lanes->count; lane++) {
             float *stream = passage->batches[lane].stream;
@@ -187,7 +188,7 @@ static bool end_passage(struct passes *passes, const struct passage *passage, rq
     }
     const size_t count = gather_scored(passes, passage, targets);
     text->count += count;
-    return rq_compare_heads(endings, lanes->count, targets, count, NULL, error);
+    return !count || rq_compare_heads(endings, lanes->count, targets, count, NULL, error);
 }
 
 static bool pass_round(struct passes *passes, rq_arena *arena, rq_error *error) {

@@ -44,6 +44,17 @@ bool rq_report_has_failed(const rq_report *report, const char *check) {
     return false;
 }
 
+rq_label rq_failed_checks(const rq_report *report) {
+    rq_label label = {""};
+    for (size_t i = 0; i < report->failure_count; i++) {
+        const char *check = report->failures[i].check;
+        const size_t used = strlen(label.text);
+        if (!i || strcmp(check, report->failures[i - 1].check) != 0)
+            snprintf(label.text + used, sizeof label.text - used, "%s%s", i ? ", " : "", check);
+    }
+    return label;
+}
+
 static int by_subject(const void *left, const void *right) {
     const rq_failure *a = left, *b = right;
     int order = strcmp(a->check, b->check);

@@ -58,8 +58,15 @@ typedef struct rq_layer_error {
 typedef struct rq_position {
     size_t index; /* of the last token read */
     double kl;
-    const char *before, *next, *source_choice, *model_choice;
+    const char *before, *next, *after, *source_choice, *model_choice;
+    double source_probability, model_probability; /* of the next token */
 } rq_position;
+
+/* The scored positions of one window. */
+typedef struct rq_window_error {
+    size_t positions;
+    double kl_mean;
+} rq_window_error;
 
 typedef struct rq_advice {
     const char *rule; /* GLOB=ENCODING, with no quote in it */
@@ -81,6 +88,9 @@ typedef struct rq_model_error {
     bool rounds_activations; /* too, as its config asks of an engine */
     size_t text_tokens, context, skip, sampled_tokens;
     size_t tokens; /* that are scored */
+    bool replies_only; /* of its conversations are scored */
+    rq_window_error *windows; /* those with a scored position, in the text's order */
+    size_t window_count;
     rq_estimate kl_mean, kl_median, kl_p99, top1_agreement, perplexity, source_perplexity;
     size_t embeddings; /* 0 unless it is an encoder, which has the next two in place of the KL */
     rq_agreement token_cosine, embedding_cosine;
@@ -143,6 +153,9 @@ RQ_PRINTF(3) bool rq_report_gap(rq_report *report, rq_error *error, const char *
 
 /* Whether a failure of this check is recorded. */
 bool rq_report_has_failed(const rq_report *report, const char *check);
+
+/* The names of the checks that failed, with commas between them. It follows rq_report_sort. */
+rq_label rq_failed_checks(const rq_report *report);
 
 /* Puts the failures in an order that does not depend on which thread found them. */
 void rq_report_sort(rq_report *report);

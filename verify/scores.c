@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { CONTEXT_TOKENS = 24 };
+enum { CONTEXT_TOKENS = 24, FOLLOWING_TOKENS = 8 };
 
 typedef double measurement(const rq_prediction *model, const rq_prediction *source);
 
@@ -73,15 +73,36 @@ static bool describe(rq_position *position, const rq_scored_text *text, size_t l
     const size_t index = text->indices[i];
     const size_t seen = rq_min(index % text->corpus.window + 1, CONTEXT_TOKENS);
     const int32_t *next = text->corpus.tokens.ids + index + 1;
+    const size_t following = rq_min(text->corpus.tokens.count - index - 2, FOLLOWING_TOKENS);
     *position = (rq_position){
         index,
         model->kl,
         speller.spell(speller.state, next - seen, seen, arena, error),
         speller.spell(speller.state, next, 1, arena, error),
+        speller.spell(speller.state, next + 1, following, arena, error),
         speller.spell(speller.state, &source->top, 1, arena, error),
         speller.spell(speller.state, &model->top, 1, arena, error),
+        exp(source->log_likelihood),
+        exp(model->log_likelihood),
     };
-    return position->before && position->next && position->source_choice && position->model_choice;
+    return position->before && position->next && position->after && position->source_choice && position->model_choice;
+}
+
+static bool sum_windows(rq_model_error *found, const rq_scored_text *text, size_t lane,
+                        rq_arena *arena, rq_error *error) {
+    const size_t window = text->corpus.window, all = rq_ceil_div(text->corpus.tokens.count, window);
+    rq_window_error *sums = found->windows = rq_arena_alloc(arena, all, sizeof *sums, error);
+    if (!sums)
+        return false;
+    for (size_t i = 0; i < text->count; i++) {
+        sums[text->indices[i] / window].positions++;
+        sums[text->indices[i] / window].kl_mean += text->predictions[lane][i].kl;
+    }
+    for (size_t i = 0; i < all; i++)
+        if (sums[i].positions)
+            sums[found->window_count++] =
+                (rq_window_error){sums[i].positions, sums[i].kl_mean / (double)sums[i].positions};
+    return true;
 }
 
 bool rq_score_spelt(rq_model_error *found, const rq_scored_text *text, size_t lane,
@@ -89,7 +110,7 @@ bool rq_score_spelt(rq_model_error *found, const rq_scored_text *text, size_t la
     const rq_prediction *source = text->predictions[0], *model = text->predictions[lane];
     const size_t count = found->tokens = text->count;
     const rq_prediction **sorted = rq_arena_alloc(arena, count, sizeof(rq_prediction *), error);
-    if (!sorted)
+    if (!sorted || !sum_windows(found, text, lane, arena, error))
         return false;
     for (size_t i = 0; i < count; i++) {
         sorted[i] = model + i;

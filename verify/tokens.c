@@ -25,7 +25,9 @@ bool rq_text_reader_open(rq_text_reader *reader, rq_error *error) {
 static bool read_with(const rq_tokenizer *tokenizer, const rq_text_reader *reader, const char *path,
                       rq_corpus *corpus, rq_arena *arena, rq_error *error) {
     const rq_side_source files = rq_checkpoint_sides(reader->owner);
-    const rq_reading reading = {path, &files, tokenizer, reader->max_tokens};
+    const bool marks = reader->marks_prompts && tokenizer == reader->tokenizer;
+    const rq_reading reading = {path, &files, tokenizer, reader->max_tokens,
+                                .is_prompt = marks ? &corpus->is_prompt : NULL};
     return rq_corpus_load(corpus, &reading, reader->window, arena, error);
 }
 

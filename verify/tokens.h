@@ -9,6 +9,7 @@ typedef struct rq_text_reader {
     const rq_checkpoint *owner;
     rq_tokenizer *tokenizer; /* the caller closes it */
     size_t max_tokens, window;
+    bool marks_prompts;
 } rq_text_reader;
 
 /* The source, or the model where the source has no tokenizer. */

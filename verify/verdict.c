@@ -17,7 +17,7 @@ static const struct {
 } grades[] = {
     {DBL_TRUE_MIN, DBL_TRUE_MIN, "predicts exactly as its source does", true},
     {0.01, 0.001, "very close to its source", true},
-    {0.1, 0.01, "close to its source, with a small loss", true},
+    {RQ_CLOSE_KL, 0.01, "close to its source, with a small loss", true},
     {1, 0.1, "clearly worse than its source", false},
     {INFINITY, INFINITY, "far from its source", false},
 };

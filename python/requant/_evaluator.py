@@ -25,6 +25,7 @@ class _Evaluation(ctypes.Structure):
         ("max_tokens", c_size_t),
         ("context", c_size_t),
         ("skip", c_size_t),
+        ("all_turns", c_bool),
         ("findings", c_void_p),
     )
 
@@ -44,6 +45,7 @@ class _Measurements(ctypes.Structure):
         ("drift", c_void_p),
         ("layer_count", c_size_t),
         ("not_measured", POINTER(c_char_p)),
+        ("replies_only", c_bool),
     )
 
 
@@ -71,6 +73,7 @@ def _in_c(found: Measurements) -> _Measurements:
         drift=found.drift.ctypes.data,
         layer_count=len(found.drift),
         not_measured=c_strings(found.not_measured),
+        replies_only=found.replies_only,
     )
     if isinstance(found.scores, Predictions):
         given.indices, given.source, given.model = (each.ctypes.data for each in found.scores)
@@ -128,6 +131,7 @@ class Evaluator:
             skip=asked.skip,
             threads=self._threads,
             progress=partial(tell_progress, relay),
+            replies_only=not asked.all_turns,
         )
         models = [partial(HfView, pointer) for pointer in asked.models[: asked.model_count]]
         outcomes, self._decode = compare(source, models, request)

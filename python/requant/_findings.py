@@ -17,6 +17,7 @@ class Request(NamedTuple):
     skip: int
     threads: int | None
     progress: Callable[[int, int], None]
+    replies_only: bool = False  # whether to score only the assistant's turns of a conversation
 
 
 class Predictions(NamedTuple):
@@ -38,6 +39,7 @@ class Measurements(NamedTuple):
     scores: Predictions | Cosines
     drift: NDArray[np.float64]
     not_measured: list[str]
+    replies_only: bool
 
 
 class Importance(NamedTuple):

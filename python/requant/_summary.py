@@ -29,6 +29,22 @@ def _text_lines(found: dict[str, Any]) -> Iterator[str]:
     yield f"  perplexity  {own}, from the source's {source}"
 
 
+def _ranking_lines(ranking: dict[str, Any]) -> Iterator[str]:
+    yield f"ranking on {ranking['text']}, with the KL over the one above and its 95% interval:"
+    places = ranking["places"]
+    pairs = {(pair["closer"], pair["farther"]): pair for pair in ranking["pairs"]}
+    for index, place in enumerate(places):
+        line = f"{index + 1:3}  {place['path']}  {place['kl_mean']:.3g}"
+        above = [pairs[other["model"], place["model"]] for other in places[:index]]
+        if above:
+            difference, low, high = (above[-1][key] for key in ("difference", "low", "high"))
+            bounds = "no interval" if low is None else f"{low:.2g} to {high:.2g}"
+            line += f"  +{difference:.2g} ({bounds})"
+        if ties := [str(rank) for rank, pair in enumerate(above, 1) if not pair["told_apart"]]:
+            line += f"  can't be told from {', '.join(ties)}"
+        yield line + (f"  FLAGGED: {place['flagged']}" if place["flagged"] else "")
+
+
 def summary(result: dict[str, Any], paths: list[str]) -> Iterator[str]:
     for path, report in zip(paths, result.get("models", [result]), strict=True):
         if len(paths) > 1:
@@ -41,3 +57,7 @@ def summary(result: dict[str, Any], paths: list[str]) -> Iterator[str]:
             yield from _text_lines(found)
         yield from (f"not measured: {phrase}" for phrase in report["not_measured"])
         yield f"verdict: {report['verdict']}"
+    for ranking in result.get("rankings", []):
+        yield from _ranking_lines(ranking)
+    if "choice" in result:
+        yield f"advice: {result['choice']['advice']}"

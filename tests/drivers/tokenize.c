@@ -132,7 +132,7 @@ static bool use_chat(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena
 static bool print_start(const rq_tokenizer *tokenizer, char **words, rq_arena *arena,
                         rq_error *error) {
     const rq_reading text = {words[1], &(rq_side_source){.path = words[0]}, tokenizer,
-                             strtoull(words[2], NULL, 10)};
+                             .max_tokens = strtoull(words[2], NULL, 10)};
     rq_tokens tokens;
     const bool ok = rq_read_tokens(&text, arena, &tokens, &(uint64_t){0}, error);
     if (ok)

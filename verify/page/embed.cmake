@@ -1,9 +1,15 @@
-# Joins the page's three files, and writes the result as the bytes of a C array for page.c.
+# Joins the page's files, and writes the result as the bytes of a C array for page.c.
 set(page ${CMAKE_CURRENT_LIST_DIR}/page)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page}.html ${page}.css ${page}.js)
+set(scripts drawing.js plot.js choice.js model.js page.js)
+list(TRANSFORM scripts PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page}.html ${page}.css ${scripts})
 file(READ ${page}.html html)
 file(READ ${page}.css STYLE)
-file(READ ${page}.js SCRIPT)
+set(SCRIPT "")
+foreach(script ${scripts})
+  file(READ ${script} part)
+  string(APPEND SCRIPT "${part}")
+endforeach()
 string(CONFIGURE "${html}" html @ONLY)
 string(HEX "${html}" bytes)
 string(REGEX REPLACE ".." "0x\\0," bytes "${bytes}")

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "verify/json.h"
+#include "base/text.h"
 
 #define DATA_MARK "REPORT_AS_JSON"
 
@@ -15,12 +15,9 @@ bool rq_is_report_page(const char *opening) {
            strstr(opening, "'unsafe-inline'\">\n<title>requant-verify</title>");
 }
 
-bool rq_write_page(const rq_output *output, const rq_candidate *candidate,
-                   const rq_checkpoint *source, rq_error *error) {
+bool rq_write_page(const rq_output *output, rq_json_builder *json, rq_error *error) {
     rq_arena arena = {0};
-    rq_json_builder json = rq_json_begin();
-    rq_report_to_json(&json, json.root, candidate, source);
-    const char *data = rq_json_finish(&json, false, &arena, error);
+    const char *data = rq_json_finish(json, false, &arena, error);
     if (data) {
         const char *start = (const char *)template, *mark = strstr(start, DATA_MARK);
         fwrite(start, 1, (size_t)(mark - start), output->file);

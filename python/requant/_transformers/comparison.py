@@ -127,12 +127,16 @@ class _Comparison:
         ]
         if self.pooling:
             not_measured += [f"the embedding's module {name}" for name in self.pooling.not_applied]
+        if corpus.is_prompt is not None:
+            is_reply = ~corpus.is_prompt.numpy()[columns[0] + 1]
+            columns = [column[is_reply] for column in columns]
         return Measurements(
             tokens=np.array(corpus.tokens, np.int32),
             context=self.context,
             scores=Cosines(*columns) if self.pooling else Predictions(*columns),
             drift=np.sqrt([squares / count for squares, count in tally.drift.values()]),
             not_measured=not_measured,
+            replies_only=corpus.is_prompt is not None,
         )
 
 

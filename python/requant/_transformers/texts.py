@@ -22,6 +22,7 @@ class Passage(NamedTuple):
     tokens: list[int]
     is_chat: bool = False
     target: list[int] | None = None  # what an encoder-decoder should make of it
+    record: dict[str, Any] | None = None
 
 
 def _load_tokenizer(view: HfView, config: Any) -> Any:
@@ -130,13 +131,13 @@ class Tokenizer:
             is_chat = isinstance(record.get("messages"), list)
             if record["messages" if is_chat else "text"]:
                 with blaming(place, "transformers cannot tokenize it"):
-                    tokens = self.encode(self._render(record) if is_chat else record["text"])
+                    tokens = self.encode(self.render(record) if is_chat else record["text"])
                     target = record.get("target")
                     answer = self.encode(target) if isinstance(target, str) else None
-                yield Passage(tokens, is_chat, answer)
+                yield Passage(tokens, is_chat, answer, record)
 
-    def _render(self, record: dict[str, Any]) -> str:
+    def render(self, record: dict[str, Any], asks_for_reply: bool = False) -> str:
         extras = {key: record[key] for key in ("tools", "documents") if key in record}
         return str(
-            self._tokenizer.apply_chat_template(record["messages"], tokenize=False, **extras)
+            self._tokenizer.apply_chat_template(record["messages"], tokenize=False, add_generation_prompt=asks_for_reply, **extras)
         )

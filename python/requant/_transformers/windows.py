@@ -2,7 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from requant._errors import InputError, UsageError
 from requant._findings import Request
 from requant._hf_view import HfView
 from requant._transformers.embedding import longest_input
+from requant._transformers.guards import blaming
 from requant._transformers.kinds import Kind
+from requant._transformers.replies import mark_prompts
 from requant._transformers.texts import Passage, Tokenizer
 
 DEFAULT_CONTEXT = 512
@@ -31,6 +34,7 @@ class Batch(NamedTuple):
 class Corpus(NamedTuple):
     tokens: list[int]
     batches: list[Batch]
+    is_prompt: torch.Tensor | None  # for each token, where only a conversation's replies are scored
 
 
 class _Window(NamedTuple):
@@ -49,12 +53,20 @@ def choose_context(view: HfView, config: Any, kind: Kind, asked: int | None) -> 
 
 
 def _for_decoder(
-    tokenizer: Tokenizer, path: str, limit: int, context: int
+    tokenizer: Tokenizer,
+    path: str,
+    limit: int,
+    context: int,
+    prompts: dict[int, list[bool]] | None = None,
 ) -> tuple[list[int], list[_Window]]:
+    """`prompts` receives each conversation's marks, by the index of its first token."""
     prefix, suffix = tokenizer.prefix, tokenizer.suffix
     gap = [] if prefix or suffix else tokenizer.encode("\n\n")
     tokens: list[int] = []
-    for passage, is_chat, _ in tokenizer.passages(path, limit):
+    for passage, is_chat, _, record in tokenizer.passages(path, limit):
+        if is_chat and record and prompts is not None:
+            with blaming(path, "transformers cannot find the assistant's turns"):
+                prompts[len(tokens)] = mark_prompts(tokenizer, record, passage[: limit - len(tokens)])
         tokens += passage if is_chat else (gap if tokens else []) + prefix + passage + suffix
         if len(tokens) >= limit:
             break
@@ -103,7 +115,7 @@ def _for_encoder_decoder(
 ) -> tuple[list[int], list[_Window]]:
     """A record may have a target. Otherwise the decoder fills gaps, or goes on from the middle."""
     sentinels, pairs = tokenizer.sentinels(), []
-    for piece, _, target in _pieces(tokenizer, path, limit, context, with_targets=True):
+    for piece, _, target, _ in _pieces(tokenizer, path, limit, context, with_targets=True):
         if target:
             read, written = piece, tokenizer.prefix + target + tokenizer.suffix
         elif sentinels and len(piece) >= GAP_PERIOD:
@@ -127,14 +139,14 @@ def _for_encoder(
 ) -> tuple[list[int], list[_Window]]:
     parts = [
         piece if is_chat else tokenizer.prefix + piece + tokenizer.suffix
-        for piece, is_chat, _ in _pieces(tokenizer, path, limit, context)
+        for piece, is_chat, *_ in _pieces(tokenizer, path, limit, context)
     ]
     if not parts:
         raise InputError(f"{path}: it has no tokens")
     return list(itertools.chain(*parts)), [_Window(part, [], 0) for part in parts]
 
 
-_CUTTERS = {
+_CUTTERS: dict[Kind, Callable[[Tokenizer, str, int, int], tuple[list[int], list[_Window]]]] = {
     Kind.DECODER: _for_decoder,
     Kind.ENCODER_DECODER: _for_encoder_decoder,
     Kind.ENCODER: _for_encoder,
@@ -153,7 +165,11 @@ def read_corpus(
 ) -> Corpus:
     if kind is Kind.ENCODER and request.skip:
         raise UsageError("--skip is for a model that predicts tokens")
-    tokens, windows = _CUTTERS[kind](tokenizer, path, request.max_tokens, context)
+    prompts: dict[int, list[bool]] = {}
+    cut = _CUTTERS[kind]
+    if kind is Kind.DECODER and request.replies_only:
+        cut = partial(_for_decoder, prompts=prompts)
+    tokens, windows = cut(tokenizer, path, request.max_tokens, context)
     if kind is not Kind.ENCODER and all(len(each.targets) <= request.skip for each in windows):
         raise UsageError(f"{path}: skipping {request.skip} positions leaves none to score")
     logits = 1 if kind is Kind.ENCODER else getattr(config.get_text_config(), "vocab_size", 1)
@@ -164,4 +180,14 @@ def read_corpus(
     for lengths, alike in by_size.items():
         size = max(min(BATCH_TOKENS, BATCH_LOGITS // logits) // max(lengths), 1)
         batches += [_batch(alike[i : i + size]) for i in range(0, len(alike), size)]
-    return Corpus(tokens, batches)
+    if not prompts:
+        return Corpus(tokens, batches, None)
+    is_prompt = torch.zeros(len(tokens), dtype=torch.bool)
+    for first, marks in prompts.items():
+        is_prompt[first : first + len(marks)] = torch.tensor(marks)
+    if all(is_prompt[batch.indices[:, request.skip :] + 1].all() for batch in batches):
+        raise UsageError(
+            f"{path}: no turn of the assistant is left to score in {len(tokens)} tokens; "
+            "take more, or give --all-turns"
+        )
+    return Corpus(tokens, batches, is_prompt)

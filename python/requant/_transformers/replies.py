@@ -1,0 +1,47 @@
+"""Which tokens of a conversation the assistant wrote, by the rules of text/chat/replies.c."""
+
+import os.path
+from typing import Any
+
+from requant._transformers.texts import Tokenizer
+
+
+def _as_text(tokens: list[int]) -> str:
+    """A character for each token, so that they can be searched."""
+    return "".join(map(chr, tokens))
+
+
+def _count_shared(a: str, b: str) -> int:
+    return len(os.path.commonprefix([a, b]))
+
+
+def _find_reply(whole: str, starts: range, reply: str) -> slice:
+    """The longest part of the reply that the whole has at one of the starts."""
+    start, length = starts.start, 0
+    for at in starts:
+        while at + length < len(whole) and whole[at : at + length + 1] in reply:
+            start, length = at, length + 1
+    return slice(start, start + length)
+
+
+def mark_prompts(tokenizer: Tokenizer, record: dict[str, Any], tokens: list[int]) -> list[bool]:
+    """Whether each token is outside the assistant's turns, if the assistant replies at all."""
+    messages, whole = record["messages"], _as_text(tokens)
+
+    def render(count: int, asks_for_reply: bool) -> str:
+        text = tokenizer.render(record | {"messages": messages[:count]}, asks_for_reply)
+        return _as_text(tokenizer.encode(text))
+
+    turns = [i for i, message in enumerate(messages) if i and message.get("role") == "assistant"]
+    is_prompt, reached = [bool(turns)] * len(tokens), 0
+    for turn in turns:
+        prompt, answered = render(turn, True), render(turn + 1, False)
+        reply = answered[_count_shared(prompt, answered) :]
+        while reply and tokenizer.decode([ord(reply[-1])]).isspace():
+            reply = reply[:-1]
+        earliest = max(_count_shared(prompt, whole), reached)
+        found = _find_reply(whole, range(earliest, max(len(prompt), earliest) + 1), reply)
+        is_prompt[found] = [False] * len(is_prompt[found])
+        if (reached := found.stop) >= len(whole):
+            break
+    return is_prompt
