@@ -171,13 +171,13 @@ static bool add_marks(reader *job, const rq_conversation *conversation, size_t f
                       rq_error *error) {
     if (!job->reading->is_prompt || first == job->tokens.count)
         return true;
-    const rq_tokens own = {job->tokens.ids + first, job->tokens.count - first};
-    bool *is_prompt = rq_arena_alloc(&job->scratch, own.count, sizeof(bool), error);
+    const size_t count = job->tokens.count - first;
+    bool *is_prompt = rq_arena_alloc(&job->scratch, count, sizeof(bool), error);
     job->marks = rq_arena_grow(&job->scratch, job->marks, job->mark_count, sizeof *job->marks, error);
     if (!is_prompt || !job->marks)
         return false;
-    job->marks[job->mark_count++] = (struct marks){first, own.count, is_prompt};
-    return rq_mark_prompts(&job->chat, conversation, own, is_prompt, error);
+    job->marks[job->mark_count++] = (struct marks){first, count, is_prompt};
+    return rq_mark_prompts(&job->chat, conversation, count, is_prompt, error);
 }
 
 static bool add_conversation(reader *job, const cJSON *record, rq_error *error) {

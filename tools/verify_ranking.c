@@ -22,7 +22,7 @@ static void write_notes(char *notes, size_t size, const rq_ranking *ranking, siz
     for (size_t i = 0; i < index; i++) {
         const size_t used = strlen(notes);
         if (!rq_tells_apart(rq_place_difference(&ranking->places[i], place)))
-            snprintf(notes + used, size - used, "%s%zu", used ? ", " : "  can't be told from ", i + 1);
+            snprintf(notes + used, size - used, "%s#%zu", used ? ", " : "  can't be told from ", i + 1);
     }
     const rq_label flags = rq_failed_checks(&place->candidate->report);
     const size_t used = strlen(notes);

@@ -40,7 +40,7 @@ def _ranking_lines(ranking: dict[str, Any]) -> Iterator[str]:
             difference, low, high = (above[-1][key] for key in ("difference", "low", "high"))
             bounds = "no interval" if low is None else f"{low:.2g} to {high:.2g}"
             line += f"  +{difference:.2g} ({bounds})"
-        if ties := [str(rank) for rank, pair in enumerate(above, 1) if not pair["told_apart"]]:
+        if ties := [f"#{rank}" for rank, pair in enumerate(above, 1) if not pair["told_apart"]]:
             line += f"  can't be told from {', '.join(ties)}"
         yield line + (f"  FLAGGED: {place['flagged']}" if place["flagged"] else "")
 

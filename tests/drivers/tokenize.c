@@ -6,6 +6,7 @@
  *   tokenize chat DIRECTORY [ROLE CONTENT]...      the prompt and its ids
  *   tokenize render DIRECTORY FILE                 for each line of JSON, its prompt or an error
  *   tokenize read DIRECTORY FILE COUNT             the first ids of a text or of JSONL
+ *   tokenize replies DIRECTORY FILE COUNT          the same, with -1 for each one of a prompt
  *   tokenize check DIRECTORY                       how many ids the files have: own, and added */
 #include <inttypes.h>
 #include <stdio.h>
@@ -129,12 +130,15 @@ static bool use_chat(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena
     return ok;
 }
 
-static bool print_start(const rq_tokenizer *tokenizer, char **words, rq_arena *arena,
-                        rq_error *error) {
+static bool print_start(const rq_tokenizer *tokenizer, bool marks, char **words, rq_arena *arena, rq_error *error) {
+    bool *is_prompt = NULL;
     const rq_reading text = {words[1], &(rq_side_source){.path = words[0]}, tokenizer,
-                             .max_tokens = strtoull(words[2], NULL, 10)};
+                             .max_tokens = strtoull(words[2], NULL, 10), .is_prompt = marks ? &is_prompt : NULL};
     rq_tokens tokens;
     const bool ok = rq_read_tokens(&text, arena, &tokens, &(uint64_t){0}, error);
+    for (size_t i = 0; ok && is_prompt && i < tokens.count; i++)
+        if (is_prompt[i])
+            tokens.ids[i] = -1;
     if (ok)
         print_tokens(tokens);
     return ok;
@@ -149,8 +153,8 @@ static bool print_counts(const rq_side_source *files, rq_error *error) {
 static bool run(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena, rq_error *error) {
     if (strcmp(argv[1], "chat") == 0 || strcmp(argv[1], "render") == 0)
         return use_chat(tokenizer, argv, arena, error);
-    if (strcmp(argv[1], "read") == 0)
-        return print_start(tokenizer, argv + 2, arena, error);
+    if (strcmp(argv[1], "read") == 0 || strcmp(argv[1], "replies") == 0)
+        return print_start(tokenizer, strcmp(argv[1], "replies") == 0, argv + 2, arena, error);
     if (strcmp(argv[1], "decode") == 0)
         return print_text(tokenizer, argv + 3);
     if (strcmp(argv[1], "vocabulary") == 0)

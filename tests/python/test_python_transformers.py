@@ -71,6 +71,8 @@ def test_it_finds_what_the_c_tool_does(tmp_path, monkeypatch, family, name):
     records = [{"text": " ".join(WORDS[:9])}, {"text": " ".join(WORDS[9:30])}]
     if family == "llama":
         records.append({"messages": [{"role": "user", "content": "When does it leave?"}]})
+        turns = [("user", "When?"), ("assistant", "At seven."), ("user", "So soon?")]
+        records.insert(1, {"messages": [{"role": role, "content": text} for role, text in turns]})
     texts = [TEXT, write_records(tmp_path / "records.jsonl", records)]
     options = {"source": source, "text": texts, "max_tokens": 150, "context": 40, "skip": 3}
 

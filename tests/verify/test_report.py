@@ -1,12 +1,14 @@
 """requant-verify --report, as a headless browser shows it."""
 
 import html
+import itertools
 import json
 import re
+import shlex
 import shutil
 
 import pytest
-from checkpoints import UP, convert, gaussian, read_json, write_tensors
+from checkpoints import UP, convert, gaussian, read_json, update_json, write_tensors
 from programs import execute, tool, tool_json
 
 from fixtures.portable_models import write_portable
@@ -31,6 +33,7 @@ const texts = (selector) => all(selector).map((node) => node.textContent);
 const names = () => texts("#tensors td:first-child");
 const cells = () =>
   all(".map i").map((cell) => [cell.title, getComputedStyle(cell).backgroundColor]);
+const box = (node) => node.getBoundingClientRect().toJSON();
 const seen = {
   sections: all("section").map((node) => node.id),
   verdict: texts("h1")[0],
@@ -39,7 +42,7 @@ const seen = {
   figures: texts("dt + dd"),
   failures: texts("#failures li"),
   rules: texts("#advice pre"),
-  positions: texts("#positions td:nth-child(2)"),
+  positions: texts("#positions code"),
   bars: all("#drift rect").map((bar) => bar.getBBox().height),
   cells: cells(),
   names: names(),
@@ -47,23 +50,43 @@ const seen = {
   title: document.title,
   elements: all("script, img").length,
   paper: getComputedStyle(document.body).backgroundColor,
+  width: innerWidth,
   overflows: document.documentElement.scrollWidth > innerWidth,
+  advice: texts(".advice"),
+  command: texts("#run pre")[0],
+  points: all("#plot .point").map((point) => ({
+    title: point.textContent, kind: [...point.classList], ...box(point),
+  })),
+  labels: all("#plot .name").map(box),
+  rows: all("#ranking tbody tr").map((row) => [...row.cells].map((cell) => cell.textContent)),
 };
 const weights = all("#tensors button").find((button) => button.textContent === "Weights");
 seen.sorted = [0, 1].map(() => (weights?.click(), names()));
-for (const choice of all("select")) {
+for (const choice of all("#heat select")) {
   choice.selectedIndex = choice.length - 1;
   choice.dispatchEvent(new Event("change"));
   seen.weight_cells = cells();
 }
-addEventListener("load", () => (document.body.textContent = JSON.stringify({ errors, ...seen })));
+seen.each = all("#model option").map((option) => {
+  option.selected = true;
+  option.parentNode.dispatchEvent(new Event("change"));
+  return [texts("h2.verdict")[0], texts("dt + dd")[0] ?? "", texts("#positions mark")];
+});
+addEventListener("load", () => parent.postMessage(JSON.stringify({ errors, ...seen }), "*"));
 </script>"""
 
+# Chromium has no window as narrow as a phone, so the page is in a frame.
+FRAME = """<iframe src="read.html" width="{}" height="800"></iframe>
+<script>onmessage = (event) => (document.body.textContent = event.data);</script>"""
+WIDE, NARROW = 1200, 360
 
-def read_page(page, *flags):
+
+def read_page(page, *flags, width=WIDE):
     content = page.read_text(encoding="utf-8").replace("<style>", f"{LISTENER}<style>", 1)
     copy = page.with_name("read.html")
     copy.write_text(content.replace("</body>", f"{READER}</body>"), encoding="utf-8")
+    frame = page.with_name("frame.html")
+    frame.write_text(FRAME.format(width))
     command = [
         CHROMIUM,
         "--headless",
@@ -71,14 +94,15 @@ def read_page(page, *flags):
         "--disable-background-networking",
         "--host-resolver-rules=MAP * ~NOTFOUND",
         f"--user-data-dir={page.parent / 'profile'}",
+        "--virtual-time-budget=1000",
         *flags,
     ]
-    document = execute([*command, "--dump-dom", copy.as_uri()]).stdout
+    document = execute([*command, "--dump-dom", frame.as_uri()]).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", document, re.DOTALL)[1]))
     assert seen["errors"] == []
     assert seen["elements"] == 4, "the page's two scripts, and the two above"
     assert not re.search(r"undefined|null|NaN%|\[object", seen["text"])
-    assert not seen["overflows"]
+    assert seen["width"] == width and not seen["overflows"]
     return seen
 
 
@@ -138,7 +162,7 @@ def test_page_shows_the_report(tmp_path, text, page):
     words = ["--source", source, "--text", text, "--kernels", "--device", "cpu", "--report", page]
     report = tool_json("verify", model, *words)
     found, seen = report["model"], read_page(page)
-    expected = "figures advice heat drift histogram routing positions sizes kernels tensors"
+    expected = "plot run figures positions advice heat drift histogram routing sizes kernels tensors"
     assert seen["sections"] == expected.split()
     assert seen["verdict"] == report["verdict"]
     assert "cpu back end" in seen["text"]
@@ -160,7 +184,8 @@ def test_page_shows_the_report(tmp_path, text, page):
     rising, falling = ([sqnr[name] for name in names] for names in seen["sorted"])
     assert rising == falling[::-1] == sorted(sqnr.values())
 
-    dark = read_page(page, "--force-dark-mode", "--blink-settings=preferredColorScheme=0")
+    dark_mode = ["--force-dark-mode", "--blink-settings=preferredColorScheme=0"]
+    dark = read_page(page, *dark_mode, width=NARROW)
     assert (seen["paper"], dark["paper"]) == ("rgb(255, 255, 255)", "rgb(20, 23, 28)")
 
 
@@ -175,6 +200,57 @@ def test_markup_stays_text_in_the_page(marked, text, page, tmp_path):
     assert f"model.layers.0.{SHOWN}.weight" in seen["names"]
     for part in (seen["failures"], seen["positions"], [title for title, _ in seen["cells"]]):
         assert any(SHOWN in item for item in part)
+
+
+def overlap(a, b):
+    across = a["left"] < b["right"] and b["left"] < a["right"]
+    return across and abs(a["y"] + a["height"] / 2 - b["y"] - b["height"] / 2) < 11
+
+
+@pytest.mark.slow
+@needs_browser
+@pytest.mark.parametrize("width", [WIDE, NARROW])
+def test_page_of_several_models(tmp_path, text, page, width):
+    source, other = tmp_path / "source", tmp_path / "it's <img src=x>.txt"
+    write_model(source, "llama", tokenizer=True)
+    other.write_text("The captain has crossed this water 1024 times. " * 8)
+    models = [convert(source, tmp_path / name, "--preset", name) for name in ("int4", "int8")]
+    models.append(shutil.copytree(models[0], tmp_path / f"<img src=x> {'long' * 20}"))
+    models.append(shutil.copytree(source, tmp_path / "flagged"))
+    (models[-1] / "chat_template.jinja").write_text("{{ messages }}")
+    models.append(shutil.copytree(models[0], tmp_path / "damaged"))
+    update_json(models[-1] / "config.json", rope_theta=7.0)
+    words = [*models, "--source", source, "--text", text, "--text", other, "--context", 16]
+    words += ["--no-ranking", "--report", page]
+    report, seen = tool_json("verify", *words, code=1), read_page(page, width=width)
+
+    assert seen["sections"][:4] == ["plot", "ranking", "verdicts", "run"]
+    assert seen["advice"] == [report["choice"]["advice"]]
+    assert shlex.split(seen["command"]) == ["requant-verify", *map(str, words)]
+    assert f"requant {tool('verify', '--version').stdout.split()[1]}, on {text}" in seen["text"]
+
+    places, points = report["choice"]["places"], seen["points"]
+    assert len(places) == len(points) == 4
+    for place, point in zip(places, points, strict=True):
+        assert point["title"].startswith(place["path"])
+        assert ("frontier" in point["kind"]) == place["on_frontier"]
+        assert ("flagged" in point["kind"]) == bool(place["flagged"])
+    for (a, at_a), (b, at_b) in itertools.permutations(zip(places, points, strict=True), 2):
+        assert (a["bytes"] < b["bytes"]) == (at_a["x"] < at_b["x"])
+        assert (a["kl_mean"] < b["kl_mean"]) == (at_a["y"] > at_b["y"])
+    assert all(0 <= box["left"] and box["right"] <= width for box in points + seen["labels"])
+    assert max(box["bottom"] for box in points) < 800, "the plot is on the first screen"
+    assert not any(overlap(*two) for two in itertools.combinations(seen["labels"], 2))
+
+    ranked = [place for ranking in report["rankings"] for place in ranking["places"]]
+    for place, row in zip(ranked, seen["rows"], strict=True):
+        assert float(row[3]) == pytest.approx(place["kl_mean"], rel=5e-3)
+        assert ("can't be told from int4" in row[1]) == (place["model"] == 2)
+        assert ("flagged: chat-template" in row[1]) == (place["model"] == 3)
+    for found, (verdict, kl, marked) in zip(report["models"], seen["each"], strict=True):
+        measured = found.get("model", {"kl_mean": 0, "worst_positions": []})
+        assert (verdict, len(marked)) == (found["verdict"], len(measured["worst_positions"]))
+        assert float(kl or 0) == pytest.approx(measured["kl_mean"], rel=5e-3)
 
 
 def test_markup_stays_text_in_the_terminal_and_the_file(marked, text, page, tmp_path):

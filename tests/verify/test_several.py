@@ -83,7 +83,7 @@ def test_a_bad_model_spoils_no_other(made, tmp_path):
     assert report["models"][1] == without("warnings", verify(source, model, *BOTH))
     assert not report["ok"] and str(damaged) in report["error"]
 
-    header, *rows = verify(*words, runner=tool, code=1).stdout.splitlines()[-4:]
+    header, *rows = verify(*words, runner=tool, code=1).stdout.splitlines()[-5:-1]
     assert header.split() == ["model", "size", PROSE.name, CODE.name, "verdict"]
     assert rows[0].split() == [str(damaged), "-", "-", "-", "failed"]
     assert rows[1].split()[3:5] == [f"{t['kl_mean']:.3g}" for t in report["models"][1]["texts"]]
@@ -96,3 +96,5 @@ def test_a_shorter_context_stays_with_its_model(made, tmp_path):
     words = ["--source", source, "--text", PROSE, "--max-tokens", 50]
     report = tool_json("verify", short, model, *words, code=1)
     assert [found["model"]["context"] for found in report["models"]] == [20, 512]
+    [pair] = report["rankings"][0]["pairs"]
+    assert (pair["low"], pair["high"], pair["told_apart"]) == (None, None, False)

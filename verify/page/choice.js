@@ -14,12 +14,21 @@ function plotSection({ choice, rankings, models, paths }) {
   const views = rankings.length > 1
     ? [{ text: "each model's worst text", places: choice.places }, ...rankings]
     : rankings;
-  const draw = (index) =>
-    plot(
-      views[index].places.map((place) =>
-        ({ ...place, name: names[place.model], chosen: place.model === choice.model })),
-      choice.kl_limit, isAlone && models[0].source,
-      document.querySelector("header").clientWidth);
+  function draw(index) {
+    const { places } = views[index];
+    const width = document.querySelector("header").clientWidth;
+    const nameOf = (place) => names[place.model] + (place.flagged ? " (flagged)" : "");
+    // Where the names would crowd the plot, it has numbers, and a key follows.
+    const hasKey = places.length > 10 ||
+      places.some((place) => nameOf(place).length * Math.min(places.length, 4) > width / 7);
+    const points = places.map((place, i) =>
+      ({ ...place, name: hasKey ? `${i + 1}` : nameOf(place), chosen: place.model === choice.model }));
+    return [
+      plot(points, choice.kl_limit, isAlone && models[0].source, width),
+      hasKey && html("p", { class: "key" },
+        places.map((place, i) => html("span", {}, html("b", {}, `${i + 1} `), nameOf(place)))),
+    ];
+  }
   const [texts, chart] = chooser("Text in the plot", views.map(({ text }) => text), draw);
   addEventListener("resize", texts.onchange);
   return html("section", { id: "plot" },
@@ -56,8 +65,8 @@ function rankingTable({ text, places, pairs }, index, { models, paths }) {
   const found = first.texts?.[index] ?? first.model;
   return [
     html("h3", {}, text),
-    html("p", {}, `${found.replies_only ? "The assistant's turns in " : ""}` +
-      `${count(found.windows.length, "window")} of up to ${count(found.context, "token")}.`),
+    html("p", {}, `Read in ${count(found.windows.length, "window")}: pieces of up to ` +
+      `${count(found.context, "token")}.`, found.replies_only && " Only the assistant's turns count."),
     table([
       ["#", (place) => `${places.indexOf(place) + 1}`],
       ["Model", about],
@@ -81,7 +90,9 @@ const modelTable = ({ models, paths }) =>
     table([
       ["Model", (index) => code(shortNames(paths)[index])],
       ["Verdict", (index) =>
-        html("span", { class: models[index].ok ? "" : "failed" }, models[index].verdict)],
+        html("span", { class: models[index].ok ? "" : "failed" }, models[index].verdict,
+          models[index].failures.length &&
+            `: ${[...new Set(models[index].failures.map(({ check }) => check))].join(", ")}`)],
     ], [...models.keys()]));
 
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
@@ -90,4 +101,4 @@ const runSection = ({ command, texts, version }) =>
   section("run", "How this was measured",
     [`By requant ${version}`, texts.map((text, i) => [i ? ", " : ", on ", code(text)]),
       ". This command repeats it:"],
-    html("pre", {}, command.map(quoted).join(" ")));
+    html("pre", {}, command.map((word, i) => [i && " ", html("span", {}, quoted(word))])));

@@ -51,12 +51,12 @@ function figures() {
         (se) => `${digits(2)(100 * se)}%`),
       tile("Perplexity", "perplexity", digits(4),
         "How unsure it is of this text: as if it picked among so many tokens. Lower is better."),
-      tile("Perplexity before conversion", "source_perplexity", digits(4),
-        "The same figure for the source. The nearer the two are, the less was lost."),
+      tile("Source's perplexity", "source_perplexity", digits(4),
+        "The same figure before the conversion. The nearer the two are, the less was lost."),
     ];
   const [outputs, unit] = isEncoder
     ? ["token states", "Each figure is a cosine, where 1 is the same"]
-    : [model.replies_only ? "predictions of the assistant's turns" : "predictions", "KL is in nats"];
+    : [model.replies_only ? "predictions of the assistant's turns" : "predictions", "KL is in its usual unit, the nat"];
   return html("section", { id: "figures" },
     html("h2", {}, "Figures"),
     html("dl", {}, tiles),

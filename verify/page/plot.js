@@ -29,7 +29,8 @@ function klAxis(kls, height) {
   ];
 }
 
-// Each name goes to the nearest place beside its point where it covers nothing else.
+// Each name goes to the nearest place beside its point where it covers no other name, and
+// would not pass for another point's.
 function nameLabels(points, taken, width, height) {
   const ruler = document.createElement("canvas").getContext("2d");
   ruler.font = "12px system-ui, sans-serif";
@@ -37,21 +38,19 @@ function nameLabels(points, taken, width, height) {
   const isFree = (box) =>
     box.x > MARGIN.left && box.x + box.width < width && box.y > MARGIN.top + 6 &&
     box.y < height - MARGIN.bottom - 6 && !taken.some((other) => overlap(box, other));
-  taken.push(...points.map(({ x, y }) => ({ x: x - 8, y, width: 16 })));
+  const isNear = (box, { x, y }) => overlap(box, { x: x - box.width / 3 - 6, y, width: box.width / 1.5 + 12 });
   return points.map(({ x, y, name, flagged }) => {
-    const letters = [...name];
-    const most = Math.floor(width / 18);
-    const text = (letters.length > most ? `…${letters.slice(-most).join("")}` : name) +
-      (flagged ? " (flagged)" : "");
-    const length = ruler.measureText(visible(text)).width;
+    const length = ruler.measureText(visible(name)).width;
     const boxes = [-10, 10, -24, 24, -38, 38, -52, 52, -66, 66].flatMap((shift) =>
-      [x + 13, x - 13 - length].map((left) => ({ x: left, y: y + shift, width: length })));
-    const box = boxes.find(isFree) ?? boxes[+(x > width / 2)];
+      [x + 14, x - 14 - length].map((left) => ({ x: left, y: y + shift, width: length })));
+    const free = boxes.filter(isFree);
+    const box = free.find((each) => !points.some((other) => other.x !== x && isNear(each, other))) ??
+      free[0] ?? boxes[+(x > width / 2)];
     taken.push(box);
     return [
       Math.abs(box.y - y) > 10 && svg("line",
         { class: "leader", x1: x, y1: y, x2: box.x > x ? x + 11 : x - 11, y2: box.y }),
-      svg("text", { class: `name ${flagged ? "flagged" : ""}`, x: box.x, y: box.y + 4 }, text),
+      svg("text", { class: `name ${flagged ? "flagged" : ""}`, x: box.x, y: box.y + 4 }, name),
     ];
   });
 }
@@ -68,7 +67,7 @@ function plot(places, limit, source, width) {
   const label = (at, anchor, text) => svg("text", { ...at, "text-anchor": anchor }, text);
   const across = (kl, kind = "") =>
     svg("line", { class: kind, x1: MARGIN.left, x2: right, y1: y(kl), y2: y(kl) });
-  const limitLabel = { x: right - 130, y: y(limit) - 9, width: 130 };
+  const limitLabel = { x: right - 140, y: y(limit) + 9, width: 140 };
   const sourceX = source && x(source.bytes);
   return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "KL against size" },
     svg("rect", { x: MARGIN.left, y: y(limit), width: right - MARGIN.left, height: bottom - y(limit) }),
@@ -81,10 +80,10 @@ function plot(places, limit, source, width) {
     label({ transform: `translate(10 ${bottom / 2}) rotate(-90)` }, "middle",
       "Mean KL (lower is closer to the source)"),
     across(limit, "limit"),
-    label({ x: right - 4, y: y(limit) - 5 }, "end", `too far above ${tick(limit)}`),
+    label({ x: right - 4, y: y(limit) + 13 }, "end", `good enough below ${tick(limit)}`),
     source && [
-      svg("line", { class: "leader", x1: sourceX, x2: sourceX, y1: y(limit), y2: bottom }),
-      label({ x: sourceX - 5, y: bottom - 6 }, "end", "the source's size"),
+      svg("line", { class: "leader", x1: sourceX, x2: sourceX, y1: MARGIN.top, y2: y(limit) }),
+      label({ x: sourceX - 5, y: MARGIN.top + 10 }, "end", "the source's size"),
     ],
     places.length > 1 && svg("path", { d: `${steps}H${right}` }),
     nameLabels(points, [limitLabel], width, height),

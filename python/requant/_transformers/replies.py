@@ -15,7 +15,17 @@ def _count_shared(a: str, b: str) -> int:
     return len(os.path.commonprefix([a, b]))
 
 
-def _find_reply(whole: str, starts: range, reply: str) -> slice:
+def _find_reply(prompt: str, answered: str) -> str:
+    """What follows the longest end of the prompt that is left once it is answered."""
+    start = shared = _count_shared(prompt, answered)
+    for first in reversed(range(shared, len(prompt))):
+        if (found := answered.rfind(prompt[first:], shared, len(prompt))) < 0:
+            break
+        start = found + len(prompt) - first
+    return answered[start:]
+
+
+def _locate(whole: str, starts: range, reply: str) -> slice:
     """The longest part of the reply that the whole has at one of the starts."""
     start, length = starts.start, 0
     for at in starts:
@@ -24,8 +34,8 @@ def _find_reply(whole: str, starts: range, reply: str) -> slice:
     return slice(start, start + length)
 
 
-def mark_prompts(tokenizer: Tokenizer, record: dict[str, Any], tokens: list[int]) -> list[bool]:
-    """Whether each token is outside the assistant's turns, if the assistant replies at all."""
+def mark_prompts(tokenizer: Tokenizer, record: dict[str, Any], tokens: list[int], limit: int) -> list[bool]:
+    """For up to `limit` tokens, whether each is outside the assistant's turns, if there are any."""
     messages, whole = record["messages"], _as_text(tokens)
 
     def render(count: int, asks_for_reply: bool) -> str:
@@ -36,12 +46,12 @@ def mark_prompts(tokenizer: Tokenizer, record: dict[str, Any], tokens: list[int]
     is_prompt, reached = [bool(turns)] * len(tokens), 0
     for turn in turns:
         prompt, answered = render(turn, True), render(turn + 1, False)
-        reply = answered[_count_shared(prompt, answered) :]
+        reply = _find_reply(prompt, answered)
         while reply and tokenizer.decode([ord(reply[-1])]).isspace():
             reply = reply[:-1]
         earliest = max(_count_shared(prompt, whole), reached)
-        found = _find_reply(whole, range(earliest, max(len(prompt), earliest) + 1), reply)
+        found = _locate(whole, range(earliest, max(len(prompt), earliest) + 1), reply)
         is_prompt[found] = [False] * len(is_prompt[found])
-        if (reached := found.stop) >= len(whole):
+        if (reached := found.stop) >= limit:
             break
-    return is_prompt
+    return is_prompt[:limit]

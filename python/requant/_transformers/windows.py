@@ -66,7 +66,7 @@ def _for_decoder(
     for passage, is_chat, _, record in tokenizer.passages(path, limit):
         if is_chat and record and prompts is not None:
             with blaming(path, "transformers cannot find the assistant's turns"):
-                prompts[len(tokens)] = mark_prompts(tokenizer, record, passage[: limit - len(tokens)])
+                prompts[len(tokens)] = mark_prompts(tokenizer, record, passage, limit - len(tokens))
         tokens += passage if is_chat else (gap if tokens else []) + prefix + passage + suffix
         if len(tokens) >= limit:
             break
