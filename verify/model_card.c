@@ -206,6 +206,7 @@ static void put_accuracy(const struct card *card) {
     for (const rq_model_error *t = report->texts; t < report->texts + report->text_count; t++) {
         fputs("| ", out);
         put_markdown(out, rq_path_name(t->path));
+        fputs(t->replies_only ? ", the assistant's turns" : "", out);
         fprintf(out, " | %zu | %.4g", t->tokens, t->kl_mean.value);
         if (isfinite(t->kl_mean.standard_error))
             fprintf(out, " ± %.2g", t->kl_mean.standard_error);

@@ -26,6 +26,7 @@ TEMPLATES = {
     "reasoning in the last turn": CHATML.replace(
         CONTENT, "{{ '<think></think>' if loop.last and turn.role == 'assistant' }}" + CONTENT
     ),
+    "a prompt that closes the reasoning": CHATML + "{{ '<think> no need to think </think>' if add_generation_prompt }}",
     "an end after the last turn": CHATML + "{{ '<|endoftext|>' if not add_generation_prompt }}",
 }
 CASES = [(name, None) for name, family in FAMILIES.items() if family.chat_template]

@@ -240,6 +240,7 @@ def test_page_of_several_models(tmp_path, text, page, width):
         assert (a["kl_mean"] < b["kl_mean"]) == (at_a["y"] > at_b["y"])
     assert all(0 <= box["left"] and box["right"] <= width for box in points + seen["labels"])
     assert max(box["bottom"] for box in points) < 800, "the plot is on the first screen"
+    assert ("flagged (flagged)" in seen["text"]) and len(seen["labels"]) == 4
     assert not any(overlap(*two) for two in itertools.combinations(seen["labels"], 2))
 
     ranked = [place for ranking in report["rankings"] for place in ranking["places"]]

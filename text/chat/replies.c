@@ -50,21 +50,17 @@ static bool is_space(const struct replay *replay, int32_t id) {
 }
 
 /* A template may put in a prompt what it drops once that is answered, such as the system prompt.
- * The reply then follows the longest end of the prompt that is left. */
+ * The reply then follows the rest of the prompt, whose first tokens may be split otherwise. */
 static rq_tokens find_reply(rq_tokens prompt, rq_tokens answered) {
+    enum { SEAM = 2 };
     const size_t shared = count_shared(prompt, answered);
-    size_t start = shared, longest = 0;
-    for (size_t end = rq_min(prompt.count, answered.count); end > shared + longest; end--) {
-        size_t length = 0;
-        while (shared + length < end &&
-               prompt.ids[prompt.count - 1 - length] == answered.ids[end - 1 - length])
-            length++;
-        if (length > longest) {
-            start = end;
-            longest = length;
-        }
+    for (size_t end = rq_min(prompt.count, answered.count); end > shared; end--) {
+        const size_t length = end - rq_min(shared + SEAM, end - 1);
+        const rq_tokens rest = from(prompt, prompt.count - length);
+        if (count_shared(rest, from(answered, end - length)) == length)
+            return from(answered, end);
     }
-    return from(answered, start);
+    return from(answered, shared);
 }
 
 /* A template may drop from an earlier turn what it gives the last, such as the reasoning.

@@ -38,18 +38,19 @@ function nameLabels(points, taken, width, height) {
   const isFree = (box) =>
     box.x > MARGIN.left && box.x + box.width < width && box.y > MARGIN.top + 6 &&
     box.y < height - MARGIN.bottom - 6 && !taken.some((other) => overlap(box, other));
-  const isNear = (box, { x, y }) => overlap(box, { x: x - box.width / 3 - 6, y, width: box.width / 1.5 + 12 });
+  const distance = (box, { x, y }) =>
+    Math.hypot(Math.max(box.x - x, x - box.x - box.width, 0), box.y - y);
   return points.map(({ x, y, name, flagged }) => {
     const length = ruler.measureText(visible(name)).width;
     const boxes = [-10, 10, -24, 24, -38, 38, -52, 52, -66, 66].flatMap((shift) =>
-      [x + 14, x - 14 - length].map((left) => ({ x: left, y: y + shift, width: length })));
+      [x + 11, x - 11 - length].map((left) => ({ x: left, y: y + shift, width: length })));
     const free = boxes.filter(isFree);
-    const box = free.find((each) => !points.some((other) => other.x !== x && isNear(each, other))) ??
-      free[0] ?? boxes[+(x > width / 2)];
+    const isOwn = (box) => points.every((other) => distance(box, other) >= distance(box, { x, y }));
+    const box = free.find(isOwn) ?? free[0] ?? boxes[+(x > width / 2)];
     taken.push(box);
     return [
       Math.abs(box.y - y) > 10 && svg("line",
-        { class: "leader", x1: x, y1: y, x2: box.x > x ? x + 11 : x - 11, y2: box.y }),
+        { class: "leader", x1: x, y1: y, x2: box.x > x ? x + 9 : x - 9, y2: box.y }),
       svg("text", { class: `name ${flagged ? "flagged" : ""}`, x: box.x, y: box.y + 4 }, name),
     ];
   });

@@ -5,6 +5,8 @@ from typing import Any
 
 from requant._transformers.texts import Tokenizer
 
+SEAM = 2  # tokens that may be split otherwise where a template has dropped some text
+
 
 def _as_text(tokens: list[int]) -> str:
     """A character for each token, so that they can be searched."""
@@ -16,13 +18,12 @@ def _count_shared(a: str, b: str) -> int:
 
 
 def _find_reply(prompt: str, answered: str) -> str:
-    """What follows the longest end of the prompt that is left once it is answered."""
-    start = shared = _count_shared(prompt, answered)
-    for first in reversed(range(shared, len(prompt))):
-        if (found := answered.rfind(prompt[first:], shared, len(prompt))) < 0:
-            break
-        start = found + len(prompt) - first
-    return answered[start:]
+    """A template may put in a prompt what it drops once that is answered."""
+    shared = _count_shared(prompt, answered)
+    for end in range(min(len(prompt), len(answered)), shared, -1):
+        if prompt.endswith(answered[min(shared + SEAM, end - 1) : end]):
+            return answered[end:]
+    return answered[shared:]
 
 
 def _locate(whole: str, starts: range, reply: str) -> slice:
