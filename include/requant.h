@@ -140,7 +140,7 @@ typedef struct rq_measurements {
     const double *drift; /* after each layer, as a fraction of each token's norm */
     size_t layer_count;
     const char *const *not_measured; /* NULL, or phrases that end with NULL */
-    bool replies_only; /* it has conversations, whose prompts are not scored */
+    bool replies_only;               /* it has conversations, whose prompts are not scored */
 } rq_measurements;
 
 /* What an evaluator is to measure. It lasts until `run` returns. */
@@ -152,7 +152,7 @@ typedef struct rq_evaluation {
     size_t text_count;
     size_t max_tokens, context, skip; /* a context of 0 is for the evaluator to choose */
     bool all_turns; /* of a conversation are to be scored, and not only the assistant's */
-    struct rq_findings *findings;     /* the library's own */
+    struct rq_findings *findings; /* the library's own */
 } rq_evaluation;
 
 /* Runs models in f32. Its functions are called on the thread of rq_verify_with. */

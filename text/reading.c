@@ -173,7 +173,8 @@ static bool add_marks(reader *job, const rq_conversation *conversation, size_t f
         return true;
     const size_t count = job->tokens.count - first;
     bool *is_prompt = rq_arena_alloc(&job->scratch, count, sizeof(bool), error);
-    job->marks = rq_arena_grow(&job->scratch, job->marks, job->mark_count, sizeof *job->marks, error);
+    job->marks =
+        rq_arena_grow(&job->scratch, job->marks, job->mark_count, sizeof *job->marks, error);
     if (!is_prompt || !job->marks)
         return false;
     job->marks[job->mark_count++] = (struct marks){first, count, is_prompt};
@@ -193,7 +194,8 @@ static bool add_conversation(reader *job, const cJSON *record, rq_error *error) 
     const size_t first = job->tokens.count;
     const bool ok = rq_conversation_of_record(&conversation, record, error) &&
                     rq_chat_render(&job->chat, &conversation, &scratch, &text, error) &&
-                    add_whole(job, text, true, error) && add_marks(job, &conversation, first, error);
+                    add_whole(job, text, true, error) &&
+                    add_marks(job, &conversation, first, error);
     if (!ok)
         error->status = RQ_BAD_INPUT; /* a conversation that is refused came from a file */
     rq_conversation_free(&conversation);
@@ -341,7 +343,8 @@ bool rq_read_tokens(const rq_reading *reading, rq_arena *arena, rq_tokens *token
                     rq_error *error) {
     reader job;
     const bool ok = read_start(&job, reading, reading->max_tokens, error) &&
-                    hand_over(&job, arena, tokens, xxh3, error) && hand_over_marks(&job, arena, error);
+                    hand_over(&job, arena, tokens, xxh3, error) &&
+                    hand_over_marks(&job, arena, error);
     close_reader(&job);
     return ok;
 }

@@ -15,16 +15,17 @@ static rq_label difference_label(const rq_place *place) {
     return label;
 }
 
-/* The places above that it can't be told from, and the checks that it failed. */
+/* The places above that it can't be told from, and its flags. */
 static void write_notes(char *notes, size_t size, const rq_ranking *ranking, size_t index) {
     const rq_place *place = &ranking->places[index];
     *notes = 0;
     for (size_t i = 0; i < index; i++) {
         const size_t used = strlen(notes);
         if (!rq_tells_apart(rq_place_difference(&ranking->places[i], place)))
-            snprintf(notes + used, size - used, "%s#%zu", used ? ", " : "  can't be told from ", i + 1);
+            snprintf(notes + used, size - used, "%s#%zu", used ? ", " : "  can't be told from ",
+                     i + 1);
     }
-    const rq_label flags = rq_failed_checks(&place->candidate->report);
+    const rq_label flags = rq_place_flags(place);
     const size_t used = strlen(notes);
     if (*flags.text)
         snprintf(notes + used, size - used, "  FLAGGED: %s", flags.text);

@@ -67,8 +67,8 @@ static void print_figures(const rq_model_error *found) {
     const char *plural = found->tokens == 1 ? "" : "s";
     const char *whose = found->replies_only ? " in the assistant's turns" : "";
     if (found->precision)
-        cli_line(stdout, "text: %zu position%s%s, in float arithmetic%s (%s)", found->tokens, plural, whose,
-                 strcmp(found->precision, "bf16") == 0 ? " with bf16 products" : "",
+        cli_line(stdout, "text: %zu position%s%s, in float arithmetic%s (%s)", found->tokens,
+                 plural, whose, strcmp(found->precision, "bf16") == 0 ? " with bf16 products" : "",
                  found->rounds_activations ? "activations rounded as the config asks"
                                            : "the weights alone");
     else

@@ -72,7 +72,8 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
     if (!has_text && (job->max_tokens || job->context || job->skip))
         return rq_fail_usage(error, "--max-tokens, --context and --skip need --text");
     if (!has_text && (job->skip_ranking || job->all_turns))
-        return rq_fail_usage(error, "--%s needs --text", job->all_turns ? "all-turns" : "no-ranking");
+        return rq_fail_usage(error, "--%s needs --text",
+                             job->all_turns ? "all-turns" : "no-ranking");
     if (strcmp(job->device, "cuda") == 0 && !has_text && !job->check_kernels)
         return rq_fail_usage(error, "--device cuda needs --text or --kernels");
     if (job->card_path && job->model_paths.count > 1)
@@ -257,7 +258,8 @@ bool rq_verify_job_run(rq_verify_job *job, const rq_observer *observer, rq_error
         ok = rq_reach_verdict(&candidate->report, candidate->checkpoint, job->backend->name, error);
         rq_report_sort(&candidate->report);
     }
-    ok = ok && rq_select(&job->selection, job->candidates, job->count, job->max_kl, &job->arena, error);
+    ok = ok &&
+         rq_select(&job->selection, job->candidates, job->count, job->max_kl, &job->arena, error);
     ok = ok && (!writes_page || write_page(job, error));
     ok = ok && (!writes_card || write_card(job, observer, error));
     return rq_output_end(page, ok, error);

@@ -15,7 +15,8 @@ typedef struct rq_scored_text {
     rq_prediction **predictions; /* by lane */
 } rq_scored_text;
 
-/* Every position is scored but the last of a window, its first `skip`, and one that predicts a token of a prompt. */
+/* Every position is scored but the last of a window, its first `skip`, and one that predicts a
+ * token of a prompt. */
 size_t rq_count_scored(const rq_corpus *corpus, size_t skip);
 
 /* Scores each text. It also records the layers' drift, and each tensor's effect, in the reports'

@@ -1,6 +1,8 @@
 #include "verify/ranking.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "verify/agreement.h"
 #include "verify/verdict.h"
@@ -38,7 +40,8 @@ static bool rank(rq_ranking *ranking, const rq_candidate *candidates, size_t cou
         return false;
     for (const rq_candidate *each = candidates; each < candidates + count; each++) {
         const rq_report *report = &each->report;
-        const rq_model_error *found = text < report->text_count ? &report->texts[text] : report->model;
+        const rq_model_error *found =
+            text < report->text_count ? &report->texts[text] : report->model;
         if (found && !rq_has_agreement(found) && isfinite(found->kl_mean.value))
             ranking->places[ranking->count++] = (rq_place){each, .found = found};
     }
@@ -60,13 +63,15 @@ static const rq_place *smallest_that_will_do(const rq_selection *selection, bool
         if (will_do(selection, place, may_have_failed))
             least = fmin(least, (double)bytes_of(place));
     for (const rq_place *place = first; place < end; place++)
-        if (will_do(selection, place, may_have_failed) && (double)bytes_of(place) <= least * same_size)
+        if (will_do(selection, place, may_have_failed) &&
+            (double)bytes_of(place) <= least * same_size)
             return place;
     return NULL;
 }
 
 /* `goal` is what a model that will do does. */
-static const char *advise(rq_selection *selection, const char *goal, rq_arena *arena, rq_error *error) {
+static const char *advise(rq_selection *selection, const char *goal, rq_arena *arena,
+                          rq_error *error) {
     const bool is_alone = selection->overall.count == 1;
     const rq_place *sound = smallest_that_will_do(selection, false);
     const rq_place *any = smallest_that_will_do(selection, true);
@@ -119,12 +124,23 @@ bool rq_select(rq_selection *selection, const rq_candidate *candidates, size_t c
     return goal && (selection->advice = advise(selection, goal, arena, error));
 }
 
+rq_label rq_place_flags(const rq_place *place) {
+    const rq_report *report = &place->candidate->report;
+    rq_label flags = rq_failed_checks(report);
+    const size_t used = strlen(flags.text);
+    if (rq_names_contain(&report->seen_texts, place->found->path))
+        snprintf(flags.text + used, sizeof flags.text - used, "%scalibrated on this text",
+                 used ? ", " : "");
+    return flags;
+}
+
 rq_interval rq_place_difference(const rq_place *closer, const rq_place *farther) {
     const rq_model_error *a = closer->found, *b = farther->found;
     bool is_paired = a->context == b->context && a->window_count == b->window_count;
     for (size_t i = 0; is_paired && i < a->window_count; i++)
         is_paired = a->windows[i].positions == b->windows[i].positions;
-    rq_interval difference = rq_paired_interval(a->windows, b->windows, is_paired ? a->window_count : 0);
+    rq_interval difference =
+        rq_paired_interval(a->windows, b->windows, is_paired ? a->window_count : 0);
     difference.value = kl_of(farther) - kl_of(closer);
     return difference;
 }
@@ -135,14 +151,15 @@ static size_t index_of(const rq_selection *selection, const rq_candidate *candid
 
 static void add_places(rq_json_builder *json, cJSON *list, const rq_selection *selection,
                        const rq_ranking *ranking) {
-    for (const rq_place *place = ranking->places; place < ranking->places + ranking->count; place++) {
+    for (const rq_place *place = ranking->places; place < ranking->places + ranking->count;
+         place++) {
         cJSON *item = rq_json_add_object(json, list, NULL);
         rq_json_add_uint(json, item, "model", index_of(selection, place->candidate));
         rq_json_add_string(json, item, "path", place->candidate->path);
         rq_json_add_uint(json, item, "bytes", bytes_of(place));
         rq_json_add_number(json, item, "kl_mean", kl_of(place));
         rq_json_add_bool(json, item, "on_frontier", place->on_frontier);
-        const rq_label flags = rq_failed_checks(&place->candidate->report);
+        const rq_label flags = rq_place_flags(place);
         rq_json_add_string(json, item, "flagged", *flags.text ? flags.text : NULL);
     }
 }
@@ -177,7 +194,7 @@ void rq_selection_to_json(rq_json_builder *json, cJSON *parent, const rq_selecti
         cJSON *pairs = rq_json_add_array(json, item, "pairs");
         for (size_t i = 0; i < ranking->count; i++)
             for (size_t j = i + 1; j < ranking->count; j++)
-                add_pair(json, rq_json_add_object(json, pairs, NULL), selection, &ranking->places[i],
-                         &ranking->places[j]);
+                add_pair(json, rq_json_add_object(json, pairs, NULL), selection,
+                         &ranking->places[i], &ranking->places[j]);
     }
 }

@@ -31,6 +31,9 @@ typedef struct rq_selection {
 bool rq_select(rq_selection *selection, const rq_candidate *candidates, size_t count, double max_kl,
                rq_arena *arena, rq_error *error);
 
+/* Why its place may mislead: the checks that it failed, and whether it has seen the text. */
+rq_label rq_place_flags(const rq_place *place);
+
 /* By how much the second's mean KL is higher. Windows that are not the same give no interval. */
 rq_interval rq_place_difference(const rq_place *closer, const rq_place *farther);
 

@@ -87,8 +87,8 @@ typedef struct rq_model_error {
     const char *precision;   /* of the products, where the weights alone are measured; else NULL */
     bool rounds_activations; /* too, as its config asks of an engine */
     size_t text_tokens, context, skip, sampled_tokens;
-    size_t tokens; /* that are scored */
-    bool replies_only; /* of its conversations are scored */
+    size_t tokens;            /* that are scored */
+    bool replies_only;        /* of its conversations are scored */
     rq_window_error *windows; /* those with a scored position, in the text's order */
     size_t window_count;
     rq_estimate kl_mean, kl_median, kl_p99, top1_agreement, perplexity, source_perplexity;
@@ -133,6 +133,7 @@ typedef struct rq_report {
     bool gates_sqnr, gates_kl, gates_cosine; /* the user has said how much of a loss will do */
     bool is_as_deployed;   /* its predictions have all the rounding that its config asks for */
     size_t other_settings; /* how many of the failures are differences in settings */
+    rq_names seen_texts;   /* the paths of those that it was calibrated on */
     rq_verdict verdict;
 } rq_report;
 

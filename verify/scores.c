@@ -85,7 +85,8 @@ static bool describe(rq_position *position, const rq_scored_text *text, size_t l
         exp(source->log_likelihood),
         exp(model->log_likelihood),
     };
-    return position->before && position->next && position->after && position->source_choice && position->model_choice;
+    return position->before && position->next && position->after && position->source_choice &&
+           position->model_choice;
 }
 
 static bool sum_windows(rq_model_error *found, const rq_scored_text *text, size_t lane,

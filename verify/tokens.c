@@ -91,7 +91,8 @@ bool rq_verify_unseen(rq_candidate *model, const char *path, const rq_tokens *to
                              "%s: %s was calibrated on passages of this text, which flatters "
                              "its KL; give the model card another",
                              path, model->path);
-    return rq_report_gap(&model->report, error,
+    return rq_names_add(&model->report.seen_texts, &model->report.arena, path, error) &&
+           rq_report_gap(&model->report, error,
                          "unseen text in %s, since the model was calibrated on passages of it",
                          rq_path_name(path));
 }

@@ -133,11 +133,11 @@ bool rq_texts_gather(rq_texts *texts, const rq_text_use *use, const rq_observer 
         rq_fail_naming_transformers(
             use->source, "imatrix SRC FILE --text TEXT, and convert with --imatrix FILE", error);
     rq_tokenizer *tokenizer = model ? rq_tokenizer_open(&files, error) : NULL;
-    struct gathering work = {
-        texts,
-        {NULL, &files, tokenizer, .max_tokens = texts->max_tokens ? texts->max_tokens : DEFAULT_TOKENS},
-        model ? model->context : 0,
-        .count = texts->paths.count + texts->model_writes};
+    struct gathering work = {texts,
+                             {NULL, &files, tokenizer,
+                              .max_tokens = texts->max_tokens ? texts->max_tokens : DEFAULT_TOKENS},
+                             model ? model->context : 0,
+                             .count = texts->paths.count + texts->model_writes};
     rq_model_close(model);
     const bool ok =
         tokenizer ? gather(&work, use, observer, arena, error)

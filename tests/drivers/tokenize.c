@@ -130,10 +130,12 @@ static bool use_chat(const rq_tokenizer *tokenizer, char **argv, rq_arena *arena
     return ok;
 }
 
-static bool print_start(const rq_tokenizer *tokenizer, bool marks, char **words, rq_arena *arena, rq_error *error) {
+static bool print_start(const rq_tokenizer *tokenizer, bool marks, char **words, rq_arena *arena,
+                        rq_error *error) {
     bool *is_prompt = NULL;
     const rq_reading text = {words[1], &(rq_side_source){.path = words[0]}, tokenizer,
-                             .max_tokens = strtoull(words[2], NULL, 10), .is_prompt = marks ? &is_prompt : NULL};
+                             .max_tokens = strtoull(words[2], NULL, 10),
+                             .is_prompt = marks ? &is_prompt : NULL};
     rq_tokens tokens;
     const bool ok = rq_read_tokens(&text, arena, &tokens, &(uint64_t){0}, error);
     for (size_t i = 0; ok && is_prompt && i < tokens.count; i++)

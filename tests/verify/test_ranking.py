@@ -9,6 +9,7 @@ from checkpoints import convert
 from programs import tool, tool_json
 
 from bench.intervals import intervals
+from fixtures.portable_models import write_portable
 from fixtures.tiny_models import write_model
 
 PROSE = Path(__file__).parents[2] / "fixtures" / "demo.txt"
@@ -17,7 +18,7 @@ TEXTS = ["--text", PROSE, "--text", __file__]
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """`twin` is `int4` again, `bloated` is larger and no closer, and `flagged` has other settings."""
+    """`twin` is `int4` again, `bloated` is larger and no closer, `flagged` has another template."""
     directory = tmp_path_factory.mktemp("ranking")
     source = directory / "source"
     write_model(source, "llama", tokenizer=True)
@@ -41,7 +42,12 @@ def test_each_text_has_its_order_and_every_pair_its_interval(made):
     assert [ranking["text"] for ranking in report["rankings"]] == [str(PROSE), __file__]
     for text, ranking in enumerate(report["rankings"]):
         places = [(place["path"], place["flagged"]) for place in ranking["places"]]
-        assert places == [("flagged", "chat-template"), ("int8", None), ("int4", None), ("twin", None)]
+        assert places == [
+            ("flagged", "chat-template"),
+            ("int8", None),
+            ("int4", None),
+            ("twin", None),
+        ]
         assert len(ranking["pairs"]) == 6
         for pair in ranking["pairs"]:
             a, b = (report["models"][pair[key]]["texts"][text] for key in ("closer", "farther"))
@@ -84,6 +90,18 @@ def test_the_advice_is_the_smallest_that_will_do(made):
     ]:
         choice = verify(made, names, "--max-kl", limit, code=code)["choice"]
         assert choice["model"] == chosen and words in choice["advice"]
+
+
+def test_a_model_is_flagged_on_the_text_that_calibrated_it(tmp_path):
+    source = write_portable(tmp_path / "source", "qwen2")
+    cut = ["--max-tokens", 4096, "--context", 64]
+    tool("convert", source, tmp_path / "plain.gguf", "--preset", "Q4_0")
+    tool("convert", source, tmp_path / "seen.gguf", "--preset", "Q4_0", "--calibrate", PROSE, *cut)
+    flags = [
+        {place["path"]: place["flagged"] for place in ranking["places"] if place["flagged"]}
+        for ranking in verify(tmp_path, "plain.gguf seen.gguf")["rankings"]
+    ]
+    assert flags == [{"seen.gguf": "calibrated on this text"}, {}]
 
 
 def test_one_window_tells_nothing_apart(made):

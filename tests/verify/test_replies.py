@@ -26,7 +26,8 @@ TEMPLATES = {
     "reasoning in the last turn": CHATML.replace(
         CONTENT, "{{ '<think></think>' if loop.last and turn.role == 'assistant' }}" + CONTENT
     ),
-    "a prompt that closes the reasoning": CHATML + "{{ '<think> no need to think </think>' if add_generation_prompt }}",
+    "a prompt that closes the reasoning": CHATML
+    + "{{ '<think> no need to think </think>' if add_generation_prompt }}",
     "an end after the last turn": CHATML + "{{ '<|endoftext|>' if not add_generation_prompt }}",
 }
 CASES = [(name, None) for name, family in FAMILIES.items() if family.chat_template]
@@ -100,7 +101,9 @@ def words(tmp_path):
     write_model(source, "llama", tokenizer=True)
     write_tokenizer(source, "qwen3")
     reply = "{% generation %}{{ turn.content }}<|im_end|>{% endgeneration %}{{ '\\n' }}"
-    turn = f"{{% if turn.role == 'assistant' %}}{reply}{{% else %}}{CONTENT}<|im_end|>\n{{% endif %}}"
+    turn = (
+        f"{{% if turn.role == 'assistant' %}}{reply}{{% else %}}{CONTENT}<|im_end|>\n{{% endif %}}"
+    )
     (source / "chat_template.jinja").write_text(CHATML.replace(CONTENT + "<|im_end|>\n", turn))
     model = convert(source, tmp_path / "int4", "--preset", "int4")
     path = write_records(tmp_path / "chat.jsonl", {"messages": MESSAGES})

@@ -162,7 +162,9 @@ def test_page_shows_the_report(tmp_path, text, page):
     words = ["--source", source, "--text", text, "--kernels", "--device", "cpu", "--report", page]
     report = tool_json("verify", model, *words)
     found, seen = report["model"], read_page(page)
-    expected = "plot run figures positions advice heat drift histogram routing sizes kernels tensors"
+    expected = (
+        "plot run figures positions advice heat drift histogram routing sizes kernels tensors"
+    )
     assert seen["sections"] == expected.split()
     assert seen["verdict"] == report["verdict"]
     assert "cpu back end" in seen["text"]
@@ -238,7 +240,7 @@ def test_page_of_several_models(tmp_path, text, page, width):
     for (a, at_a), (b, at_b) in itertools.permutations(zip(places, points, strict=True), 2):
         assert (a["bytes"] < b["bytes"]) == (at_a["x"] < at_b["x"])
         assert (a["kl_mean"] < b["kl_mean"]) == (at_a["y"] > at_b["y"])
-    assert all(0 <= box["left"] and box["right"] <= width for box in points + seen["labels"])
+    assert all(box["left"] >= 0 and box["right"] <= width for box in points + seen["labels"])
     assert max(box["bottom"] for box in points) < 800, "the plot is on the first screen"
     assert ("flagged (flagged)" in seen["text"]) and len(seen["labels"]) == 4
     assert not any(overlap(*two) for two in itertools.combinations(seen["labels"], 2))

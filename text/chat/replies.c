@@ -25,10 +25,12 @@ static size_t count_shared(rq_tokens a, rq_tokens b) {
     return count;
 }
 
-static bool tokenize(const rq_chat *chat, const rq_conversation *conversation, rq_arena *arena, rq_tokens *tokens, rq_error *error) {
+static bool tokenize(const rq_chat *chat, const rq_conversation *conversation, rq_arena *arena,
+                     rq_tokens *tokens, rq_error *error) {
     rq_string text;
     return rq_chat_render(chat, conversation, arena, &text, error) &&
-           rq_tokenize_prompt(chat->controls.tokenizer, text.data, text.size, false, arena, tokens, error);
+           rq_tokenize_prompt(chat->controls.tokenizer, text.data, text.size, false, arena, tokens,
+                              error);
 }
 
 static bool render(struct replay *replay, bool asks_for_reply, rq_arena *arena, rq_tokens *tokens,
@@ -118,9 +120,9 @@ bool rq_mark_prompts(const rq_chat *chat, const rq_conversation *conversation, s
     cJSON_DeleteItemFromObjectCaseSensitive(variables, "messages");
     replay.so_far.messages = cJSON_AddArrayToObject(variables, "messages");
     bool ok = replay.so_far.messages ? tokenize(chat, conversation, &arena, &replay.whole, error)
- : rq_fail_memory(error);
-    for (cJSON *message = conversation->messages->child;
-         ok && message && replay.reached < count; message = message->next)
+                                     : rq_fail_memory(error);
+    for (cJSON *message = conversation->messages->child; ok && message && replay.reached < count;
+         message = message->next)
         ok = is_reply(conversation, message) ? add_reply(&replay, message, error)
                                              : add_message(&replay, message, error);
     rq_conversation_free(&replay.so_far);

@@ -21,8 +21,9 @@ function plotSection({ choice, rankings, models, paths }) {
     // Where the names would crowd the plot, it has numbers, and a key follows.
     const hasKey = places.length > 10 ||
       places.some((place) => nameOf(place).length * Math.min(places.length, 4) > width / 7);
-    const points = places.map((place, i) =>
-      ({ ...place, name: hasKey ? `${i + 1}` : nameOf(place), chosen: place.model === choice.model }));
+    const points = places.map((place, i) => ({
+      ...place, name: hasKey ? `${i + 1}` : nameOf(place), chosen: place.model === choice.model,
+    }));
     return [
       plot(points, choice.kl_limit, isAlone && models[0].source, width),
       hasKey && html("p", { class: "key" },
@@ -35,8 +36,8 @@ function plotSection({ choice, rankings, models, paths }) {
     chart,
     views.length > 1 && html("p", {}, "The KL is for ", texts),
     html("p", {},
-      "A model writes by giving odds to each next token, a word or a part of one. KL says how far " +
-      "a converted model's odds are from those of its source, the model that it was made from. " +
+      "A model writes by giving odds to each next token, a word or a part of one. KL says how " +
+      "far a converted model's odds are from those of its source, the model it was made from. " +
       "At 0 they are the same; below 0.01 they are very close, and above 0.1 clearly worse. ",
       !isAlone && "The line joins the frontier: the models that no other beats in both size and " +
         "KL. A hollow point is beaten. ",
@@ -66,7 +67,8 @@ function rankingTable({ text, places, pairs }, index, { models, paths }) {
   return [
     html("h3", {}, text),
     html("p", {}, `Read in ${count(found.windows.length, "window")}: pieces of up to ` +
-      `${count(found.context, "token")}.`, found.replies_only && " Only the assistant's turns count."),
+      `${count(found.context, "token")}.`,
+      found.replies_only && " Only the assistant's turns count."),
     table([
       ["#", (place) => `${places.indexOf(place) + 1}`],
       ["Model", about],
@@ -81,8 +83,9 @@ const rankingSection = (run) =>
   section("ranking", "Ranking",
     "The closest to the source is first. Under each difference is its 95% interval, the range in " +
       "which it would likely lie on much more text of this kind. Where that includes zero, the " +
-      "two can't be told apart, and more text may settle it. A flagged model failed a check, as " +
-      "by having another chat template or other settings than the source, which the KL may not show.",
+      "two can't be told apart, and more text may settle it. A flagged model's KL may " +
+      "mislead: it failed a check, as by having another chat template or other settings than " +
+      "the source, or it was calibrated on that text.",
     run.rankings.map((ranking, index) => rankingTable(ranking, index, run)));
 
 const modelTable = ({ models, paths }) =>
@@ -95,10 +98,12 @@ const modelTable = ({ models, paths }) =>
             `: ${[...new Set(models[index].failures.map(({ check }) => check))].join(", ")}`)],
     ], [...models.keys()]));
 
-const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+const quoted = (word) =>
+  (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 const runSection = ({ command, texts, version }) =>
   section("run", "How this was measured",
     [`By requant ${version}`, texts.map((text, i) => [i ? ", " : ", on ", code(text)]),
       ". This command repeats it:"],
-    html("pre", {}, command.map((word, i) => [i && " ", html("span", {}, quoted(word))])));
+    html("pre", {},
+      command.map((word, i) => [i && " ", html("span", {}, quoted(word))])));

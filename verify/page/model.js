@@ -56,7 +56,8 @@ function figures() {
     ];
   const [outputs, unit] = isEncoder
     ? ["token states", "Each figure is a cosine, where 1 is the same"]
-    : [model.replies_only ? "predictions of the assistant's turns" : "predictions", "KL is in its usual unit, the nat"];
+    : [model.replies_only ? "predictions of the assistant's turns" : "predictions",
+      "KL is in its usual unit, the nat"];
   return html("section", { id: "figures" },
     html("h2", {}, "Figures"),
     html("dl", {}, tiles),
@@ -109,7 +110,7 @@ const MEASURES = [
 
 // The tensors that changed, by projection and then by layer.
 function changedProjections() {
-  // A model may have several towers of layers. The language model's has the usual name, or is alone.
+  // Of several towers of layers, the language model's has the usual name.
   const inLayer = ({ name }) => /^(.+?)\.(\d{1,3})\.(.+?)(\.weight)?$/s.exec(name) ?? [];
   const stems = report.tensors.map((tensor) => inLayer(tensor)[1]).filter(Boolean);
   const layersStem = stems.includes("model.layers") ? "model.layers" : stems[0];
@@ -165,7 +166,8 @@ function whereErrorArises() {
   const [choice, map] = chooser("Measure", measures.map(([title]) => title),
     (index) => heatMap(measures[index]));
   return section("heat", "Where the error arises",
-    ["Each cell is a tensor, one table of weights, and the stronger its colour the worse its ", choice],
+    ["Each cell is a tensor, one table of weights, and the stronger its colour the worse its ",
+      choice],
     map);
 }
 
@@ -188,16 +190,19 @@ function histogram() {
   }));
   const first = all.findIndex((bar) => bar.value);
   const bars = all.slice(first - (first % 4), all.findLastIndex((bar) => bar.value) + 2);
-  return half(section("histogram", "Spread of the KL", "How many predictions are how far from the source's.",
+  return half(section("histogram", "Spread of the KL",
+    "How many predictions are how far from the source's.",
     barChart("KL histogram", bars, tick)));
 }
 
 function passage(at) {
   const chance = format((value) => (value < 1e-4 ? "under 0.01%" : `${digits(2)(100 * value)}%`));
   const view = (who, probability, choice) =>
-    html("p", {}, `${who} gives it ${chance(probability)}, and would write `, html("kbd", {}, choice));
+    html("p", {}, `${who} gives it ${chance(probability)}, and would write `,
+      html("kbd", {}, choice));
   return html("li", {},
-    code("…", at.before, html("mark", {}, at.next), html("span", { class: "after" }, at.after, "…")),
+    code("…", at.before, html("mark", {}, at.next),
+      html("span", { class: "after" }, at.after, "…")),
     view("The source", at.source_probability, at.source_choice),
     view("This model", at.model_probability, at.model_choice),
     html("p", {}, `KL ${figure(at.kl)}, at token ${(at.index + 1).toLocaleString("en")}`));
@@ -231,7 +236,8 @@ function sizes() {
 }
 
 const kernels = () =>
-  section("kernels", "Kernels", "How far the device's fast arithmetic is from the plain one, as a normalized squared error.",
+  section("kernels", "Kernels",
+    "How far the device's fast arithmetic is from the plain one, as a normalized squared error.",
     table([
       ["Kernel", (kernel) => code(kernel.name)],
       ["Error", (kernel) => digits(2)(kernel.error), true],
@@ -278,8 +284,8 @@ function tensorTable() {
   titles.forEach((title, index) => (title.onclick = () => sort(index)));
   sort(columns.findLastIndex(([, key]) => key === "kl_share" || key === "sqnr_db"));
   return section("tensors", "Tensors",
-    "Decibels compare a tensor's values with their error: lower is worse, and 20 dB is an error of" +
-    " a tenth." + (model?.sampled_tokens
+    "Decibels compare a tensor's values with their error: lower is worse, and 20 dB is an error" +
+    " of a tenth." + (model?.sampled_tokens
       ? " Outputs is that ratio for what the tensor computes, and Stream is how far it moves the" +
         ` model's inner state. Both are measured on ${model.sampled_tokens} tokens, with that` +
         " tensor alone swapped into the source."

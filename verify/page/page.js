@@ -25,7 +25,8 @@ function showSeveral(models) {
   const source = models.find((each) => each.source)?.source;
   const title = `${models.length} models${source ? ` against ${about(source)}` : ""}`;
   const [choice, box] = chooser("Model", shortNames(run.paths),
-    (index) => html("div", { class: "findings" }, verdict("h2", models[index]), findings(models[index])),
+    (index) =>
+      html("div", { class: "findings" }, verdict("h2", models[index]), findings(models[index])),
     run.choice?.model ?? run.choice?.places[0].model ?? 0);
   document.title = visible(title);
   main.append(html("header", {}, html("h1", {}, title), adviceLine()));

@@ -58,7 +58,7 @@ function nameLabels(points, taken, width, height) {
 
 // A place is one of a ranking's, with a `name` and whether it is `chosen`. A `source` has `bytes`.
 function plot(places, limit, source, width) {
-  const height = width < 600 ? 320 : 360;
+  const height = places.length > 1 ? 340 : 260;
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const [x, sizes] = sizeAxis([...places, source].filter(Boolean).map(({ bytes }) => bytes), width);
   const [y, kls] = klAxis([limit, ...places.map((place) => place.kl_mean)], height);
@@ -70,9 +70,12 @@ function plot(places, limit, source, width) {
     svg("line", { class: kind, x1: MARGIN.left, x2: right, y1: y(kl), y2: y(kl) });
   const limitLabel = { x: right - 140, y: y(limit) + 9, width: 140 };
   const sourceX = source && x(source.bytes);
-  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "KL against size" },
-    svg("rect", { x: MARGIN.left, y: y(limit), width: right - MARGIN.left, height: bottom - y(limit) }),
-    kls.map((kl) => [across(kl), label({ x: MARGIN.left - 6, y: y(kl) + 4 }, "end", digits(1)(kl))]),
+  return svg("svg",
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "KL against size" },
+    svg("rect",
+      { x: MARGIN.left, y: y(limit), width: right - MARGIN.left, height: bottom - y(limit) }),
+    kls.map((kl) =>
+      [across(kl), label({ x: MARGIN.left - 6, y: y(kl) + 4 }, "end", digits(1)(kl))]),
     sizes.map((bytes) => [
       svg("line", { x1: x(bytes), x2: x(bytes), y1: MARGIN.top, y2: bottom + 4 }),
       x(bytes) < width - 24 && label({ x: x(bytes), y: bottom + 16 }, "middle", size(bytes, tick)),

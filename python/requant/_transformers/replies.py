@@ -1,6 +1,5 @@
 """Which tokens of a conversation the assistant wrote, by the rules of text/chat/replies.c."""
 
-import os.path
 from typing import Any
 
 from requant._transformers.texts import Tokenizer
@@ -14,7 +13,8 @@ def _as_text(tokens: list[int]) -> str:
 
 
 def _count_shared(a: str, b: str) -> int:
-    return len(os.path.commonprefix([a, b]))
+    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differing, min(len(a), len(b)))
 
 
 def _find_reply(prompt: str, answered: str) -> str:
@@ -35,7 +35,9 @@ def _locate(whole: str, starts: range, reply: str) -> slice:
     return slice(start, start + length)
 
 
-def mark_prompts(tokenizer: Tokenizer, record: dict[str, Any], tokens: list[int], limit: int) -> list[bool]:
+def mark_prompts(
+    tokenizer: Tokenizer, record: dict[str, Any], tokens: list[int], limit: int
+) -> list[bool]:
     """For up to `limit` tokens, whether each is outside the assistant's turns, if there are any."""
     messages, whole = record["messages"], _as_text(tokens)
 

@@ -139,5 +139,7 @@ class Tokenizer:
     def render(self, record: dict[str, Any], asks_for_reply: bool = False) -> str:
         extras = {key: record[key] for key in ("tools", "documents") if key in record}
         return str(
-            self._tokenizer.apply_chat_template(record["messages"], tokenize=False, add_generation_prompt=asks_for_reply, **extras)
+            self._tokenizer.apply_chat_template(
+                record["messages"], tokenize=False, add_generation_prompt=asks_for_reply, **extras
+            )
         )
