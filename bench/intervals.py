@@ -5,6 +5,7 @@ import argparse
 import itertools
 import json
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,27 +39,36 @@ def _pairs(result: dict[str, Any]) -> list[NDArray[np.float64]]:
     ]
 
 
-def _row(path: Path, scattered: bool) -> list[str]:
+def _at_random(count: int, size: int) -> NDArray[np.int64]:
+    """With replacement, or a sample would be a large part of the whole, which flatters it."""
+    return np.random.default_rng(0).integers(count, size=(SAMPLES, size))
+
+
+def _spread(count: int, size: int) -> NDArray[np.int64]:
+    return (np.arange(count)[:, None] + np.arange(size) * count // size) % count
+
+
+def _in_a_row(count: int, size: int) -> NDArray[np.int64]:
+    return (np.arange(count)[:, None] + np.arange(size)) % count
+
+
+DRAWS = {"at random": _at_random, "evenly spread": _spread, "in a row": _in_a_row}
+
+
+def _rows(path: Path) -> Iterator[list[str]]:
     pairs = _pairs(json.loads(path.read_bytes()))
-    count, random = len(pairs[0]), np.random.default_rng(0)
-    cells = [path.stem, str(count)]
-    for size in SIZES:
-        # With replacement, or a sample would be a large part of the whole, and flatter it.
-        draws = random.integers(count, size=(SAMPLES, size))
-        if not scattered:
-            draws = (np.arange(count)[:, None] + np.arange(size)) % count
-        covered = np.mean([coverage(pair, draws) for pair in pairs])
-        cells.append(f"{covered:.1%}" if scattered or 3 * size <= count else "")
-    return cells
+    count = len(pairs[0])
+    for name, draw in DRAWS.items():
+        covered = (np.mean([coverage(pair, draw(count, size)) for pair in pairs]) for size in SIZES)
+        yield [f"{path.stem}, {count} windows", name, *(f"{share:.1%}" for share in covered)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, metavar="RESULT")
     paths = parser.parse_args().results
-    header = ["", "windows", *(f"from {size}" for size in SIZES)]
-    for title, scattered in ("Windows drawn at random", True), ("Windows in a row", False):
-        print_table(title, header, [_row(path, scattered) for path in paths])
+    header = ["", "drawn", *(f"{size} windows" for size in SIZES)]
+    print_table("Coverage of 95% intervals", header, [row for path in paths for row in _rows(path)])
 
 
 if __name__ == "__main__":

@@ -49,6 +49,6 @@ void cli_print_places(const rq_ranking *ranking) {
                  place->found->kl_mean.value, i ? difference_label(place).text : "-", notes);
     }
     if (found->window_count < RQ_FEW_WINDOWS)
-        cli_line(stdout, "     so few windows tell little; %zu tokens or more would tell more",
+        cli_line(stdout, "     so few windows tell little; take %zu tokens or more",
                  RQ_FEW_WINDOWS * found->context);
 }

@@ -170,6 +170,8 @@ static bool run(struct rq_findings *findings, const rq_checkpoint *source, rq_ar
 
 bool rq_evaluate(const rq_evaluator *evaluator, rq_candidate *candidates, size_t count,
                  const rq_checkpoint *source, const rq_text_check *check, rq_error *error) {
+    if (check->spreads)
+        return rq_fail_usage(error, "--spread is not for a run in %s", evaluator->name);
     rq_arena arena = {0};
     struct rq_findings findings = {
         evaluator, check, .members = rq_arena_alloc(&arena, count, sizeof(rq_candidate *), error)};

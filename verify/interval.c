@@ -2,10 +2,13 @@
  * jackknife's, which allows for windows of unequal weight. Student's interval then covers too
  * seldom, since a few windows have far more KL than the rest. So its end on the side of the long
  * tail moves out, by the skewness term of the t statistic's Edgeworth expansion. The other end
- * stays, because a few windows give too rough a skewness to shorten an interval by. */
+ * stays, because a few windows give too rough a skewness to shorten an interval by.
+ *
+ * Neighbouring windows often share a subject. Where they resemble each other, the error grows as
+ * that of a first-order autoregression does. */
 #include "verify/interval.h"
 
-static const double confidence = 0.95;
+static const double confidence = 0.95, most_correlation = 0.8;
 
 /* That |t| is below √degrees · tan(angle): Abramowitz and Stegun, 26.7.3 and 26.7.4. */
 static double student_probability(double angle, size_t degrees) {
@@ -54,15 +57,22 @@ rq_interval rq_paired_interval(const rq_window_error *first, const rq_window_err
         return (rq_interval){pairs.mean, NAN, NAN};
 
     const double n = (double)count;
-    double centre = 0, squares = 0, cubes = 0;
+    double centre = 0, squares = 0, cubes = 0, products = 0, previous = 0;
     for (size_t i = 0; i < count; i++)
         centre += influence_of(&pairs, i) / n;
     for (size_t i = 0; i < count; i++) {
-        squares += pow(influence_of(&pairs, i) - centre, 2);
-        cubes += pow(influence_of(&pairs, i) - centre, 3);
+        const double own = influence_of(&pairs, i) - centre;
+        squares += own * own;
+        cubes += own * own * own;
+        products += own * previous;
+        previous = own;
     }
-    const double error = sqrt(squares * (n - 1) / n), t = student_quantile(count - 1);
-    const double shift = squares > 0 ? cubes / pow(squares, 1.5) * (2 * t * t + 1) / 6 : 0;
+    if (squares == 0)
+        return (rq_interval){pairs.mean, pairs.mean, pairs.mean};
+    const double correlation = fmin(fmax(products / squares, 0), most_correlation);
+    const double error = sqrt(squares * (n - 1) / n * (1 + correlation) / (1 - correlation));
+    const double t = student_quantile(count - 1);
+    const double shift = cubes / pow(squares, 1.5) * (2 * t * t + 1) / 6;
     return (rq_interval){pairs.mean, pairs.mean - error * (t - fmin(shift, 0)),
                          pairs.mean + error * (t + fmax(shift, 0))};
 }

@@ -31,6 +31,8 @@ rq_options rq_verify_job_options(rq_verify_job *job) {
          .texts = &job->text_paths},
         {"max-tokens", "N", "take only each text's first N tokens", .count = &job->max_tokens,
          .min = 2},
+        {"spread", NULL, "take those tokens in windows from all over the text",
+         .flag = &job->spread},
         {"context", "N", "cut each text into windows of N tokens (default 512)",
          .count = &job->context, .min = 2},
         {"skip", "N", "do not score the first N positions of each window", .count = &job->skip},
@@ -71,6 +73,8 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
         return rq_fail_usage(error, "--text needs --source");
     if (!has_text && (job->max_tokens || job->context || job->skip))
         return rq_fail_usage(error, "--max-tokens, --context and --skip need --text");
+    if (job->spread && !job->max_tokens)
+        return rq_fail_usage(error, "--spread needs --max-tokens");
     if (!has_text && (job->skip_ranking || job->all_turns))
         return rq_fail_usage(error, "--%s needs --text",
                              job->all_turns ? "all-turns" : "no-ranking");
@@ -153,6 +157,7 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
         .context = job->context,
         .backend = names_device(job) ? job->backend : NULL,
         .ranks = !job->skip_ranking,
+        .spreads = job->spread,
         .all_turns = job->all_turns,
         .needs_unseen = job->card_path,
     };

@@ -85,9 +85,9 @@ struct run {
 
 static bool read_texts(struct run *run, rq_error *error) {
     const rq_text_check *check = run->check;
-    run->reader =
-        (rq_text_reader){run->setup.tokenizer_owner, .max_tokens = check->max_tokens,
-                         .window = run->setup.context, .marks_prompts = !check->all_turns};
+    run->reader = (rq_text_reader){run->setup.tokenizer_owner, .max_tokens = check->max_tokens,
+                                   .window = run->setup.context, .marks_prompts = !check->all_turns,
+                                   .spreads = check->spreads};
     if (!rq_text_reader_open(&run->reader, error))
         return rq_fail_in(error, "a text needs a tokenizer, in the source or in the model");
     if (!(run->corpora = rq_arena_alloc(&run->arena, check->paths.count, sizeof(rq_corpus), error)))

@@ -10,6 +10,7 @@ typedef struct rq_text_check {
     size_t context;            /* 0 takes 512, or the model's limit if that is lower */
     const rq_backend *backend; /* NULL measures the weights alone, as quickly as that can be done */
     bool ranks;                /* whether to find where the error arises, and give advice */
+    bool spreads;              /* `max_tokens` over each text, and does not take its start */
     bool all_turns;            /* of a conversation are scored, and not the assistant's alone */
     bool needs_unseen;         /* a text that a model was calibrated on is then an error */
 } rq_text_check;

@@ -73,7 +73,9 @@ static bool describe(rq_position *position, const rq_scored_text *text, size_t l
     const size_t index = text->indices[i];
     const size_t seen = rq_min(index % text->corpus.window + 1, CONTEXT_TOKENS);
     const int32_t *next = text->corpus.tokens.ids + index + 1;
-    const size_t following = rq_min(text->corpus.tokens.count - index - 2, FOLLOWING_TOKENS);
+    const size_t end =
+        rq_min(rq_round_up(index + 2, text->corpus.window), text->corpus.tokens.count);
+    const size_t following = rq_min(end - index - 2, FOLLOWING_TOKENS);
     *position = (rq_position){
         index,
         model->kl,

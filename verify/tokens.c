@@ -1,5 +1,8 @@
 #include "verify/tokens.h"
 
+#include <string.h>
+
+#include "base/arith.h"
 #include "text/tokenizer/document.h"
 
 #define TOKENIZER_FILE "tokenizer.json"
@@ -22,13 +25,32 @@ bool rq_text_reader_open(rq_text_reader *reader, rq_error *error) {
     return (reader->tokenizer = rq_tokenizer_open(&files, error));
 }
 
+/* One whole window from the middle of each of as many equal parts, but the last may be short. */
+static void keep_spread_windows(rq_corpus *corpus, size_t tokens) {
+    const size_t window = corpus->window, wanted = rq_ceil_div(tokens, window);
+    const size_t whole = rq_max(corpus->tokens.count / window, wanted);
+    for (size_t i = 0; i < wanted; i++) {
+        const size_t to = i * window, from = rq_share(whole, 2 * i + 1, 2 * wanted) * window;
+        const size_t count = rq_min(window, tokens - to);
+        memmove(corpus->tokens.ids + to, corpus->tokens.ids + from, count * sizeof(int32_t));
+        if (corpus->is_prompt)
+            memmove(corpus->is_prompt + to, corpus->is_prompt + from, count * sizeof(bool));
+    }
+    corpus->tokens.count = tokens;
+}
+
 static bool read_with(const rq_tokenizer *tokenizer, const rq_text_reader *reader, const char *path,
                       rq_corpus *corpus, rq_arena *arena, rq_error *error) {
     const rq_side_source files = rq_checkpoint_sides(reader->owner);
     const bool marks = reader->marks_prompts && tokenizer == reader->tokenizer;
-    const rq_reading reading = {path, &files, tokenizer, reader->max_tokens,
+    const rq_reading reading = {path, &files, tokenizer,
+                                reader->spreads ? SIZE_MAX : reader->max_tokens,
                                 .is_prompt = marks ? &corpus->is_prompt : NULL};
-    return rq_corpus_load(corpus, &reading, reader->window, arena, error);
+    if (!rq_corpus_load(corpus, &reading, reader->window, arena, error))
+        return false;
+    if (corpus->tokens.count > reader->max_tokens)
+        keep_spread_windows(corpus, reader->max_tokens);
+    return true;
 }
 
 bool rq_read_text(const rq_text_reader *reader, const char *path, rq_corpus *corpus,

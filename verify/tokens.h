@@ -10,6 +10,7 @@ typedef struct rq_text_reader {
     rq_tokenizer *tokenizer; /* the caller closes it */
     size_t max_tokens, window;
     bool marks_prompts;
+    bool spreads; /* the windows over the whole text */
 } rq_text_reader;
 
 /* The source, or the model where the source has no tokenizer. */

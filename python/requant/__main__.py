@@ -37,6 +37,7 @@ def _add_verify(command: argparse.ArgumentParser) -> None:
     add("--lora", action="append", metavar="ADAPTER", help="merge this PEFT adapter into SRC")
     _add_text_options(command, needs_text=False)
     add("--skip", metavar="N", help="do not score the first N positions of each window")
+    add("--spread", action="store_true", help="take --max-tokens from all over each text")
     add("--all-turns", action="store_true", help="score more than the assistant's turns")
     add("--device", help="transformers, or one of requant-verify's")
     add("--no-ranking", action="store_true", help="do not rank the tensors")

@@ -51,6 +51,7 @@ class VerifyOptions(TypedDict, total=False):
     max_tokens: int
     context: int
     skip: int
+    spread: bool
     all_turns: bool
     no_ranking: bool
     kernels: bool

@@ -1,5 +1,6 @@
 """How requant-verify ranks several models, and which it advises."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -102,6 +103,23 @@ def test_a_model_is_flagged_on_the_text_that_calibrated_it(tmp_path):
         for ranking in verify(tmp_path, "plain.gguf seen.gguf")["rankings"]
     ]
     assert flags == [{"seen.gguf": "calibrated on this text"}, {}]
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_spread_takes_the_middle_window_of_each_part(made, tmp_path, chat):
+    turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "At 7. " * 25}]
+    text = tmp_path / "text.txt"
+    text.write_text((json.dumps({"messages": turns}) + "\n") * 9 if chat else PROSE.read_text())
+    words = ["int4", "--source", "source", "--text", text, "--context", 120, "--no-ranking"]
+    whole = tool_json("verify", *words, cwd=made)["model"]
+    count = whole["text_tokens"] // 120
+    assert len(whole["windows"]) >= count >= 6
+    drawn = tool_json("verify", *words, "--max-tokens", 360, "--spread", cwd=made)["model"]
+    middles = [whole["windows"][count * part // 6] for part in (1, 3, 5)]
+    assert drawn["windows"] == [pytest.approx(window, rel=1e-3) for window in middles]
+    nearly = ["--max-tokens", whole["text_tokens"] - 1, "--spread"]
+    found = tool_json("verify", *words, *nearly, cwd=made)["model"]
+    assert found["windows"][:6] == [pytest.approx(w, rel=1e-3) for w in whole["windows"][:6]]
 
 
 def test_one_window_tells_nothing_apart(made):
