@@ -55,7 +55,9 @@ WRONG = [
     "run source --tokens 1 --context 0",
     *(f"{name} {COMMANDS[name].format('source')} {x}" for name in FLAGS for x in WRONG_EVERYWHERE),
     *(f"{name} {COMMANDS[name].format('source')} extra" for name in FLAGS if name != "verify"),
-    "verify source source --report page.html",
+    "verify source source --source source --text text --model-card card.md",
+    "verify source --all-turns",
+    "verify source --spread",
     "verify source --no-ranking",
     *FLAGS,
 ]

@@ -68,7 +68,7 @@ function plot(places, limit, source, width) {
   const label = (at, anchor, text) => svg("text", { ...at, "text-anchor": anchor }, text);
   const across = (kl, kind = "") =>
     svg("line", { class: kind, x1: MARGIN.left, x2: right, y1: y(kl), y2: y(kl) });
-  const limitLabel = { x: right - 140, y: y(limit) + 9, width: 140 };
+  const limitLabel = { x: right - 140, y: y(limit) - 9, width: 140 };
   const sourceX = source && x(source.bytes);
   return svg("svg",
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "KL against size" },
@@ -84,10 +84,10 @@ function plot(places, limit, source, width) {
     label({ transform: `translate(10 ${bottom / 2}) rotate(-90)` }, "middle",
       "Mean KL (lower is closer to the source)"),
     across(limit, "limit"),
-    label({ x: right - 4, y: y(limit) + 13 }, "end", `good enough below ${tick(limit)}`),
+    label({ x: right - 4, y: y(limit) - 5 }, "end", `good enough below ${tick(limit)}`),
     source && [
-      svg("line", { class: "leader", x1: sourceX, x2: sourceX, y1: MARGIN.top, y2: y(limit) }),
-      label({ x: sourceX - 5, y: MARGIN.top + 10 }, "end", "the source's size"),
+      svg("line", { class: "leader", x1: sourceX, x2: sourceX, y1: y(limit), y2: bottom }),
+      label({ x: sourceX - 5, y: bottom - 6 }, "end", "the source's size"),
     ],
     places.length > 1 && svg("path", { d: `${steps}H${right}` }),
     nameLabels(points, [limitLabel], width, height),
