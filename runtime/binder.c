@@ -69,8 +69,8 @@ void rq_bind_linear(rq_binder *binder, rq_module module, size_t rows, size_t col
         rq_bind_vector(binder, module, ".bias", rows, &linear->bias);
 }
 
-rq_selection rq_select_runs(rq_binder *binder, size_t groups, size_t period, const rq_run *runs) {
-    rq_selection selection = {0};
+rq_subset rq_select_runs(rq_binder *binder, size_t groups, size_t period, const rq_run *runs) {
+    rq_subset selection = {0};
     uint32_t *order =
         binder->ok ? rq_arena_alloc(binder->arena, groups * period, sizeof *order, binder->error)
                    : NULL;

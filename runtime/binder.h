@@ -37,6 +37,6 @@ typedef struct rq_run {
 
 /* Those of the first run from every group, then those of the next. The runs end with a zero count.
  */
-rq_selection rq_select_runs(rq_binder *binder, size_t groups, size_t period, const rq_run *runs);
+rq_subset rq_select_runs(rq_binder *binder, size_t groups, size_t period, const rq_run *runs);
 
 void rq_bind_layers(rq_binder *binder);

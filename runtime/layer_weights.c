@@ -23,7 +23,7 @@ static void bind_fused(rq_binder *binder, rq_module module, bool biased, size_t 
     for (size_t i = 0; i < count; i++)
         total += sizes[i];
     for (size_t i = 0, first = 0; i < count; first += sizes[i++]) {
-        const rq_selection part = {sizes[i], .first = first};
+        const rq_subset part = {sizes[i], .first = first};
         rq_bind(binder, module, ".weight", (rq_shape){2, {total, binder->a->hidden}},
                 (rq_slot){.part = part, .matrix = &linears[i]->weight});
         if (biased)
@@ -63,8 +63,8 @@ static void bind_latent_up(rq_binder *binder, rq_attention *to) {
     const rq_latent_sizes *l = &a->latent;
     const size_t period = l->plain_dim + l->value_dim;
     const rq_shape shape = {2, {a->heads * period, l->rank}};
-    const rq_selection keys = rq_select_runs(binder, a->heads, period, RUNS({0, l->plain_dim}));
-    const rq_selection values =
+    const rq_subset keys = rq_select_runs(binder, a->heads, period, RUNS({0, l->plain_dim}));
+    const rq_subset values =
         rq_select_runs(binder, a->heads, period, RUNS({l->plain_dim, l->value_dim}));
     rq_bind(binder, RQ_LATENT_UP, ".weight", shape,
             (rq_slot){.part = values, .matrix = &to->latent.value_down});
@@ -112,7 +112,7 @@ static void bind_attention(rq_binder *binder, const rq_layer_kind *kind, rq_atte
 static void bind_runs(rq_binder *binder, rq_module module, size_t period, const rq_run *runs,
                       rq_linear *to) {
     const size_t groups = binder->a->delta.key_heads;
-    const rq_selection part = rq_select_runs(binder, groups, period, runs);
+    const rq_subset part = rq_select_runs(binder, groups, period, runs);
     rq_bind(binder, module, ".weight", (rq_shape){2, {groups * period, binder->a->hidden}},
             (rq_slot){.part = part, .matrix = &to->weight});
 }
@@ -175,14 +175,14 @@ static void bind_dense_block(rq_binder *binder, size_t width, rq_module post_nor
 }
 
 static void bind_stack(rq_binder *binder, rq_module module, size_t rows, size_t cols,
-                       rq_selection part, const rq_stack **stack) {
+                       rq_subset part, const rq_stack **stack) {
     const size_t experts = binder->a->mixture.experts;
     if (binder->experts)
         rq_bind(binder, module, ".weight", (rq_shape){3, {experts, rows, cols}},
                 (rq_slot){.part = part, .stack = stack, .resident = experts});
 }
 
-static void bind_expert_bias(rq_binder *binder, rq_module module, size_t rows, rq_selection part,
+static void bind_expert_bias(rq_binder *binder, rq_module module, size_t rows, rq_subset part,
                              const float **bias) {
     const char *suffix = rq_module_role(module) == RQ_EXPERT ? ".bias" : "";
     if (binder->a->mixture.biased)
@@ -192,7 +192,7 @@ static void bind_expert_bias(rq_binder *binder, rq_module module, size_t rows, r
 
 static void bind_fused_experts(rq_binder *binder, rq_mixture *to) {
     const size_t width = binder->a->mixture.width, hidden = binder->a->hidden;
-    rq_selection gates = {.count = width}, ups = {width, .first = width};
+    rq_subset gates = {.count = width}, ups = {width, .first = width};
     if (binder->a->family->naming->alternates) {
         gates = rq_select_runs(binder, width, 2, RUNS({0, 1}));
         ups = rq_select_runs(binder, width, 2, RUNS({1, 1}));
@@ -206,7 +206,7 @@ static void bind_fused_experts(rq_binder *binder, rq_mixture *to) {
 static void bind_routed_experts(rq_binder *binder, rq_mixture *to) {
     const rq_mixture_sizes *m = &binder->a->mixture;
     const size_t hidden = binder->a->hidden;
-    const rq_selection all = {0};
+    const rq_subset all = {0};
     rq_bind_linear(binder, RQ_ROUTER, m->experts, hidden, m->biased, &to->router);
     if (m->sigmoid)
         rq_bind_vector(binder, RQ_CHOICE_BIAS, "", m->experts, &to->choice_bias);

@@ -57,7 +57,7 @@ static void turn_blocks(float *to, const float *from, size_t count, size_t rows,
 }
 
 static void pick_elements(const rq_slot *slot, float *to, const float *from, size_t count) {
-    const rq_selection *part = &slot->part;
+    const rq_subset *part = &slot->part;
     const size_t cols = rq_tensor_cols(slot->tensor), taken = part->count ? part->count : cols;
     for (size_t i = 0; i < count; i++) {
         const size_t k = part->order ? part->order[i % taken] : part->first + i % taken;

@@ -16,7 +16,7 @@ rq_shape rq_slot_shape(const rq_slot *slot) {
 }
 
 rq_encoding rq_slot_encoding(const rq_slot *slot) {
-    const rq_selection *part = &slot->part;
+    const rq_subset *part = &slot->part;
     const rq_encoding stored = slot->tensor->encoding;
     const bool is_kept = !slot->vector && !slot->turned_rows &&
                          rq_keeps_row_blocks(stored, part->first, part->order, part->count);
@@ -24,7 +24,7 @@ rq_encoding rq_slot_encoding(const rq_slot *slot) {
 }
 
 bool rq_slot_view(const rq_slot *slot, rq_tensor *tensor, rq_arena *arena, rq_error *error) {
-    const rq_selection *part = &slot->part;
+    const rq_subset *part = &slot->part;
     if (part->order)
         return rq_view_rows(tensor, part->order, part->count, arena, error);
     return !part->count || rq_view_slice(tensor, part->first, part->count, arena, error);

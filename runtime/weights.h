@@ -15,17 +15,17 @@ typedef struct rq_layer {
 } rq_layer;
 
 /* Some rows of each of a tensor's matrices, or some elements of each row of a vector's tensor. */
-typedef struct rq_selection {
+typedef struct rq_subset {
     size_t count, first;   /* a count of 0 takes them all */
     const uint32_t *order; /* NULL where they are consecutive */
-} rq_selection;
+} rq_subset;
 
 /* A tensor, and the one place where its loaded form goes. */
 typedef struct rq_slot {
     const rq_tensor *tensor;
-    rq_module module;  /* its job here: a tied table is stored as one and serves as both */
-    rq_selection part; /* of a tensor that fuses several projections */
-    bool repeats;      /* the tensor is an earlier slot's too */
+    rq_module module; /* its job here: a tied table is stored as one and serves as both */
+    rq_subset part;   /* of a tensor that fuses several projections */
+    bool repeats;     /* the tensor is an earlier slot's too */
     const rq_matrix **matrix;
     const rq_stack **stack;
     const float **vector;
