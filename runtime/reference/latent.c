@@ -3,6 +3,7 @@
 
 #include "runtime/heads.h"
 #include "runtime/reference/device.h"
+#include "runtime/rounding.h"
 
 /* Each head's outputs from its own inputs, through its own rows. */
 static void apply_by_head(const rq_matrix *matrix, size_t heads, rq_dense inputs, size_t input_at,
@@ -31,6 +32,15 @@ static bool project_queries(rq_device *device, const rq_attention *attention) {
     return true;
 }
 
+/* They are the inputs of the projection that makes keys and values. */
+static void round_latents(const rq_device *device, const rq_rounding *rounding) {
+    const rq_architecture *a = device->architecture;
+    for (size_t t = 0; rounding && rounding->inputs && t < device->batch->count; t++) {
+        float *latent = device->keys + t * a->head_dim + a->latent.rope_dim;
+        rq_round_inputs(rounding, 0, latent, latent, a->latent.rank);
+    }
+}
+
 bool rq_reference_enter_latent(rq_device *device, const rq_attention *attention) {
     const rq_architecture *a = device->architecture;
     const rq_latent_sizes *l = &a->latent;
@@ -45,6 +55,7 @@ bool rq_reference_enter_latent(rq_device *device, const rq_attention *attention)
         {attention->latent.value_down}, device->keys + l->rope_dim, count, .stride = dim};
     if (!rq_show(device->batch, &device->ended, &shown))
         return false;
+    round_latents(device, attention->latent.value_down->rounding);
 
     for (size_t h = 0; h < count * a->heads; h++)
         memcpy(device->queries + h * dim, device->plain_heads + h * query_dim + l->plain_dim,

@@ -9,7 +9,7 @@ from checkpoints import convert, library_values, log_softmax, read_json, transfo
 from decoder import load_file
 from programs import tool_json
 
-from fixtures.portable_models import write_wide
+from fixtures.portable_models import write_portable, write_wide
 from tests.convert.export.test_export_engines import TOKENS, assert_agrees, mlx_logits
 from tests.convert.test_to_engines import COMPRESSED, FOR_MLX, MLX, WEIGHTS_ONLY, twin_directory
 from tests.convert.test_to_gguf import CALIBRATE
@@ -150,6 +150,22 @@ def test_verify_rounds_as_transformers_does(sources, tmp_path, options):
     assert deployed["model"]["kl_mean"] == pytest.approx(theirs, 0.03)
     assert deployed["model"]["kl_mean"] > 1.5 * unrounded["model"]["kl_mean"]
     assert not any("activations" in gap for gap in deployed["not_measured"])
+
+
+def test_verify_rounds_the_latents_as_transformers_does(tmp_path):
+    import torch
+
+    source = write_portable(tmp_path / "source", "deepseek_v3", first_k_dense_replace=3)
+    rules = ["--rule=*=keep", "--rule=*.kv_b_proj.*=fp8:channel"]
+    out = convert(source, tmp_path / "out", *COMPRESSED, *rules)
+    words = ["--source", source, "--text", CALIBRATE[1], "--max-tokens", 128, "--no-ranking"]
+    tokens = text_tokens(source, 128)
+    with torch.no_grad():
+        q = log_softmax(loaded(out, "float32")(torch.tensor([tokens])).logits[0, :-1].numpy())
+    p = log_softmax(transformers_logits(source, tokens))[:-1]
+    theirs = np.sum(np.exp(p) * (p - q), axis=-1).mean()
+    assert theirs > 1e-4
+    assert tool_json("verify", out, *words)["model"]["kl_mean"] == pytest.approx(theirs, 0.03)
 
 
 def test_the_scales_cover_what_transformers_sees(sources, tmp_path):
