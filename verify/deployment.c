@@ -108,6 +108,7 @@ struct deploying {
     const rq_checkpoint *model;
     const cJSON *settings;
     rq_arena *arena;
+    size_t cache_scales;
     bool is_partial;
 };
 
@@ -147,8 +148,14 @@ static bool deploy_cache(struct deploying *work, const rq_slot *slot, rq_roundin
         !read_scale(work->model, slot->tensor, 0, is_key ? "k_proj.weight" : "v_proj.weight",
                     is_key ? "k_scale" : "v_scale", &rounding->cache_scale, error))
         return false;
-    work->is_partial |= !(rounding->cache_scale > 0);
+    work->cache_scales += rounding->cache_scale > 0;
     return true;
+}
+
+/* Attention without both projections of its own, fused, latent or borrowing, has none to follow. */
+static bool follows_cache(const struct deploying *work, const rq_architecture *a) {
+    return !rq_json_get(work->settings, "kv_cache_scheme") ||
+           work->cache_scales == 2 * (a->layers - a->delta.layers);
 }
 
 bool rq_deploy(rq_streamer *streamer, rq_report *report, rq_error *error) {
@@ -170,7 +177,8 @@ bool rq_deploy(rq_streamer *streamer, rq_report *report, rq_error *error) {
         deployed->tensor.rounding = &deployed->rounding;
         streamer->stand_ins[i] = &deployed->tensor;
     }
-    report->is_as_deployed =
-        !work.is_partial && !any_scheme_has(work.settings, "output_activations");
+    report->is_as_deployed = !work.is_partial &&
+                             follows_cache(&work, &streamer->model->architecture) &&
+                             !any_scheme_has(work.settings, "output_activations");
     return true;
 }

@@ -8,6 +8,7 @@
 #include "convert/export/hf.h"
 #include "convert/export/shards.h"
 #include "formats/names.h"
+#include "model/family.h"
 #include "quant/fp4/fp4.h"
 
 /* The pieces, in their order. */
@@ -177,6 +178,28 @@ static bool add_cache_scale(rq_export_plan *plan, rq_item *item, rq_dtype dtype,
     return add_number(plan, item, ending, is_key ? "k_scale" : "v_scale", dtype, error);
 }
 
+/* What keeps some attention from having both those projections, or NULL. */
+static const char *cache_obstacle(const rq_architecture *a) {
+    if (a->latent.rank)
+        return "latent attention";
+    if (rq_names_of(a->family->naming, RQ_QUERY_KEY_VALUE))
+        return "one projection for queries, keys and values";
+    for (const rq_layer_kind *kind = a->kinds; kind < a->kinds + a->layers; kind++)
+        if (kind->borrows || kind->keys_are_values)
+            return kind->borrows ? "num_kv_shared_layers" : "attention_k_eq_v";
+    return NULL;
+}
+
+static bool check_cache(const rq_checkpoint *source, rq_error *error) {
+    rq_architecture architecture;
+    if (!rq_architecture_read_structure(&architecture, source->config, error))
+        return rq_fail_in(error, "%s", source->path);
+    const char *obstacle = cache_obstacle(&architecture);
+    return !obstacle ||
+           rq_fail_usage(error, "%s: --kv-cache has no scales for a model with %s; leave it out",
+                         source->path, obstacle);
+}
+
 static bool add_tensor(rq_export_plan *plan, rq_item *item, void *context, rq_error *error) {
     const struct job *job = context;
     const rq_scheme scheme = job->schemes[item->outcome - plan->outcomes];
@@ -202,7 +225,7 @@ static bool experts_have_codes(const rq_checkpoint *source, const rq_scheme *sch
 
 bool rq_lay_out_compressed(rq_export_plan *plan, rq_error *error) {
     struct job job = {rq_model_dtype(plan), rq_choose_schemes(plan, error)};
-    if (!job.schemes)
+    if (!job.schemes || (plan->rounds_cache && !check_cache(plan->source, error)))
         return false;
     rq_config_edit edit;
     const bool ok = rq_config_begin(&edit, plan, job.dtype, error) &&

@@ -337,6 +337,33 @@ def test_the_summary_says_whether_inputs_were_rounded(sources, tmp_path, preset,
 
 
 @pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("deepseek_v3", "latent attention"),
+        ("gemma4", "num_kv_shared_layers"),
+        ("gemma4_unified", "attention_k_eq_v"),
+        ("phi3", "one projection"),
+    ],
+)
+def test_a_cache_without_scales_is_neither_written_nor_called_measured(tmp_path, family, words):
+    source, out = write_portable(tmp_path / "source", family), tmp_path / "out"
+    options = [*COMPRESSED, "--preset=fp8-dynamic"]
+    refusal = tool("convert", source, out, *options, "--kv-cache=fp8", *CALIBRATE, code=2)
+    assert words in refusal.stderr
+    assert not out.exists()
+
+    config = read_json(convert(source, out, *options) / "config.json")
+    config["quantization_config"]["kv_cache_scheme"] = {"type": "float", "num_bits": 8}
+    (out / "config.json").write_text(json.dumps(config))
+    tensors = load_file(out / "model.safetensors")
+    for name in [name for name in tensors if re.search(r"\.[kv]_proj.weight$", name)]:
+        tensors[name.replace("proj.weight", "scale")] = np.ones(1, np.float32)
+    save_file(tensors, out / "model.safetensors")
+    report = tool_json("verify", out, "--source", source, "--text", *CALIBRATE[1:], "--no-ranking")
+    assert any("activations" in gap for gap in report["not_measured"])
+
+
+@pytest.mark.parametrize(
     ("family", "preset"), [("llama", "w4a16"), ("qwen3_moe", "w4a16"), ("qwen3_moe", "w8a16")]
 )
 def test_advice_counts_all_that_a_rule_takes_along(sources, tmp_path, family, preset):
