@@ -29,6 +29,7 @@ from requant._hf_view import HfView
 from requant._transformers import deferred
 from safetensors.numpy import load_file, save_file
 
+from fixtures.published_tokenizers import RANKED, write_ranked
 from fixtures.tiny_models import write_json, write_model
 
 pytestmark = pytest.mark.slow
@@ -305,6 +306,14 @@ def test_a_model_that_cannot_take_the_text_is_named(bert, tmp_path):
         each.unlink()
     with pytest.raises(requant.InputError, match=f"{source}: a text needs a tokenizer"):
         requant.verify(source, source=source, **SHORT)
+
+
+@pytest.mark.parametrize("name", RANKED)
+def test_a_rank_file_is_not_split_by_a_guess(tmp_path, name):
+    write_model(tmp_path, "llama")
+    ranks = write_ranked(tmp_path, name)
+    with pytest.raises(requant.InputError, match=f"{ranks.name} is a rank file"):
+        requant.verify(tmp_path, source=tmp_path, device="transformers", **SHORT)
 
 
 def test_an_exception_in_progress_stops_the_run(bert, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from requant._transformers.guards import blaming
 MAX_CHARACTERS = 256 << 20
 MARGIN = 1 << 16  # characters past the last wanted token, so that the cut changes none
 TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".spm", ".codes", ".tiktoken")
+RANK_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+={0,2}[ \t]+\d+\s")
 
 
 class Passage(NamedTuple):
@@ -23,6 +25,16 @@ class Passage(NamedTuple):
     is_chat: bool = False
     target: list[int] | None = None  # what an encoder-decoder should make of it
     record: dict[str, Any] | None = None
+
+
+def _refuse_rank_files(view: HfView, folder: Path) -> None:
+    """transformers would split the text by one pattern, whatever the model's own code does."""
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".model", ".tiktoken") and RANK_LINE.match(path.read_bytes()):
+            raise InputError(
+                f"{view.path}: {path.name} is a rank file, which does not tell transformers how "
+                "text is split; add a tokenizer.json"
+            )
 
 
 def _load_tokenizer(view: HfView, config: Any) -> Any:
@@ -35,6 +47,7 @@ def _load_tokenizer(view: HfView, config: Any) -> Any:
         # A family's own class may rebuild the tokenizer, and then splits text otherwise.
         if "tokenizer.json" in names:
             return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        _refuse_rank_files(view, Path(folder))
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False
         )
