@@ -199,7 +199,7 @@ bool rq_imatrix_write(const rq_checkpoint *source, const rq_imatrix_contents *co
 typedef struct rq_runner rq_runner;
 
 /* Loads a checkpoint, which must outlive the runner. The options are requant-run's: context,
- * experts-from, ram, vram, tokenizer, device and threads. */
+ * int8-cache, experts-from, ram, vram, tokenizer, device and threads. */
 rq_runner *rq_runner_open(const rq_checkpoint *checkpoint, const char *const *options,
                           rq_callback *callback, void *context, rq_error *error);
 void rq_runner_close(rq_runner *runner);

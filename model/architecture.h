@@ -147,6 +147,8 @@ typedef struct rq_architecture {
     /* A cap c turns x into c * tanh(x / c), and 0 leaves it. Scores are scaled first. */
     float attention_cap, logit_cap;
 
+    bool int8_cache; /* the user's choice, and no family's: see rq_round_head */
+
     rq_mixture_sizes mixture;
     rq_delta_sizes delta;
     rq_latent_sizes latent;

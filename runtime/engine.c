@@ -13,6 +13,8 @@ void rq_load_options(rq_options *table, rq_load_choices *choices) {
     const rq_option options[] = {
         {"context", "N", "default: the model's limit, at most 8192", .count = &choices->context,
          .min = 1},
+        {"int8-cache", NULL, "keep keys and values in 8 bits, in about half the memory",
+         .flag = &choices->int8_cache},
         {"experts-from", "SRC", "take the routed experts from another checkpoint of this model",
          .text = &choices->experts},
         {"ram", "SIZE", "on the CPU, read experts on demand past this; default: most free memory",
@@ -64,6 +66,7 @@ static bool open_model(rq_engine *engine, const rq_checkpoint *checkpoint,
     engine->model = rq_model_open_to_load(checkpoint, engine->experts, choices->context, error);
     if (!engine->model)
         return false;
+    engine->model->architecture.int8_cache = choices->int8_cache;
     engine->model->memory = choices->ram;
     engine->model->vram = choices->vram;
     return true;

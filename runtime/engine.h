@@ -10,6 +10,7 @@
 typedef struct rq_load_choices {
     const char *experts, *tokenizer;
     uint64_t context, ram, vram;
+    bool int8_cache;
     bool
         no_verify; /* drops the hashes from the checkpoint itself, so it is not among the options */
 } rq_load_choices;

@@ -28,7 +28,7 @@ bool rq_gpu_bounds_heads(const rq_architecture *a) {
             kind->keys_are_values)
             return false;
     return a->head_dim <= RQ_GPU_MAX_BOUNDED_DIM && a->head_dim % 2 == 0 && !a->latent.rank &&
-           !a->raw_inputs && !a->whole_norms && !a->value_norms;
+           !a->raw_inputs && !a->whole_norms && !a->value_norms && !a->int8_cache;
 }
 
 /* A row of the plain kernels ends in an octet that holds its scale. */
@@ -37,8 +37,8 @@ uint64_t rq_gpu_place_caches(const rq_architecture *a, size_t context, rq_gpu_ca
     uint64_t end = 0;
     for (size_t i = 0; i < a->attention_layers; i++) {
         const rq_heads kv = rq_cached_heads(a, i);
-        const size_t width =
-            bounded ? (size_t)rq_gpu_head_width(kv.dim) : rq_round_up(kv.dim, OCTET) + OCTET;
+        const size_t plain = (rq_round_up(kv.dim, OCTET) + OCTET) / (a->int8_cache ? 2 : 1);
+        const size_t width = bounded ? (size_t)rq_gpu_head_width(kv.dim) : plain; /* in f16s */
         const uint64_t size = kv.count * context * width;
         caches[i] = (rq_gpu_cache){end, a->latent.rank ? end : end + size};
         end = caches[i].values + size;

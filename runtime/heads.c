@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "model/rope.h"
+#include "quant/codec.h"
 
 void rq_norm_whole(const rq_architecture *a, const rq_attention *attention, float *queries,
                    float *keys) {
@@ -55,4 +56,17 @@ void rq_latent_key(const rq_latent_sizes *sizes, const rq_latent *weights, float
                    const float *projected) {
     memcpy(key, projected + sizes->rank, sizes->rope_dim * sizeof(float));
     rq_rms_norm(key + sizes->rope_dim, projected, weights->norm, sizes->rank, RQ_LATENT_EPSILON);
+}
+
+float rq_round_head(int8_t *codes, const float *head, size_t dim) {
+    float peak = 0, zero = 0;
+#pragma omp simd reduction(max : peak) reduction(+ : zero)
+    for (size_t i = 0; i < dim; i++) {
+        peak = fabsf(head[i]) > peak ? fabsf(head[i]) : peak;
+        zero += 0 * head[i];
+    }
+    const float scale = peak / INT8_MAX + zero, inverse = rq_inverse(scale);
+    for (size_t i = 0; i < dim; i++)
+        codes[i] = (int8_t)rq_nearest_code(head[i] * inverse, -INT8_MAX, INT8_MAX);
+    return scale;
 }

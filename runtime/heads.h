@@ -28,3 +28,7 @@ void rq_latent_key(const rq_latent_sizes *sizes, const rq_latent *weights, float
 static inline float rq_sunk(const rq_attention *attention, size_t head, float largest) {
     return attention->sinks ? expf(attention->sinks[head] - largest) : 0;
 }
+
+/* A head's key or value as an 8-bit cache holds it: codes up to ±127, times the scale that it
+ * returns. That is NaN unless all of the head is finite. */
+float rq_round_head(int8_t *codes, const float *head, size_t dim);

@@ -62,7 +62,9 @@ static bool open_device(rq_streamer *streamer, const rq_backend *backend, rq_err
            (streamer->cache = backend->open_cache(model->device, error));
 }
 
-static rq_streamer *open_streamer(const rq_checkpoint *checkpoint, size_t context, bool one_expert,
+typedef enum variant { AS_IT_IS, ONE_EXPERT, INT8_CACHE } variant;
+
+static rq_streamer *open_streamer(const rq_checkpoint *checkpoint, size_t context, variant kind,
                                   const rq_backend *backend, const rq_observer *observer,
                                   rq_error *error) {
     rq_model *model = rq_model_open(checkpoint, context, error);
@@ -73,7 +75,8 @@ static rq_streamer *open_streamer(const rq_checkpoint *checkpoint, size_t contex
         return NULL;
     }
     *streamer = (rq_streamer){model, .observer = observer};
-    if (one_expert)
+    model->architecture.int8_cache = kind == INT8_CACHE;
+    if (kind == ONE_EXPERT)
         keep_one_expert(&model->architecture.mixture);
     if (order_slots(streamer, error) && open_device(streamer, backend, error))
         return streamer;
@@ -84,13 +87,19 @@ static rq_streamer *open_streamer(const rq_checkpoint *checkpoint, size_t contex
 rq_streamer *rq_streamer_open(const rq_checkpoint *checkpoint, size_t context,
                               const rq_backend *backend, const rq_observer *observer,
                               rq_error *error) {
-    return open_streamer(checkpoint, context, false, backend, observer, error);
+    return open_streamer(checkpoint, context, AS_IT_IS, backend, observer, error);
 }
 
 rq_streamer *rq_streamer_open_for_experts(const rq_checkpoint *checkpoint, size_t context,
                                           const rq_backend *backend, const rq_observer *observer,
                                           rq_error *error) {
-    return open_streamer(checkpoint, context, true, backend, observer, error);
+    return open_streamer(checkpoint, context, ONE_EXPERT, backend, observer, error);
+}
+
+rq_streamer *rq_streamer_open_with_int8_cache(const rq_checkpoint *checkpoint, size_t context,
+                                              const rq_backend *backend,
+                                              const rq_observer *observer, rq_error *error) {
+    return open_streamer(checkpoint, context, INT8_CACHE, backend, observer, error);
 }
 
 void rq_streamer_close(rq_streamer *streamer) {

@@ -37,6 +37,9 @@ rq_streamer *rq_streamer_open(const rq_checkpoint *checkpoint, size_t context,
 rq_streamer *rq_streamer_open_for_experts(const rq_checkpoint *checkpoint, size_t context,
                                           const rq_backend *backend, const rq_observer *observer,
                                           rq_error *error);
+rq_streamer *rq_streamer_open_with_int8_cache(const rq_checkpoint *checkpoint, size_t context,
+                                              const rq_backend *backend,
+                                              const rq_observer *observer, rq_error *error);
 /* Takes NULL. */
 void rq_streamer_close(rq_streamer *streamer);
 

@@ -220,8 +220,9 @@ static bool add_variables(translator *self) {
 
 static bool translate(translator *self) {
     const cJSON *given = self->parameters->messages;
-    if (!cJSON_IsArray(given) || !given->child)
-        return rq_refuse_parameter(self->refusal, "messages", "must be a list that is not empty");
+    if (!cJSON_IsArray(given) || !given->child || cJSON_GetArraySize(given) > RQ_MAX_MESSAGES)
+        return rq_refuse_parameter(self->refusal, "messages", "must be a list of 1 to %d",
+                                   RQ_MAX_MESSAGES);
     if (!add_variables(self))
         return false;
     cJSON *messages = rq_json_add_array(&self->json, self->json.root, "messages");

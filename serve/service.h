@@ -9,6 +9,7 @@ enum {
     RQ_MAX_CHOICES = 256, /* the prompts of a request times its `n` */
     RQ_MAX_STOPS = 32,
     RQ_MAX_STOP_BYTES = 256,
+    RQ_MAX_MESSAGES = 1 << 14,
     RQ_MAX_TOOLS = 256,
     RQ_MAX_LOGPROBS = 1 << 20, /* in one answer */
 };

@@ -70,10 +70,13 @@ static void print_figures(const rq_model_error *found) {
         cli_line(stdout, "text: %zu position%s%s, in float arithmetic%s (%s)", found->tokens,
                  plural, whose, strcmp(found->precision, "bf16") == 0 ? " with bf16 products" : "",
                  found->rounds_activations ? "activations rounded as the config asks"
+                 : found->int8_cache       ? "the weights and the cache"
                                            : "the weights alone");
     else
         cli_line(stdout, "text: %zu position%s%s, on the %s back end", found->tokens, plural, whose,
                  found->device);
+    if (found->int8_cache)
+        cli_line(stdout, "  cache       8 bits, beside the source's floats");
     cli_line(stdout, "  KL          mean %s, median %s, p99 %s", spelt(found->kl_mean, SMALL).text,
              spelt(found->kl_median, SMALL).text, spelt(found->kl_p99, SMALL).text);
     cli_line(stdout, "  top token   the same at %s", spelt(found->top1_agreement, PERCENT).text);

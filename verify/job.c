@@ -38,6 +38,8 @@ rq_options rq_verify_job_options(rq_verify_job *job) {
         {"skip", "N", "do not score the first N positions of each window", .count = &job->skip},
         {"all-turns", NULL, "score a whole conversation, and not only the assistant's turns",
          .flag = &job->all_turns},
+        {"int8-cache", NULL, "run the models, but not the source, with an 8-bit cache",
+         .flag = &job->int8_cache},
         {"no-ranking", NULL, "save the time of ranking the tensors, and give no advice",
          .flag = &job->skip_ranking},
         {"kernels", NULL, "check the device's kernels against reference dequantization",
@@ -78,6 +80,8 @@ static bool check_usage(const rq_verify_job *job, rq_error *error) {
     if (!has_text && (job->skip_ranking || job->all_turns))
         return rq_fail_usage(error, "--%s needs --text",
                              job->all_turns ? "all-turns" : "no-ranking");
+    if (job->int8_cache && (!has_text || job->card_path))
+        return rq_fail_usage(error, "--int8-cache needs --text, and has no place in a model card");
     if (strcmp(job->device, "cuda") == 0 && !has_text && !job->check_kernels)
         return rq_fail_usage(error, "--device cuda needs --text or --kernels");
     if (job->card_path && job->model_paths.count > 1)
@@ -156,6 +160,7 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
         .skip = job->skip,
         .context = job->context,
         .backend = names_device(job) ? job->backend : NULL,
+        .int8_cache = job->int8_cache,
         .ranks = !job->skip_ranking,
         .spreads = job->spread,
         .all_turns = job->all_turns,
@@ -166,7 +171,10 @@ static bool check_predictions(rq_verify_job *job, const rq_observer *observer, r
     const rq_evaluator *evaluator = job->evaluator;
     if (evaluator &&
         (evaluator->always || (!names_device(job) && rq_needs_transformers(job->source))))
-        return rq_evaluate(evaluator, job->candidates, job->count, job->source, &check, error);
+        return job->int8_cache
+                   ? rq_fail_usage(error, "--int8-cache needs a model that requant runs itself")
+                   : rq_evaluate(evaluator, job->candidates, job->count, job->source, &check,
+                                 error);
     return rq_verify_predictions(job->candidates, job->count, job->source, &check, observer,
                                  error) ||
            rq_fail_naming_transformers(job->source, "verify MODEL --source SRC --text FILE", error);

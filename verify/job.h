@@ -18,7 +18,7 @@ typedef struct rq_verify_job {
     rq_names adapters, text_paths;
     uint64_t max_tokens, context, skip;
     double min_sqnr, max_kl, min_cosine; /* NaN sets no gate */
-    bool check_kernels, spread, all_turns, skip_ranking, force;
+    bool check_kernels, spread, all_turns, int8_cache, skip_ranking, force;
 
     rq_arena arena;
     rq_candidate *candidates; /* one for each path */

@@ -127,6 +127,8 @@ static void add_agreement(rq_json_builder *json, cJSON *item, const rq_model_err
 static void add_text(rq_json_builder *json, cJSON *item, const rq_model_error *found) {
     rq_json_add_string(json, item, "device", found->device);
     rq_json_add_string(json, item, "precision", found->precision);
+    if (found->int8_cache)
+        rq_json_add_bool(json, item, "int8_cache", true);
     if (found->rounds_activations)
         rq_json_add_bool(json, item, "rounds_activations", true);
     if (found->replies_only)

@@ -123,15 +123,18 @@ static bool add_lane(struct run *run, const rq_checkpoint *checkpoint, rq_report
                      const rq_backend *backend, rq_error *error) {
     rq_lane *lane = &run->lanes.all[run->lanes.count++];
     lane->report = report;
-    if (!(lane->measured = open_on(backend, run, checkpoint, error)))
+    const bool int8_cache = report && run->check->int8_cache;
+    lane->measured = (int8_cache ? rq_streamer_open_with_int8_cache : rq_streamer_open)(
+        checkpoint, run->longest_window, backend, run->lanes.observer, error);
+    if (!lane->measured)
         return false;
     if (backend == rq_bf16_backend() &&
         !(lane->in_f32 = open_on(&rq_reference_backend, run, checkpoint, error)))
         return false;
     if (!run->check->ranks)
         return true;
-    lane->probed =
-        backend == run->host ? lane->measured : open_on(run->host, run, checkpoint, error);
+    lane->probed = backend == run->host && !int8_cache ? lane->measured
+                                                       : open_on(run->host, run, checkpoint, error);
     return lane->probed;
 }
 
@@ -175,6 +178,7 @@ static bool begin_findings(const struct run *run, const rq_lane *lane, rq_error 
             .device = backend->name,
             .precision = backend == &rq_reference_backend ? precision : NULL,
             .rounds_activations = is_deployed(lane),
+            .int8_cache = check->int8_cache,
             .text_tokens = run->corpora[i].tokens.count,
             .context = run->setup.context,
             .skip = check->skip,

@@ -12,6 +12,7 @@ typedef struct rq_text_check {
     bool ranks;                /* whether to find where the error arises, and give advice */
     bool spreads;              /* `max_tokens` over each text, and does not take its start */
     bool all_turns;            /* of a conversation are scored, and not the assistant's alone */
+    bool int8_cache;           /* for the models, and never the source */
     bool needs_unseen;         /* a text that a model was calibrated on is then an error */
 } rq_text_check;
 

@@ -84,7 +84,8 @@ static inline double rq_kl_bin_start(size_t bin) {
 /* How the model's predictions of a text differ from the source's. */
 typedef struct rq_model_error {
     const char *path, *device;
-    const char *precision;   /* of the products, where the weights alone are measured; else NULL */
+    const char *precision; /* of the products, where the weights alone are measured; else NULL */
+    bool int8_cache;
     bool rounds_activations; /* too, as its config asks of an engine */
     size_t text_tokens, context, skip, sampled_tokens;
     size_t tokens;            /* that are scored */

@@ -53,6 +53,7 @@ class VerifyOptions(TypedDict, total=False):
     skip: int
     spread: bool
     all_turns: bool
+    int8_cache: bool
     no_ranking: bool
     kernels: bool
     min_sqnr: float

@@ -31,6 +31,7 @@ DEFAULT_LENGTH = 256
 
 class ModelOptions(TypedDict, total=False):
     context: int
+    int8_cache: bool
     experts_from: StrPath
     ram: Size
     vram: Size

@@ -1,10 +1,10 @@
-/* Attention over a cache of f16 panels. */
+/* Attention over a cache of panels. */
 #include <string.h>
 
 #include "runtime/cpu/device.h"
 #include "runtime/heads.h"
 
-static rq_half_cache cache_of(rq_half_cache cache, size_t kv_head) {
+static rq_head_cache cache_of(rq_head_cache cache, size_t kv_head) {
     cache.panels.data += kv_head * cache.panels.count * cache.panels.panel_bytes;
     cache.scales += kv_head * cache.positions;
     return cache;
@@ -22,6 +22,23 @@ static float narrow(const rq_device *device, uint16_t *halves, const float *head
     return device->kernels->narrow(halves, memcpy(padded, head, size * sizeof(float)), blocks);
 }
 
+/* A key is a row of its panels, and a value a column. */
+static void store(const rq_device *device, const rq_head_cache *cache, size_t position,
+                  const float *head, size_t dim, bool is_key) {
+    const rq_panels *panels = &cache->panels;
+    if (panels->kind == RQ_PANEL_BYTES) {
+        int8_t codes[RQ_MAX_HEAD_DIM];
+        cache->scales[position] = rq_round_head(codes, head, dim);
+        for (size_t i = 0; i < dim; i++)
+            *rq_panels_byte(panels, is_key ? position : i, is_key ? i : position) = codes[i];
+        return;
+    }
+    uint16_t halves[RQ_MAX_HEAD_DIM];
+    cache->scales[position] = narrow(device, halves, head, dim);
+    for (size_t i = 0; i < dim; i++)
+        *rq_panels_half(panels, is_key ? position : i, is_key ? i : position) = halves[i];
+}
+
 /* The batch's tokens are numbered through the shared heads. */
 static void remember(void *context, size_t index) {
     const rq_device *device = ((const rq_cpu_block *)context)->device;
@@ -31,17 +48,12 @@ static void remember(void *context, size_t index) {
     const size_t dim = attention->kv.dim, at = (token * attention->kv.count + kv_head) * dim;
     const size_t position = device->sites[token].position;
     const rq_cache *cache = device->sites[token].cache;
-    const rq_half_cache keys = cache_of(cache->keys[attention->layer], kv_head);
-    const rq_half_cache values = cache_of(cache->values[attention->layer], kv_head);
-    uint16_t halves[RQ_MAX_HEAD_DIM];
+    const rq_head_cache keys = cache_of(cache->keys[attention->layer], kv_head);
+    const rq_head_cache values = cache_of(cache->values[attention->layer], kv_head);
     rq_finish_key(a, attention, turns_of(device, attention, token), kv_head, device->keys + at,
                   device->values + at, device->carried + token * a->carried);
-    keys.scales[position] = narrow(device, halves, device->keys + at, dim);
-    for (size_t i = 0; i < dim; i++)
-        *rq_panels_half(&keys.panels, position, i) = halves[i];
-    values.scales[position] = narrow(device, halves, device->values + at, dim);
-    for (size_t i = 0; i < dim; i++)
-        *rq_panels_half(&values.panels, i, position) = halves[i];
+    store(device, &keys, position, device->keys + at, dim, true);
+    store(device, &values, position, device->values + at, dim, false);
 }
 
 static void norm_whole(void *context, size_t token) {
@@ -150,11 +162,11 @@ static void attend_tile(const struct tile *tile) {
                  end = device->sites[token_of(tile, count - 1)].position + 1;
     const size_t blocks = rq_ceil_div(end - start, RQ_BLOCK),
                  width = rq_round_up(tile->attention->kv.dim, RQ_BLOCK);
-    const rq_half_cache keys = cache_of(site.cache->keys[layer], tile->kv_head);
-    rq_half_cache values = cache_of(site.cache->values[layer], tile->kv_head);
-    values.panels.data += skipped * rq_panel_layouts[RQ_PANEL_F16].block_bytes;
+    const rq_head_cache keys = cache_of(site.cache->keys[layer], tile->kv_head);
+    rq_head_cache values = cache_of(site.cache->values[layer], tile->kv_head);
+    values.panels.data += skipped * rq_panel_layouts[keys.panels.kind].block_bytes;
     values.panels.blocks = blocks;
-    rq_product *product = kernels->products[RQ_PANEL_F16];
+    rq_product *product = kernels->products[keys.panels.kind];
 
     _Alignas(64) float vectors[RQ_QUERY_TILE * RQ_MAX_HEAD_DIM];
     gather_queries(tile, vectors, width);

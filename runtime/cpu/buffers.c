@@ -36,10 +36,14 @@ bool rq_cpu_allocate_inputs(rq_inputs *result, size_t count, size_t cols, rq_are
     return allocator.ok;
 }
 
-static rq_half_cache half_cache(struct allocator *allocator, const rq_device *device, size_t heads,
+static rq_head_cache head_cache(struct allocator *allocator, const rq_device *device, size_t heads,
                                 size_t rows, size_t cols) {
-    rq_half_cache result = {rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols),
+    rq_head_cache result = {rq_panels_for(rq_plain_encoding(RQ_F16), rows, cols),
                             .positions = rq_round_up(device->context, RQ_BLOCK)};
+    if (device->architecture->int8_cache) {
+        result.panels.kind = RQ_PANEL_BYTES;
+        result.panels.panel_bytes /= sizeof(uint16_t);
+    }
     result.panels.data = array(allocator, heads, result.panels.count * result.panels.panel_bytes);
     result.scales = floats(allocator, heads, result.positions);
     return result;
@@ -59,12 +63,12 @@ rq_cache *rq_cpu_open_cache(rq_device *device, rq_error *error) {
         return NULL;
     cache->arena = arena;
     struct allocator *allocator = &(struct allocator){&cache->arena, error, true};
-    cache->keys = array(allocator, a->attention_layers, sizeof(rq_half_cache));
-    cache->values = array(allocator, a->attention_layers, sizeof(rq_half_cache));
+    cache->keys = array(allocator, a->attention_layers, sizeof(rq_head_cache));
+    cache->values = array(allocator, a->attention_layers, sizeof(rq_head_cache));
     for (size_t i = 0; allocator->ok && i < a->attention_layers; i++) {
         const rq_heads kv = rq_cached_heads(a, i);
-        cache->keys[i] = half_cache(allocator, device, kv.count, device->context, kv.dim);
-        cache->values[i] = half_cache(allocator, device, kv.count, kv.dim, device->context);
+        cache->keys[i] = head_cache(allocator, device, kv.count, device->context, kv.dim);
+        cache->values[i] = head_cache(allocator, device, kv.count, kv.dim, device->context);
     }
     cache->history = floats(allocator, d->layers * d->taps, rq_round_up(d->channels, RQ_BLOCK));
     cache->states = floats(allocator, d->layers * d->value_heads,

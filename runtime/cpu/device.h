@@ -58,18 +58,19 @@ typedef struct rq_cpu_latent_buffers {
 } rq_cpu_latent_buffers;
 
 /* For each shared head of a layer, panels of f16. Each position's vector is divided by a power of
- * two that brings it to the top of f16's range, so that none is too large or too small. */
-typedef struct rq_half_cache {
+ * two that brings it to the top of f16's range, so that none is too large or too small. An 8-bit
+ * cache has panels of bytes. */
+typedef struct rq_head_cache {
     rq_panels panels;
     float *scales;    /* by position */
     size_t positions; /* in whole blocks */
-} rq_half_cache;
+} rq_head_cache;
 
 /* Keys have a row for each position, and values a column, so both halves of attention are products
  * of panels. */
 struct rq_cache {
     rq_arena arena;
-    rq_half_cache *keys, *values; /* by layer */
+    rq_head_cache *keys, *values; /* by layer */
     float *history;               /* [layer, block of channels, tap, 32] */
     float *states;                /* [layer, value head, panel of its values, key element, 32] */
 };

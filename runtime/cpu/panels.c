@@ -149,6 +149,8 @@ static float float_at(rq_panel_kind kind, rq_panel_place at, size_t lane, size_t
         const float size = (float)at.block[i] * ((const float *)at.header)[lane];
         return ((const uint32_t *)(at.block + RQ_BLOCK_VALUES))[k] >> lane & 1 ? -size : size;
     }
+    case RQ_PANEL_BYTES:
+        return (int8_t)at.block[i];
     case RQ_PANEL_F16:
         return rq_f16_to_float(((const uint16_t *)at.block)[i]);
     case RQ_PANEL_BF16:

@@ -14,6 +14,7 @@
  *   unary  32 f32 scales              32 × [32 rows], then a word of signs for each column
  *   bf16   none                       16 × [32 rows × 2 values], as base/units.h has them
  *   floats none                       32 × [32 rows]
+ *   bytes  none                       the same, in whole numbers; only a cache has them
  *
  * A plane of w bits is w × [32 rows × 4 bytes], and a row's byte k holds columns k, k + 4w and so
  * on, so that a shift and a mask give four columns of every row.
@@ -53,6 +54,7 @@ typedef enum rq_panel_kind {
     RQ_PANEL_FP8,
     RQ_PANEL_FP8_ROWS,
     RQ_PANEL_UNARY,
+    RQ_PANEL_BYTES,
     RQ_PANEL_F16,
     RQ_PANEL_BF16,
     RQ_PANEL_F32,
@@ -96,6 +98,7 @@ static const struct {
     [RQ_PANEL_FP8]    = { 64, .block_bytes = 1024},
     [RQ_PANEL_FP8_ROWS] = {128, .block_bytes = 1024},
     [RQ_PANEL_UNARY]  = {128, .block_bytes = 1152},
+    [RQ_PANEL_BYTES]  = {  0, .block_bytes = 1024},
     [RQ_PANEL_F16]    = {  0, .block_bytes = 2048},
     [RQ_PANEL_BF16]   = {  0, .block_bytes = 2048},
     [RQ_PANEL_F32]    = {  0, .block_bytes = 4096},
@@ -192,5 +195,11 @@ void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values);
 /* Where a value lies in panels of f16. */
 static inline uint16_t *rq_panels_half(const rq_panels *panels, size_t row, size_t col) {
     return (uint16_t *)(panels->data + row / RQ_PANEL * panels->panel_bytes) + col * RQ_PANEL +
+           row % RQ_PANEL;
+}
+
+/* The same in panels of bytes. */
+static inline int8_t *rq_panels_byte(const rq_panels *panels, size_t row, size_t col) {
+    return (int8_t *)panels->data + row / RQ_PANEL * panels->panel_bytes + col * RQ_PANEL +
            row % RQ_PANEL;
 }

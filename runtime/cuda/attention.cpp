@@ -55,6 +55,7 @@ static attention_job describe(const rq_device &device, const rq_attention &atten
     job.key_cache = segment.cache.heads + place.keys;
     job.value_cache = segment.cache.heads + place.values;
     job.bounds = device.bounds ? device.bounds + attention.layer : nullptr;
+    job.int8_cache = a.int8_cache;
     job.prefetches = device.gpu.prefetches;
     return job;
 }

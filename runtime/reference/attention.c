@@ -13,6 +13,15 @@ struct attending {
     size_t first, tiles; /* the segment's first token in the batch; tiles of each head's queries */
 };
 
+static void round_heads(float *heads, rq_heads kv) {
+    for (float *head = heads; head < heads + kv.count * kv.dim; head += kv.dim) {
+        int8_t codes[RQ_MAX_HEAD_DIM];
+        const float scale = rq_round_head(codes, head, kv.dim);
+        for (size_t i = 0; i < kv.dim; i++)
+            head[i] = (float)codes[i] * scale;
+    }
+}
+
 static void turn_and_remember(void *context, size_t token) {
     const rq_device *device = ((const struct attending *)context)->device;
     const rq_attention *attention = ((const struct attending *)context)->attention;
@@ -32,7 +41,10 @@ static void turn_and_remember(void *context, size_t token) {
     for (size_t h = 0; h < kv.count; h++)
         rq_finish_key(a, attention, turns, h, keys + h * kv.dim, values + h * kv.dim,
                       device->carried + token * a->carried);
-    if (attention->value.weight) {
+    if (a->int8_cache) {
+        round_heads(keys, kv);
+        round_heads(values, kv);
+    } else if (attention->value.weight) {
         rq_round_for_cache(attention->key.weight->rounding, keys, width);
         rq_round_for_cache(attention->value.weight->rounding, values, width);
     }

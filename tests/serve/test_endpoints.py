@@ -270,6 +270,7 @@ def test_other_errors(server, chat, complete):
         chat(model="other", stream=True)
     with pytest.raises(openai.NotFoundError):
         server.client().embeddings.create(model="tiny", input="x")
+    assert "1 to 16384" in server.call(CHAT, {"messages": QUESTION * 16385})[1]["error"]["message"]
     with pytest.raises(openai.BadRequestError, match="an answer holds at most"):
         complete(prompt=[[1]] * 100, max_tokens=1000, logprobs=20)
     assert server.call(CHAT)[0] == 405

@@ -25,10 +25,11 @@ function figures() {
       html("dd", { class: "meaning" }, meaning));
   const scope = model.rounds_activations
     ? "with activations rounded as the config asks"
-    : "which measures the weights alone";
+    : `which measures the weights ${model.int8_cache ? "and the cache" : "alone"}`;
+  const cache = model.int8_cache ? " and an 8-bit cache" : "";
   const arithmetic = model.precision
-    ? `in float arithmetic with ${model.precision} products, ${scope}`
-    : `as the ${model.device} back end computes them`;
+    ? `in float arithmetic with ${model.precision} products${cache}, ${scope}`
+    : `as the ${model.device} back end${cache} compute${cache ? "" : "s"} them`;
   const tiles = isEncoder
     ? [
       tile("Embeddings, mean", "embedding_cosine_mean", cosine,

@@ -103,6 +103,8 @@ INLINE vf float_weights(rq_panel_kind kind, const uint8_t *block, size_t k, size
     case RQ_PANEL_UNARY:
         return vf_negate_lanes(vf_from_int(vi_load_u8(block + i)),
                                ((const uint32_t *)(block + RQ_BLOCK_VALUES))[k] >> v * LANES);
+    case RQ_PANEL_BYTES:
+        return vf_from_int(vi_load_i8(block + i));
     case RQ_PANEL_F16:
         return vf_load_f16(block + 2 * i);
     case RQ_PANEL_BF16: {
@@ -353,10 +355,11 @@ PRODUCT(mxfp4, RQ_PANEL_MXFP4)
 PRODUCT(fp8, RQ_PANEL_FP8)
 PRODUCT(fp8_rows, RQ_PANEL_FP8_ROWS)
 PRODUCT(unary, RQ_PANEL_UNARY)
+PRODUCT(bytes, RQ_PANEL_BYTES)
 PRODUCT(f16, RQ_PANEL_F16)
 PRODUCT(bf16, RQ_PANEL_BF16)
 PRODUCT(f32, RQ_PANEL_F32)
 
 rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {
     int3, int4, int5, int6,  int8,  uint8, q4_0,     q5_0,  iq4_nl, iq4_xs, q2_k, q3_k,
-    q4_k, q5_k, q6_k, nvfp4, mxfp4, fp8,   fp8_rows, unary, f16,    bf16,   f32};
+    q4_k, q5_k, q6_k, nvfp4, mxfp4, fp8,   fp8_rows, unary, bytes,  f16,    bf16, f32};

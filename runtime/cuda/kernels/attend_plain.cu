@@ -1,5 +1,6 @@
 /* Attention for any head, in f32 with a warp for each query. It needs no bounds: each row of its
- * cache is held times its own power of two, whose inverse follows the row's last octet. */
+ * cache is held times its own power of two, whose inverse follows the row's last octet. A row of
+ * bytes is followed by its scale likewise. */
 #include "runtime/cuda/kernels/heads.cuh"
 
 namespace rq {
@@ -9,6 +10,9 @@ constexpr int run_elements = warp_size * octet, head_runs = ceil_div(RQ_MAX_HEAD
 
 /* A lone token's positions are split no finer than this. */
 constexpr int least_span = 32;
+
+/* So that the gain of a row of bytes is finite. */
+constexpr float least_peak = 1e-30f;
 
 /* A projected head, read through its norm and its rope. Either may be NULL. */
 struct head_view {
@@ -38,15 +42,31 @@ struct head_view {
     }
 };
 
-RQ_DEVICE f16 *plain_row(const attention_job &job, f16 *cache, int kv_head, int position) {
-    return cache + (size_t(kv_head) * job.context + position) * (padded(job.head_dim) + octet);
+template <class T>
+RQ_DEVICE T *plain_row(const attention_job &job, f16 *cache, int kv_head, int position) {
+    return reinterpret_cast<T *>(cache) +
+           (size_t(kv_head) * job.context + position) * (padded(job.head_dim) + octet);
 }
 
-RQ_DEVICE float &scale_of(const attention_job &job, f16 *row) {
+template <class T> RQ_DEVICE float &scale_of(const attention_job &job, T *row) {
     return *reinterpret_cast<float *>(row + padded(job.head_dim));
 }
 
+RQ_DEVICE floats read_row(const f16 *from) {
+    return read_octet(from);
+}
+
+RQ_DEVICE floats read_row(const int8_t *from) {
+    const uint2 words = *reinterpret_cast<const uint2 *>(from);
+    floats codes;
+#pragma unroll
+    for (int i = 0; i < octet; i++)
+        codes.at[i] = float(int8_t((i < 4 ? words.x : words.y) >> i % 4 * 8));
+    return codes;
+}
+
 /* A warp for each key, and for each value that has a row of its own. */
+template <class T>
 __global__ void fill_cache_kernel(const __grid_constant__ attention_job job, cache_source source,
                                   int rows, int count) {
     const int token = flat_index() / warp_size / rows, number = flat_index() / warp_size % rows;
@@ -67,25 +87,34 @@ __global__ void fill_cache_kernel(const __grid_constant__ attention_job job, cac
             head.find_gain(job);
     }
 
-    float peak = 0;
-    for (int i = lane_index(); i < job.head_dim; i += warp_size)
-        peak = fmaxf(peak, fabsf(head.at(job, i)));
-    const float gain = gain_for(max_lanes(peak));
-    f16 *row = plain_row(job, is_key ? job.key_cache : job.value_cache, kv_head, position);
+    constexpr bool in_bytes = std::is_same_v<T, int8_t>;
+    float peak = 0, zero = 0; /* or NaN, which no byte could pass on */
+    for (int i = lane_index(); i < job.head_dim; i += warp_size) {
+        const float element = head.at(job, i);
+        peak = fmaxf(peak, fabsf(element));
+        zero += 0 * element;
+    }
+    peak = max_lanes(peak);
+    zero = in_bytes ? sum_lanes(zero) : 0;
+    const float gain = in_bytes ? INT8_MAX / fmaxf(peak, least_peak) : gain_for(peak);
+    T *row = plain_row<T>(job, is_key ? job.key_cache : job.value_cache, kv_head, position);
     for (int i = lane_index(); i < int(padded(job.head_dim)); i += warp_size) {
         const float element = head.at(job, i);
-        put(row + i, element * gain);
+        if constexpr (in_bytes)
+            row[i] = int8_t(zero == 0 ? rintf(element * gain) : 0);
+        else
+            put(row + i, element * gain);
         if (carried && job.keys && i < job.head_dim)
             carried[i] = element;
     }
     if (lane_index() == 0)
-        scale_of(job, row) = __fdividef(1, gain);
+        scale_of(job, row) = __fdividef(1, gain) + zero;
 }
 
 void fill_plain_cache(gpu &gpu, const attention_job &job, cache_source source, int count) {
     const int rows = job.kv_heads * (job.value_cache == job.key_cache ? 1 : 2);
-    launch(gpu, "fill_cache", fill_cache_kernel, flat_shape(size_t(count) * rows * warp_size), job,
-           source, rows, count);
+    launch(gpu, "fill_cache", job.int8_cache ? fill_cache_kernel<int8_t> : fill_cache_kernel<f16>,
+           flat_shape(size_t(count) * rows * warp_size), job, source, rows, count);
 }
 
 /* A split's softmax is its sums, and then these. */
@@ -108,6 +137,7 @@ RQ_DEVICE void put_result(const attention_job &job, int token, int head, int i, 
 }
 
 /* A block's warps are neighbouring heads, which mostly read the same rows. */
+template <class T>
 __global__ __launch_bounds__(flat_threads) void attend_plain_kernel(
     const __grid_constant__ attention_job job, int count, float *partials, destination out) {
     const int token = flat_index() / warp_size / job.heads;
@@ -129,13 +159,13 @@ __global__ __launch_bounds__(flat_threads) void attend_plain_kernel(
 
     softmax_totals all = {no_peak, 0};
     for (int seen = begin; seen < end; seen++) {
-        f16 *key = plain_row(job, job.key_cache, kv_head, seen);
-        f16 *value = plain_row(job, job.value_cache, kv_head, seen);
+        T *key = plain_row<T>(job, job.key_cache, kv_head, seen);
+        T *value = plain_row<T>(job, job.value_cache, kv_head, seen);
         float score = 0;
 #pragma unroll
         for (int run = 0; run < head_runs; run++)
             if (const int first = run * run_elements + col; first < job.head_dim)
-                score += query[run].dot(read_octet(key + first));
+                score += query[run].dot(read_row(key + first));
         score = sum_lanes(score) * scale_of(job, key) * job.scale;
         if (job.cap != 0)
             score = job.cap * tanhf(__fdividef(score, job.cap));
@@ -149,7 +179,7 @@ __global__ __launch_bounds__(flat_threads) void attend_plain_kernel(
         for (int run = 0; run < head_runs; run++)
             if (const int first = run * run_elements + col; first < job.head_dim) {
                 sums[run].multiply(kept);
-                sums[run].add(read_octet(value + first), weight * scale_of(job, value));
+                sums[run].add(read_row(value + first), weight * scale_of(job, value));
             }
     }
 
@@ -191,7 +221,9 @@ void attend_plain(gpu &gpu, const attention_job &job, int count, split_scratch s
     const int splits = count > 1 ? 1 : int(rq_min(ceil_div(job.window, least_span), RQ_GPU_SPLITS));
     launch_shape shape = flat_shape(size_t(count) * job.heads * warp_size);
     shape.blocks.y = splits;
-    launch(gpu, "attention", attend_plain_kernel, shape, job, count, partials, out);
+    launch(gpu, "attention",
+           job.int8_cache ? attend_plain_kernel<int8_t> : attend_plain_kernel<f16>, shape, job,
+           count, partials, out);
     if (splits > 1)
         launch(gpu, "merge_splits", merge_splits_kernel,
                flat_shape(size_t(job.heads) * job.head_dim), job, splits, partials, out);

@@ -188,6 +188,7 @@ struct attention_job {
     const float *turns;           /* rq_rope_turns of every position */
     f16 *key_cache, *value_cache; /* [kv_heads, context, width] */
     head_bounds *bounds;
+    bool int8_cache; /* the plain kernels then keep bytes there */
     bool prefetches;
 };
 
