@@ -84,6 +84,34 @@ def test_a_marker_that_is_only_spelt_out_is_text(hermes):
     assert hermes("quoted") == ([], "The page says " + TAGGED, None, "stop")
 
 
+QUOTE = '<|"|>'
+PAIR = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "before", "quoted", "after"),
+    [
+        (
+            ["<|tool_call>", "<tool_call|>", QUOTE],
+            f"<|tool_call>call:now{{a:{QUOTE}",
+            f"x{QUOTE},b:{QUOTE}y",
+            f"{QUOTE}}}<tool_call|>",
+        ),
+        (
+            [*TAGS, *PAIR],
+            "<tool_call>now<arg_key>a</arg_key><arg_value>",
+            "x</arg_value><arg_key>b</arg_key><arg_value>y",
+            "</arg_value></tool_call>",
+        ),
+    ],
+)
+def test_quoted_text_cannot_add_an_argument(tmp_path, tokens, before, quoted, after):
+    reply = [before, quoted.encode(), after]
+    (script,) = write_scripted(tmp_path, template_with(tokens), tokens, [reply])
+    with serving(tmp_path) as server:
+        assert parts(ask(server, script))[0] == [("now", {"a": quoted})]
+
+
 def test_arguments_keep_their_values(hermes):
     assert hermes("odd")[0] == [("now", ODD)]
 

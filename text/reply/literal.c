@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "text/reply/syntax.h"
 
 #define SPACES " \t\r\n"
 #define DIGITS "0123456789"
@@ -29,7 +30,10 @@ static cJSON *take_until(rq_cursor *cursor, const char *end, cJSON *create(const
 }
 
 cJSON *rq_take_text(rq_cursor *cursor, const char *closer) {
+    const bool is_token = cursor->tokenizer && rq_leading_token(cursor->tokenizer, closer) >= 0;
     const char *end = strstr(cursor->at, closer);
+    while (end && is_token && !cursor->token_starts[end - cursor->start])
+        end = strstr(end + 1, closer);
     cJSON *item = end ? take_until(cursor, end, cJSON_CreateString) : NULL;
     cursor->at += end ? strlen(closer) : 0;
     return item;

@@ -3,11 +3,15 @@
 #pragma once
 
 #include "base/json.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* A place in a text that ends with a zero. */
 typedef struct rq_cursor {
     const char *at;
     size_t depth;
+    /* All NULL, or the reply's start, its rq_reply_text.token_starts, and the model's tokenizer. */
+    const char *start, *token_starts;
+    const rq_tokenizer *tokenizer;
 } rq_cursor;
 
 void rq_skip_spaces(rq_cursor *cursor);
@@ -18,5 +22,6 @@ bool rq_take(rq_cursor *cursor, const char *text);
 cJSON *rq_take_literal(rq_cursor *cursor);
 /* The members of an object as far as `closer`, which is not taken. `sign` follows each key. */
 cJSON *rq_take_members(rq_cursor *cursor, const char *sign, char closer);
-/* Any text, as it is, up to `closer`, which is taken. */
+/* Any text, as it is, up to `closer`, which is taken. Where the model has a token for that, its
+ * letters spelt out are part of the text. */
 cJSON *rq_take_text(rq_cursor *cursor, const char *closer);

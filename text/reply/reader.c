@@ -31,7 +31,8 @@ rq_reply_reader rq_reply_reader_for(const rq_reply_syntax *syntax, const cJSON *
                                     rq_tokens prompt) {
     const rq_tokenizer *tokenizer = syntax->tokenizer;
     const rq_reasoning_syntax *reasoning = syntax->reasoning;
-    rq_reply_reader self = {.call_syntax = tools ? syntax->calls : NULL, .tools = tools};
+    rq_reply_reader self = {
+        .tokenizer = tokenizer, .call_syntax = tools ? syntax->calls : NULL, .tools = tools};
     self.is_reasoning = self.follows_marker = rq_prompt_opens_reasoning(syntax, prompt);
     if (reasoning) {
         add_marker(&self, tokenizer, (rq_marker){reasoning->opener, .role = RQ_OPENS_REASONING});
@@ -70,12 +71,16 @@ static void keep_calls(rq_reply_reader *self, cJSON *calls, size_t end) {
     cJSON_Delete(calls);
 }
 
+static rq_cursor cursor_at(const rq_reply_reader *self, const rq_reply_text *text, size_t at) {
+    return (rq_cursor){text->data + at, 0, text->data, text->token_starts, self->tokenizer};
+}
+
 static finding take_calls(rq_reply_reader *self, const rq_reply_text *text, const char *opener) {
     const rq_call_form *forms = self->call_syntax->forms;
     for (const rq_call_form *form = forms; form < forms + RQ_MAX_CALL_FORMS; form++) {
         if (!form->opener || strcmp(form->opener, opener) != 0)
             continue;
-        rq_cursor cursor = {.at = text->data + self->at + strlen(opener)};
+        rq_cursor cursor = cursor_at(self, text, self->at + strlen(opener));
         cJSON *calls = rq_take_calls(&cursor, form, self->tools, text->state == RQ_REPLY_WHOLE);
         if (calls) {
             keep_calls(self, calls, (size_t)(cursor.at - text->data));
@@ -92,7 +97,7 @@ static finding take_bare_calls(rq_reply_reader *self, const rq_reply_text *text)
         return NOTHING;
     if (text->state == RQ_REPLY_GOES_ON)
         return UNSURE;
-    rq_cursor cursor = {.at = text->data + self->at};
+    rq_cursor cursor = cursor_at(self, text, self->at);
     cJSON *calls = rq_take_calls(&cursor, &(rq_call_form){"", "%c", ""}, self->tools, true), *call;
     rq_skip_spaces(&cursor);
     bool ok = calls && !*cursor.at;

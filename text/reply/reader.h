@@ -32,6 +32,7 @@ typedef struct rq_reply_reader {
     rq_growing_text content, reasoning;
     cJSON *calls; /* NULL, or as from rq_take_calls; they are read when the reply is over */
 
+    const rq_tokenizer *tokenizer;
     const rq_call_syntax *call_syntax;
     const cJSON *tools;
     rq_marker markers[2 + RQ_MAX_FRAMES + RQ_MAX_CALL_FORMS];
