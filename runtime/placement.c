@@ -128,9 +128,15 @@ static uint64_t loaded_bytes(const rq_slot *slot) {
     return rq_encoded_bytes(slot_encoding(slot, rq_cpu_backend.storage), &shape);
 }
 
+uint64_t rq_host_cache_bytes(const rq_architecture *a, size_t context) {
+    const rq_delta_sizes *d = &a->delta;
+    return 2 * (a->int8_cache ? sizeof(int8_t) : sizeof(uint16_t)) * rq_cached_keys(a) * context +
+           d->layers * d->value_heads * d->key_dim * d->value_dim * sizeof(float);
+}
+
 void rq_budget_experts(rq_weights *weights, const rq_architecture *a, size_t context,
                        uint64_t budget, const rq_observer *observer) {
-    uint64_t fixed = 2 * sizeof(uint16_t) * rq_cached_keys(a) * context;
+    uint64_t fixed = rq_host_cache_bytes(a, context);
     uint64_t routed = 0;
     for (size_t i = 0; i < weights->slot_count; i++)
         *(weights->slots[i].stack ? &routed : &fixed) += loaded_bytes(&weights->slots[i]);

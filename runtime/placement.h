@@ -37,3 +37,6 @@ bool rq_placement_check(const rq_placement *placement, rq_error *error);
 /* Lowers how many experts of each stack are resident, so that the CPU back end fits `budget`. */
 void rq_budget_experts(rq_weights *weights, const rq_architecture *architecture, size_t context,
                        uint64_t budget, const rq_observer *observer);
+
+/* Of one sequence on the CPU back end, when its context is full. */
+uint64_t rq_host_cache_bytes(const rq_architecture *a, size_t context);

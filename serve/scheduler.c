@@ -3,6 +3,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "base/memory.h"
 #include "base/threads.h"
 
 /* The end of a prompt that its template may leave out of the next turn's, such as empty reasoning.
@@ -158,8 +159,23 @@ static void *run(void *context) {
     return NULL;
 }
 
+/* On the host, a cache is taken as it fills, so opening one does not show whether it fits. */
+static size_t slots_that_fit(const rq_model *model, size_t wanted, const rq_observer *observer) {
+    const uint64_t each = rq_host_cache_bytes(&model->architecture, model->context);
+    if (model->backend->memory.follow || !each)
+        return wanted;
+    const uint64_t available = rq_available_memory(), fitting = rq_max(available / each, 1);
+    if (fitting < wanted)
+        rq_warn(observer,
+                "only %zu of %zu slots fit: each takes %s when it is full, and %s is available; a "
+                "shorter --context gives more",
+                (size_t)fitting, wanted, rq_size_label(each).text, rq_size_label(available).text);
+    return rq_min(fitting, wanted);
+}
+
 static bool open_slots(rq_scheduler *self, rq_model *model, size_t wanted,
                        const rq_observer *observer, rq_error *error) {
+    wanted = slots_that_fit(model, wanted, observer);
     self->slots = rq_arena_alloc(&self->arena, wanted, sizeof *self->slots, error);
     self->batch = rq_arena_alloc(&self->arena, wanted, sizeof(rq_sequence *), error);
     if (!self->slots || !self->batch)

@@ -44,10 +44,7 @@ static uint64_t copy_bytes(const rq_model *model) {
 /* Of the sizes alone, so that the text does not depend on how much memory is free. The windows are
  * spread evenly over the rounds, since a small last batch takes nearly as long as a full one. */
 static size_t choose_batch(const rq_model *model, size_t tokens) {
-    const rq_architecture *a = &model->architecture;
-    const rq_delta_sizes *d = &a->delta;
-    const uint64_t each = 2 * rq_cached_keys(a) * model->context * sizeof(uint16_t) +
-                          d->layers * d->value_heads * d->key_dim * d->value_dim * sizeof(float);
+    const uint64_t each = rq_host_cache_bytes(&model->architecture, model->context);
     const uint64_t room = rq_min(rq_max(copy_bytes(model) / 2, MIN_CACHE_BYTES), MAX_CACHE_BYTES);
     const size_t most = rq_min(rq_max(room / rq_max(each, 1), 1), MAX_BATCH);
     const size_t windows = rq_ceil_div(tokens, model->context);

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import time
@@ -29,6 +30,19 @@ def model(tmp_path_factory):
 def one_slot(model):
     with serving(model, "--slots", 1, "--queue", 1, "--context", 2**18) as server:
         yield server
+
+
+@pytest.mark.slow
+def test_full_slots_fit_in_memory(tmp_path):
+    sizes = {"head_dim": 256, "num_key_value_heads": 6, "max_position_embeddings": 2**18}
+    write_model(tmp_path, "llama", tokenizer=True, rope_scaling=None, **sizes)
+    each = 2 * 2 * (2 * 6 * 256) * 2**18  # keys and values, in f16
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with serving(tmp_path, "--slots", 128, "--context", 2**18) as server:
+        slots = server.call("/health")[1]["slots"]
+        assert server.post(COMPLETIONS, **SHORT)["choices"]
+    assert 1 <= slots <= max(memory // each, 1)
+    assert f"only {slots} of 128 slots fit" in server.log
 
 
 def test_another_address_needs_a_key(model):
