@@ -82,19 +82,21 @@ def _second_turn(port: int) -> list[str]:
 
 
 def compare(ports: dict[str, int], rounds: int, title: str) -> None:
-    """Each round times both servers, so that a drift in speed falls on both alike."""
+    """Each round times every server, so that a drift in speed falls on all alike."""
     rates: dict[tuple[str, int], list[float]]
     rates = {(name, clients): [] for clients in (1, CLIENTS) for name in ports}
     for number in range(rounds):
         for (name, clients), found in rates.items():
             found.append(_rate(ports[name], clients, number))
+    peers = [rates[name, CLIENTS] for name in ports if name.startswith("llama")]
+    fastest_peer = max(peers, key=max)
     rows = []
     for name, port in ports.items():
         one, many = rates[name, 1], rates[name, CLIENTS]
-        over_peer = median_ratio(many, rates["llama-server", CLIENTS])
+        over_peer = median_ratio(many, fastest_peer)
         speeds = [f"{max(one):.1f}", f"{max(many):.1f}", f"{max(many) / max(one):.2f}"]
         rows.append([name, *speeds, f"{over_peer:.2f}", *_second_turn(port)])
-    header = ["", "1 client", f"{CLIENTS} clients", "gain", "over llama-server"]
+    header = ["", "1 client", f"{CLIENTS} clients", "gain", "over the faster peer"]
     print_table(title, [*header, "first turn, s", "second turn, s", "tokens read again"], rows)
 
 
@@ -110,12 +112,15 @@ def main() -> None:
     gguf, threads = settings.gguf, settings.threads
     ours = [BUILD / "bin" / "requant-serve", gguf, "--device", "cpu", "--threads", threads]
     peer = [settings.llama_cpp / "llama-server", "-m", gguf, "--offline", "-t", threads]
+    peer += ["-np", CLIENTS, "-c", CLIENTS * CONTEXT]
     with (
         _running(*ours, "--slots", CLIENTS, "--context", CONTEXT) as our_port,
-        _running(*peer, "-np", CLIENTS, "-c", CLIENTS * CONTEXT) as peer_port,
+        _running(*peer) as peer_port,
+        _running(*peer, "--kv-unified") as unified_port,
     ):
         title = f"Serving {gguf.name} with --threads {threads}: the best round's tokens a second"
-        compare({"requant-serve": our_port, "llama-server": peer_port}, settings.rounds, title)
+        ports = {"requant-serve": our_port, "llama-server": peer_port}
+        compare(ports | {"llama-server --kv-unified": unified_port}, settings.rounds, title)
 
 
 if __name__ == "__main__":
