@@ -254,7 +254,7 @@ def test_stray_tensors_are_carried_along(converted, tmp_path):
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "mamba"),
         ({"hidden_act": "gelu_new"}, "gelu_new"),
-        ({"rope_scaling": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 4.0}}, "short_factor"),
         ({"rope_scaling": {"type": "mrope"}}, "mrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": ABSENT}, "hidden_size"),

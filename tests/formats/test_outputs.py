@@ -281,7 +281,9 @@ def test_a_resumed_conversion_takes_the_destinations_mode(path):
 
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
 def test_closed_streams_are_harmless(path, closed):
-    def write_all(folder, redirection):
+    def write_all(redirection, folder="written"):
+        """Always to the same paths, since the report quotes its command."""
+        shutil.rmtree(path.with_name(folder), ignore_errors=True)
         path.with_name(folder).mkdir()
         # The second conversion warns, since it rounds a quantized source again.
         for name, *arguments in (
@@ -295,7 +297,7 @@ def test_closed_streams_are_harmless(path, closed):
             execute(["sh", "-c", script, "sh", tool_path(name), *arguments], env=NO_CUDA)
         return contents(path.with_name(folder))
 
-    assert differing_files(write_all("open", ""), write_all("closed", closed)) == []
+    assert differing_files(write_all(""), write_all(closed)) == []
 
 
 @pytest.mark.parametrize("inside", [False, True])

@@ -41,9 +41,12 @@ def shout(*_):
 os.close(1), os.close(2)
 requant.verify(sys.argv[1], report=sys.argv[2], progress=shout)
 """
-    python(code, source, tmp_path / "closed.html")
-    requant.verify(source, report=tmp_path / "open.html")
-    assert (tmp_path / "closed.html").read_bytes() == (tmp_path / "open.html").read_bytes()
+    report = tmp_path / "report.html"  # which quotes its own path
+    python(code, source, report)
+    closed = report.read_bytes()
+    report.unlink()
+    requant.verify(source, report=report)
+    assert closed == report.read_bytes()
 
 
 @pytest.fixture

@@ -20,6 +20,11 @@ FAMILIES = [
     "deepseek_v3",
     "gpt_oss",
 ]
+# Each token takes every expert, so that no rounding can turn a router's near tie.
+UNROUTED = {
+    "deepseek_v3": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 2},
+    "gpt_oss": {"num_local_experts": 3},
+}
 # What the driver samples with.
 SAMPLING = ["--temperature", 0.9, "--top-k", 40, "--repetition-penalty", 1.25]
 
@@ -63,7 +68,8 @@ def errors(model, text, result):
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
-    write_model(directory := tmp_path_factory.mktemp(request.param), request.param)
+    directory = tmp_path_factory.mktemp(request.param)
+    write_model(directory, request.param, **UNROUTED.get(request.param, {}))
     return directory
 
 
