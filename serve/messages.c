@@ -234,6 +234,14 @@ static bool translate(translator *self) {
     return !self->json.failed || rq_refuse(self->refusal, 500, NULL, "out of memory");
 }
 
+/* A client is not told where the model's files lie. */
+static const char *without_folder(const rq_engine *engine, const char *message) {
+    const char *folder = engine->chat.path;
+    if (!folder || !rq_starts_with(message, folder))
+        return message;
+    return message + strlen(folder) + strspn(message + strlen(folder), "/: ");
+}
+
 static bool render(translator *self, rq_arena *arena, rq_tokens *tokens) {
     rq_conversation conversation = {0};
     rq_error error;
@@ -244,7 +252,8 @@ static bool render(translator *self, rq_arena *arena, rq_tokens *tokens) {
     const bool ok = rq_conversation_adopt(&conversation, self->json.root, &error) &&
                     rq_engine_prompt(self->service->engine, &conversation, arena, tokens, &error);
     rq_conversation_free(&conversation);
-    return ok || rq_refuse_parameter(self->refusal, "messages", "%s", error.message);
+    return ok || rq_refuse_parameter(self->refusal, "messages", "%s",
+                                     without_folder(self->service->engine, error.message));
 }
 
 static bool check_tool(const cJSON *tool, rq_refusal *refusal) {
@@ -280,7 +289,8 @@ bool rq_prompt_for_messages(rq_chat_prompt *prompt, const rq_service *service,
     const rq_chat *chat = rq_engine_chat(service->engine, &error);
     if (!chat || !chat->templates.count)
         return rq_refuse_parameter(refusal, "messages", "%s; use /v1/completions",
-                                   chat ? "this model has no chat template" : error.message);
+                                   chat ? "this model has no chat template"
+                                        : without_folder(service->engine, error.message));
     translator self = {service, parameters, .refusal = refusal};
     if (!choose_tools(&self))
         return false;

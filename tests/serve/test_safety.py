@@ -45,6 +45,16 @@ def test_full_slots_fit_in_memory(tmp_path):
     assert f"only {slots} of 128 slots fit" in server.log
 
 
+@pytest.mark.parametrize("template", ["{{ raise_exception('no users') }}", "{% if %}"])
+def test_an_error_names_no_folder(tmp_path, template):
+    write_model(tmp_path, "llama", tokenizer=True)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with serving(tmp_path) as server:
+        status, answer = server.call(CHAT, {"messages": [{"role": "user", "content": "Hi"}]})
+    message = answer["error"]["message"]
+    assert status == 400 and "chat_template.jinja" in message and tmp_path.name not in message
+
+
 def test_another_address_needs_a_key(model):
     assert "needs --api-key-file" in tool("serve", model, "--host", "0.0.0.0", code=2).stderr
 
