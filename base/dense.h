@@ -62,6 +62,7 @@ typedef struct rq_algebra {
     /* Copies the lower triangle to the upper. */
     void (*mirror)(void *device, rq_dense matrix);
     const struct rq_grid_kernels *grids; /* with which it rounds a matrix in that memory */
+    const struct rq_trellis_kernels *trellises;
 } rq_algebra;
 
 /* On the host, in f32. All but `solve` use all threads, and that one may. */

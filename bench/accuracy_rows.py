@@ -232,6 +232,13 @@ def _preset(name: str) -> Row:
     return Row(lambda study, row: _convert(study, row, ["--preset", name]), "peer-Q4_K_M")
 
 
+def _calibrated(preset: str) -> Row:
+    def make(study: Study, row: str) -> Record:
+        return _convert(study, row, ["--preset", preset, *_mixed_text(study)])
+
+    return Row(make, "peer-Q4_K_M")
+
+
 def _int4_from(text: str, tokens: int | None = None) -> Row:
     def make(study: Study, row: str) -> Record:
         return _convert(study, row, ["--preset", "int4", *study.calibrate(text, tokens)])
@@ -318,6 +325,8 @@ ROWS = {
     "ours-no-text": _at_size_of("peer-Q4_K_M", lambda _: []),
     "ours-even": _at_size_of("peer-Q4_K_M", _mixed_text, _spread_evenly),
     **{name: _preset(name) for name in ("mixed", "int8", "fp8", "unary", "int4")},
+    **{f"trellis{bits}": _calibrated(f"trellis{bits}") for bits in range(2, 7)},
+    "trellis4-no-text": _preset("trellis4"),
     "int4-512": _int4_from("mixed", 512),
     "int4-one-line": _int4_from("one-line", 2048),
 }

@@ -196,8 +196,22 @@ static bool hold_head(struct spender *spender, uint64_t budget, uint64_t *bytes,
     return true;
 }
 
+static void strike_candidate(const rq_allocation *allocation, size_t candidate) {
+    for (size_t i = 0; i < allocation->count; i++)
+        allocation->curves[i].points[candidate].noise = INFINITY;
+}
+
+/* A trellis has no quick method. */
+static void strike_trellises(const rq_allocation *allocation) {
+    for (size_t i = 0; i < allocation->candidates.count; i++)
+        if (rq_encoding_is_rotated(allocation->candidates.encodings[i]))
+            strike_candidate(allocation, i);
+}
+
 static bool spend_size(struct spender *spender, uint64_t budget, rq_error *error) {
     uint64_t size;
+    if (spender->recipe->method == RQ_RTN)
+        strike_trellises(&spender->allocation);
     if (!try_smallest(spender, &size, error))
         return false;
     if (size > budget)
@@ -217,8 +231,7 @@ static void strike_slow_types(const struct spender *spender) {
     const rq_allocation *allocation = &spender->allocation;
     for (size_t type = 0; type < allocation->candidates.count; type++)
         if (rq_mix_is_slowed_by(spender->recipe->mix, allocation->candidates.encodings[type]))
-            for (size_t i = 0; i < allocation->count; i++)
-                allocation->curves[i].points[type].noise = INFINITY;
+            strike_candidate(allocation, type);
 }
 
 static bool spend_preset(struct spender *spender, rq_error *error) {

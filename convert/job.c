@@ -7,6 +7,7 @@
 #include "convert/export/modelfile.h"
 #include "convert/export/record.h"
 #include "convert/recipe_file.h"
+#include "convert/searching.h"
 #include "formats/adapter/source.h"
 #include "formats/gguf/contents.h"
 #include "formats/gguf/gguf.h"
@@ -28,7 +29,9 @@ rq_options rq_convert_job_options(rq_convert_job *job) {
         {"rule", "GLOB=ENCODING",
          "as in '*.mlp.*=int4:g32', 'blk.0.*=Q6_K' or 'lm_head*=keep'; the last match wins",
          .texts = &job->recipe.rule_texts},
-        {"method", "M", "search (the default) fits each scale; rtn takes it from the extremes",
+        {"method", "M",
+         "search (the default) fits each scale; rtn takes it from the extremes, and keeps a budget "
+         "from trellis codes",
          .text = &job->recipe.method_name, .choices = "search rtn"},
         {"lora", "ADAPTER", "merge this PEFT adapter into SRC; several are merged in turn",
          .texts = &job->adapters},
@@ -134,8 +137,6 @@ static bool check_usage(const rq_convert_job *job, const rq_observer *observer, 
     if (job->imatrix_path && calibrates(job))
         return rq_fail_usage(error, "give --imatrix or calibrate, not both: a text tells all that "
                                     "an importance matrix does");
-    if (strcmp(job->device, "cuda") == 0 && !calibrates(job))
-        return rq_fail_usage(error, "--device cuda needs --calibrate or --self-calibrate");
     if (job->texts.max_tokens && !calibrates(job))
         return rq_fail_usage(error, "--max-tokens needs --calibrate or --self-calibrate");
     if (job->texts.context && !calibrates(job) && !job->dry_run)
@@ -245,9 +246,18 @@ static bool lay_out_files(rq_convert_job *job, rq_error *error) {
     return true;
 }
 
+static bool take_gpu_for_search(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
+    if (strcmp(job->device, "cuda") != 0 || calibrates(job))
+        return true;
+    if (job->imatrix_path || !rq_plan_has_trellis(&job->plan))
+        return rq_fail_usage(error, "--device cuda needs --calibrate or --self-calibrate, or "
+                                    "trellis codes without --imatrix");
+    return (job->plan.gpu = rq_backend_choose(job->device, observer, error));
+}
+
 static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error *error) {
     /* Only on request, since the GPU's sums round differently and so give other codes. */
-    const bool wants_gpu = strcmp(job->device, "cuda") == 0;
+    const bool wants_gpu = strcmp(job->device, "cuda") == 0 && calibrates(job);
     const rq_backend *gpu = wants_gpu ? rq_backend_choose(job->device, observer, error) : NULL;
     if ((wants_gpu && !gpu) || !gather_evidence(job, gpu, observer, error))
         return false;
@@ -264,7 +274,8 @@ static bool make_plan(rq_convert_job *job, const rq_observer *observer, rq_error
     job->plan.own_text = job->texts.own.tokens.count ? &job->texts.own : NULL;
     job->plan.gpu = gpu;
     job->plan.imatrix = imatrix;
-    if (job->conversion.layout && !lay_out_files(job, error))
+    if (!take_gpu_for_search(job, observer, error) ||
+        (job->conversion.layout && !lay_out_files(job, error)))
         return false;
     return !job->saved_path || !rq_team_leads(job->conversion.team) ||
            rq_recipe_save(&job->recipe, job->saved_path, error);
@@ -301,8 +312,13 @@ static bool run(rq_convert_job *job, const rq_observer *observer, rq_error *erro
     if (((writes_gguf(job) || writes_folder(job)) && !open_layout(job, observer, error)) ||
         !make_plan(job, observer, error))
         return false;
-    if (job->dry_run)
+    if (job->dry_run) {
+        rq_search_rates rates = {0};
+        for (size_t i = 0; i < job->plan.file_count; i++)
+            job->search_seconds += rq_search_seconds(&job->plan.files[i], &rates);
+        rq_announce_search(&job->plan, job->search_seconds, observer);
         return true;
+    }
     if (!rq_convert_plan(&job->plan, &job->conversion, observer, error))
         return false;
     return !job->modelfile || !rq_team_leads(job->conversion.team) ||
@@ -339,6 +355,8 @@ void rq_convert_job_to_json(const rq_convert_job *job, rq_json_builder *json) {
     rq_json_add_number(json, json->root, "seconds", job->seconds);
     if (job->texts.model_writes)
         rq_json_add_number(json, json->root, "writing_seconds", job->texts.own.seconds);
+    if (job->search_seconds > 0)
+        rq_json_add_number(json, json->root, "search_seconds", job->search_seconds);
     rq_json_add_bool(json, json->root, "dry_run", job->dry_run);
     if (!job->dry_run || conversion->layout)
         rq_json_add_uint(json, json->root, "file_bytes", conversion->file_bytes);

@@ -29,6 +29,7 @@ typedef struct rq_convert_job {
     rq_plan plan;
     rq_names paths; /* of those files */
     double seconds;
+    double search_seconds; /* a dry run's forecast for the trellis codes */
 } rq_convert_job;
 
 rq_options rq_convert_job_options(rq_convert_job *job);

@@ -24,6 +24,11 @@ static const struct preset {
     {"nvfp4",       "nvfp4",       "nvfp4",       "keep", "Q4_K_M", true},
     {"nvfp4a16",    "nvfp4",       "nvfp4",       "keep", "Q4_K_M", false},
     {"mxfp4a16",    "mxfp4",       "mxfp4",       "keep", "IQ4_XS", false},
+    {"trellis2",    "trellis2",    "trellis2",    "trellis5", "Q2_K",   false},
+    {"trellis3",    "trellis3",    "trellis3",    "trellis6", "Q3_K_M", false},
+    {"trellis4",    "trellis4",    "trellis4",    "int8",     "Q4_K_M", false},
+    {"trellis5",    "trellis5",    "trellis5",    "int8",     "Q5_K_M", false},
+    {"trellis6",    "trellis6",    "trellis6",    "int8",     "Q6_K",   false},
     /* clang-format on */
 };
 

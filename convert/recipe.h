@@ -5,8 +5,9 @@
 #include "base/observer.h"
 #include "convert/mix.h"
 
-#define RQ_PRESET_NAMES \
-    "mixed int8 int4 fp8 unary w4a16 w4a16-asym w8a16 fp8-dynamic nvfp4 nvfp4a16 mxfp4a16"
+#define RQ_PRESET_NAMES                                                                     \
+    "mixed int8 int4 fp8 unary w4a16 w4a16-asym w8a16 fp8-dynamic nvfp4 nvfp4a16 mxfp4a16 " \
+    "trellis2 trellis3 trellis4 trellis5 trellis6"
 
 typedef struct rq_recipe {
     /* As the user spelt them. NULL takes the default. */

@@ -5,7 +5,7 @@
 #include "convert/evidence/weighted.h"
 #include "convert/fingerprint.h"
 #include "formats/names.h"
-#include "quant/carry.h"
+#include "quant/trellis/trellis.h"
 
 /* Encoded values are decoded and measured in pieces that stay in the first-level cache. */
 enum { MEASURED_VALUES = 4096 };
@@ -53,6 +53,8 @@ static bool encode_strip(rq_transcoder *transcoder, const rq_band *strip, const 
                          rq_error *error) {
     if (importance)
         return rq_encode_weighted(strip, values, importance, peak, &transcoder->lanes, error);
+    if (rq_encoding_is_rotated(strip->encoding))
+        return rq_trellis_encode(strip, values, NULL, &transcoder->lanes, transcoder->isa, error);
     if (rq_carries(from->encoding, strip->encoding))
         rq_carry(strip, from, values, transcoder->isa);
     else
@@ -89,8 +91,9 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
     const float *importance = NULL;
     if (!read_importance(transcoder, input, window, encoding, &importance, error))
         return false;
+    const bool takes_blocks = importance || rq_encoding_is_rotated(encoding);
     const size_t strip_rows =
-        rq_min(importance ? RQ_ROW_BLOCK : rq_strip_rows(encoding), window->rows);
+        rq_min(takes_blocks ? RQ_ROW_BLOCK : rq_strip_rows(encoding), window->rows);
     if (!rq_scratch_reserve(&transcoder->values, strip_rows * row_bytes, error))
         return false;
     if (!copied) {

@@ -2,11 +2,13 @@
 
 #include "convert/calibration/calibrator.h"
 #include "convert/peaks.h"
+#include "convert/searching.h"
 
 struct job {
     rq_artifact *artifact;
     rq_journal *journal;
     rq_calibrator *calibrator;
+    rq_device *gpu; /* NULL, or searches for trellises where nothing is calibrated */
     rq_pipeline pipeline;
 };
 
@@ -51,7 +53,25 @@ static bool write_file(struct job *job, size_t index, rq_error *error) {
     if (job->calibrator &&
         !(encoded = rq_calibrator_prepare(job->calibrator, file, &job->pipeline.unsound, error)))
         return false;
-    return artifact->kind->write(artifact, job->journal, &job->pipeline, index, encoded, error);
+    rq_arena arena = {0};
+    if (job->gpu) {
+        const rq_algebra algebra = artifact->plan->gpu->algebra(job->gpu);
+        encoded = rq_search_on_device(file, &algebra, &job->pipeline.unsound, &arena, error);
+    }
+    const bool ok =
+        (!job->gpu || encoded) &&
+        artifact->kind->write(artifact, job->journal, &job->pipeline, index, encoded, error);
+    rq_arena_free(&arena);
+    return ok;
+}
+
+static void announce(const rq_journal *journal, rq_portion portion, const rq_observer *observer) {
+    rq_search_rates rates = {0};
+    double seconds = 0;
+    for (size_t i = portion.first; i < portion.end; i++)
+        if (!rq_journal_has(journal, i))
+            seconds += rq_search_seconds(&journal->plan->files[i], &rates);
+    rq_announce_search(journal->plan, seconds, observer);
 }
 
 bool rq_write_weights(rq_artifact *artifact, rq_journal *journal, bool *unsound, rq_error *error) {
@@ -59,7 +79,11 @@ bool rq_write_weights(rq_artifact *artifact, rq_journal *journal, bool *unsound,
     const rq_portion portion =
         rq_team_portion(journal->team, journal->plan->file_count, bytes_to_read, journal);
     struct job job = {artifact, journal, .pipeline.recipe = journal->plan->recipe};
-    bool ok = start_calibrating(&job, portion.weight, observer, error);
+    const rq_backend *gpu = journal->plan->corpus ? NULL : journal->plan->gpu;
+    if (rq_team_leads(journal->team))
+        announce(journal, portion, observer);
+    bool ok = gpu ? (job.gpu = gpu->open(NULL, 0, NULL, error)) != NULL
+                  : start_calibrating(&job, portion.weight, observer, error);
     rq_observer of_writing = observer ? *observer : (rq_observer){0};
     if (job.calibrator) /* which reports the progress */
         of_writing.progress = NULL;
@@ -70,5 +94,7 @@ bool rq_write_weights(rq_artifact *artifact, rq_journal *journal, bool *unsound,
          (!job.calibrator || rq_calibrator_end(job.calibrator, error));
     *unsound = job.pipeline.unsound;
     rq_calibrator_close(job.calibrator);
+    if (gpu && job.gpu)
+        gpu->close(job.gpu);
     return ok;
 }

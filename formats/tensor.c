@@ -183,7 +183,7 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
         ok = rq_read_band(tensor, &window, &scratch, &band, error) &&
              (!visit || visit(context, &window, &band, error));
         for (int part = 0; ok && part < hashed; part++)
-            XXH3_64bits_update(hashes[part], band.parts[part], rq_band_part_bytes(&band, part));
+            XXH3_64bits_update(hashes[part], band.parts[part], rq_band_own_bytes(&band, part));
     }
 
     for (int part = 0; part < hashed; part++) {

@@ -83,8 +83,8 @@ bool rq_fill_band(const rq_tensor *tensor, size_t matrix, const rq_band *band, r
 bool rq_read_band(const rq_tensor *tensor, const rq_window *window, rq_scratch *scratch,
                   rq_band *band, rq_error *error);
 
-/* Fills a band with some columns of a tensor that has no reader. Where it is quantized, they start
- * on a multiple of RQ_COLUMN_STEP, and end on one or with the row. */
+/* Fills a band with some columns of a tensor that has no reader and no rotation. Where it is
+ * quantized, they start on a multiple of RQ_COLUMN_STEP, and end on one or with the row. */
 enum { RQ_COLUMN_STEP = 256 };
 bool rq_fill_columns(const rq_tensor *tensor, size_t matrix, size_t first_col, const rq_band *band,
                      rq_error *error);

@@ -129,12 +129,12 @@ static bool take_columns(const struct slab *slab, const rq_band *band, size_t le
     return true;
 }
 
-/* Codes are read in whole groups, and a view in whole rows. */
+/* Codes are read in whole groups, and a view or a trellis in whole rows. */
 static bool load_in_bands(const struct slab *slab, rq_error *error) {
     const rq_tensor *tensor = slab->tensor;
     const size_t rows = rq_tensor_rows(tensor);
     size_t left = 0, right = rq_tensor_cols(tensor);
-    if (!tensor->read) {
+    if (!tensor->read && !rq_encoding_is_rotated(tensor->encoding)) {
         left = slab->first - slab->first % RQ_COLUMN_STEP;
         right = rq_min(right, rq_round_up(slab->first + slab->count, RQ_COLUMN_STEP));
     }

@@ -98,8 +98,11 @@ static bool pick_rows(const struct view *view, size_t matrix, const rq_band *ban
     rq_band_place(&all, scratch.data);
     const bool ok = rq_fill_band(&view->source, matrix, &all, error);
     for (int part = 0; ok && part < rq_part_count(band->encoding); part++) {
-        const size_t size = rq_part_of(band->encoding, part, band->cols).row_bytes;
-        for (size_t row = 0; row < band->rows; row++)
+        const rq_part layout = rq_part_of(band->encoding, part, band->cols);
+        const size_t size = layout.row_bytes;
+        if (layout.rows_shared == RQ_ALL_ROWS)
+            memcpy(band->parts[part], all.parts[part], size);
+        for (size_t row = 0; layout.rows_shared == 1 && row < band->rows; row++)
             memcpy((char *)band->parts[part] + row * size,
                    (char *)all.parts[part] + (view->order[band->first_row + row] - low) * size,
                    size);
@@ -339,7 +342,8 @@ bool rq_view_joined(rq_tensor *tensor, const rq_tensor *below, rq_arena *arena, 
     *second = *below;
     /* Rows that share a scale could come from both. */
     const bool as_they_are = rq_encoding_equal(tensor->encoding, below->encoding) &&
-                             rq_encode_step(tensor->encoding) == 1;
+                             rq_encode_step(tensor->encoding) == 1 &&
+                             !rq_encoding_is_rotated(tensor->encoding);
     if (!as_they_are && !(rq_view_floats(tensor, NULL, NULL, arena, error) &&
                           rq_view_floats(second, NULL, NULL, arena, error)))
         return false;

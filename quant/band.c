@@ -1,7 +1,7 @@
 #include "quant/band.h"
 
-#include "quant/codec.h"
 #include "quant/stats.h"
+#include "quant/trellis/trellis.h"
 
 enum { PART_ALIGNMENT = 64 };
 
@@ -14,6 +14,11 @@ size_t rq_band_part_bytes(const rq_band *band, int part) {
     const rq_part layout = rq_part_of(band->encoding, part, band->cols);
     const size_t end = rq_ceil_div(band->first_row + band->rows, layout.rows_shared);
     return end * layout.row_bytes - rq_band_part_offset(band, part);
+}
+
+size_t rq_band_own_bytes(const rq_band *band, int part) {
+    const bool is_common = rq_part_of(band->encoding, part, 0).rows_shared == RQ_ALL_ROWS;
+    return is_common && band->first_row ? 0 : rq_band_part_bytes(band, part);
 }
 
 size_t rq_band_bytes(const rq_band *band) {
@@ -48,8 +53,10 @@ void rq_band_copy(const rq_band *to, const rq_band *from) {
 
 size_t rq_encode_step(rq_encoding encoding) {
     size_t step = 1;
-    for (int part = 0; part < rq_part_count(encoding); part++)
-        step = rq_max(step, rq_part_of(encoding, part, 0).rows_shared);
+    for (int part = 0; part < rq_part_count(encoding); part++) {
+        const size_t rows = rq_part_of(encoding, part, 0).rows_shared;
+        step = rq_max(step, rows == RQ_ALL_ROWS ? 1 : rows);
+    }
     return step;
 }
 
@@ -60,6 +67,10 @@ static const rq_kernels *simd_kernels(const rq_band *band, rq_isa isa) {
 }
 
 void rq_decode(const rq_band *band, float *values, rq_isa isa) {
+    if (band->encoding.codec->trellis) {
+        rq_trellis_decode(band, values, isa);
+        return;
+    }
     const rq_kernels *reference = band->encoding.codec->kernels[RQ_ISA_SCALAR];
     const rq_kernels *own = simd_kernels(band, isa), *fast = own->decode ? own : reference;
     const size_t cols = band->cols, whole = cols - cols % RQ_SIMD_STEP;
@@ -90,8 +101,19 @@ bool rq_needs_peak(rq_encoding encoding) {
     return encoding.codec->set_peak;
 }
 
+static void encode_trellis(const rq_band *band, const float *values, rq_isa isa) {
+    rq_scratch scratch = {0};
+    if (!rq_trellis_encode(band, values, NULL, &scratch, isa, &(rq_error){0}))
+        memset(rq_trellis_row_scales(band), 0xFF, band->rows * sizeof(uint16_t));
+    rq_scratch_free(&scratch);
+}
+
 void rq_encode_under(const rq_band *band, const float *values, float peak, rq_method method,
                      rq_isa isa) {
+    if (band->encoding.codec->trellis) {
+        encode_trellis(band, values, isa);
+        return;
+    }
     if (rq_needs_peak(band->encoding))
         band->encoding.codec->set_peak(
             band, peak > 0 ? peak : rq_peak(values, band->rows * band->cols, isa));

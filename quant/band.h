@@ -22,6 +22,8 @@ typedef struct rq_band {
 /* Where the band's share of a part starts within its matrix's, and how long it is. */
 size_t rq_band_part_offset(const rq_band *band, int part);
 size_t rq_band_part_bytes(const rq_band *band, int part);
+/* The same, less what the bands before it hold too. */
+size_t rq_band_own_bytes(const rq_band *band, int part);
 
 /* The memory that rq_band_place needs. */
 size_t rq_band_bytes(const rq_band *band);
@@ -41,7 +43,7 @@ size_t rq_encode_step(rq_encoding encoding);
 /* `values` is [rows, cols]. Every instruction set gives the same bits, both ways.
  *
  * Values to encode must be finite. Where a scale is too large for its type, the band decodes to
- * values that are not. */
+ * values that are not. So does a trellis that finds no memory, which rq_trellis_encode reports. */
 void rq_decode(const rq_band *band, float *values, rq_isa isa);
 void rq_encode(const rq_band *band, const float *values, rq_method method, rq_isa isa);
 

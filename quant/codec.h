@@ -17,6 +17,9 @@ typedef struct rq_part_layout {
         RQ_PER_ROW,    /* one value for each row */
         RQ_PER_TILE,   /* one value for each `size` × `size` weights */
         RQ_PER_BLOCK,  /* `size` values for each of the codec's blocks */
+        RQ_PER_STREAM, /* `size` values for each of a trellis's streams, the last of which is padded
+                        */
+        RQ_PER_COLUMN, /* one value for each column of a matrix */
     } kind;
     unsigned size;
 } rq_part_layout;
@@ -60,9 +63,10 @@ struct rq_codec {
     rq_offer offers[RQ_PURPOSES];
 
     rq_part_layout parts[RQ_MAX_PARTS];
-    unsigned block;                  /* 0, or the columns of a block, where rows hold whole ones */
-    const rq_codec *decodes_as;      /* NULL, or the codec whose parts and decoder it shares */
-    const struct rq_gguf_type *gguf; /* NULL unless GGUF stores these very bytes */
+    unsigned block;                   /* 0, or the columns of a block, where rows hold whole ones */
+    const rq_codec *decodes_as;       /* NULL, or the codec whose parts and decoder it shares */
+    const struct rq_gguf_type *gguf;  /* NULL unless GGUF stores these very bytes */
+    const struct rq_trellis *trellis; /* NULL, or its code, which takes the place of `kernels` */
 
     /* An engine holds a bf16 model's scales in bf16, so some rows have a twin whose scales and
      * offsets both types hold. Those use so many fewer of f16's binary digits. */

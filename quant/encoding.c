@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "quant/codec.h"
+#include "quant/trellis/trellis.h"
 
 static rq_label bare_label(const rq_codec *codec) {
     rq_label label;
@@ -89,7 +89,11 @@ bool rq_encoding_is_real(rq_encoding encoding) {
 bool rq_encoding_is_writable(rq_encoding encoding) {
     if (encoding.codec == &rq_plain)
         return encoding.option <= RQ_BF16;
-    return encoding.codec->kernels[RQ_ISA_SCALAR]->round;
+    return encoding.codec->trellis || encoding.codec->kernels[RQ_ISA_SCALAR]->round;
+}
+
+bool rq_encoding_is_rotated(rq_encoding encoding) {
+    return encoding.codec->trellis;
 }
 
 bool rq_encoding_takes_width(rq_encoding encoding, size_t cols) {
@@ -121,6 +125,10 @@ static rq_shape row_shape(rq_encoding encoding, rq_part_layout layout, size_t co
         return (rq_shape){1, {rq_ceil_div(cols, layout.size)}};
     case RQ_PER_BLOCK:
         return (rq_shape){1, {cols / encoding.codec->block * layout.size}};
+    case RQ_PER_STREAM:
+        return (rq_shape){2, {rq_ceil_div(cols, RQ_STREAM), layout.size}};
+    case RQ_PER_COLUMN:
+        return (rq_shape){1, {cols}};
     default:
         return (rq_shape){0};
     }
@@ -133,7 +141,9 @@ rq_part rq_part_of(rq_encoding encoding, int part, size_t cols) {
         .suffix = layout.suffix,
         .dtype = layout.dtype,
         .row_bytes = rq_shape_count(&row) * rq_dtype_bits(layout.dtype) / 8,
-        .rows_shared = layout.kind == RQ_PER_TILE ? layout.size : 1,
+        .rows_shared = layout.kind == RQ_PER_TILE     ? layout.size
+                       : layout.kind == RQ_PER_COLUMN ? RQ_ALL_ROWS
+                                                      : 1,
     };
 }
 

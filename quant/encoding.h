@@ -40,6 +40,9 @@ bool rq_encoding_is_writable(rq_encoding encoding);
 /* Whether rows of so many values are whole blocks, or need not be. */
 bool rq_encoding_takes_width(rq_encoding encoding, size_t cols);
 
+/* Whether a weight depends on all of its row, so that only whole rows can be decoded. */
+bool rq_encoding_is_rotated(rq_encoding encoding);
+
 /* One part of a tensor, or of a matrix with `cols` columns. */
 typedef struct rq_part {
     const char *suffix; /* follows the tensor's name: ".q8", or "" for a plain tensor */
@@ -47,6 +50,8 @@ typedef struct rq_part {
     size_t row_bytes;
     size_t rows_shared; /* how many rows of weights share one stored row */
 } rq_part;
+
+#define RQ_ALL_ROWS ((size_t)1 << 62) /* every band of a matrix then holds that one row */
 
 int rq_part_count(rq_encoding encoding);
 rq_part rq_part_of(rq_encoding encoding, int part, size_t cols);

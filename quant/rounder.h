@@ -26,6 +26,7 @@ typedef struct rq_row_block {
     float *rows;      /* [rows, cols], which start as the values that are wanted */
     rq_lanes *codes;  /* by column */
     rq_lanes *scales; /* `scales_per_group` for each group in turn */
+    void *workspace;  /* of `workspace_bytes`, which start as zeros */
 } rq_row_block;
 
 /* The loss e·H·eᵀ as some consecutive columns see it, the others staying as they are. */
@@ -47,6 +48,7 @@ typedef struct rq_rounder {
     size_t scales_per_group;
     bool ignores_weights; /* `fit` goes by the block's `rows` alone */
 
+    size_t (*workspace_bytes)(rq_encoding encoding); /* NULL for none */
     /* The largest magnitude that its scales reach. */
     float (*largest)(rq_encoding encoding);
     /* Chooses the scales of `count` columns from `first`, so that Σ weight · error² is small. Both

@@ -14,6 +14,7 @@
     X(int2_bf16) X(int3_bf16) X(int4_bf16) X(int5_bf16) X(int6_bf16) X(int8_bf16)      \
     X(int8_offset_bf16) X(int4_symmetric_bf16)                                         \
     X(fp8) X(fp8_channel) X(nvfp4) X(mxfp4) X(unary) X(plain)                          \
+    X(trellis2) X(trellis3) X(trellis4) X(trellis5) X(trellis6)                        \
     X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q8_1) X(q1_0) X(q2_0) X(tq1_0) X(tq2_0)  \
     X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(q8_k)                                    \
     X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s)                \

@@ -3,7 +3,8 @@
 #include <math.h>
 
 /* As measured with AVX2: for each value, and for each multiply-add of the forward pass. */
-static const double encoding_work = 150, loading_work = 30, product_work = 1.3;
+static const double encoding_work = 150, loading_work = 30, product_work = 1.3,
+                    searching_work = 12000;
 
 rq_effort rq_effort_begin(const rq_observer *observer, const char *stage, uint64_t bytes,
                           double work) {
@@ -33,6 +34,10 @@ double rq_encoding_work(const rq_tensor *tensor) {
 
 double rq_loading_work(const rq_tensor *tensor) {
     return loading_work * (double)rq_shape_count(&tensor->shape);
+}
+
+double rq_searching_work(rq_encoding encoding) {
+    return rq_encoding_is_rotated(encoding) ? searching_work : 0;
 }
 
 static size_t latent_work(const rq_architecture *a) {

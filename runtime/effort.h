@@ -24,6 +24,8 @@ bool rq_effort_end(rq_effort *effort, rq_error *error);
 /* Of encoding a tensor, and of loading one. */
 double rq_encoding_work(const rq_tensor *tensor);
 double rq_loading_work(const rq_tensor *tensor);
+/* What an encoding adds to the first, for each value: a trellis's search, or nothing. */
+double rq_searching_work(rq_encoding encoding);
 
 /* Of one token in some of a layer's blocks, on average over a window. */
 double rq_token_work(const rq_architecture *a, size_t layer, rq_blocks blocks, size_t window);

@@ -177,6 +177,8 @@ static const char *kernel_of(rq_encoding encoding) {
     for (size_t i = 0; i < RQ_COUNT(named_alike); i++)
         if (codec == named_alike[i])
             return codec->name;
+    if (codec->trellis)
+        return codec->name;
     if (codec == &rq_int8_offset)
         return "int8:offset";
     return codec == &rq_plain ? plain[encoding.option] : blocks_of(codec->gguf).kernel;
@@ -210,6 +212,17 @@ static rq_part part_of(const rq_gpu_matrix *matrix, int part, size_t cols) {
     return (rq_part){.row_bytes = row_bytes[part], .rows_shared = 1};
 }
 
+/* Its row scales lie side by side, and its column scales serve as many rows as a GPU takes. */
+static rq_gpu_part trellis_part(rq_gpu_part part) {
+    if (part.rows_shared == RQ_ALL_ROWS) {
+        part.rows_shared = RQ_GPU_MAX_ROWS;
+    } else if (part.row_bytes == sizeof(uint16_t)) {
+        part.pitch = part.row_bytes;
+        part.rows = rq_round_up(part.rows, ROW_ALIGNMENT / part.pitch);
+    }
+    return part;
+}
+
 rq_gpu_matrix rq_gpu_matrix_for(rq_encoding encoding, size_t rows, size_t cols) {
     rq_gpu_matrix matrix = {.encoding = rq_gpu_encoding_for(encoding)};
     matrix.kernel = kernel_of(matrix.encoding);
@@ -222,6 +235,8 @@ rq_gpu_matrix rq_gpu_matrix_for(rq_encoding encoding, size_t rows, size_t cols) 
         const size_t padded = part_of(&matrix, p, rq_round_up(cols, CHUNK)).row_bytes;
         matrix.parts[p] = (rq_gpu_part){rq_ceil_div(rows, part.rows_shared), part.rows_shared,
                                         part.row_bytes, rq_round_up(padded, ROW_ALIGNMENT)};
+        if (matrix.encoding.codec->trellis)
+            matrix.parts[p] = trellis_part(matrix.parts[p]);
         matrix.bytes += matrix.parts[p].rows * matrix.parts[p].pitch;
     }
     return matrix;

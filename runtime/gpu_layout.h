@@ -12,6 +12,7 @@ enum {
     RQ_GPU_BATCH_STATE_BYTES = RQ_GPU_CHOICE_BYTES + 2 * sizeof(int32_t) * RQ_GPU_BATCH,
     RQ_GPU_MAX_DEQUANTIZED = 64 << 20, /* values: any layer's matrix of an 8B model */
     RQ_GPU_MAX_PARTS = 3,
+    RQ_GPU_MAX_ROWS = 1 << 30,
     RQ_GPU_MAX_HIDDEN = 16384,
     RQ_GPU_MAX_BOUNDED_DIM = 256,
     RQ_GPU_MAX_DELTA_DIM = 256,

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "model/rope.h"
-#include "quant/rounder.h"
+#include "quant/trellis/search.h"
 #include "runtime/gpu_layout.h"
 #include "runtime/placement.h"
 
@@ -33,7 +33,8 @@ extern const rq_library rq_this_library;
     (sizeof(rq_backend) + sizeof(rq_tensor) + sizeof(rq_architecture) + sizeof(rq_batch) +     \
      sizeof(rq_attention) + sizeof(rq_feed_forward) + sizeof(rq_observer) + sizeof(rq_delta) + \
      sizeof(rq_mixture) + sizeof(rq_placement) + sizeof(rq_algebra) + sizeof(rq_library) +     \
-     sizeof(rq_gpu_matrix) + sizeof(rq_grid_kernels) + sizeof(rq_grid_rows))
+     sizeof(rq_gpu_matrix) + sizeof(rq_grid_kernels) + sizeof(rq_grid_rows) +                  \
+     sizeof(rq_device_streams))
 
 /* The first two members never change. */
 typedef struct rq_plugin {

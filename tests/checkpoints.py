@@ -25,6 +25,7 @@ LATER_ENCODINGS = [
     *(f"int{bits}:g64:bf16" for bits in (2, 3, 4, 5, 6, 8)),
     *("int4:g128:sym:bf16", "int8:g32:offset:bf16"),
 ]
+TRELLISES = [f"trellis{bits}" for bits in range(2, 7)]
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

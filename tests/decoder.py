@@ -6,6 +6,7 @@ It follows the format's description, and opens files with the stock safetensors 
 import json
 import re
 import zlib
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +44,8 @@ def _parse(encoding):
     kind, _, setting = re.sub(":(sym|asym|bf16)", "", encoding).partition(":")
     if setting.endswith(":offset"):
         return "offset", setting.removesuffix(":offset"), 8
+    if kind.startswith("trellis"):
+        return "trellis", setting, int(kind[-1])
     if kind in ("int2", "int3", "int4", "int5", "int6"):
         return "offset", setting, int(kind[3])
     return (encoding if setting == "channel" else kind), setting, None
@@ -51,7 +54,7 @@ def _parse(encoding):
 def part_layouts(encoding, shape):
     """The suffix, dtype and shape of each part, in the order of the manifest's hashes."""
     kind, setting, bits = _parse(encoding)
-    if kind not in ("offset", "int8", "fp8", "fp8:channel", "nvfp4", "mxfp4", "unary"):
+    if kind not in ("offset", "int8", "fp8", "fp8:channel", "nvfp4", "mxfp4", "unary", "trellis"):
         return [("", kind.upper(), shape)]
     *stack, n, k = shape
 
@@ -77,6 +80,9 @@ def part_layouts(encoding, shape):
         case "unary":
             parts = [(".mags", "U8", [n, k]), (".signs", "U64", [n, cells(k, 64)])]
             parts += [(".scales", "F32", [n]), (".rmm", "U8", [n])]
+        case "trellis":
+            parts = [(".streams", "U32", [n, cells(k, 128), 4 * bits])]
+            parts += [(".row_scales", "BF16", [n]), (".column_scales", "BF16", [1, k])]
     return [(suffix, dtype, stack + dims) for suffix, dtype, dims in parts]
 
 
@@ -114,6 +120,48 @@ def _e2m1(pairs, k):
     return codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) + 0  # code 8 is +0
 
 
+def _trellis_table(bits, letter):
+    """From the very page that specifies it."""
+    page = (Path(__file__).parent.parent / "docs" / "format.md").read_text(encoding="utf-8")
+    return np.array(re.search(rf"^\| {bits} \| {letter} \| (.*) \|$", page, re.M)[1].split(), int)
+
+
+def _trellis_levels(streams, bits):
+    word, stretch, bit = np.ogrid[: 4 * bits, :8, :4]
+    ring = np.zeros((*streams.shape[:-1], 128 * bits), np.uint8)
+    ring[..., 4 * (4 * bits * stretch + word) + bit] = streams[..., word] >> (4 * stretch + bit) & 1
+
+    def nibble(offset):
+        first = bits * np.arange(128) + offset
+        return sum(ring[..., (first + i) % (128 * bits)] << i for i in range(4))
+
+    by_place = _trellis_table(bits, "A")[nibble(0) ^ nibble(4) ^ nibble(10)]
+    by_place += _trellis_table(bits, "B")[nibble(0) ^ nibble(6) ^ nibble(10)]
+    j, i = np.divmod(np.arange(128), 16)
+    levels = np.empty(by_place.shape, np.float32)
+    levels[..., 8 * i + 4 * (j % 2) + j // 2] = by_place
+    return levels.reshape(*levels.shape[:-2], -1)
+
+
+def _hadamard(values):
+    size = values.shape[-1]
+    for d in (1 << stage for stage in range(size.bit_length() - 1)):
+        x, y = np.moveaxis(values.reshape(*values.shape[:-1], -1, 2, d), -2, 0)
+        values = np.stack([x + y, x - y], axis=-2).reshape(values.shape)
+    return values * np.float32(1 / np.sqrt(size))
+
+
+def _unrotated(values):
+    width = values.shape[-1]
+    span = 1 << width.bit_length() - 1
+    if span != width:
+        k = np.arange(width - span, width, dtype=np.uint32)
+        last = _hadamard(values[..., -span:])
+        values[..., -span:] = np.where(k * k * np.uint32(0x9E3779B1) >> 31, -last, last)
+    values[..., :span] = _hadamard(values[..., :span])
+    return values
+
+
 def _decode(encoding, shape, parts):
     kind, setting, bits = _parse(encoding)
     if len(parts) == 1:
@@ -145,6 +193,9 @@ def _decode(encoding, shape, parts):
             negative = np.unpackbits(signs.view(np.uint8), axis=-1, bitorder="little")[..., k]
             values = mags.astype(np.float32) * scales[..., None]
             return np.where(negative, -values, values)
+        case "trellis":
+            rows, columns = (part.astype(np.float32) for part in parts[1:])
+            return _unrotated(_trellis_levels(parts[0], bits)[..., k]) * rows[..., None] * columns
 
 
 def decode(directory):

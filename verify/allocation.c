@@ -6,6 +6,7 @@
 #include "quant/carry.h"
 #include "quant/gguf/gguf.h"
 #include "quant/stats.h"
+#include "quant/trellis/trellis.h"
 
 bool rq_allocation_begin(rq_allocation *allocation, rq_format format, rq_purpose purpose,
                          size_t capacity, rq_arena *arena, rq_error *error) {
@@ -84,6 +85,25 @@ static rq_stats measure_weighted(const struct sample *sample) {
     return stats;
 }
 
+/* Its search would take long, and its errors are known: a rotated row is near a Gaussian, whatever
+ * it held. So each value gets an error of the size that it would have on average. */
+static void imitate_trellis(const struct sample *sample, const rq_band *band) {
+    const size_t cols = sample->cols;
+    const uint16_t *scales = rq_trellis_column_scales(band);
+    rq_trellis_fit_columns(band, sample->column_weights, NULL);
+    for (size_t at = 0; at < sample->rows * cols; at += cols) {
+        double squares = 0;
+        for (size_t k = 0; k < cols; k++) {
+            const double scaled = (double)sample->values[at + k] / rq_bf16_to_float(scales[k]);
+            squares += scaled * scaled;
+        }
+        const float miss =
+            (float)sqrt(band->encoding.codec->trellis->noise * squares / (double)cols);
+        for (size_t k = 0; k < cols; k++)
+            sample->decoded[at + k] = sample->values[at + k] + miss * rq_bf16_to_float(scales[k]);
+    }
+}
+
 static bool try_encoding(struct sample *sample, rq_method method, rq_point *point,
                          rq_error *error) {
     const rq_isa isa = rq_isa_best();
@@ -92,13 +112,19 @@ static bool try_encoding(struct sample *sample, rq_method method, rq_point *poin
         return false;
     rq_stats stats = {0};
     rq_band_place(&band, sample->encoded.data);
-    rq_encode(&band, sample->values, method, isa);
-    rq_decode(&band, sample->decoded, isa);
+    if (rq_encoding_is_rotated(point->encoding)) {
+        imitate_trellis(sample, &band);
+    } else {
+        rq_encode(&band, sample->values, method, isa);
+        rq_decode(&band, sample->decoded, isa);
+    }
     if (sample->column_weights)
         stats = measure_weighted(sample);
     else
         rq_measure(&stats, sample->values, sample->decoded, band.rows, band.cols, isa);
-    const bool exact = stats.noise == 0 || rq_carries(sample->tensor->encoding, point->encoding);
+    const rq_encoding own = sample->tensor->encoding;
+    const bool exact = stats.noise == 0 || rq_carries(own, point->encoding) ||
+                       (rq_encoding_is_rotated(own) && rq_encoding_equal(own, point->encoding));
     point->noise = exact ? 0 : fmin(stats.noise / stats.signal, 1);
     return true;
 }
@@ -267,8 +293,14 @@ static void upgrade(const rq_allocation *allocation, struct move *tournament, ui
     }
 }
 
+static bool leaves_a_trellis(struct move move) {
+    const rq_encoding encoding = move.curve->points[move.curve->choice].encoding;
+    return encoding.codec && rq_encoding_is_rotated(encoding);
+}
+
 /* Pays for a move that is too large with a move down elsewhere, where the two together save KL or
- * leave no more than `slack`. Each such move is larger than the slack, so there are few. */
+ * leave no more than `slack`. Each such move is larger than the slack, so there are few. A trellis
+ * is so much better than a grid of its size that none is given up just to fill the budget. */
 static bool exchange_one(const rq_allocation *allocation, uint64_t *left, uint64_t slack) {
     const size_t moves = allocation->count * allocation->points;
     struct move best_up = {.trade.kl_saved = -INFINITY}, best_down = {0};
@@ -278,9 +310,10 @@ static bool exchange_one(const rq_allocation *allocation, uint64_t *left, uint64
             const struct move down = move_at(allocation, j);
             const double bytes = up.trade.bytes + down.trade.bytes;
             const double saved = up.trade.kl_saved + down.trade.kl_saved;
+            const bool fills = bytes >= (double)(*left - slack) && !leaves_a_trellis(up) &&
+                               !leaves_a_trellis(down);
             if (down.curve != up.curve && bytes > 0 && bytes <= (double)*left &&
-                (saved > 0 || bytes >= (double)(*left - slack)) &&
-                saved > best_up.trade.kl_saved + best_down.trade.kl_saved) {
+                (saved > 0 || fills) && saved > best_up.trade.kl_saved + best_down.trade.kl_saved) {
                 best_up = up;
                 best_down = down;
             }

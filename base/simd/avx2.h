@@ -5,12 +5,13 @@
 
 #define RQ_SIMD(name) name##_avx2
 #define RQ_SIMD_ISA RQ_ISA_AVX2
-enum { LANES = 8, REGISTERS = 16 };
+enum { LANES = 8, SHORT_LANES = 2 * LANES, REGISTERS = 16 };
 
 typedef __m256 vf;
 typedef __m256d vd;
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+typedef uint16_t vs __attribute__((vector_size(4 * LANES), may_alias));
 
 /* clang-format off */
 static inline vf vf_splat(float x) { return _mm256_set1_ps(x); }
@@ -35,6 +36,10 @@ static inline vi vi_from_u16(vh x) { return (vi)_mm256_cvtepu16_epi32((__m128i)x
 static inline vh vh_load_i8(const void *from) { return (vh)_mm_cvtepi8_epi16(_mm_loadl_epi64(from)); }
 static inline vf vf_widen(vh x) { return _mm256_cvtph_ps((__m128i)x); }
 static inline vh vf_narrow(vf x) { return (vh)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+static inline vs vs_splat(uint16_t x) { return (vs)_mm256_set1_epi16((short)x); }
+static inline vs vs_min(vs a, vs b) { return (vs)_mm256_min_epu16((__m256i)a, (__m256i)b); }
+static inline vs vs_add_saturating(vs a, vs b) { return (vs)_mm256_adds_epu16((__m256i)a, (__m256i)b); }
 
 static inline vd vd_low(vf x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
 static inline vd vd_high(vf x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
@@ -78,6 +83,12 @@ static inline __m128i low_bytes(vi x) {
 
 static inline void vi_store_low_bytes(void *to, vi x) {
     _mm_storel_epi64(to, low_bytes(x));
+}
+
+static inline void vs_store_low_bytes(void *to, vs x) {
+    const __m256i low = (__m256i)(x & 0xFF);
+    _mm_storeu_si128(
+        to, _mm_packus_epi16(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
 static inline vi vi_load_nibbles(const void *from) {

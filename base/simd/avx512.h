@@ -9,12 +9,13 @@
 #define RQ_SIMD(name) name##_avx512
 #endif
 #define RQ_SIMD_ISA RQ_ISA_AVX512
-enum { LANES = 16, REGISTERS = 32 };
+enum { LANES = 16, SHORT_LANES = 2 * LANES, REGISTERS = 32 };
 
 typedef __m512 vf;
 typedef __m512d vd; /* LANES / 2 doubles */
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+typedef uint16_t vs __attribute__((vector_size(4 * LANES), may_alias)); /* SHORT_LANES of them */
 
 /* clang-format off */
 static inline vf vf_splat(float x) { return _mm512_set1_ps(x); }
@@ -42,6 +43,11 @@ static inline void vi_store_low_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm
 static inline vh vh_load_i8(const void *from) { return (vh)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 static inline vf vf_widen(vh x) { return _mm512_cvtph_ps((__m256i)x); }
 static inline vh vf_narrow(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+static inline vs vs_splat(uint16_t x) { return (vs)_mm512_set1_epi16((short)x); }
+static inline vs vs_min(vs a, vs b) { return (vs)_mm512_min_epu16((__m512i)a, (__m512i)b); }
+static inline vs vs_add_saturating(vs a, vs b) { return (vs)_mm512_adds_epu16((__m512i)a, (__m512i)b); }
+static inline void vs_store_low_bytes(void *to, vs x) { _mm256_storeu_si256(to, _mm512_cvtepi16_epi8((__m512i)x)); }
 
 static inline vd vd_low(vf x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
 static inline vd vd_high(vf x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
@@ -97,7 +103,7 @@ static inline vi vi_look_up_bytes(vi codes, const int8_t table[16]) {
 /* In each of these, a lane of `sums` gains four products of bytes: of codes with signed inputs.
  *
  *   vi_dot_u4   codes below 16, at most 8 times from zero; vi_finish_u4 then gives the sums
- *   vi_dot_u6   codes below 64
+ *   vi_dot_u6   codes below 128
  *   vi_dot_i8   signed codes, each of which counts as DOT_I8_BIAS more than it is */
 #ifdef __AVX512VNNI__
 static inline vi vi_dot_u6(vi sums, vi codes, vi inputs) {

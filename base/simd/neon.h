@@ -10,12 +10,13 @@
 #define RQ_SIMD(name) name##_neon
 #endif
 #define RQ_SIMD_ISA RQ_ISA_NEON
-enum { LANES = 4, REGISTERS = 32 };
+enum { LANES = 4, SHORT_LANES = 2 * LANES, REGISTERS = 32 };
 
 typedef float32x4_t vf;
 typedef float64x2_t vd;
 typedef int32x4_t vi;
 typedef uint16x4_t vh;
+typedef uint16_t vs __attribute__((vector_size(4 * LANES), may_alias));
 
 /* In the low bytes of a vector. Nothing past them is read. */
 static inline uint8x8_t load_bytes(const void *from, size_t count) {
@@ -48,6 +49,11 @@ static inline vi vi_load_u8(const void *from) { return vi_from_u16(vget_low_u16(
 static inline vf vf_widen(vh x) { return vcvt_f32_f16((float16x4_t)x); }
 static inline vh vf_narrow(vf x) { return (vh)vcvt_f16_f32(x); }
 static inline vf vf_load_bf16(const void *from) { return (vf)vshll_n_u16((vh)vld1_u8(from), 16); }
+
+static inline vs vs_splat(uint16_t x) { return (vs)vdupq_n_u16(x); }
+static inline vs vs_min(vs a, vs b) { return (vs)vminq_u16((uint16x8_t)a, (uint16x8_t)b); }
+static inline vs vs_add_saturating(vs a, vs b) { return (vs)vqaddq_u16((uint16x8_t)a, (uint16x8_t)b); }
+static inline void vs_store_low_bytes(void *to, vs x) { vst1_u8(to, vmovn_u16((uint16x8_t)x)); }
 
 static inline vd vd_low(vf x) { return vcvt_f64_f32(vget_low_f32(x)); }
 static inline vd vd_high(vf x) { return vcvt_high_f64_f32(x); }

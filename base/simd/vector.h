@@ -18,6 +18,27 @@
 #error "the files in a simd/ folder need an instruction set's flags"
 #endif
 
+typedef uint32_t vu __attribute__((vector_size(sizeof(vi))));
+
+/* AVX-512 has one instruction for each of these, which GCC does not find. */
+static inline vu vu_xor3(vu a, vu b, vu c) {
+#if defined(__AVX512F__) && !defined(RQ_ONE_LANE)
+    return (vu)_mm512_ternarylogic_epi32((__m512i)a, (__m512i)b, (__m512i)c, 0x96);
+#else
+    return a ^ b ^ c;
+#endif
+}
+
+/* The bits of `set` where the mask has a one, and elsewhere those of `clear`. */
+static inline vu vu_select(uint32_t mask, vu set, vu clear) {
+#if defined(__AVX512F__) && !defined(RQ_ONE_LANE)
+    return (vu)_mm512_ternarylogic_epi32((__m512i)set, (__m512i)clear, _mm512_set1_epi32((int)mask),
+                                         0xE4);
+#else
+    return (set & mask) | (clear & ~mask);
+#endif
+}
+
 /* NaN becomes `low`. */
 static inline vf vf_clamp(vf x, float low, float high) {
     return vf_min(vf_max(x, vf_splat(low)), vf_splat(high));

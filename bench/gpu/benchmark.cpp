@@ -251,6 +251,8 @@ void benchmark(session &run, double peak) {
                                     {{"int3"}, "int8", true},
                                     {{"int5"}, "int8", true},
                                     {{"int6"}, "int8", true},
+                                    {{"trellis3"}, "trellis6", true},
+                                    {{"trellis4"}, "int8", true},
                                     {{"nvfp4"}, "int8", true},
                                     {{"mxfp4"}, "int8", true},
                                     {{"gguf:Q4_K"}, "gguf:Q6_K", true},

@@ -4,6 +4,7 @@
 #include "bench/gpu/check.h"
 
 extern "C" {
+#include "convert/calibration/device_trellis.h"
 #include "convert/calibration/solve.h"
 #include "formats/view.h"
 }
@@ -16,6 +17,13 @@ static std::vector<float> normal_values(size_t count, uint64_t seed) {
     for (float &value : values)
         value = rq_random_normal(&random);
     return values;
+}
+
+static rq_tensor matrix_of(const rq_band &floats) {
+    rq_tensor like = {};
+    like.name = "weight";
+    like.shape = {2, {floats.rows, floats.cols}};
+    return rq_tensor_in_memory(&like, &floats);
 }
 
 enum class drift { none, in_inputs, in_outputs };
@@ -62,10 +70,7 @@ struct problem {
 
     rq_band solve(float *weights, size_t rows, rq_encoding encoding) {
         const rq_band floats = {encoding_named(run, "f32"), 0, rows, text.cols, {weights}};
-        rq_tensor like = {};
-        like.name = "weight";
-        like.shape = {2, {rows, text.cols}};
-        const rq_tensor matrix = rq_tensor_in_memory(&like, &floats);
+        const rq_tensor matrix = matrix_of(floats);
         rq_band band = {encoding, 0, rows, text.cols};
         void *parts = rq_arena_buffer(&memory, 1, rq_band_bytes(&band), &run.error);
         run.require(parts);
@@ -140,6 +145,29 @@ static void leave_steps_out(session &run, const rq_algebra &algebra) {
     notice("feedback", &rq_grid_kernels::feed, feed_nothing, "int4:g64", drift::none);
     notice("refits", &rq_grid_kernels::refit, skip, "int4:g32", drift::none);
     notice("descent", &rq_grid_kernels::descend, skip, "unary:3", drift::none);
+}
+
+/* Without a Hessian, every byte must be the host's. Some values are far past the last level. */
+static void compare_searches(session &run, const rq_algebra &algebra, const char *name, size_t rows,
+                             size_t cols) {
+    std::vector<float> weights = normal_values(rows * cols, 3);
+    std::fill_n(&weights[0], cols, 0);
+    const rq_band floats = {encoding_named(run, "f32"), 0, rows, cols, {weights.data()}};
+    const rq_tensor matrix = matrix_of(floats);
+    rq_band band = {encoding_named(run, name), 0, rows, cols};
+    std::vector<uint32_t> expected(rq_band_bytes(&band) / sizeof(uint32_t)), actual = expected;
+    rq_band_place(&band, expected.data());
+    rq_trellis_fit_columns(&band, nullptr, nullptr);
+    weights[cols + 5] = 30;
+    rq_unrotate(&weights[cols], cols, rq_isa_best());
+    for (size_t k = 0; k < cols; k++)
+        weights[cols + k] *= rq_bf16_to_float(rq_trellis_column_scales(&band)[k]);
+    rq_encode(&band, weights.data(), RQ_SEARCH, rq_isa_best());
+    rq_band_place(&band, actual.data());
+    run.require(rq_encode_trellis_on_device(&matrix, &algebra, &band, &run.error));
+    run.record("search " + std::string(name) + " " + std::to_string(rows) + " by " +
+                   std::to_string(cols),
+               expected != actual, 0);
 }
 
 /* A diagonal matrix that has one entry of `value`, and ones otherwise. */
@@ -229,6 +257,11 @@ void check_calibration(session &run) {
 
     leave_steps_out(run, algebra);
 
+    for (const char *name : trellises)
+        compare_searches(run, algebra, name, run.quick ? 4 : 700, 300);
+    for (const drift kind : {drift::none, drift::in_inputs, drift::in_outputs})
+        compare(run, algebra, "trellis5", run.quick ? 24 : 259, 300, kind);
+
     /* What the host makes of a Hessian that was factored on the GPU. */
     rq_algebra without_rounding = algebra;
     without_rounding.grids = nullptr;
@@ -243,6 +276,6 @@ void check_calibration(session &run) {
 void time_calibration(session &run) {
     const device_handle device = open_bare_device(run, *run.backend);
     rq_json_add_array(&run.json, run.json.root, "calibration");
-    for (const char *name : {"int4:g64", "int8:g128"})
+    for (const char *name : {"int4:g64", "int8:g128", "trellis4"})
         solving::time_layer(run, run.backend->algebra(device.get()), name);
 }

@@ -108,6 +108,9 @@ inline const std::vector<const char *> gguf_types = {
     "gguf:Q2_K", "gguf:Q3_K", "gguf:Q4_K",   "gguf:Q5_K", "gguf:Q6_K", "gguf:IQ4_XS",
     "gguf:Q4_0", "gguf:Q5_0", "gguf:IQ4_NL", "gguf:Q4_1", "gguf:Q5_1", "gguf:Q8_0"};
 
+inline const std::vector<const char *> trellises = {"trellis2", "trellis3", "trellis4", "trellis5",
+                                                    "trellis6"};
+
 struct model_recipe {
     std::vector<const char *> linear; /* encodings that the linear weights take in turn */
     const char *ends;                 /* of the embedding and the head */

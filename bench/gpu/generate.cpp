@@ -31,7 +31,16 @@ generated_checkpoint::~generated_checkpoint() {
     fclose(stream);
 }
 
-/* Each part is the band's, over and over. */
+/* Of either sign, and about 1. */
+static void draw_column_scales(const rq_band &band, rq_random &random) {
+    for (size_t k = 0; k < band.cols; k++) {
+        const auto size = float(0.5 + rq_random_uniform(&random));
+        rq_trellis_column_scales(&band)[k] =
+            rq_float_to_bf16(rq_random_bits(&random) % 2 ? size : -size);
+    }
+}
+
+/* Each part is the band's, over and over, but each matrix has column scales of its own. */
 rq_tensor generated_checkpoint::store(const rq_shape &shape, const rq_band &band) {
     rq_tensor tensor = {};
     tensor.shape = shape;
@@ -40,6 +49,8 @@ rq_tensor generated_checkpoint::store(const rq_shape &shape, const rq_band &band
         tensor.parts[part] = {&file, size};
         for (uint64_t left = rq_part_bytes(band.encoding, part, &shape); left;) {
             const size_t bytes = rq_min(left, rq_band_part_bytes(&band, part));
+            if (rq_part_of(band.encoding, part, band.cols).rows_shared == RQ_ALL_ROWS)
+                draw_column_scales(band, random);
             run.require(rq_write_at(fileno(stream), "a temporary file", size, bytes,
                                     band.parts[part], &run.error));
             size += bytes;
@@ -132,6 +143,8 @@ rq_tensor generated_checkpoint::store_any_codes(size_t rows, size_t cols, rq_enc
                       rq_part_of(encoding, part, cols).dtype, random);
     if (encoding.codec == &rq_nvfp4 || encoding.codec == &rq_mxfp4)
         temper_fp4_scales(band);
+    if (encoding.codec->trellis && rows == nan_rows)
+        rq_trellis_row_scales(&band)[2] = rq_float_to_bf16(NAN);
     if (rq_part_of(encoding, 0, cols).dtype == RQ_F8_E4M3 && rows == nan_rows)
         for (size_t row = 0; row < 8; row++)
             static_cast<uint8_t *>(band.parts[0])[row * cols + row % cols] = row < 4 ? 0x7F : 0xFF;

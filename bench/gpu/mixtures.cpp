@@ -136,6 +136,11 @@ void check_mixtures(session &run) {
     const model_recipe narrow = {{"nvfp4", "mxfp4", "fp8:channel", "int8:offset"}, "nvfp4", false};
     check_model(run, floats.routed(2, 2, 160), narrow, 2, 40);
     check_placements(run, floats.routed(4, 1, 160), narrow, 12);
+    const model_shape rotated = {"trellis experts", "qwen3_moe", 2, 75, 0, 1, 1, 32, 31};
+    const model_recipe rings = {trellises, "int8", false};
+    check_model(run, rotated.routed(2, 2, 141), rings, 2, 40);
+    check_model(run, rotated.routed(2, 2, 33), {{"int8"}, "int8", false, "trellis4"}, 2, 40);
+    check_placements(run, rotated.routed(4, 1, 141), rings, 12);
     if (run.quick) {
         check_model(run, ragged[0], mixed, 3, 280);
         for (const model_shape &shape : {ragged[1], ragged[2], ragged[3], ragged[4], ragged[5]})

@@ -161,6 +161,11 @@ void check_models(session &run) {
                                 "gguf:Q6_K",
                                 false};
     check_model(run, blocked, types, run.quick ? 3 : 300, run.quick ? 12 : 300);
+    /* Trellises share their launches in the first, and have their own in the second. */
+    check_model(run, {"trellis llama", "llama", 1, 141, 300, 2, 1, 24, 31, true, true},
+                {{"trellis4"}, "trellis6", false}, run.quick ? 3 : 300, run.quick ? 12 : 300);
+    check_model(run, {"trellis gpt2", "gpt2", 1, 48, 130, 2, 2, 24, 31, true, true},
+                {trellises, "trellis5", false}, run.quick ? 3 : 300, run.quick ? 12 : 300);
     if (run.quick) {
         check_model(run, ragged[0], assorted, 35, 145);
         check_model(run, ragged[1], {{"int8", "int3", "int5", "int6"}, "fp8", false}, 35, 145);
@@ -179,8 +184,8 @@ void check_models(session &run) {
             check_model(run, shape, {{encoding}, encoding, false}, 300, 300);
     }
     /* Kernels overlap the most, and fill the GPU, at a real model's widths. */
-    for (const char *encoding :
-         {"int8", "int4", "fp8", "nvfp4", "mxfp4", "gguf:Q4_K", "gguf:Q6_K", "gguf:IQ4_XS"})
+    for (const char *encoding : {"int8", "int4", "fp8", "nvfp4", "mxfp4", "gguf:Q4_K", "gguf:Q6_K",
+                                 "gguf:IQ4_XS", "trellis3", "trellis4"})
         check_model(run, {"8B layers", "llama", 2, 4096, 14336, 32, 8, 128, 250, false, false},
                     {{encoding}, "int8", true}, 200, 200);
 }

@@ -5,6 +5,8 @@
 
 /* Squared errors: one input is rounded to 16-bit integers at most, and a batch to bf16. */
 constexpr double matvec_tolerance = 1e-7, matmul_tolerance = 5e-5;
+/* A rotated input is rounded again, so three errors can add up in place of two. */
+constexpr double rotated_matmul_tolerance = matmul_tolerance * 9 / 4;
 constexpr size_t batch = 5;
 
 double row_error(const std::vector<float> &expected, const std::vector<float> &actual, size_t cols,
@@ -135,6 +137,8 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
         shapes.insert(shapes.end(), {{4500, 4096}, {1025, 14336}, {4100, 16421}});
     else if (name == "int4:g64")
         shapes.push_back({67, 16421}); /* two slices of a small GPU's scratch */
+    if (name == "trellis4" || (!run.quick && name == "trellis3"))
+        shapes.insert(shapes.end(), {{4, 2048}, {35, 28672}}); /* one span; past shared memory */
 
     const rq_encoding encoding = encoding_named(run, name.c_str());
     const size_t block = rq_max(encoding.codec->block, 1);
@@ -150,7 +154,8 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
     }
     run.record("dequantize " + name, worst.dequantize, 0);
     run.record("matvec " + name, worst.matvec, matvec_tolerance);
-    run.record("matmul " + name, worst.matmul, matmul_tolerance);
+    run.record("matmul " + name, worst.matmul,
+               encoding.codec->trellis ? rotated_matmul_tolerance : matmul_tolerance);
     run.record("NaN " + name, worst.hidden_nans, 0);
 }
 
@@ -220,6 +225,8 @@ void check_products(session &run) {
                              "f64"})
         check_encoding(run, device.get(), name);
     for (const char *name : gguf_types)
+        check_encoding(run, device.get(), name);
+    for (const char *name : trellises)
         check_encoding(run, device.get(), name);
     check_algebra(run, device.get());
 }

@@ -30,7 +30,8 @@ typedef struct rq_artifact_kind {
      * named and ordered. */
     bool (*read_back)(const rq_artifact *artifact, const rq_journal *journal, size_t files,
                       rq_checkpoint *written, rq_error *error);
-    /* Converts a file, and adds it to the journal. `encoded` is NULL, or the calibrator's. */
+    /* Converts a file, and adds it to the journal. `encoded` is NULL, or has some tensors in
+     * memory. */
     bool (*write)(rq_artifact *artifact, rq_journal *journal, rq_pipeline *pipeline, size_t file,
                   const rq_quantized *encoded, rq_error *error);
     /* After this member's last. */

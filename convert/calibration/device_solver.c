@@ -88,7 +88,7 @@ static rq_row_block block_at(const struct slice *slice, size_t index) {
                           rq_isa_best(),
                           slice->values + first * cols,
                           codes,
-                          codes + cols};
+                          .scales = codes + cols};
 }
 
 /* One row block's share of some lines. */
@@ -258,17 +258,8 @@ static bool solve_slice(struct slice *slice, rq_error *error) {
         return false;
     rq_parallel_each(block_count(slice), store_block, slice);
     return rq_effort_add(slice->hessian->effort,
-                         rq_solving_work(slice->band.rows, slice->band.cols), error);
-}
-
-/* The matrices that read one input share the workspace, unless a later one needs more. */
-static float *reserve(rq_hessian *hessian, size_t size, rq_error *error) {
-    rq_device_hessian *there = &hessian->on_device;
-    if (there->workspace_size < size) {
-        there->workspace = hessian->algebra.allocate(hessian->algebra.device, size, error);
-        there->workspace_size = there->workspace ? size : 0;
-    }
-    return there->workspace;
+                         rq_solving_work(slice->band.encoding, slice->band.rows, slice->band.cols),
+                         error);
 }
 
 /* With room for `height` rows, which is a whole number of row blocks. */
@@ -281,7 +272,7 @@ static bool allocate(struct slice *slice, rq_hessian *hessian, size_t height, rq
     slice->weights = rq_arena_buffer(arena, cols, sizeof(float), error);
     if (!slice->values || !slice->blocks || !slice->weights)
         return false;
-    float *workspace = reserve(hessian, line_count * height + cols, error);
+    float *workspace = rq_hessian_reserve(hessian, line_count * height + cols, error);
     if (!workspace)
         return false;
     slice->rows.target = rq_dense_of(workspace, cols, height);

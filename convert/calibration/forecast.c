@@ -1,5 +1,6 @@
 #include "convert/calibration/forecast.h"
 
+#include "convert/calibration/rotated.h"
 #include "convert/calibration/solve.h"
 
 static bool is_solved(const rq_calibrator *self, size_t slot) {
@@ -11,7 +12,13 @@ static bool is_solved(const rq_calibrator *self, size_t slot) {
 static double tensor_work(const rq_calibrator *self, size_t slot) {
     const rq_tensor *tensor = self->source->slots[slot].tensor;
     const size_t cols = rq_tensor_cols(tensor), rows = rq_shape_count(&tensor->shape) / cols;
-    return rq_encoding_work(tensor) + (is_solved(self, slot) ? rq_solving_work(rows, cols) : 0);
+    const rq_encoding encoding = rq_target_encoding(self, slot);
+    const size_t height = rq_tensor_rows(tensor), matrices = rows / height;
+    if (!is_solved(self, slot))
+        return rq_encoding_work(tensor);
+    return rq_encoding_work(tensor) + rq_solving_work(encoding, rows, cols) +
+           (rq_encoding_is_rotated(encoding) ? (double)matrices * rq_rotating_work(height, cols)
+                                             : 0);
 }
 
 static double hessian_work(size_t size, size_t error_size, size_t count) {

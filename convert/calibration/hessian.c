@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/parallel.h"
+#include "quant/trellis/trellis.h"
 
 enum { STAGED_ROWS = 512, TILE = 32 };
 
@@ -31,6 +32,7 @@ bool rq_hessian_begin(rq_hessian *hessian, size_t size, size_t error_size, bool 
                       rq_algebra algebra, rq_effort *effort, rq_arena *arena, rq_error *error) {
     float *sums = rq_arena_buffer(arena, size + error_size, size * sizeof(float), error);
     float *drift = sums && error_size ? sums + size * size : NULL;
+    const size_t padded = rq_round_up(size, RQ_STREAM);
     *hessian = (rq_hessian){
         .size = size,
         .values = sums,
@@ -41,7 +43,7 @@ bool rq_hessian_begin(rq_hessian *hessian, size_t size, size_t error_size, bool 
         .through_weights = through_weights,
         .effort = effort,
         .algebra = algebra,
-        .factor = rq_arena_buffer(arena, size, size * sizeof(float), error),
+        .factor = rq_arena_buffer(arena, padded, padded * sizeof(float), error),
         .order = rq_arena_alloc(arena, size, sizeof(uint32_t), error),
         .places = rq_arena_alloc(arena, size, sizeof(uint32_t), error),
         .diagonal = rq_arena_alloc(arena, size, sizeof(float), error),
@@ -241,8 +243,23 @@ double rq_factoring_work(size_t size) {
     return (double)size * (double)size * ((double)size / 6 + REORDERING);
 }
 
-bool rq_hessian_factor(rq_hessian *hessian, rq_ordering ordering, rq_error *error) {
+bool rq_hessian_damp_more(rq_hessian *hessian, int attempt, rq_error *error) {
     enum { ATTEMPTS = 8 };
+    if (attempt == ATTEMPTS)
+        return rq_fail(error, "the Hessian of its inputs cannot be factored");
+    hessian->damping *= 4;
+    damp(hessian);
+    return true;
+}
+
+bool rq_hessian_lend_factor(rq_hessian *hessian, rq_error *error) {
+    if (!hessian->ordering.run && !end_sums(hessian, error))
+        return false;
+    hessian->ordering = (rq_ordering){.run = SIZE_MAX}; /* which nobody asks for */
+    return true;
+}
+
+bool rq_hessian_factor(rq_hessian *hessian, rq_ordering ordering, rq_error *error) {
     const rq_ordering last = hessian->ordering;
     if (last.block == ordering.block && last.run == ordering.run)
         return true;
@@ -259,10 +276,8 @@ bool rq_hessian_factor(rq_hessian *hessian, rq_ordering ordering, rq_error *erro
             return false;
         if (is_definite)
             return true;
-        if (attempt == ATTEMPTS)
-            return rq_fail(error, "the Hessian of its inputs cannot be factored");
-        hessian->damping *= 4;
-        damp(hessian);
+        if (!rq_hessian_damp_more(hessian, attempt, error))
+            return false;
     }
 }
 
@@ -276,4 +291,13 @@ bool rq_hessian_fetch(rq_hessian *hessian, rq_error *error) {
     algebra->copy(algebra->device, hessian->factor, hessian->on_device.factor, size * row_bytes);
     hessian->is_fetched = algebra->finish(algebra->device, error);
     return hessian->is_fetched;
+}
+
+float *rq_hessian_reserve(rq_hessian *hessian, size_t size, rq_error *error) {
+    rq_device_hessian *there = &hessian->on_device;
+    if (there->workspace_size < size) {
+        there->workspace = hessian->algebra.allocate(hessian->algebra.device, size, error);
+        there->workspace_size = there->workspace ? size : 0;
+    }
+    return there->workspace;
 }

@@ -67,8 +67,18 @@ bool rq_hessian_add(rq_hessian *hessian, const float *inputs, const float *error
  * only if it asks for another ordering. */
 bool rq_hessian_factor(rq_hessian *hessian, rq_ordering ordering, rq_error *error);
 
+/* Ends the sums, for a caller that will overwrite the factor. The host's has
+ * room for a size that is padded to a trellis's streams. */
+bool rq_hessian_lend_factor(rq_hessian *hessian, rq_error *error);
+
+/* After a factorization has failed for the given time. It gives up in the end. */
+bool rq_hessian_damp_more(rq_hessian *hessian, int attempt, rq_error *error);
+
 /* Brings a factored Hessian to the host, unless it is there. */
 bool rq_hessian_fetch(rq_hessian *hessian, rq_error *error);
+
+/* Floats on the device. The matrices that read one input share them, unless a later needs more. */
+float *rq_hessian_reserve(rq_hessian *hessian, size_t size, rq_error *error);
 
 /* The work of rq_hessian_add and rq_hessian_factor. */
 double rq_summing_work(size_t size, size_t error_size, size_t count);

@@ -231,10 +231,18 @@ static bool load_and_advance(rq_calibrator *self, rq_streamer *streamer, rq_bloc
            advance(self, streamer, block, stream, error);
 }
 
+static bool finish_quantizing(const rq_calibrator *self, rq_slot_range slots, rq_error *error) {
+    for (size_t i = slots.first; i < slots.end; i++)
+        if (!rq_finish_quantizing(rq_quantized_at(self, i), &self->algebra, error))
+            return false;
+    return true;
+}
+
 bool rq_calibrate_layer(rq_calibrator *self, rq_error *error) {
     bool ok = quantize_layer(self, error);
     for (rq_blocks block = RQ_FIRST_BLOCK; ok && block <= RQ_SECOND_BLOCK; block++)
         ok = calibrate_block(self, block, error) &&
+             finish_quantizing(self, rq_streamer_slots(self->source, self->layer, block), error) &&
              (block != RQ_FIRST_BLOCK || !self->for_cache || rq_find_cache_ranges(self, error)) &&
              load_and_advance(self, self->quantized, block, self->rounded, error);
     return ok;

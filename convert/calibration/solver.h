@@ -1,7 +1,7 @@
 /* The solver's state for one row block, and its two passes over it. */
 #pragma once
 
-#include "convert/calibration/hessian.h"
+#include "convert/calibration/rotated.h"
 #include "quant/rounder.h"
 
 /* The share of the built-up error that the weights try to undo. All of it fits the calibration
@@ -10,6 +10,7 @@
 
 typedef struct rq_solver {
     const rq_hessian *hessian;
+    const rq_rotated *rotated; /* NULL, or the problem whose Hessian that is */
     const rq_rounder *rounder;
     rq_row_block block;
     rq_lanes *target; /* by column */

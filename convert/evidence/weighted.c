@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "quant/codec.h"
 #include "quant/stats.h"
+#include "quant/trellis/trellis.h"
 
 /* Groups are independent, so a wide band is taken in panels that stay in the cache. */
 enum { PANEL_COLS = RQ_COLUMN_STEP, REFITS = 2 };
@@ -185,10 +185,30 @@ static void copy_columns(const rq_band *to, size_t first_col, const rq_band *fro
     }
 }
 
+/* A trellis weighs columns by their scales alone. Those follow even a huge input, so the floor goes
+ * by a mean that such inputs hardly move. */
+static bool encode_trellis(const rq_band *band, const float *values, const float *importance,
+                           rq_scratch *scratch, rq_error *error) {
+    rq_scratch floored = {0};
+    if (!rq_scratch_reserve(&floored, band->cols * sizeof(float), error))
+        return false;
+    float *energies = floored.data;
+    double root = 0;
+    for (size_t k = 0; k < band->cols; k++)
+        root += sqrt((double)importance[k]) / (double)band->cols;
+    for (size_t k = 0; k < band->cols; k++)
+        energies[k] = (float)(FLOOR + importance[k] / (root * root));
+    const bool ok = rq_trellis_encode(band, values, energies, scratch, rq_isa_best(), error);
+    rq_scratch_free(&floored);
+    return ok;
+}
+
 bool rq_encode_weighted(const rq_band *band, const float *values, const float *importance,
                         float peak, rq_scratch *scratch, rq_error *error) {
     const rq_encoding encoding = band->encoding;
     const rq_isa isa = rq_isa_best();
+    if (rq_encoding_is_rotated(encoding))
+        return encode_trellis(band, values, importance, scratch, error);
     /* The codec's own encoder shows whether such values fit at all. */
     const float own_peak = rq_peak(values, band->rows * band->cols, isa);
     if (own_peak > encoding.codec->rounder->largest(encoding)) {

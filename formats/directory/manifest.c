@@ -17,6 +17,7 @@
 enum { HASH_DIGITS = 16 };
 
 #define LATER_ENCODINGS "encodings-2"
+#define TRELLIS "trellis"
 
 static int by_name(const void *a, const void *b) {
     return strcmp(((const rq_listed_file *)a)->name, ((const rq_listed_file *)b)->name);
@@ -72,7 +73,7 @@ static bool check_readable(rq_manifest *manifest, const cJSON *json, rq_error *e
         if (strcmp(feature, "zlib") == 0)
             manifest->compressed = true;
         else if (strcmp(feature, "transposed") != 0 && strcmp(feature, "attachments") != 0 &&
-                 strcmp(feature, LATER_ENCODINGS) != 0)
+                 strcmp(feature, LATER_ENCODINGS) != 0 && strcmp(feature, TRELLIS) != 0)
             return rq_fail(error, "the feature '%s' needs a newer requant", feature);
     }
     return true;
@@ -254,12 +255,14 @@ static bool is_first_encoding(rq_encoding encoding) {
 }
 
 static void add_features(rq_json_builder *json, const rq_manifest *manifest) {
-    bool transposed = false, attachments = false, later = false;
+    bool transposed = false, attachments = false, later = false, trellis = false;
     for (size_t i = 0; i < manifest->file_count; i++)
         attachments |= is_attachment(manifest->files[i].name);
     for (size_t i = 0; i < manifest->tensor_count; i++) {
         transposed |= manifest->tensors[i].stored.transposed;
-        later |= !is_first_encoding(manifest->tensors[i].encoding);
+        const rq_encoding encoding = manifest->tensors[i].encoding;
+        trellis |= rq_encoding_is_rotated(encoding);
+        later |= !rq_encoding_is_rotated(encoding) && !is_first_encoding(encoding);
     }
     cJSON *features = rq_json_add_array(json, json->root, "requires");
     if (manifest->compressed)
@@ -270,6 +273,8 @@ static void add_features(rq_json_builder *json, const rq_manifest *manifest) {
         rq_json_add_string(json, features, NULL, "attachments");
     if (later)
         rq_json_add_string(json, features, NULL, LATER_ENCODINGS);
+    if (trellis)
+        rq_json_add_string(json, features, NULL, TRELLIS);
 }
 
 char *rq_manifest_text(rq_manifest *manifest, rq_arena *arena, rq_error *error) {

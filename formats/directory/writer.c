@@ -149,10 +149,10 @@ bool rq_writer_put(rq_writer *writer, size_t tensor, const rq_window *window, co
     for (int part = 0; part < rq_part_count(band->encoding); part++) {
         const uint64_t offset = writer->parts[tensor][part].entry.offset +
                                 rq_window_offset(window, band->encoding, part);
-        const size_t size = rq_band_part_bytes(band, part);
+        const size_t size = rq_band_own_bytes(band, part);
         if (!rq_write_at(writer->fd, writer->path, offset, size, band->parts[part], error))
             return false;
-        if (!writer->compressed_path)
+        if (size && !writer->compressed_path)
             rq_start_write_back(writer->fd, offset, size);
     }
     return true;
@@ -180,7 +180,9 @@ static bool catch_up(rq_writer *writer, rq_error *error) {
 bool rq_writer_hash(rq_writer *writer, size_t tensor, const rq_band *band, rq_error *error) {
     for (int i = 0; i < rq_part_count(band->encoding); i++) {
         struct part *part = &writer->parts[tensor][i];
-        const size_t size = rq_band_part_bytes(band, i);
+        const size_t size = rq_band_own_bytes(band, i);
+        if (!size)
+            continue;
         if (part->entry.offset + part->done == writer->hashed) {
             XXH3_64bits_update(writer->file_hash, band->parts[i], size);
             writer->hashed += size;

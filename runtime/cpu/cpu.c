@@ -8,6 +8,7 @@
 static void unload(rq_device *device) {
     rq_arena_free(&device->store.arena);
     device->store.left = 0;
+    device->rotator = NULL;
 }
 
 static void close_device(rq_device *device) {
@@ -173,8 +174,10 @@ static bool multiply(rq_device *device, const rq_matrix *matrix, const float *ve
         memcpy(inputs.values + t * inputs.stride * RQ_BLOCK, vectors + t * cols,
                cols * sizeof(float));
     if (ok) {
+        const size_t callers_threads = rq_set_threads(device->threads);
         rq_cpu_round(device, inputs);
         rq_cpu_apply(device, &(rq_cpu_target){{matrix, NULL}, .outputs = outputs}, 1, inputs);
+        rq_set_threads(callers_threads);
     }
     rq_arena_free(&arena);
     return ok;

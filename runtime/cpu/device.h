@@ -29,7 +29,7 @@ struct rq_stack {
 
 static inline rq_matrix rq_cpu_expert(const rq_stack *stack, size_t expert) {
     rq_matrix matrix = {stack->layout};
-    matrix.panels.data += stack->place_of[expert] * stack->layout.count * stack->layout.panel_bytes;
+    matrix.panels.data += stack->place_of[expert] * rq_panels_bytes(&stack->layout);
     return matrix;
 }
 
@@ -83,9 +83,12 @@ typedef struct rq_store {
     bool warned;
 } rq_store;
 
+typedef struct rq_rotator rq_rotator;
+
 struct rq_device {
     rq_arena arena;
     rq_store store;
+    rq_rotator *rotator; /* in the store; NULL until that holds a trellis */
     const rq_observer *observer;
     const rq_cpu_kernels *kernels;
     const rq_units *bf16; /* NULL, or takes every product of weights, which are then all bf16 */
@@ -165,6 +168,17 @@ typedef struct rq_cpu_target {
 
 void rq_cpu_apply(const rq_device *device, const rq_cpu_target *targets, size_t target_count,
                   rq_inputs inputs);
+
+/* Makes room for rotated inputs of this width. Not for two threads at once. */
+bool rq_cpu_reserve_rotation(rq_device *device, size_t cols, rq_error *error);
+/* The inputs as a trellis's panels take them, until this thread's next call. */
+const rq_inputs *rq_cpu_rotated(const rq_device *device, const rq_panels *panels,
+                                const rq_inputs *inputs);
+/* Outside a loop, has all threads do that for the products that come next. */
+void rq_cpu_rotate_ahead(const rq_device *device, const rq_cpu_target *targets, size_t count,
+                         const rq_inputs *inputs);
+/* Follows every change to an input, as rounding it does. */
+void rq_cpu_forget_rotations(const rq_device *device);
 
 /* The inputs of a dense block's last projection, from `normed`, and not yet rounded. */
 rq_inputs rq_cpu_activate(rq_device *device, const rq_feed_forward *weights);

@@ -75,8 +75,9 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
 
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
     static rq_product *const products[RQ_PANEL_KINDS] = {[0 ... RQ_PANEL_KINDS - 1] = product};
-    static const rq_cpu_kernels reference = {products, round_nothing, activate, cap,  narrow,
-                                             scale,    exponentiate,  delta,    false};
+    static const rq_cpu_kernels reference = {products, round_nothing, round_nothing, activate,
+                                             cap,      narrow,        scale,         exponentiate,
+                                             delta,    false};
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);
 #ifdef RQ_BYTE_DOT_VARIANT

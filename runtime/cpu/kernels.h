@@ -24,7 +24,8 @@ typedef struct rq_outlier {
 enum { RQ_OUTLIERS_A_BLOCK = 2 }; /* the room that a list has, with its end */
 
 /* Vectors, each padded with zeros to whole blocks. Only integer panels read `rounded` and
- * `outliers`, and only the others read `values`. Units of bf16 read `pairs` alone. */
+ * `outliers`, and only the others read `values`, which a trellis rotates and rounds anew. Units of
+ * bf16 read `pairs` alone. */
 typedef struct rq_inputs {
     size_t count, stride; /* the stride is in blocks */
     float *values;
@@ -71,6 +72,8 @@ typedef struct rq_cpu_kernels {
     rq_product *const *products; /* by kind */
     /* Fills in the rest of one input from its values. */
     void (*round)(const rq_inputs *input);
+    /* The same for a rotated input, which has no outliers. */
+    void (*round_evenly)(const rq_inputs *input);
     /* One block of activation(gate) * up. `to` may be either, and a NULL `up` is all ones. */
     void (*activate)(rq_activation activation, float *to, const float *gate, const float *up);
     /* Turns each x into cap * tanh(x / cap). */

@@ -12,6 +12,7 @@ struct application {
 };
 
 void rq_cpu_round_one(const rq_device *device, rq_inputs input) {
+    rq_cpu_forget_rotations(device);
     if (device->bf16)
         device->bf16->line_up(input.pairs, 0,
                               rq_dense_of(input.values, 1, input.stride * RQ_BLOCK));
@@ -31,6 +32,8 @@ void rq_cpu_round(const rq_device *device, rq_inputs inputs) {
 static void multiply_panel(const rq_device *device, const rq_linear *linear, size_t panel,
                            const rq_inputs *inputs, tile outputs) {
     const rq_panels *panels = &linear->weight->panels;
+    if (panels->trellis)
+        inputs = rq_cpu_rotated(device, panels, inputs);
     if (device->bf16)
         device->bf16->multiply((const uint32_t *)(panels->data + panel * panels->panel_bytes),
                                panels->blocks * RQ_LINE_WORDS, inputs->pairs,
@@ -93,6 +96,7 @@ void rq_cpu_apply(const rq_device *device, const rq_cpu_target *targets, size_t 
     size_t total = 0;
     for (size_t i = 0; i < target_count; i++)
         total += targets[i].linear.weight->panels.count;
+    rq_cpu_rotate_ahead(device, targets, target_count, &inputs);
     rq_parallel_each(total, apply_panel, &(struct application){device, inputs, targets});
 }
 
@@ -122,6 +126,9 @@ static void activate_panel(void *context, size_t panel) {
 rq_inputs rq_cpu_activate(rq_device *device, const rq_feed_forward *weights) {
     const size_t panels = weights->up.weight->panels.count;
     device->gated.stride = panels; /* a dense block and a shared expert may differ in width */
+    const rq_cpu_target readers[] = {{.linear = weights->gate}, {.linear = weights->up}};
+    const rq_inputs normed = rq_cpu_batch_of(device, device->normed);
+    rq_cpu_rotate_ahead(device, readers, RQ_COUNT(readers), &normed);
     rq_parallel_each(panels, activate_panel, &(rq_cpu_block){device, weights});
     return rq_cpu_batch_of(device, device->gated);
 }

@@ -46,7 +46,7 @@ static bool pack_band(void *context, const rq_window *window, const rq_band *ban
     if (window->matrix >= packing->matrices)
         return true;
     rq_panels panels = *packing->panels;
-    panels.data += window->matrix * panels.count * panels.panel_bytes;
+    panels.data += window->matrix * rq_panels_bytes(&panels);
     rq_band floats = rq_window_band(window, rq_plain_encoding(RQ_F32));
     if (packing->bf16 || !has_kernel(band->encoding)) {
         if (!rq_scratch_reserve(&packing->floats, rq_band_bytes(&floats), error))
@@ -89,7 +89,12 @@ static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *t
     rq_storage *storage = device->bf16 ? rq_bf16_storage : rq_panel_storage;
     *panels =
         rq_panels_for(storage(tensor->encoding), rq_tensor_rows(tensor), rq_tensor_cols(tensor));
-    panels->data = take(&device->store, matrices * panels->count * panels->panel_bytes, error);
+    bool has_room = true;
+#pragma omp critical(rq_cpu_store)
+    has_room =
+        !panels->trellis || rq_cpu_reserve_rotation(device, panels->blocks * RQ_BLOCK, error);
+    panels->data =
+        has_room ? take(&device->store, matrices * rq_panels_bytes(panels), error) : NULL;
     return panels->data && pack(device, panels, tensor, matrices, error);
 }
 

@@ -39,7 +39,7 @@ static bool refill(void *context, size_t index, rq_error *error) {
         return true;
     const rq_tensor matrix = rq_tensor_matrix(stack->tensor, expert);
     const rq_panels panels = rq_cpu_expert(stack, expert).panels;
-    memset(panels.data, 0, panels.count * panels.panel_bytes);
+    memset(panels.data, 0, rq_panels_bytes(&panels));
     place->stale = !rq_cpu_pack(paging->device, &panels, &matrix, error);
     return !place->stale;
 }

@@ -2,6 +2,7 @@
 
 #include "quant/fp4/fp4.h"
 #include "quant/gguf/bits.h"
+#include "quant/trellis/rotation.h"
 
 static bool find_gguf_kind(const rq_gguf_type *type, rq_panel_kind *kind) {
     static const char *const names[RQ_PANEL_KINDS] = {
@@ -34,6 +35,9 @@ static bool find_kind(rq_encoding encoding, rq_panel_kind *kind) {
         [RQ_PANEL_FP8_ROWS] = {&rq_fp8_channel, 0},
         [RQ_PANEL_UINT8] = {&rq_int8_offset, 0},
     };
+    *kind = RQ_PANEL_TRELLIS;
+    if (encoding.codec->trellis)
+        return true;
     if (encoding.codec->gguf)
         return find_gguf_kind(encoding.codec->gguf, kind);
     if (encoding.codec->decodes_as)
@@ -51,10 +55,11 @@ rq_encoding rq_panel_storage(rq_encoding encoding) {
 }
 
 rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols) {
-    rq_panels panels = {.rows = rows, .cols = cols};
+    rq_panels panels = {.rows = rows, .cols = cols, .trellis = encoding.codec->trellis};
     find_kind(encoding, &panels.kind);
     panels.count = rq_ceil_div(rows, RQ_PANEL);
-    panels.blocks = panels.group_blocks = rq_ceil_div(cols, RQ_BLOCK);
+    panels.blocks = panels.group_blocks =
+        rq_round_up(cols, panels.trellis ? RQ_STREAM : RQ_BLOCK) / RQ_BLOCK;
     if (encoding.codec->option_kind == RQ_GROUP_OPTION)
         panels.group_blocks = encoding.option / RQ_BLOCK;
     else if (encoding.codec->gguf)
@@ -65,7 +70,8 @@ rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols) {
         panels.group_blocks = 2 * encoding.codec->block / RQ_BLOCK;
     panels.panel_bytes = rq_ceil_div(panels.blocks, panels.group_blocks) *
                              rq_panel_layouts[panels.kind].header_bytes +
-                         panels.blocks * rq_panel_layouts[panels.kind].block_bytes;
+                         panels.blocks * rq_panel_layouts[panels.kind].block_bytes *
+                             (panels.trellis ? panels.trellis->bits : 1);
     if (rq_panel_is_fp4(panels.kind))
         panels.panel_bytes += RQ_PANEL * sizeof(float);
     return panels;
@@ -160,8 +166,38 @@ static float float_at(rq_panel_kind kind, rq_panel_place at, size_t lane, size_t
     }
 }
 
+static void unpack_stream(const rq_panels *panels, size_t row, size_t stream, size_t count,
+                          float *levels) {
+    const size_t size = rq_stream_words(panels->trellis->bits);
+    uint32_t words[RQ_MAX_STREAM_WORDS];
+    for (size_t i = 0; i < size; i++)
+        words[i] = *rq_panel_word(panels, row, stream * size + i);
+    rq_stream_levels(panels->trellis, words, count, levels);
+}
+
+static void unpack_rotated_block(const rq_panels *panels, size_t row, size_t col, float *values) {
+    float levels[RQ_STREAM];
+    unpack_stream(panels, row, col / RQ_STREAM, RQ_STREAM, levels);
+    for (size_t k = 0; k < RQ_BLOCK; k++)
+        values[k] = levels[col % RQ_STREAM + k] * *rq_panel_row_scale(panels, row);
+}
+
+static void unpack_trellis_row(const rq_panels *panels, size_t row, float *values) {
+    const size_t cols = panels->cols;
+    for (size_t k = 0; k < cols; k += RQ_STREAM)
+        unpack_stream(panels, row, k / RQ_STREAM, rq_min(RQ_STREAM, cols - k), values + k);
+    rq_unrotate(values, cols, rq_isa_best());
+    const float scale = *rq_panel_row_scale(panels, row), *scales = rq_panels_column_scales(panels);
+    for (size_t k = 0; k < cols; k++)
+        values[k] = values[k] * scale * scales[k];
+}
+
 void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]) {
+    if (panels->trellis) {
+        unpack_rotated_block(panels, row, block * RQ_BLOCK, values);
+        return;
+    }
     const rq_panel_place at = rq_panels_place(panels, row, block);
     const size_t lane = row % RQ_PANEL;
     if (rq_panel_is_fp4(panels->kind))
@@ -174,6 +210,10 @@ void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
 }
 
 void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values) {
+    if (panels->trellis) {
+        unpack_trellis_row(panels, row, values);
+        return;
+    }
     for (size_t block = 0, col = 0; block < panels->blocks; block++, col += RQ_BLOCK) {
         float unpacked[RQ_BLOCK];
         rq_panels_unpack_block(panels, row, block, unpacked);

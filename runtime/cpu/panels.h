@@ -15,6 +15,7 @@
  *   bf16   none                       16 × [32 rows × 2 values], as base/units.h has them
  *   floats none                       32 × [32 rows]
  *   bytes  none                       the same, in whole numbers; only a cache has them
+ *   trellis 32 f32 scales             a quarter of its stream's words × [32 rows]
  *
  * A plane of w bits is w × [32 rows × 4 bytes], and a row's byte k holds columns k, k + 4w and so
  * on, so that a shift and a mask give four columns of every row.
@@ -23,11 +24,14 @@
  * whole multiples of its group's. Those end the header, in two planes of [bytes × 32 rows], so a
  * panel is exactly as large as GGUF's blocks. Q4_1, Q5_1 and Q8_0 are int4, int5 and int8.
  *
- * An FP4 panel ends with its rows' 32 global scales, which are 1 in mxfp4 and in the padding. */
+ * An FP4 panel ends with its rows' 32 global scales, which are 1 in mxfp4 and in the padding.
+ *
+ * A trellis's panels hold rotated rows, in whole streams. Its column scales follow the last, in
+ * f32. */
 #pragma once
 
 #include "base/units.h"
-#include "quant/band.h"
+#include "quant/trellis/trellis.h"
 
 enum { RQ_PANEL = RQ_WOVEN_ROWS, RQ_BLOCK = 32, RQ_BLOCK_VALUES = RQ_PANEL * RQ_BLOCK };
 enum { RQ_QUAD = 4 };          /* the bytes of a row that lie together */
@@ -58,6 +62,7 @@ typedef enum rq_panel_kind {
     RQ_PANEL_F16,
     RQ_PANEL_BF16,
     RQ_PANEL_F32,
+    RQ_PANEL_TRELLIS,
     RQ_PANEL_KINDS,
 } rq_panel_kind;
 
@@ -102,6 +107,7 @@ static const struct {
     [RQ_PANEL_F16]    = {  0, .block_bytes = 2048},
     [RQ_PANEL_BF16]   = {  0, .block_bytes = 2048},
     [RQ_PANEL_F32]    = {  0, .block_bytes = 4096},
+    [RQ_PANEL_TRELLIS] = {128, .block_bytes = 128}, /* the second for each bit */
 };
 /* clang-format on */
 
@@ -111,7 +117,26 @@ typedef struct rq_panels {
     size_t count, blocks, group_blocks; /* panels; blocks in a panel; blocks in a whole group */
     size_t panel_bytes;
     uint8_t *data;
+    const rq_trellis *trellis; /* NULL for any other kind */
 } rq_panels;
+
+static inline float *rq_panels_column_scales(const rq_panels *panels) {
+    return (float *)(panels->data + panels->count * panels->panel_bytes);
+}
+
+static inline size_t rq_panels_bytes(const rq_panels *panels) {
+    return panels->count * panels->panel_bytes +
+           (panels->trellis ? panels->blocks * RQ_BLOCK * sizeof(float) : 0);
+}
+
+static inline float *rq_panel_row_scale(const rq_panels *panels, size_t row) {
+    return (float *)(panels->data + row / RQ_PANEL * panels->panel_bytes) + row % RQ_PANEL;
+}
+
+/* A word of one of a trellis's rows, counted through all its streams. */
+static inline uint32_t *rq_panel_word(const rq_panels *panels, size_t row, size_t word) {
+    return (uint32_t *)rq_panel_row_scale(panels, row) + (word + 1) * RQ_PANEL;
+}
 
 static inline bool rq_panel_is_integer(rq_panel_kind kind) {
     return kind < RQ_PANEL_FP8;
@@ -187,7 +212,7 @@ rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols);
 /* The band starts on a panel. */
 void rq_panels_pack(const rq_panels *panels, const rq_band *band);
 
-/* One block of a row, with the bits of the reference decoder. */
+/* One block of a row, with the bits of the reference decoder. A trellis's is still rotated. */
 void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]);
 void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values);

@@ -154,6 +154,21 @@ static void pack_own_encoding(const rq_panels *panels, const rq_band *band) {
         pack_fp4_globals(panels, band);
 }
 
+static void pack_trellis(const rq_panels *panels, const rq_band *band) {
+    const size_t words =
+        rq_ceil_div(band->cols, RQ_STREAM) * rq_stream_words(panels->trellis->bits);
+    for (size_t row = 0; row < band->rows; row++) {
+        const uint32_t *from = rq_trellis_stream(band, row, 0);
+        uint32_t *to = rq_panel_word(panels, band->first_row + row, 0);
+        for (size_t i = 0; i < words; i++)
+            to[i * RQ_PANEL] = from[i];
+        *rq_panel_row_scale(panels, band->first_row + row) =
+            rq_bf16_to_float(rq_trellis_row_scales(band)[row]);
+    }
+    for (size_t k = 0; !band->first_row && k < band->cols; k++)
+        rq_panels_column_scales(panels)[k] = rq_bf16_to_float(rq_trellis_column_scales(band)[k]);
+}
+
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE void put_multiple(rq_panel_kind kind, uint8_t *header, size_t lane, size_t run, size_t which,
@@ -235,6 +250,6 @@ void rq_panels_pack(const rq_panels *panels, const rq_band *band) {
         PACK_GGUF(RQ_PANEL_Q5_K);
         PACK_GGUF(RQ_PANEL_Q6_K);
     default:
-        pack_own_encoding(panels, band);
+        (panels->trellis ? pack_trellis : pack_own_encoding)(panels, band);
     }
 }

@@ -135,6 +135,8 @@ template <auto kernel, class... Arguments> static void queue(void *device, Argum
 
 static constexpr rq_grid_kernels grids = {queue<move_target>, queue<fit_grids>, queue<feed_errors>,
                                           queue<refit_grids>, queue<descend_codes>};
+static constexpr rq_trellis_kernels trellises = {queue<rotate_rows>, queue<fit_streams>,
+                                                 queue<round_streams>};
 
 } // namespace rq::algebra
 
@@ -152,5 +154,6 @@ rq_algebra rq::cublas_algebra(rq_device *device) {
     table.gather = algebra::queue<gather_dense>;
     table.mirror = algebra::queue<mirror_dense>;
     table.grids = &algebra::grids;
+    table.trellises = &algebra::trellises;
     return table;
 }

@@ -34,10 +34,18 @@ static blas_handle *borrow_handle(rq_error *error) {
     return nullptr;
 }
 
+/* A trellis takes four of these for its weights, three for its inputs, and one to spill. */
+static size_t eighth_of(size_t values) {
+    return values / 8 / 32 * 32;
+}
+
 bool gemm::open(gpu &gpu, gpu_arena &memory, size_t scratch_bytes, rq_error *error) {
     scratch_values = scratch_bytes / sizeof(bf16);
-    return memory.allocate(&scratch, scratch_values, "dequantized weights", error) &&
-           (blas = borrow_handle(error)) &&
+    if (!memory.allocate(&scratch, scratch_values, "dequantized weights", error))
+        return false;
+    gpu.spill = reinterpret_cast<float *>(scratch + 7 * eighth_of(scratch_values));
+    gpu.spill_values = eighth_of(scratch_values) / 2;
+    return (blas = borrow_handle(error)) &&
            succeeded(cublasSetStream(blas->handle, gpu.stream), "start", error) &&
            succeeded(
                cublasSetMathMode(blas->handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
@@ -62,13 +70,13 @@ static int slice_rows(int rows, size_t room) {
 }
 
 template <class T>
-void gemm::multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
-                    bool adds) {
+void gemm::multiply_slices(gpu &gpu, const matrix &weights, const bf16 *inputs, int count,
+                           T *outputs, bool adds, size_t room) {
     const bool in_place = weights.encoding == find_encoding("bf16");
     const void *dense = in_place ? static_cast<void *>(weights.parts[0].data) : scratch;
     const int pitch =
         in_place ? weights.parts[0].pitch / int(sizeof(bf16)) : dequantized_pitch(weights.cols);
-    const int step = in_place ? weights.rows : slice_rows(weights.rows, scratch_values / pitch);
+    const int step = in_place ? weights.rows : slice_rows(weights.rows, room / pitch);
     const float alpha = 1, beta = adds ? 1 : 0;
     for (int first = 0; first < weights.rows; first += step) {
         const int rows = std::min(step, weights.rows - first);
@@ -83,6 +91,24 @@ void gemm::multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int cou
                                    int(padded(weights.rows)), CUBLAS_COMPUTE_32F,
                                    CUBLAS_GEMM_DEFAULT),
                       "multiply", &gpu.failure);
+    }
+}
+
+template <class T>
+void gemm::multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
+                    bool adds) {
+    if (!weights.trellis)
+        return multiply_slices(gpu, weights, inputs, count, outputs, adds, scratch_values);
+    const size_t eighth = eighth_of(scratch_values), pitch = padded(weights.cols);
+    if (!gpu.has_room(dequantized_pitch(weights.cols), 3 * eighth))
+        return;
+    bf16 *rotated = scratch + 4 * eighth;
+    const int step = slice_rows(count, 3 * eighth / pitch);
+    for (int first = 0; first < count; first += step) {
+        const int some = std::min(step, count - first);
+        rotate_inputs(gpu, weights, inputs + first * pitch, some, rotated);
+        multiply_slices(gpu, weights, rotated, some, outputs + first * padded(weights.rows), adds,
+                        4 * eighth);
     }
 }
 

@@ -23,6 +23,12 @@ struct gemm {
     template <class T>
     void multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
                   bool adds);
+
+  private:
+    /* With `room` values of the scratch. */
+    template <class T>
+    void multiply_slices(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
+                         bool adds, size_t room);
 };
 
 } // namespace rq

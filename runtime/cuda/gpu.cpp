@@ -53,6 +53,11 @@ bool gpu::wants(const char *name) const {
     return failure.status == RQ_OK && (!only || strcmp(only, name) == 0);
 }
 
+bool gpu::has_room(size_t values, size_t room) {
+    return values <= room ||
+           rq_fail(&failure, "a trellis is too wide for the CUDA back end's scratch");
+}
+
 void gpu::note(cudaError_t status, const char *action) {
     if (failure.status == RQ_OK)
         succeeded(status, action, &failure);

@@ -35,6 +35,8 @@ struct gpu {
     size_t memory;
     bool chains_launches; /* programmatic dependent launch, for the kernels that have it */
     bool prefetches;
+    float *spill; /* the end of gemm's scratch, for rows too wide for shared memory */
+    size_t spill_values;
     const char *only; /* for profiling: unless NULL, kernels of any other name are skipped */
     rq_error failure; /* queueing work returns nothing, so `finish` reports this */
 
@@ -42,6 +44,8 @@ struct gpu {
     void close();
     /* Whether work of this name is to be queued. */
     bool wants(const char *name) const;
+    /* Fails the work where this many values do not fit the room that some scratch has. */
+    bool has_room(size_t values, size_t room);
     void note(cudaError_t status, const char *action);
     /* Either side may be host memory, which must stay as it is until `finish`. */
     void copy_rows(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes,

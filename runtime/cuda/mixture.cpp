@@ -75,18 +75,29 @@ static void run_token(rq_device &device, const rq_mixture &weights, const routin
         add_results<float>(device, routing);
 }
 
+static void multiply_range(rq_device &device, experts_job job, const routing &routing,
+                           bf16 *spare) {
+    if (job.stack.trellis) {
+        rotate_routes(device.gpu, job, routing, token_count(device), spare);
+        job.inputs = spare;
+        job.routes_per_input = 1;
+    }
+    multiply_experts(device.gpu, job, routing, token_count(device));
+}
+
+/* `spare` has room for an input for each route. */
 static void multiply_routes(rq_device &device, const rq_stack &stack, const routing &routing,
-                            const bf16 *inputs, int routes_per_input, bf16 *outputs) {
+                            const bf16 *inputs, int routes_per_input, bf16 *outputs, bf16 *spare) {
     experts_job job = {stack, {0, routing.experts}, inputs, routes_per_input, outputs};
     if (!stack.on_host)
-        return multiply_experts(device.gpu, job, routing, token_count(device));
+        return multiply_range(device, job, routing, spare);
     const int room = int(device.landing_bytes / stack.bytes());
     uint8_t *place = device.landing;
     job.stack = lay_out(stack, room, place);
     for (int first = 0; first < routing.experts; first += room) {
         job.range = {first, std::min(room, routing.experts - first)};
         fetch_experts(device.gpu, stack, job.stack, routing, job.range);
-        multiply_experts(device.gpu, job, routing, token_count(device));
+        multiply_range(device, job, routing, spare);
     }
 }
 
@@ -94,19 +105,20 @@ static void multiply_routes(rq_device &device, const rq_stack &stack, const rout
 static bool apply_routed(rq_device &device, const rq_mixture &weights, const routing &routing) {
     const activations &work = device.work;
     const int count = token_count(device);
+    auto *results = static_cast<bf16 *>(work.results);
     const auto project = [&](const rq_stack *stack, const float *bias, const bf16 *inputs,
-                             int routes_per_input, bf16 *outputs) {
-        multiply_routes(device, *stack, routing, inputs, routes_per_input, outputs);
+                             int routes_per_input, bf16 *outputs, bf16 *spare) {
+        multiply_routes(device, *stack, routing, inputs, routes_per_input, outputs, spare);
         if (bias)
             add_expert_bias(device.gpu, routing, outputs, bias, count, stack->rows);
     };
-    project(weights.gate, weights.gate_bias, work.narrow, routing.per_token, work.gate);
-    project(weights.up, weights.up_bias, work.narrow, routing.per_token, work.up);
+    project(weights.gate, weights.gate_bias, work.narrow, routing.per_token, work.gate, results);
+    project(weights.up, weights.up_bias, work.narrow, routing.per_token, work.up, results);
     activate(device.gpu, activation_of(device), work.gate, work.up, count * routing.per_token,
              weights.gate->rows, inputs_at(device, work.gate));
     if (!show_experts(device, weights))
         return false;
-    project(weights.down, weights.down_bias, work.gate, 1, static_cast<bf16 *>(work.results));
+    project(weights.down, weights.down_bias, work.gate, 1, results, work.up);
     return true;
 }
 

@@ -83,6 +83,7 @@ static bool allocate_parts(matrix &weights, const rq_gpu_matrix &layout, size_t 
         return rq_fail(error, "%s: the CUDA back end lacks its kernel for %s", name,
                        library->encoding_label(layout.encoding).text);
     weights.group_shift = layout.group_shift;
+    weights.trellis = layout.encoding.codec->trellis;
     for (int p = 0; p < matrix::max_parts && layout.parts[p].rows; p++) {
         matrix::part &part = weights.parts[p];
         part.rows = int(layout.parts[p].rows);
@@ -152,7 +153,7 @@ static void warn_of_decoding(weight_store &store, const rq_observer *observer,
 
 const rq_stack *weight_store::load(const rq_tensor &tensor, bool on_host,
                                    const rq_observer *observer, rq_error *error) {
-    constexpr size_t max_rows = 1 << 30;
+    constexpr size_t max_rows = RQ_GPU_MAX_ROWS;
     const size_t rows = rq_tensor_rows(&tensor), cols = rq_tensor_cols(&tensor);
     const size_t count = tensor.shape.rank == 3 ? tensor.shape.dims[0] : 1;
     if (count * rows > max_rows || cols > RQ_MAX_COLS) {

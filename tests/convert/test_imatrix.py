@@ -50,7 +50,7 @@ def both_ways(tmp_path, weights, sums, encoding, name=NAME):
 
 
 @pytest.mark.parametrize(
-    "encoding", ["int3:g32", "int4", "int5", "int6:g128", "int4:sym", "int8", "unary:7"]
+    "encoding", ["int3:g32", "int4", "int5", "int6:g128", "int4:sym", "int8", "unary:7", "trellis5"]
 )
 def test_the_weighted_error_falls(tmp_path, encoding):
     weights, sums = gaussian(140, 600), uneven(1, 600, seed=1)

@@ -57,6 +57,12 @@ def test_three_ranks_give_the_bytes_of_one_process(deep, tmp_path):
     assert on_ranks(2, "convert", source, tmp_path / "out")["was_finished"]
 
 
+def test_ranks_share_the_search_for_trellis_codes(source, tmp_path):
+    on_ranks(2, "convert", source, tmp_path / "out", "--preset", "trellis6")
+    alone = convert(source, tmp_path / "alone", "--preset", "trellis6")
+    assert contents(tmp_path / "out") == contents(alone)
+
+
 @pytest.mark.parametrize(("victim", "ranks"), [(0, 3), (2, 2), (1, 1)])
 @pytest.mark.slow
 def test_rank_that_is_killed(deep, tmp_path, victim, ranks):

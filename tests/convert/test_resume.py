@@ -72,7 +72,9 @@ def change_one_weight(source, name=UP):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.parametrize("options", [[], ["--compress"], ["--target-bits", 6]], ids=str)
+@pytest.mark.parametrize(
+    "options", [[], ["--compress"], ["--target-bits", 6], ["--preset", "trellis5"]], ids=str
+)
 @pytest.mark.slow
 def test_finished_layers_are_kept(job, options):
     job.kill(*options, at=AFTER_TWO_LAYERS)
@@ -138,6 +140,7 @@ def test_tensor_that_did_not_fit(tmp_path):
         pytest.param("llama", [], marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe_text", [], marks=pytest.mark.slow),
         pytest.param("gpt2", ["--preset", "int4"], marks=pytest.mark.slow),
+        pytest.param("llama", ["--preset", "trellis5"], marks=pytest.mark.slow),
         pytest.param("gemma2", [], marks=pytest.mark.slow),
     ],
 )

@@ -11,6 +11,7 @@ from checkpoints import (
     ABSENT,
     ENCODINGS,
     LATER_ENCODINGS,
+    TRELLISES,
     convert,
     export,
     library_values,
@@ -27,7 +28,7 @@ from quantized import excerpt, listing
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "version1"
 RECORDED = read_json(FIXTURES / "values.json")
 SOURCES = {"encodings": "encodings", "compressed": "encodings", "gguf": "gguf"}
-SOURCES |= {"encodings-2": "encodings-2"}
+SOURCES |= {"encodings-2": "encodings-2", "trellis": "trellis"}
 
 
 def digests(tensors):
@@ -46,7 +47,8 @@ def test_values_are_the_recorded_ones(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "encodings"), [("encodings", ENCODINGS), ("encodings-2", LATER_ENCODINGS)]
+    ("name", "encodings"),
+    [("encodings", ENCODINGS), ("encodings-2", LATER_ENCODINGS), ("trellis", TRELLISES)],
 )
 def test_every_encoding_is_there(name, encodings):
     entries = decoder.load_manifest(FIXTURES / name)["tensors"].values()

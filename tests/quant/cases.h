@@ -60,7 +60,8 @@ typedef void case_check(rq_encoding encoding, size_t rows, size_t cols);
 
 static inline void check_each_shape(rq_encoding encoding, void *context) {
     case_check *const *check = context;
-    for (size_t s = 0; s < RQ_COUNT(shapes); s++)
+    /* A trellis's reference takes seconds for the last three, and test_trellis.c has wide rows. */
+    for (size_t s = 0; s < RQ_COUNT(shapes) - (encoding.codec->trellis ? 3 : 0); s++)
         (*check)(encoding, shapes[s][0],
                  rq_round_up(shapes[s][1], rq_max(encoding.codec->block, 1)));
 }

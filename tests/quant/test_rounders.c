@@ -150,11 +150,16 @@ static void weighing_beats_the_plain_encoder_at_any_size(void **state) {
     }
 }
 
+/* A trellis's rounder takes rotated rows, so it is tested through the solver. */
+static bool rounds_in_place(const rq_codec *codec) {
+    return codec->rounder && !codec->trellis;
+}
+
 static void the_band_gets_what_was_rounded(void **state) {
     (void)state;
     draw_problem(1);
     for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
-        if (!(*codec)->rounder)
+        if (!rounds_in_place(*codec))
             continue;
         rq_row_block block = fit_and_round(*codec, rq_isa_best());
         assert_holds_the_errors(&block.band);
@@ -191,7 +196,7 @@ static void every_instruction_set_gives_the_same_bytes(void **state) {
     draw_problem(0.02f);
     for (const rq_codec *const *codec = rq_codecs; *codec; codec++) {
         rq_row_block blocks[RQ_ISA_COUNT] = {0};
-        for (rq_isa isa = RQ_ISA_SCALAR; (*codec)->rounder && isa <= rq_isa_best(); isa++) {
+        for (rq_isa isa = RQ_ISA_SCALAR; rounds_in_place(*codec) && isa <= rq_isa_best(); isa++) {
             blocks[isa] = fit_and_round(*codec, isa);
             if (refits_blocks(*codec))
                 refit(&blocks[isa], 0);

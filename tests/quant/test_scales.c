@@ -106,7 +106,7 @@ static void fp4_has_normal_scales_and_values_that_bf16_holds(void **state) {
 
 /* Rounding what was decoded, under the same scales, changes no value. */
 static void check_rounding_again(rq_encoding encoding, size_t rows, size_t cols) {
-    if (encoding.codec->gguf)
+    if (encoding.codec->gguf || encoding.codec->trellis)
         return;
     float *values = awkward_matrix(rows, cols), *again = malloc(rows * cols * sizeof *again);
     rq_band band = new_band(encoding, rows, cols, 0);

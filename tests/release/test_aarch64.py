@@ -4,7 +4,15 @@ import os
 
 import numpy as np
 import pytest
-from checkpoints import ENCODINGS, contents, convert, differing_files, logits, random_tokens
+from checkpoints import (
+    ENCODINGS,
+    TRELLISES,
+    contents,
+    convert,
+    differing_files,
+    logits,
+    random_tokens,
+)
 from programs import ROOT, execute
 
 from fixtures.quantized_models import to_block_fp8, to_mlx
@@ -45,7 +53,7 @@ def test_the_unit_tests_pass(build):
     assert "SKIPPED" not in result.stdout
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", ENCODINGS + TRELLISES)
 def test_every_encoding_has_the_same_bytes_and_runs(arm, source, tmp_path, encoding):
     for method in "rtn", "search":
         options = ["--method", method, "--rule", f"*_proj.weight={encoding}"]

@@ -91,6 +91,7 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
 
 const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {RQ_SIMD(rq_products),
                                                 RQ_SIMD(rq_round_input),
+                                                RQ_SIMD(rq_round_evenly),
                                                 activate,
                                                 cap,
                                                 narrow,

@@ -6,12 +6,9 @@
 #include "runtime/cpu/simd/unpacking.h"
 
 enum {
-    VECTORS = RQ_PANEL / LANES,
     STRIP = 2, /* the vectors of a panel that a batch takes at once */
     INTEGER_TILE = REGISTERS / 2 / STRIP,
     FLOAT_TILE = REGISTERS * 3 / 4 / STRIP,
-    PREFETCH_BYTES = 4096,
-    STRETCH = 16, /* the blocks unpacked at once, to stay in the first cache */
 };
 
 _Static_assert(STRETCH *RQ_BLOCK % RQ_SUPER_BLOCK == 0, "a stretch is whole groups");
@@ -27,33 +24,12 @@ INLINE bool is_unpacked(rq_panel_kind kind, size_t tile) {
     return tile > 1 && rq_panel_layouts[kind].planes[0];
 }
 
-INLINE size_t unpacked_bytes(size_t runs) {
-    return RQ_BLOCK_VALUES + runs * VECTORS * sizeof(struct grid);
-}
-
-/* The hardware's own prefetching stops at each page. The second cache can await more lines at once
- * than the first. */
-INLINE void prefetch(const uint8_t *next, size_t bytes) {
-    UNROLLED (line, bytes / 64)
-        __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 2);
-}
-
-INLINE vi four_codes(const rq_rounded *x, size_t step) {
-    int32_t word;
-    memcpy(&word, x->codes + 4 * step, sizeof word);
-    return vi_splat(word);
-}
-
 INLINE vi add_products(rq_panel_kind kind, vi sums, vi codes, vi inputs) {
     if (is_narrow(kind))
         sums = vi_dot_u4(sums, codes, inputs);
     else
         sums = is_signed(kind) ? vi_dot_i8(sums, codes, inputs) : vi_dot_u6(sums, codes, inputs);
-#if defined(__x86_64__) && !defined(__AVX512VNNI__)
-    /* Otherwise GCC puts off the additions, and keeps a block's products on the stack. */
-    __asm__("" : "+v"(sums));
-#endif
-    return sums;
+    return pinned(sums);
 }
 
 /* Run `r` of a group's block `b`. Here and below, `top` is the strip's first vector. */
@@ -242,8 +218,9 @@ INLINE const uint8_t *unpack(rq_panel_kind kind, const rq_panels *stretch, const
 }
 
 /* Unpacked, kinds differ only in their codes' range and their runs, so five stand for them all. */
-__attribute__((noinline)) static void
-multiply_stretch(const rq_panels *stretch, const rq_inputs *inputs, float *outputs, size_t stride) {
+__attribute__((noinline)) void RQ_SIMD(rq_multiply_stretch)(const rq_panels *stretch,
+                                                            const rq_inputs *inputs, float *outputs,
+                                                            size_t stride) {
     const rq_panel_kind kind = stretch->kind;
     const bool in_halves = rq_panel_layouts[kind].runs == 2;
     if (is_signed(kind))
@@ -270,7 +247,7 @@ INLINE void multiply_unpacked(rq_panel_kind kind, const rq_panels *panels, size_
         stretch.blocks = rq_min(STRETCH, panels->blocks - done);
         part.rounded = inputs->rounded + done;
         from = unpack(kind, &stretch, from, panels->group_blocks);
-        multiply_stretch(&stretch, &part, outputs, stride);
+        RQ_SIMD(rq_multiply_stretch)(&stretch, &part, outputs, stride);
     }
 }
 
@@ -361,5 +338,8 @@ PRODUCT(bf16, RQ_PANEL_BF16)
 PRODUCT(f32, RQ_PANEL_F32)
 
 rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS] = {
-    int3, int4, int5, int6,  int8,  uint8, q4_0,     q5_0,  iq4_nl, iq4_xs, q2_k, q3_k,
-    q4_k, q5_k, q6_k, nvfp4, mxfp4, fp8,   fp8_rows, unary, bytes,  f16,    bf16, f32};
+    int3,  int4,  int5, int6,     int8,
+    uint8, q4_0,  q5_0, iq4_nl,   iq4_xs,
+    q2_k,  q3_k,  q4_k, q5_k,     q6_k,
+    nvfp4, mxfp4, fp8,  fp8_rows, unary,
+    bytes, f16,   bf16, f32,      RQ_SIMD(rq_multiply_streams)};

@@ -98,3 +98,10 @@ void RQ_SIMD(rq_round_input)(const rq_inputs *input) {
     }
     list->value = 0;
 }
+
+void RQ_SIMD(rq_round_evenly)(const rq_inputs *input) {
+    for (size_t b = 0; b < input->stride; b++) {
+        const float *block = input->values + b * RQ_BLOCK;
+        round_block(&input->rounded[b], block, peak_of(block));
+    }
+}

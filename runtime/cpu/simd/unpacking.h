@@ -2,22 +2,17 @@
  * constant wherever these functions are inlined. */
 #pragma once
 
+#include "base/simd/unrolling.h"
 #include "base/simd/vector.h"
 #include "quant/gguf/bits.h"
-#include "runtime/cpu/panels.h"
+#include "runtime/cpu/kernels.h"
 
-/* With a sanitizer's checks, the unrolled loops take minutes to compile. */
-#ifdef __SANITIZE_ADDRESS__
-#define INLINE static __attribute__((noinline))
-#define UNROLLED(i, count) for (size_t i = 0; i < (count); i++)
-#else
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (size_t i = 0; i < (count); i++)
-#endif
-
-enum { STEP_BYTES = RQ_QUAD * RQ_PANEL }; /* a step is four columns of each row */
-
-typedef uint32_t vu __attribute__((vector_size(sizeof(vi))));
+enum {
+    VECTORS = RQ_PANEL / LANES,
+    STEP_BYTES = RQ_QUAD * RQ_PANEL, /* a step is four columns of each row */
+    PREFETCH_BYTES = 4096,
+    STRETCH = 16, /* the blocks unpacked at once, to stay in the first cache */
+};
 
 /* Twice each E2M1 value, raised to be unsigned: such products are cheaper, and take runs of 16. */
 enum { FP4_ZERO = 12 };
@@ -108,4 +103,29 @@ INLINE struct grid run_grid(rq_panel_kind kind, const uint8_t *header, size_t ru
     if (rq_panel_has_offset(kind))
         return (struct grid){scale, header_value(kind, header, run, 1, v)};
     return (struct grid){scale, scale * (float)-rq_panel_middle_code(kind)};
+}
+
+INLINE size_t unpacked_bytes(size_t runs) {
+    return RQ_BLOCK_VALUES + runs * VECTORS * sizeof(struct grid);
+}
+
+/* The hardware's own prefetching stops at each page. The second cache can await more lines at once
+ * than the first. */
+INLINE void prefetch(const uint8_t *next, size_t bytes) {
+    UNROLLED (line, bytes / 64)
+        __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 2);
+}
+
+INLINE vi four_codes(const rq_rounded *x, size_t step) {
+    int32_t word;
+    memcpy(&word, x->codes + 4 * step, sizeof word);
+    return vi_splat(word);
+}
+
+INLINE vi pinned(vi sums) {
+#if defined(__x86_64__) && !defined(__AVX512VNNI__)
+    /* Otherwise GCC puts off the additions, and keeps a block's products on the stack. */
+    __asm__("" : "+v"(sums));
+#endif
+    return sums;
 }

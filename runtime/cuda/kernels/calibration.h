@@ -1,4 +1,4 @@
-/* Calibration's kernels. rq_algebra and rq_grid_kernels say what they do. */
+/* Calibration's kernels. rq_algebra, rq_grid_kernels and rq_trellis_kernels say what they do. */
 #pragma once
 
 #include "runtime/cuda/gpu.h"
@@ -21,5 +21,9 @@ void refit_grids(gpu &gpu, rq_grid_rows rows, size_t first, rq_dense corner, con
                  float *slopes);
 void descend_codes(gpu &gpu, rq_grid_rows rows, size_t first, rq_dense corner, const float *slopes,
                    float *changes);
+
+void rotate_rows(gpu &gpu, rq_dense rows, const float *factors);
+void fit_streams(gpu &gpu, rq_device_streams streams, const float *moves, float share);
+void round_streams(gpu &gpu, rq_device_streams streams, const float *moves, float *errors);
 
 } // namespace rq

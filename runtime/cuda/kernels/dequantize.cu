@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "runtime/cuda/kernels/encodings.cuh"
+#include "runtime/cuda/kernels/rotation.cuh"
 
 namespace rq {
 
@@ -80,9 +81,45 @@ __global__ void look_up_kernel(matrix table, row_list rows, float scale, float *
         }
 }
 
+/* A block for each row. One too wide for shared memory is rotated where it is wanted, and no table
+ * of positions is that wide. */
+template <class Chunk>
+__global__ __launch_bounds__(flat_threads) void unrotate_kernel(matrix table, rotation turn,
+                                                                row_list rows, float scale,
+                                                                float *out) {
+    out += blockIdx.x * padded(table.cols);
+    float *values = table.cols <= max_shared_row ? shared_memory<float>() : out;
+    const matrix_row row = row_of(table, rows.at(int(blockIdx.x)));
+    for (int index = int(threadIdx.x); index * Chunk::size < table.cols; index += flat_threads) {
+        Chunk chunk;
+        chunk.load(row, index);
+#pragma unroll
+        for (int i = 0; i < Chunk::size; i++)
+            if (const int col = index * Chunk::size + i; col < table.cols)
+                values[col] = chunk.code(i);
+    }
+    turn.apply<flat_threads>(values, false);
+    const float row_scale = unpack<bf16>(row.item<uint16_t>(1, 0), 0);
+    for (int col = int(threadIdx.x) * octet; col < table.cols; col += flat_threads * octet) {
+        floats x = read_octet(values + col);
+        x.multiply(row_scale);
+        x.multiply(column_scales(table, 0, col));
+        x.multiply(scale);
+        if (rows.of_positions)
+            x.add(read_octet(out + col), 1);
+        write_octet(out + col, x);
+    }
+}
+
 static void look_up(gpu &gpu, const char *name, const matrix &table, row_list rows, float scale,
                     float *out) {
-    with_encoding(table, [&](auto chunk) {
+    with_encoding_if<true>(table, [&](auto chunk) {
+        const size_t shared = table.cols <= max_shared_row ? padded(table.cols) * sizeof(float) : 0;
+        launch(gpu, name, unrotate_kernel<decltype(chunk)>,
+               {dim3(rows.count), flat_threads, shared}, table, rotation(table.cols), rows, scale,
+               out);
+    });
+    with_encoding_if<false>(table, [&](auto chunk) {
         using Chunk = decltype(chunk);
         launch(gpu, name, look_up_kernel<Chunk>,
                flat_shape(size_t(rows.count) * ceil_div(table.cols, Chunk::size)), table, rows,

@@ -11,7 +11,7 @@
  * Every `i`, `j` and `g` is a constant once loops are unrolled, so a chunk stays in registers. */
 #pragma once
 
-#include "runtime/cuda/kernels/common.cuh"
+#include "runtime/cuda/kernels/streams.cuh"
 
 namespace rq {
 
@@ -66,7 +66,7 @@ RQ_DEVICE float raised_byte(uint32_t word, int i) {
 
 struct chunk_defaults {
     static constexpr bool is_integer = false, has_offset = false, has_zero = false,
-                          has_divisor = false;
+                          has_divisor = false, is_rotated = false;
     static constexpr int groups = 1;
     static constexpr int tail_bytes = 0; /* of `words`: these lie in the third part */
     static RQ_DEVICE int order(int byte) {
@@ -395,6 +395,37 @@ struct f32_chunk : chunk_defaults {
     }
 };
 
+/* A quarter of a stream. Its weights are those of the rotated row. */
+template <int bits> struct trellis_chunk : chunk_defaults {
+    static constexpr const char *names[] = {"trellis2", "trellis3", "trellis4", "trellis5",
+                                            "trellis6"};
+    static constexpr const char *name = names[bits - 2];
+    static constexpr int code_bits = bits;
+    static constexpr int size = 32, steps = size / RQ_STRETCHES, quarters = RQ_STREAM / size;
+    static constexpr bool is_rotated = true;
+    uint32_t words[ring<bits>::reach(steps)], scale_bits;
+
+    RQ_DEVICE void load(const matrix_row &row, unsigned index) {
+        const unsigned stream = index / quarters * ring<bits>::words,
+                       first = index % quarters * bits;
+#pragma unroll
+        for (unsigned i = 0; i < ring<bits>::reach(steps); i++) {
+            const bool wraps = first + i >= ring<bits>::words;
+            const auto word = row.item<uint32_t>(0, stream + first + i - wraps * ring<bits>::words);
+            words[i] = wraps ? ring<bits>::wrapped(word) : word;
+        }
+        scale_bits = row.item<uint16_t>(1, 0);
+    }
+    RQ_DEVICE float code(int i) const {
+        const int stretch = stretch_of_column(i % RQ_STRETCHES);
+        const uint32_t quad = ring<bits>::quad(words, i / RQ_STRETCHES, stretch / 4);
+        return float(int8_t(quad >> stretch % 4 * 8) + ring<bits>::offset);
+    }
+    RQ_DEVICE float scale(int) const {
+        return unpack<bf16>(scale_bits, 0);
+    }
+};
+
 /* Calls `visit(chunk, position)` with an empty chunk of each encoding. */
 template <class Visitor> void each_encoding(Visitor visit) {
     int position = 0;
@@ -403,12 +434,21 @@ template <class Visitor> void each_encoding(Visitor visit) {
          fp8_chunk{}, unary_chunk{}, half_chunk<f16>{}, half_chunk<bf16>{}, f32_chunk{},
          block_chunk<2, 16, false>{}, block_chunk<3, 16, true>{}, block_chunk<4, 32, false>{},
          block_chunk<5, 32, false>{}, block_chunk<6, 16, true>{}, iq4_chunk{}, nvfp4_chunk{},
-         mxfp4_chunk{}, uint8_chunk{});
+         mxfp4_chunk{}, uint8_chunk{}, trellis_chunk<2>{}, trellis_chunk<3>{}, trellis_chunk<4>{},
+         trellis_chunk<5>{}, trellis_chunk<6>{});
 }
 
 template <class Visitor> void with_encoding(const matrix &weights, Visitor visit) {
     each_encoding([&](auto chunk, int position) {
         if (position == weights.encoding)
+            visit(chunk);
+    });
+}
+
+/* The same for kernels that serve only encodings that are rotated, or only the others. */
+template <bool rotated, class Visitor> void with_encoding_if(const matrix &weights, Visitor visit) {
+    with_encoding(weights, [&](auto chunk) {
+        if constexpr (decltype(chunk)::is_rotated == rotated)
             visit(chunk);
     });
 }

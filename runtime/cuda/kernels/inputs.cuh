@@ -33,6 +33,30 @@ template <class Chunk> struct alignas(16) float_inputs {
     }
 };
 
+struct integer_octet {
+    uint4 pairs;
+    float step;
+};
+
+/* Runs of `lanes` neighbours share a step. Integer i stands for input order(i). */
+template <int lanes, class Order>
+RQ_DEVICE integer_octet round_octet(const floats &x, Order order) {
+    /* Compared as bits, a NaN is the peak, and so reaches the product through `step`. */
+    uint32_t peak_bits = __float_as_uint(0x1p-100f);
+#pragma unroll
+    for (float value : x.at)
+        peak_bits = max(peak_bits, __float_as_uint(value) & 0x7FFFFFFF);
+    const float peak = __uint_as_float(max_lanes<lanes>(peak_bits));
+
+    /* Adding 1.5 · 2^23 rounds to a whole number, and leaves it in the low bits. */
+    const float inverse = __fdividef(32767, peak);
+    const auto pair = [&](int i) {
+        return pick_bytes(__float_as_uint(x.at[order(i)] * inverse + 0x1.8p23f),
+                          __float_as_uint(x.at[order(i + 1)] * inverse + 0x1.8p23f), 0x5410);
+    };
+    return {{pair(0), pair(2), pair(4), pair(6)}, peak * (1.0f / 32767)};
+}
+
 /* Inputs as 16-bit integers with a scale for each chunk. One instruction then multiplies two
  * weights as they are stored, where floats would take three for each weight. */
 template <class Chunk> struct alignas(16) integer_inputs {
@@ -41,28 +65,14 @@ template <class Chunk> struct alignas(16) integer_inputs {
     float step, totals[Chunk::groups];
 
     RQ_DEVICE void stage(int first, const floats &x) {
-        /* Compared as bits, a NaN is the peak, and so reaches the product through `step`. */
-        uint32_t peak_bits = __float_as_uint(0x1p-100f);
-        float total = 0;
-#pragma unroll
-        for (float value : x.at) {
-            peak_bits = max(peak_bits, __float_as_uint(value) & 0x7FFFFFFF);
-            total += value;
-        }
-        const float peak = __uint_as_float(max_lanes<octets>(peak_bits));
+        const integer_octet rounded =
+            round_octet<octets>(x, [](int byte) { return Chunk::order(byte); });
+        float total = x.sum();
         if constexpr (Chunk::has_offset)
             total = sum_lanes<group_octets>(total);
-
-        /* Adding 1.5 · 2^23 rounds to a whole number, and leaves it in the low bits. */
-        const float inverse = __fdividef(32767, peak);
-        const auto pair = [&](int byte) {
-            return pick_bytes(__float_as_uint(x.at[Chunk::order(byte)] * inverse + 0x1.8p23f),
-                              __float_as_uint(x.at[Chunk::order(byte + 1)] * inverse + 0x1.8p23f),
-                              0x5410);
-        };
-        values[first / octet] = {pair(0), pair(2), pair(4), pair(6)};
+        values[first / octet] = rounded.pairs;
         if (first == 0)
-            step = peak * (1.0f / 32767);
+            step = rounded.step;
         if (first % (group_octets * octet) == 0)
             totals[first / (group_octets * octet)] = total;
     }

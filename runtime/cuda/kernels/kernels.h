@@ -4,6 +4,8 @@
 #include "runtime/cuda/gpu.h"
 
 extern "C" {
+#include "quant/trellis/rotation.h"
+#include "quant/trellis/trellis.h"
 #include "runtime/gpu_layout.h"
 }
 
@@ -76,6 +78,7 @@ struct matrix {
     int rows, cols;
     int encoding;
     int group_shift; /* log2 of the group or of GGUF's block, where the encoding has one */
+    bool trellis;
 
     size_t bytes() const {
         size_t total = 0;
@@ -90,8 +93,9 @@ constexpr int dequantized_pitch(int cols) {
     return ceil_div(cols, 32) * 32;
 }
 
+/* A trellis's rows stay rotated, so they need inputs from rotate_inputs. */
 void dequantize(gpu &gpu, const matrix &weights, int first_row, int rows, bf16 *out);
-/* The same to padded rows of f32, which is exact and not tuned. */
+/* The same to padded rows of f32, which is exact, unrotated and not tuned. */
 void decode_rows(gpu &gpu, const char *name, const matrix &weights, int first_row, int rows,
                  float *out);
 /* `positions` is added to the scaled rows of `tokens`, unless it is NULL. */
@@ -135,6 +139,14 @@ struct matvec_job {
 };
 
 void matvec(gpu &gpu, const char *name, const matvec_job &job);
+/* Where that takes a job on trellises. */
+void trellis_matvec(gpu &gpu, const char *name, const matvec_job &job);
+
+/* The widest row that is rotated in shared memory. Wider ones use the GPU's `spill`. */
+constexpr int max_shared_row = 24576;
+
+/* Both sides have padded rows. */
+void rotate_inputs(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, bf16 *out);
 
 /* These take [count, padded(cols)]. A norm with a bias is a LayerNorm, and one with no weights
  * changes nothing. */
@@ -300,6 +312,8 @@ struct experts_job {
 };
 
 void multiply_experts(gpu &gpu, const experts_job &job, const routing &routing, int count);
+/* Gives a trellis's job a row of `out` for each route of its range, rotated for that expert. */
+void rotate_routes(gpu &gpu, const experts_job &job, const routing &routing, int count, bf16 *out);
 
 /* Adds its expert's row of `bias` to each route's padded row. */
 void add_expert_bias(gpu &gpu, const routing &routing, bf16 *rows, const float *bias, int count,

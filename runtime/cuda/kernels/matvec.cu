@@ -1,8 +1,8 @@
 /* Matrix-vector products on packed weights, which is where decoding spends its time.
  *
- * A job's matrices are stacked, and a warp takes a row from each half of the stack at once: for a
- * gated pair, those are a gate row and its up row. Each block first stages the whole input. */
+ * Each block first stages the whole input. */
 #include "runtime/cuda/kernels/inputs.cuh"
+#include "runtime/cuda/kernels/pairs.cuh"
 
 namespace rq {
 
@@ -35,27 +35,6 @@ constexpr int segment_chunks = segment_bytes / head_bytes<Chunk> / (2 * warp_siz
 /* A warp stages this many columns at a time. */
 constexpr int warp_cols = warp_size * octet;
 
-struct stacked_row {
-    const matvec_job::product *product;
-    int row;
-};
-
-RQ_DEVICE stacked_row locate(const matvec_job &job, int row) {
-    int index = 0;
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-        if (index == i && row >= job.products[i].weights.rows) {
-            row -= job.products[i].weights.rows;
-            index++;
-        }
-    return {&job.products[index], row};
-}
-
-/* With an odd number of rows, the last pair repeats the last row, and drops its result. */
-RQ_DEVICE stacked_row locate_in_pair(const matvec_job &job, int rows, int pair, int side) {
-    return locate(job, min(pair + side * ceil_div(rows, 2), rows - 1));
-}
-
 /* A row's scales come along with its first segment. */
 template <class Chunk>
 RQ_DEVICE void prefetch_segment(const matvec_job &job, matvec_slice slice, int pair, int first) {
@@ -74,10 +53,6 @@ RQ_DEVICE void prefetch_segment(const matvec_job &job, matvec_slice slice, int p
         else if (first == 0 && weights.parts[p].data)
             prefetch(row.parts[p], min(pitch, segment_bytes));
     }
-}
-
-RQ_DEVICE int next_pair(int pair) {
-    return pair + int(chained_warps * gridDim.x);
 }
 
 /* Returns the thread's sum of squares. The norm's weights are applied here and its scalar to the
@@ -152,31 +127,6 @@ RQ_DEVICE float dot_pair(const matvec_job &job, matvec_slice slice, int pair,
                          shuffle_xor(second ? sums[0] : sums[1], 16));
 }
 
-RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float value) {
-    const int side = lane_index() / 16;
-    const stacked_row at = locate_in_pair(job, rows, pair, side);
-    if (at.product->bias) {
-        const rq_route *routes = job.experts.routes;
-        const size_t expert = routes ? load_fresh(&routes[blockIdx.y].expert) : 0;
-        value += load_constant(at.product->bias + expert * at.product->weights.rows + at.row);
-    }
-    float *output = at.product->output + blockIdx.y * padded(at.product->weights.rows) + at.row;
-    if (job.end == matvec_job::gated_pair) {
-        const float up = shuffle_xor(value, 16);
-        if (lane_index() == 0)
-            *output = gated(job.activation, value, up);
-    } else if (lane_index() % 16 == 0 && pair + side * ceil_div(rows, 2) < rows) {
-        if (job.end == matvec_job::add)
-            atomicAdd(output, value); /* the only addition to it, but one that nobody waits for */
-        else if (job.end == matvec_job::store)
-            *output = value;
-        else if (job.end == matvec_job::gate)
-            *output = gated(job.activation, load_fresh(output), value);
-        else
-            *output = activated(job.activation, value);
-    }
-}
-
 template <class Chunk>
 RQ_CHAINED_KERNEL void matvec_kernel(const __grid_constant__ matvec_job job, matvec_slice slice) {
     auto *squares = shared_memory<float>();
@@ -207,25 +157,16 @@ RQ_CHAINED_KERNEL void matvec_kernel(const __grid_constant__ matvec_job job, mat
         finish_pair(job, slice.rows, pair, gain * dot_pair<Chunk>(job, slice, pair, staged));
 }
 
-/* Experts divide the processors. Weights are loaded as constants, so a kernel must not overlap the
- * one that fetches them. */
-static launch_shape shape_for(const gpu &gpu, fan_out experts, size_t shared_bytes) {
-    launch_shape shape = chained_shape(gpu, shared_bytes);
-    shape.blocks = dim3(unsigned(rq_max(gpu.processors / experts.count, 1)), experts.count);
-    shape.chained &= !experts.fetched;
-    return shape;
-}
-
 void matvec(gpu &gpu, const char *name, const matvec_job &whole) {
     matvec_job job = whole;
     const matrix &first = job.products[0].weights;
-    int rows = 0;
-    for (int i = 0; i < job.count; i++)
-        rows += job.products[i].weights.rows;
+    if (first.trellis)
+        return trellis_matvec(gpu, name, job);
+    const int rows = stacked_rows(job);
 
     for (int col = 0; col < first.cols; col += max_staged_cols) {
         job.input = whole.input + col;
-        with_encoding(first, [&](auto chunk) {
+        with_encoding_if<false>(first, [&](auto chunk) {
             using Chunk = decltype(chunk);
             static_assert(sizeof(inputs_of<Chunk>) % 32 == 16);
             const matvec_slice slice = {rows, col / Chunk::size,

@@ -115,6 +115,20 @@ RQ_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     return picked;
 }
 
+/* Each bit of the result is bit 4a + 2b + c of the table. It is one instruction, which the compiler
+ * would part in several where it knows some of the bits. */
+template <unsigned table> RQ_DEVICE uint32_t combine_bits(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t combined = 0;
+#ifdef __CUDACC__
+    asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(combined) : "r"(a), "r"(b), "r"(c), "n"(table));
+#else
+    for (unsigned i = 0; i < 8; i++)
+        if (table >> i & 1)
+            combined |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+#endif
+    return combined;
+}
+
 /* Adds the products of four signed bytes with four signed 16-bit numbers. */
 RQ_DEVICE int dot_quad(uint32_t bytes, uint32_t first_pair, uint32_t second_pair, int sum) {
 #ifdef __CUDACC__

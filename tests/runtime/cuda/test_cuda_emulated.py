@@ -259,7 +259,7 @@ def test_gpu_check_reports_times(tmp_path):
 def test_gpu_check_times_calibration(tmp_path):
     driver("gpu-check-emulated", "--quick", "calibration-time", "--report", tmp_path / "times.json")
     entries = read_json(tmp_path / "times.json")["calibration"]
-    assert [entry["encoding"] for entry in entries] == ["int4:g64", "int8:g128"]
+    assert [entry["encoding"] for entry in entries] == ["int4:g64", "int8:g128", "trellis4"]
     for entry in entries:
         steps = [entry[f"{step}_seconds"] for step in ("summing", "factoring", "rounding")]
         assert min(steps) > 0
