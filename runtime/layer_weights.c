@@ -67,7 +67,7 @@ static void bind_latent_up(rq_binder *binder, rq_attention *to) {
     const rq_subset values =
         rq_select_runs(binder, a->heads, period, RUNS({l->plain_dim, l->value_dim}));
     rq_bind(binder, RQ_LATENT_UP, ".weight", shape,
-            (rq_slot){.part = values, .matrix = &to->latent.value_down});
+            (rq_slot){.part = values, .matrix = &to->latent.value_down, .by_heads = true});
     rq_bind(binder, RQ_LATENT_UP, ".weight", shape,
             (rq_slot){.part = keys, .matrix = &to->latent.query_up, .turned_rows = l->plain_dim});
 }
@@ -89,10 +89,12 @@ static void bind_latent(rq_binder *binder, rq_attention *to) {
     if (rq_is_whole(binder, RQ_LATENT_UP, RQ_LATENT_KEYS)) {
         bind_latent_up(binder, to);
     } else {
-        rq_bind_matrix(binder, RQ_LATENT_VALUES, a->heads * l->value_dim, l->rank,
-                       &to->latent.value_down);
-        rq_bind_matrix(binder, RQ_LATENT_KEYS, a->heads * l->rank, l->plain_dim,
-                       &to->latent.query_up);
+        rq_bind(binder, RQ_LATENT_VALUES, ".weight",
+                (rq_shape){2, {a->heads * l->value_dim, l->rank}},
+                (rq_slot){.matrix = &to->latent.value_down, .by_heads = true});
+        rq_bind(binder, RQ_LATENT_KEYS, ".weight",
+                (rq_shape){2, {a->heads * l->rank, l->plain_dim}},
+                (rq_slot){.matrix = &to->latent.query_up, .by_heads = true});
     }
     rq_bind_linear(binder, RQ_ATTENTION_OUTPUT, a->hidden, a->heads * l->value_dim, a->output_bias,
                    &to->output);

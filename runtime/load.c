@@ -132,7 +132,7 @@ static const rq_stack *load_stack(const struct loading *loading, const rq_slot *
 /* A view has no hashes, so a tensor's first slot checks it whole. */
 static const rq_tensor *part_of(const struct loading *loading, const rq_slot *slot,
                                 rq_error *error) {
-    if (!slot->part.count)
+    if (!slot->part.count && !slot->by_heads)
         return slot->tensor;
     if (!slot->repeats && !rq_check_tensor(slot->tensor, error))
         return NULL;

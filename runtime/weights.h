@@ -32,6 +32,7 @@ typedef struct rq_slot {
     /* 0, or the rows in each of the blocks that are transposed where they lie. A matrix is then
      * loaded as f32. */
     size_t turned_rows;
+    bool by_heads; /* each head's rows take their own inputs, so a trellis is loaded as f32 */
     float addend, factor; /* a vector becomes (x + addend) * factor, unless the factor is 0 */
     size_t resident;      /* of a stack: see load_stack */
     bool on_host;         /* by a GPU's placement */

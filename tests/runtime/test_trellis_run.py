@@ -84,6 +84,21 @@ def test_verify_passes_the_kernels(model):
     assert all(each["error"] <= each["tolerance"] for each in kernels.values())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "gemma4", "phi3"])
+def test_latents_biased_experts_and_fused_matrices(tmp_path, family):
+    """Where two experts all but tie, rounding picks the other, so this goes by the median."""
+    write_model(tmp_path / "source", family)
+    model = convert(tmp_path / "source", tmp_path / "model", "--preset", "trellis5")
+    expected = logits(model, TOKENS, "reference")
+    for actual, limit in [
+        (logits(model, TOKENS, "cpu", env={"REQUANT_ISA": "scalar"}), 1e-5),
+        (one_by_one(model, "cuda", env=emulated()), 1e-5),
+        (logits(model, TOKENS, "cuda", env=emulated()), 2e-3),
+    ]:
+        assert np.median([error_of(*pair) for pair in zip(actual, expected, strict=True)]) < limit
+
+
 def test_paged_experts_give_the_same_logits(tmp_path):
     model = make_model(tmp_path, "qwen3_moe", "trellis5")
     paged = logits(model, TOKENS, "cpu", "--ram", "1kB")

@@ -59,7 +59,7 @@ __global__ void multiply_heads_kernel(matrix weights, int heads, const float *in
 
 void multiply_heads(gpu &gpu, const matrix &weights, int heads, int count, const float *inputs,
                     head_span from, destination out, head_span to) {
-    with_encoding(weights, [&](auto chunk) {
+    with_encoding_if<false>(weights, [&](auto chunk) {
         launch(gpu, "multiply_heads", multiply_heads_kernel<decltype(chunk)>,
                token_rows_shape(count, weights.rows), weights, heads, inputs, from, out, to);
     });

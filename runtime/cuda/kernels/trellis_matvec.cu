@@ -70,7 +70,7 @@ struct staging {
 };
 
 RQ_DEVICE int await_expert(const matvec_job &job) {
-    if (!job.experts.routes)
+    if (!job.experts.routes || job.experts.fetched)
         return int(blockIdx.y);
     await_predecessor();
     return int(load_fresh(&job.experts.routes[blockIdx.y].expert));
