@@ -320,8 +320,11 @@ def test_progress_follows_the_work(tmp_path, text, family):
 
 
 def test_overflow_under_a_budget_names_the_rule(tmp_path):
+    """A trellis's scales would hold such weights."""
     source = write_tensors(tmp_path / "source", {UP: gaussian(8, 64) * 1e12, "w": gaussian(64, 64)})
-    result = tool("convert", source, tmp_path / "out", "--target-bits", 4, code=3)
+    result = tool(
+        "convert", source, tmp_path / "out", "--target-bits", 4, "--method", "rtn", code=3
+    )
     assert f"--rule '{UP}=keep'" in result.stderr
     tool("convert", source, tmp_path / "out", "--target-bits", 7, "--rule", f"{UP}=keep")
 

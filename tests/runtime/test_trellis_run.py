@@ -88,7 +88,8 @@ def test_verify_passes_the_kernels(model):
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "gemma4", "phi3"])
 def test_latents_biased_experts_and_fused_matrices(tmp_path, family):
     """Where two experts all but tie, rounding picks the other, so this goes by the median."""
-    write_model(tmp_path / "source", family)
+    every_expert = {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    write_model(tmp_path / "source", family, **(every_expert if family == "deepseek_v3" else {}))
     model = convert(tmp_path / "source", tmp_path / "model", "--preset", "trellis5")
     expected = logits(model, TOKENS, "reference")
     for actual, limit in [
