@@ -142,8 +142,10 @@ static bool apply_scaling(struct scaling *scaling, const char *type, rq_error *e
     static const struct {
         const char *name;
         bool (*scale)(const struct scaling *scaling, rq_error *error);
-    } types[] = {{"linear", scale_linear},     {"llama3", scale_llama3},
-                 {"yarn", scale_yarn},         {"longrope", scale_longrope},
+    } types[] = {{"linear", scale_linear},
+                 {"llama3", scale_llama3},
+                 {"yarn", scale_yarn},
+                 {"longrope", scale_longrope},
                  {"proportional", scale_linear}};
     /* "dynamic" changes nothing within max_position_embeddings. */
     if (strcmp(type, "default") == 0 || strcmp(type, "dynamic") == 0)
@@ -207,9 +209,12 @@ void rq_read_rope(rq_config_reader *config, rq_architecture *a, rq_rope *rope,
         rope,
         &a->max_context,
         settings,
-        .context_from = usual.original_context || rq_config_get(config->json, ORIGINAL_CONTEXT) ? config->json : settings,
+        .context_from = usual.original_context || rq_config_get(config->json, ORIGINAL_CONTEXT)
+                            ? config->json
+                            : settings,
         .theta = theta,
-        .original_context = (double)(usual.original_context ? usual.original_context : a->max_context)};
+        .original_context =
+            (double)(usual.original_context ? usual.original_context : a->max_context)};
     config->failed = config->failed || !apply_scaling(&scaling, type, config->error);
 }
 
