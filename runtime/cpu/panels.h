@@ -118,6 +118,7 @@ typedef struct rq_panels {
     size_t panel_bytes;
     uint8_t *data;
     const rq_trellis *trellis; /* NULL for any other kind */
+    const uint8_t *coming;     /* NULL, or in an unpacked stretch, the next one's packed bytes */
 } rq_panels;
 
 static inline float *rq_panels_column_scales(const rq_panels *panels) {

@@ -123,6 +123,7 @@ def test_calibration_reaches_every_projection(tmp_path, text, family):
     assert coded and unchanged <= {"model.per_layer_model_projection.weight"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma4", "gpt_oss", "qwen3_next"])
 def test_a_measured_budget_beats_a_guessed_one(tmp_path, text, family):
     source = tmp_path / "source"

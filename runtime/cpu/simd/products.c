@@ -8,6 +8,7 @@
 enum {
     STRIP = 2, /* the vectors of a panel that a batch takes at once */
     INTEGER_TILE = REGISTERS / 2 / STRIP,
+    PACKED_BLOCK_BYTES = 576, /* of four bits and their scales */
     FLOAT_TILE = REGISTERS * 3 / 4 / STRIP,
 };
 
@@ -156,6 +157,9 @@ INLINE void multiply_strip(rq_panel_kind kind, size_t tile, size_t top, const rq
         if (rq_panel_is_integer(kind))
             for (size_t b = 0; b < blocks; b++) {
                 prefetch(block + b * block_bytes, unpacked ? 0 : block_bytes);
+                /* Or memory would idle while a small batch is multiplied, and then hold it up. */
+                if (unpacked && panels->coming && !first && !top)
+                    prefetch(panels->coming + (done + b) * PACKED_BLOCK_BYTES, PACKED_BLOCK_BYTES);
                 UNROLLED (r, runs)
                     integer_run(kind, tile, top, header, block + b * block_bytes, b, r,
                                 inputs->rounded + at + b, inputs->stride, totals);
@@ -246,7 +250,7 @@ INLINE void multiply_unpacked(rq_panel_kind kind, const rq_panels *panels, size_
     for (size_t done = 0; done < panels->blocks; done += STRETCH) {
         stretch.blocks = rq_min(STRETCH, panels->blocks - done);
         part.rounded = inputs->rounded + done;
-        from = unpack(kind, &stretch, from, panels->group_blocks);
+        stretch.coming = from = unpack(kind, &stretch, from, panels->group_blocks);
         RQ_SIMD(rq_multiply_stretch)(&stretch, &part, outputs, stride);
     }
 }
