@@ -38,6 +38,11 @@ ALLOWED = [
         "The sanitized pass runs it.",
     ),
     (
+        "test_cuda_emulated.py::test_the_emulator_catches*",
+        "only the plain build sees this",
+        "The plain pass runs it.",
+    ),
+    (
         "*",
         "Python cannot load a library with AddressSanitizer",
         "The plain pass runs it.",

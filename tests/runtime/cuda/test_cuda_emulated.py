@@ -300,3 +300,37 @@ def test_the_emulator_catches(mistake, message):
     result = driver("emulator_faults", mistake, code=None)
     assert result.returncode != 0
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("pattern", ["hand-over", "hand-over-in-one-thread", "neighbours", "sum"])
+def test_the_emulator_lets_blocks_share_memory_properly(pattern):
+    assert driver("emulator_races", pattern).stderr == ""
+
+
+def test_the_emulator_changes_the_order_of_blocks():
+    orders = driver("emulator_races", "neighbours").stdout.splitlines()
+    assert len(set(orders)) == len(orders) > 1
+    assert all(sorted(order) == list("01234567") for order in orders)
+
+
+@pytest.mark.skipif(SANITIZED, reason="only the plain build sees this")
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("read-after-write", "reads what another writes"),
+        ("write-after-read", "writes what another reads"),
+        ("copy-after-write", "reads what another writes"),
+        ("two-writers", "writes what another writes"),
+        ("read-of-a-sum", "reads what another updates"),
+        ("no-release", "reads what another writes"),
+        ("no-acquire", "reads what another writes"),
+        ("no-barrier-before", "reads what another writes"),
+        ("no-barrier-after", "reads what another writes"),
+        ("write-after-release", "reads what another writes"),
+        ("another-atomic", "reads what another writes"),
+    ],
+)
+def test_the_emulator_catches_a_race_between_blocks(mistake, message):
+    result = driver("emulator_races", mistake, code=None)
+    assert result.returncode != 0
+    assert f"a block {message}, with no fence" in result.stderr

@@ -20,11 +20,16 @@ struct emulated_graph {
 struct emulated_stream : emulated_graph {};
 
 namespace emulator {
+
+/* Out of reach except while a stream's work runs, so that the host faults if it looks. */
+char *const device_memory = static_cast<char *>(
+    mmap(nullptr, address_space, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+
 namespace {
 
 using ranges = std::map<const char *, size_t>;
 
-constexpr size_t address_space = size_t{8} << 30, red_zone = 256;
+constexpr size_t red_zone = 256, huge_page = 2 << 20;
 constexpr int default_shared_limit = 48 << 10, shared_limit = 99 << 10; /* sm_86's, the least */
 
 std::recursive_mutex lock;
@@ -38,17 +43,14 @@ thread_local cudaStreamCaptureMode thread_mode, capture_mode;
 thread_local cudaStream_t capturing;
 thread_local emulated_graph *captured;
 
-/* Out of reach except while a stream's work runs, so that the host faults if it looks. */
-char *const memory = static_cast<char *>(
-    mmap(nullptr, address_space, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 size_t memory_touched;
 
 struct memory_access {
     memory_access() {
-        mprotect(memory, memory_touched, PROT_READ | PROT_WRITE);
+        mprotect(device_memory, memory_touched, PROT_READ | PROT_WRITE);
     }
     ~memory_access() {
-        mprotect(memory, memory_touched, PROT_NONE);
+        mprotect(device_memory, memory_touched, PROT_NONE);
     }
 };
 
@@ -94,10 +96,6 @@ bool covers(const ranges &all, const void *data, size_t bytes) {
 }
 
 } // namespace
-
-bool is_device_pointer(const void *pointer) {
-    return uintptr_t(pointer) - uintptr_t(memory) < address_space;
-}
 
 bool is_pinned(const void *data, size_t bytes) {
     return covers(pinned, data, bytes);
@@ -222,13 +220,15 @@ cudaError_t cudaMalloc(void **result, size_t bytes) {
         return cudaErrorMemoryAllocation;
     size_t offset = red_zone;
     for (const auto &[start, size] : allocations) {
-        if (memory + offset + bytes + red_zone <= start)
+        if (device_memory + offset + bytes + red_zone <= start)
             break;
-        offset = rq_round_up(start - memory + size, red_zone) + red_zone;
+        offset = rq_round_up(start - device_memory + size, red_zone) + red_zone;
     }
-    memory_touched = rq_max(memory_touched, offset + bytes + red_zone);
+    /* In huge pages, whose protection is quick to change. */
+    memory_touched = rq_max(memory_touched, rq_round_up(offset + bytes + red_zone, huge_page));
+    madvise(device_memory, memory_touched, MADV_HUGEPAGE);
     const memory_access access;
-    char *start = memory + offset;
+    char *start = device_memory + offset;
     ASAN_UNPOISON_MEMORY_REGION(start - red_zone, bytes + 2 * red_zone);
     memset(start - red_zone, 0xFF, bytes + 2 * red_zone);
     ASAN_POISON_MEMORY_REGION(start - red_zone, red_zone);

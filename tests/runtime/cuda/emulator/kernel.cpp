@@ -119,7 +119,8 @@ std::vector<unsigned> shuffled(unsigned count) {
 void run_block() {
     const unsigned warps = current->threads / lanes;
     memset(shared, 0xFF, current->shared_bytes);
-    for (unsigned exited = 0; exited < warps;) {
+    races::start_block();
+    for (unsigned exited = 0; exited < warps; races::pass_barrier()) {
         for (const unsigned warp : shuffled(warps))
             exited += run_warp(warp) == stop::exited;
         if (exited && exited < warps)
@@ -147,6 +148,7 @@ void run_grid(const grid &launched) {
                     block / gridDim.x / gridDim.y};
         run_block();
     }
+    races::end_launch();
     operator delete (shared, std::align_val_t{16});
 }
 
@@ -178,6 +180,7 @@ void check_awaited() {
 }
 
 void start_copy(uint4 *to, const uint4 *from) {
+    races::access(from, sizeof *from, races::reads);
     running->copies.emplace_back(to, *on_device(from));
     *to = {~0u, ~0u, ~0u, ~0u};
 }

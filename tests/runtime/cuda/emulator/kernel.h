@@ -8,6 +8,8 @@
 #include <cstring>
 #include <functional>
 
+#include "races.h"
+
 extern "C" {
 #include "base/half.h"
 }
@@ -73,7 +75,13 @@ void check_awaited();
 void start_copy(uint4 *to, const uint4 *from);
 void finish_copies();
 
-bool is_device_pointer(const void *pointer);
+constexpr size_t address_space = size_t{8} << 30;
+extern char *const device_memory;
+
+inline bool is_device_pointer(const void *pointer) {
+    return uintptr_t(pointer) - uintptr_t(device_memory) < address_space;
+}
+
 bool is_pinned(const void *data, size_t bytes);
 /* The bytes must lie within one allocation. */
 void check_device_range(const void *data, size_t bytes);
@@ -85,27 +93,33 @@ template <class T> const T *on_device(const T *pointer) {
     return pointer;
 }
 
+/* Returns the old value. Its own load and store must not count as plain ones. */
+template <class T, class Change>
+__attribute__((no_sanitize("thread"))) T update(T *target, Change change) {
+    races::access(target, sizeof(T), races::updates_atomically);
+    const T old = *target;
+    *target = change(old);
+    return old;
+}
+
 } // namespace emulator
 
 void __syncthreads();
-inline void __threadfence() {}
+
+inline void __threadfence() {
+    emulator::races::fence();
+}
 
 template <class T> T atomicAdd(T *target, T value) {
-    const T old = *target;
-    *target += value;
-    return old;
+    return emulator::update(target, [=](T old) { return old + value; });
 }
 
 inline unsigned atomicMax(unsigned *target, unsigned value) {
-    const unsigned old = *target;
-    *target = std::max(old, value);
-    return old;
+    return emulator::update(target, [=](unsigned old) { return std::max(old, value); });
 }
 
 inline unsigned atomicInc(unsigned *target, unsigned limit) {
-    const unsigned old = *target;
-    *target = old >= limit ? 0 : old + 1;
-    return old;
+    return emulator::update(target, [=](unsigned old) { return old >= limit ? 0 : old + 1; });
 }
 
 using std::max, std::min;
