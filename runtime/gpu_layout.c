@@ -131,6 +131,7 @@ rq_gpu_buffers rq_gpu_buffers_for(const rq_architecture *a, size_t context) {
         .choices = (uint64_t)RQ_GPU_LOGIT_ROWS * RQ_GPU_CHOICE_BYTES,
         .seen = RQ_GPU_LOGIT_ROWS * rq_gpu_seen_bytes(a->candidates),
         .next = RQ_GPU_LOGIT_ROWS * sizeof(int32_t),
+        .meetings = rq_gpu_meetings_bytes(a->candidates),
     };
     size_attention(&buffers, a, context, rows);
     size_delta_nets(&buffers, &a->delta, rows);

@@ -8,6 +8,9 @@ enum {
     RQ_GPU_BATCH = 2048,
     RQ_GPU_LOGIT_ROWS = 128, /* a batch's logits are found this many rows at a time */
     RQ_GPU_SPLITS = 32,      /* of one head's positions, at most */
+    RQ_GPU_SLICE = 8192,     /* the logits that a block samples from, where several share a row */
+    RQ_GPU_SLICED_ROWS = 8,  /* with more rows than this, each has one block */
+    RQ_GPU_SLICE_MEETING_BYTES = (88 << 10) + 8,
     RQ_GPU_CHOICE_BYTES = sizeof(rq_sampling) + sizeof(uint64_t),
     RQ_GPU_BATCH_STATE_BYTES = RQ_GPU_CHOICE_BYTES + 2 * sizeof(int32_t) * RQ_GPU_BATCH,
     RQ_GPU_MAX_DEQUANTIZED = 64 << 20, /* values: any layer's matrix of an 8B model */
@@ -46,13 +49,17 @@ static inline size_t rq_gpu_seen_bytes(size_t candidates) {
     return rq_ceil_div(candidates, 32) * sizeof(uint32_t);
 }
 
+static inline size_t rq_gpu_meetings_bytes(size_t candidates) {
+    return candidates > RQ_GPU_SLICE ? RQ_GPU_SLICED_ROWS * RQ_GPU_SLICE_MEETING_BYTES : 0;
+}
+
 /* The bytes of all but the weights. runtime/cuda/device.h says what each holds. */
 typedef struct rq_gpu_buffers {
     uint64_t cache, history, states; /* of each sequence */
     uint64_t bounds, turns[RQ_MAX_ROPES], partials, arrivals, batch_state, dequantized;
     uint64_t stream, queries, keys, values, normed, unnormed, inner, narrow, gate, up, turned;
     uint64_t carried, looked_up, query_latents, plain_heads;
-    uint64_t logits, choices, seen, next;
+    uint64_t logits, choices, seen, next, meetings;
     uint64_t gates, rates, strengths, convolved, factors, recalled;
     uint64_t router_logits, shares, routes, loads, members, results, shared_results;
 } rq_gpu_buffers;

@@ -6,6 +6,7 @@
 struct workload {
     size_t prefill_tokens, decode_tokens;
     int repeats;
+    bool is_long = false; /* it times only the last tokens of a long text */
 };
 
 /* Times work on the model's stream by events, and each time from a cold L2. */
@@ -175,11 +176,76 @@ struct measurement {
                  {"router", "experts_gate_up", "experts_down"})) {
             isolate(kernel);
             step(1, work.decode_tokens / 2);
-            add(kernels, kernel, 1e6 * watch.median_seconds([&] {
-                run.require_cuda(cudaGraphLaunch(cache->token.graph, model->device->gpu.stream));
-            }));
+            add(kernels, kernel, 1e6 * replay_seconds());
         }
         isolate(nullptr);
+    }
+
+    /* Of the graph that the last lone token ran. */
+    double replay_seconds() {
+        return watch.median_seconds([&] {
+            run.require_cuda(cudaGraphLaunch(cache->token.graph, model->device->gpu.stream));
+        });
+    }
+
+    /* With the simpler kernel too. The bytes include the cache, as it stands halfway through. */
+    void measure_long_context(double peak) {
+        const rq_architecture &a = model->architecture;
+        const size_t start = work.prefill_tokens - work.decode_tokens,
+                     middle = start + work.decode_tokens / 2;
+        for (size_t position = 0; position < start; position += RQ_GPU_BATCH)
+            step(rq_min(start - position, RQ_GPU_BATCH), position);
+        const double cached =
+                         double(2 * a.layers * a.kv_heads * a.head_dim * sizeof(rq::f16) * middle),
+                     bytes = cached + double(rq_bytes_per_token(&model->weights, &a));
+        add(entry, "position", double(start));
+        add(entry, "bytes_per_token", bytes);
+        add(entry, "cache_bytes_per_token", cached);
+        for (const bool by_tiles : {false, true}) {
+            const char *name = by_tiles ? "tensor_attention" : "simple_attention";
+            cJSON *way = rq_json_add_object(&run.json, entry, name);
+            model->device->gpu.attends_by_tiles = by_tiles;
+            isolate(nullptr);
+            const double rate = decode_rate(start);
+            add(way, "decode_tok_s", rate);
+            add(way, "share_of_peak", rate * bytes / peak);
+            printf("%s %.1f tokens/s, %.0f%% of peak%s", name, rate, 100 * rate * bytes / peak,
+                   by_tiles ? "\n" : "; ");
+            isolate("attention");
+            step(1, middle);
+            const double alone = replay_seconds();
+            add(way, "attention_us", 1e6 * alone);
+            add(way, "attention_share_of_peak", cached / alone / peak);
+            step(1, work.decode_tokens / 2);
+            add(way, "short_attention_us", 1e6 * replay_seconds());
+        }
+    }
+
+    /* From normal logits, since a generated model's are nearly level. */
+    void measure_sampling() {
+        rq_device &device = *model->device;
+        std::vector<float> logits(model->architecture.vocabulary);
+        rq_random random = {1};
+        for (float &logit : logits)
+            logit = 3 * rq_random_normal(&random);
+        const std::pair<const char *, rq_sampling> settings[] = {
+            {"greedy", {0, 0, 1}},
+            {"temperature", {0.7f, 0, 1}},
+            {"top_p", {0.7f, 0, 0.9f}},
+            {"top_k_and_top_p", {0.7f, 40, 0.9f}}};
+        for (const bool by_slices : {false, true}) {
+            cJSON *way = rq_json_add_object(
+                &run.json, entry, by_slices ? "sliced_sampling_us" : "simple_sampling_us");
+            device.gpu.samples_by_slices = by_slices;
+            isolate("sample");
+            step(1, 0);
+            device.gpu.copy(device.work.logits, logits.data(), logits.size() * sizeof(float));
+            for (const auto &[name, sampling] : settings) {
+                const rq::choice choice = {sampling, 0.5f};
+                device.gpu.copy(&device.state->lone, &choice, sizeof choice);
+                add(way, name, 1e6 * replay_seconds());
+            }
+        }
     }
 };
 
@@ -196,7 +262,8 @@ static void measure_model(session &run, cJSON *entries, const model_shape &shape
                           const model_recipe &recipe, workload work, double peak,
                           bool host_experts = false) {
     const std::string title = std::string(shape.name) + " " + recipe.linear[0] +
-                              (host_experts ? ", experts on the host" : "");
+                              (host_experts ? ", experts on the host" : "") +
+                              (work.is_long ? ", long context" : "");
     if (!is_wanted(run, title))
         return;
     cJSON *entry = rq_json_add_object(&run.json, entries, nullptr);
@@ -222,8 +289,13 @@ static void measure_model(session &run, cJSON *entries, const model_shape &shape
     measurement measured = {run, model.get(), work, entry};
     measured.add(entry, "upload_bytes", double(model->loaded_bytes));
     measured.add(entry, "upload_seconds", model->load_seconds);
-    measured.measure_decode(peak);
-    measured.measure_prefill();
+    if (work.is_long) {
+        measured.measure_long_context(peak);
+        measured.measure_sampling();
+    } else {
+        measured.measure_decode(peak);
+        measured.measure_prefill();
+    }
     run.save();
 }
 
@@ -260,7 +332,11 @@ void benchmark(session &run, double peak) {
                                     {{"gguf:IQ4_XS"}, "gguf:Q6_K", true}};
     const model_recipe mixed = {{"int8"}, "int8", true, "int4"};
     cJSON *entries = rq_json_add_array(&run.json, run.json.root, "benchmarks");
+    cJSON *long_entries = rq_json_add_array(&run.json, run.json.root, "long_contexts");
     if (run.quick) {
+        const model_shape wordy = {"tiny", "llama",          1,     8,   8, 2, 1,
+                                   32,     RQ_GPU_SLICE + 8, false, true};
+        measure_model(run, long_entries, wordy, recipes[0], {132, 2, 1, true}, peak);
         const model_shape dense = {"tiny", "llama", 1, 64, 96, 2, 1, 32, 300, false, true};
         const model_shape hybrid = {"tiny hybrid", "qwen3_5_moe", 2, 32, 0, 2, 1, 16, 30};
         measure_model(run, entries, dense, recipes[0], {8, 2, 1}, peak);
@@ -268,6 +344,10 @@ void benchmark(session &run, double peak) {
                       {8, 2, 1}, peak, true);
         return;
     }
+    model_shape long_8b = shapes[2];
+    long_8b.positions = 32768 + 128;
+    for (const model_recipe &recipe : {recipes[0], recipes[1], recipes[2]})
+        measure_model(run, long_entries, long_8b, recipe, {long_8b.positions, 128, 3, true}, peak);
     for (const model_shape &shape : shapes)
         for (const model_recipe &recipe : recipes)
             measure_model(run, entries, shape, recipe, {2048, 128, 5}, peak);

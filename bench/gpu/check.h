@@ -75,6 +75,7 @@ struct model_shape {
     size_t interval;
     size_t window;        /* of every other layer, from the first */
     const char *settings; /* further members of the config, or NULL */
+    size_t positions;     /* the longest context, where that must be more than the usual 2,304 */
 
     model_shape with(const char *members) const {
         model_shape shape = *this;
@@ -196,6 +197,7 @@ void check_parts(session &run, const model_shape &shape, size_t count);
 
 void check_products(session &run);
 void check_sampling(session &run);
+void check_attention(session &run);
 void check_models(session &run);
 void check_families(session &run);
 void check_features(session &run);

@@ -9,8 +9,9 @@
 static const char usage[] =
     "usage: gpu-check [--report X.json] [--sanitizer PATH] [--quick] [--match REGEX] "
     "[PART]...\n\n"
-    "The parts are products, sampling, models, families, features, mixtures, sequences, watching,\n"
-    "hosting, calibration, benchmark, calibration-time and sanitizer. The default is all.\n"
+    "The parts are products, sampling, attention, models, families, features, mixtures,\n"
+    "sequences, watching, hosting, calibration, benchmark, calibration-time and sanitizer.\n"
+    "The default is all.\n"
     "--quick takes small sizes. --sanitizer names compute-sanitizer.\n"
     "--match keeps the benchmarks whose title it finds, as in '8B int[48]'.\n"
     "Exit codes: 0 passed; 1 a check failed; 2 wrong usage; 3 no GPU, or a device error.\n";
@@ -75,11 +76,11 @@ static void sanitize(session &run, const char *sanitizer, const char *self) {
         const char *result = "skipped: compute-sanitizer is not installed";
         if (sanitizer) {
             const char *const command[] = {
-                "timeout",       "100",        sanitizer,          "--tool",   tool,
-                "--kernel-name", "kns=_ZN2rq", "--error-exitcode", "1",        self,
-                "--quick",       "products",   "sampling",         "models",   "families",
-                "features",      "mixtures",   "sequences",        "watching", "calibration",
-                nullptr};
+                "timeout",       "100",        sanitizer,          "--tool",    tool,
+                "--kernel-name", "kns=_ZN2rq", "--error-exitcode", "1",         self,
+                "--quick",       "products",   "sampling",         "attention", "models",
+                "families",      "features",   "mixtures",         "sequences", "watching",
+                "calibration",   nullptr};
             pid_t child;
             int status;
             errno = posix_spawnp(&child, command[0], nullptr, nullptr,
@@ -107,6 +108,8 @@ static void run_parts(session &run, const std::vector<std::string> &parts, const
             check_products(run);
         else if (part == "sampling")
             check_sampling(run);
+        else if (part == "attention")
+            check_attention(run);
         else if (part == "models")
             check_models(run);
         else if (part == "mixtures")
@@ -160,9 +163,9 @@ int main(int argc, char **argv) {
             return fputs(usage, stderr), RQ_BAD_USAGE;
     std::vector<std::string> parts(argv + optind, argv + argc);
     if (parts.empty())
-        parts = {"products",  "sampling",         "models",   "families", "features",
-                 "mixtures",  "sequences",        "watching", "hosting",  "calibration",
-                 "benchmark", "calibration-time", "sanitizer"};
+        parts = {"products",    "sampling",  "attention",        "models",   "families",
+                 "features",    "mixtures",  "sequences",        "watching", "hosting",
+                 "calibration", "benchmark", "calibration-time", "sanitizer"};
 
     setvbuf(stdout, nullptr, _IOLBF, 0);
     run.json = rq_json_begin();

@@ -29,7 +29,7 @@ static std::string config_of(const model_shape &shape) {
                        flag(shape.biased) + R"(, "tie_word_embeddings": )" + flag(shape.tied) +
                        R"(, "norm_topk_prob": )" + flag(shape.mixture.renormalize);
     const std::pair<const char *, size_t> sizes[] = {
-        {"max_position_embeddings", max_positions},
+        {"max_position_embeddings", rq_max(shape.positions, max_positions)},
         {"num_hidden_layers", shape.layers},
         {"hidden_size", shape.hidden},
         {is_gpt2(shape) ? "n_inner" : "intermediate_size", shape.intermediate},

@@ -34,6 +34,7 @@ static bool allocate_buffers(rq_device &device, const rq_gpu_buffers &sizes, rq_
     take(work.choices, sizes.choices);
     take(work.seen, sizes.seen);
     take(work.next, sizes.next);
+    take(work.meetings, sizes.meetings);
     take(work.gates, sizes.gates);
     take(work.rates, sizes.rates);
     take(work.strengths, sizes.strengths);

@@ -27,6 +27,7 @@ struct activations {
     choice *choices;
     uint32_t *seen; /* rq_sampling's */
     int32_t *next;
+    slice_meeting *meetings;
 
     /* A delta net's: see delta_job. */
     float *gates, *rates, *strengths, *convolved, *recalled;

@@ -36,6 +36,8 @@ bool gpu::open(rq_error *error) {
     cudaDeviceProp card;
     if (!read_switch("REQUANT_CUDA_CHAINING", &chains_launches, error) ||
         !read_switch("REQUANT_CUDA_PREFETCHING", &prefetches, error) ||
+        !read_switch("REQUANT_CUDA_TENSOR_ATTENTION", &attends_by_tiles, error) ||
+        !read_switch("REQUANT_CUDA_SLICED_SAMPLING", &samples_by_slices, error) ||
         !succeeded(cudaGetDeviceProperties(&card, 0), "describe the GPU", error))
         return false;
     processors = card.multiProcessorCount;

@@ -61,7 +61,7 @@ static void sample_after(rq_device &device, rq_norm norm, const rq_matrix &head,
         find_logits(device, head, 0, count);
     }
     gpu.copy(work.choices, device.pinned->choices + first, count * sizeof(choice));
-    sample(gpu, work.logits, count, head.rows, work.choices, work.next);
+    sample(gpu, {work.logits, head.rows, work.choices, work.next, work.meetings}, count);
     gpu.copy(device.pinned->next + first, work.next, count * sizeof(int32_t));
 }
 
@@ -87,8 +87,9 @@ static void sample_segments(rq_device &device, rq_norm norm, const rq_matrix &he
 void predict(rq_device *device, const rq_norm *norm, const rq_matrix *head) {
     if (!device->batch) {
         find_token_logits(*device, *norm, *head, 0);
-        sample(device->gpu, device->work.logits, 1, head->rows, &device->state->lone,
-               device->work.next);
+        const activations &work = device->work;
+        sample(device->gpu,
+               {work.logits, head->rows, &device->state->lone, work.next, work.meetings}, 1);
         return;
     }
     if (device->batch->logits && begin_block(*device, *norm, {{{head}}}))

@@ -35,7 +35,7 @@ fi
 mkdir -p "$reports" && scratch=$(mktemp -d) || exit 3
 trap 'rm -r "$scratch"' EXIT
 
-kernel_checks=(products sampling models families features mixtures sequences watching hosting calibration)
+kernel_checks=(products sampling attention models families features mixtures sequences watching hosting calibration)
 
 # Each step's JSON joins model.jsonl as one line.
 step() {

@@ -106,6 +106,19 @@ template <int lanes = warp_size, class T> RQ_DEVICE T max_lanes(T value) {
     return value;
 }
 
+/* Whether the others of `count` blocks have all been here, in which case what they wrote is
+ * visible. `arrivals` is zero before and afterwards, and `earlier` is in shared memory. */
+RQ_DEVICE bool arrives_last(unsigned *arrivals, unsigned count, unsigned &earlier) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        earlier = atomicInc(arrivals, count - 1);
+        __threadfence();
+    }
+    __syncthreads();
+    return earlier == count - 1;
+}
+
 /* What a norm multiplies by, from each warp's sum of squares. */
 template <int warps> RQ_DEVICE float inverse_rms(const float *squares, int cols, float epsilon) {
     float sum = 0;

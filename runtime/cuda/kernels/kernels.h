@@ -331,8 +331,15 @@ template <class T>
 void add_experts(gpu &gpu, const routing &routing, expert_terms<T> terms, int count, int cols,
                  float *sums);
 
-/* rq_sample of each padded row, but it leaves the logits as they are. */
-void sample(gpu &gpu, const float *logits, int count, int vocabulary, const choice *choices,
-            int32_t *next);
+struct sampling_job {
+    const float *logits; /* padded rows */
+    int vocabulary;
+    const choice *choices;
+    int32_t *next;
+    struct slice_meeting *meetings; /* scratch, of rq_gpu_meetings_bytes */
+};
+
+/* rq_sample of each row, but it leaves the logits as they are. */
+void sample(gpu &gpu, const sampling_job &job, int count);
 
 } // namespace rq

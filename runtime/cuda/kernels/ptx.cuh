@@ -30,6 +30,15 @@ template <class T> RQ_DEVICE T shuffle_xor(T value, int mask) {
 #endif
 }
 
+/* The value of one lane. The compiler then knows that all lanes agree, if they ask for the same. */
+template <class T> RQ_DEVICE T shuffle(T value, int lane) {
+#ifdef __CUDACC__
+    return __shfl_sync(~0u, value, lane);
+#else
+    return emulator::gather(value)[lane];
+#endif
+}
+
 /* Lets the next kernel start, if it was launched chained. */
 RQ_DEVICE void release_successor() {
 #if __CUDA_ARCH__ >= 900

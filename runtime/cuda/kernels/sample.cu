@@ -1,208 +1,179 @@
-/* Sampling, by one block for each row. Weights are summed as integers, so the order of additions
- * cannot change the token that a seed gives. */
-#include "runtime/cuda/kernels/common.cuh"
+/* Sampling, by one block for each row, or by one for each slice of a few long rows.
+ *
+ * Slices take three launches, in which a thread has eight logits. The first finds the best. The
+ * second tallies the top digits of the weights, which shows in which bucket the threshold lies. The
+ * third sums the weights that are surely in and lists the doubtful ones, so that its last block has
+ * only that list and one slice to go through. */
+#include "runtime/cuda/kernels/sampling.cuh"
 
 namespace rq {
 
-/* A weight is at most 1, so its bits are three digits, and a thread has one digit's bucket. */
-constexpr int digit_bits = 10, sample_threads = 1 << digit_bits;
-constexpr int sample_warps = sample_threads / warp_size;
+constexpr int slice_tokens = RQ_GPU_SLICE, max_listed = 8192;
+static_assert(slice_tokens == sample_threads * octet, "a thread has an octet");
+static_assert(RQ_GPU_MAX_VOCABULARY <= sample_threads * slice_tokens, "and later a slice");
 
-using amount = unsigned long long;
-
-struct sample_memory {
-    amount warp_results[sample_warps];
-    uint32_t low[sample_threads], high[sample_threads]; /* 64-bit atomics would be a retry loop */
-    uint32_t digit;
-    amount target;
+struct alignas(8) listed_weight {
+    float weight;
+    uint32_t slice;
 };
 
-/* The logits, after the repetition penalty. */
-struct scores {
-    const float *logits;
-    int vocabulary;
-    const uint32_t *seen;
-    float penalty;
-
-    RQ_DEVICE floats octet_at(int id) const {
-        floats x = read_octet(logits + id);
-        if (const uint32_t bits = seen ? seen[id / 32] >> id % 32 & 0xFF : 0)
-#pragma unroll
-            for (int i = 0; i < octet; i++)
-                if (bits >> i & 1)
-                    x.at[i] = x.at[i] < 0 ? x.at[i] * penalty : x.at[i] / penalty;
-        return x;
-    }
+/* Where the blocks of one row meet. */
+struct slice_meeting {
+    amount bests[sample_threads], masses[sample_threads]; /* by slice */
+    amount buckets[sample_threads];
+    listed_weight list[max_listed];
+    unsigned listed, arrivals; /* the first may pass the list's room */
 };
 
-/* The softmax weight of each token, before division by the total. */
-struct weigher : scores {
-    float peak, gain, least;
+static_assert(sizeof(slice_meeting) == RQ_GPU_SLICE_MEETING_BYTES);
 
-    /* Calls `visit(id, weight)` for the tokens that are still in, in every `stride`th octet. */
-    template <class Visitor>
-    RQ_DEVICE void each(int begin, int end, int stride, Visitor visit) const {
-        for (int id = begin; id < min(end, vocabulary); id += stride * octet) {
-            const floats x = octet_at(id);
-#pragma unroll
-            for (int i = 0; i < octet; i++) {
-                const float weight = fast_exp2((x.at[i] - peak) * gain);
-                if (id + i < vocabulary && weight > 0 && weight >= least)
-                    visit(id + i, weight);
-            }
-        }
-    }
-};
-
-/* Rounded up, so that a token that is still in has a share. 2^23 of these fit 63 bits. */
-RQ_DEVICE amount mass(float weight) {
-    return amount(ceilf(weight * 0x1p40f));
+__global__ __launch_bounds__(sample_threads, 1) void sample_kernel(sampling_job job) {
+    const sampled_row row(job, int(blockIdx.x));
+    const ranked best = row.first_largest(share_of(0, row.vocabulary));
+    if (!row.settled_by(best))
+        sample_in_one_block(row, best);
+    else if (threadIdx.x == 0)
+        *row.next = best.id();
 }
 
-struct running_sum {
-    amount before, total;
-};
-
-RQ_DEVICE running_sum sum_threads(amount mine) {
-    auto &shared = *shared_memory<sample_memory>();
-    amount before = 0;
-#pragma unroll
-    for (int mask = 1; mask < warp_size; mask *= 2) {
-        const amount other = shuffle_xor(mine, mask);
-        before += lane_index() & mask ? other : 0;
-        mine += other;
-    }
-    if (lane_index() == 0)
-        shared.warp_results[warp_index()] = mine;
-    __syncthreads();
-    amount total = 0;
-#pragma unroll 4
-    for (int warp = 0; warp < sample_warps; warp++) {
-        before += warp < warp_index() ? shared.warp_results[warp] : 0;
-        total += shared.warp_results[warp];
-    }
-    return {before, total};
+RQ_DEVICE id_range share_of_slice(unsigned slice) {
+    return share_of(int(slice) * slice_tokens, int(slice + 1) * slice_tokens);
 }
 
-struct winner {
-    int id; /* -1 where a score is NaN, or the largest is not finite */
-    float score;
-};
-
-RQ_DEVICE winner first_largest(const scores &all) {
-    auto &shared = *shared_memory<sample_memory>();
-    const int vocabulary = all.vocabulary;
-    float peak = -INFINITY;
-    int best = -1;
-    bool any_nan = false;
-#pragma unroll 2
-    for (int id = int(threadIdx.x) * octet; id < vocabulary; id += sample_threads * octet) {
-        const floats x = all.octet_at(id);
-#pragma unroll
-        for (int i = 0; i < octet; i++)
-            if (id + i < vocabulary) {
-                any_nan |= x.at[i] != x.at[i];
-                if (x.at[i] > peak)
-                    peak = x.at[i], best = id + i;
-            }
-    }
-    /* A key orders by logit, then by the opposite of the id. */
-    const amount key = amount(ordered_bits(peak)) << 32 | ~uint32_t(best);
-    const amount invalid = amount(0xFFFFFFFF) << 32;
-    const amount warp_key = max_lanes(any_nan || peak == INFINITY ? invalid : key);
-    if (lane_index() == 0)
-        shared.warp_results[warp_index()] = warp_key;
-    __syncthreads();
-    const amount block_key = max_lanes(shared.warp_results[lane_index()]);
-    __syncthreads();
-    return {int(~uint32_t(block_key)), from_ordered_bits(uint32_t(block_key >> 32))};
-}
-
-/* The largest weight such that those no smaller number `count`, or where that is zero, hold `share`
- * of the total. Weights order as their bits do, so it is found a digit at a time. */
-RQ_DEVICE float threshold(const weigher &weights, uint32_t count, float share) {
-    auto &shared = *shared_memory<sample_memory>();
-    const uint32_t digit = sample_threads - 1 - threadIdx.x; /* the first thread has the largest */
-    uint32_t found = 0;
-    amount target = 0;
+RQ_DEVICE ranked best_of_slices(const slice_meeting &meeting) {
+    amount best = 0;
 #pragma unroll 1
-    for (int shift = 2 * digit_bits; shift >= 0; shift -= digit_bits) {
-        shared.low[digit] = shared.high[digit] = 0;
-        __syncthreads();
-        weights.each(int(threadIdx.x) * octet, weights.vocabulary, sample_threads,
-                     [&](int, float w) {
-                         const uint32_t prefix = __float_as_uint(w) >> shift,
-                                        bucket = prefix % sample_threads;
-                         if (prefix >> digit_bits != found)
-                             return;
-                         const amount added = count ? 1 : mass(w);
-                         const amount sum = added + atomicAdd(&shared.low[bucket], uint32_t(added));
-                         if (sum >> 32)
-                             atomicAdd(&shared.high[bucket], uint32_t(sum >> 32));
-                     });
-        __syncthreads();
-
-        const amount mine = amount(shared.high[digit]) << 32 | shared.low[digit];
-        const running_sum sum = sum_threads(mine);
-        if (!target) {
-            target = count ? count : amount(ceil(double(share) * double(sum.total)));
-            target = min(max(target, amount{1}), sum.total);
-        }
-        if (sum.before < target && target <= sum.before + mine)
-            shared.digit = digit, shared.target = target - sum.before;
-        __syncthreads();
-        found = found << digit_bits | shared.digit;
-        target = shared.target;
-    }
-    return __uint_as_float(found);
+    for (unsigned slice = lane_index(); slice < gridDim.x; slice += warp_size)
+        best = max(best, load_fresh(meeting.bests + slice));
+    return {max_lanes(best)};
 }
 
-/* Each thread weighs a run of ids, and the one in whose run the draw falls walks it again. */
-RQ_DEVICE void pick(const weigher &weights, float draw, int32_t *next) {
-    const int run = ceil_div(weights.vocabulary, sample_threads * octet) * octet;
-    const int begin = int(threadIdx.x) * run;
-    amount mine = 0;
-    weights.each(begin, begin + run, 1, [&](int, float weight) { mine += mass(weight); });
-    const running_sum sum = sum_threads(mine);
-    const amount point = min(amount(double(draw) * double(sum.total)), sum.total - 1);
-    if (point < sum.before || point >= sum.before + mine)
+RQ_DEVICE bool has_threshold(const rq_sampling &sampling) {
+    return sampling.top_k || sampling.top_p < 1;
+}
+
+/* Then top_p's threshold is among all that top_k keeps, whose total is not known in advance. */
+RQ_DEVICE bool has_two_thresholds(const rq_sampling &sampling) {
+    return sampling.top_k && sampling.top_p < 1;
+}
+
+__global__ __launch_bounds__(sample_threads, 1) void rank_slices_kernel(sampling_job job) {
+    release_successor();
+    await_predecessor();
+    slice_meeting &meeting = job.meetings[blockIdx.y];
+    const ranked best = sampled_row(job, int(blockIdx.y)).first_largest(share_of_slice(blockIdx.x));
+    if (threadIdx.x == 0)
+        meeting.bests[blockIdx.x] = best.bits, meeting.masses[blockIdx.x] = 0;
+    if (blockIdx.x == 0)
+        meeting.buckets[threadIdx.x] = 0;
+    if (blockIdx.x == 0 && threadIdx.x == 0)
+        meeting.listed = meeting.arrivals = 0;
+}
+
+__global__ __launch_bounds__(sample_threads, 1) void tally_slices_kernel(sampling_job job) {
+    release_successor();
+    await_predecessor();
+    slice_meeting &meeting = job.meetings[blockIdx.y];
+    const sampled_row row(job, int(blockIdx.y));
+    const ranked best = best_of_slices(meeting);
+    if (row.settled_by(best)) {
+        if (blockIdx.x == 0 && threadIdx.x == 0)
+            *row.next = best.id();
+    } else if (has_threshold(row.sampling)) {
+        const token_weights weights(row, share_of_slice(blockIdx.x), best);
+        if (const amount tallied = threshold{row.sampling.top_k, 0}.tally(weights))
+            atomicAdd(meeting.buckets + threadIdx.x, tallied);
+    }
+}
+
+/* Lists the weights from `low` up to `high`, and adds those above to the slice's mass. */
+RQ_DEVICE void sift(const token_weights &weights, float low, float high, slice_meeting &meeting) {
+    amount sure = 0;
+    unsigned doubtful = 0;
+    weights.each([&](int, float weight) {
+        doubtful += weight >= low && weight < high;
+        if (weight >= fmaxf(high, weights.row.sampling.min_p))
+            sure += mass(weight);
+    });
+    sure = sum_lanes(sure);
+    if (lane_index() == 0 && sure)
+        atomicAdd(meeting.masses + blockIdx.x, sure);
+    if (!doubtful)
         return;
-    amount passed = sum.before;
-    weights.each(begin, begin + run, 1, [&](int id, float weight) {
-        if (passed <= point)
-            *next = id;
-        passed += mass(weight);
+    unsigned at = atomicAdd(&meeting.listed, doubtful);
+    weights.each([&](int, float weight) {
+        if (weight >= low && weight < high && at < max_listed)
+            meeting.list[at++] = {weight, blockIdx.x};
     });
 }
 
-__global__ __launch_bounds__(sample_threads,
-                             1) void sample_kernel(const float *logits, int vocabulary,
-                                                   const choice *choices, int32_t *next) {
-    logits += blockIdx.x * padded(vocabulary);
-    next += blockIdx.x;
-    const rq_sampling sampling = choices[blockIdx.x].sampling;
-    const float penalty = sampling.repetition_penalty;
-    const scores all = {logits, vocabulary, penalty > 0 ? sampling.seen : nullptr, penalty};
-    const winner best = first_largest(all);
-    if (best.id < 0 || sampling.temperature <= 0) {
-        if (threadIdx.x == 0)
-            *next = best.id;
-        return;
+struct listed_weights {
+    const slice_meeting &meeting;
+    float least = 0;
+
+    /* Calls `visit(slice, weight)` for the tokens that are still in. */
+    template <class Visitor> RQ_DEVICE void each(Visitor visit) const {
+#pragma unroll 1
+        for (unsigned i = threadIdx.x, count = meeting.listed; i < count; i += sample_threads)
+            if (const listed_weight entry = meeting.list[i]; entry.weight >= least)
+                visit(entry.slice, entry.weight);
     }
-    const float gain = fminf(fmaxf(float(M_LOG2E) / sampling.temperature, FLT_MIN), FLT_MAX);
-    weigher weights = {all, best.score, gain, 0};
-    if (sampling.top_k)
-        weights.least = threshold(weights, sampling.top_k, 0);
-    if (sampling.top_p < 1)
-        weights.least = threshold(weights, 0, sampling.top_p);
-    weights.least = fmaxf(weights.least, sampling.min_p);
-    pick(weights, choices[blockIdx.x].draw, next);
+};
+
+RQ_DEVICE void pick_from_slices(token_weights weights, threshold first,
+                                const slice_meeting &meeting) {
+    const sampled_row &row = weights.row;
+    listed_weights list = {meeting};
+    if (has_threshold(row.sampling))
+        list.least = first.finish(list);
+    if (has_two_thresholds(row.sampling))
+        list.least = threshold{0, row.sampling.top_p}.finish(list);
+    weights.least = list.least = fmaxf(list.least, row.sampling.min_p);
+
+    const amount sure = threadIdx.x < gridDim.x ? meeting.masses[threadIdx.x] : 0;
+    const amount listed = fill_buckets([&](auto add) {
+        list.each([&](uint32_t slice, float weight) { add(slice, mass(weight)); });
+    });
+    const crossing slice =
+        find_crossing(sure + listed, [&](amount total) { return row.drawn_from(total); });
+    weights.ids = share_of_slice(slice.thread);
+    weights.pick([&](amount) { return slice.lacking; });
 }
 
-void sample(gpu &gpu, const float *logits, int count, int vocabulary, const choice *choices,
-            int32_t *next) {
-    launch(gpu, "sample", sample_kernel, {dim3(count), sample_threads, sizeof(sample_memory)},
-           logits, vocabulary, choices, next);
+__global__ __launch_bounds__(sample_threads, 1) void sift_slices_kernel(sampling_job job) {
+    await_predecessor();
+    slice_meeting &meeting = job.meetings[blockIdx.y];
+    const sampled_row row(job, int(blockIdx.y));
+    const ranked best = best_of_slices(meeting);
+    if (row.settled_by(best))
+        return;
+    threshold first = {row.sampling.top_k, row.sampling.top_p};
+    float low = 0, high = 0;
+    if (has_threshold(row.sampling)) {
+        first.find_digit(load_fresh(meeting.buckets + threadIdx.x));
+        low = __uint_as_float(first.found << top_digit_shift);
+        high = has_two_thresholds(row.sampling)
+                   ? INFINITY
+                   : __uint_as_float((first.found + 1) << top_digit_shift);
+    }
+    const token_weights weights(row, share_of_slice(blockIdx.x), best);
+    sift(weights, low, high, meeting);
+    if (!arrives_last(&meeting.arrivals, gridDim.x, shared_memory<sample_memory>()->earlier_blocks))
+        return;
+    if (meeting.listed <= max_listed)
+        pick_from_slices(weights, first, meeting);
+    else
+        sample_in_one_block(row, best);
+}
+
+void sample(gpu &gpu, const sampling_job &job, int count) {
+    const int slices = ceil_div(job.vocabulary, slice_tokens);
+    if (!gpu.samples_by_slices || slices == 1 || count > RQ_GPU_SLICED_ROWS)
+        return launch(gpu, "sample", sample_kernel,
+                      {dim3(count), sample_threads, sizeof(sample_memory)}, job);
+    for (const auto kernel : {rank_slices_kernel, tally_slices_kernel, sift_slices_kernel})
+        launch(gpu, "sample", kernel,
+               {dim3(slices, count), sample_threads, sizeof(sample_memory), true}, job);
 }
 
 } // namespace rq

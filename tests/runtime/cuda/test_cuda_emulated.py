@@ -12,7 +12,7 @@ from fixtures.tiny_models import write_model
 
 FAMILIES = ["llama", "qwen2", "qwen3"]
 
-# Attention splits every 32 positions, so the last tokens take four splits.
+# The last tokens give a tile of positions to each of seven warps.
 TOKENS = random_tokens(100)
 
 # The emulator's time goes with the number of rows.
@@ -34,6 +34,7 @@ def fails_on_gpu(model, **gpu):
     [
         "products",
         "sampling",
+        "attention",
         "models",
         "families",
         "features",
@@ -161,6 +162,33 @@ def test_a_misspelt_switch_is_refused(converted):
     assert "REQUANT_CUDA_CHAINING is 'of'" in error
 
 
+def test_a_switch_takes_attention_off_the_tensor_cores(tmp_path):
+    """Both kernels have split the cache by the last token."""
+    write_model(tmp_path, "qwen3", **SMALL, num_hidden_layers=1)
+    tokens = [token % SMALL["vocab_size"] for token in random_tokens(135)]
+    expected = logits(tmp_path, tokens, "reference")
+    results = []
+    for setting in ("on", "off"):
+        env = emulated() | {"REQUANT_CUDA_TENSOR_ATTENTION": setting}
+        driver("token_logits", tmp_path, "cuda", tmp_path / setting, *tokens, env=env)
+        results.append(np.fromfile(tmp_path / setting, np.float32).reshape(expected.shape))
+        assert_close(results[-1], expected, 1e-5)
+    assert not np.array_equal(*results)
+
+
+def test_a_large_vocabulary_is_sampled_in_slices_as_planned(tmp_path):
+    write_model(tmp_path, "llama", **SMALL | {"vocab_size": 9000}, num_hidden_layers=1)
+    options = ["--temperature", 0.9, "--top-k", 20, "--top-p", 0.9, "--seed", 5, "-n", 4]
+    expected = run(tmp_path, [7], "--device", "reference", *options)["tokens"]
+    for setting in ("on", "off"):
+        env = emulated() | {"REQUANT_CUDA_SLICED_SAMPLING": setting}
+        assert run(tmp_path, [7], "--device", "cuda", *options, env=env)["tokens"] == expected
+
+    planned = tool_json("inspect", tmp_path, "--vram", "1GB")["placement"]["device_bytes"]
+    result = tool("run", tmp_path, "--tokens", 1, "-n", 1, "--device", "cuda", env=emulated(peak=1))
+    assert f"a peak of {planned} bytes" in result.stderr
+
+
 def test_decoding_continues_a_prefill_on_many_processors(tmp_path):
     write_model(tmp_path, "qwen3", **SMALL, num_hidden_layers=1, num_attention_heads=2)
     prompt = [token % SMALL["vocab_size"] for token in random_tokens(225)]
@@ -254,6 +282,15 @@ def test_gpu_check_reports_times(tmp_path):
     times = [*entry["decode_kernel_us"].values(), *entry["prefill_kernel_ms"].values()]
     assert len(times) == 14
     assert min(*times, entry["decode_tok_s"], entry["prefill_share_of_cublas"]) > 0
+
+    (long,) = read_json(tmp_path / "report.json")["long_contexts"]
+    assert long["cache_bytes_per_token"] == 2 * 32 * 2 * (long["position"] + 1)
+    assert long["bytes_per_token"] > long["cache_bytes_per_token"]
+    for way in ("simple_attention", "tensor_attention"):
+        assert min(long[way]["decode_tok_s"], long[way]["attention_us"]) > 0
+    for way in ("simple_sampling_us", "sliced_sampling_us"):
+        assert len(long[way]) == 4
+        assert min(long[way].values()) > 0
 
 
 def test_gpu_check_times_calibration(tmp_path):
