@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/threads.h"
-#include "tools/help.h"
 #include "tools/stop.h"
 
 void cli_note(cli *tool, const char *format, ...) {
@@ -56,7 +55,8 @@ static bool parse_and_run(const cli_tool *definition, cli *tool, int argc, char 
         return false;
     if (help || help_form) {
         tool->wants_json = false;
-        const cli_help page = {definition->name, definition->operands, definition->summary, tables};
+        const cli_help page = {definition->name, definition->operands, definition->summary,
+                               definition->examples, tables};
         return cli_print_help(&page, help_form ? help_form : "text", error);
     }
     if (version) {

@@ -3,6 +3,7 @@
 
 #include "base/json.h"
 #include "runtime/backend.h"
+#include "tools/help.h"
 #include "tools/options.h"
 #include "tools/ranks.h"
 #include "tools/terminal.h"
@@ -22,6 +23,7 @@ typedef struct cli {
 
 typedef struct cli_tool {
     const char *name, *operands, *summary;
+    const cli_example *examples; /* ends with an empty one */
     size_t operand_count;
     bool repeats_operand; /* so that there may be more */
     const rq_option *options;

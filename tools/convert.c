@@ -4,7 +4,6 @@
 
 #include "convert/evidence/duration.h"
 #include "convert/job.h"
-#include "tools/help.h"
 #include "tools/placement.h"
 #include "tools/ranking.h"
 #include "tools/stop.h"
@@ -98,6 +97,20 @@ static bool convert(cli *tool, rq_error *error) {
     return ok;
 }
 
+static const cli_example examples[] = {
+    {"Make a 4-bit GGUF for llama.cpp, and a Modelfile for Ollama.",
+     "requant-convert my-model model.gguf --preset Q4_K_M --modelfile"},
+    {"Lose less at the same size, by calibrating on text that the model writes. This is slower.",
+     "requant-convert my-model better.gguf --preset Q4_K_M --self-calibrate --max-tokens 8192"},
+    {"Make a model for vLLM, calibrated on a text of your own.",
+     "requant-convert my-model for-vllm --to compressed-tensors --calibrate calibration.txt"},
+    {"Make an 8-bit directory for requant-run and requant-serve.",
+     "requant-convert my-model small --preset int8"},
+    {"See which encodings would fit in 6 bits a weight, and write nothing.",
+     "requant-convert my-model plan.gguf --target-bits 6 --dry-run"},
+    {0},
+};
+
 int main(int argc, char **argv) {
     rq_options options = rq_convert_job_options(&job);
     rq_options_add(&options,
@@ -107,8 +120,9 @@ int main(int argc, char **argv) {
     const cli_tool definition = {
         .name = "requant-convert",
         .operands = "SRC DST",
-        .summary = cli_summary_with_encodings("Requantizes the checkpoint SRC into DST: a "
+        .summary = cli_summary_with_encodings("Quantizes the checkpoint SRC, and writes DST as a "
                                               "directory, a GGUF, or a model for vLLM or MLX."),
+        .examples = examples,
         .operand_count = 2,
         .options = options.rows,
         .takes_device = true,

@@ -36,13 +36,24 @@ static bool export_model(cli *tool, rq_error *error) {
     return ok;
 }
 
+static const cli_example examples[] = {
+    {"Turn a GGUF into floats that transformers loads.",
+     "requant-export model.gguf as-floats --to hf"},
+    {"Take a converted directory to llama.cpp and Ollama.",
+     "requant-export small small.gguf --modelfile"},
+    {"Take it to mlx-lm.", "requant-export small for-mlx --to mlx"},
+    {0},
+};
+
 int main(int argc, char **argv) {
     const rq_options options = rq_export_job_options(&job);
     const cli_tool definition = {
         .name = "requant-export",
         .operands = "MODEL OUT",
-        .summary = "Writes the checkpoint MODEL in the form that another engine loads. Codes are\n"
-                   "carried over where the grids fit, and each tensor that changes is listed.",
+        .summary = "Writes the checkpoint MODEL in the format of another engine. Quantized weights "
+                   "keep their values where that format can hold them, and each tensor that "
+                   "changes is listed. To quantize a model, use requant-convert.",
+        .examples = examples,
         .operand_count = 2,
         .options = options.rows,
         .run = export_model,

@@ -10,25 +10,14 @@
     for (const rq_option *const *table = (help)->tables; *table; table++) \
         for (const rq_option *(option) = *table; (option)->name; (option)++)
 
+static const char about_examples[] =
+    "A model is a directory, a file, or org/name in the Hugging Face cache.";
 static const char exit_codes[] =
     "0 done; 1 a check failed; 2 wrong usage; 3 bad input, or an I/O or device error.";
-
-static void wrap(char *text) {
-    enum { WIDTH = 80 };
-    for (char *line = text, *space = NULL; *text; text++) {
-        space = *text == ' ' ? text : space;
-        if (space && text - line >= WIDTH) {
-            *space = '\n';
-            line = space + 1;
-            space = NULL;
-        }
-    }
-}
 
 const char *cli_summary_with_encodings(const char *summary) {
     static char text[2 * sizeof(rq_encoding_names)];
     snprintf(text, sizeof text, "%s\nEncodings: keep, %s.", summary, rq_writable_names().text);
-    wrap(strrchr(text, '\n') + 1);
     return text;
 }
 
@@ -46,13 +35,33 @@ static bool may_be_path(const rq_option *option) {
     return (option->text || option->texts) && !option->choices && !is_rule;
 }
 
+/* The cursor is at the column `indent`, where later lines start too. */
+static void print_wrapped(const char *text, int indent) {
+    enum { WIDTH = 100 };
+    for (int column = indent; *text;) {
+        const int length = (int)strcspn(text + 1, " \n") + 1; /* a word, and the gap before it */
+        const bool breaks = *text == '\n' || (*text == ' ' && column + length > WIDTH);
+        if (breaks)
+            column = printf("\n%*s", indent, "") - 1;
+        column += printf("%.*s", length - breaks, text + breaks);
+        text += length;
+    }
+    putchar('\n');
+}
+
 static void print_text(const cli_help *help) {
-    printf("usage: %s %s [options]\n\n%s\n\n", help->name, help->operands, help->summary);
+    puts("Examples:");
+    for (const cli_example *example = help->examples; example->command; example++)
+        printf("  # %s\n  %s\n\n", example->purpose, example->command);
+    printf("%s\n\nusage: %s %s [options]\n\n", about_examples, help->name, help->operands);
+    print_wrapped(help->summary, 0);
+    putchar('\n');
     EACH_OPTION (option, help) {
         char usage[64];
         snprintf(usage, sizeof usage, "--%s %s", option->name, option->value ? option->value : "");
-        printf(option->letter ? "  -%c, %-22s %s\n" : "   %c  %-22s %s\n",
-               option->letter ? option->letter : ' ', usage, option->help);
+        const int indent = printf(option->letter ? "  -%c, %-22s " : "   %c  %-22s ",
+                                  option->letter ? option->letter : ' ', usage);
+        print_wrapped(option->help, indent);
     }
     printf("\nExit codes: %s\n", exit_codes);
 }
@@ -73,7 +82,13 @@ static void print_man(const cli_help *help) {
     print_roff(" \\- ", purpose);
     print_roff("\n.SH SYNOPSIS\n.B ", help->name);
     print_roff("\n", help->operands);
-    print_roff(" [options]\n.SH DESCRIPTION\n", help->summary);
+    print_roff(" [options]\n.SH EXAMPLES\n", about_examples);
+    for (const cli_example *example = help->examples; example->command; example++) {
+        print_roff("\n.PP\n.nf\n# ", example->purpose);
+        print_roff("\n", example->command);
+        fputs("\n.fi", stdout);
+    }
+    print_roff("\n.SH DESCRIPTION\n", help->summary);
     fputs("\n.SH OPTIONS", stdout);
     EACH_OPTION (option, help) {
         fputs("\n.TP\n", stdout);

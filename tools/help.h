@@ -3,8 +3,13 @@
 
 #include "base/options.h"
 
+typedef struct cli_example {
+    const char *purpose, *command;
+} cli_example;
+
 typedef struct cli_help {
     const char *name, *operands, *summary;
+    const cli_example *examples;    /* ends with an empty one */
     const rq_option *const *tables; /* ends with NULL */
 } cli_help;
 

@@ -81,11 +81,22 @@ static bool inspect(cli *tool, rq_error *error) {
     return ok;
 }
 
+static const cli_example examples[] = {
+    {"List the tensors, with their shapes, encodings and sizes.", "requant-inspect my-model"},
+    {"Save four rows of a tensor for NumPy.",
+     "requant-inspect my-model --tensor model.embed_tokens.weight --rows 0-3 --out rows.npy"},
+    {"See how much of a model would fit on a GPU with 8 GB.",
+     "requant-inspect model.gguf --vram 8GB"},
+    {0},
+};
+
 int main(int argc, char **argv) {
     static const cli_tool definition = {
         .name = "requant-inspect",
         .operands = "SRC",
-        .summary = "Lists a checkpoint's tensors, from its headers alone, or reads a part of one.",
+        .summary =
+            "Lists a checkpoint's tensors, from its headers alone, or reads a part of one tensor.",
+        .examples = examples,
         .operand_count = 1,
         .options = options,
         .run = inspect,

@@ -322,13 +322,22 @@ static bool run(cli *tool, rq_error *error) {
     return ok;
 }
 
+static const cli_example examples[] = {
+    {"Ask one question.", "requant-run model.gguf -p \"What is the capital of France?\""},
+    {"Chat in the terminal.", "requant-run model.gguf"},
+    {"Continue a text for 40 tokens, without the chat template.",
+     "requant-run model.gguf --raw -p \"Once upon a time\" -n 40 --temperature 0.8"},
+    {"Measure the speed of prefill and decoding.", "requant-run model.gguf --bench"},
+    {0},
+};
+
 int main(int argc, char **argv) {
     static const cli_tool definition = {
         .name = "requant-run",
         .operands = "MODEL",
-        .summary = "Runs a language model, converted or not.\n"
-                   "Without a prompt it is a chat on a terminal, and otherwise reads the prompt\n"
-                   "from standard input.",
+        .summary = "Runs a language model, converted or not. Without a prompt it starts a chat on "
+                   "a terminal, and otherwise reads the prompt from standard input.",
+        .examples = examples,
         .operand_count = 1,
         .options = options.rows,
         .takes_device = true,

@@ -114,12 +114,22 @@ static bool run(cli *tool, rq_error *error) {
     return ok;
 }
 
+static const cli_example examples[] = {
+    {"Serve a model at http://127.0.0.1:8000/v1 until Ctrl-C.", "requant-serve model.gguf"},
+    {"Choose the port, and the name by which clients ask for the model.",
+     "requant-serve model.gguf --port 8080 --name assistant"},
+    {"Use less memory: two short texts at a time, with an 8-bit cache.",
+     "requant-serve model.gguf --slots 2 --context 1024 --int8-cache"},
+    {0},
+};
+
 int main(int argc, char **argv) {
     static const cli_tool definition = {
         .name = "requant-serve",
         .operands = "MODEL",
-        .summary = "Serves a language model, converted or not, over OpenAI's API.\n"
-                   "The options for sampling apply where a request leaves them out.",
+        .summary = "Serves a language model, converted or not, over OpenAI's API. The options for "
+                   "sampling apply where a request leaves them out.",
+        .examples = examples,
         .operand_count = 1,
         .options = options.rows,
         .takes_device = true,

@@ -24,13 +24,25 @@ static bool verify(cli *tool, rq_error *error) {
     return ok;
 }
 
+static const cli_example examples[] = {
+    {"Check a converted model's hashes, as after a download.", "requant-verify model.gguf"},
+    {"Measure what quantizing has cost, as the KL divergence on a text.",
+     "requant-verify model.gguf --source my-model --text sample.txt --max-tokens 4096"},
+    {"Rank several models, and write a report for a browser.",
+     "requant-verify model.gguf small --source my-model --text sample.txt --report report.html"},
+    {"Exit with 1 if the loss is over a limit.",
+     "requant-verify small --source my-model --text sample.txt --max-kl 0.05"},
+    {0},
+};
+
 int main(int argc, char **argv) {
     const rq_options options = rq_verify_job_options(&job);
     const cli_tool definition = {
         .name = "requant-verify",
         .operands = "MODEL...",
-        .summary = "Checks each converted model's files against their hashes, and what the options "
-                   "add.",
+        .summary = "Checks that converted models are intact, and measures how far they are from "
+                   "their source.",
+        .examples = examples,
         .operand_count = 1,
         .repeats_operand = true,
         .options = options.rows,

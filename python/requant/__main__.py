@@ -85,9 +85,35 @@ COMMANDS: dict[str, tuple[Any, Any, str]] = {
     "imatrix": (_add_imatrix, _imatrix, "write an importance matrix for requant-convert --imatrix"),
 }
 
+# Each command's example: its purpose and its arguments.
+EXAMPLES = {
+    "fetch": (
+        "Download a model, so that the tools find it by its name.",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ),
+    "verify": (
+        "Measure what quantizing has cost, even for a model that only transformers runs.",
+        "small --source my-model --text sample.txt",
+    ),
+    "imatrix": (
+        "Write an importance matrix for such a model.",
+        "my-model imatrix.gguf --text calibration.txt",
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    """Its help starts with examples, as the tools' does."""
+
+    def format_help(self) -> str:
+        names = [name for name in EXAMPLES if self.prog.endswith(name)] or list(EXAMPLES)
+        example = "  # {1}\n  python -m requant {0} {2}\n\n"
+        examples = "".join(example.format(name, *EXAMPLES[name]) for name in names)
+        return f"Examples:\n{examples}{super().format_help()}"
+
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m requant", allow_abbrev=False)
+    parser = _Parser(prog="python -m requant", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, dest="command")
     for name, (add_arguments, _, purpose) in COMMANDS.items():
         add_arguments(commands.add_parser(name, help=purpose, allow_abbrev=False))

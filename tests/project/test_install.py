@@ -63,7 +63,7 @@ def test_a_manual_page_says_all_that_help_does(prefix, name):
     execute(["mandoc", "-T", "lint", "-W", "error", page])
     shown = " ".join(re.sub(".\b", "", execute(["mandoc", "-T", "ascii", page]).stdout).split())
     for line in tool(name, "--help").stdout.splitlines():
-        assert " ".join(re.sub("^(usage|Exit codes):", "", line).split()) in shown
+        assert " ".join(re.sub("^(Examples|usage|Exit codes):", "", line).split()) in shown
 
 
 SHELLS = {
