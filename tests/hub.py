@@ -32,7 +32,9 @@ class Hub(BaseHTTPRequestHandler):
         _, name, *rest = repository
         folder = self.server.root / name
         if not is_api:
-            return self.answer(folder.joinpath(*rest[2:]).read_bytes())
+            if not (file := folder.joinpath(*rest[2:])).is_file():
+                return self.answer(b"", 404, {"X-Error-Code": "EntryNotFound"})
+            return self.answer(file.read_bytes())
         if rest[:2] == ["tree", COMMIT] and not self.server.lists_commits:
             return self.answer(b"", 404)
         paths = [path for path in folder.rglob("*") if path.is_file()]
