@@ -1,4 +1,5 @@
-/* Prints how many bytes a second all threads can read from memory: the limit of decoding. */
+/* Prints how many bytes a second all threads can read from memory: the limit of decoding. It is the
+ * best of several reading loops, since no one loop is the fastest on every processor. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,27 +9,59 @@
 
 typedef uint64_t line __attribute__((vector_size(64)));
 
-enum { BYTES = 1 << 30, LINES = BYTES / sizeof(line), AHEAD = 64, TRIALS = 12 };
+enum { BYTES = 1 << 30, LINES = BYTES / sizeof(line), MOST_STREAMS = 16, TRIALS = 3 };
+enum { TURN = 4 };    /* lines of one stream that are read together */
+enum { AHEAD = 64 };  /* lines */
+enum { SKEW = 1237 }; /* lines left out of each stream, so that streams share no cache sets */
+enum prefetching { NO_PREFETCH, FIRST_CACHE, SECOND_CACHE, NO_CACHE, PREFETCHINGS };
 
-/* Each thread reads its share as `streams` runs side by side. */
-static double seconds_to_read(const line *memory, size_t streams, uint64_t *checksum) {
-    const size_t run = LINES / streams - AHEAD;
-    uint64_t total = 0;
-    const double started = omp_get_wtime();
-#pragma omp parallel reduction(^ : total)
-    {
-        line sum = {0};
-#pragma omp for
-        for (size_t i = 0; i < run; i++)
-            for (size_t at = i; at < streams * run; at += run) {
-                __builtin_prefetch(memory + at + AHEAD, 0, 2);
-                sum ^= memory[at];
+/* Reads `count` lines as `streams` runs side by side. */
+static inline __attribute__((always_inline)) uint64_t
+read_lines(const line *lines, size_t count, size_t streams, enum prefetching prefetching) {
+    const size_t run = count / streams - SKEW;
+    line sum = {0};
+    for (size_t first = 0; first < run; first += TURN)
+        for (const line *at = lines + first; at < lines + streams * run; at += run)
+#pragma GCC unroll 4
+            for (size_t i = 0; i < TURN; i++) {
+                if (prefetching == FIRST_CACHE)
+                    __builtin_prefetch(at + i + AHEAD, 0, 3);
+                else if (prefetching == SECOND_CACHE)
+                    __builtin_prefetch(at + i + AHEAD, 0, 2);
+                else if (prefetching == NO_CACHE)
+                    __builtin_prefetch(at + i + AHEAD, 0, 0);
+                sum ^= at[i];
             }
-        for (size_t lane = 0; lane < sizeof sum / sizeof total; lane++)
-            total ^= sum[lane];
+    return sum[0] ^ sum[1] ^ sum[2] ^ sum[3] ^ sum[4] ^ sum[5] ^ sum[6] ^ sum[7];
+}
+
+/* Each way to prefetch has a loop of its own. */
+static uint64_t read_share(const line *lines, size_t count, size_t streams,
+                           enum prefetching prefetching) {
+    switch (prefetching) {
+    case FIRST_CACHE:
+        return read_lines(lines, count, streams, FIRST_CACHE);
+    case SECOND_CACHE:
+        return read_lines(lines, count, streams, SECOND_CACHE);
+    case NO_CACHE:
+        return read_lines(lines, count, streams, NO_CACHE);
+    default:
+        return read_lines(lines, count, streams, NO_PREFETCH);
     }
-    *checksum ^= total;
-    return omp_get_wtime() - started;
+}
+
+/* The mean of some trials, in bytes a second. */
+static double rate_of(const line *memory, size_t streams, enum prefetching prefetching) {
+    const size_t threads = (size_t)omp_get_max_threads(), share = LINES / threads;
+    const double started = omp_get_wtime();
+    for (int trial = 0; trial < TRIALS; trial++)
+#pragma omp parallel for
+        for (size_t thread = 0; thread < threads; thread++) {
+            const uint64_t sum = read_share(memory + thread * share, share, streams, prefetching);
+            __asm__ volatile("" : : "r"(sum));
+        }
+    const size_t bytes = TRIALS * threads * (share - streams * SKEW) * sizeof(line);
+    return (double)bytes / (omp_get_wtime() - started);
 }
 
 int main(void) {
@@ -40,17 +73,12 @@ int main(void) {
     for (size_t i = 0; i < LINES; i++)
         memory[i] = (line){i};
 
-    /* The mean rate of each way to read, and the best of those. */
     double best = 0;
-    uint64_t checksum = 0;
-    for (size_t streams = 1; streams <= 4; streams *= 2) {
-        double total = 0;
-        for (int trial = 0; trial < TRIALS; trial++)
-            total += seconds_to_read(memory, streams, &checksum);
-        const double rate = (double)BYTES * TRIALS / total;
-        best = rate > best ? rate : best;
-    }
+    for (enum prefetching prefetching = 0; prefetching < PREFETCHINGS; prefetching++)
+        for (size_t streams = 1; streams <= MOST_STREAMS; streams *= 2) {
+            const double rate = rate_of(memory, streams, prefetching);
+            best = rate > best ? rate : best;
+        }
     printf("%.0f\n", best);
     free(memory);
-    return checksum != 0; /* every line was read an even number of times */
 }
