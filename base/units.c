@@ -37,7 +37,15 @@ const rq_units *rq_bf16_units(void) {
     pthread_once(&once, choose_bf16_units);
     return &bf16_units;
 }
+
+bool rq_has_amx(void) {
+    return rq_bf16_units() && bf16_units.multiply == rq_amx_multiply;
+}
 #else
+bool rq_has_amx(void) {
+    return false;
+}
+
 const rq_units *rq_f32_units(void) {
     return NULL;
 }

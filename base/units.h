@@ -32,6 +32,7 @@ static inline size_t rq_words_of(const rq_units *units, size_t cols) {
  * second are AMX, or else AVX512-BF16; both round to nearest even and take subnormals for zero. */
 const rq_units *rq_f32_units(void);
 const rq_units *rq_bf16_units(void);
+bool rq_has_amx(void);
 
 /* result = scale · left · right, or with `add`, result += that. */
 typedef struct rq_gemm_task {

@@ -37,6 +37,7 @@ static inline vh vh_load_i8(const void *from) { return (vh)_mm_cvtepi8_epi16(_mm
 static inline vf vf_widen(vh x) { return _mm256_cvtph_ps((__m128i)x); }
 static inline vh vf_narrow(vf x) { return (vh)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
+static inline vs vs_load_i8(const void *from) { return (vs)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 static inline vs vs_splat(uint16_t x) { return (vs)_mm256_set1_epi16((short)x); }
 static inline vs vs_min(vs a, vs b) { return (vs)_mm256_min_epu16((__m256i)a, (__m256i)b); }
 static inline vs vs_add_saturating(vs a, vs b) { return (vs)_mm256_adds_epu16((__m256i)a, (__m256i)b); }
@@ -138,6 +139,17 @@ enum { DOT_I8_BIAS = 0 };
 static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
     return vi_dot_u6(sums, (vi)_mm256_abs_epi8((__m256i)codes),
                      (vi)_mm256_sign_epi8((__m256i)inputs, (__m256i)codes));
+}
+
+#define HAS_DOT_I16
+enum { DOT_I16_ADDS = 0 };
+static inline vi vi_dot_i16(vi sums, vi a, vi b) {
+    return sums + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+static inline void vi_store_shorts(void *to, vi x) {
+    _mm_storeu_si128(to, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x),
+                                         _mm256_extracti128_si256((__m256i)x, 1)));
 }
 
 static inline void vf_transpose(vf rows[LANES]) {

@@ -38,12 +38,14 @@ static inline vi vi_max(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (_
 static inline vi vi_load_i8(const void *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
 static inline vi vi_load_u8(const void *from) { return (vi)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 static inline vi vi_from_u16(vh x) { return (vi)_mm512_cvtepu16_epi32((__m256i)x); }
+static inline void vi_store_shorts(void *to, vi x) { _mm256_storeu_si256(to, _mm512_cvtsepi32_epi16((__m512i)x)); } /* saturating */
 static inline void vi_store_low_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
 static inline vh vh_load_i8(const void *from) { return (vh)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 static inline vf vf_widen(vh x) { return _mm512_cvtph_ps((__m256i)x); }
 static inline vh vf_narrow(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
+static inline vs vs_load_i8(const void *from) { return (vs)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 static inline vs vs_splat(uint16_t x) { return (vs)_mm512_set1_epi16((short)x); }
 static inline vs vs_min(vs a, vs b) { return (vs)_mm512_min_epu16((__m512i)a, (__m512i)b); }
 static inline vs vs_add_saturating(vs a, vs b) { return (vs)_mm512_adds_epu16((__m512i)a, (__m512i)b); }
@@ -142,6 +144,20 @@ static inline vi vi_dot_i8(vi sums, vi codes, vi inputs) {
         _mm512_mask_sub_epi8((__m512i)inputs, _mm512_movepi8_mask((__m512i)codes),
                              _mm512_setzero_si512(), (__m512i)inputs);
     return vi_dot_u6(sums, (vi)_mm512_abs_epi8((__m512i)codes), (vi)signed_inputs);
+}
+#endif
+
+/* A lane of `sums` gains two products of signed 16-bit integers. NEON has no such instruction. */
+#define HAS_DOT_I16
+#ifdef __AVX512VNNI__
+enum { DOT_I16_ADDS = 1 }; /* whether the addition is part of the same instruction */
+static inline vi vi_dot_i16(vi sums, vi a, vi b) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+#else
+enum { DOT_I16_ADDS = 0 };
+static inline vi vi_dot_i16(vi sums, vi a, vi b) {
+    return sums + (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 #endif
 

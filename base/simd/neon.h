@@ -50,6 +50,7 @@ static inline vf vf_widen(vh x) { return vcvt_f32_f16((float16x4_t)x); }
 static inline vh vf_narrow(vf x) { return (vh)vcvt_f16_f32(x); }
 static inline vf vf_load_bf16(const void *from) { return (vf)vshll_n_u16((vh)vld1_u8(from), 16); }
 
+static inline vs vs_load_i8(const void *from) { return (vs)vmovl_s8(vld1_s8(from)); }
 static inline vs vs_splat(uint16_t x) { return (vs)vdupq_n_u16(x); }
 static inline vs vs_min(vs a, vs b) { return (vs)vminq_u16((uint16x8_t)a, (uint16x8_t)b); }
 static inline vs vs_add_saturating(vs a, vs b) { return (vs)vqaddq_u16((uint16x8_t)a, (uint16x8_t)b); }

@@ -22,6 +22,14 @@ static inline float *rq_unary_scale(const rq_band *band, size_t row) {
     return (float *)band->parts[2] + row;
 }
 
+static inline bool rq_unary_is_within_limit(const rq_band *band) {
+    const uint8_t *magnitudes = rq_unary_magnitudes(band, 0);
+    uint8_t largest = 0;
+    for (size_t i = 0, count = band->rows * band->cols; i < count; i++)
+        largest = magnitudes[i] > largest ? magnitudes[i] : largest;
+    return largest <= band->encoding.option;
+}
+
 /* Adds each value's squared distance from its magnitude, in steps, to sums[k mod RQ_SUM_LANES]. */
 typedef void rq_unary_misses(const float *x, size_t size, float inverse, float largest,
                              float sums[RQ_SUM_LANES]);

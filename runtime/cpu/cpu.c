@@ -8,6 +8,7 @@
 static void unload(rq_device *device) {
     rq_arena_free(&device->store.arena);
     device->store.left = 0;
+    device->store.takes_pairs = device->store.takes_bytes = false;
     device->rotator = NULL;
 }
 
@@ -31,10 +32,14 @@ static rq_device *open_device(const rq_architecture *architecture, size_t contex
         .context = context,
         .threads = rq_threads(),
     };
-    if (!architecture || rq_cpu_allocate(device, error))
+    if (rq_cpu_choose_prefill(device, error) && (!architecture || rq_cpu_allocate(device, error)))
         return device;
     close_device(device);
     return NULL;
+}
+
+static void expect_inputs(rq_device *device, size_t count) {
+    device->makes_pairs = device->bf16 || (device->store.takes_pairs && count >= RQ_LARGE_BATCH);
 }
 
 static void find_turns(void *context, size_t token) {
@@ -51,6 +56,7 @@ static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const v
     device->batch = batch;
     device->error = error;
     device->failed = device->ended = false;
+    expect_inputs(device, batch->count);
     rq_find_sites(batch, device->sites);
     rq_take_stream(a, batch, device->stream, device->carried);
     const size_t callers_threads = rq_set_threads(device->threads);
@@ -175,6 +181,7 @@ static bool multiply(rq_device *device, const rq_matrix *matrix, const float *ve
                cols * sizeof(float));
     if (ok) {
         const size_t callers_threads = rq_set_threads(device->threads);
+        expect_inputs(device, count);
         rq_cpu_round(device, inputs);
         rq_cpu_apply(device, &(rq_cpu_target){{matrix, NULL}, .outputs = outputs}, 1, inputs);
         rq_set_threads(callers_threads);

@@ -7,6 +7,7 @@
 #include "runtime/host.h"
 
 enum { RQ_CPU_BATCH = 192, RQ_QUERY_TILE = 24 };
+enum { RQ_LARGE_BATCH = 16 }; /* the fewest inputs that repay turning weights into 16-bit pairs */
 
 struct rq_matrix {
     rq_panels panels;
@@ -81,6 +82,7 @@ typedef struct rq_store {
     uint8_t *next;
     size_t left;
     bool warned;
+    bool takes_pairs, takes_bytes; /* whether some matrix reads inputs in that form */
 } rq_store;
 
 typedef struct rq_rotator rq_rotator;
@@ -92,6 +94,8 @@ struct rq_device {
     const rq_observer *observer;
     const rq_cpu_kernels *kernels;
     const rq_units *bf16; /* NULL, or takes every product of weights, which are then all bf16 */
+    const rq_units *prefill_units; /* NULL, or takes large batches of quantized weights */
+    bool makes_pairs;              /* whether rounding an input fills those too */
     const rq_architecture *architecture;
     size_t context, threads;
     const rq_batch *batch;
@@ -157,6 +161,15 @@ void rq_cpu_end_block(rq_device *device, const rq_linear *last, rq_inputs inputs
 /* Rounds inputs whose values are complete. */
 void rq_cpu_round(const rq_device *device, rq_inputs inputs);
 void rq_cpu_round_one(const rq_device *device, rq_inputs input);
+
+/* Sets `prefill_units`, by the processor and by REQUANT_PREFILL. */
+bool rq_cpu_choose_prefill(rq_device *device, rq_error *error);
+/* Whether a large batch multiplies this kind in 16-bit pairs. */
+bool rq_cpu_takes_pairs(const rq_device *device, rq_panel_kind kind);
+void rq_cpu_make_pairs(const rq_device *device, const rq_inputs *input);
+/* `outputs` is [count, 32]. */
+void rq_cpu_multiply_pairs(const rq_device *device, const rq_panels *panels, size_t panel,
+                           const rq_inputs *inputs, float *outputs);
 
 /* A linear layer, and where its outputs go: [count, rows]. */
 typedef struct rq_cpu_target {

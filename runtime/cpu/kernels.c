@@ -27,6 +27,15 @@ static void round_nothing(const rq_inputs *input) {
     (void)input;
 }
 
+static void dequantize(const rq_panels *panels, size_t panel, size_t block, float *columns) {
+    for (size_t lane = 0; lane < RQ_PANEL; lane++) {
+        float weights[RQ_BLOCK];
+        rq_panels_unpack_block(panels, panel * RQ_PANEL + lane, block, weights);
+        for (size_t k = 0; k < RQ_BLOCK; k++)
+            columns[k * RQ_PANEL + lane] = weights[k];
+    }
+}
+
 static void activate(rq_activation activation, float *to, const float *gates, const float *ups) {
     for (size_t k = 0; k < RQ_BLOCK; k++)
         to[k] = rq_activate(activation, gates[k]) * (ups ? ups[k] : 1);
@@ -45,6 +54,10 @@ static float narrow(uint16_t *halves, const float *values, size_t blocks) {
     for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
         halves[i] = rq_float_to_f16(values[i] / unit);
     return unit;
+}
+
+static void add(float *values, const float *addends, size_t blocks) {
+    rq_add_scaled(values, addends, 1, blocks * RQ_BLOCK);
 }
 
 static void scale(float *values, const float *factors, size_t blocks) {
@@ -75,9 +88,19 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
 
 const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
     static rq_product *const products[RQ_PANEL_KINDS] = {[0 ... RQ_PANEL_KINDS - 1] = product};
-    static const rq_cpu_kernels reference = {products, round_nothing, round_nothing, activate,
-                                             cap,      narrow,        scale,         exponentiate,
-                                             delta,    false};
+    static const rq_cpu_kernels reference = {
+        .products = products,
+        .round = round_nothing,
+        .round_evenly = round_nothing,
+        .dequantize = dequantize,
+        .activate = activate,
+        .cap = cap,
+        .narrow = narrow,
+        .add = add,
+        .scale = scale,
+        .exponentiate = exponentiate,
+        .delta = delta,
+    };
     static const rq_cpu_kernels *const variants[RQ_ISA_COUNT] =
         RQ_VARIANTS(&reference, &rq_cpu_kernels);
 #ifdef RQ_BYTE_DOT_VARIANT

@@ -5,6 +5,12 @@
 #include "model/architecture.h"
 #include "runtime/cpu/panels.h"
 
+/* What goes with a run of inputs that are rounded to 16 bits; see simd/shorts.c. */
+typedef struct rq_shorts {
+    float step;
+    uint32_t cross_terms;
+} rq_shorts;
+
 /* A block of inputs, rounded for the integer kernels. */
 typedef struct rq_rounded {
     int8_t codes[RQ_BLOCK];
@@ -12,6 +18,7 @@ typedef struct rq_rounded {
     float sum;          /* of the rounded inputs, for the weights' offsets */
     float half_sums[2]; /* the same for runs of 16 */
     int32_t bias;       /* what undoes the bias that an instruction set gives int8 codes */
+    rq_shorts shorts;   /* in the first block of their run */
 } rq_rounded;
 
 /* An input far above the others would leave its block's scale too coarse for its neighbours. So it
@@ -24,8 +31,8 @@ typedef struct rq_outlier {
 enum { RQ_OUTLIERS_A_BLOCK = 2 }; /* the room that a list has, with its end */
 
 /* Vectors, each padded with zeros to whole blocks. Only integer panels read `rounded` and
- * `outliers`, and only the others read `values`, which a trellis rotates and rounds anew. Units of
- * bf16 read `pairs` alone. */
+ * `outliers`, and only the others read `values`, which a trellis rotates and rounds anew. Products
+ * in 16 bits read `pairs`. */
 typedef struct rq_inputs {
     size_t count, stride; /* the stride is in blocks */
     float *values;
@@ -74,12 +81,19 @@ typedef struct rq_cpu_kernels {
     void (*round)(const rq_inputs *input);
     /* The same for a rotated input, which has no outliers. */
     void (*round_evenly)(const rq_inputs *input);
+    /* Writes a block of a quantized panel as [column, row]. Not for a trellis. */
+    void (*dequantize)(const rq_panels *panels, size_t panel, size_t block, float *columns);
+    /* Rounds an input to `pairs` of 16-bit integers, and multiplies a quantized panel with those.
+     * Both are NULL where that is no faster than f32. */
+    void (*round_to_shorts)(const rq_inputs *input);
+    rq_product *multiply_shorts;
     /* One block of activation(gate) * up. `to` may be either, and a NULL `up` is all ones. */
     void (*activate)(rq_activation activation, float *to, const float *gate, const float *up);
     /* Turns each x into cap * tanh(x / cap). */
     void (*cap)(float *values, float cap, size_t blocks);
     /* Divides the values by the rq_scale_for_f16 of their largest, which it returns. */
     float (*narrow)(uint16_t *halves, const float *values, size_t blocks);
+    void (*add)(float *values, const float *addends, size_t blocks);
     void (*scale)(float *values, const float *factors, size_t blocks);
     /* Turns whole blocks of scores into exp(score − the largest), and returns their sum. */
     float (*exponentiate)(float *scores, size_t blocks);

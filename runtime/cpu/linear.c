@@ -13,10 +13,9 @@ struct application {
 
 void rq_cpu_round_one(const rq_device *device, rq_inputs input) {
     rq_cpu_forget_rotations(device);
-    if (device->bf16)
-        device->bf16->line_up(input.pairs, 0,
-                              rq_dense_of(input.values, 1, input.stride * RQ_BLOCK));
-    else
+    if (device->makes_pairs)
+        rq_cpu_make_pairs(device, &input);
+    if (device->store.takes_bytes)
         device->kernels->round(&input);
 }
 
@@ -39,6 +38,8 @@ static void multiply_panel(const rq_device *device, const rq_linear *linear, siz
                                panels->blocks * RQ_LINE_WORDS, inputs->pairs,
                                rq_pitch_of_pairs(inputs->stride), inputs->count, outputs[0],
                                RQ_PANEL);
+    else if (inputs->count >= RQ_LARGE_BATCH && rq_cpu_takes_pairs(device, panels->kind))
+        rq_cpu_multiply_pairs(device, panels, panel, inputs, outputs[0]);
     else
         device->kernels->products[panels->kind](panels, panel, inputs, outputs[0], RQ_PANEL);
     const size_t lanes = rq_min(RQ_PANEL, panels->rows - panel * RQ_PANEL);

@@ -1,6 +1,7 @@
 /* Reading tensors into panels. */
 #include <sys/mman.h>
 
+#include "quant/grid/unary.h"
 #include "runtime/cpu/device.h"
 
 enum { HUGE_PAGE = 2 << 20, SLAB_BYTES = 64 << 20, CACHE_LINE = 64 };
@@ -35,6 +36,7 @@ static bool has_kernel(rq_encoding encoding) {
 
 struct packing {
     const rq_units *bf16;
+    const rq_tensor *tensor;
     const rq_panels *panels;
     size_t matrices; /* that have room; the rest of a stack streams past for its hashes */
     rq_scratch floats;
@@ -55,6 +57,9 @@ static bool pack_band(void *context, const rq_window *window, const rq_band *ban
         rq_decode(band, floats.parts[0], rq_isa_best());
         band = &floats;
     }
+    if (panels.kind == RQ_PANEL_UNARY5 && !rq_unary_is_within_limit(band))
+        return rq_fail(error, "%s: %s has a magnitude above the limit of its encoding",
+                       rq_tensor_path(packing->tensor), packing->tensor->name);
     if (packing->bf16)
         packing->bf16->weave(
             (uint32_t *)(panels.data + band->first_row / RQ_PANEL * panels.panel_bytes),
@@ -66,7 +71,7 @@ static bool pack_band(void *context, const rq_window *window, const rq_band *ban
 
 static bool pack(const rq_device *device, const rq_panels *panels, const rq_tensor *tensor,
                  size_t matrices, rq_error *error) {
-    struct packing packing = {device->bf16, panels, .matrices = matrices};
+    struct packing packing = {device->bf16, tensor, panels, .matrices = matrices};
     const bool ok = rq_stream_tensor(tensor, pack_band, &packing, error);
     rq_scratch_free(&packing.floats);
     return ok;
@@ -75,6 +80,14 @@ static bool pack(const rq_device *device, const rq_panels *panels, const rq_tens
 bool rq_cpu_pack(const rq_device *device, const rq_panels *panels, const rq_tensor *matrix,
                  rq_error *error) {
     return pack(device, panels, matrix, 1, error);
+}
+
+static bool is_amd(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
 }
 
 static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *tensor,
@@ -89,10 +102,15 @@ static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *t
     rq_storage *storage = device->bf16 ? rq_bf16_storage : rq_panel_storage;
     *panels =
         rq_panels_for(storage(tensor->encoding), rq_tensor_rows(tensor), rq_tensor_cols(tensor));
+    panels->tuned_for_amd = is_amd();
     bool has_room = true;
 #pragma omp critical(rq_cpu_store)
-    has_room =
-        !panels->trellis || rq_cpu_reserve_rotation(device, panels->blocks * RQ_BLOCK, error);
+    {
+        device->store.takes_pairs |= rq_cpu_takes_pairs(device, panels->kind);
+        device->store.takes_bytes |= rq_panel_is_integer(panels->kind);
+        has_room =
+            !panels->trellis || rq_cpu_reserve_rotation(device, panels->blocks * RQ_BLOCK, error);
+    }
     panels->data =
         has_room ? take(&device->store, matrices * rq_panels_bytes(panels), error) : NULL;
     return panels->data && pack(device, panels, tensor, matrices, error);

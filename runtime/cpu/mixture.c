@@ -40,9 +40,9 @@ static void gather_input(void *context, size_t row) {
     const rq_inputs to = rq_inputs_from(routing->gathered, row, 1);
     routing->row_of[routing->order[row]] = (uint32_t)row;
     routing->weights[row] = routing->routes[routing->order[row]].weight;
-    if (device->bf16) {
+    if (device->makes_pairs)
         memcpy(to.pairs, from.pairs, blocks * RQ_BLOCK * sizeof(uint16_t));
-    } else {
+    if (!device->bf16) {
         memcpy(to.rounded, from.rounded, blocks * sizeof(rq_rounded));
         memcpy(to.outliers, from.outliers, blocks * RQ_OUTLIERS_A_BLOCK * sizeof(rq_outlier));
     }

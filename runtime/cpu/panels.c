@@ -40,6 +40,9 @@ static bool find_kind(rq_encoding encoding, rq_panel_kind *kind) {
         return true;
     if (encoding.codec->gguf)
         return find_gguf_kind(encoding.codec->gguf, kind);
+    *kind = RQ_PANEL_UNARY5;
+    if (encoding.codec == &rq_unary && encoding.option < (unsigned)rq_panel_middle_code(*kind))
+        return true;
     if (encoding.codec->decodes_as)
         encoding.codec = encoding.codec->decodes_as;
     if (encoding.codec != &rq_plain)
@@ -64,6 +67,8 @@ rq_panels rq_panels_for(rq_encoding encoding, size_t rows, size_t cols) {
         panels.group_blocks = encoding.option / RQ_BLOCK;
     else if (encoding.codec->gguf)
         panels.group_blocks = encoding.codec->block / RQ_BLOCK;
+    else if (panels.kind == RQ_PANEL_UNARY5) /* a batch unpacks whole groups, so scales repeat */
+        panels.group_blocks = 2 * RQ_SUPER_BLOCK / RQ_BLOCK;
     else if (panels.kind == RQ_PANEL_FP8)
         panels.group_blocks = RQ_FP8_BLOCK / RQ_BLOCK;
     else if (rq_panel_is_fp4(panels.kind)) /* so that a header is a cache line */
@@ -108,6 +113,8 @@ static int level_at(rq_panel_kind kind, const uint8_t *block, size_t lane, size_
 static float grid_at(rq_panel_kind kind, const void *header, size_t lane, size_t run,
                      size_t which) {
     const unsigned *planes = rq_panel_layouts[kind].multiple_planes;
+    if (kind == RQ_PANEL_UNARY5)
+        return ((const float *)header)[lane];
     const float unit = rq_f16_to_float(((const uint16_t *)header)[which * RQ_PANEL + lane]);
     if (!planes[0])
         return unit;

@@ -8,6 +8,7 @@
  *   int8   32 f16 scales              8 × [32 rows × 4 codes]
  *   uint8  32 f16 scales, 32 offsets  the same, each less 128
  *   int3-6 32 f16 scales, 32 offsets  a plane of the codes' low bits, then one of the rest
+ *   unary5 32 f32 scales              the same; for magnitudes up to 15, with their signs
  *   GGUF's the same, and multiples    the same
  *   FP4    2 runs × 32 scale bytes    one plane
  *   fp8    one f32 scale, or 32       32 × [32 rows]
@@ -44,6 +45,7 @@ typedef enum rq_panel_kind {
     RQ_PANEL_INT6,
     RQ_PANEL_INT8,
     RQ_PANEL_UINT8,
+    RQ_PANEL_UNARY5,
     RQ_PANEL_Q4_0,
     RQ_PANEL_Q5_0,
     RQ_PANEL_IQ4_NL,
@@ -89,6 +91,7 @@ static const struct {
     [RQ_PANEL_INT6]   = {128,  768, {4, 2}, RQ_LEVELS_OFFSET,  1, {0}},
     [RQ_PANEL_INT8]   = { 64, 1024, {0},    RQ_LEVELS_SIGNED,  1, {0}},
     [RQ_PANEL_UINT8]  = {128, 1024, {0},    RQ_LEVELS_OFFSET,  1, {0}},
+    [RQ_PANEL_UNARY5] = {128,  640, {4, 1}, RQ_LEVELS_CENTRED, 1, {0}},
     [RQ_PANEL_Q4_0]   = { 64,  512, {4, 0}, RQ_LEVELS_CENTRED, 1, {0}},
     [RQ_PANEL_Q5_0]   = { 64,  640, {4, 1}, RQ_LEVELS_CENTRED, 1, {0}},
     [RQ_PANEL_IQ4_NL] = { 64,  512, {4, 0}, RQ_LEVELS_IQ4,     1, {0}},
@@ -119,6 +122,7 @@ typedef struct rq_panels {
     uint8_t *data;
     const rq_trellis *trellis; /* NULL for any other kind */
     const uint8_t *coming;     /* NULL, or in an unpacked stretch, the next one's packed bytes */
+    bool tuned_for_amd; /* chooses how they are fetched and multiplied, and changes no result */
 } rq_panels;
 
 static inline float *rq_panels_column_scales(const rq_panels *panels) {

@@ -73,6 +73,14 @@ def test_packed_magnitudes_past_the_default(source, tmp_path):
     assert_values(convert(packed, tmp_path / "out", "--rule", "*=keep"), decoder.decode(wide))
 
 
+def test_packed_magnitudes_past_their_rows_largest_do_not_run(packed):
+    magnitudes = packed / f"{UP_STEM}.mags"
+    magnitudes.write_bytes(magnitudes.read_bytes()[:-1] + bytes([16]))
+    error = tool_json("run", packed, "--tokens", "1,2", "--device", "cpu", code=3)["error"]
+    assert magnitudes.name in error
+    assert "magnitude above the limit" in error
+
+
 def test_packed_files_that_are_short_or_missing(refuse, packed):
     signs = packed / f"{UP_STEM}.signs"
     size = signs.stat().st_size

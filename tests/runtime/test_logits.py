@@ -57,9 +57,10 @@ def model(request, tmp_path):
 
 
 def assert_close(actual, expected, encoding="bf16"):
-    """By the worst position. Only integer weights meet rounded activations."""
+    """By the worst position. Only weights that are held as integers meet inputs of 8 bits."""
+    in_integers = encoding.startswith("int") or encoding in ("unary:1", "unary:15")
     errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    assert errors.max() < (0.05 if encoding.startswith("int") else 0.003)
+    assert errors.max() < (0.05 if in_integers else 0.003)
     # Rounding is noise, which leaves the logits' scale alone.
     assert np.sum(actual * expected) / np.sum(expected**2) == pytest.approx(1, abs=0.005)
 
@@ -90,7 +91,8 @@ def test_cpu_matches_reference_in_every_encoding(source, tmp_path, encoding):
     expected = logits(out, TOKENS, "reference")
     for isa in ISAS:
         for length in (1, 3, len(TOKENS)):
-            actual = logits(out, TOKENS[:length], "cpu", env={"REQUANT_ISA": isa})
+            env = {"REQUANT_ISA": isa, "REQUANT_PREFILL": "integer"}
+            actual = logits(out, TOKENS[:length], "cpu", env=env)
             assert_close(actual, expected[:length], encoding)
 
 

@@ -47,6 +47,11 @@ static float narrow(uint16_t *halves, const float *values, size_t blocks) {
     return unit;
 }
 
+static void add(float *values, const float *addends, size_t blocks) {
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
+        vf_store(values + i, vf_load(values + i) + vf_load(addends + i));
+}
+
 static void scale(float *values, const float *factors, size_t blocks) {
     for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
         vf_store(values + i, vf_load(values + i) * vf_load(factors + i));
@@ -89,13 +94,21 @@ static void delta(const rq_delta_step *step, float *state, float *values) {
         }
 }
 
-const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {RQ_SIMD(rq_products),
-                                                RQ_SIMD(rq_round_input),
-                                                RQ_SIMD(rq_round_evenly),
-                                                activate,
-                                                cap,
-                                                narrow,
-                                                scale,
-                                                exponentiate,
-                                                delta,
-                                                true};
+const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {
+    .products = RQ_SIMD(rq_products),
+    .round = RQ_SIMD(rq_round_input),
+    .round_evenly = RQ_SIMD(rq_round_evenly),
+    .dequantize = RQ_SIMD(rq_dequantize_block),
+#ifdef HAS_DOT_I16
+    .round_to_shorts = RQ_SIMD(rq_round_to_shorts),
+    .multiply_shorts = RQ_SIMD(rq_multiply_shorts),
+#endif
+    .activate = activate,
+    .cap = cap,
+    .narrow = narrow,
+    .add = add,
+    .scale = scale,
+    .exponentiate = exponentiate,
+    .delta = delta,
+    .rounds = true,
+};

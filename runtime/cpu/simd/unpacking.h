@@ -1,4 +1,4 @@
-/* Reading the codes and the scales of integer panels, for one vector of rows. The kind is a
+/* Reading the codes and the scales of panels, for one vector of rows. The kind is a
  * constant wherever these functions are inlined. */
 #pragma once
 
@@ -10,9 +10,23 @@
 enum {
     VECTORS = RQ_PANEL / LANES,
     STEP_BYTES = RQ_QUAD * RQ_PANEL, /* a step is four columns of each row */
-    PREFETCH_BYTES = 4096,
+    STRIP = 2,                       /* the vectors of a panel that a batch takes at once */
+    PREFETCH_BYTES = 8192,
     STRETCH = 16, /* the blocks unpacked at once, to stay in the first cache */
 };
+
+/* clang-format off */
+#define EACH_INTEGER_KIND(X)                                                        \
+    X(int3, INT3) X(int4, INT4) X(int5, INT5) X(int6, INT6) X(int8, INT8)           \
+    X(uint8, UINT8) X(unary5, UNARY5) X(q4_0, Q4_0) X(q5_0, Q5_0) X(iq4_nl, IQ4_NL) \
+    X(iq4_xs, IQ4_XS) X(q2_k, Q2_K) X(q3_k, Q3_K) X(q4_k, Q4_K) X(q5_k, Q5_K)       \
+    X(q6_k, Q6_K) X(nvfp4, NVFP4) X(mxfp4, MXFP4)
+/* clang-format on */
+
+/* A lone input takes the whole panel at once, so that memory is read in order. */
+INLINE size_t strip(size_t tile) {
+    return tile == 1 ? VECTORS : STRIP;
+}
 
 /* Twice each E2M1 value, raised to be unsigned: such products are cheaper, and take runs of 16. */
 enum { FP4_ZERO = 12 };
@@ -64,6 +78,8 @@ INLINE vi field_of(const uint8_t *header, rq_panel_field field, size_t v) {
 INLINE vf header_value(rq_panel_kind kind, const uint8_t *header, size_t run, size_t which,
                        size_t v) {
     const unsigned *planes = rq_panel_layouts[kind].multiple_planes;
+    if (kind == RQ_PANEL_UNARY5)
+        return vf_load((const float *)header + v * LANES);
     const vf unit = vf_load_f16(header + (which * RQ_PANEL + v * LANES) * sizeof(uint16_t));
     if (!planes[0])
         return unit;
@@ -105,15 +121,88 @@ INLINE struct grid run_grid(rq_panel_kind kind, const uint8_t *header, size_t ru
     return (struct grid){scale, scale * (float)-rq_panel_middle_code(kind)};
 }
 
+/* The weights in one of the four columns of a step. */
+INLINE vf column_weights(vi codes, size_t column, struct grid grid) {
+    const vi levels = (vi)((vu)codes << (24 - 8 * (int)(column % RQ_QUAD))) >> 24;
+    return vf_fma(vf_from_int(levels), grid.scale, grid.offset);
+}
+
+INLINE bool is_fp8(rq_panel_kind kind) {
+    return kind == RQ_PANEL_FP8 || kind == RQ_PANEL_FP8_ROWS;
+}
+
+/* A block of fp8 is first turned into one of f16, since processors widen that faster from memory
+ * than from a register. */
+struct halves {
+    vs columns[RQ_BLOCK][RQ_PANEL / SHORT_LANES];
+};
+
+/* E4M3 is f16 with one exponent bit less, so moving its bits gives its value over 256. */
+INLINE void fp8_to_halves(rq_panel_kind kind, struct halves *halves, const uint8_t *block,
+                          size_t first, size_t count) {
+    if (!is_fp8(kind))
+        return;
+    UNROLLED (k, count) {
+        vs *column = halves->columns[first + k];
+        UNROLLED (i, RQ_PANEL / SHORT_LANES)
+            column[i] = vs_load_i8(block + (first + k) * RQ_PANEL + i * SHORT_LANES) << 7 & 0xBFFF;
+        __asm__("" : "+m"(halves->columns[first + k])); /* or they would stay in registers */
+    }
+}
+
+INLINE const uint8_t *floats_of(rq_panel_kind kind, const uint8_t *block,
+                                const struct halves *halves) {
+    return is_fp8(kind) ? (const uint8_t *)halves : block;
+}
+
+/* Column `k` of what floats_of gave, without its float_scale. */
+INLINE vf float_weights(rq_panel_kind kind, const uint8_t *block, size_t k, size_t v) {
+    const size_t i = k * RQ_PANEL + v * LANES;
+    switch (kind) {
+    case RQ_PANEL_UNARY:
+        return vf_negate_lanes(vf_from_int(vi_load_u8(block + i)),
+                               ((const uint32_t *)(block + RQ_BLOCK_VALUES))[k] >> v * LANES);
+    case RQ_PANEL_BYTES:
+        return vf_from_int(vi_load_i8(block + i));
+    case RQ_PANEL_BF16: {
+        const vu pairs = (vu)vi_load(block + k / 2 * STEP_BYTES + v * sizeof(vi));
+        return (vf)(k % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+    case RQ_PANEL_F32:
+        return vf_load((const float *)block + i);
+    default:
+        return vf_load_f16(block + 2 * i);
+    }
+}
+
+INLINE vf float_scale(rq_panel_kind kind, const uint8_t *header, size_t v) {
+    if (kind == RQ_PANEL_UNARY)
+        return vf_load((const float *)header + v * LANES);
+    if (kind == RQ_PANEL_FP8_ROWS)
+        return vf_load((const float *)header + v * LANES) * 256.0f;
+    return vf_splat(kind == RQ_PANEL_FP8 ? 256 * *(const float *)header : 1);
+}
+
 INLINE size_t unpacked_bytes(size_t runs) {
     return RQ_BLOCK_VALUES + runs * VECTORS * sizeof(struct grid);
 }
 
 /* The hardware's own prefetching stops at each page. The second cache can await more lines at once
- * than the first. */
-INLINE void prefetch(const uint8_t *next, size_t bytes) {
+ * than the first. What is read only `once` is asked not to stay in any, which leaves them to the
+ * activations. That is for AMD alone, since Intel awaits such lines in the first cache. */
+INLINE void prefetch(const uint8_t *next, size_t bytes, bool once) {
     UNROLLED (line, bytes / 64)
-        __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 2);
+        if (once)
+            __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 0);
+        else
+            __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 2);
+}
+
+/* One of a block's `parts`. Requests go faster when they are spread among the loads. */
+INLINE void prefetch_part(rq_panel_kind kind, const uint8_t *block, size_t part, size_t parts,
+                          bool once) {
+    const size_t lines = rq_panel_layouts[kind].block_bytes / 64, first = part * lines / parts;
+    prefetch(block + 64 * first, 64 * ((part + 1) * lines / parts - first), once);
 }
 
 INLINE vi four_codes(const rq_rounded *x, size_t step) {

@@ -1,0 +1,62 @@
+/* A large batch can afford to turn each quantized weight into 16 bits first. With AMX those are
+ * bf16, for every kind but a trellis. Otherwise they are integers, for the kinds that would be
+ * multiplied in f32. Either way, two columns make a word. */
+#include <stdlib.h>
+
+#include "runtime/cpu/device.h"
+
+/* The blocks that are made bf16 at once. They then fill two thirds of the first cache. */
+enum { STRETCH = 16 };
+
+bool rq_cpu_choose_prefill(rq_device *device, rq_error *error) {
+    const char *choice = getenv("REQUANT_PREFILL");
+    if (!choice || !*choice)
+        choice = rq_has_amx() ? "bf16" : "integer";
+    if (strcmp(choice, "bf16") != 0)
+        return strcmp(choice, "integer") == 0 ||
+               rq_fail_usage(error, "REQUANT_PREFILL must be integer or bf16");
+    device->prefill_units = rq_bf16_units();
+    return device->prefill_units ||
+           rq_fail_usage(error, "REQUANT_PREFILL=bf16 needs AMX or AVX512-BF16");
+}
+
+bool rq_cpu_takes_pairs(const rq_device *device, rq_panel_kind kind) {
+    if (rq_panel_is_integer(kind))
+        return device->prefill_units;
+    return kind <= RQ_PANEL_UNARY && (device->prefill_units || device->kernels->multiply_shorts);
+}
+
+void rq_cpu_make_pairs(const rq_device *device, const rq_inputs *input) {
+    const rq_units *units = device->bf16 ? device->bf16 : device->prefill_units;
+    if (units)
+        units->line_up(input->pairs, 0, rq_dense_of(input->values, 1, input->stride * RQ_BLOCK));
+    else
+        device->kernels->round_to_shorts(input);
+}
+
+static void multiply_in_bf16(const rq_device *device, const rq_panels *panels, size_t panel,
+                             const rq_inputs *inputs, float *outputs) {
+    _Alignas(64) float columns[RQ_BLOCK_VALUES], sums[RQ_CPU_BATCH * RQ_PANEL];
+    _Alignas(64) uint32_t words[STRETCH][RQ_BLOCK_VALUES / 2];
+    const rq_units *units = device->prefill_units;
+    for (size_t first = 0; first < panels->blocks; first += STRETCH) {
+        const size_t blocks = rq_min(STRETCH, panels->blocks - first);
+        for (size_t b = 0; b < blocks; b++) {
+            device->kernels->dequantize(panels, panel, first + b, columns);
+            units->weave(words[b], rq_transposed(rq_dense_of(columns, RQ_BLOCK, RQ_PANEL)));
+        }
+        units->multiply(words[0], blocks * RQ_LINE_WORDS, inputs->pairs + first * RQ_LINE_WORDS,
+                        rq_pitch_of_pairs(inputs->stride), inputs->count, first ? sums : outputs,
+                        RQ_PANEL);
+        if (first)
+            device->kernels->add(outputs, sums, inputs->count);
+    }
+}
+
+void rq_cpu_multiply_pairs(const rq_device *device, const rq_panels *panels, size_t panel,
+                           const rq_inputs *inputs, float *outputs) {
+    if (device->prefill_units)
+        multiply_in_bf16(device, panels, panel, inputs, outputs);
+    else
+        device->kernels->multiply_shorts(panels, panel, inputs, outputs, RQ_PANEL);
+}
