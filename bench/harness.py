@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,13 +27,19 @@ class Run:
         return json.loads(self.output)
 
 
-def execute(*command: object) -> Run:
+def execute(*command: object, env: Mapping[str, str] | None = None) -> Run:
     """The peak is at least this process's own size, so benchmarks of memory import no NumPy."""
     words = [str(word) for word in command]
     log = BUILD / "bench.log"
     with log.open("w") as errors:
         started = time.perf_counter()
-        process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=errors, text=True)
+        process = subprocess.Popen(
+            words,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            env={**os.environ, **(env or {})},
+        )
         assert process.stdout
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -43,8 +49,8 @@ def execute(*command: object) -> Run:
     return Run(seconds, usage.ru_maxrss * 1024, output, usage.ru_utime + usage.ru_stime)
 
 
-def tool(name: str, *arguments: object) -> Run:
-    return execute(BUILD / "bin" / f"requant-{name}", *arguments, "--json", "--quiet")
+def tool(name: str, *arguments: object, env: Mapping[str, str] | None = None) -> Run:
+    return execute(BUILD / "bin" / f"requant-{name}", *arguments, "--json", "--quiet", env=env)
 
 
 def shaped_model(work: Path, shape: str) -> Path:

@@ -5,7 +5,7 @@ As a command, it runs the same GGUF files here and in llama.cpp, and compares sp
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -15,6 +15,7 @@ from bench.harness import BUILD, Panels, execute, median_ratio, print_table, too
 PREFILL = 512  # as in `requant-run --bench`
 THREADS = len(os.sched_getaffinity(0))
 DEPTH = 4096
+UNARY_HELD = (5 + 32 / 512) / 9  # the CPU keeps `unary:15` in five bits, and a scale for 512
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,26 @@ class Rates:
     prefill: float
     decode: float
     deep_decode: float  # after DEPTH tokens; NaN where it was not measured
-    bytes_per_token: int
+    bytes_per_token: int  # as they are held in memory
+    load_seconds: float
     peak_bytes: int  # loading included, with PREFILL tokens in the cache
 
 
-def ours(model: Path, deep: bool, threads: int = THREADS) -> Rates:
+def ours(
+    model: Path, deep: bool, threads: int = THREADS, env: Mapping[str, str] | None = None
+) -> Rates:
     command = [model, "--device", "cpu", "--threads", threads]
-    run = tool("run", *command, "--bench")
+    run = tool("run", *command, "--bench", env=env)
     deep_decode = float("nan")
     if deep:
-        tokens = ",".join(str(token) for token in range(DEPTH))
-        deep_decode = tool("run", *command, "--tokens", tokens, "-n", 65).json()["decode_tok_s"]
+        prompt = ["--tokens", ",".join(str(token) for token in range(DEPTH))]
+        deep_decode = tool("run", *command, *prompt, "-n", 65, env=env).json()["decode_tok_s"]
     result = run.json()
     rates = result["prefill_tok_s"], result["decode_tok_s"], deep_decode
-    return Rates(*rates, result["bytes_per_token"], run.peak_bytes)
+    tensors = tool("inspect", model).json()["tensors"]
+    unary = sum(t["bytes"] for t in tensors if t["encoding"] in ("unary", "unary:15"))
+    held = result["bytes_per_token"] - round(unary * (1 - UNARY_HELD))
+    return Rates(*rates, held, result["load_seconds"], run.peak_bytes)
 
 
 def llama_bench(llama_cpp: Path, gguf: Path, deep: bool, threads: int = THREADS) -> Rates:
@@ -49,11 +56,23 @@ def llama_bench(llama_cpp: Path, gguf: Path, deep: bool, threads: int = THREADS)
         deep_decode = execute(*command, "-p", 0, "-n", 64, "-d", DEPTH).json()[0]["avg_ts"]
     prefill, decode = run.json()
     rates = prefill["avg_ts"], decode["avg_ts"], deep_decode
-    return Rates(*rates, decode["model_size"], run.peak_bytes)
+    return Rates(*rates, decode["model_size"], float("nan"), run.peak_bytes)
 
 
-def compare(title: str, jobs: dict[str, Callable[[], Rates]], rounds: int) -> Panels:
-    """The memory's rate is measured just before each job."""
+def _over(runs: Sequence[Rates], others: Sequence[Rates] | None, rate: str) -> str:
+    if not others:
+        return ""
+    above, below = ([getattr(run, rate) for run in side] for side in (runs, others))
+    return f"{median_ratio(above, below):.2f}"
+
+
+def compare(
+    title: str,
+    jobs: Mapping[str, Callable[[], Rates]],
+    rounds: int,
+    peers: Mapping[str, str] | None = None,
+) -> Panels:
+    """The memory's rate is measured just before each job. `peers` names a job's equal in bits."""
     rates: dict[str, list[Rates]] = {name: [] for name in jobs}
     limits: dict[str, list[float]] = {name: [] for name in jobs}
     for name in rounds * list(jobs):
@@ -64,18 +83,22 @@ def compare(title: str, jobs: dict[str, Callable[[], Rates]], rounds: int) -> Pa
     for name, runs in rates.items():
         moved = [run.decode * run.bytes_per_token for run in runs]
         shares[name] = median_ratio(moved, limits[name])
-        rows.append(
-            [
-                name,
-                f"{runs[0].bytes_per_token / 1e6:.0f}",
-                f"{median(run.prefill for run in runs):.0f}",
-                f"{median(run.decode for run in runs):.1f}",
-                f"{median(run.deep_decode for run in runs):.1f}".replace("nan", ""),
-                f"{median(moved) / 1e9:.1f} of {median(limits[name]) / 1e9:.1f}",
-                f"{shares[name]:.0%}",
-            ]
-        )
-    header = ["", "MB a token", "prefill", "decode", f"after {DEPTH}", "GB/s", "of the limit"]
+        peer = rates.get((peers or {}).get(name, ""))
+        cells = [
+            f"{runs[0].bytes_per_token / 1e6:.0f}",
+            f"{min(run.load_seconds for run in runs):.2f}",
+            f"{median(run.prefill for run in runs):.0f}",
+            _over(runs, rates.get("int8"), "prefill"),
+            _over(runs, peer, "prefill"),
+            f"{median(run.decode for run in runs):.1f}",
+            _over(runs, peer, "decode"),
+            f"{median(moved) / 1e9:.1f} of {median(limits[name]) / 1e9:.1f}",
+            f"{shares[name]:.0%}",
+            f"{median(run.deep_decode for run in runs):.1f}",
+        ]
+        rows.append([name, *(cell.replace("nan", "") for cell in cells)])
+    header = ["", "MB a token", "seconds to load", "prefill", "over int8", "over the peer"]
+    header += ["decode", "over the peer", "GB/s", "of the limit", f"after {DEPTH}"]
     print_table(f"{title}, in tokens a second", header, rows)
     return {
         "Decoding: % of the memory's rate": {name: 100 * share for name, share in shares.items()},
@@ -89,10 +112,6 @@ def _cache_bytes(gguf: Path) -> int:
     """Keys and values are f16 on every device, so the plan for a GPU gives their size."""
     placement = tool("inspect", gguf, "--vram", "1TB", "--context", PREFILL).json()["placement"]
     return int(placement["cache_bytes"] + placement["state_bytes"])
-
-
-def _decoding_over(runs: Sequence[Rates], others: Sequence[Rates]) -> str:
-    return f"{median_ratio([run.decode for run in runs], [run.decode for run in others]):.2f}"
 
 
 def compare_files(ggufs: Sequence[Path], llama_cpp: Path, rounds: int, threads: int) -> None:
@@ -115,8 +134,8 @@ def compare_files(ggufs: Sequence[Path], llama_cpp: Path, rounds: int, threads: 
                     engine,
                     f"{median(run.prefill for run in rates):.0f}",
                     f"{median(run.decode for run in rates):.1f}",
-                    _decoding_over(rates, engines["llama.cpp"]),
-                    _decoding_over(rates, runs[ggufs[0]][engine]),
+                    _over(rates, engines["llama.cpp"], "decode"),
+                    _over(rates, runs[ggufs[0]][engine], "decode"),
                     f"{peak / 1e6:.0f}",
                     f"{(peak - cache) / size:.2f}",
                 ]

@@ -18,6 +18,11 @@ LIKE_PEER = {
     "int8:g32": ["--rule", "*=int8:g32"],
     "int4, int6 head": ["--preset", "int4", "--rule", "*embed*=int6"],
 }
+PEERS = {
+    "int8:g32": "llama.cpp Q8_0",
+    "int4, int6 head": "llama.cpp Q4_0",
+    "Q4_K_M": "llama.cpp Q4_K_M",
+}
 
 
 def _ggufs(source: Path, llama_cpp: Path, work: Path) -> dict[str, Path]:
@@ -37,16 +42,26 @@ def _converted(source: Path, out: Path, *recipe: str) -> Path:
 
 def _time_inference(source: Path, ggufs: dict[str, Path], settings: argparse.Namespace) -> Panels:
     recipes = {preset: ["--preset", preset] for preset in settings.presets}
-    jobs: dict[str, Callable[[], inference.Rates]] = {}
-    models = settings.work / "models"
-    for name, recipe in (recipes | (LIKE_PEER if ggufs else {})).items():
-        model = _converted(source, models / name, *recipe)
-        jobs[name] = partial(inference.ours, model, settings.deep and name in LIKE_PEER)
-    for kind in ("Q8_0", "Q4_0") if ggufs else ():
-        peer = partial(inference.llama_bench, settings.llama_cpp, ggufs[kind], settings.deep)
-        jobs[f"llama.cpp {kind}"] = peer
-    panels = inference.compare(f"Running {DENSE}", jobs, settings.rounds)
-    shutil.rmtree(models)
+    models = {
+        name: _converted(source, settings.work / "models" / name, *recipe)
+        for name, recipe in (recipes | (LIKE_PEER if ggufs else {})).items()
+    }
+    models |= {"Q4_K_M": ggufs["Q4_K_M"]} if ggufs else {}
+
+    def compare(title: str, llama_cpp: Path | None, deep: bool, env: dict[str, str]) -> Panels:
+        jobs: dict[str, Callable[[], inference.Rates]] = {}
+        for name, model in models.items():
+            is_deep = deep and name in LIKE_PEER
+            jobs[name] = partial(inference.ours, model, is_deep, env=env)
+            if llama_cpp and name in PEERS:
+                gguf = ggufs[PEERS[name].split()[-1]]
+                jobs[PEERS[name]] = partial(inference.llama_bench, llama_cpp, gguf, is_deep)
+        return inference.compare(title, jobs, settings.rounds, PEERS)
+
+    panels = compare(f"Running {DENSE}", settings.llama_cpp, settings.deep, {})
+    if settings.llama_cpp_avx2:
+        compare(f"Running {DENSE} on AVX2", settings.llama_cpp_avx2, False, {"REQUANT_ISA": "avx2"})
+    shutil.rmtree(settings.work / "models")
     return panels
 
 
@@ -72,6 +87,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:2])
     parser.add_argument("--presets", nargs="*", choices=PRESETS, default=PRESETS)
     parser.add_argument("--llama-cpp", type=Path, help="the bin directory of a native build")
+    parser.add_argument("--llama-cpp-avx2", type=Path, help="also run on AVX2, beside this build")
     parser.add_argument("--deep", action="store_true", help="also decode after 4096 tokens")
     settings = parser.parse_args()
 
