@@ -11,13 +11,17 @@ static void decode(const rq_band *band, rq_span span, float *values) {
     }
 }
 
-static void add_misses(const float *x, size_t size, float inverse, float largest,
-                       float sums[RQ_SUM_LANES]) {
+static float sum_misses(const float *x, size_t size, float inverse, float largest) {
+    float sums[RQ_UNARY_SUMS] = {0};
     for (size_t k = 0; k < size; k++) {
         const float steps = fabsf(x[k]) * inverse;
         const float miss = steps - rq_nearest_code(steps, 0, largest);
-        sums[k % RQ_SUM_LANES] = fmaf(miss, miss, sums[k % RQ_SUM_LANES]);
+        sums[k % RQ_UNARY_SUMS] = fmaf(miss, miss, sums[k % RQ_UNARY_SUMS]);
     }
+    for (size_t half = RQ_UNARY_SUMS / 2; half; half /= 2)
+        for (size_t i = 0; i < half; i++)
+            sums[i] += sums[i + half];
+    return sums[0];
 }
 
 struct search {
@@ -29,14 +33,12 @@ struct search {
 };
 
 static float squared_error(const struct search *search, float scale) {
-    static rq_unary_misses *const variants[RQ_ISA_COUNT] = RQ_VARIANTS(add_misses, rq_unary_misses);
+    static rq_unary_misses *const variants[RQ_ISA_COUNT] = RQ_VARIANTS(sum_misses, rq_unary_misses);
     const size_t whole = search->size - search->size % RQ_SIMD_STEP;
     const float inverse = rq_inverse(scale);
-    float sums[RQ_SUM_LANES] = {0}, total = 0;
-    variants[search->isa](search->x, whole, inverse, search->largest, sums);
-    add_misses(search->x + whole, search->size - whole, inverse, search->largest, sums);
-    for (size_t lane = 0; lane < RQ_SUM_LANES; lane++)
-        total += sums[lane];
+    float total = variants[search->isa](search->x, whole, inverse, search->largest);
+    if (whole < search->size)
+        total += sum_misses(search->x + whole, search->size - whole, inverse, search->largest);
     return total * scale * scale;
 }
 

@@ -30,9 +30,12 @@ static inline bool rq_unary_is_within_limit(const rq_band *band) {
     return largest <= band->encoding.option;
 }
 
-/* Adds each value's squared distance from its magnitude, in steps, to sums[k mod RQ_SUM_LANES]. */
-typedef void rq_unary_misses(const float *x, size_t size, float inverse, float largest,
-                             float sums[RQ_SUM_LANES]);
+/* Enough partial sums that none waits for its own last step. */
+enum { RQ_UNARY_SUMS = RQ_SIMD_STEP };
+
+/* The sum of each value's squared distance from its magnitude, in steps. Value k goes to partial
+ * sum k mod RQ_UNARY_SUMS, and then their second half is added to their first until one is left. */
+typedef float rq_unary_misses(const float *x, size_t size, float inverse, float largest);
 RQ_DECLARE_SIMD(rq_unary_misses, rq_unary_misses);
 
 void rq_unary_fit(const rq_band *band, const float *values, rq_method method, rq_isa isa);

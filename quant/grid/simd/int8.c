@@ -15,8 +15,7 @@ static void decode(const rq_band *band, rq_span span, float *values) {
 }
 
 static vf fit_tile(const struct tile *tile, unsigned spared, rq_method method) {
-    vf low, high;
-    tile_extremes(tile, &low, &high);
+    const vf low = tile->low, high = tile->high;
     const vf peak = vf_abs(vf_if_less(-low, high, high, low));
     vf scales[TRIALS] = {vf_storable_scale(peak / 127.0f, spared)};
     if (method == RQ_RTN)
@@ -31,9 +30,12 @@ static vf fit_tile(const struct tile *tile, unsigned spared, rq_method method) {
     for (size_t i = 0; i < TRIALS; i++)
         inverses[i] = vf_inverse(scales[i]);
     for (size_t k = 0; k < tile->size; k++)
-        for (size_t i = 0; i < TRIALS; i++) {
+        UNROLLED (i, TRIALS) {
+            /* Storing a scale takes less than half a percent off it. */
+            const float reach = 1.005f * (i ? rq_int8_trials[i - 1] : 127);
             const vf x = tile->x[k];
-            const vf miss = vf_fma(vf_nearest_code(x * inverses[i], -128, 127), -scales[i], x);
+            const vf miss =
+                vf_fma(vf_code_within(x * inverses[i], reach, -128, 127), -scales[i], x);
             errors[i] = vf_fma(miss, miss, errors[i]);
         }
 

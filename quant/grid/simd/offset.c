@@ -2,7 +2,11 @@
 
 #include "quant/grid/simd/scale.h"
 
-enum { VECTORS = RQ_SIMD_STEP / LANES };
+enum {
+    VECTORS = RQ_SIMD_STEP / LANES,
+    TRIALS = RQ_COUNT(rq_offset_trials),
+    TOGETHER = REGISTERS / 8, /* trials whose sums fit the registers */
+};
 
 struct grid {
     vf scale, offset;
@@ -27,16 +31,16 @@ static struct grid stored_grid(const uint16_t *pair) {
     return (struct grid){vf_splat_f16(pair[0]), vf_splat_f16(pair[1])};
 }
 
-static void load_codes(vi codes[VECTORS], const uint8_t *stream, unsigned bits) {
+INLINE void load_codes(vi codes[VECTORS], const uint8_t *stream, unsigned bits) {
     uint8_t bytes[RQ_SIMD_STEP];
-    if (bits != 4)
+    if (bits != 4 && bits != 8)
         rq_spread_block(bytes, stream, bits);
     for (size_t v = 0; v < VECTORS; v++)
-        codes[v] =
-            bits == 4 ? vi_load_nibbles(stream + v * LANES / 2) : vi_load_u8(bytes + v * LANES);
+        codes[v] = bits == 4 ? vi_load_nibbles(stream + v * LANES / 2)
+                             : vi_load_u8((bits == 8 ? stream : bytes) + v * LANES);
 }
 
-static void store_codes(uint8_t *stream, const vi codes[VECTORS], unsigned bits) {
+INLINE void store_codes(uint8_t *stream, const vi codes[VECTORS], unsigned bits) {
     if (bits == 4) {
         for (size_t v = 0; v < VECTORS; v++)
             vi_store_nibbles(stream + v * LANES / 2, codes[v]);
@@ -44,22 +48,42 @@ static void store_codes(uint8_t *stream, const vi codes[VECTORS], unsigned bits)
     }
     uint64_t words[RQ_SIMD_STEP / 8];
     for (size_t v = 0; v < VECTORS; v++)
-        vi_store_low_bytes((uint8_t *)words + v * LANES, codes[v]);
-    for (size_t i = 0; i < RQ_COUNT(words); i++) {
+        vi_store_low_bytes((bits == 8 ? stream : (uint8_t *)words) + v * LANES, codes[v]);
+    for (size_t i = 0; bits != 8 && i < RQ_COUNT(words); i++) {
         const uint64_t word = rq_gather_codes(words[i], bits);
-        for (size_t byte = 0; byte < bits; byte++)
-            *stream++ = (uint8_t)(word >> 8 * byte);
+        memcpy(stream + i * bits, &word, bits);
     }
 }
 
-void RQ_SIMD(rq_offset_decode)(const rq_band *band, rq_span span, float *values) {
+/* Calls a kernel with the band's width as a constant. */
+#define WITH_BITS(kernel, band, ...)  \
+    switch (rq_offset_bits(band)) {   \
+    case 2:                           \
+        kernel(band, __VA_ARGS__, 2); \
+        break;                        \
+    case 3:                           \
+        kernel(band, __VA_ARGS__, 3); \
+        break;                        \
+    case 4:                           \
+        kernel(band, __VA_ARGS__, 4); \
+        break;                        \
+    case 5:                           \
+        kernel(band, __VA_ARGS__, 5); \
+        break;                        \
+    case 6:                           \
+        kernel(band, __VA_ARGS__, 6); \
+        break;                        \
+    default:                          \
+        kernel(band, __VA_ARGS__, 8); \
+    }
+
+INLINE void decode(const rq_band *band, rq_span span, float *values, unsigned bits) {
     const uint8_t *stream = rq_offset_codes(band, span.row);
     const uint16_t *pair = rq_offset_grids(band, span.row);
-    const unsigned bits = rq_offset_bits(band);
+    const size_t group = band->encoding.option;
     for (size_t k = 0; k < span.end; pair += 2) {
         const struct grid grid = stored_grid(pair);
-        for (const size_t end = rq_min(k + band->encoding.option, span.end); k < end;
-             k += RQ_SIMD_STEP) {
+        for (const size_t end = rq_min(k + group, span.end); k < end; k += RQ_SIMD_STEP) {
             vi codes[VECTORS];
             load_codes(codes, stream + k / 8 * bits, bits);
             /* q · s is exact, so fusing changes no bit. */
@@ -70,21 +94,57 @@ void RQ_SIMD(rq_offset_decode)(const rq_band *band, rq_span span, float *values)
     }
 }
 
-static struct grid refit(const struct tile *tile, vf sum_x, struct grid start, float top,
-                         vf *merit) {
-    const struct ruler ruler = ruler_of(start, top);
-    vf sum_q = vf_splat(0), sum_qq = sum_q, sum_qx = sum_q;
-    for (size_t k = 0; k < tile->size; k++) {
-        const vf q = vf_round(place_of(tile->x[k], ruler));
-        sum_q += q;
-        sum_qq = vf_fma(q, q, sum_qq);
-        sum_qx = vf_fma(q, tile->x[k], sum_qx);
-    }
-    const float n = (float)tile->size;
-    const vf covariance = n * sum_qx - sum_q * sum_x;
-    const vf scale = covariance / (n * sum_qq - sum_q * sum_q);
+void RQ_SIMD(rq_offset_decode)(const rq_band *band, rq_span span, float *values) {
+    WITH_BITS(decode, band, span, values)
+}
+
+/* Over a group's codes q and values x. */
+struct sums {
+    vf q, qq, qx;
+};
+
+INLINE void add_code(struct sums *sums, vf place, vf x) {
+    const vf q = vf_round(place);
+    sums->q += q;
+    sums->qq = vf_fma(q, q, sums->qq);
+    sums->qx = vf_fma(q, x, sums->qx);
+}
+
+INLINE struct grid least_squares(struct sums sums, vf sum_x, size_t size, vf *merit) {
+    const float n = (float)size;
+    const vf covariance = n * sums.qx - sums.q * sum_x;
+    const vf scale = covariance / (n * sums.qq - sums.q * sums.q);
     *merit = covariance * scale;
-    return (struct grid){scale, (sum_x - scale * sum_q) / n};
+    return (struct grid){scale, (sum_x - scale * sums.q) / n};
+}
+
+/* Trials share a pass, so that no sum waits for its own last step. No value lies past an end that a
+ * trial has not moved in. */
+INLINE void sum_trials(const struct tile *tile, size_t first, float top, struct sums *sums) {
+    const vf range = tile->high - tile->low;
+    struct ruler rulers[TOGETHER];
+    UNROLLED (i, TOGETHER) {
+        const float moved = rq_offset_trials[first + i].low / top;
+        const float kept = 1 - moved - rq_offset_trials[first + i].high / top;
+        rulers[i] = ruler_of((struct grid){range * (kept / top), range * moved}, top);
+    }
+    for (size_t k = 0; k < tile->size; k++)
+        UNROLLED (i, TOGETHER) {
+            vf place = vf_fma(tile->x[k], rulers[i].inverse, rulers[i].shift);
+            if (rq_offset_trials[first + i].low > 0)
+                place = vf_max(place, vf_splat(0));
+            if (rq_offset_trials[first + i].high > 0)
+                place = vf_min(place, vf_splat(top));
+            add_code(&sums[first + i], place, tile->x[k]);
+        }
+}
+
+static struct grid refit(const struct tile *tile, vf sum_x, struct grid start, float top) {
+    const struct ruler ruler = ruler_of(start, top);
+    struct sums sums = {0};
+    for (size_t k = 0; k < tile->size; k++)
+        add_code(&sums, place_of(tile->x[k], ruler), tile->x[k]);
+    return least_squares(sums, sum_x, tile->size, &(vf){0});
 }
 
 static struct grid storable(vf low, struct grid fitted, unsigned spared) {
@@ -92,26 +152,31 @@ static struct grid storable(vf low, struct grid fitted, unsigned spared) {
                          vf_storable_offset(low + fitted.offset, spared)};
 }
 
-static vf squared_error(const struct tile *tile, vf low, struct grid stored, float top) {
-    stored.offset -= low;
-    const struct ruler ruler = ruler_of(stored, top);
-    vf sum = vf_splat(0);
-    for (size_t k = 0; k < tile->size; k++) {
-        const vf x = tile->x[k];
-        const vf miss = vf_fma(vf_round(place_of(x, ruler)), stored.scale, stored.offset) - x;
-        sum = vf_fma(miss, miss, sum);
-    }
-    return sum;
-}
-
 static struct grid grid_if_less(vf a, vf b, struct grid then, struct grid otherwise) {
     return (struct grid){vf_if_less(a, b, then.scale, otherwise.scale),
                          vf_if_less(a, b, then.offset, otherwise.offset)};
 }
 
+/* The first, unless the second has the smaller squared error. */
+static struct grid better_of(const struct tile *tile, const struct grid stored[2], float top) {
+    struct grid grids[2];
+    struct ruler rulers[2];
+    vf errors[2] = {0};
+    UNROLLED (i, 2) {
+        grids[i] = (struct grid){stored[i].scale, stored[i].offset - tile->low};
+        rulers[i] = ruler_of(grids[i], top);
+    }
+    for (size_t k = 0; k < tile->size; k++)
+        UNROLLED (i, 2) {
+            const vf x = tile->x[k], q = vf_round(place_of(x, rulers[i]));
+            const vf miss = vf_fma(q, grids[i].scale, grids[i].offset) - x;
+            errors[i] = vf_fma(miss, miss, errors[i]);
+        }
+    return grid_if_less(errors[1], errors[0], stored[1], stored[0]);
+}
+
 static struct grid fit_tile(struct tile *tile, float top, unsigned spared, rq_method method) {
-    vf low, high;
-    tile_extremes(tile, &low, &high);
+    const vf low = tile->low, high = tile->high;
     const vf range = high - low;
     struct grid best = {range / top, vf_splat(0)};
     const struct grid plain = storable(low, best, spared);
@@ -121,18 +186,17 @@ static struct grid fit_tile(struct tile *tile, float top, unsigned spared, rq_me
     vf sum = vf_splat(0);
     for (size_t k = 0; k < tile->size; k++)
         sum += tile->x[k] -= low;
+    struct sums sums[TRIALS] = {0};
+    UNROLLED (pass, TRIALS / TOGETHER)
+        sum_trials(tile, pass * TOGETHER, top, sums);
     vf merit, best_merit = vf_splat(0);
-    for (size_t i = 0; i < RQ_COUNT(rq_offset_trials); i++) {
-        const float moved = rq_offset_trials[i].low / top;
-        const float kept = 1 - moved - rq_offset_trials[i].high / top;
-        const struct grid fitted =
-            refit(tile, sum, (struct grid){range * (kept / top), range * moved}, top, &merit);
+    UNROLLED (i, TRIALS) {
+        const struct grid fitted = least_squares(sums[i], sum, tile->size, &merit);
         best = grid_if_less(best_merit, merit, fitted, best);
         best_merit = vf_max(merit, best_merit);
     }
-    const struct grid found = storable(low, refit(tile, sum, best, top, &merit), spared);
-    return grid_if_less(squared_error(tile, low, found, top), squared_error(tile, low, plain, top),
-                        found, plain);
+    const struct grid found = storable(low, refit(tile, sum, best, top), spared);
+    return better_of(tile, (struct grid[]){plain, found}, top);
 }
 
 static void fit(const rq_band *band, const float *values, rq_method method) {
@@ -149,21 +213,24 @@ static void fit(const rq_band *band, const float *values, rq_method method) {
         }
 }
 
-void RQ_SIMD(rq_offset_round)(const rq_band *band, rq_span span, const float *values) {
+INLINE void round_span(const rq_band *band, rq_span span, const float *values, unsigned bits) {
     uint8_t *stream = rq_offset_codes(band, span.row);
     const uint16_t *pair = rq_offset_grids(band, span.row);
-    const unsigned bits = rq_offset_bits(band);
+    const size_t group = band->encoding.option;
     const float top = rq_offset_top(band);
     for (size_t k = 0; k < span.end; pair += 2) {
         const struct ruler ruler = ruler_of(stored_grid(pair), top);
-        for (const size_t end = rq_min(k + band->encoding.option, span.end); k < end;
-             k += RQ_SIMD_STEP) {
+        for (const size_t end = rq_min(k + group, span.end); k < end; k += RQ_SIMD_STEP) {
             vi codes[VECTORS];
             for (size_t v = 0; v < VECTORS; v++)
                 codes[v] = vi_round(place_of(vf_load(values + k + v * LANES), ruler));
             store_codes(stream + k / 8 * bits, codes, bits);
         }
     }
+}
+
+void RQ_SIMD(rq_offset_round)(const rq_band *band, rq_span span, const float *values) {
+    WITH_BITS(round_span, band, span, values)
 }
 
 const rq_kernels RQ_SIMD(rq_offset) = {

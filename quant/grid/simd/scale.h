@@ -2,6 +2,7 @@
  * order, which is what makes the bytes the same on every instruction set. */
 #pragma once
 
+#include "base/simd/unrolling.h"
 #include "base/simd/vector.h"
 #include "quant/codec.h"
 
@@ -26,6 +27,16 @@ static inline vf vf_nearest_code(vf x, float low, float high) {
     return vf_round(vf_clamp(x, low, high));
 }
 
+/* The same, where no x lies further than `reach` from zero. With a constant for that, an end that
+ * cannot be passed costs nothing. */
+INLINE vf vf_code_within(vf x, float reach, float low, float high) {
+    if (-reach < low - 0.5f)
+        x = vf_max(x, vf_splat(low));
+    if (reach > high + 0.5f)
+        x = vf_min(x, vf_splat(high));
+    return vf_round(x);
+}
+
 static inline vf vf_splat_f16(uint16_t half) {
     return vf_widen((vh){0} + half);
 }
@@ -33,6 +44,7 @@ static inline vf vf_splat_f16(uint16_t half) {
 /* The same group of LANES rows: x[k] holds element k of each. */
 struct tile {
     vf x[RQ_MAX_GROUP];
+    vf low, high; /* the extremes */
     size_t size;  /* of the group */
     size_t lanes; /* that hold rows of the band; the others repeat its last */
 };
@@ -47,28 +59,27 @@ static inline void load_tile(struct tile *tile, const rq_band *band, const float
     for (size_t lane = 0; lane < LANES; lane++)
         rows[lane] = values + (row + rq_min(lane, tile->lanes - 1)) * band->cols + first;
 
+    vf low = vf_splat(INFINITY), high = -low;
     size_t k = 0;
     for (; k + LANES <= size; k += LANES) {
         vf square[LANES];
         for (size_t lane = 0; lane < LANES; lane++)
             square[lane] = vf_load(rows[lane] + k);
         vf_transpose(square);
-        for (size_t i = 0; i < LANES; i++)
+        for (size_t i = 0; i < LANES; i++) {
             tile->x[k + i] = square[i];
+            low = vf_min(square[i], low);
+            high = vf_max(square[i], high);
+        }
     }
-    for (; k < size; k++)
+    for (; k < size; k++) {
         for (size_t lane = 0; lane < LANES; lane++)
             tile->x[k][lane] = rows[lane][k];
-}
-
-static inline void tile_extremes(const struct tile *tile, vf *low, vf *high) {
-    vf least = vf_splat(INFINITY), most = -least;
-    for (size_t k = 0; k < tile->size; k++) {
-        least = vf_min(tile->x[k], least);
-        most = vf_max(tile->x[k], most);
+        low = vf_min(tile->x[k], low);
+        high = vf_max(tile->x[k], high);
     }
-    *low = least;
-    *high = most;
+    tile->low = low;
+    tile->high = high;
 }
 
 /* Gives each of the tile's rows its lane of `x`, as f16, `stride` values apart. */

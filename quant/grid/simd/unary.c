@@ -19,17 +19,25 @@ static void decode(const rq_band *band, rq_span span, float *values) {
     }
 }
 
-void RQ_SIMD(rq_unary_misses)(const float *x, size_t size, float inverse, float largest,
-                              float sums[RQ_SUM_LANES]) {
-    vf totals[RQ_SUM_LANES / LANES];
-    memcpy(totals, sums, sizeof totals);
-    for (size_t k = 0; k < size; k += RQ_SUM_LANES)
+float RQ_SIMD(rq_unary_misses)(const float *x, size_t size, float inverse, float largest) {
+    vf totals[RQ_UNARY_SUMS / LANES] = {0};
+    for (size_t k = 0; k < size; k += RQ_UNARY_SUMS)
         for (size_t i = 0; i < RQ_COUNT(totals); i++) {
             const vf steps = vf_abs(vf_load(x + k + i * LANES)) * inverse;
             const vf miss = steps - vf_round(vf_min(steps, vf_splat(largest)));
             totals[i] = vf_fma(miss, miss, totals[i]);
         }
-    memcpy(sums, totals, sizeof totals);
+    for (size_t half = RQ_COUNT(totals) / 2; half; half /= 2)
+        for (size_t i = 0; i < half; i++)
+            totals[i] += totals[i + half];
+    float sums[LANES];
+    vf_store(sums, totals[0]);
+    UNROLLED (level, (size_t)__builtin_ctz(LANES)) {
+        const size_t half = LANES / 2 >> level;
+        UNROLLED (i, half)
+            sums[i] += sums[i + half];
+    }
+    return sums[0];
 }
 
 static void fit(const rq_band *band, const float *values, rq_method method) {
