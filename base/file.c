@@ -31,17 +31,28 @@ static bool check_unchanged(const rq_file *file, int fd, rq_error *error) {
     return true;
 }
 
-bool rq_file_gather(const rq_file *file, uint64_t offset, size_t size, size_t count,
-                    uint64_t stride, void *data, rq_error *error) {
+int rq_file_open(const rq_file *file, rq_error *error) {
     const int fd = open(file->path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
-        return rq_fail_errno(error, file->path, "open");
-    bool ok = true;
-    for (size_t i = 0; ok && i < count; i++)
-        ok = rq_read_at(fd, file->path, offset + i * stride, size, (char *)data + i * size, error);
+        rq_fail_errno(error, file->path, "open");
+    return fd;
+}
+
+bool rq_file_close(const rq_file *file, int fd, bool ok, rq_error *error) {
     ok = ok && check_unchanged(file, fd, error);
     close(fd);
     return ok;
+}
+
+bool rq_file_gather(const rq_file *file, uint64_t offset, size_t size, size_t count,
+                    uint64_t stride, void *data, rq_error *error) {
+    const int fd = rq_file_open(file, error);
+    if (fd < 0)
+        return false;
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = rq_read_at(fd, file->path, offset + i * stride, size, (char *)data + i * size, error);
+    return rq_file_close(file, fd, ok, error);
 }
 
 bool rq_file_read(const rq_file *file, uint64_t offset, size_t size, void *data, rq_error *error) {
@@ -94,12 +105,20 @@ bool rq_sync_descriptor(int fd, const char *path, rq_error *error) {
     return fsync(fd) == 0 || errno == EINVAL || rq_fail_errno(error, path, "sync");
 }
 
+void rq_reserve_blocks(int fd, uint64_t size) {
+    fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
+}
+
 void rq_start_write_back(int fd, uint64_t offset, size_t size) {
     enum { STRETCH = 4 << 20 };
     const uint64_t first = offset / STRETCH, last = (offset + size) / STRETCH;
     if (first && first < last)
         sync_file_range(fd, (off_t)((first - 1) * STRETCH), (off_t)((last - first) * STRETCH),
                         SYNC_FILE_RANGE_WRITE);
+}
+
+void rq_write_back_rest(int fd) {
+    sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 bool rq_write_new(const char *path, const void *data, size_t size, rq_error *error) {

@@ -20,6 +20,11 @@ bool rq_file_read(const rq_file *file, uint64_t offset, size_t size, void *data,
 bool rq_file_gather(const rq_file *file, uint64_t offset, size_t size, size_t count,
                     uint64_t stride, void *data, rq_error *error);
 
+/* For many reads. The first gives a descriptor or -1. The second returns `ok`, unless the file has
+ * changed. */
+int rq_file_open(const rq_file *file, rq_error *error);
+bool rq_file_close(const rq_file *file, int fd, bool ok, rq_error *error);
+
 /* The whole file and a terminating zero. A file of more than `limit` bytes is refused. */
 char *rq_read_whole(rq_arena *arena, const char *path, size_t limit, size_t *size, rq_error *error);
 
@@ -29,9 +34,15 @@ bool rq_read_at(int fd, const char *path, uint64_t offset, size_t size, void *da
 bool rq_write_at(int fd, const char *path, uint64_t offset, size_t size, const void *data,
                  rq_error *error);
 
+/* Before the writes: where the file system can, it finds all the blocks now, which is much quicker
+ * than page by page. A lack of room is left for the writes to report. */
+void rq_reserve_blocks(int fd, uint64_t size);
+
 /* After a write: sets the disk to work on finished stretches at once, so that the final sync has
  * little left. It stays one stretch behind, where no thread is still writing. */
 void rq_start_write_back(int fd, uint64_t offset, size_t size);
+/* After the last write: the same for all that is left. */
+void rq_write_back_rest(int fd);
 
 /* Creates a file that must not exist, and syncs it. */
 bool rq_write_new(const char *path, const void *data, size_t size, rq_error *error);

@@ -4,22 +4,17 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <xxhash.h>
-#ifdef RQ_HAVE_XXH_DISPATCH
-#include <xxh_x86dispatch.h> /* redirects the calls to the widest vectors that the CPU has */
-#endif
 
 #include "base/file.h"
+#include "base/hasher.h"
 #include "base/text.h"
-
-/* A state that is ready for XXH3_64bits_update. Free it with XXH3_freeState. */
-XXH3_state_t *rq_hash_begin(rq_error *error);
 
 /* Takes a text into a running hash. */
 uint64_t rq_hash_text(uint64_t hash, const char *text);
 
 /* Hashes a stretch of a file. The same bytes are fed to `also`, unless it is NULL. */
 bool rq_hash_extent(const rq_file *file, uint64_t offset, uint64_t size, uint64_t *hash,
-                    XXH3_state_t *also, rq_error *error);
+                    rq_hasher *also, rq_error *error);
 
 /* Sixteen hexadecimal digits. */
 static inline rq_label rq_hash_label(uint64_t hash) {

@@ -1,6 +1,8 @@
 /* The host's algebra. OpenBLAS does the arithmetic, a tile on each of our threads, and is called
  * from nowhere else: its own threads spin while they wait, and heed no --threads. Products go to
  * our own units where those are quicker. */
+#include "base/openblas.h"
+
 #include <cblas.h>
 #include <math.h>
 #include <omp.h>
@@ -15,6 +17,8 @@
 
 /* LAPACK's Cholesky factorization, which OpenBLAS has without a C header. */
 void spotrf_(const char *triangle, const int *size, float *matrix, const int *stride, int *failed);
+/* What OpenBLAS calls before a fork. Its threads start again when they are wanted. */
+int blas_thread_shutdown_(void) __attribute__((weak));
 
 enum {
     TILE_UNIT = 96,          /* a multiple of the sides of OpenBLAS's kernels */
@@ -55,6 +59,11 @@ static void count_callers(int change) {
     if (change < 0)
         pthread_cond_signal(&blas.has_room);
     pthread_mutex_unlock(&blas.lock);
+}
+
+void rq_dismiss_blas_threads(void) {
+    if (blas_thread_shutdown_ && openblas_get_parallel() == OPENBLAS_THREAD)
+        blas_thread_shutdown_();
 }
 
 /* Between these two, OpenBLAS stays on the calling thread. */

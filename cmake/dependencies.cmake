@@ -53,13 +53,6 @@ pkg_check_modules(EDITOR REQUIRED IMPORTED_TARGET libedit)
 pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libmicrohttpd)
 set(libraries PkgConfig::LIBS OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 
-include(CheckSymbolExists)
-set(CMAKE_REQUIRED_LIBRARIES PkgConfig::LIBS)
-check_symbol_exists(XXH3_64bits_update_dispatch xxh_x86dispatch.h RQ_HAVE_XXH_DISPATCH)
-if(RQ_HAVE_XXH_DISPATCH)
-  add_compile_definitions(RQ_HAVE_XXH_DISPATCH)
-endif()
-
 if(REQUANT_MPI)
   pkg_search_module(MPI IMPORTED_TARGET ompi-c mpich)
 endif()

@@ -8,7 +8,7 @@
 uint64_t rq_band_fingerprint(const rq_band *band, const rq_window *window) {
     uint64_t hashes[RQ_MAX_PARTS + 1] = {rq_window_start(window)};
     for (int part = 0; part < rq_part_count(band->encoding); part++)
-        hashes[part + 1] = XXH3_64bits(band->parts[part], rq_band_part_bytes(band, part));
+        hashes[part + 1] = rq_hash_bytes(band->parts[part], rq_band_part_bytes(band, part));
     return XXH3_64bits(hashes, sizeof hashes);
 }
 

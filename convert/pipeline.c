@@ -1,15 +1,23 @@
 #include "convert/pipeline.h"
 
-#include "base/parallel.h"
+#include "base/threads.h"
+#include "convert/backlog.h"
 
-/* A thread's buffers, and the band that it has in hand. Its bands come in rising order. */
+/* A thread's buffers, and the tensor that it has got to. Its bands come in rising order. */
 struct worker {
     _Alignas(64) rq_transcoder transcoder;
     size_t tensor, first_band; /* the second is the tensor's */
     rq_tiling tiling;
+};
+
+/* A band that awaits its turn. */
+struct result {
+    _Alignas(64) size_t tensor;
     rq_window window;
     rq_band band;
+    rq_scratch memory; /* the band's, if the sink will ask for it */
     rq_stats stats;
+    uint64_t fingerprint;
 };
 
 struct stream {
@@ -18,6 +26,7 @@ struct stream {
     const rq_feed *feeds;
     rq_sink sink;
     struct worker *workers;
+    struct result *results; /* by place */
 };
 
 static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
@@ -27,57 +36,74 @@ static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
            rq_share(bytes, start, values);
 }
 
-static bool convert_band(void *context, size_t index, rq_error *error) {
+static bool convert_band(void *context, size_t index, size_t place, rq_error *error) {
     const struct stream *stream = context;
     struct worker *own = &stream->workers[rq_thread_index()];
     while (index >= own->first_band + own->tiling.count) {
         own->first_band += own->tiling.count;
         own->tiling = rq_feed_tiling(&stream->feeds[++own->tensor]);
     }
-    own->window = rq_tiling_window(&own->tiling, index - own->first_band);
     const rq_feed *feed = &stream->feeds[own->tensor];
-    return rq_transcode(&own->transcoder, &feed->input, &own->window, feed->encoding, &own->band,
-                        &own->stats, error) &&
-           stream->sink.put(stream->sink.context, own->tensor, &own->window, &own->band, error);
+    struct result *result = &stream->results[place];
+    result->tensor = own->tensor;
+    result->window = rq_tiling_window(&own->tiling, index - own->first_band);
+    if (!rq_transcode(&own->transcoder, &feed->input, &result->window, feed->encoding,
+                      &result->band, &result->stats, error))
+        return false;
+    result->fingerprint = own->transcoder.fingerprint;
+    const rq_sink *sink = &stream->sink;
+    if (sink->in_turn)
+        rq_transcoder_hand_over(&own->transcoder, &result->band, &result->memory);
+    return sink->put(sink->context, result->tensor, &result->window, &result->band, error);
 }
 
-/* Hashes and error sums need the bands in order. Only they wait: the rest runs side by side. */
-static bool record_band(void *context, size_t index, rq_error *error) {
+/* Hashes and error sums need the bands in order. */
+static bool record_band(void *context, size_t index, size_t place, rq_error *error) {
     (void)index;
     const struct stream *stream = context;
-    const struct worker *own = &stream->workers[rq_thread_index()];
+    const struct result *result = &stream->results[place];
+    const size_t tensor = result->tensor;
     const rq_sink *sink = &stream->sink;
-    rq_stats_add(&stream->file->tensors[own->tensor].stats, &own->stats);
-    stream->file->origins[own->tensor].fingerprint += own->transcoder.fingerprint;
-    const uint64_t bytes = stored_bytes(stream->feeds[own->tensor].input.tensor, &own->window);
-    return (!sink->in_turn || sink->in_turn(sink->context, own->tensor, &own->band, error)) &&
+    rq_stats_add(&stream->file->tensors[tensor].stats, &result->stats);
+    stream->file->origins[tensor].fingerprint += result->fingerprint;
+    const uint64_t bytes = stored_bytes(stream->feeds[tensor].input.tensor, &result->window);
+    return (!sink->in_turn || sink->in_turn(sink->context, tensor, &result->band, error)) &&
            rq_progress_add(&stream->pipeline->progress, bytes, error);
+}
+
+static bool run_stream(struct stream *stream, size_t bands, rq_arena *arena, rq_error *error) {
+    const size_t threads = rq_threads(), places = threads * RQ_PLACES_A_THREAD;
+    if (!(stream->workers = rq_arena_buffer(arena, threads, sizeof(struct worker), error)) ||
+        !(stream->results = rq_arena_buffer(arena, places, sizeof(struct result), error)))
+        return false;
+    const rq_method method = stream->pipeline->recipe->method;
+    for (size_t i = 0; i < threads; i++)
+        stream->workers[i] = (struct worker){{.method = method, .isa = rq_isa_best()},
+                                             .tiling = rq_feed_tiling(stream->feeds)};
+    for (size_t i = 0; i < places; i++)
+        stream->results[i] = (struct result){0};
+
+    const bool ok = rq_parallel_with_backlog(bands, convert_band, record_band, stream, error);
+    for (struct worker *worker = stream->workers; worker < stream->workers + threads; worker++) {
+        stream->pipeline->unsound |= worker->transcoder.unsound;
+        rq_transcoder_free(&worker->transcoder);
+    }
+    for (size_t i = 0; i < places; i++)
+        rq_scratch_free(&stream->results[i].memory);
+    return ok;
 }
 
 bool rq_convert_bands(rq_pipeline *pipeline, const rq_planned_file *file, const rq_feed *feeds,
                       rq_sink sink, rq_error *error) {
-    struct stream stream = {pipeline, file, feeds, sink, NULL};
-    const rq_method method = pipeline->recipe->method;
-    const size_t threads = rq_threads();
     size_t bands = 0;
     for (size_t i = 0; i < file->count; i++) {
         file->tensors[i].stats = (rq_stats){0};
         file->origins[i].fingerprint = 0;
         bands += rq_feed_tiling(&feeds[i]).count;
     }
-    if (!bands)
-        return true;
+    struct stream stream = {pipeline, file, feeds, .sink = sink};
     rq_arena arena = {0};
-    if (!(stream.workers = rq_arena_buffer(&arena, threads, sizeof(struct worker), error)))
-        return false;
-    for (size_t i = 0; i < threads; i++)
-        stream.workers[i] = (struct worker){{.method = method, .isa = rq_isa_best()},
-                                            .tiling = rq_feed_tiling(feeds)};
-    const bool ok = rq_parallel_ordered(bands, convert_band, record_band, &stream, error);
-    for (struct worker *worker = stream.workers; worker < stream.workers + threads; worker++) {
-        pipeline->unsound |= worker->transcoder.unsound;
-        rq_transcoder_free(&worker->transcoder);
-    }
+    const bool ok = !bands || run_stream(&stream, bands, &arena, error);
     rq_arena_free(&arena);
     return ok;
 }

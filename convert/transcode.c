@@ -68,8 +68,8 @@ static void measure_strip(const rq_transcoder *transcoder, const rq_band *strip,
     for (size_t row = 0; row < strip->rows; row += step) {
         const rq_band piece = rq_band_slice(strip, row, step);
         rq_decode(&piece, transcoder->decoded.data, transcoder->isa);
-        rq_measure(stats, values + row * cols, transcoder->decoded.data, piece.rows, cols,
-                   transcoder->isa);
+        rq_measure_roughly(stats, values + row * cols, transcoder->decoded.data, piece.rows * cols,
+                           transcoder->isa);
     }
 }
 
@@ -128,6 +128,14 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
             stats->noise = NAN;
     }
     return true;
+}
+
+void rq_transcoder_hand_over(rq_transcoder *transcoder, const rq_band *band, rq_scratch *memory) {
+    const bool was_copied = band->parts[0] == transcoder->stored.data;
+    rq_scratch *own = was_copied ? &transcoder->stored : &transcoder->encoded;
+    const rq_scratch spare = *memory;
+    *memory = *own;
+    *own = spare;
 }
 
 void rq_transcoder_free(rq_transcoder *transcoder) {

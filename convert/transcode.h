@@ -38,4 +38,7 @@ bool rq_transcode(rq_transcoder *transcoder, const rq_transcoder_input *input,
                   const rq_window *window, rq_encoding encoding, rq_band *band, rq_stats *stats,
                   rq_error *error);
 
+/* Keeps the last band valid for longer, by trading its buffer for `memory`. */
+void rq_transcoder_hand_over(rq_transcoder *transcoder, const rq_band *band, rq_scratch *memory);
+
 void rq_transcoder_free(rq_transcoder *transcoder);

@@ -171,27 +171,22 @@ bool rq_stream_tensor(const rq_tensor *tensor, rq_band_visitor *visit, void *con
                       rq_error *error) {
     const rq_tiling tiling = rq_tiling_of(&tensor->shape, tensor->encoding, tensor->encoding);
     const int hashed = tensor->xxh3 ? rq_part_count(tensor->encoding) : 0;
-    XXH3_state_t *hashes[RQ_MAX_PARTS] = {0};
+    rq_hasher hashes[RQ_MAX_PARTS] = {0};
     rq_scratch scratch = {0};
     bool ok = true;
-    for (int part = 0; ok && part < hashed; part++)
-        ok = (hashes[part] = rq_hash_begin(error));
-
     for (size_t i = 0; ok && i < tiling.count; i++) {
         const rq_window window = rq_tiling_window(&tiling, i);
         rq_band band;
         ok = rq_read_band(tensor, &window, &scratch, &band, error) &&
              (!visit || visit(context, &window, &band, error));
         for (int part = 0; ok && part < hashed; part++)
-            XXH3_64bits_update(hashes[part], band.parts[part], rq_band_own_bytes(&band, part));
+            rq_hasher_add(&hashes[part], band.parts[part], rq_band_own_bytes(&band, part));
     }
 
-    for (int part = 0; part < hashed; part++) {
-        if (ok && XXH3_64bits_digest(hashes[part]) != tensor->xxh3[part])
+    for (int part = 0; ok && part < hashed; part++)
+        if (rq_hasher_digest(&hashes[part]) != tensor->xxh3[part])
             ok = rq_fail(error, "%s: %s is damaged: its hash is not the manifest's",
                          rq_tensor_path(tensor), tensor->name);
-        XXH3_freeState(hashes[part]);
-    }
     rq_scratch_free(&scratch);
     return ok && check_hashed(tensor, error);
 }

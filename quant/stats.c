@@ -33,6 +33,42 @@ void rq_measure(rq_stats *stats, const float *original, const float *decoded, si
     }
 }
 
+static void add_rough_sums(rq_rough_sums *sums, const float *original, const float *decoded,
+                           size_t count) {
+    for (size_t k = 0; k < count; k++) {
+        const size_t lane = k % RQ_ROUGH_LANES;
+        const float miss = fabsf(original[k] - decoded[k]);
+        sums->signal[lane] = fmaf(original[k], original[k], sums->signal[lane]);
+        sums->noise[lane] = fmaf(miss, miss, sums->noise[lane]);
+        sums->max_abs_error = miss > sums->max_abs_error ? miss : sums->max_abs_error;
+    }
+}
+
+/* Whether a sum of squares in f32 has neither overflowed nor lost a term that counts. */
+static bool is_in_range(double sum) {
+    return isfinite(sum) && sum > 0x1p-80;
+}
+
+void rq_measure_roughly(rq_stats *stats, const float *original, const float *decoded, size_t count,
+                        rq_isa isa) {
+    static rq_rough_kernel *const variants[RQ_ISA_COUNT] =
+        RQ_VARIANTS(add_rough_sums, rq_add_rough_sums);
+    const size_t whole = count - count % RQ_ROUGH_LANES;
+    rq_rough_sums sums = {0};
+    variants[isa](&sums, original, decoded, whole);
+    add_rough_sums(&sums, original + whole, decoded + whole, count - whole);
+    rq_stats found = {.max_abs_error = sums.max_abs_error};
+    for (size_t lane = 0; lane < RQ_ROUGH_LANES; lane++) {
+        found.signal += sums.signal[lane];
+        found.noise += sums.noise[lane];
+    }
+    const bool is_exact = found.noise == 0 && found.max_abs_error == 0;
+    if (is_in_range(found.signal) && (is_exact || is_in_range(found.noise)))
+        rq_stats_add(stats, &found);
+    else
+        rq_measure(stats, original, decoded, 1, count, isa);
+}
+
 void rq_stats_add(rq_stats *stats, const rq_stats *more) {
     stats->signal += more->signal;
     stats->noise += more->noise;

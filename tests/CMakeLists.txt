@@ -20,7 +20,7 @@ endforeach()
 # requant-convert, with these calls of our own code going through faults.c.
 add_executable(faulty_convert ${PROJECT_SOURCE_DIR}/tools/convert.c faults.c)
 target_link_libraries(faulty_convert requant_cli)
-foreach(call malloc calloc realloc strdup strndup XXH3_createState deflateInit2_
+foreach(call malloc calloc realloc strdup strndup deflateInit2_
     uncompress2 pwrite fsync rename renameat2 mkdir remove rmdir)
   target_link_options(faulty_convert PRIVATE LINKER:--wrap=${call})
 endforeach()

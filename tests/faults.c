@@ -43,7 +43,6 @@ WRAP("allocation", ENOMEM, NULL, void *, calloc, (size_t count, size_t size), (c
 WRAP("allocation", ENOMEM, NULL, void *, realloc, (void *old, size_t size), (old, size))
 WRAP("allocation", ENOMEM, NULL, char *, strdup, (const char *text), (text))
 WRAP("allocation", ENOMEM, NULL, char *, strndup, (const char *text, size_t size), (text, size))
-WRAP("allocation", ENOMEM, NULL, void *, XXH3_createState, (void), ())
 WRAP("allocation", ENOMEM, Z_MEM_ERROR, int, deflateInit2_,
      (z_streamp z, int level, int method, int bits, int memory, int plan, const char *v, int size),
      (z, level, method, bits, memory, plan, v, size))

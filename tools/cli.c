@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "base/openblas.h"
 #include "base/threads.h"
 #include "tools/stop.h"
 
@@ -105,6 +106,7 @@ bool cli_print_result(cli *tool, rq_error *error) {
 
 int cli_main(const cli_tool *definition, int argc, char **argv) {
     rq_reserve_standard_streams();
+    rq_dismiss_blas_threads();
     signal(SIGXFSZ, SIG_IGN); /* a file size limit is then an error like any other */
     setvbuf(stderr, NULL, _IOLBF, 0);
     cli tool = {.device = "auto",

@@ -51,17 +51,15 @@ static bool hash_file(struct hashes *hashes, const rq_file *file, rq_progress *p
         order[i] = &header->entries[i];
     qsort(order, header->count, sizeof(rq_entry *), by_offset);
 
-    XXH3_state_t *whole = rq_hash_begin(error);
+    rq_hasher whole = {0};
     const uint64_t data_start = header->count ? order[0]->offset : file->size;
-    bool ok = whole && rq_hash_extent(file, 0, data_start, &(uint64_t){0}, whole, error) &&
+    bool ok = rq_hash_extent(file, 0, data_start, &(uint64_t){0}, &whole, error) &&
               rq_progress_add(progress, data_start, error);
     for (size_t i = 0; ok && i < header->count; i++)
         ok = rq_hash_extent(file, order[i]->offset, order[i]->bytes,
-                            &hashes->entries[order[i] - header->entries], whole, error) &&
+                            &hashes->entries[order[i] - header->entries], &whole, error) &&
              rq_progress_add(progress, order[i]->bytes, error);
-    if (ok)
-        hashes->whole = XXH3_64bits_digest(whole);
-    XXH3_freeState(whole);
+    hashes->whole = rq_hasher_digest(&whole);
     return ok;
 }
 

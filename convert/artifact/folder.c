@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "base/parallel.h"
 #include "convert/artifact/laid_out.h"
 #include "convert/export/record.h"
 #include "convert/fingerprint.h"
@@ -10,28 +9,17 @@
 #include "formats/tensor_json.h"
 #include "runtime/corpus.h"
 
-struct hashing {
-    const rq_export_plan *plan;
-    const char *directory;
-    uint64_t *hashes; /* by file */
-};
-
-static bool hash_file(void *context, size_t index, rq_error *error) {
-    const struct hashing *work = context;
-    rq_arena arena = {0};
-    rq_file file;
-    const char *path = rq_path_join(&arena, work->directory, work->plan->files[index].name, error);
-    const bool ok = path && rq_file_stat(&file, path, error) &&
-                    rq_hash_extent(&file, 0, file.size, &work->hashes[index], NULL, error);
-    rq_arena_free(&arena);
-    return ok;
-}
-
 static const uint64_t *hash_files(rq_laid_out *self, const char *directory, rq_error *error) {
-    const size_t count = self->plan->file_count;
-    struct hashing work = {self->plan, directory,
-                           rq_arena_alloc(&self->artifact.arena, count, sizeof(uint64_t), error)};
-    return work.hashes && rq_parallel_for(count, hash_file, &work, error) ? work.hashes : NULL;
+    rq_arena *arena = &self->artifact.arena;
+    uint64_t *hashes = rq_arena_alloc(arena, self->plan->file_count, sizeof *hashes, error);
+    for (size_t i = 0; hashes && i < self->plan->file_count; i++) {
+        const char *path = rq_path_join(arena, directory, self->plan->files[i].name, error);
+        rq_file file;
+        if (!path || !rq_file_stat(&file, path, error) ||
+            !rq_hash_extent(&file, 0, file.size, &hashes[i], NULL, error))
+            return NULL;
+    }
+    return hashes;
 }
 
 /* The heads tell neither the side files nor how the codes were chosen. */
@@ -132,16 +120,12 @@ static bool check_destination(rq_artifact *artifact, rq_error *error) {
 static bool prepare(rq_artifact *artifact, const rq_journal *journal, rq_error *error) {
     const rq_laid_out *self = (rq_laid_out *)artifact;
     rq_names kept = {0};
-    uint64_t needed = rq_export_bytes(self->plan);
     for (size_t i = 0; rq_journal_count(journal) && i < self->plan->file_count; i++)
         if (self->plan->files[i].is_shard &&
             !rq_names_add(&kept, &artifact->arena, self->plan->files[i].name, error))
             return false;
-    for (size_t i = 0; i < artifact->plan->file_count; i++) {
-        const rq_planned_file *file = &artifact->plan->files[i];
-        for (size_t j = 0; rq_journal_has(journal, i) && j < file->count; j++)
-            needed -= rq_min(needed, rq_planned_bytes(artifact->plan, &file->tensors[j]));
-    }
+    const uint64_t needed =
+        rq_staging_bytes_to_add(&artifact->staging, &kept, rq_export_bytes(self->plan));
     rq_names_sort(&kept);
     return rq_staging_prepare(&artifact->staging, &kept, needed, error) &&
            rq_export_files_create(&self->files, error);

@@ -82,12 +82,3 @@ float rq_get_scale(const void *scales, rq_dtype dtype, size_t index) {
     const uint16_t bits = ((const uint16_t *)scales)[index];
     return dtype == RQ_F16 ? rq_f16_to_float(bits) : rq_bf16_to_float(bits);
 }
-
-bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value) {
-    if (dtype == RQ_F32)
-        ((float *)scales)[index] = value;
-    else
-        ((uint16_t *)scales)[index] =
-            dtype == RQ_F16 ? rq_float_to_f16(value) : rq_float_to_bf16(value);
-    return dtype != RQ_F16 || fabsf(value) <= RQ_F16_MAX;
-}

@@ -1,6 +1,7 @@
 /* Whole-number codes on their way to another format's bits. */
 #pragma once
 
+#include "base/half.h"
 #include "formats/tensor.h"
 #include "quant/carry.h"
 
@@ -38,4 +39,11 @@ void rq_round_scales(const rq_band *band, size_t row);
 
 float rq_get_scale(const void *scales, rq_dtype dtype, size_t index);
 /* False where the type does not reach that far. */
-bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value);
+static inline bool rq_put_scale(void *scales, rq_dtype dtype, size_t index, float value) {
+    if (dtype == RQ_F32)
+        ((float *)scales)[index] = value;
+    else
+        ((uint16_t *)scales)[index] =
+            dtype == RQ_F16 ? rq_float_to_f16(value) : rq_float_to_bf16(value);
+    return dtype != RQ_F16 || fabsf(value) <= RQ_F16_MAX;
+}

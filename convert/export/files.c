@@ -34,6 +34,7 @@ static bool create_file(void *context, size_t index, rq_error *error) {
     if (fd < 0)
         return rq_fail_errno(error, path, "create");
     const bool ok = ftruncate(fd, (off_t)file->bytes) == 0 || rq_fail_errno(error, path, "write");
+    rq_reserve_blocks(fd, file->bytes);
     return close_written(fd, path, ok, error);
 }
 
@@ -67,9 +68,10 @@ static bool put(const rq_export_files *files, const rq_piece *piece, uint64_t of
     return write_range(files, piece->file, piece->entry.offset + offset, size, data, error);
 }
 
+/* The codes go last, here and below, so that threads seldom meet at the file's lock. */
 static bool put_parts(const rq_export_files *files, const rq_item *item, const rq_window *window,
                       const rq_band *band, rq_error *error) {
-    for (int part = 0; part < rq_part_count(band->encoding); part++)
+    for (int part = rq_part_count(band->encoding); part-- > 0;)
         if (!put(files, &item->pieces[part], rq_window_offset(window, band->encoding, part),
                  rq_band_part_bytes(band, part), band->parts[part], error))
             return false;
@@ -102,7 +104,7 @@ static bool put_packed(const rq_export_files *files, rq_packing_room *room, cons
     rq_share_of_piece shares[RQ_MAX_PIECES];
     if (!rq_pack_band(room, item, window, band, shares, error))
         return false;
-    for (int i = 0; i < item->piece_count; i++)
+    for (int i = item->piece_count; i-- > 0;)
         if (shares[i].size &&
             !put(files, &item->pieces[i], shares[i].offset, shares[i].size, shares[i].data, error))
             return false;
@@ -125,8 +127,8 @@ bool rq_export_put(const rq_export_files *files, rq_packing_room *room, const rq
 }
 
 /* Not through an rq_file, which would object to the writes that other processes make meanwhile. */
-static bool hash_piece(const char *path, const rq_entry *entry, XXH3_state_t *hash,
-                       rq_scratch *buffer, rq_error *error) {
+static bool hash_piece(const char *path, const rq_entry *entry, rq_hasher *hash, rq_scratch *buffer,
+                       rq_error *error) {
     enum { STEP = 1 << 18 };
     const int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
@@ -135,7 +137,7 @@ static bool hash_piece(const char *path, const rq_entry *entry, XXH3_state_t *ha
     for (uint64_t done = 0; ok && done < entry->bytes; done += STEP) {
         const size_t size = rq_min(entry->bytes - done, STEP);
         if ((ok = rq_read_at(fd, path, entry->offset + done, size, buffer->data, error)))
-            XXH3_64bits_update(hash, buffer->data, size);
+            rq_hasher_add(hash, buffer->data, size);
     }
     close(fd);
     return ok;
@@ -143,19 +145,17 @@ static bool hash_piece(const char *path, const rq_entry *entry, XXH3_state_t *ha
 
 bool rq_export_hash(const rq_export_files *files, const rq_item *item, uint64_t xxh3[RQ_MAX_PARTS],
                     rq_error *error) {
-    XXH3_state_t *hash = rq_hash_begin(error);
     rq_scratch buffer = {0};
-    bool ok = hash;
+    bool ok = true;
     for (int i = 0; ok && i < item->piece_count; i++) {
         const rq_piece *piece = &item->pieces[i];
+        rq_hasher hash = {0};
         ok = piece->constant ||
-             hash_piece(files->paths[piece->file], &piece->entry, hash, &buffer, error);
+             hash_piece(files->paths[piece->file], &piece->entry, &hash, &buffer, error);
         uint64_t *sum = &xxh3[rq_min(i, RQ_MAX_PARTS - 1)];
-        *sum = 3 * *sum + XXH3_64bits_digest(hash);
-        XXH3_64bits_reset(hash);
+        *sum = 3 * *sum + rq_hasher_digest(&hash);
     }
     rq_scratch_free(&buffer);
-    XXH3_freeState(hash);
     return ok;
 }
 

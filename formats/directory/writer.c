@@ -23,11 +23,11 @@ struct rq_writer {
     int fd;
     const char *compressed_path; /* where it is set, `path` is only a draft of that file */
     rq_listed_tensor *tensors;
-    struct part (*parts)[RQ_MAX_PARTS];      /* by tensor */
-    XXH3_state_t *part_hashes[RQ_MAX_PARTS]; /* of the tensor that is under way */
+    struct part (*parts)[RQ_MAX_PARTS];  /* by tensor */
+    rq_hasher part_hashes[RQ_MAX_PARTS]; /* of the tensor that is under way */
 
     /* The file's hash covers its first `hashed` bytes, which end in in_order[frontier]. */
-    XXH3_state_t *file_hash;
+    rq_hasher file_hash;
     uint64_t hashed;
     struct part **in_order;
     size_t part_count, frontier;
@@ -105,9 +105,13 @@ static bool write_header(rq_writer *writer, size_t count, rq_error *error) {
     const char *header = rq_header_bytes(text, size, writer->path, &writer->arena, error);
     if (!header)
         return false;
-    for (size_t i = 0; i < writer->part_count; i++)
+    uint64_t end = size;
+    for (size_t i = 0; i < writer->part_count; i++) {
         writer->in_order[i]->entry.offset += size;
-    XXH3_64bits_update(writer->file_hash, header, size);
+        end += writer->in_order[i]->entry.bytes;
+    }
+    rq_reserve_blocks(writer->fd, end);
+    rq_hasher_add(&writer->file_hash, header, size);
     return rq_write_at(writer->fd, writer->path, 0, size, header, error);
 }
 
@@ -119,15 +123,11 @@ static bool create(rq_writer *writer, const char *path, rq_error *error) {
 
 static bool start(rq_writer *writer, const char *path, size_t count, bool compress,
                   rq_error *error) {
-    for (int part = 0; part < RQ_MAX_PARTS; part++)
-        if (!(writer->part_hashes[part] = rq_hash_begin(error)))
-            return false;
-    writer->file_hash = rq_hash_begin(error);
     writer->read_back = rq_arena_buffer(&writer->arena, READ_BACK_BYTES, 1, error);
     if (compress && !(writer->compressed_path = rq_arena_strdup(&writer->arena, path, error)))
         return false;
     path = rq_arena_printf(&writer->arena, error, "%s%s", path, compress ? ".draft" : "");
-    return writer->file_hash && writer->read_back && path && create(writer, path, error) &&
+    return writer->read_back && path && create(writer, path, error) &&
            list_parts(writer, count, error) && write_header(writer, count, error);
 }
 
@@ -146,7 +146,9 @@ rq_writer *rq_writer_open(const char *path, rq_listed_tensor *tensors, size_t co
 
 bool rq_writer_put(rq_writer *writer, size_t tensor, const rq_window *window, const rq_band *band,
                    rq_error *error) {
-    for (int part = 0; part < rq_part_count(band->encoding); part++) {
+    /* The codes go last. Two threads that each had a small write left would take turns at the
+     * file's lock, finish together, and meet there again with every band. */
+    for (int part = rq_part_count(band->encoding); part-- > 0;) {
         const uint64_t offset = writer->parts[tensor][part].entry.offset +
                                 rq_window_offset(window, band->encoding, part);
         const size_t size = rq_band_own_bytes(band, part);
@@ -168,7 +170,7 @@ static bool catch_up(rq_writer *writer, rq_error *error) {
             if (!rq_read_at(writer->fd, writer->path, writer->hashed, size, writer->read_back,
                             error))
                 return false;
-            XXH3_64bits_update(writer->file_hash, writer->read_back, size);
+            rq_hasher_add(&writer->file_hash, writer->read_back, size);
             writer->hashed += size;
         }
         if (part->done < part->entry.bytes)
@@ -184,14 +186,14 @@ bool rq_writer_hash(rq_writer *writer, size_t tensor, const rq_band *band, rq_er
         if (!size)
             continue;
         if (part->entry.offset + part->done == writer->hashed) {
-            XXH3_64bits_update(writer->file_hash, band->parts[i], size);
+            rq_hasher_add(&writer->file_hash, band->parts[i], size);
             writer->hashed += size;
         }
-        XXH3_64bits_update(writer->part_hashes[i], band->parts[i], size);
+        rq_hasher_add(&writer->part_hashes[i], band->parts[i], size);
         part->done += size;
         if (part->done == part->entry.bytes) {
-            writer->tensors[tensor].xxh3[i] = XXH3_64bits_digest(writer->part_hashes[i]);
-            XXH3_64bits_reset(writer->part_hashes[i]);
+            writer->tensors[tensor].xxh3[i] = rq_hasher_digest(&writer->part_hashes[i]);
+            writer->part_hashes[i] = (rq_hasher){0};
         }
     }
     return catch_up(writer, error);
@@ -212,8 +214,9 @@ static bool compress_draft(rq_writer *writer, rq_listed_file *file, rq_error *er
 bool rq_writer_finish(rq_writer *writer, rq_listed_file *file, rq_error *error) {
     if (writer->compressed_path)
         return compress_draft(writer, file, error);
+    rq_write_back_rest(writer->fd);
     file->bytes = writer->hashed;
-    file->xxh3 = XXH3_64bits_digest(writer->file_hash);
+    file->xxh3 = rq_hasher_digest(&writer->file_hash);
     return true;
 }
 
@@ -226,8 +229,5 @@ void rq_writer_close(rq_writer *writer) {
         return;
     if (writer->fd >= 0)
         close(writer->fd);
-    for (int part = 0; part < RQ_MAX_PARTS; part++)
-        XXH3_freeState(writer->part_hashes[part]);
-    XXH3_freeState(writer->file_hash);
     rq_arena_free(&writer->arena);
 }

@@ -59,12 +59,10 @@ static bool hash_header(const rq_gguf_header *header, const rq_gguf_value *hole,
     const uint64_t end =
         rq_min(rq_round_up(rq_gguf_table_end(header), rq_gguf_alignment(header)), file->size);
     const uint64_t pause = hole ? hole->offset : end, resume = hole ? pause + hole->bytes : end;
-    XXH3_state_t *state = rq_hash_begin(error);
-    const bool ok = state && rq_hash_extent(file, 0, pause, hash, state, error) &&
-                    rq_hash_extent(file, resume, end - resume, hash, state, error);
-    if (ok)
-        *hash = XXH3_64bits_digest(state);
-    XXH3_freeState(state);
+    rq_hasher both = {0};
+    const bool ok = rq_hash_extent(file, 0, pause, hash, &both, error) &&
+                    rq_hash_extent(file, resume, end - resume, hash, &both, error);
+    *hash = rq_hasher_digest(&both);
     return ok;
 }
 

@@ -393,19 +393,23 @@ bool rq_staging_begin_files(rq_staging *staging, const char *destination, rq_err
            claim_folder(staging, error);
 }
 
-/* An unfinished file has holes, so it is its blocks that count. */
-bool rq_staging_prepare_files(rq_staging *staging, const rq_names *kept, const char *replaced,
-                              uint64_t bytes, rq_error *error) {
+/* An unfinished file may have holes, so it is its blocks that count. */
+uint64_t rq_staging_bytes_to_add(const rq_staging *staging, const rq_names *kept, uint64_t bytes) {
     for (size_t i = 0; kept && i < kept->count; i++) {
         struct stat status;
         if (fstatat(staging->lock, kept->names[i], &status, 0) == 0)
             bytes -= rq_min(bytes, (uint64_t)status.st_blocks * 512);
     }
+    return bytes;
+}
+
+bool rq_staging_prepare_files(rq_staging *staging, const rq_names *kept, const char *replaced,
+                              uint64_t bytes, rq_error *error) {
     if (replaced)
         rq_make_private(staging->lock, replaced);
     return empty_folder(&staging->arena, staging->path, kept, error) &&
            (!replaced || try_settling(staging, replaced, error)) &&
-           check_space(staging, bytes, error);
+           check_space(staging, rq_staging_bytes_to_add(staging, kept, bytes), error);
 }
 
 /* The journal goes last: while it is there, a rerun knows that it is one. */

@@ -49,6 +49,9 @@ bool rq_staging_join(rq_staging *staging, const char *journal, rq_error *error);
 /* What moves in takes the mode, owner and group of what it replaces. */
 bool rq_staging_commit(rq_staging *staging, const rq_observer *observer, rq_error *error);
 
+/* `bytes`, less the room that the hidden folder's files of these names already have. */
+uint64_t rq_staging_bytes_to_add(const rq_staging *staging, const rq_names *kept, uint64_t bytes);
+
 /* For a destination that is files and no folder, where the caller decides what is ours and moves
  * them. The first is for an export, in place of locating and claiming. In the others, `replaced` is
  * NULL or the file whose access the new ones will take. What is in `kept` counts towards `bytes`.

@@ -91,9 +91,9 @@ bool rq_side_list(const rq_side_source *source, const char *folder, rq_names *na
 
 static bool copy_bytes(const rq_side_file *file, int fd, const char *path,
                        const rq_observer *observer, uint64_t *xxh3, rq_error *error) {
-    XXH3_state_t *hash = rq_hash_begin(error);
+    rq_hasher hash = {0};
     rq_scratch chunk = {0};
-    bool ok = hash && rq_scratch_reserve(&chunk, rq_min(file->size, COPY_BYTES), error);
+    bool ok = rq_scratch_reserve(&chunk, rq_min(file->size, COPY_BYTES), error);
     for (uint64_t done = 0; ok && done < file->size; done += COPY_BYTES) {
         const size_t size = rq_min(file->size - done, COPY_BYTES);
         const void *data = file->data ? file->data + done : chunk.data;
@@ -101,11 +101,10 @@ static bool copy_bytes(const rq_side_file *file, int fd, const char *path,
              (file->data || rq_file_read(&file->stored, done, size, chunk.data, error)) &&
              (!path || rq_write_at(fd, path, done, size, data, error));
         if (ok)
-            XXH3_64bits_update(hash, data, size);
+            rq_hasher_add(&hash, data, size);
     }
     if (ok)
-        *xxh3 = XXH3_64bits_digest(hash);
-    XXH3_freeState(hash);
+        *xxh3 = rq_hasher_digest(&hash);
     rq_scratch_free(&chunk);
     return ok;
 }

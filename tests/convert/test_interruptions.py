@@ -15,7 +15,7 @@ from programs import execute, tool, tool_path
 
 from fixtures.tiny_models import write_model
 
-WRITES = ["pwrite64", "pwritev", "write", "fallocate", "ftruncate"]
+WRITES = ["pwrite64", "pwritev", "write", "ftruncate"]
 SYNCS = ["fsync", "fdatasync"]
 MOVES = ["mkdir", "mkdirat", "rename", "renameat", "renameat2", "unlink", "unlinkat", "rmdir"]
 OCCURRENCES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 18, 27, 40, 60, 90, 135, 200]
@@ -122,7 +122,7 @@ def conversion(request, replacing):
 
 def test_kill(conversion):
     states = set()
-    for point, _ in conversion.each_fault(WRITES + SYNCS + MOVES, "signal=KILL"):
+    for point, _ in conversion.each_fault([*WRITES, "fallocate", *SYNCS, *MOVES], "signal=KILL"):
         states.add(conversion.state())
         assert conversion.state() in (conversion.first_state, "new"), point
         assert conversion.destination.exists() == (conversion.state() != "no model"), point
@@ -166,6 +166,12 @@ def test_disk_fills_up(conversion):
         assert conversion.state() in allowed, point
         conversion.assert_rerun_recovers(point)
     assert failed > 10
+
+
+def test_blocks_need_not_be_reserved(conversion):
+    result, injected = conversion.run_with("fallocate:error=ENOSPC")
+    assert injected and result.returncode == 0, result.stderr
+    assert conversion.state() == "new"
 
 
 def test_failed_rename(conversion):

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from checkpoints import UP, by_name, contents, convert, export, library_values, read_json
 from decoder import load_file
-from programs import faulty_convert, tool, tool_json
+from programs import BUILD, faulty_convert, tool, tool_json
 from safetensors.numpy import save_file
 
 from fixtures.portable_models import write_portable, write_wide
 from fixtures.tiny_models import write_weights
 from tests.convert.test_gguf_destination import count_calls
+from tests.convert.test_interruptions import on_tmpfs
 from tests.convert.test_to_gguf import CALIBRATE
 from tests.formats.test_adapters import write_adapter
 from tests.verify.test_damage import flip
@@ -278,6 +279,18 @@ def test_a_kill_leaves_the_old_model_or_the_new(sources, tmp_path, kind):
         assert contents(out) in (old, new), call
         tool("convert", *arguments)
         assert contents(out) == new and list(out.parent.iterdir()) == [out], call
+
+
+def test_a_rerun_counts_the_room_that_its_shards_have(tmp_path):
+    source = write_wide(tmp_path / "source", "llama")
+    options = ["--to", "mlx", "--threads", 1]
+    writes = count_calls("write", source, tmp_path / "whole", *options)
+    size = sum(map(len, contents(tmp_path / "whole").values()))
+    command = '"$1" "$2" "$0/model" --to mlx --threads 1'
+    script = f'! FAULT="write {writes * 2 // 3} 9" {command} && {command} --json'
+    faulty = BUILD / "tests" / "faulty_convert"
+    result = on_tmpfs(tmp_path / "disk", size * 6 // 5, script, faulty, source)
+    assert json.loads(result.stdout)["resumed_files"]
 
 
 @pytest.mark.parametrize("target", [COMPRESSED, MLX])

@@ -152,6 +152,31 @@ static void statistics_have_the_same_bits(void **state) {
     free(decoded);
 }
 
+/* The sizes reach past both ends of what f32 can square. */
+static void rough_statistics_are_close_at_any_size(void **state) {
+    (void)state;
+    enum { COUNT = 1003 };
+    rq_random random = {1};
+    float values[COUNT], decoded[COUNT];
+    for (int exponent = -140; exponent < 125; exponent += 5) {
+        for (size_t k = 0; k < COUNT; k++) {
+            values[k] = ldexpf(rq_random_normal(&random), exponent);
+            decoded[k] = exponent % 2 ? values[k] : values[k] * 1.01f;
+        }
+        rq_stats exact = {0}, plain = {0};
+        rq_measure(&exact, values, decoded, 1, COUNT, RQ_ISA_SCALAR);
+        rq_measure_roughly(&plain, values, decoded, COUNT, RQ_ISA_SCALAR);
+        assert_true(fabs(plain.signal - exact.signal) <= 1e-6 * exact.signal);
+        assert_true(fabs(plain.noise - exact.noise) <= 1e-6 * exact.noise);
+        for (rq_isa isa = RQ_ISA_SCALAR; isa <= rq_isa_best(); isa++) {
+            rq_stats actual = {0};
+            rq_measure_roughly(&actual, values, decoded, COUNT, isa);
+            assert_true(actual.signal == plain.signal && actual.noise == plain.noise);
+            assert_true(actual.max_abs_error == exact.max_abs_error);
+        }
+    }
+}
+
 static void a_nan_anywhere_reaches_the_statistics(void **state) {
     (void)state;
     for (rq_isa isa = RQ_ISA_SCALAR; isa <= rq_isa_best(); isa++)
@@ -161,6 +186,9 @@ static void a_nan_anywhere_reaches_the_statistics(void **state) {
             rq_stats stats = {0};
             rq_measure(&stats, clean, spoilt, 1, 40, isa);
             assert_true(isnan(rq_sqnr_db(&stats)) && isnan(rq_max_abs_error(&stats)));
+            rq_stats rough = {0};
+            rq_measure_roughly(&rough, clean, spoilt, 40, isa);
+            assert_true(isnan(rq_sqnr_db(&rough)));
             assert_true(isnan(rq_peak(spoilt, 40, isa)));
         }
 }
@@ -260,6 +288,7 @@ int main(void) {
         cmocka_unit_test(a_scale_past_f16_decodes_to_no_number),
         cmocka_unit_test(blocks_never_clip_a_value_past_f16),
         cmocka_unit_test(statistics_have_the_same_bits),
+        cmocka_unit_test(rough_statistics_are_close_at_any_size),
         cmocka_unit_test(a_nan_anywhere_reaches_the_statistics),
         cmocka_unit_test(streams_of_every_width_are_spread_and_gathered),
         cmocka_unit_test(names_are_exact),
