@@ -1,16 +1,19 @@
 """Conversion beside copying the source, which is as fast as the disk allows."""
 
 import os
+import platform
 import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 from bench.harness import Panels, Run, execute, median_ratio, print_table, tool
 
 Job = Callable[[Path], Run]
 COPY = "cp + sync"
+MEMORY = Path("/dev/shm")
 
 
 def _synced(*command: object) -> Run:
@@ -42,7 +45,7 @@ def export_jobs(source: Path, int4: Path) -> dict[str, Job]:
 
 
 def engine_jobs(source: Path) -> dict[str, Job]:
-    """The presets for vLLM that need no text, and MLX's default."""
+    """The presets for vLLM that need no text, and two for MLX."""
 
     def job(target: str, preset: str, out: Path) -> Run:
         return tool("convert", source, out, "--to", target, "--preset", preset)
@@ -51,16 +54,35 @@ def engine_jobs(source: Path) -> dict[str, Job]:
     jobs = jobs_for(source, []) | {
         name: partial(job, "compressed-tensors", name) for name in presets
     }
-    return jobs | {"int4 for MLX": partial(job, "mlx", "int4")}
+    return jobs | {f"{name} for MLX": partial(job, "mlx", name) for name in ("int4", "int8")}
 
 
-def peer_jobs(llama_cpp: Path, ggufs: dict[str, Path]) -> dict[str, Job]:
-    jobs: dict[str, Job] = {}
-    for kind in ("Q8_0", "Q4_K_M"):
-        jobs[f"int4, from {kind}"] = partial(convert, ggufs[kind], "int4")
-    for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
-        jobs[f"llama-quantize {kind}"] = partial(quantize, llama_cpp, ggufs["BF16"], kind)
-    return jobs
+def requantizing_jobs(ggufs: dict[str, Path]) -> dict[str, Job]:
+    pairs = [("int8", "Q8_0"), ("int4", "Q8_0"), ("int4", "Q4_K_M")]
+    return {f"{to}, from {kind}": partial(convert, ggufs[kind], to) for to, kind in pairs}
+
+
+def peer_jobs(llama_cpp: Path, bf16: Path) -> dict[str, Job]:
+    kinds = ("Q8_0", "Q4_0", "Q4_K_M")
+    return {f"llama-quantize {kind}": partial(quantize, llama_cpp, bf16, kind) for kind in kinds}
+
+
+def _on_avx2(job: Job, out: Path) -> Run:
+    before = os.environ.get("REQUANT_ISA", "")
+    os.environ["REQUANT_ISA"] = "avx2"
+    run = job(out)
+    os.environ["REQUANT_ISA"] = before
+    return run
+
+
+def with_avx2(jobs: dict[str, Job]) -> dict[str, Job]:
+    """Each of our jobs is followed by itself on AVX2, where the processor is of that family."""
+    both = {}
+    for name, job in jobs.items():
+        both[name] = job
+        if name != COPY and platform.machine() == "x86_64":
+            both[f"{name}, AVX2"] = partial(_on_avx2, job)
+    return both
 
 
 def remove(path: Path) -> None:
@@ -70,26 +92,60 @@ def remove(path: Path) -> None:
     os.sync()
 
 
-def compare(title: str, jobs: dict[str, Job], work: Path, rounds: int) -> Panels:
+def _rounds(jobs: dict[str, Job], folder: Path, rounds: int) -> dict[str, list[Run]]:
     """One copy beforehand warms the page cache."""
     runs: dict[str, list[Run]] = {name: [] for name in jobs}
-    out = work / "output"
+    out = folder / "output"
     for name in [COPY, *rounds * list(jobs)]:
         remove(out)
         runs[name].append(jobs[name](out))
+        if name == COPY:
+            copied = out.stat().st_size
     remove(out)
     runs[COPY].pop(0)
+    rates = sorted(copied / run.seconds / 1e9 for run in runs[COPY])
+    print(
+        f"\nIn {folder}, {COPY} wrote {copied / 1e9:.2f} GB at {median(rates):.2f} GB/s "
+        f"({rates[0]:.2f} to {rates[-1]:.2f})."
+    )
+    return runs
 
-    seconds = {name: [run.seconds for run in done] for name, done in runs.items()}
-    ratios = {name: median_ratio(times, seconds[COPY]) for name, times in seconds.items()}
+
+def _seconds(runs: list[Run]) -> list[float]:
+    return [run.seconds for run in runs]
+
+
+def _cells(runs: list[Run], copies: list[Run]) -> list[str]:
+    times, copying = _seconds(runs), _seconds(copies)
+    return [
+        f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})",
+        f"{median_ratio(times, copying):.2f}",
+        f"{min(times) / min(copying):.2f}",
+    ]
+
+
+def compare(
+    title: str, jobs: dict[str, Job], work: Path, rounds: int, *, in_memory: bool = False
+) -> Panels:
+    """A virtual machine may take seconds to find pages for a file, so the ratio of the best rounds
+    stands beside the median one."""
+    places = {"on disk": _rounds(jobs, work, rounds)}
+    if in_memory:
+        with TemporaryDirectory(dir=MEMORY) as folder:
+            places["in memory"] = _rounds(jobs, Path(folder), rounds)
+
+    header = [""]
+    for place in places:
+        header += [f"seconds {place}", f"over {COPY}", "best over best"]
+    disk = places["on disk"]
     rows = [
         [
             name,
-            f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})",
-            f"{ratios[name]:.2f}",
-            f"{max(run.peak_bytes for run in runs[name]) / 1e6:.0f}",
+            *(cell for runs in places.values() for cell in _cells(runs[name], runs[COPY])),
+            f"{max(run.peak_bytes for run in disk[name]) / 1e6:.0f}",
         ]
-        for name, times in seconds.items()
+        for name in jobs
     ]
-    print_table(title, ["", "seconds", f"over {COPY}", "peak MB"], rows)
+    print_table(title, [*header, "peak MB"], rows)
+    ratios = {name: median_ratio(_seconds(disk[name]), _seconds(disk[COPY])) for name in jobs}
     return {f"Converting: time over {COPY}": ratios}

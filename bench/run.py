@@ -10,7 +10,7 @@ from bench import conversion, inference, scaling
 from bench.harness import BUILD, Panels, execute, shaped_model, tool
 
 PRESETS = ["int8", "int4", "fp8", "unary"]
-PARTS = ["convert", "run", "experts", "export", "engines", "scaling"]
+PARTS = ["convert", "run", "experts", "export", "engines", "scaling", "quantize"]
 DENSE, MIXTURE = "qwen2.5-1.5b", "qwen3-30b-a3b"
 
 # The same bits as llama.cpp's Q8_0, and a little fewer than its Q4_0 with a Q6_K head.
@@ -96,9 +96,13 @@ def main() -> None:
     ggufs = _ggufs(source, llama_cpp, work) if llama_cpp else {}
     panels: Panels = {}
     if "convert" in settings.parts:
-        jobs = conversion.jobs_for(source, settings.presets)
-        jobs |= conversion.peer_jobs(llama_cpp, ggufs) if ggufs else {}
-        panels |= conversion.compare(f"Converting {DENSE}", jobs, work, settings.rounds)
+        jobs = conversion.jobs_for(source, [*settings.presets, "mixed"])
+        jobs = conversion.with_avx2(jobs | (conversion.requantizing_jobs(ggufs) if ggufs else {}))
+        title = f"Converting {DENSE}"
+        panels |= conversion.compare(title, jobs, work, settings.rounds, in_memory=True)
+    if "quantize" in settings.parts and ggufs:
+        jobs = conversion.jobs_for(source, []) | conversion.peer_jobs(llama_cpp, ggufs["BF16"])
+        conversion.compare(f"llama-quantize on {DENSE}", jobs, work, settings.rounds)
     if "run" in settings.parts:
         panels |= _time_inference(source, ggufs, settings)
     if "export" in settings.parts:
@@ -107,8 +111,9 @@ def main() -> None:
         conversion.compare(f"Exporting {DENSE}", jobs, work, settings.rounds)
         shutil.rmtree(work / "models")
     if "engines" in settings.parts:
-        jobs = conversion.engine_jobs(source)
-        conversion.compare(f"Converting {DENSE} for vLLM and MLX", jobs, work, settings.rounds)
+        jobs = conversion.with_avx2(conversion.engine_jobs(source))
+        title = f"Converting {DENSE} for vLLM and MLX"
+        conversion.compare(title, jobs, work, settings.rounds, in_memory=True)
     if "scaling" in settings.parts:
         int4 = _converted(source, work / "models" / DENSE, "--preset", "int4")
         scaling.compare(int4, settings.rounds)
