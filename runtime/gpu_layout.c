@@ -145,10 +145,10 @@ static rq_gpu_blocks blocks_of(const rq_gguf_type *type) {
         rq_gpu_blocks blocks;
     } served[] = {
         {"Q2_K", {"Q2_K", .in_lanes = true}},      {"Q3_K", {"Q3_K", .in_lanes = true}},
-        {"Q4_K", {"Q4_K", .in_lanes = true}},      {"Q4_0", {"Q4_K", .in_lanes = true}},
-        {"Q5_K", {"Q5_K", .in_lanes = true}},      {"Q5_0", {"Q5_K", .in_lanes = true}},
+        {"Q4_K", {"Q4_K", .in_lanes = true}},      {"Q4_0", {"Q4_0", .in_lanes = true}},
+        {"Q5_K", {"Q5_K", .in_lanes = true}},      {"Q5_0", {"Q5_0", .in_lanes = true}},
         {"Q6_K", {"Q6_K", .in_lanes = true}},      {"IQ4_XS", {"IQ4_XS", .in_lanes = false}},
-        {"IQ4_NL", {"IQ4_XS", .in_lanes = false}}, {"Q4_1", {"int4", .in_lanes = false}},
+        {"IQ4_NL", {"IQ4_NL", .in_lanes = false}}, {"Q4_1", {"int4", .in_lanes = false}},
         {"Q5_1", {"int5", .in_lanes = false}},     {"Q8_0", {"int8", .in_lanes = false}},
     };
     for (size_t i = 0; type && i < RQ_COUNT(served); i++) {

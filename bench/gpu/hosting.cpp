@@ -40,7 +40,8 @@ void check_hosting(session &run) {
     run.require(plugin);
     expect_same_bits("the plug-in", plugin);
 
-    for (const char *name : {"REQUANT_CUDA_CHAINING", "REQUANT_CUDA_PREFETCHING"})
+    for (const char *name :
+         {"REQUANT_CUDA_CHAINING", "REQUANT_CUDA_PREFETCHING", "REQUANT_CUDA_WHOLE_ROUNDS"})
         if (!getenv(name)) {
             setenv(name, "off", true);
             expect_same_bits(name + std::string("=off"), run.backend);

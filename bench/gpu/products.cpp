@@ -136,7 +136,9 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
     if (!run.quick)
         shapes.insert(shapes.end(), {{4500, 4096}, {1025, 14336}, {4100, 16421}});
     else if (name == "int4:g64")
-        shapes.push_back({67, 16421}); /* two slices of a small GPU's scratch */
+        shapes.push_back({67, 16421});         /* two slices of a small GPU's scratch */
+    if (name == "int4:g32" || name == "nvfp4") /* a warp takes over 15 pairs of rows */
+        shapes.push_back({size_t(device->gpu.processors) * 530 + 1, 7});
     if (name == "trellis4" || (!run.quick && name == "trellis3"))
         shapes.insert(shapes.end(), {{4, 2048}, {35, 28672}}); /* one span; past shared memory */
 

@@ -53,7 +53,7 @@ static void pack_stream(const int8_t *codes, unsigned bits, uint32_t *words) {
 
 void part_into_planes(const rq_band &band, const rq_gpu_blocks &layout, void *const *parts) {
     const rq_gguf_type &type = *band.encoding.codec->gguf;
-    /* Q4_0 and Q5_0 go through the kernels of Q4_K and Q5_K, whose codes have no sign. */
+    /* Q4_0 and Q5_0 take the codes of Q4_K and Q5_K, which have no sign. */
     const bool flipped = type.lattice.anchor == RQ_SIGNED && type.values == chunk_codes;
     auto *heads = static_cast<uint8_t *>(parts[0]), *scales = static_cast<uint8_t *>(parts[1]),
          *tails = static_cast<uint8_t *>(parts[2]);

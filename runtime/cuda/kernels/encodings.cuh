@@ -7,6 +7,7 @@
  *   quad(j)            where `is_integer`: four codes as signed bytes, for integer products.
  *                      Byte b of quads 2n and 2n + 1 together is weight 8n + order(b).
  *                      Where `has_zero`, the bytes are the codes plus zero().
+ *                      Where `has_nibbles`, those two are the low and high nibbles of word n.
  *
  * Every `i`, `j` and `g` is a constant once loops are unrolled, so a chunk stays in registers. */
 #pragma once
@@ -18,7 +19,7 @@ namespace rq {
 struct matrix_row {
     const uint8_t *parts[matrix::max_parts];
     int group_shift;
-    float scale; /* unary's or nvfp4's third part, in fewer registers than its address */
+    float scale; /* where `has_row_scale`: the third part, in fewer registers than its address */
 
     template <class T> RQ_DEVICE T item(int part, unsigned index) const {
         return load_constant(reinterpret_cast<const T *>(parts[part]) + index);
@@ -38,9 +39,9 @@ RQ_DEVICE matrix_row row_of(const matrix &weights, int row, int expert = 0) {
     return view;
 }
 
-/* Item `index` of a plane whose items are `count` words. */
-template <int count>
-RQ_DEVICE void load_words(const uint8_t *plane, unsigned index, uint32_t *words) {
+/* Item `index` of a plane whose items are `count` words. A signed index cannot wrap, so loads that
+ * are a constant apart share an address. */
+template <int count> RQ_DEVICE void load_words(const uint8_t *plane, int index, uint32_t *words) {
     using Item =
         std::conditional_t<count == 4, uint4, std::conditional_t<count == 2, uint2, uint32_t>>;
     const Item item = load_streaming(reinterpret_cast<const Item *>(plane) + index);
@@ -66,7 +67,8 @@ RQ_DEVICE float raised_byte(uint32_t word, int i) {
 
 struct chunk_defaults {
     static constexpr bool is_integer = false, has_offset = false, has_zero = false,
-                          has_divisor = false, is_rotated = false;
+                          has_nibbles = false, has_row_scale = false, has_divisor = false,
+                          is_rotated = false;
     static constexpr int groups = 1;
     static constexpr int tail_bytes = 0; /* of `words`: these lie in the third part */
     static RQ_DEVICE int order(int byte) {
@@ -128,7 +130,7 @@ struct uint8_chunk : chunk_defaults {
 struct int4_chunk : chunk_defaults {
     static constexpr const char *name = "int4";
     static constexpr int size = 32;
-    static constexpr bool is_integer = true, has_offset = true;
+    static constexpr bool is_integer = true, has_offset = true, has_nibbles = true;
     uint32_t words[4], grid;
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
@@ -189,10 +191,8 @@ template <int bits> struct stream_chunk : chunk_defaults {
     }
 };
 
-/* A K-quant, as rq_gpu_blocks lays it out. Those with one group to a chunk also serve a type whose
- * whole block is one chunk, as a multiple of 1 with no min: Q4_0, Q5_0 and IQ4_NL.
- *
- * Signed codes are taken to the top of their bytes, and their scale is that much smaller. */
+/* A K-quant, as rq_gpu_blocks lays it out. Signed codes are taken to the top of their bytes, and
+ * their scale is that much smaller. */
 template <int bits, int group, bool is_signed> struct block_chunk : chunk_defaults {
     static constexpr const char *name = bits == 2   ? "Q2_K"
                                         : bits == 3 ? "Q3_K"
@@ -201,32 +201,26 @@ template <int bits, int group, bool is_signed> struct block_chunk : chunk_defaul
                                                     : "Q6_K";
     static constexpr int size = 32, groups = size / group, block_chunks = 8;
     static constexpr bool is_integer = true, has_offset = !is_signed;
-    static constexpr bool has_zero = has_offset && groups == 1;
+    static constexpr bool has_nibbles = bits == 4 && !is_signed;
     static constexpr int head_words = bits < 4 ? 2 : 4, tail_bytes = 4 * (bits - head_words);
     static constexpr int lift = is_signed ? 8 - bits : 0;
     uint32_t words[bits];
     uint32_t factors;   /* d and dmin */
-    uint32_t multiples; /* with the mins, and above them the zero as a bf16 */
+    uint32_t multiples; /* with the mins */
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
-        load_words<head_words>(row.parts[0], index, words);
-        if constexpr (tail_bytes > 0)
-            load_words<bits - head_words>(row.parts[2], index, words + head_words);
-        load_scales(row, index);
-    }
-    RQ_DEVICE void load_scales(const matrix_row &row, unsigned index) {
         using Factors = std::conditional_t<has_offset, uint32_t, uint16_t>;
         using Multiples = std::conditional_t<has_offset || groups == 2, uint16_t, uint8_t>;
         constexpr unsigned ratio = sizeof(Factors) / sizeof(Multiples);
-        constexpr uint32_t middle_code = (127 + bits - 1) << 23; /* as a float */
-        if (groups == 1 && 1 << row.group_shift == size) {
-            factors = row.item<uint16_t>(1, index);
-            multiples = middle_code | 1;
-        } else {
-            const unsigned block = index / block_chunks;
-            factors = row.item<Factors>(1, block * (1 + block_chunks / ratio));
-            multiples = row.item<Multiples>(1, index + (block + 1) * ratio);
-        }
+        const unsigned block = index / block_chunks;
+        load_codes(row, index);
+        factors = row.item<Factors>(1, block * (1 + block_chunks / ratio));
+        multiples = row.item<Multiples>(1, index + (block + 1) * ratio);
+    }
+    RQ_DEVICE void load_codes(const matrix_row &row, unsigned index) {
+        load_words<head_words>(row.parts[0], index, words);
+        if constexpr (tail_bytes > 0)
+            load_words<bits - head_words>(row.parts[2], index, words + head_words);
     }
     RQ_DEVICE uint32_t quad(int j) const {
         const int word = j * bits / 8, first = j * bits % 8, count = min(bits, 8 - first);
@@ -239,23 +233,21 @@ template <int bits, int group, bool is_signed> struct block_chunk : chunk_defaul
         if constexpr (is_signed)
             return int8_t(quad(i / 4) >> i % 4 * 8);
         else
-            return raised_byte(quad(i / 4), i % 4) - (0x1p23f + zero());
+            return raised_byte(quad(i / 4), i % 4) - 0x1p23f;
     }
-    RQ_DEVICE float zero() const {
-        return has_zero ? unpack<bf16>(multiples, 1) : 0;
+    /* Where there are mins, each follows its multiple, and Q2_K's two share a byte. */
+    RQ_DEVICE float field(int i) const {
+        constexpr int width = 8 / groups;
+        return float(multiples >> width * i & ((1 << width) - 1));
     }
-    /* Q2_K's multiple and min share a byte. */
     RQ_DEVICE float multiple(int g) const {
-        return has_offset && groups == 2 ? float(multiples >> 8 * g & 15)
-                                         : float(int8_t(multiples >> 8 * g));
+        return has_offset ? field(2 * g) : float(int8_t(multiples >> 8 * g));
     }
     RQ_DEVICE float scale(int g) const {
         return unpack<f16>(factors, 0) * (1.0f / (1 << lift)) * multiple(g);
     }
     RQ_DEVICE float offset(int g) const {
-        const float min =
-            groups == 2 ? float(multiples >> (8 * g + 4) & 15) : float(int8_t(multiples >> 8));
-        return -(unpack<f16>(factors, 1) * min);
+        return -(unpack<f16>(factors, 1) * field(2 * g + 1));
     }
 };
 
@@ -281,6 +273,28 @@ struct iq4_chunk : block_chunk<4, 32, true> {
     }
 };
 
+/* Q4_0, Q5_0 and IQ4_NL have the codes of a K-quant, but a block is one chunk, with only its d. */
+template <class Codes, int middle_code> struct short_block_chunk : Codes {
+    static constexpr const char *name = middle_code == 8    ? "Q4_0"
+                                        : middle_code == 16 ? "Q5_0"
+                                                            : "IQ4_NL";
+    static constexpr bool has_offset = false, has_zero = middle_code != 0;
+
+    RQ_DEVICE void load(const matrix_row &row, unsigned index) {
+        this->load_codes(row, index);
+        this->factors = row.item<uint16_t>(1, index);
+    }
+    RQ_DEVICE float code(int i) const {
+        return Codes::code(i) - zero();
+    }
+    RQ_DEVICE float zero() const {
+        return middle_code;
+    }
+    RQ_DEVICE float scale(int) const {
+        return unpack<f16>(this->factors, 0);
+    }
+};
+
 /* The codes are twice the E2M1 values, which makes them whole, and the scales are halved. Each sign
  * picks its magnitudes as in iq4_chunk. */
 struct fp4_codes : chunk_defaults {
@@ -302,7 +316,7 @@ struct fp4_codes : chunk_defaults {
 struct nvfp4_chunk : fp4_codes {
     static constexpr const char *name = "nvfp4";
     static constexpr int groups = 2;
-    static constexpr bool has_divisor = true;
+    static constexpr bool has_row_scale = true, has_divisor = true;
     float divisor = 1; /* so that an empty chunk decodes to zeros */
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
@@ -351,6 +365,7 @@ struct fp8_chunk : chunk_defaults {
 struct unary_chunk : chunk_defaults {
     static constexpr const char *name = "unary";
     static constexpr int size = 16;
+    static constexpr bool has_row_scale = true;
     uint32_t words[4], signs;
     float row_scale;
 
@@ -435,7 +450,8 @@ template <class Visitor> void each_encoding(Visitor visit) {
          block_chunk<2, 16, false>{}, block_chunk<3, 16, true>{}, block_chunk<4, 32, false>{},
          block_chunk<5, 32, false>{}, block_chunk<6, 16, true>{}, iq4_chunk{}, nvfp4_chunk{},
          mxfp4_chunk{}, uint8_chunk{}, trellis_chunk<2>{}, trellis_chunk<3>{}, trellis_chunk<4>{},
-         trellis_chunk<5>{}, trellis_chunk<6>{});
+         trellis_chunk<5>{}, trellis_chunk<6>{}, short_block_chunk<block_chunk<4, 32, false>, 8>{},
+         short_block_chunk<block_chunk<5, 32, false>, 16>{}, short_block_chunk<iq4_chunk, 0>{});
 }
 
 template <class Visitor> void with_encoding(const matrix &weights, Visitor visit) {

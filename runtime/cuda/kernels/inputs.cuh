@@ -68,7 +68,7 @@ template <class Chunk> struct alignas(16) integer_inputs {
         const integer_octet rounded =
             round_octet<octets>(x, [](int byte) { return Chunk::order(byte); });
         float total = x.sum();
-        if constexpr (Chunk::has_offset)
+        if constexpr (Chunk::has_offset || Chunk::has_zero)
             total = sum_lanes<group_octets>(total);
         values[first / octet] = rounded.pairs;
         if (first == 0)
@@ -79,6 +79,7 @@ template <class Chunk> struct alignas(16) integer_inputs {
 
     RQ_DEVICE void accumulate(const Chunk (&rows)[2], float (&sums)[2]) const {
         int dots[2][Chunk::groups] = {};
+        int raised[2] = {}; /* of high nibbles, which count 16 times where they are */
 #pragma unroll
         for (int n = 0; n < octets; n++) {
             const uint4 x = values[n];
@@ -86,14 +87,18 @@ template <class Chunk> struct alignas(16) integer_inputs {
             for (int r = 0; r < 2; r++) {
                 int &dot = dots[r][n / group_octets];
                 dot = dot_quad(rows[r].quad(2 * n), x.x, x.y, dot);
-                dot = dot_quad(rows[r].quad(2 * n + 1), x.z, x.w, dot);
+                if constexpr (Chunk::has_nibbles)
+                    raised[r] =
+                        dot_unsigned_quad(rows[r].words[n] & 0xF0F0F0F0, x.z, x.w, raised[r]);
+                else
+                    dot = dot_quad(rows[r].quad(2 * n + 1), x.z, x.w, dot);
             }
         }
 #pragma unroll
         for (int r = 0; r < 2; r++)
 #pragma unroll
             for (int g = 0; g < Chunk::groups; g++) {
-                float dot = float(dots[r][g]) * step;
+                float dot = float(dots[r][g] + (raised[r] >> 4)) * step;
                 if constexpr (Chunk::has_zero)
                     dot -= totals[g] * rows[r].zero();
                 sums[r] += dot * rows[r].scale(g);

@@ -13,6 +13,14 @@ inline int stacked_rows(const matvec_job &job) {
     return rows;
 }
 
+/* The block's expert in the stack. */
+RQ_DEVICE int await_expert(const matvec_job &job) {
+    if (!job.experts.routes || job.experts.fetched)
+        return int(blockIdx.y);
+    await_predecessor();
+    return int(load_fresh(&job.experts.routes[blockIdx.y].expert));
+}
+
 struct stacked_row {
     const matvec_job::product *product;
     int row;
@@ -34,12 +42,13 @@ RQ_DEVICE stacked_row locate_in_pair(const matvec_job &job, int rows, int pair, 
     return locate(job, min(pair + side * ceil_div(rows, 2), rows - 1));
 }
 
-RQ_DEVICE int next_pair(int pair) {
-    return pair + int(chained_warps * gridDim.x);
+RQ_DEVICE int next_pair(int pair, int turns = 1) {
+    return pair + turns * int(chained_warps * gridDim.x);
 }
 
-/* Lanes below 16 have the first row's product, and the others the second's. */
-RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float value) {
+/* Lanes below 16 have the first row's product, and the others the second's. Lanes that are 16
+ * apart agree on the pair, and on whether they write it. */
+RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float value, bool writes) {
     const int side = lane_index() / 16;
     const stacked_row at = locate_in_pair(job, rows, pair, side);
     if (at.product->bias) {
@@ -50,9 +59,9 @@ RQ_DEVICE void finish_pair(const matvec_job &job, int rows, int pair, float valu
     float *output = at.product->output + blockIdx.y * padded(at.product->weights.rows) + at.row;
     if (job.end == matvec_job::gated_pair) {
         const float up = shuffle_xor(value, 16);
-        if (lane_index() == 0)
+        if (writes && side == 0)
             *output = gated(job.activation, value, up);
-    } else if (lane_index() % 16 == 0 && pair + side * ceil_div(rows, 2) < rows) {
+    } else if (writes && pair + side * ceil_div(rows, 2) < rows) {
         if (job.end == matvec_job::add)
             atomicAdd(output, value); /* the only addition to it, but one that nobody waits for */
         else if (job.end == matvec_job::store)

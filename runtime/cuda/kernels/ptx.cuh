@@ -74,10 +74,11 @@ RQ_DEVICE void prefetch_sector(const void *data) {
 #endif
 }
 
-/* Keeps an address in registers, where the compiler would compute it again for each use. */
-template <class T> RQ_DEVICE void pin([[maybe_unused]] T *&address) {
+/* Has the loads above it issued before the work below, which would otherwise wait for the first of
+ * them before it starts the last. All 32 lanes must call. */
+RQ_DEVICE void issue_loads() {
 #ifdef __CUDACC__
-    asm volatile("" : "+l"(address));
+    __syncwarp();
 #endif
 }
 
@@ -147,6 +148,21 @@ RQ_DEVICE int dot_quad(uint32_t bytes, uint32_t first_pair, uint32_t second_pair
            int8_t(bytes >> 8) * int16_t(first_pair >> 16) +
            int8_t(bytes >> 16) * int16_t(second_pair) +
            int8_t(bytes >> 24) * int16_t(second_pair >> 16);
+#endif
+}
+
+/* The same for unsigned bytes. */
+RQ_DEVICE int dot_unsigned_quad(uint32_t bytes, uint32_t first_pair, uint32_t second_pair,
+                                int sum) {
+#ifdef __CUDACC__
+    asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(first_pair), "r"(bytes));
+    asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(second_pair), "r"(bytes));
+    return sum;
+#else
+    return sum + uint8_t(bytes) * int16_t(first_pair) +
+           uint8_t(bytes >> 8) * int16_t(first_pair >> 16) +
+           uint8_t(bytes >> 16) * int16_t(second_pair) +
+           uint8_t(bytes >> 24) * int16_t(second_pair >> 16);
 #endif
 }
 

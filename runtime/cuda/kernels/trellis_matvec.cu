@@ -69,13 +69,6 @@ struct staging {
     }
 };
 
-RQ_DEVICE int await_expert(const matvec_job &job) {
-    if (!job.experts.routes || job.experts.fetched)
-        return int(blockIdx.y);
-    await_predecessor();
-    return int(load_fresh(&job.experts.routes[blockIdx.y].expert));
-}
-
 /* The norm's weights are applied here, and its scalar to the results. */
 RQ_DEVICE void stage_rotated(const matvec_job &job, const staging &plan, int expert) {
     constexpr int block_cols = chained_threads * octet;
@@ -142,7 +135,7 @@ RQ_CHAINED_KERNEL void trellis_matvec_kernel(const __grid_constant__ matvec_job 
 #pragma unroll 1
         for (int stream = lane_index() % 16; stream < plan.streams; stream += 16)
             sum += inputs[stream].dot<bits>(row.parts[0], stream);
-        finish_pair(job, plan.rows, pair, scale * sum_lanes<16>(sum));
+        finish_pair(job, plan.rows, pair, scale * sum_lanes<16>(sum), lane_index() % 16 == 0);
     }
 }
 
