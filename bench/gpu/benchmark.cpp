@@ -128,6 +128,42 @@ struct measurement {
                double(work.prefill_tokens) / seconds, cublas / seconds);
     }
 
+    /* A server's step, in which each token is a segment that samples. They share one cache. */
+    void time_step(cJSON *way, size_t count, const names &products) {
+        std::vector<int32_t> next(count);
+        std::vector<rq_segment> segments;
+        for (size_t i = 0; i < count; i++)
+            segments.push_back({cache.get(), 1, i, &next[i], {0, 0, 1}});
+        const model_part whole = {model, rq_forward};
+        const auto serve = [&] { whole.run_on(run, batch_of(tokens.data(), segments, nullptr)); };
+        serve();
+        add(way, "step_ms", 1e3 * watch.median_seconds(serve));
+        cJSON *kernels = rq_json_add_object(&run.json, way, "kernel_ms");
+        for (const char *kernel : products) {
+            isolate(kernel);
+            add(kernels, kernel, 1e3 * watch.median_seconds(serve));
+        }
+        isolate(nullptr);
+    }
+
+    void measure_small_batches() {
+        cJSON *batches = rq_json_add_array(&run.json, entry, "small_batches");
+        for (size_t count = 2; count <= rq_min(rq::max_small_batch, tokens.size()); count *= 2) {
+            cJSON *batch = rq_json_add_object(&run.json, batches, nullptr);
+            add(batch, "tokens", double(count));
+            time_step(rq_json_add_object(&run.json, batch, "fused"), count,
+                      {"small_batch", "add_splits"});
+            const plain_products switched_off(model->device->gpu);
+            time_step(rq_json_add_object(&run.json, batch, "plain"), count, {"dequantize", "gemm"});
+        }
+    }
+
+    double plain_decode_rate() {
+        const plain_products switched_off(model->device->gpu);
+        isolate(nullptr); /* so that the token is recorded anew */
+        return decode_rate(0);
+    }
+
     /* Of the copy engine, from pinned memory. */
     double bus_rate() {
         const size_t bytes = run.quick ? 1 << 16 : 128 << 20;
@@ -163,6 +199,7 @@ struct measurement {
                      bytes = double(rq_bytes_per_token(&model->weights, &model->architecture));
         add(entry, "bytes_per_token", bytes);
         add(entry, "decode_tok_s", rate);
+        add(entry, "plain_decode_tok_s", plain_decode_rate());
         add(entry, "decode_gb_s", rate * bytes / 1e9);
         add(entry, "share_of_peak", rate * bytes / peak);
         printf("decode %.1f tokens/s, %.0f GB/s, %.0f%% of peak", rate, rate * bytes / 1e9,
@@ -295,6 +332,7 @@ static void measure_model(session &run, cJSON *entries, const model_shape &shape
     } else {
         measured.measure_decode(peak);
         measured.measure_prefill();
+        measured.measure_small_batches();
     }
     run.save();
 }

@@ -35,6 +35,22 @@ struct session {
     void save();
 };
 
+/* While it lives, REQUANT_CUDA_WHOLE_ROUNDS and REQUANT_CUDA_SMALL_BATCHES are as if off. */
+class plain_products {
+  public:
+    explicit plain_products(rq::gpu &of) : gpu(of) {}
+    plain_products(const plain_products &) = delete;
+    ~plain_products() {
+        gpu.takes_whole_rounds = whole_rounds;
+        gpu.fuses_small_batches = small_batches;
+    }
+
+  private:
+    rq::gpu &gpu;
+    bool whole_rounds = std::exchange(gpu.takes_whole_rounds, false);
+    bool small_batches = std::exchange(gpu.fuses_small_batches, false);
+};
+
 /* An fp8 or GGUF matrix of random codes with this many rows has a NaN in some of them. */
 constexpr size_t nan_rows = 11;
 

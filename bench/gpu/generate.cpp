@@ -129,6 +129,8 @@ static void temper_fp4_scales(const rq_band &band) {
         scales[i] = uint8_t(i % per_row % 7 == 6 ? scales[i] % 2 : 112 + scales[i] % 16);
     if (band.rows == nan_rows)
         scales[per_row + 1] = 0xFF; /* NaN in both types */
+    if (band.rows == nan_rows && band.encoding.codec == &rq_mxfp4)
+        scales[2 * per_row] = 245; /* as large as leaves a block's sum finite */
 }
 
 rq_tensor generated_checkpoint::store_any_codes(size_t rows, size_t cols, rq_encoding encoding) {

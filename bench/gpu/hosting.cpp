@@ -48,6 +48,17 @@ void check_hosting(session &run) {
             unsetenv(name);
         }
 
+    /* cuBLAS adds in another order, so this switch changes the bits. */
+    if (const char *name = "REQUANT_CUDA_SMALL_BATCHES"; !getenv(name)) {
+        setenv(name, "off", true);
+        const std::vector<float> plain = logits_on(run, run.backend, checkpoint, count);
+        run.record("that switch is read",
+                   open_bare_device(run, *run.backend)->gpu.fuses_small_batches, 0);
+        unsetenv(name);
+        run.record(name + std::string("=off"), row_error(expected, plain, plain.size() / count),
+                   batch_tolerance);
+    }
+
     during_a_capture(run, [&] { expect_same_bits("beside a program's capture", run.backend); });
 
     int gpus, chosen;

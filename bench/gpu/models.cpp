@@ -152,8 +152,7 @@ void check_models(session &run) {
         check_model(run, {name, "llama", 1, 40, 9, 2, 1, 8, 31},
                     {{"bf16", "fp8"}, "bf16", false, nullptr, gain}, 9, 18);
     check_huge_scores(run, {"huge scores", "llama", 1, 40, 9, 2, 1, 8, 31});
-    /* In the first layer, two types share the launch of queries and values, and two that of gate
-     * and up. In the second, each matrix has its own. */
+    /* Each matrix has its own type, and so its own launch. */
     const model_shape blocked = {"GGUF llama", "llama", 2, 256, 256, 2, 1, 128, 31, true, false};
     const model_recipe types = {{"gguf:Q4_K", "gguf:Q6_K", "gguf:Q4_0", "gguf:Q2_K", "gguf:IQ4_NL",
                                  "gguf:IQ4_XS", "gguf:Q3_K", "gguf:Q5_0", "gguf:Q4_1", "gguf:Q8_0",

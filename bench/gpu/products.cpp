@@ -8,6 +8,11 @@ constexpr double matvec_tolerance = 1e-7, matmul_tolerance = 5e-5;
 /* A rotated input is rounded again, so three errors can add up in place of two. */
 constexpr double rotated_matmul_tolerance = matmul_tolerance * 9 / 4;
 constexpr size_t batch = 5;
+/* More tokens: they end inside a tile, fill the small batches' kernel, and go to cuBLAS. */
+constexpr size_t larger_batches[] = {19, rq::max_small_batch, rq::max_small_batch + 1};
+
+/* The matrices that take those too have a block of rows and part of another. */
+constexpr size_t ragged_rows = 139;
 
 double row_error(const std::vector<float> &expected, const std::vector<float> &actual, size_t cols,
                  double quantile) {
@@ -34,7 +39,7 @@ double count_differences(const std::vector<float> &expected, const std::vector<f
 }
 
 struct errors {
-    double dequantize, matvec, matmul, hidden_nans;
+    double dequantize, matvec, matmul, hidden_nans, swayed;
 };
 
 /* A matrix on the device, and its values by the reference decoder. */
@@ -66,6 +71,11 @@ struct subject {
         return double(count);
     }
 
+    /* These need no decoding, so cuBLAS takes every batch. */
+    bool is_bf16() const {
+        return loaded->encoding == rq::find_encoding("bf16");
+    }
+
     std::vector<float> multiply(const std::vector<float> &inputs) const {
         std::vector<float> outputs(inputs.size() / cols * rows);
         run.require(run.backend->checks.multiply(device, loaded, inputs.data(),
@@ -73,13 +83,26 @@ struct subject {
         return outputs;
     }
 
-    /* Against the sum of the squared terms, since an output may be small by chance. */
-    double product_error(size_t count, float gain) const {
+    std::vector<float> random_inputs(size_t count, float gain) const {
         rq_random random = {rows + cols};
         std::vector<float> inputs(count * cols);
         for (float &input : inputs)
             input = gain * rq_random_normal(&random);
+        return inputs;
+    }
+
+    /* How many of two tokens' outputs change in a bit at the end of a batch, after a NaN. */
+    double count_swayed() const {
+        std::vector<float> inputs = random_inputs(2, 1);
+        const std::vector<float> alone = multiply(inputs);
+        inputs.insert(inputs.begin(), 9 * cols, NAN);
         const std::vector<float> outputs = multiply(inputs);
+        return count_differences(alone, {outputs.end() - ptrdiff_t(alone.size()), outputs.end()});
+    }
+
+    /* Against the sum of the squared terms, since an output may be small by chance. */
+    double product_error(size_t count, float gain) const {
+        const std::vector<float> inputs = random_inputs(count, gain), outputs = multiply(inputs);
         double signal = 0, noise = 0;
         for (size_t i = 0; i < outputs.size(); i++) {
             const float *x = &inputs[i / rows * cols], *w = &weights[i % rows * cols];
@@ -112,7 +135,6 @@ struct subject {
 };
 
 static void check_matrix(const subject &matrix, errors &worst) {
-    worst.dequantize += matrix.count_misread();
     if (matrix.rows == nan_rows) {
         for (const bool nan_input : {false, true})
             worst.hidden_nans +=
@@ -126,13 +148,20 @@ static void check_matrix(const subject &matrix, errors &worst) {
         if (matrix.weights.size() > 10000)
             break;
     }
+    if (matrix.rows != ragged_rows || !matrix.device->gpu.fuses_small_batches)
+        return;
+    for (const size_t count : larger_batches)
+        worst.matmul = worse(worst.matmul, matrix.product_error(count, 1));
+    if (!matrix.is_bf16())
+        worst.swayed += matrix.count_swayed();
 }
 
 static void check_encoding(session &run, rq_device *device, const std::string &name) {
     /* They end inside an octet, a chunk, a group and a block, and take several rounds of a warp,
      * several rounds of the grid, and several launches. */
-    std::vector<std::pair<size_t, size_t>> shapes = {
-        {1, 1}, {2, 7}, {3, 33}, {nan_rows, 45}, {259, 131}, {5, 4353}, {3, 16421}};
+    std::vector<std::pair<size_t, size_t>> shapes = {{1, 1},         {2, 7},     {3, 33},
+                                                     {nan_rows, 45}, {259, 131}, {ragged_rows, 267},
+                                                     {5, 4353},      {3, 16421}};
     if (!run.quick)
         shapes.insert(shapes.end(), {{4500, 4096}, {1025, 14336}, {4100, 16421}});
     else if (name == "int4:g64")
@@ -149,16 +178,25 @@ static void check_encoding(session &run, rq_device *device, const std::string &n
         generated.add(std::to_string(rows) + " by " + std::to_string(cols),
                       generated.store_any_codes(rows, rq_round_up(cols, block), encoding));
     const rq_checkpoint *checkpoint = generated.finish("{}");
-    errors worst = {};
+    errors worst = {}, plain = {};
+    rq::gpu &gpu = device->gpu;
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
-        check_matrix(subject(run, device, checkpoint->tensors[i]), worst);
+        const subject matrix(run, device, checkpoint->tensors[i]);
+        worst.dequantize += matrix.count_misread();
+        check_matrix(matrix, worst);
+        const plain_products switched_off(gpu);
+        check_matrix(matrix, plain);
         run.backend->unload(device);
     }
     run.record("dequantize " + name, worst.dequantize, 0);
-    run.record("matvec " + name, worst.matvec, matvec_tolerance);
-    run.record("matmul " + name, worst.matmul,
-               encoding.codec->trellis ? rotated_matmul_tolerance : matmul_tolerance);
-    run.record("NaN " + name, worst.hidden_nans, 0);
+    for (const auto &[title, found] : {std::pair{name, worst}, {name + ", plain", plain}}) {
+        run.record("matvec " + title, found.matvec, matvec_tolerance);
+        run.record("matmul " + title, found.matmul,
+                   encoding.codec->trellis ? rotated_matmul_tolerance : matmul_tolerance);
+        run.record("NaN " + title, found.hidden_nans, 0);
+    }
+    if (gpu.fuses_small_batches && name != "bf16")
+        run.record("neighbours " + name, worst.swayed, 0);
 }
 
 /* In one array: a product for each way round of its factors, whose rows do not follow one another,

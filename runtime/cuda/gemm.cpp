@@ -69,10 +69,21 @@ static int slice_rows(int rows, size_t room) {
     return int(rq_round_up(rq_ceil_div(rows, slices), tile));
 }
 
+static destination destination_at(float *outputs) {
+    return {outputs, nullptr};
+}
+
+static destination destination_at(bf16 *outputs) {
+    return {nullptr, outputs};
+}
+
 template <class T>
 void gemm::multiply_slices(gpu &gpu, const matrix &weights, const bf16 *inputs, int count,
                            T *outputs, bool adds, size_t room) {
     const bool in_place = weights.encoding == find_encoding("bf16");
+    if (!in_place && gpu.fuses_small_batches && count <= max_small_batch)
+        return multiply_small_batch(gpu, {weights, inputs, count, destination_at(outputs), adds,
+                                          reinterpret_cast<float *>(scratch), room / 2});
     const void *dense = in_place ? static_cast<void *>(weights.parts[0].data) : scratch;
     const int pitch =
         in_place ? weights.parts[0].pitch / int(sizeof(bf16)) : dequantized_pitch(weights.cols);

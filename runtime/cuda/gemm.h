@@ -1,4 +1,5 @@
-/* Products with many inputs: dequantize a slice of rows, then cuBLAS.
+/* Products with many inputs: dequantize a slice of rows, then cuBLAS. A small batch would not repay
+ * that, and has a kernel of its own.
  *
  * Operands are bf16, which no activation overflows, and sums are f32. */
 #pragma once
@@ -19,7 +20,7 @@ struct gemm {
     void close();
     cublasHandle_t handle() const;
 
-    /* Both sides have padded rows. T is float or bf16. */
+    /* Both sides have padded rows. T is float or bf16, and only floats can be added to. */
     template <class T>
     void multiply(gpu &gpu, const matrix &weights, const bf16 *inputs, int count, T *outputs,
                   bool adds);

@@ -39,6 +39,7 @@ bool gpu::open(rq_error *error) {
         !read_switch("REQUANT_CUDA_TENSOR_ATTENTION", &attends_by_tiles, error) ||
         !read_switch("REQUANT_CUDA_SLICED_SAMPLING", &samples_by_slices, error) ||
         !read_switch("REQUANT_CUDA_WHOLE_ROUNDS", &takes_whole_rounds, error) ||
+        !read_switch("REQUANT_CUDA_SMALL_BATCHES", &fuses_small_batches, error) ||
         !succeeded(cudaGetDeviceProperties(&card, 0), "describe the GPU", error))
         return false;
     processors = card.multiProcessorCount;

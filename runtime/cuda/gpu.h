@@ -35,10 +35,11 @@ struct gpu {
     size_t memory;
     bool chains_launches; /* programmatic dependent launch, for the kernels that have it */
     bool prefetches;
-    bool attends_by_tiles;   /* a lone token's attention takes the tensor cores */
-    bool samples_by_slices;  /* several blocks share a row of logits */
-    bool takes_whole_rounds; /* a token's products check for a row's end only in its last round */
-    float *spill;            /* the end of gemm's scratch, for rows too wide for shared memory */
+    bool attends_by_tiles;    /* a lone token's attention takes the tensor cores */
+    bool samples_by_slices;   /* several blocks share a row of logits */
+    bool takes_whole_rounds;  /* a token's products check for a row's end only in its last round */
+    bool fuses_small_batches; /* they are multiplied as they are decoded, without cuBLAS */
+    float *spill;             /* the end of gemm's scratch, for rows too wide for shared memory */
     size_t spill_values;
     const char *only; /* for profiling: unless NULL, kernels of any other name are skipped */
     rq_error failure; /* queueing work returns nothing, so `finish` reports this */

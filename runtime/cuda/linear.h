@@ -1,4 +1,4 @@
-/* Linear layers, as the operations use them: fused for one token, and by cuBLAS for a batch. */
+/* Linear layers, as the operations use them: fused for one token, and by gemm for a batch. */
 #pragma once
 
 #include <initializer_list>

@@ -1,5 +1,5 @@
 /* The embedding, delta nets, dense blocks and layers' ends. For one token, which is recorded as a
- * graph, a product takes on the steps around it. For a batch, products go through cuBLAS and the
+ * graph, a product takes on the steps around it. For a batch, products go through gemm and the
  * steps between them are not fused. */
 #include <cmath>
 

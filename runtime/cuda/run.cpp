@@ -5,7 +5,7 @@
 
 namespace rq {
 
-/* Up to this many tokens, reading the packed weights once for each beats dequantizing them. */
+/* Up to this many tokens each replay a graph, where a batch would queue its kernels one by one. */
 constexpr size_t max_single_tokens = 4;
 
 static void send_sites(rq_device &device, size_t count) {

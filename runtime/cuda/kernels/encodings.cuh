@@ -68,7 +68,7 @@ RQ_DEVICE float raised_byte(uint32_t word, int i) {
 struct chunk_defaults {
     static constexpr bool is_integer = false, has_offset = false, has_zero = false,
                           has_nibbles = false, has_row_scale = false, has_divisor = false,
-                          is_rotated = false;
+                          has_huge_scales = false, is_rotated = false;
     static constexpr int groups = 1;
     static constexpr int tail_bytes = 0; /* of `words`: these lie in the third part */
     static RQ_DEVICE int order(int byte) {
@@ -331,6 +331,7 @@ struct nvfp4_chunk : fp4_codes {
 
 struct mxfp4_chunk : fp4_codes {
     static constexpr const char *name = "mxfp4";
+    static constexpr bool has_huge_scales = true; /* up to the top of f32's range */
 
     RQ_DEVICE void load(const matrix_row &row, unsigned index) {
         load_words<4>(row.parts[0], index, words);

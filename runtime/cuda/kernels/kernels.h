@@ -47,7 +47,7 @@ struct batch_state {
 };
 
 /* Where a step leaves the inputs of the next product, in padded rows: as floats for a lone token
- * or a watcher, and in bf16 for cuBLAS. Either may be NULL. */
+ * or a watcher, and in bf16 for a batch. Either may be NULL. */
 struct destination {
     float *wide;
     bf16 *narrow;
@@ -141,6 +141,21 @@ struct matvec_job {
 void matvec(gpu &gpu, const char *name, const matvec_job &job);
 /* Where that takes a job on trellises. */
 void trellis_matvec(gpu &gpu, const char *name, const matvec_job &job);
+
+constexpr int max_small_batch = 64;
+
+/* Up to that many tokens' products, straight from packed weights. Both sides have padded rows. */
+struct small_batch_job {
+    matrix weights;
+    const bf16 *inputs; /* from rotate_inputs, for a trellis */
+    int count;
+    destination outputs;
+    bool adds;      /* to the wide outputs */
+    float *scratch; /* of any size, though with too little fewer processors work */
+    size_t scratch_values;
+};
+
+void multiply_small_batch(gpu &gpu, const small_batch_job &job);
 
 /* The widest row that is rotated in shared memory. Wider ones use the GPU's `spill`. */
 constexpr int max_shared_row = 24576;

@@ -88,6 +88,7 @@ def test_no_kernel_spills():
     usage = execute([CUOBJDUMP, "--dump-resource-usage", PLUGIN]).stdout
     stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
     assert sum("matvec_kernel" in name for name, _ in stacks) >= 16 * len(CHIPS)
+    assert sum("small_batch_kernel" in name for name, _ in stacks) >= 21 * len(CHIPS)
     for kernel in ("trellis_matvec_kernel", "round_streams_kernel"):
         assert sum(kernel in name for name, _ in stacks) == 5 * len(CHIPS)
     assert [name for name, size in stacks if int(size)] == []

@@ -282,6 +282,10 @@ def test_gpu_check_reports_times(tmp_path):
     times = [*entry["decode_kernel_us"].values(), *entry["prefill_kernel_ms"].values()]
     assert len(times) == 14
     assert min(*times, entry["decode_tok_s"], entry["prefill_share_of_cublas"]) > 0
+    assert entry["plain_decode_tok_s"] > 0
+    assert [batch["tokens"] for batch in entry["small_batches"]] == [2, 4, 8]
+    for batch, way in itertools.product(entry["small_batches"], ["fused", "plain"]):
+        assert min(batch[way]["step_ms"], *batch[way]["kernel_ms"].values()) > 0
 
     (long,) = read_json(tmp_path / "report.json")["long_contexts"]
     assert long["cache_bytes_per_token"] == 2 * 32 * 2 * (long["position"] + 1)
