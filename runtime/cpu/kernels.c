@@ -30,7 +30,7 @@ static void round_nothing(const rq_inputs *input) {
 static void dequantize(const rq_panels *panels, size_t panel, size_t block, float *columns) {
     for (size_t lane = 0; lane < RQ_PANEL; lane++) {
         float weights[RQ_BLOCK];
-        rq_panels_unpack_block(panels, panel * RQ_PANEL + lane, block, weights);
+        rq_panels_unpack_inner(panels, panel * RQ_PANEL + lane, block, weights);
         for (size_t k = 0; k < RQ_BLOCK; k++)
             columns[k * RQ_PANEL + lane] = weights[k];
     }
@@ -56,8 +56,9 @@ static float narrow(uint16_t *halves, const float *values, size_t blocks) {
     return unit;
 }
 
-static void add(float *values, const float *addends, size_t blocks) {
-    rq_add_scaled(values, addends, 1, blocks * RQ_BLOCK);
+static void add_scaled(float *values, const float *addends, const float *scales, size_t blocks) {
+    for (size_t i = 0; i < blocks * RQ_BLOCK; i++)
+        values[i] += addends[i] * scales[i % RQ_BLOCK];
 }
 
 static void scale(float *values, const float *factors, size_t blocks) {
@@ -96,7 +97,7 @@ const rq_cpu_kernels *rq_cpu_kernels_for(rq_isa isa) {
         .activate = activate,
         .cap = cap,
         .narrow = narrow,
-        .add = add,
+        .add_scaled = add_scaled,
         .scale = scale,
         .exponentiate = exponentiate,
         .delta = delta,

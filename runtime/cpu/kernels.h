@@ -81,9 +81,10 @@ typedef struct rq_cpu_kernels {
     void (*round)(const rq_inputs *input);
     /* The same for a rotated input, which has no outliers. */
     void (*round_evenly)(const rq_inputs *input);
-    /* Writes a block of a quantized panel as [column, row]. Not for a trellis. */
+    /* Writes a block of a quantized panel as [column, row], without its outer scales. Not for a
+     * trellis. */
     void (*dequantize)(const rq_panels *panels, size_t panel, size_t block, float *columns);
-    /* Rounds an input to `pairs` of 16-bit integers, and multiplies a quantized panel with those.
+    /* Rounds an input to `pairs` of 16-bit integers, and multiplies scaled floats with those.
      * Both are NULL where that is no faster than f32. */
     void (*round_to_shorts)(const rq_inputs *input);
     rq_product *multiply_shorts;
@@ -93,7 +94,8 @@ typedef struct rq_cpu_kernels {
     void (*cap)(float *values, float cap, size_t blocks);
     /* Divides the values by the rq_scale_for_f16 of their largest, which it returns. */
     float (*narrow)(uint16_t *halves, const float *values, size_t blocks);
-    void (*add)(float *values, const float *addends, size_t blocks);
+    /* Every block has the same 32 scales. */
+    void (*add_scaled)(float *values, const float *addends, const float *scales, size_t blocks);
     void (*scale)(float *values, const float *factors, size_t blocks);
     /* Turns whole blocks of scores into exp(score − the largest), and returns their sum. */
     float (*exponentiate)(float *scores, size_t blocks);

@@ -23,7 +23,8 @@ bool rq_cpu_choose_prefill(rq_device *device, rq_error *error) {
 bool rq_cpu_takes_pairs(const rq_device *device, rq_panel_kind kind) {
     if (rq_panel_is_integer(kind))
         return device->prefill_units;
-    return kind <= RQ_PANEL_UNARY && (device->prefill_units || device->kernels->multiply_shorts);
+    return rq_panel_is_scaled_float(kind) &&
+           (device->prefill_units || device->kernels->multiply_shorts);
 }
 
 void rq_cpu_make_pairs(const rq_device *device, const rq_inputs *input) {
@@ -34,22 +35,26 @@ void rq_cpu_make_pairs(const rq_device *device, const rq_inputs *input) {
         device->kernels->round_to_shorts(input);
 }
 
+/* Outer scales are applied to the sums, so that fp8 stays exact. */
 static void multiply_in_bf16(const rq_device *device, const rq_panels *panels, size_t panel,
                              const rq_inputs *inputs, float *outputs) {
-    _Alignas(64) float columns[RQ_BLOCK_VALUES], sums[RQ_CPU_BATCH * RQ_PANEL];
+    _Alignas(64) float columns[RQ_BLOCK_VALUES], sums[RQ_CPU_BATCH * RQ_PANEL], scales[RQ_PANEL];
     _Alignas(64) uint32_t words[STRETCH][RQ_BLOCK_VALUES / 2];
     const rq_units *units = device->prefill_units;
-    for (size_t first = 0; first < panels->blocks; first += STRETCH) {
-        const size_t blocks = rq_min(STRETCH, panels->blocks - first);
+    const size_t stretch = panels->kind == RQ_PANEL_FP8 ? panels->group_blocks : STRETCH;
+    memset(outputs, 0, inputs->count * RQ_PANEL * sizeof(float));
+    for (size_t first = 0; first < panels->blocks; first += stretch) {
+        const size_t blocks = rq_min(stretch, panels->blocks - first);
         for (size_t b = 0; b < blocks; b++) {
             device->kernels->dequantize(panels, panel, first + b, columns);
             units->weave(words[b], rq_transposed(rq_dense_of(columns, RQ_BLOCK, RQ_PANEL)));
         }
         units->multiply(words[0], blocks * RQ_LINE_WORDS, inputs->pairs + first * RQ_LINE_WORDS,
-                        rq_pitch_of_pairs(inputs->stride), inputs->count, first ? sums : outputs,
-                        RQ_PANEL);
-        if (first)
-            device->kernels->add(outputs, sums, inputs->count);
+                        rq_pitch_of_pairs(inputs->stride), inputs->count, sums, RQ_PANEL);
+        const void *header = rq_panels_place(panels, panel * RQ_PANEL, first).header;
+        for (size_t lane = 0; lane < RQ_PANEL; lane++)
+            scales[lane] = rq_panel_outer_scale(panels->kind, header, lane);
+        device->kernels->add_scaled(outputs, sums, scales, inputs->count);
     }
 }
 

@@ -151,15 +151,15 @@ static void unpack_fp4(rq_panel_kind kind, rq_panel_place at, size_t lane, float
     }
 }
 
+/* Without its outer scale. */
 static float float_at(rq_panel_kind kind, rq_panel_place at, size_t lane, size_t k) {
     const size_t i = k * RQ_PANEL + lane;
     switch (kind) {
     case RQ_PANEL_FP8:
-        return rq_fp8_to_float(at.block[i]) * *(const float *)at.header;
     case RQ_PANEL_FP8_ROWS:
-        return rq_fp8_to_float(at.block[i]) * ((const float *)at.header)[lane];
+        return rq_fp8_to_float(at.block[i]);
     case RQ_PANEL_UNARY: {
-        const float size = (float)at.block[i] * ((const float *)at.header)[lane];
+        const float size = at.block[i];
         return ((const uint32_t *)(at.block + RQ_BLOCK_VALUES))[k] >> lane & 1 ? -size : size;
     }
     case RQ_PANEL_BYTES:
@@ -199,12 +199,8 @@ static void unpack_trellis_row(const rq_panels *panels, size_t row, float *value
         values[k] = values[k] * scale * scales[k];
 }
 
-void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
+void rq_panels_unpack_inner(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]) {
-    if (panels->trellis) {
-        unpack_rotated_block(panels, row, block * RQ_BLOCK, values);
-        return;
-    }
     const rq_panel_place at = rq_panels_place(panels, row, block);
     const size_t lane = row % RQ_PANEL;
     if (rq_panel_is_fp4(panels->kind))
@@ -214,6 +210,21 @@ void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
     else
         for (size_t k = 0; k < RQ_BLOCK; k++)
             values[k] = float_at(panels->kind, at, lane, k);
+}
+
+void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
+                            float values[RQ_BLOCK]) {
+    if (panels->trellis) {
+        unpack_rotated_block(panels, row, block * RQ_BLOCK, values);
+        return;
+    }
+    rq_panels_unpack_inner(panels, row, block, values);
+    if (!rq_panel_is_scaled_float(panels->kind))
+        return;
+    const float scale = rq_panel_outer_scale(
+        panels->kind, rq_panels_place(panels, row, block).header, row % RQ_PANEL);
+    for (size_t k = 0; k < RQ_BLOCK; k++)
+        values[k] *= scale;
 }
 
 void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values) {

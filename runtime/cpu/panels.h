@@ -147,6 +147,18 @@ static inline bool rq_panel_is_integer(rq_panel_kind kind) {
     return kind < RQ_PANEL_FP8;
 }
 
+/* fp8, and unary with large magnitudes: values that bf16 holds exactly, times an outer scale. */
+static inline bool rq_panel_is_scaled_float(rq_panel_kind kind) {
+    return kind >= RQ_PANEL_FP8 && kind <= RQ_PANEL_UNARY;
+}
+
+/* It is 1 in every other kind. */
+static inline float rq_panel_outer_scale(rq_panel_kind kind, const void *header, size_t lane) {
+    if (!rq_panel_is_scaled_float(kind))
+        return 1;
+    return ((const float *)header)[kind == RQ_PANEL_FP8 ? 0 : lane];
+}
+
 static inline bool rq_panel_has_offset(rq_panel_kind kind) {
     return rq_panel_layouts[kind].levels == RQ_LEVELS_OFFSET;
 }
@@ -219,6 +231,9 @@ void rq_panels_pack(const rq_panels *panels, const rq_band *band);
 
 /* One block of a row, with the bits of the reference decoder. A trellis's is still rotated. */
 void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
+                            float values[RQ_BLOCK]);
+/* The same without the outer scale. Not for a trellis. */
+void rq_panels_unpack_inner(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]);
 void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values);
 

@@ -121,7 +121,7 @@ INLINE void pack_scales(rq_panel_kind kind, rq_panel_place at, const rq_band *ba
 
 /* The bytes of a row that stay together when a block's rows are gathered. */
 INLINE size_t unit_of(rq_panel_kind kind) {
-    if (kind >= RQ_PANEL_FP8 && kind <= RQ_PANEL_UNARY)
+    if (rq_panel_is_scaled_float(kind))
         return RQ_BLOCK; /* and are then transposed */
     return kind == RQ_PANEL_F16 ? sizeof(uint16_t) : RQ_QUAD;
 }

@@ -262,12 +262,14 @@ static void assert_dequantized(const struct bench *bench, const rq_cpu_kernels *
         kernels->dequantize(&bench->panels, 0, block, columns[0]);
         for (size_t row = 0; row < RQ_PANEL; row++) {
             const float *expected = &bench->weights[row][block * RQ_BLOCK];
+            const float scale = rq_panel_outer_scale(
+                bench->panels.kind, rq_panels_place(&bench->panels, row, block).header, row);
             float peak = 0;
             for (size_t k = 0; k < RQ_BLOCK; k++)
                 peak = fmaxf(peak, fabsf(expected[k]));
             for (size_t k = 0; k < RQ_BLOCK; k++)
-                if (!(fabsf(columns[k][row] - expected[k]) <= 1e-6f * peak + 1e-36f))
-                    fail_msg("%s: %g for %g", bench->name, columns[k][row], expected[k]);
+                if (!(fabsf(columns[k][row] * scale - expected[k]) <= 1e-6f * peak + 1e-36f))
+                    fail_msg("%s: %g for %g", bench->name, columns[k][row] * scale, expected[k]);
         }
     }
 }

@@ -29,11 +29,10 @@ INLINE void dequantize_floats(rq_panel_kind kind, rq_panel_place at, float *colu
     prefetch(at.block, rq_panel_layouts[kind].block_bytes, false);
     fp8_to_halves(kind, &halves, at.block, 0, RQ_BLOCK);
     const uint8_t *floats = floats_of(kind, at.block, &halves);
-    for (size_t v = 0; v < VECTORS; v++) {
-        const vf scale = float_scale(kind, at.header, v);
+    for (size_t v = 0; v < VECTORS; v++)
         UNROLLED (k, RQ_BLOCK)
-            vf_store(columns + k * RQ_PANEL + v * LANES, float_weights(kind, floats, k, v) * scale);
-    }
+            vf_store(columns + k * RQ_PANEL + v * LANES,
+                     float_weights(kind, floats, k, v) * (is_fp8(kind) ? 256.0f : 1.0f));
 }
 
 #define INTEGERS(name, kind)                                                                \
@@ -47,10 +46,8 @@ void RQ_SIMD(rq_dequantize_block)(const rq_panels *panels, size_t panel, size_t 
     switch (panels->kind) {
         EACH_INTEGER_KIND(INTEGERS)
     case RQ_PANEL_FP8:
-        dequantize_floats(RQ_PANEL_FP8, at, columns);
-        break;
     case RQ_PANEL_FP8_ROWS:
-        dequantize_floats(RQ_PANEL_FP8_ROWS, at, columns);
+        dequantize_floats(RQ_PANEL_FP8, at, columns);
         break;
     default:
         dequantize_floats(RQ_PANEL_UNARY, at, columns);

@@ -47,9 +47,10 @@ static float narrow(uint16_t *halves, const float *values, size_t blocks) {
     return unit;
 }
 
-static void add(float *values, const float *addends, size_t blocks) {
+static void add_scaled(float *values, const float *addends, const float *scales, size_t blocks) {
     for (size_t i = 0; i < blocks * RQ_BLOCK; i += LANES)
-        vf_store(values + i, vf_load(values + i) + vf_load(addends + i));
+        vf_store(values + i,
+                 vf_fma(vf_load(addends + i), vf_load(scales + i % RQ_BLOCK), vf_load(values + i)));
 }
 
 static void scale(float *values, const float *factors, size_t blocks) {
@@ -106,7 +107,7 @@ const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {
     .activate = activate,
     .cap = cap,
     .narrow = narrow,
-    .add = add,
+    .add_scaled = add_scaled,
     .scale = scale,
     .exponentiate = exponentiate,
     .delta = delta,

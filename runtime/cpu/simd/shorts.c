@@ -9,6 +9,7 @@
  * cross terms, are summed once for each row and each input. The sums come out the same. */
 #include "runtime/cpu/simd/products.h"
 
+#include "quant/float/fp8.h"
 #include "runtime/cpu/simd/unpacking.h"
 
 #ifdef HAS_DOT_I16
@@ -23,6 +24,8 @@ enum {
     LARGEST_INPUT = INT16_MAX - LARGEST_WEIGHT,
     INPUTS_SUM = (1 << 18) - RUN, /* rounding may add half a step to each */
 };
+
+_Static_assert((int)RUN == RQ_FP8_BLOCK, "a run has one outer scale");
 
 /* The inverse of a smaller step might overflow. */
 static const float least_step = 1e-37f;
@@ -70,16 +73,20 @@ static void round_weights(struct run *run, const rq_panels *panels, size_t panel
     for (size_t b = 0; b < blocks; b++)
         RQ_SIMD(rq_dequantize_block)(panels, panel, first + b, (float *)columns[b * RQ_LINE_WORDS]);
 
-    vi peaks[VECTORS] = {0}; /* as bits, among which a NaN is the largest */
+    vf peaks[VECTORS] = {0};
     for (size_t word = 0; word < words; word++)
         UNROLLED (v, VECTORS)
-            peaks[v] = vi_max(
-                peaks[v], vi_max((vi)vf_abs(columns[word][0][v]), (vi)vf_abs(columns[word][1][v])));
+            peaks[v] =
+                vf_max(peaks[v], vf_max(vf_abs(columns[word][0][v]), vf_abs(columns[word][1][v])));
+    const void *header = rq_panels_place(panels, panel * RQ_PANEL, first).header;
+    float scales[RQ_PANEL];
+    for (size_t lane = 0; lane < RQ_PANEL; lane++)
+        scales[lane] = rq_panel_outer_scale(panels->kind, header, lane);
     vf inverses[VECTORS];
     UNROLLED (v, VECTORS) {
-        run->steps[v] = (vf)peaks[v] / (float)LARGEST_WEIGHT;
-        inverses[v] =
-            vf_if_less(vf_splat(least_step), run->steps[v], 1 / run->steps[v], vf_splat(0));
+        const vf step = peaks[v] / (float)LARGEST_WEIGHT;
+        inverses[v] = vf_if_less(vf_splat(0), step, 1 / step, vf_splat(0));
+        run->steps[v] = step * vf_load(scales + v * LANES);
     }
 
     /* Adding this leaves the nearest integer in a float's low bits. */
