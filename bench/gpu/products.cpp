@@ -117,7 +117,7 @@ struct subject {
         return noise == 0 ? 0 : noise / signal;
     }
 
-    /* How many outputs are wrong about being NaN, from a NaN weight or with a NaN input. */
+    /* How many outputs hide a NaN weight or a NaN input, or are not finite without one. */
     double count_hidden_nans(size_t count, bool nan_input) const {
         std::vector<float> inputs(count * cols, 1);
         for (size_t i = 0; nan_input && i < count; i++)
@@ -128,7 +128,7 @@ struct subject {
             bool expected = nan_input;
             for (size_t k = 0; k < cols; k++)
                 expected |= std::isnan(weights[i % rows * cols + k]);
-            wrong += expected != std::isnan(outputs[i]);
+            wrong += expected ? !std::isnan(outputs[i]) : !std::isfinite(outputs[i]);
         }
         return double(wrong);
     }
