@@ -12,16 +12,29 @@
 #include "convert/export/shards.h"
 #include "formats/names.h"
 #include "formats/packed/mlx.h"
-#include "quant/codec.h"
+#include "quant/grid/offset.h"
 #include "runtime/model.h"
 
 /* The pieces, in their order. */
 enum { CODES, SCALES, BIASES };
 
+/* Our own grids, which are most, without a call for each. */
+static bool pack_pairs(const uint16_t *pairs, size_t count, rq_dtype dtype,
+                       uint8_t *const *shares) {
+    bool fits = true;
+    for (size_t i = 0; i < count; i++) {
+        fits &= rq_put_scale(shares[SCALES], dtype, i, rq_f16_to_float(pairs[2 * i]));
+        fits &= rq_put_scale(shares[BIASES], dtype, i, rq_f16_to_float(pairs[2 * i + 1]));
+    }
+    return fits;
+}
+
 static bool pack_grids(const rq_item *item, const rq_band *band, size_t row, const uint8_t *codes,
                        uint8_t *const *shares) {
     const rq_dtype dtype = item->pieces[SCALES].entry.dtype;
     (void)codes;
+    if (item->encoding.codec->grid == rq_offset_grid && item->group == item->encoding.option)
+        return pack_pairs(rq_offset_grids(band, row), band->cols / item->group, dtype, shares);
     for (size_t i = 0; i < band->cols / item->group; i++) {
         const rq_grid grid = rq_grid_at(band, row, i * item->group, item->levels);
         if (!rq_put_scale(shares[SCALES], dtype, i, grid.scale) ||

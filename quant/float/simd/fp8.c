@@ -1,6 +1,6 @@
 #include "quant/float/fp8.h"
 
-#include "base/simd/vector.h"
+#include "quant/simd/step.h"
 
 static vf load_fp8(const uint8_t *codes) {
     const vf code = vf_load_fp8_over_256(codes) * 256.0f;
@@ -28,14 +28,21 @@ static vi float_to_fp8(vf value) {
     return (vi)code | ((vi)value >> 24 & 0x80);
 }
 
+static void round_run(uint8_t *to, const float *values, size_t count, float scale) {
+    const float inverse = rq_inverse(scale);
+    for (size_t k = 0; k < count; k += RQ_SIMD_STEP) {
+        vi codes[VECTORS];
+        for (size_t v = 0; v < VECTORS; v++)
+            codes[v] = float_to_fp8(vf_load(values + k + v * LANES) * inverse);
+        store_step_bytes(to + k, codes);
+    }
+}
+
 static void round_span(const rq_band *band, rq_span span, const float *values) {
     uint8_t *codes = rq_fp8_codes(band, span.row);
     const float *scales = rq_fp8_scales(band, span.row);
-    for (size_t k = 0; k < span.end; scales++) {
-        const float inverse = rq_inverse(*scales);
-        for (const size_t end = rq_min(k + RQ_FP8_BLOCK, span.end); k < end; k += LANES)
-            vi_store_low_bytes(codes + k, float_to_fp8(vf_load(values + k) * inverse));
-    }
+    for (size_t k = 0; k < span.end; k += RQ_FP8_BLOCK)
+        round_run(codes + k, values + k, rq_min(RQ_FP8_BLOCK, span.end - k), *scales++);
 }
 
 const rq_kernels RQ_SIMD(rq_fp8) = {.decode = decode, .fit = fit, .round = round_span};
@@ -53,10 +60,7 @@ static void fit_rows(const rq_band *band, const float *values, rq_method method)
 }
 
 static void round_row(const rq_band *band, rq_span span, const float *values) {
-    uint8_t *codes = rq_fp8_codes(band, span.row);
-    const float inverse = rq_inverse(*rq_fp8_row_scale(band, span.row));
-    for (size_t k = 0; k < span.end; k += LANES)
-        vi_store_low_bytes(codes + k, float_to_fp8(vf_load(values + k) * inverse));
+    round_run(rq_fp8_codes(band, span.row), values, span.end, *rq_fp8_row_scale(band, span.row));
 }
 
 const rq_kernels RQ_SIMD(rq_fp8_channel) = {

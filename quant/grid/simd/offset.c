@@ -1,11 +1,12 @@
 #include "quant/grid/offset.h"
 
 #include "quant/grid/simd/scale.h"
+#include "quant/simd/step.h"
 
 enum {
-    VECTORS = RQ_SIMD_STEP / LANES,
     TRIALS = RQ_COUNT(rq_offset_trials),
     TOGETHER = REGISTERS / 8, /* trials whose sums fit the registers */
+    PAIR = 2,
 };
 
 struct grid {
@@ -42,13 +43,11 @@ INLINE void load_codes(vi codes[VECTORS], const uint8_t *stream, unsigned bits) 
 
 INLINE void store_codes(uint8_t *stream, const vi codes[VECTORS], unsigned bits) {
     if (bits == 4) {
-        for (size_t v = 0; v < VECTORS; v++)
-            vi_store_nibbles(stream + v * LANES / 2, codes[v]);
+        store_step_nibbles(stream, codes);
         return;
     }
     uint64_t words[RQ_SIMD_STEP / 8];
-    for (size_t v = 0; v < VECTORS; v++)
-        vi_store_low_bytes((bits == 8 ? stream : (uint8_t *)words) + v * LANES, codes[v]);
+    store_step_bytes(bits == 8 ? stream : (uint8_t *)words, codes);
     for (size_t i = 0; bits != 8 && i < RQ_COUNT(words); i++) {
         const uint64_t word = rq_gather_codes(words[i], bits);
         memcpy(stream + i * bits, &word, bits);
@@ -118,33 +117,33 @@ INLINE struct grid least_squares(struct sums sums, vf sum_x, size_t size, vf *me
     return (struct grid){scale, (sum_x - scale * sums.q) / n};
 }
 
-/* Trials share a pass, so that no sum waits for its own last step. No value lies past an end that a
- * trial has not moved in. */
-INLINE void sum_trials(const struct tile *tile, size_t first, float top, struct sums *sums) {
-    const vf range = tile->high - tile->low;
+/* Trials share a pass, so that no sum waits for its own last step. The first pass also takes the
+ * minimum off the values, and adds them up. No value lies past an end that a trial has not moved
+ * in.
+ */
+INLINE void sum_trials(struct tile *tile, size_t first, float top, struct sums *sums, vf *sum_x) {
+    const vf low = tile->low, range = tile->high - low;
     struct ruler rulers[TOGETHER];
     UNROLLED (i, TOGETHER) {
         const float moved = rq_offset_trials[first + i].low / top;
         const float kept = 1 - moved - rq_offset_trials[first + i].high / top;
         rulers[i] = ruler_of((struct grid){range * (kept / top), range * moved}, top);
     }
-    for (size_t k = 0; k < tile->size; k++)
+    for (size_t k = 0, size = tile->size; k < size; k++) {
+        vf x = tile->x[k];
+        if (!first) {
+            tile->x[k] = x -= low;
+            *sum_x += x;
+        }
         UNROLLED (i, TOGETHER) {
-            vf place = vf_fma(tile->x[k], rulers[i].inverse, rulers[i].shift);
+            vf place = vf_fma(x, rulers[i].inverse, rulers[i].shift);
             if (rq_offset_trials[first + i].low > 0)
                 place = vf_max(place, vf_splat(0));
             if (rq_offset_trials[first + i].high > 0)
                 place = vf_min(place, vf_splat(top));
-            add_code(&sums[first + i], place, tile->x[k]);
+            add_code(&sums[first + i], place, x);
         }
-}
-
-static struct grid refit(const struct tile *tile, vf sum_x, struct grid start, float top) {
-    const struct ruler ruler = ruler_of(start, top);
-    struct sums sums = {0};
-    for (size_t k = 0; k < tile->size; k++)
-        add_code(&sums, place_of(tile->x[k], ruler), tile->x[k]);
-    return least_squares(sums, sum_x, tile->size, &(vf){0});
+    }
 }
 
 static struct grid storable(vf low, struct grid fitted, unsigned spared) {
@@ -175,42 +174,73 @@ static struct grid better_of(const struct tile *tile, const struct grid stored[2
     return grid_if_less(errors[1], errors[0], stored[1], stored[0]);
 }
 
-static struct grid fit_tile(struct tile *tile, float top, unsigned spared, rq_method method) {
-    const vf low = tile->low, high = tile->high;
-    const vf range = high - low;
-    struct grid best = {range / top, vf_splat(0)};
-    const struct grid plain = storable(low, best, spared);
-    if (method == RQ_RTN)
-        return plain;
+static struct grid plain_grid(const struct tile *tile, float top) {
+    return (struct grid){(tile->high - tile->low) / top, vf_splat(0)};
+}
 
-    vf sum = vf_splat(0);
-    for (size_t k = 0; k < tile->size; k++)
-        sum += tile->x[k] -= low;
+static struct grid best_trial(struct tile *tile, float top, vf *sum_x) {
     struct sums sums[TRIALS] = {0};
+    vf sum = vf_splat(0);
     UNROLLED (pass, TRIALS / TOGETHER)
-        sum_trials(tile, pass * TOGETHER, top, sums);
+        sum_trials(tile, pass * TOGETHER, top, sums, &sum);
+    struct grid best = plain_grid(tile, top);
     vf merit, best_merit = vf_splat(0);
     UNROLLED (i, TRIALS) {
         const struct grid fitted = least_squares(sums[i], sum, tile->size, &merit);
         best = grid_if_less(best_merit, merit, fitted, best);
         best_merit = vf_max(merit, best_merit);
     }
-    const struct grid found = storable(low, refit(tile, sum, best, top), spared);
-    return better_of(tile, (struct grid[]){plain, found}, top);
+    *sum_x = sum;
+    return best;
+}
+
+/* Improves the stored grids of tiles of one size, which share the pass of the second round. */
+INLINE void search(struct tile *tiles, size_t count, float top, unsigned spared,
+                   struct grid *grids) {
+    struct ruler rulers[PAIR];
+    vf sums_x[PAIR];
+    UNROLLED (t, count)
+        rulers[t] = ruler_of(best_trial(&tiles[t], top, &sums_x[t]), top);
+    struct sums sums[PAIR] = {0};
+    for (size_t k = 0; k < tiles->size; k++)
+        UNROLLED (t, count)
+            add_code(&sums[t], place_of(tiles[t].x[k], rulers[t]), tiles[t].x[k]);
+    struct grid found[PAIR];
+    UNROLLED (t, count)
+        found[t] = storable(tiles[t].low, least_squares(sums[t], sums_x[t], tiles->size, &(vf){0}),
+                            spared);
+    UNROLLED (t, count)
+        grids[t] = better_of(&tiles[t], (struct grid[]){grids[t], found[t]}, top);
+}
+
+INLINE void fit_groups(const rq_band *band, const float *values, rq_method method, size_t row,
+                       size_t first, size_t count) {
+    const float top = rq_offset_top(band);
+    const unsigned spared = rq_spared_digits(band);
+    struct tile tiles[PAIR];
+    struct grid grids[PAIR];
+    UNROLLED (t, count) {
+        load_tile(&tiles[t], band, values, row, first + t);
+        grids[t] = storable(tiles[t].low, plain_grid(&tiles[t], top), spared);
+    }
+    if (method == RQ_SEARCH)
+        search(tiles, count, top, spared, grids);
+    const size_t stride = 2 * rq_group_count(band);
+    uint16_t *stored = rq_offset_grids(band, row) + 2 * first;
+    UNROLLED (t, count) {
+        scatter_f16(tiles, stored + 2 * t, stride, grids[t].scale);
+        scatter_f16(tiles, stored + 2 * t + 1, stride, grids[t].offset);
+    }
 }
 
 static void fit(const rq_band *band, const float *values, rq_method method) {
-    const size_t groups = rq_group_count(band);
-    struct tile tile;
-    for (size_t row = 0; row < band->rows; row += LANES)
-        for (size_t group = 0; group < groups; group++) {
-            load_tile(&tile, band, values, row, group);
-            const struct grid grid =
-                fit_tile(&tile, rq_offset_top(band), rq_spared_digits(band), method);
-            uint16_t *pair = rq_offset_grids(band, row) + 2 * group;
-            scatter_f16(&tile, pair, 2 * groups, grid.scale);
-            scatter_f16(&tile, pair + 1, 2 * groups, grid.offset);
-        }
+    const size_t paired = band->cols / band->encoding.option / PAIR * PAIR;
+    for (size_t row = 0; row < band->rows; row += LANES) {
+        for (size_t group = 0; group < paired; group += PAIR)
+            fit_groups(band, values, method, row, group, PAIR);
+        for (size_t group = paired; group < rq_group_count(band); group++)
+            fit_groups(band, values, method, row, group, 1);
+    }
 }
 
 INLINE void round_span(const rq_band *band, rq_span span, const float *values, unsigned bits) {

@@ -1,6 +1,7 @@
 #include "quant/grid/unary.h"
 
 #include "quant/grid/simd/scale.h"
+#include "quant/simd/step.h"
 
 /* The signs are taken in whole bytes. */
 enum { STEP = LANES < 8 ? 8 : LANES };
@@ -49,14 +50,17 @@ static void round_span(const rq_band *band, rq_span span, const float *values) {
     uint8_t *signs = rq_unary_signs(band, span.row);
     const float inverse = rq_inverse(*rq_unary_scale(band, span.row));
     const float largest = (float)band->encoding.option;
-    for (size_t k = 0; k < span.end; k += STEP) {
-        unsigned negative = 0;
-        for (size_t i = 0; i < STEP; i += LANES) {
-            const vf code = vf_nearest_code(vf_load(values + k + i) * inverse, -largest, largest);
-            negative |= vf_negative_lanes(code) << i;
-            vi_store_low_bytes(magnitudes + k + i, vi_round(vf_abs(code)));
+    for (size_t k = 0; k < span.end; k += RQ_SIMD_STEP) {
+        uint32_t negative = 0;
+        vi codes[VECTORS];
+        for (size_t v = 0; v < VECTORS; v++) {
+            const vf x = vf_load(values + k + v * LANES);
+            const vf code = vf_nearest_code(x * inverse, -largest, largest);
+            negative |= vf_negative_lanes(code) << v * LANES;
+            codes[v] = vi_round(vf_abs(code));
         }
-        memcpy(signs + k / 8, &negative, STEP / 8);
+        store_step_bytes(magnitudes + k, codes);
+        memcpy(signs + k / 8, &negative, sizeof negative);
     }
 }
 
