@@ -4,14 +4,14 @@
 #include "convert/backlog.h"
 
 /* A thread's buffers, and the tensor that it has got to. Its bands come in rising order. */
-struct worker {
+struct rq_band_worker {
     _Alignas(64) rq_transcoder transcoder;
     size_t tensor, first_band; /* the second is the tensor's */
     rq_tiling tiling;
 };
 
 /* A band that awaits its turn. */
-struct result {
+struct rq_band_result {
     _Alignas(64) size_t tensor;
     rq_window window;
     rq_band band;
@@ -25,8 +25,6 @@ struct stream {
     const rq_planned_file *file;
     const rq_feed *feeds;
     rq_sink sink;
-    struct worker *workers;
-    struct result *results; /* by place */
 };
 
 static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
@@ -38,13 +36,13 @@ static uint64_t stored_bytes(const rq_tensor *source, const rq_window *window) {
 
 static bool convert_band(void *context, size_t index, size_t place, rq_error *error) {
     const struct stream *stream = context;
-    struct worker *own = &stream->workers[rq_thread_index()];
+    struct rq_band_worker *own = &stream->pipeline->workers[rq_thread_index()];
     while (index >= own->first_band + own->tiling.count) {
         own->first_band += own->tiling.count;
         own->tiling = rq_feed_tiling(&stream->feeds[++own->tensor]);
     }
     const rq_feed *feed = &stream->feeds[own->tensor];
-    struct result *result = &stream->results[place];
+    struct rq_band_result *result = &stream->pipeline->results[place];
     result->tensor = own->tensor;
     result->window = rq_tiling_window(&own->tiling, index - own->first_band);
     if (!rq_transcode(&own->transcoder, &feed->input, &result->window, feed->encoding,
@@ -61,7 +59,7 @@ static bool convert_band(void *context, size_t index, size_t place, rq_error *er
 static bool record_band(void *context, size_t index, size_t place, rq_error *error) {
     (void)index;
     const struct stream *stream = context;
-    const struct result *result = &stream->results[place];
+    const struct rq_band_result *result = &stream->pipeline->results[place];
     const size_t tensor = result->tensor;
     const rq_sink *sink = &stream->sink;
     rq_stats_add(&stream->file->tensors[tensor].stats, &result->stats);
@@ -71,26 +69,19 @@ static bool record_band(void *context, size_t index, size_t place, rq_error *err
            rq_progress_add(&stream->pipeline->progress, bytes, error);
 }
 
-static bool run_stream(struct stream *stream, size_t bands, rq_arena *arena, rq_error *error) {
+static bool make_workers(rq_pipeline *pipeline, rq_error *error) {
     const size_t threads = rq_threads(), places = threads * RQ_PLACES_A_THREAD;
-    if (!(stream->workers = rq_arena_buffer(arena, threads, sizeof(struct worker), error)) ||
-        !(stream->results = rq_arena_buffer(arena, places, sizeof(struct result), error)))
+    rq_arena *arena = &pipeline->arena;
+    if (!(pipeline->workers = rq_arena_buffer(arena, threads, sizeof *pipeline->workers, error)) ||
+        !(pipeline->results = rq_arena_buffer(arena, places, sizeof *pipeline->results, error)))
         return false;
-    const rq_method method = stream->pipeline->recipe->method;
+    const rq_transcoder transcoder = {.method = pipeline->recipe->method, .isa = rq_isa_best()};
     for (size_t i = 0; i < threads; i++)
-        stream->workers[i] = (struct worker){{.method = method, .isa = rq_isa_best()},
-                                             .tiling = rq_feed_tiling(stream->feeds)};
+        pipeline->workers[i].transcoder = transcoder;
     for (size_t i = 0; i < places; i++)
-        stream->results[i] = (struct result){0};
-
-    const bool ok = rq_parallel_with_backlog(bands, convert_band, record_band, stream, error);
-    for (struct worker *worker = stream->workers; worker < stream->workers + threads; worker++) {
-        stream->pipeline->unsound |= worker->transcoder.unsound;
-        rq_transcoder_free(&worker->transcoder);
-    }
-    for (size_t i = 0; i < places; i++)
-        rq_scratch_free(&stream->results[i].memory);
-    return ok;
+        pipeline->results[i] = (struct rq_band_result){0};
+    pipeline->threads = threads;
+    return true;
 }
 
 bool rq_convert_bands(rq_pipeline *pipeline, const rq_planned_file *file, const rq_feed *feeds,
@@ -101,9 +92,26 @@ bool rq_convert_bands(rq_pipeline *pipeline, const rq_planned_file *file, const 
         file->origins[i].fingerprint = 0;
         bands += rq_feed_tiling(&feeds[i]).count;
     }
-    struct stream stream = {pipeline, file, feeds, .sink = sink};
-    rq_arena arena = {0};
-    const bool ok = !bands || run_stream(&stream, bands, &arena, error);
-    rq_arena_free(&arena);
+    if (!bands)
+        return true;
+    if (!pipeline->threads && !make_workers(pipeline, error))
+        return false;
+    struct rq_band_worker *workers = pipeline->workers;
+    for (size_t i = 0; i < pipeline->threads; i++)
+        workers[i] =
+            (struct rq_band_worker){workers[i].transcoder, .tiling = rq_feed_tiling(feeds)};
+    struct stream stream = {pipeline, file, feeds, sink};
+    const bool ok = rq_parallel_with_backlog(bands, convert_band, record_band, &stream, error);
+    for (size_t i = 0; i < pipeline->threads; i++)
+        pipeline->unsound |= workers[i].transcoder.unsound;
     return ok;
+}
+
+void rq_pipeline_free(rq_pipeline *pipeline) {
+    for (size_t i = 0; i < pipeline->threads; i++)
+        rq_transcoder_free(&pipeline->workers[i].transcoder);
+    for (size_t i = 0; i < pipeline->threads * RQ_PLACES_A_THREAD; i++)
+        rq_scratch_free(&pipeline->results[i].memory);
+    rq_arena_free(&pipeline->arena);
+    pipeline->threads = 0;
 }

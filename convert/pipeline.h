@@ -9,7 +9,16 @@ typedef struct rq_pipeline {
     const rq_recipe *recipe;
     rq_progress progress;
     bool unsound; /* it has failed for a value that is not finite */
+
+    /* These start zeroed, and serve all the files. */
+    rq_arena arena;
+    size_t threads;
+    struct rq_band_worker *workers;
+    struct rq_band_result *results; /* by place in the backlog */
 } rq_pipeline;
+
+/* It can be used again afterwards. */
+void rq_pipeline_free(rq_pipeline *pipeline);
 
 /* Each band is put on the thread that made it. Unless `in_turn` is NULL, that then gets the bands
  * one at a time, in order. `tensor` counts within the file. */

@@ -62,6 +62,8 @@ static bool write_file(struct job *job, size_t index, rq_error *error) {
         (!job->gpu || encoded) &&
         artifact->kind->write(artifact, job->journal, &job->pipeline, index, encoded, error);
     rq_arena_free(&arena);
+    if (job->calibrator) /* which needs the memory more */
+        rq_pipeline_free(&job->pipeline);
     return ok;
 }
 
@@ -93,6 +95,7 @@ bool rq_write_weights(rq_artifact *artifact, rq_journal *journal, bool *unsound,
     ok = ok && artifact->kind->sync(artifact, error) &&
          (!job.calibrator || rq_calibrator_end(job.calibrator, error));
     *unsound = job.pipeline.unsound;
+    rq_pipeline_free(&job.pipeline);
     rq_calibrator_close(job.calibrator);
     if (gpu && job.gpu)
         gpu->close(job.gpu);

@@ -216,6 +216,7 @@ static bool write_file(rq_artifact *artifact, rq_journal *journal, rq_pipeline *
         rq_writer_close(writer);
         return false;
     }
+    rq_writer_write_back(writer); /* only now, or that sync would wait for it too */
     self->unsynced = writer;
     self->unsynced_path = path;
     return true;

@@ -214,10 +214,13 @@ static bool compress_draft(rq_writer *writer, rq_listed_file *file, rq_error *er
 bool rq_writer_finish(rq_writer *writer, rq_listed_file *file, rq_error *error) {
     if (writer->compressed_path)
         return compress_draft(writer, file, error);
-    rq_write_back_rest(writer->fd);
     file->bytes = writer->hashed;
     file->xxh3 = rq_hasher_digest(&writer->file_hash);
     return true;
+}
+
+void rq_writer_write_back(rq_writer *writer) {
+    rq_write_back_rest(writer->fd);
 }
 
 bool rq_writer_sync(rq_writer *writer, rq_error *error) {

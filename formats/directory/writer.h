@@ -19,6 +19,8 @@ bool rq_writer_hash(rq_writer *writer, size_t tensor, const rq_band *band, rq_er
 /* After the last band: compresses the file if that was asked for, and gives its size and hash. */
 bool rq_writer_finish(rq_writer *writer, rq_listed_file *file, rq_error *error);
 
+/* Sets the disk to work on the end of the file. */
+void rq_writer_write_back(rq_writer *writer);
 /* Waits until the file is on the disk. Writing has been under way since the first band. */
 bool rq_writer_sync(rq_writer *writer, rq_error *error);
 
