@@ -84,6 +84,9 @@ typedef struct rq_cpu_kernels {
     /* Writes a block of a quantized panel as [column, row], without its outer scales. Not for a
      * trellis. */
     void (*dequantize)(const rq_panels *panels, size_t panel, size_t block, float *columns);
+    /* For scaled floats, adds the products with what bf16 leaves out of each outlier. NULL where
+     * `round` finds none. */
+    rq_product *add_outliers_rests;
     /* Rounds an input to `pairs` of 16-bit integers, and multiplies scaled floats with those.
      * Both are NULL where that is no faster than f32. */
     void (*round_to_shorts)(const rq_inputs *input);

@@ -103,11 +103,14 @@ static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *t
     *panels =
         rq_panels_for(storage(tensor->encoding), rq_tensor_rows(tensor), rq_tensor_cols(tensor));
     panels->tuned_for_amd = is_amd();
+    const bool takes_pairs = rq_cpu_takes_pairs(device, panels->kind);
     bool has_room = true;
 #pragma omp critical(rq_cpu_store)
     {
-        device->store.takes_pairs |= rq_cpu_takes_pairs(device, panels->kind);
-        device->store.takes_bytes |= rq_panel_is_integer(panels->kind);
+        device->store.takes_pairs |= takes_pairs;
+        /* Products in bf16 need the outliers, which rounding to bytes finds. */
+        device->store.takes_bytes |=
+            rq_panel_is_integer(panels->kind) || (takes_pairs && device->prefill_units);
         has_room =
             !panels->trellis || rq_cpu_reserve_rotation(device, panels->blocks * RQ_BLOCK, error);
     }

@@ -56,6 +56,9 @@ static void multiply_in_bf16(const rq_device *device, const rq_panels *panels, s
             scales[lane] = rq_panel_outer_scale(panels->kind, header, lane);
         device->kernels->add_scaled(outputs, sums, scales, inputs->count);
     }
+    /* These kinds are otherwise all but exact, and bf16 alone would raise their KL by 4%. */
+    if (rq_panel_is_scaled_float(panels->kind) && device->kernels->add_outliers_rests)
+        device->kernels->add_outliers_rests(panels, panel, inputs, outputs, RQ_PANEL);
 }
 
 void rq_cpu_multiply_pairs(const rq_device *device, const rq_panels *panels, size_t panel,

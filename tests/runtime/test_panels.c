@@ -192,6 +192,7 @@ static void multiply_pairs(const struct bench *bench, const rq_cpu_kernels *kern
     const rq_device device = {.kernels = kernels, .prefill_units = units};
     for (size_t t = 0; t < COUNT; t++) {
         const rq_inputs input = rq_inputs_from(bench->inputs, t, 1);
+        kernels->round(&input);
         rq_cpu_make_pairs(&device, &input);
     }
     for (size_t panel = 0; panel < bench->panels.count; panel++) {
@@ -220,7 +221,9 @@ static void assert_products_in_shorts(struct bench bench, const rq_cpu_kernels *
 static void assert_products_in_bf16(struct bench bench, const rq_cpu_kernels *kernels) {
     float outputs[COUNT][2 * RQ_PANEL];
     multiply_pairs(&bench, kernels, rq_bf16_units(), outputs);
-    bench.tolerance = 0x1p-7; /* half a step of each side */
+    /* bf16 holds scaled floats and all inputs but the outliers. Other weights lose half a step. */
+    if (rq_panel_is_integer(bench.panels.kind) || !kernels->add_outliers_rests)
+        bench.tolerance = 0x1p-7;
     assert_outputs(&bench, outputs, COUNT);
 }
 

@@ -118,3 +118,23 @@ void RQ_SIMD(rq_multiply_floats)(const rq_panels *panels, size_t panel, const rq
         multiply(RQ_PANEL_F32, panels, panel, inputs, outputs, stride);
     }
 }
+
+void RQ_SIMD(rq_add_outliers_rests)(const rq_panels *panels, size_t panel, const rq_inputs *inputs,
+                                    float *outputs, size_t stride) {
+    for (size_t t = 0; t < inputs->count; t++, outputs += stride)
+        for (const rq_outlier *next = rq_inputs_from(*inputs, t, 1).outliers; next->value != 0;
+             next++) {
+            const vf rest = vf_splat(next->value - rq_bf16_to_float(rq_float_to_bf16(next->value)));
+            const rq_panel_place at =
+                rq_panels_place(panels, panel * RQ_PANEL, next->column / RQ_BLOCK);
+            const size_t k = next->column % RQ_BLOCK;
+            UNROLLED (v, VECTORS) {
+                vf weights = vf_load_fp8_over_256(at.block + k * RQ_PANEL + v * LANES);
+                if (panels->kind == RQ_PANEL_UNARY)
+                    weights = float_weights(RQ_PANEL_UNARY, at.block, k, v);
+                vf_store(outputs + v * LANES,
+                         vf_fma(weights * float_scale(panels->kind, at.header, v), rest,
+                                vf_load(outputs + v * LANES)));
+            }
+        }
+}

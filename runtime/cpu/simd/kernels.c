@@ -100,6 +100,7 @@ const rq_cpu_kernels RQ_SIMD(rq_cpu_kernels) = {
     .round = RQ_SIMD(rq_round_input),
     .round_evenly = RQ_SIMD(rq_round_evenly),
     .dequantize = RQ_SIMD(rq_dequantize_block),
+    .add_outliers_rests = RQ_SIMD(rq_add_outliers_rests),
 #ifdef HAS_DOT_I16
     .round_to_shorts = RQ_SIMD(rq_round_to_shorts),
     .multiply_shorts = RQ_SIMD(rq_multiply_shorts),

@@ -6,6 +6,7 @@
 extern rq_product *const RQ_SIMD(rq_products)[RQ_PANEL_KINDS];
 
 rq_product RQ_SIMD(rq_multiply_floats), RQ_SIMD(rq_multiply_shorts), RQ_SIMD(rq_multiply_streams);
+rq_product RQ_SIMD(rq_add_outliers_rests);
 
 void RQ_SIMD(rq_dequantize_block)(const rq_panels *panels, size_t panel, size_t block,
                                   float *columns);
