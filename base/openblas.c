@@ -17,7 +17,8 @@
 
 /* LAPACK's Cholesky factorization, which OpenBLAS has without a C header. */
 void spotrf_(const char *triangle, const int *size, float *matrix, const int *stride, int *failed);
-/* What OpenBLAS calls before a fork. Its threads start again when they are wanted. */
+/* What OpenBLAS calls before a fork. Setting its number of threads, even to 1, starts them again.
+ */
 int blas_thread_shutdown_(void) __attribute__((weak));
 
 enum {
@@ -54,7 +55,7 @@ static void count_callers(int change) {
     if (!blas.callers)
         blas.hosts_threads = openblas_get_num_threads();
     blas.callers += change;
-    if (openblas_get_parallel() == OPENBLAS_THREAD)
+    if (openblas_get_parallel() == OPENBLAS_THREAD && blas.hosts_threads > 1)
         openblas_set_num_threads(blas.callers ? 1 : blas.hosts_threads);
     if (change < 0)
         pthread_cond_signal(&blas.has_room);
@@ -62,8 +63,10 @@ static void count_callers(int change) {
 }
 
 void rq_dismiss_blas_threads(void) {
-    if (blas_thread_shutdown_ && openblas_get_parallel() == OPENBLAS_THREAD)
-        blas_thread_shutdown_();
+    if (!blas_thread_shutdown_ || openblas_get_parallel() != OPENBLAS_THREAD)
+        return;
+    openblas_set_num_threads(1);
+    blas_thread_shutdown_();
 }
 
 /* Between these two, OpenBLAS stays on the calling thread. */
