@@ -48,6 +48,16 @@ def test_bf16_prefill_is_within_its_rounding_or_is_refused(tmp_path, family, pre
     assert not np.array_equal(errors, errors_of(model, REQUANT_PREFILL="integer"))
 
 
+def test_bytes_and_16_bit_integers_share_an_input(tmp_path):
+    """The gate and the keys read bytes, and their partners read the same input in pairs."""
+    write_model(tmp_path / "source", "llama")
+    rules = ["*=fp8", "*gate_proj*=int8", "*k_proj*=int8"]
+    options = [word for rule in rules for word in ("--rule", rule)]
+    model = convert(tmp_path / "source", tmp_path / "out", *options)
+    for isa in ISAS[1:]:
+        assert 0.003 < errors_of(model, REQUANT_ISA=isa, REQUANT_PREFILL="integer").max() < 0.05
+
+
 def test_an_unknown_prefill_is_refused(tmp_path):
     write_model(tmp_path, "llama")
     result = tool_json("run", tmp_path, "--tokens", 1, env={"REQUANT_PREFILL": "amx"}, code=2)
