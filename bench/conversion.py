@@ -147,5 +147,5 @@ def compare(
         for name in jobs
     ]
     print_table(title, [*header, "peak MB"], rows)
-    ratios = {name: median_ratio(_seconds(disk[name]), _seconds(disk[COPY])) for name in jobs}
-    return {f"Converting: time over {COPY}": ratios}
+    ratios = {name: min(_seconds(disk[name])) / min(_seconds(disk[COPY])) for name in jobs}
+    return {f"Converting: best time over {COPY}": ratios}
