@@ -142,6 +142,7 @@ typedef struct rq_batch {
     float *logits; /* NULL, or receives [count, the head's rows] */
     const rq_segment *segments;
     size_t segment_count;
+    bool all_prompts; /* no token is of a reply */
 
     /* For a pass through only a part of the model. */
     float *stream;    /* [count, rq_stream_width]: before the pass, and after it */
@@ -206,6 +207,9 @@ typedef struct rq_backend {
     /* Frees all that was loaded. */
     void (*unload)(rq_device *device);
 
+    /* NULL, or whether a batch with `all_prompts` has arithmetic of its own. Prompts and replies
+     * then get batches of their own, so that no token's result depends on its neighbours. */
+    bool (*keeps_prompts_apart)(const rq_device *device);
     /* Runs a batch through `pass`, which calls the operations below, the same way for every batch
      * of one model that has no `stream`. So a back end may call it on all threads at once, or
      * record it and replay. */

@@ -99,9 +99,12 @@ rq_tokens rq_sequence_reply(const rq_sequence *sequence) {
     return (rq_tokens){sequence->tokens.ids + asked, sequence->tokens.count - asked};
 }
 
+enum takes { REPLIES = 1, PROMPTS = 2 };
+
 /* A batch as it is filled. */
 typedef struct step {
     rq_batch batch;
+    enum takes takes;
     size_t room;
     int32_t *tokens;
     rq_segment *segments;
@@ -109,18 +112,20 @@ typedef struct step {
     bool wants_logits;
 } step;
 
-static size_t count_pending(const rq_sequence *sequence) {
-    return sequence->end == RQ_NOT_ENDED ? sequence->tokens.count - sequence->cached : 0;
+static size_t count_pending(const step *self, const rq_sequence *sequence) {
+    const enum takes kind = sequence->cached < sequence->request.prompt.count ? PROMPTS : REPLIES;
+    const bool is_taken = sequence->end == RQ_NOT_ENDED && self->takes & kind;
+    return is_taken ? sequence->tokens.count - sequence->cached : 0;
 }
 
 static void add_segment(step *self, rq_sequence *sequence) {
     rq_batch *batch = &self->batch;
-    const size_t count = rq_min(count_pending(sequence), self->room - batch->count);
+    const size_t count = rq_min(count_pending(self, sequence), self->room - batch->count);
     if (!count)
         return;
     rq_segment segment = {.cache = sequence->cache, .count = count, .position = sequence->cached};
     /* One draw for each token, so that a seed gives one text whatever shares its batches. */
-    if (count == count_pending(sequence)) {
+    if (count == count_pending(self, sequence)) {
         segment.next = &sequence->choice;
         segment.sampling = sequence->request.sampling;
         segment.draw = (float)(rq_random_bits(&sequence->random) >> 40) * 0x1p-24f;
@@ -138,7 +143,7 @@ static void add_segment(step *self, rq_sequence *sequence) {
 static bool fill(step *self, rq_sequence *const *sequences, size_t count, rq_arena *arena,
                  rq_error *error) {
     for (size_t i = 0; i < count; i++)
-        self->room += count_pending(sequences[i]);
+        self->room += count_pending(self, sequences[i]);
     self->room = rq_min(self->room, sequences[0]->model->backend->max_batch);
     self->batch.tokens = self->tokens = rq_arena_alloc(arena, self->room, sizeof(int32_t), error);
     self->batch.segments = self->segments = rq_arena_alloc(arena, count, sizeof(rq_segment), error);
@@ -146,10 +151,10 @@ static bool fill(step *self, rq_sequence *const *sequences, size_t count, rq_are
     if (!self->tokens || !self->segments || !self->owners)
         return false;
     for (size_t i = 0; i < count; i++)
-        if (count_pending(sequences[i]) == 1)
+        if (count_pending(self, sequences[i]) == 1)
             add_segment(self, sequences[i]);
     for (size_t i = 0; i < count; i++)
-        if (count_pending(sequences[i]) > 1)
+        if (count_pending(self, sequences[i]) > 1)
             add_segment(self, sequences[i]);
     return true;
 }
@@ -202,11 +207,10 @@ static bool run(step *self, rq_model *model, rq_arena *arena, rq_error *error) {
     return true;
 }
 
-bool rq_sequences_step(rq_sequence *const *sequences, size_t count, rq_error *error) {
-    if (!count)
-        return true;
+static bool step_with(enum takes takes, rq_sequence *const *sequences, size_t count,
+                      rq_error *error) {
     rq_arena arena = {0};
-    step self = {0};
+    step self = {.batch.all_prompts = takes == PROMPTS, .takes = takes};
     bool ok = fill(&self, sequences, count, &arena, error);
     if (ok && self.batch.count)
         ok = run(&self, sequences[0]->model, &arena, error);
@@ -216,4 +220,14 @@ bool rq_sequences_step(rq_sequence *const *sequences, size_t count, rq_error *er
     }
     rq_arena_free(&arena);
     return ok;
+}
+
+bool rq_sequences_step(rq_sequence *const *sequences, size_t count, rq_error *error) {
+    if (!count)
+        return true;
+    const rq_model *model = sequences[0]->model;
+    if (model->backend->keeps_prompts_apart && model->backend->keeps_prompts_apart(model->device))
+        return step_with(REPLIES, sequences, count, error) &&
+               step_with(PROMPTS, sequences, count, error);
+    return step_with(REPLIES | PROMPTS, sequences, count, error);
 }

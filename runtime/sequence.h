@@ -62,5 +62,5 @@ rq_tokens rq_sequence_reply(const rq_sequence *sequence);
 /* Runs one batch for distinct sequences of one model. Those that are past their prompts get a token
  * each, and the others share the rest of the batch in their order; one whose prompt is thereby
  * done gets its first token. Those that have ended are passed over. A failure ends all that were in
- * the batch. */
+ * the batch. A back end that keeps prompts apart gets two batches. */
 bool rq_sequences_step(rq_sequence *const *sequences, size_t count, rq_error *error);

@@ -12,6 +12,7 @@ BUILD = Path(os.environ.get("REQUANT_BUILD", "build")).resolve()
 STRESS = bool(os.environ.get("REQUANT_STRESS"))
 SANITIZED = "REQUANT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
 ISAS = ["scalar", "neon"] if platform.machine() == "aarch64" else ["scalar", "avx2", "avx512"]
+HAS_BF16 = "REQUANT_ISA" not in os.environ and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 # A sanitizer's own exit code would pass for "a check failed".
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}

@@ -38,8 +38,12 @@ static rq_device *open_device(const rq_architecture *architecture, size_t contex
     return NULL;
 }
 
-static void expect_inputs(rq_device *device, size_t count) {
-    device->makes_pairs = device->bf16 || (device->store.takes_pairs && count >= RQ_LARGE_BATCH);
+static bool keeps_prompts_apart(const rq_device *device) {
+    return device->store.takes_pairs;
+}
+
+static void choose_pairs(rq_device *device, bool wanted) {
+    device->makes_pairs = device->bf16 || (wanted && device->store.takes_pairs);
 }
 
 static void find_turns(void *context, size_t token) {
@@ -56,7 +60,7 @@ static bool run(rq_device *device, const rq_batch *batch, rq_pass *pass, const v
     device->batch = batch;
     device->error = error;
     device->failed = device->ended = false;
-    expect_inputs(device, batch->count);
+    choose_pairs(device, batch->all_prompts);
     rq_find_sites(batch, device->sites);
     rq_take_stream(a, batch, device->stream, device->carried);
     const size_t callers_threads = rq_set_threads(device->threads);
@@ -170,6 +174,9 @@ static bool dequantize(rq_device *device, const rq_matrix *matrix, size_t first_
     return true;
 }
 
+/* A check with so many inputs gets the arithmetic of a prompt. */
+enum { PROMPT_LIKE = 16 };
+
 static bool multiply(rq_device *device, const rq_matrix *matrix, const float *vectors, size_t count,
                      float *outputs, rq_error *error) {
     const size_t cols = matrix->panels.cols;
@@ -181,7 +188,7 @@ static bool multiply(rq_device *device, const rq_matrix *matrix, const float *ve
                cols * sizeof(float));
     if (ok) {
         const size_t callers_threads = rq_set_threads(device->threads);
-        expect_inputs(device, count);
+        choose_pairs(device, count >= PROMPT_LIKE);
         rq_cpu_round(device, inputs);
         rq_cpu_apply(device, &(rq_cpu_target){{matrix, NULL}, .outputs = outputs}, 1, inputs);
         rq_set_threads(callers_threads);
@@ -201,6 +208,7 @@ const rq_backend rq_cpu_backend = {
     .load_matrix = rq_cpu_load_matrix,
     .load_vector = rq_cpu_load_vector,
     .unload = unload,
+    .keeps_prompts_apart = keeps_prompts_apart,
     .run = run,
     .embed = embed,
     .project = rq_cpu_project,

@@ -7,7 +7,6 @@
 #include "runtime/host.h"
 
 enum { RQ_CPU_BATCH = 192, RQ_QUERY_TILE = 24 };
-enum { RQ_LARGE_BATCH = 16 }; /* the fewest inputs that repay turning weights into 16-bit pairs */
 
 struct rq_matrix {
     rq_panels panels;
@@ -94,8 +93,8 @@ struct rq_device {
     const rq_observer *observer;
     const rq_cpu_kernels *kernels;
     const rq_units *bf16; /* NULL, or takes every product of weights, which are then all bf16 */
-    const rq_units *prefill_units; /* NULL, or takes large batches of quantized weights */
-    bool makes_pairs;              /* whether rounding an input fills those too */
+    const rq_units *prefill_units; /* NULL, or takes a prompt's products with quantized weights */
+    bool makes_pairs;              /* whether inputs are rounded to those, and products read them */
     const rq_architecture *architecture;
     size_t context, threads;
     const rq_batch *batch;
@@ -164,7 +163,7 @@ void rq_cpu_round_one(const rq_device *device, rq_inputs input);
 
 /* Sets `prefill_units`, by the processor and by REQUANT_PREFILL. */
 bool rq_cpu_choose_prefill(rq_device *device, rq_error *error);
-/* Whether a large batch multiplies this kind in 16-bit pairs. */
+/* Whether a prompt multiplies this kind in 16-bit pairs. */
 bool rq_cpu_takes_pairs(const rq_device *device, rq_panel_kind kind);
 void rq_cpu_make_pairs(const rq_device *device, const rq_inputs *input);
 /* `outputs` is [count, 32]. */

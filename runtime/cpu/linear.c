@@ -38,7 +38,7 @@ static void multiply_panel(const rq_device *device, const rq_linear *linear, siz
                                panels->blocks * RQ_LINE_WORDS, inputs->pairs,
                                rq_pitch_of_pairs(inputs->stride), inputs->count, outputs[0],
                                RQ_PANEL);
-    else if (inputs->count >= RQ_LARGE_BATCH && rq_cpu_takes_pairs(device, panels->kind))
+    else if (device->makes_pairs && rq_cpu_takes_pairs(device, panels->kind))
         rq_cpu_multiply_pairs(device, panels, panel, inputs, outputs[0]);
     else
         device->kernels->products[panels->kind](panels, panel, inputs, outputs[0], RQ_PANEL);

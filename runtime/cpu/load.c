@@ -103,7 +103,7 @@ static bool load_panels(rq_device *device, rq_panels *panels, const rq_tensor *t
     *panels =
         rq_panels_for(storage(tensor->encoding), rq_tensor_rows(tensor), rq_tensor_cols(tensor));
     panels->tuned_for_amd = is_amd();
-    const bool takes_pairs = rq_cpu_takes_pairs(device, panels->kind);
+    const bool takes_pairs = tensor->shape.rank == 2 && rq_cpu_takes_pairs(device, panels->kind);
     bool has_room = true;
 #pragma omp critical(rq_cpu_store)
     {

@@ -40,9 +40,9 @@ static void gather_input(void *context, size_t row) {
     const rq_inputs to = rq_inputs_from(routing->gathered, row, 1);
     routing->row_of[routing->order[row]] = (uint32_t)row;
     routing->weights[row] = routing->routes[routing->order[row]].weight;
-    if (device->makes_pairs)
+    if (device->bf16) {
         memcpy(to.pairs, from.pairs, blocks * RQ_BLOCK * sizeof(uint16_t));
-    if (!device->bf16) {
+    } else {
         memcpy(to.rounded, from.rounded, blocks * sizeof(rq_rounded));
         memcpy(to.outliers, from.outliers, blocks * RQ_OUTLIERS_A_BLOCK * sizeof(rq_outlier));
     }
@@ -163,6 +163,9 @@ void rq_cpu_mixture(rq_device *device, const rq_mixture *weights) {
     rq_parallel_each(device->batch->count * device->architecture->mixture.routes, gather_input,
                      &(rq_cpu_block){device, weights});
 
+    /* A routed expert has too few tokens to repay turning its weights into pairs. */
+    const bool makes_pairs = device->makes_pairs;
+    device->makes_pairs = device->bf16;
     /* Where the experts do not all fit in memory, they take turns. */
     const size_t wave = rq_min(stacks[0]->places, rq_min(stacks[1]->places, stacks[2]->places));
     for (size_t done = 0; done < routing->active_count && !device->ended; done += wave) {
@@ -171,6 +174,7 @@ void rq_cpu_mixture(rq_device *device, const rq_mixture *weights) {
             rq_cpu_page_in(device, stacks, RQ_COUNT(stacks), routing->active + done, count);
         apply_experts((struct wave){device, weights, routing->active + done, count});
     }
+    device->makes_pairs = makes_pairs;
     if (device->architecture->mixture.shared_width)
         apply_shared_expert(device, &weights->shared);
     if (!device->ended)

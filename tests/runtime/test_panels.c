@@ -186,7 +186,7 @@ static const rq_cpu_kernels *const *all_kernels(void) {
     return all;
 }
 
-/* As a large batch multiplies, with these units or else in integers. */
+/* As a prompt is multiplied, with these units or else in integers. */
 static void multiply_pairs(const struct bench *bench, const rq_cpu_kernels *kernels,
                            const rq_units *units, float outputs[COUNT][2 * RQ_PANEL]) {
     const rq_device device = {.kernels = kernels, .prefill_units = units};

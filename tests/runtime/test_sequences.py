@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from checkpoints import logits, random_tokens, run
-from programs import driver, emulated
+from checkpoints import convert, logits, random_tokens, run
+from programs import HAS_BF16, driver, emulated
 
 from fixtures.tiny_models import write_model
 
@@ -85,6 +85,21 @@ def test_each_gives_the_tokens_that_it_gives_alone(model, count):
 def test_the_cpu_agrees(model):
     for text, result in zip(TEXTS, together(model, "cpu", TEXTS), strict=True):
         assert errors(model, text, result).max() < 0.003
+
+
+@pytest.mark.parametrize(
+    ("preset", "prefill"), [("fp8", "integer"), ("int4", ""), ("int4", "bf16")]
+)
+def test_neighbours_change_nothing_where_prompts_have_their_own_arithmetic(
+    tmp_path, preset, prefill
+):
+    write_model(tmp_path / "source", "llama")
+    model = convert(tmp_path / "source", tmp_path / "out", "--preset", preset)
+    env = {"REQUANT_PREFILL": prefill if HAS_BF16 else ""}
+    for text, shared in zip(TEXTS, together(model, "cpu", TEXTS, env=env), strict=True):
+        (single,) = together(model, "cpu", [text._replace(start=0)], env=env)
+        assert shared["tokens"] == single["tokens"]
+        np.testing.assert_allclose(shared["logits"], single["logits"], rtol=0, atol=5e-5)
 
 
 def test_the_emulated_gpu_agrees(model):

@@ -1,23 +1,16 @@
 """requant-verify --text takes bf16 products only where they leave the KL as it is."""
 
-import os
-import platform
 import shutil
 from pathlib import Path
 
 import decoder
 import pytest
 from checkpoints import HEAD, by_name, convert, write_tensors
-from programs import tool_json
+from programs import HAS_BF16, tool_json
 
 from fixtures.tiny_models import write_model
 
 TEXT = Path(__file__).parents[2] / "fixtures" / "demo.txt"
-HAS_UNITS = (
-    platform.machine() == "x86_64"
-    and "REQUANT_ISA" not in os.environ
-    and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-)
 SIZES = {"hidden_size": 264, "intermediate_size": 200, "num_hidden_layers": 2}
 
 
@@ -28,7 +21,7 @@ def verify(source, *words, tokens=512):
 def in_bf16(source, model):
     report = verify(source, model)
     if report["model"]["precision"] == "f32":
-        assert not HAS_UNITS
+        assert not HAS_BF16
         pytest.skip("this processor has no units for bf16")
     return report
 

@@ -1,4 +1,4 @@
-/* A block of a quantized panel in f32, from which a large batch makes its 16-bit weights. */
+/* A block of a quantized panel in f32, from which a prompt makes its 16-bit weights. */
 #include "runtime/cpu/simd/products.h"
 
 #include "runtime/cpu/simd/unpacking.h"

@@ -1,4 +1,4 @@
-/* A large batch's products in 16-bit integers, which x86 multiplies twice as fast as f32.
+/* A prompt's products in 16-bit integers, which x86 multiplies twice as fast as f32.
  *
  * Both sides have a step for each run of 128 columns. A row's largest weight becomes 8,191, and an
  * input's magnitudes add up to under 2^18, so no sum can leave 32 bits. Each side is then within

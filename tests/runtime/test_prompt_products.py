@@ -1,17 +1,13 @@
-"""Whole models where a large batch turns quantized weights into 16 bits, against the reference."""
-
-import os
-from pathlib import Path
+"""Whole models where a prompt turns quantized weights into 16 bits, against the reference."""
 
 import numpy as np
 import pytest
 from checkpoints import convert, logits, random_tokens
-from programs import ISAS, tool_json
+from programs import HAS_BF16, ISAS, tool_json
 
 from fixtures.tiny_models import write_model
 
 TOKENS = random_tokens(230)
-HAS_BF16 = "REQUANT_ISA" not in os.environ and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def errors_of(model, **env):
@@ -26,7 +22,7 @@ def converted(tmp_path, family, preset):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_5_moe_text"])
-def test_fp8_experts_in_16_bit_integers(tmp_path, family):
+def test_fp8_mixtures_in_16_bit_integers(tmp_path, family):
     """By a quantile, since rounding sends the odd token to another expert."""
     model = converted(tmp_path, family, "fp8")
     for isa in ISAS[1:]:
