@@ -69,7 +69,7 @@ INLINE void prefetch_step(unsigned bits, const uint8_t *stream, size_t v, size_t
     const size_t lines = stream_bytes(bits) / VECTORS / 64;
     const size_t first = step * lines / RQ_STREAM_STEPS, end = (step + 1) * lines / RQ_STREAM_STEPS;
     UNROLLED (line, end - first)
-        __builtin_prefetch(stream + PREFETCH_BYTES + (v * lines + first + line) * 64);
+        __builtin_prefetch(stream + 2 * PREFETCH_BYTES + (v * lines + first + line) * 64);
 }
 
 INLINE vf add_stream(unsigned bits, const struct tables *tables, const uint8_t *stream, size_t v,

@@ -11,7 +11,7 @@ enum {
     VECTORS = RQ_PANEL / LANES,
     STEP_BYTES = RQ_QUAD * RQ_PANEL, /* a step is four columns of each row */
     STRIP = 2,                       /* the vectors of a panel that a batch takes at once */
-    PREFETCH_BYTES = 8192,
+    PREFETCH_BYTES = 4096,
     STRETCH = 16, /* the blocks unpacked at once, to stay in the first cache */
 };
 
@@ -193,7 +193,7 @@ INLINE size_t unpacked_bytes(size_t runs) {
 INLINE void prefetch(const uint8_t *next, size_t bytes, bool once) {
     UNROLLED (line, bytes / 64)
         if (once)
-            __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 0);
+            __builtin_prefetch(next + 2 * (size_t)PREFETCH_BYTES + 64 * line, 0, 0);
         else
             __builtin_prefetch(next + PREFETCH_BYTES + 64 * line, 0, 2);
 }
