@@ -94,11 +94,19 @@ def compare(
             _over(runs, peer, "decode"),
             f"{median(moved) / 1e9:.1f} of {median(limits[name]) / 1e9:.1f}",
             f"{shares[name]:.0%}",
+            f"{max(moved) / max(limits[name]):.0%}",
             f"{median(run.deep_decode for run in runs):.1f}",
         ]
         rows.append([name, *(cell.replace("nan", "") for cell in cells)])
     header = ["", "MB a token", "seconds to load", "prefill", "over int8", "over the peer"]
-    header += ["decode", "over the peer", "GB/s", "of the limit", f"after {DEPTH}"]
+    header += [
+        "decode",
+        "over the peer",
+        "GB/s",
+        "of the limit",
+        "best over best",
+        f"after {DEPTH}",
+    ]
     print_table(f"{title}, in tokens a second", header, rows)
     return {
         "Decoding: % of the memory's rate": {name: 100 * share for name, share in shares.items()},

@@ -1,6 +1,7 @@
 """Times conversion and inference beside their physical limits, and beside llama.cpp."""
 
 import argparse
+import platform
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -59,7 +60,7 @@ def _time_inference(source: Path, ggufs: dict[str, Path], settings: argparse.Nam
         return inference.compare(title, jobs, settings.rounds, PEERS)
 
     panels = compare(f"Running {DENSE}", settings.llama_cpp, settings.deep, {})
-    if settings.llama_cpp_avx2:
+    if platform.machine() == "x86_64":
         compare(f"Running {DENSE} on AVX2", settings.llama_cpp_avx2, False, {"REQUANT_ISA": "avx2"})
     shutil.rmtree(settings.work / "models")
     return panels
@@ -87,7 +88,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:2])
     parser.add_argument("--presets", nargs="*", choices=PRESETS, default=PRESETS)
     parser.add_argument("--llama-cpp", type=Path, help="the bin directory of a native build")
-    parser.add_argument("--llama-cpp-avx2", type=Path, help="also run on AVX2, beside this build")
+    parser.add_argument("--llama-cpp-avx2", type=Path, help="the same for a build for AVX2")
     parser.add_argument("--deep", action="store_true", help="also decode after 4096 tokens")
     settings = parser.parse_args()
 
