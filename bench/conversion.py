@@ -12,7 +12,8 @@ from tempfile import TemporaryDirectory
 from bench.harness import Panels, Run, execute, median_ratio, print_table, tool
 
 Job = Callable[[Path], Run]
-COPY, COPY_TRIES = "cp + sync", 3
+COPY = "cp + sync"
+TRIES = 2  # and one more for the copy, which first warms the page cache
 MEMORY = Path("/dev/shm")
 
 
@@ -93,13 +94,13 @@ def remove(path: Path) -> None:
 
 
 def _rounds(jobs: dict[str, Job], folder: Path, rounds: int) -> dict[str, list[Run]]:
-    """The copy needs the most pages, and a virtual machine may take seconds to find them. So it runs
-    a few times in a row, in pages that it has just freed, and the fastest of those counts."""
+    """A virtual machine may take seconds to find fresh pages for a file. So each job runs again at
+    once, in the pages that it has just freed, and its fastest try counts."""
     runs: dict[str, list[Run]] = {name: [] for name in jobs}
     out = folder / "output"
     for name in rounds * list(jobs):
         tries = []
-        for _ in range(COPY_TRIES if name == COPY else 1):
+        for _ in range(TRIES + (name == COPY)):
             remove(out)
             tries.append(jobs[name](out))
         runs[name].append(min(tries, key=lambda run: run.seconds))
@@ -130,8 +131,6 @@ def _cells(runs: list[Run], copies: list[Run]) -> list[str]:
 def compare(
     title: str, jobs: dict[str, Job], work: Path, rounds: int, *, in_memory: bool = False
 ) -> Panels:
-    """A virtual machine may take seconds to find pages for a file, so the ratio of the best rounds
-    stands beside the median one."""
     places = {"on disk": _rounds(jobs, work, rounds)}
     if in_memory:
         with TemporaryDirectory(dir=MEMORY) as folder:
