@@ -199,32 +199,33 @@ static void unpack_trellis_row(const rq_panels *panels, size_t row, float *value
         values[k] = values[k] * scale * scales[k];
 }
 
+static void unpack(const rq_panels *panels, size_t row, size_t block, bool with_outer_scale,
+                   float *values) {
+    const rq_panel_place at = rq_panels_place(panels, row, block);
+    const rq_panel_kind kind = panels->kind;
+    const size_t lane = row % RQ_PANEL;
+    if (rq_panel_is_fp4(kind)) {
+        unpack_fp4(kind, at, lane, rq_panel_globals(panels, row / RQ_PANEL)[lane], values);
+    } else if (rq_panel_is_integer(kind)) {
+        unpack_integers(kind, at, lane, values);
+    } else {
+        const float scale = with_outer_scale ? rq_panel_outer_scale(kind, at.header, lane) : 1;
+        for (size_t k = 0; k < RQ_BLOCK; k++)
+            values[k] = float_at(kind, at, lane, k) * scale;
+    }
+}
+
 void rq_panels_unpack_inner(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]) {
-    const rq_panel_place at = rq_panels_place(panels, row, block);
-    const size_t lane = row % RQ_PANEL;
-    if (rq_panel_is_fp4(panels->kind))
-        unpack_fp4(panels->kind, at, lane, rq_panel_globals(panels, row / RQ_PANEL)[lane], values);
-    else if (rq_panel_is_integer(panels->kind))
-        unpack_integers(panels->kind, at, lane, values);
-    else
-        for (size_t k = 0; k < RQ_BLOCK; k++)
-            values[k] = float_at(panels->kind, at, lane, k);
+    unpack(panels, row, block, false, values);
 }
 
 void rq_panels_unpack_block(const rq_panels *panels, size_t row, size_t block,
                             float values[RQ_BLOCK]) {
-    if (panels->trellis) {
+    if (panels->trellis)
         unpack_rotated_block(panels, row, block * RQ_BLOCK, values);
-        return;
-    }
-    rq_panels_unpack_inner(panels, row, block, values);
-    if (!rq_panel_is_scaled_float(panels->kind))
-        return;
-    const float scale = rq_panel_outer_scale(
-        panels->kind, rq_panels_place(panels, row, block).header, row % RQ_PANEL);
-    for (size_t k = 0; k < RQ_BLOCK; k++)
-        values[k] *= scale;
+    else
+        unpack(panels, row, block, true, values);
 }
 
 void rq_panels_unpack_row(const rq_panels *panels, size_t row, float *values) {
