@@ -1,5 +1,5 @@
-/* A prompt has enough tokens to turn each quantized weight into 16 bits first. With AMX those are
- * bf16, for every kind but a trellis. Otherwise they are integers, for the kinds that would be
+/* A prompt has enough tokens to repay turning each quantized weight into 16 bits. With AMX those
+ * are bf16, for every kind but a trellis. Otherwise they are integers, for the kinds that would be
  * multiplied in f32. Either way, two columns make a word. */
 #include <stdlib.h>
 
